@@ -1,0 +1,53 @@
+"""A durable rollout queue for reinforcement learning on language models."""
+
+from rollq.batch import Batch
+from rollq.client import Client
+from rollq.settling import Reached
+from rollq.sync import SyncBatch, SyncClient
+from rollq.weights.probe import make_probe
+from rollq_schemas.control import Probe
+from rollq_schemas.errors import (
+    ControlError,
+    ControlTimeout,
+    CorruptRecord,
+    InvalidJob,
+    JobConflict,
+    QueueFull,
+    RedisUnavailable,
+    RollqError,
+    UnknownJob,
+    WaitTimeout,
+)
+from rollq_schemas.jobs import Job, Sampling, StructuredOutputs
+from rollq_schemas.results import Failure, Result, Rollout, Span
+from rollq_schemas.status import JobStatus, QueueStatus, WorkerStatus
+
+__all__ = [
+    "Batch",
+    "Client",
+    "ControlError",
+    "ControlTimeout",
+    "CorruptRecord",
+    "Failure",
+    "InvalidJob",
+    "Job",
+    "JobConflict",
+    "JobStatus",
+    "Probe",
+    "QueueFull",
+    "QueueStatus",
+    "Reached",
+    "RedisUnavailable",
+    "Result",
+    "Rollout",
+    "RollqError",
+    "Sampling",
+    "Span",
+    "StructuredOutputs",
+    "SyncBatch",
+    "SyncClient",
+    "UnknownJob",
+    "WaitTimeout",
+    "WorkerStatus",
+    "make_probe",
+]

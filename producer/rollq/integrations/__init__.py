@@ -1,0 +1,1 @@
+"""Thin, optional adapters to other programs."""

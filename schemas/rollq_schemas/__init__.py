@@ -1,0 +1,1 @@
+"""What producers and workers agree on. Internal: programs import these names from `rollq`."""

@@ -1,0 +1,1 @@
+"""MessagePack encodings of the records that Redis stores."""

@@ -1,0 +1,48 @@
+"""Checkpoints: what each sample of a running job has gained since the one before."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from rollq_schemas.codec.envelope import seal, unseal
+from rollq_schemas.codec.rollouts import Size, StoredRollout, pack_rollouts, unpack_rollouts
+from rollq_schemas.results import Rollout
+
+
+class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a tail goes. It replaces all that follows that place, so storing it twice is harmless."""
+
+    sample: Size
+    chain: str
+    """New each time the sample starts from nothing, so tails of two tries are never joined."""
+    token_start: Size
+    row_start: Size
+    lineage: str
+    """That of the weights which made the last token."""
+    adapter_id: str | None = None
+
+
+Tail = tuple[Place, Rollout]
+"""The rollout's per-token arrays and experts start at the place. Its other fields are whole."""
+
+
+class _StoredCheckpoint(msgspec.Struct):
+    places: list[Place]
+    tails: list[StoredRollout]
+
+
+_decode = msgspec.msgpack.Decoder(_StoredCheckpoint).decode
+
+
+def encode_checkpoint(tails: Sequence[Tail], prompt_rows: int) -> bytes:
+    stored = pack_rollouts([rollout for _, rollout in tails], prompt_rows)
+    return seal("checkpoint", _StoredCheckpoint([place for place, _ in tails], stored))
+
+
+def decode_checkpoint(payload: bytes) -> list[Tail]:
+    return unseal("checkpoint", payload, _unpack)
+
+
+def _unpack(body: msgspec.Raw) -> list[Tail]:
+    stored = _decode(body)
+    return list(zip(stored.places, unpack_rollouts(stored.tails), strict=True))

@@ -1,0 +1,183 @@
+"""Checking, encoding and decoding jobs. Token ids travel as little-endian int32 bytes."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict, astuple, replace
+
+from rollq_schemas import limits
+from rollq_schemas.codec.envelope import encode, seal, unseal
+from rollq_schemas.errors import CorruptRecord, InvalidJob
+from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.text import is_printable, printable
+
+_decode_job = msgspec.msgpack.Decoder(Job).decode
+_decode_sampling = msgspec.msgpack.Decoder(Sampling).decode
+_DEFAULT_SAMPLING = asdict(Sampling())
+
+
+class EncodedJob(NamedTuple):
+    job: Job
+    payload: bytes
+    digest: str
+    """Equal for jobs of equal content."""
+    settings: str
+    """The sampling settings as JSON, for people who look at the job's hash."""
+
+
+def encode_job(job: Job) -> EncodedJob:
+    """Raises `InvalidJob` for a job that a worker would refuse whatever its model."""
+    if not isinstance(job, Job):
+        raise InvalidJob(f"expected a Job, got {type(job).__name__}; wrap a prompt as Job(prompt=...)")
+    try:
+        # A pass through the typed decoder is the type check.
+        checked = _decode_job(encode(replace(job, prompt=_pack_prompt(job.prompt))))
+        _check(checked)
+        sampling, settings = _canonical_sampling(encode(checked.sampling))
+        checked = replace(checked, sampling=sampling)
+        payload = seal("job", checked)
+        _check_size(payload)
+    except RecursionError:
+        raise InvalidJob(f"job {_label(job)}: it nests deeper than {limits.MAX_NESTING} levels") from None
+    except (msgspec.MsgspecError, ValueError, TypeError, OverflowError) as error:
+        raise InvalidJob(f"job {_label(job)}: {printable(str(error))}") from None
+    return EncodedJob(checked, payload, hashlib.sha256(payload).hexdigest()[:32], settings)
+
+
+def decode_job(payload: bytes) -> Job:
+    """The job, checked as at submit. Token ids come back as an array."""
+    try:
+        _check_size(payload)
+    except ValueError as error:
+        raise CorruptRecord(f"the stored job does not decode: {error}") from None
+    return unseal("job", payload, _unpack)
+
+
+def check_name(what: str, name: object) -> None:
+    """Ids, tags, sessions, adapters and groups become parts of keys and of log lines."""
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"{what} must be a non-empty string, not {printable(repr(name), 60)}")
+    if not is_printable(name):
+        raise ValueError(f"{what} contains a control character; use printable text")
+    if len(name.encode()) > limits.MAX_NAME_BYTES:
+        raise ValueError(f"{what} is longer than {limits.MAX_NAME_BYTES} bytes; shorten or hash it")
+
+
+def _label(job: Job) -> str:
+    return printable(repr(job.id), 80)
+
+
+def _unpack(body: msgspec.Raw) -> Job:
+    job = _decode_job(body)
+    _check(job)
+    if isinstance(job.prompt, bytes):
+        return replace(job, prompt=np.frombuffer(job.prompt, "<i4"))
+    return job
+
+
+def _pack_prompt(prompt: Any) -> object:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, bytes | bytearray | Mapping) or not hasattr(prompt, "__len__"):
+        raise ValueError(f"prompt must be token ids, text or a list of chat messages, not {type(prompt).__name__}")
+    if len(prompt) == 0:
+        return b""
+    if isinstance(prompt, Sequence):
+        if isinstance(prompt[0], Mapping):
+            return list(prompt)
+        if isinstance(prompt[0], str):
+            raise ValueError("prompt is a list of strings; make one job of each, or use chat messages")
+    ids = np.asarray(prompt)
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise ValueError(f"prompt must be a flat list of integer ids, not {ids.dtype} of shape {ids.shape}")
+    packed = ids.astype("<i4")
+    if ids.dtype != packed.dtype and not np.array_equal(ids, packed):
+        raise ValueError(f"prompt has a token id outside 0 to {limits.MAX_INT32:,}")
+    return packed.tobytes()
+
+
+def _check(job: Job) -> None:
+    check_name("id", job.id)
+    for what, name in (("adapter", job.adapter), ("session", job.session), ("tag", job.tag)):
+        if name is not None:
+            check_name(what, name)
+    _check_prompt(job.prompt)
+    _check_sampling(job.sampling)
+    if job.min_version is not None and job.max_version is not None and job.min_version > job.max_version:
+        raise ValueError(f"min_version {job.min_version} is above max_version {job.max_version}")
+    if job.meta is not None:
+        _check_nesting("meta", job.meta)
+        if (size := len(encode(job.meta))) > limits.MAX_META_BYTES:
+            raise ValueError(f"meta is {size:,} bytes, over the limit of 64 KiB; store a reference instead")
+
+
+def _check_prompt(prompt: object) -> None:
+    if not isinstance(prompt, bytes | str | list):
+        raise ValueError("prompt must be token ids, text or a list of chat messages")
+    if not prompt:
+        raise ValueError("prompt is empty; give at least one token")
+    if isinstance(prompt, bytes):
+        ids = np.frombuffer(prompt, "<i4")
+        if len(ids) > limits.MAX_PROMPT_TOKENS:
+            raise ValueError(f"prompt has {len(ids):,} tokens, over the limit of {limits.MAX_PROMPT_TOKENS:,}")
+        if ids.min() < 0:
+            raise ValueError(f"prompt has the negative token id {ids.min()}; remove padding and label masks")
+    elif isinstance(prompt, list):
+        _check_nesting("prompt", prompt)
+        for index, message in enumerate(prompt):
+            _check_message(f"prompt[{index}]", message)
+
+
+def _check_message(where: str, message: object) -> None:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise ValueError(f'{where} must be a chat message, such as {{"role": "user", "content": "..."}}')
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return
+    # Any other kind of part could make a worker fetch a URL or read a file.
+    if not isinstance(content, list) or not all(
+        isinstance(part, dict)
+        and part.keys() == {"type", "text"}
+        and part["type"] == "text"
+        and isinstance(part["text"], str)
+        for part in content
+    ):
+        raise ValueError(f'{where} needs a content of text, or of {{"type": "text", "text": "..."}} parts')
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise ValueError(f"min_tokens {sampling.min_tokens} is above max_tokens {sampling.max_tokens}")
+    if sampling.allowed_token_ids and set(sampling.allowed_token_ids) <= set(sampling.blocked_token_ids or ()):
+        raise ValueError("blocked_token_ids covers all of allowed_token_ids, so nothing can be sampled")
+    if (structured := sampling.structured_outputs) is not None:
+        if sum(value is not None for value in astuple(structured)) != 1:
+            raise ValueError("structured_outputs takes exactly one of json, regex, choice and grammar")
+        _check_nesting("structured_outputs.json", structured.json)
+
+
+def _check_nesting(what: str, value: object) -> None:
+    level = [value]
+    for _ in range(limits.MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    raise ValueError(f"{what} nests deeper than {limits.MAX_NESTING} levels; flatten it")
+
+
+def _check_size(payload: bytes) -> None:
+    if len(payload) > limits.MAX_JOB_BYTES:
+        raise ValueError(f"it is {len(payload):,} bytes, over the limit of 64 MiB")
+
+
+@lru_cache(maxsize=64)
+def _canonical_sampling(encoded: bytes) -> tuple[Sampling, str]:
+    """Drop spelled-out defaults, so that equal settings have equal bytes."""
+    given = asdict(_decode_sampling(encoded))
+    sampling = Sampling(**{name: value for name, value in given.items() if value != _DEFAULT_SAMPLING[name]})
+    return sampling, msgspec.json.encode(sampling).decode()

@@ -1,0 +1,159 @@
+"""Rollouts as they are stored, in results and in checkpoints."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from rollq_schemas.results import Experts, Rollout, SamplingMask, Span, Timing, TopLogprobs
+
+Size = Annotated[int, Meta(ge=0)]
+Width = Annotated[int, Meta(ge=1, le=65_536)]
+
+# A group has one distinct prompt routing per weight version in it, so a few candidates are enough.
+_MAX_ROW_SOURCES = 4
+
+
+class _Top(Struct):
+    k: Width
+    token_ids: memoryview
+    logprobs: memoryview
+
+
+class _Experts(Struct, omit_defaults=True):
+    dtype: Literal["uint8", "uint16"]
+    layers: Width
+    top_k: Width
+    rows: memoryview
+    shared: tuple[Size, Size] | None = None
+    """(rollout, count): `rows` follow the first `count` rows of that earlier rollout."""
+
+
+class StoredRollout(Struct, kw_only=True, omit_defaults=True):
+    token_ids: memoryview
+    logprobs: memoryview
+    finish_reason: str
+    versions: list[Span]
+    experts: _Experts | None = None
+    text: str | None = None
+    stop_reason: int | str | None = None
+    timing: Timing = Timing()
+    cached_tokens: Size = 0
+    continued: Size = 0
+    restarted: Size = 0
+    top_logprobs: _Top | None = None
+    sampling_mask: tuple[memoryview, memoryview] | None = None
+    prompt_logprobs: memoryview | None = None
+    prompt_top_logprobs: _Top | None = None
+
+
+def packed(array: NDArray[Any], dtype: str) -> memoryview:
+    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
+
+
+def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredRollout]:
+    """Equal expert rows among the first `prompt_rows` are stored once."""
+    sources: dict[int, Experts] = {}
+    return [
+        StoredRollout(
+            token_ids=packed(rollout.token_ids, "<i4"),
+            logprobs=packed(rollout.logprobs, "<f4"),
+            finish_reason=rollout.finish_reason,
+            versions=rollout.versions,
+            experts=_pack_experts(index, rollout.experts, prompt_rows, sources),
+            text=rollout.text,
+            stop_reason=rollout.stop_reason,
+            timing=rollout.timing,
+            cached_tokens=rollout.cached_tokens,
+            continued=rollout.continued,
+            restarted=rollout.restarted,
+            top_logprobs=_pack_top(rollout.top_logprobs),
+            sampling_mask=None
+            if (mask := rollout.sampling_mask) is None
+            else (packed(mask.token_ids, "<i4"), packed(mask.offsets, "<i4")),
+            prompt_logprobs=None if (scores := rollout.prompt_logprobs) is None else packed(scores, "<f4"),
+            prompt_top_logprobs=_pack_top(rollout.prompt_top_logprobs),
+        )
+        for index, rollout in enumerate(rollouts)
+    ]
+
+
+def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
+    """Arrays are views of the record, except experts that share rows. Raises `ValueError`."""
+    rollouts: list[Rollout] = []
+    for item in stored:
+        if len(item.token_ids) != len(item.logprobs):
+            raise ValueError("a rollout does not have one logprob per token")
+        rollouts.append(
+            Rollout(
+                token_ids=np.frombuffer(item.token_ids, "<i4"),
+                logprobs=np.frombuffer(item.logprobs, "<f4"),
+                finish_reason=item.finish_reason,
+                versions=item.versions,
+                experts=None if item.experts is None else _unpack_experts(item.experts, rollouts),
+                text=item.text,
+                stop_reason=item.stop_reason,
+                timing=item.timing,
+                cached_tokens=item.cached_tokens,
+                continued=item.continued,
+                restarted=item.restarted,
+                top_logprobs=_unpack_top(item.top_logprobs),
+                sampling_mask=None
+                if (mask := item.sampling_mask) is None
+                else SamplingMask(np.frombuffer(mask[0], "<i4"), np.frombuffer(mask[1], "<i4")),
+                prompt_logprobs=None if (data := item.prompt_logprobs) is None else np.frombuffer(data, "<f4"),
+                prompt_top_logprobs=_unpack_top(item.prompt_top_logprobs),
+            )
+        )
+    return rollouts
+
+
+def _pack_top(top: TopLogprobs | None) -> _Top | None:
+    if top is None:
+        return None
+    return _Top(top.token_ids.shape[1], packed(top.token_ids, "<i4"), packed(top.logprobs, "<f4"))
+
+
+def _unpack_top(top: _Top | None) -> TopLogprobs | None:
+    if top is None:
+        return None
+    token_ids = np.frombuffer(top.token_ids, "<i4").reshape(-1, top.k)
+    return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(token_ids.shape))
+
+
+def _pack_experts(
+    index: int, experts: Experts | None, prompt_rows: int, sources: dict[int, Experts]
+) -> _Experts | None:
+    if experts is None:
+        return None
+    prompt = experts[:prompt_rows]
+    count, source = max(((_equal_rows(prompt, rows), at) for at, rows in sources.items()), default=(0, 0))
+    if count < len(prompt) and len(sources) < _MAX_ROW_SOURCES:
+        sources[index] = prompt
+    _, layers, top_k = experts.shape
+    shared = (source, count) if count else None
+    if experts.dtype == np.uint8:
+        return _Experts("uint8", layers, top_k, packed(experts[count:], "u1"), shared)
+    return _Experts("uint16", layers, top_k, packed(experts[count:], "<u2"), shared)
+
+
+def _equal_rows(a: Experts, b: Experts) -> int:
+    length = min(len(a), len(b))
+    differs = (a[:length] != b[:length]).any(axis=(1, 2))
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _unpack_experts(stored: _Experts, earlier: Sequence[Rollout]) -> Experts:
+    dtype = "u1" if stored.dtype == "uint8" else "<u2"
+    rows: Experts = np.frombuffer(stored.rows, dtype).reshape(-1, stored.layers, stored.top_k)
+    if stored.shared is None:
+        return rows
+    source, count = stored.shared
+    head = earlier[source].experts if source < len(earlier) else None
+    if head is None or count > len(head):
+        raise ValueError("a rollout shares expert rows that are not there")
+    rows = np.concatenate([head[:count], rows])
+    rows.flags.writeable = False
+    return rows

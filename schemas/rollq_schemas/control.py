@@ -1,0 +1,172 @@
+"""The control record: the state that every worker of a queue should be in."""
+
+from typing import Annotated, Any, Literal, get_args
+
+import msgspec
+from msgspec import Meta, Struct
+
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import TokenId, Version
+from rollq_schemas.limits import FORMAT
+
+PauseMode = Literal["wait", "freeze", "handback"]
+UpdateMode = Literal["drain", "interrupt"]
+WakeTag = Literal["weights", "kv_cache"]
+WAKE_TAGS: frozenset[WakeTag] = frozenset(get_args(WakeTag))
+
+# Workers name folders after these ids.
+WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
+
+WEIGHTS_SLOT = "weights"
+SLEEP_REFUSAL = "sleep"
+
+
+def adapter_slot(name: str) -> str:
+    return f"adapter:{name}"
+
+
+def adapter_pause_field(name: str) -> str:
+    return f"paused_adapter:{name}"
+
+
+def scoped_field(field: str, worker: str | None) -> str:
+    """`paused` and `asleep` hold for the fleet; `paused:WORKER` and `asleep:WORKER` for one worker."""
+    return field if worker is None else f"{field}:{worker}"
+
+
+class Probe(Struct, frozen=True, kw_only=True):
+    """Token sequences with the trainer's logprobs, which a worker must reproduce before it serves."""
+
+    token_ids: Annotated[list[Annotated[list[TokenId], Meta(min_length=2)]], Meta(min_length=1, max_length=64)]
+    logprobs: list[list[Annotated[float, Meta(ge=-1e9, le=1e-3)]]]
+    """Per sequence, one for each token after the first, at temperature 1."""
+    tolerance: Annotated[float, Meta(gt=0, le=100)] | None = None
+    """The largest mean absolute difference that passes. By default it follows the precision."""
+    full_precision: bool = False
+    """Whether the logprobs come from a float32 model."""
+
+    def __post_init__(self) -> None:
+        if [len(ids) - 1 for ids in self.token_ids] != [len(row) for row in self.logprobs]:
+            raise ValueError("a probe needs one logprob for each token after the first of every sequence")
+
+
+class Transfer(Struct, frozen=True):
+    """Where the trainer waits to send tensors, and to whom."""
+
+    host: str
+    port: int
+    members: list[str]
+    timeout: float
+
+
+class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One set of base or adapter weights."""
+
+    version: Version
+    weights_id: WeightsId
+    lineage: str
+    """Shared by publications that only `interrupt` updates separate. A sample stays within one."""
+    source: str | None = None
+    transfer: Transfer | None = None
+    probe: Probe | None = None
+    last_job: int = 0
+    """The sequence number of the newest job at publication."""
+
+
+class Rejection(Struct, frozen=True):
+    """A publication that every worker refused, kept for the caller who waits on it."""
+
+    weights_id: str
+    reasons: dict[str, str]
+
+
+class Sleep(Struct, frozen=True):
+    level: Literal[1, 2]
+    mode: Literal["wait", "handback"]
+    awake: frozenset[WakeTag] = frozenset()
+
+
+class Model(Struct, frozen=True):
+    """What the queue's first worker served. Later ones must match it."""
+
+    name: str
+    fingerprint: str
+    logprobs_mode: str
+
+
+class Command(Struct, frozen=True):
+    """A one-off request to a worker's engine."""
+
+    id: str
+    name: Literal["reset_prefix_cache", "start_profile", "stop_profile", "health", "rpc"]
+    method: str = ""
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+
+
+class Reply(Struct, frozen=True):
+    value: Any = None
+    error: str | None = None
+
+
+class Control(Struct, kw_only=True):
+    """The record, parsed from its hash of plain-text fields."""
+
+    epoch: int = 0
+    """Redis's time of the last change in milliseconds, so a new change outranks a lost one."""
+    model: Model | None = None
+    weights: Publication | None = None
+    adapters: dict[str, Publication] = {}
+    paused_adapters: set[str] = set()
+    pauses: dict[str | None, PauseMode] = {}
+    sleeps: dict[str | None, Sleep] = {}
+    pins: dict[str, str] = {}
+    """By weights id: the fingerprint of the source, as the first worker to read it found it."""
+    rejections: dict[str, Rejection] = {}
+
+    def pause_of(self, worker: str | None) -> PauseMode | None:
+        return self.pauses.get(worker) or self.pauses.get(None)
+
+    def sleep_of(self, worker: str | None) -> Sleep | None:
+        return self.sleeps.get(worker) or self.sleeps.get(None)
+
+    def published(self, slot: str) -> Publication | None:
+        return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(slot.partition(":")[2])
+
+
+def parse_control(fields: dict[str, str]) -> Control:
+    control = Control()
+    for field, value in fields.items():
+        try:
+            _apply(control, field, value)
+        except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+            raise CorruptRecord(
+                f"the field {field!r} of the control record is not valid ({error}); remove it with HDEL"
+            ) from error
+    return control
+
+
+def _apply(control: Control, field: str, value: str) -> None:
+    kind, _, name = field.partition(":")
+    match kind:
+        case "format" if int(value) > FORMAT:
+            raise CorruptRecord(f"the queue has format {value}, and this rollq reads up to {FORMAT}: upgrade it")
+        case "epoch":
+            control.epoch = int(value)
+        case "model":
+            control.model = msgspec.json.decode(value, type=Model)
+        case "weights":
+            control.weights = msgspec.json.decode(value, type=Publication)
+        case "adapter":
+            control.adapters[name] = msgspec.json.decode(value, type=Publication)
+        case "paused_adapter":
+            control.paused_adapters.add(name)
+        case "paused":
+            # People set this by hand, so any other value means an ordinary pause.
+            control.pauses[name or None] = next((mode for mode in get_args(PauseMode) if mode == value), "wait")
+        case "asleep":
+            control.sleeps[name or None] = msgspec.json.decode(value, type=Sleep)
+        case "pin":
+            control.pins[name] = value
+        case "rejected":
+            control.rejections[name] = msgspec.json.decode(value, type=Rejection)

@@ -1,0 +1,95 @@
+"""What a trainer asks for. The annotations are the checks that a job must pass at submit."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import numpy as np
+from msgspec import Meta, Struct, field
+from numpy.typing import NDArray
+
+from rollq_schemas.limits import MAX_INT32, MAX_SAMPLES, MAX_VERSION
+
+TokenId = Annotated[int, Meta(ge=0, le=MAX_INT32)]
+Count = Annotated[int, Meta(ge=0, le=MAX_INT32)]
+Version = Annotated[int, Meta(ge=0, le=MAX_VERSION)]
+Phrase = Annotated[str, Meta(min_length=1, max_length=10_000)]
+
+if TYPE_CHECKING:
+    Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Mapping[str, Any]]
+else:
+    # msgspec cannot tell these apart, so the job codec checks them.
+    Prompt = Any
+
+
+class StructuredOutputs(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A constraint on the output. Give exactly one field."""
+
+    json: dict[str, Any] | str | None = None
+    regex: Phrase | None = None
+    choice: Annotated[list[Phrase], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How to sample, under vLLM's `SamplingParams` names."""
+
+    max_tokens: Annotated[int, Meta(ge=1, le=MAX_INT32)] | None = None
+    """Defaults to the context that is left, and is capped to it."""
+    min_tokens: Count = 0
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, le=MAX_INT32)] = 0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    stop: Phrase | list[Phrase] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: bool = False
+    logit_bias: dict[TokenId, Annotated[float, Meta(ge=-1e9, le=1e9)]] | None = None
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
+    blocked_token_ids: list[TokenId] | None = None
+    bad_words: list[Phrase] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    detokenize: bool | None = None
+    """Whether to fill `Rollout.text`. By default, for text and chat prompts only."""
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=1024)] = 0
+    """How many of the likeliest tokens to report per position, beside the sampled one."""
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    """0 scores the prompt's own tokens; k adds the k likeliest per position."""
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One prompt, to be sampled `n` times on one worker."""
+
+    id: str = field(default_factory=new_id)
+    prompt: Prompt
+    """Token ids, text or chat messages."""
+    sampling: Sampling = Sampling()
+    n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
+    priority: Annotated[int, Meta(ge=-MAX_INT32, le=MAX_INT32)] = 0
+    """Lower runs first."""
+    adapter: str | None = None
+    session: str | None = None
+    """Jobs of one session prefer the worker that ran the last one."""
+    tag: str | None = None
+    """Tags get equal shares of the fleet, and are counted and cancelled together."""
+    min_version: Version | None = None
+    max_version: Version | None = None
+    max_staleness: Version | None = None
+    deadline: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    """Seconds from acceptance."""
+    experts: bool | None = None
+    """None: when available. True: or fail. False: never."""
+    experts_start: Count = 0
+    """Leading prompt positions whose expert rows the caller already has."""
+    meta: Any = None
+    """Returned untouched."""

@@ -1,0 +1,122 @@
+"""What a trainer gets back. Arrays are read-only."""
+
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+Ending = Literal["done", "failed", "cancelled", "expired"]
+ENDINGS: tuple[Ending, ...] = ("done", "failed", "cancelled", "expired")
+
+Tokens = NDArray[np.int32]
+Logprobs = NDArray[np.float32]
+Experts = NDArray[np.unsignedinteger[Any]]
+
+
+class _WithArrays(Struct, frozen=True, eq=False):
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return NotImplemented
+        return all(
+            np.array_equal(a, b) if isinstance(a, np.ndarray) or isinstance(b, np.ndarray) else a == b
+            for a, b in zip(astuple(self), astuple(other), strict=True)
+        )
+
+
+class Span(Struct, frozen=True):
+    """Output tokens `start` to `end` (half-open) were sampled from these weights."""
+
+    version: int
+    weights_id: str
+    start: int
+    end: int
+
+
+class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Seconds, for the rollout's last stay in an engine. None where the engine does not say."""
+
+    redis_queue: float | None = None
+    engine_queue: float | None = None
+    first_token: float | None = None
+    between_tokens: float | None = None
+    total: float | None = None
+
+
+class TopLogprobs(_WithArrays, frozen=True):
+    """The k likeliest tokens at each position, likeliest first. Both arrays are `[positions, k]`."""
+
+    token_ids: Tokens
+    logprobs: Logprobs
+
+
+class SamplingMask(_WithArrays, frozen=True):
+    """The tokens that output position i could sample: `token_ids[offsets[i]:offsets[i + 1]]`."""
+
+    token_ids: Tokens
+    offsets: Tokens
+
+
+class Rollout(_WithArrays, frozen=True, kw_only=True):
+    """One sample."""
+
+    token_ids: Tokens
+    logprobs: Logprobs
+    """One per token."""
+    experts: Experts | None = None
+    """`[prompt + output - 1 - experts_start, layers, top_k]`: the last token has no row."""
+    text: str | None = None
+    finish_reason: str = "abort"
+    """`stop`, `length`, or `abort` for a sample that was cut short."""
+    stop_reason: int | str | None = None
+    versions: list[Span] = []
+    timing: Timing = Timing()
+    cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache."""
+    continued: int = 0
+    """How often the sample went on from stored tokens, after a crash or a handover."""
+    restarted: int = 0
+    """How often stored tokens could not be continued exactly and the sample began again."""
+    top_logprobs: TopLogprobs | None = None
+    sampling_mask: SamplingMask | None = None
+    prompt_logprobs: Logprobs | None = None
+    """One per prompt token after the first, from the unprocessed distribution."""
+    prompt_top_logprobs: TopLogprobs | None = None
+
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def logprob_sum(self) -> float:
+        return float(self.logprobs.sum(dtype=np.float64))
+
+
+class Failure(Struct, frozen=True):
+    """Why a job did not end `done`."""
+
+    code: str
+    message: str
+
+
+class Result(_WithArrays, frozen=True, kw_only=True):
+    """How a job ended."""
+
+    id: str
+    status: Ending
+    error: Failure | None = None
+    prompt_ids: Tokens
+    rollouts: list[Rollout] = []
+    meta: Any = None
+    worker: str | None = None
+    attempts: int = 0
+    run: int = 1
+    """Counts up each time `retry` starts the id again."""
+    model: str | None = None
+    logprobs_mode: str | None = None
+    moe_layers: list[int] = []
+    """The layers of `Rollout.experts` that have a router. The others hold 0."""
+    experts_start: int = 0
+    adapter: str | None = None
+    adapter_version: int | None = None

@@ -1,0 +1,147 @@
+"""What a queue and its workers report."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rollq_schemas.text import listing
+
+WorkerState = Literal[
+    "starting",
+    "serving",
+    "fetching",
+    "draining",
+    "loading",
+    "receiving",
+    "paused",
+    "asleep",
+    "needs_weights",
+    "restarting",
+    "halted",
+    "stopping",
+]
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True):
+    """A worker's last heartbeat."""
+
+    id: str
+    state: WorkerState
+    detail: str | None = None
+    """Why it takes no jobs, where the state alone does not say."""
+    epoch: int = -1
+    """The change of the control record that it has acted on."""
+    version: int | None = None
+    weights_id: str | None = None
+    adapters: dict[str, str] = {}
+    """The weights id of each loaded adapter."""
+    busy_adapters: list[str] = []
+    """The adapters of its running jobs."""
+    refused: dict[str, str] = {}
+    """Why it would not load a weights id."""
+    sources: list[str] = []
+    """The checkpoints that it holds or is about to load."""
+    slots: int = 0
+    running: int = 0
+    """Samples in the engine."""
+    jobs: int = 0
+    """Jobs that it holds, running or not."""
+    frozen: bool = False
+    """Whether those samples stand still."""
+    tokens_per_second: float = 0.0
+    kv_usage: float | None = None
+    parallel: dict[str, int] = {}
+    no_experts: str | None = None
+    """Why its rollouts come without experts."""
+
+
+class QueueSettings(Struct, frozen=True, kw_only=True):
+    """Limits that all clients and workers of a queue share."""
+
+    retention: float = 86_400.0
+    """Seconds for which an ended job's id and result are kept."""
+    max_queued: int = 2_000_000
+    """Jobs that may wait before `submit` does."""
+    result_budget: int = 2 * 1024**3
+    """Bytes of results in Redis. Past it, read results are dropped and unread ones stop claims."""
+
+
+class TagCounts(Struct, frozen=True):
+    queued: int
+    running: int
+
+
+class QueueStatus(Struct, frozen=True, kw_only=True):
+    """A queue at one moment. The endings count the jobs that are still retained."""
+
+    queue: str
+    queued: int = 0
+    running: int = 0
+    done: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    expired: int = 0
+    tokens: int = 0
+    """Output tokens of all results so far."""
+    unread_bytes: int = 0
+    paused: bool = False
+    asleep: bool = False
+    model: str | None = None
+    version: int | None = None
+    """The wanted version of the weights."""
+    weights_id: str | None = None
+    adapters: dict[str, int] = {}
+    """The wanted version of each adapter."""
+    paused_adapters: list[str] = []
+    tags: dict[str, TagCounts] = {}
+    workers: list[WorkerStatus] = []
+    settings: QueueSettings = QueueSettings()
+    held_back: bool = False
+    """Whether some waiting jobs need a later version or a paused adapter."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """In one line, why waiting jobs do not start, or None if nothing keeps them."""
+        if self.paused:
+            return f"the queue {self.queue!r} is paused; resume it to go on"
+        if self.asleep:
+            return "the fleet is asleep; wake it to go on"
+        if not self.workers:
+            return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
+        if not any(worker.state == "serving" and not worker.detail for worker in self.workers):
+            states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
+            return f"no worker is taking jobs: {listing(states, 3, '; ')}"
+        if self.unread_bytes > self.settings.result_budget:
+            return f"unread results ({self.unread_bytes:,} bytes) are over the budget; read, acknowledge or purge them"
+        if self.held_back and not self.running:
+            return f"jobs wait for a paused adapter or for a version above {self.version}"
+        return None
+
+
+def describe_state(worker: WorkerStatus) -> str:
+    state = "in need of weights" if worker.state == "needs_weights" else worker.state
+    return f"{state} ({worker.detail})" if worker.detail else state
+
+
+class JobStatus(Struct, frozen=True, kw_only=True):
+    """A job's hash. Times are Unix seconds on Redis's clock."""
+
+    id: str
+    state: str
+    run: int = 1
+    attempts: int = 0
+    n: int = 1
+    priority: int = 0
+    tag: str | None = None
+    adapter: str | None = None
+    session: str | None = None
+    settings: str = "{}"
+    """The sampling settings, as JSON."""
+    worker: str | None = None
+    submitted_at: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    version: int | None = None
+    tokens: int = 0
+    error_code: str | None = None
+    error: str | None = None

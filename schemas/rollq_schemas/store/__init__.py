@@ -1,0 +1,1 @@
+"""The Redis schema: key names, one Lua file per transition, one typed function per script."""

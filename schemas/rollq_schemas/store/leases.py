@@ -1,0 +1,189 @@
+"""What workers do to jobs: claim, renew, checkpoint, finish and release them."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from rollq_schemas.jobs import new_id
+from rollq_schemas.results import Ending
+from rollq_schemas.status import WorkerStatus
+from rollq_schemas.store.connection import Connection
+from rollq_schemas.store.scripts import Payloads, run
+
+STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+
+_BLOB_MARK = b"@"
+_PROGRESS_PAGE = 256
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """What a worker has reached, and so what it may claim."""
+
+    epoch: int
+    version: int
+    without: list[str]
+    last_job: int | None = None
+
+
+class Claim(NamedTuple):
+    id: str
+    lease: str
+    run: int
+    attempt: int
+    n: int
+    crowd: int
+    """How many jobs may share the engine with it, itself included. 0 is no limit."""
+    checkpoints: int
+    waited: float
+    spec: bytes
+    """Empty if it has to be fetched."""
+
+
+class Pulse(NamedTuple):
+    epoch: int
+    has_model: bool
+    pause: bytes
+    lost: list[str]
+    work_ready: bool
+    listed: bool
+    idle_others: int
+    sweep_in: float
+    commands: int
+    trash: int
+
+
+class Fault(Struct, frozen=True):
+    code: str
+    message: str
+    max_attempts: int
+    delay_ms: int
+    company: int = 1
+    spares_crowd: bool = False
+
+
+class Release(Struct, omit_defaults=True):
+    id: str
+    lease: str
+    fault: Fault | None = None
+
+
+class Checkpoint(Struct, kw_only=True):
+    id: str
+    lease: str
+    payload: bytes
+    tokens: int
+    file: str | None = None
+
+
+class Finish(Struct, kw_only=True):
+    id: str
+    lease: str
+    state: Ending
+    payload: bytes | None = None
+    file: str | None = None
+    tokens: int = 0
+    version: int | None = None
+    oldest: int | None = None
+    code: str | None = None
+    message: str | None = None
+
+
+async def claim(
+    connection: Connection, worker: str, terms: Terms, *, free: int, spare: int, load: int
+) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim]]:
+    lease = new_id()
+    args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
+    outcome, rows = await run(connection, "claim", args | msgspec.to_builtins(terms))
+    return outcome.decode(), [
+        Claim(id.decode(errors="replace"), lease, run_number, attempt, n, crowd, stored, waited / 1000, spec)
+        for id, run_number, attempt, n, crowd, stored, waited, spec in rows
+    ]
+
+
+async def heartbeat(
+    connection: Connection,
+    report: WorkerStatus,
+    *,
+    lease: float,
+    max_attempts: int,
+    held: Sequence[str],
+    hungry: bool,
+) -> Pulse:
+    args = {
+        "worker": report.id,
+        "lease_ms": int(lease * 1000),
+        "max_attempts": max_attempts,
+        "state": report.state,
+        "report": msgspec.json.encode(report).decode(),
+        "held": held,
+        "hungry": hungry,
+        "loaded": [*filter(None, [report.weights_id]), *report.adapters.values()],
+        "refused": report.refused,
+    }
+    if report.version is not None:
+        args["version"] = report.version
+    epoch, model, pause, lost, ready, listed, idle, due, *rest = await run(connection, "heartbeat", args)
+    lost_ids = [id.decode(errors="replace") for id in lost]
+    return Pulse(epoch, bool(model), pause, lost_ids, bool(ready), bool(listed), idle, due / 1000, *rest)
+
+
+async def finish(connection: Connection, batch: Sequence[Finish]) -> list[int]:
+    """Per job: `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, or the version that it is too stale for."""
+    return await _write(connection, "finish", batch)
+
+
+async def checkpoint(connection: Connection, batch: Sequence[Checkpoint]) -> list[int]:
+    """Per job: `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
+    return await _write(connection, "checkpoint", batch)
+
+
+async def _write(connection: Connection, script: str, batch: Sequence[Finish | Checkpoint]) -> list[int]:
+    payloads, jobs = Payloads(), []
+    for item in batch:
+        fields = {name: value for name, value in asdict(item).items() if value is not None}
+        if item.payload is not None:
+            fields |= {"payload": payloads.add(item.payload), "size": len(item.payload)}
+        jobs.append(fields)
+    outcomes: list[int] = await run(connection, script, {"jobs": jobs}, payloads)
+    return outcomes
+
+
+async def release(connection: Connection, batch: Sequence[Release]) -> None:
+    await run(connection, "release", {"jobs": batch})
+
+
+async def leave(connection: Connection, worker: str) -> None:
+    while await run(connection, "leave", {"worker": worker}):
+        pass
+
+
+async def next_wake(connection: Connection, worker: str, block: float) -> bytes | None:
+    """`work` asks for a claim and `look` for a heartbeat."""
+    reply = await connection.call("BLPOP", connection.keys("wake", worker), block, block=block)
+    return reply[1] if reply else None
+
+
+async def load_spec(connection: Connection, id: str) -> bytes:
+    # MGET answers nil, not an error, for a key of another type.
+    return (await connection.call("MGET", connection.keys("spec", id)))[0] or b""
+
+
+async def load_checkpoints(connection: Connection, id: str, count: int) -> list[bytes]:
+    keys, payloads = connection.keys, []
+    for start in range(0, count, _PROGRESS_PAGE):
+        for item in await connection.call("LRANGE", keys("progress", id), start, start + _PROGRESS_PAGE - 1):
+            if item.startswith(_BLOB_MARK):
+                item = (await connection.call("MGET", keys("blob", item[1:].decode(errors="replace"))))[0]
+            payloads.append(item or b"")
+    return payloads
+
+
+async def trashed_files(connection: Connection) -> list[str]:
+    return [url.decode(errors="replace") for url in await connection.call("SRANDMEMBER", connection.keys("trash"), 256)]
+
+
+async def forget_files(connection: Connection, urls: Sequence[str]) -> None:
+    await connection.call("SREM", connection.keys("trash"), *urls)

@@ -1,0 +1,32 @@
+-- running -> running, with one more checkpoint
+-- args.jobs: {id, lease, payload, tokens, file?}
+-- Returns a number per job, as finish.lua does. K.progress lists small checkpoints themselves, and
+-- for a large one '@' and the name of its blob.
+local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+
+local function append(id, job, checkpoint)
+  if type(checkpoint.payload) == 'string' then
+    adopt(checkpoint.payload, K.blob .. checkpoint.payload)
+    call('RPUSH', K.blob .. 'list:' .. id, checkpoint.payload)
+    return call('RPUSH', K.progress .. id, '@' .. checkpoint.payload)
+  end
+  if checkpoint.file then
+    call('HSET', K.job .. id, 'checkpoint_files', (job.checkpoint_files or '') .. checkpoint.file .. '\n')
+  end
+  return call('RPUSH', K.progress .. id, ARGV[checkpoint.payload])
+end
+
+local outcomes = {}
+for i, checkpoint in ipairs(args.jobs) do
+  local id, job = checkpoint.id, load_job(checkpoint.id)
+  if not is_owned(job, checkpoint.lease) then
+    outcomes[i] = NOT_OWNER
+    discard(checkpoint.payload)
+  elseif not is_present(checkpoint.payload) then
+    outcomes[i] = NO_PAYLOAD
+  else
+    call('HSET', K.job .. id, 'checkpoints', append(id, job, checkpoint), 'tokens', checkpoint.tokens)
+    outcomes[i] = STORED
+  end
+end
+return outcomes

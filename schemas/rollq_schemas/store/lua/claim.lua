@@ -1,0 +1,164 @@
+-- queued -> running
+-- args: worker, lease (the new token), epoch and version (what the worker has reached), free (empty
+--       slots), spare (samples it may prefetch), load (jobs it holds), without (adapters it lacks),
+--       last_job? (while it fetches new weights, it may take only jobs accepted up to this one)
+-- Returns {outcome, jobs}. The outcome is 'behind' (look at the control record first), 'more' (work
+-- is left), 'listed' (the worker will be woken) or 'none'. A job is {id, run, attempt, n, crowd,
+-- checkpoints, ms waited, spec or '' if it is large}.
+local LANE_WINDOW, PEER_WINDOW = 64, 64
+local me = args.worker
+
+call('ZREM', K.idle, me)
+local paused = call('HMGET', K.control, 'paused', 'paused:' .. me)
+if epoch() ~= args.epoch or paused[1] or paused[2] or call('EXISTS', K.worker .. me) == 0 then
+  return {'behind', {}}
+end
+if counted('unread_bytes') > setting('result_budget') then
+  if args.free <= 0 then return {'none', {}} end
+  call('ZADD', K.idle, args.load, me)
+  return {'listed', {}}
+end
+
+local function reindex(name)
+  local head = call('ZRANGE', K.lane .. name, 0, 0, 'WITHSCORES')
+  if head[1] then call('ZADD', K.lanes, head[2], name) else call('ZREM', K.lanes, name) end
+end
+
+local unblocked = due(K.parked, args.version)
+for _, name in ipairs(unblocked) do
+  call('ZREM', K.parked, name)
+  reindex(name)
+end
+
+-- The most urgent lanes. Among too many equals, a window that moves with the clock.
+local function lane_window()
+  local flat = call('ZRANGE', K.lanes, 0, LANE_WINDOW, 'WITHSCORES')
+  local horizon = flat[2 * LANE_WINDOW + 2]
+  if horizon and horizon == flat[2] then
+    local total = call('ZCOUNT', K.lanes, horizon, horizon)
+    local first = math.max(0, math.min(tonumber(clock[2]) % (total + LANE_WINDOW) - LANE_WINDOW, total - LANE_WINDOW))
+    flat = call('ZRANGE', K.lanes, first, first + LANE_WINDOW - 1, 'WITHSCORES')
+  end
+  local names = {}
+  for i = 1, math.min(#flat, 2 * LANE_WINDOW), 2 do names[#names + 1] = flat[i] end
+  return names, tonumber(horizon or '') or math.huge
+end
+
+local names, horizon = lane_window()
+local lanes, ready, passed_over, parked = {}, 0, false, false
+local without, busy = as_set(args.without), {}
+
+-- Sets the lane's `place`, `id` and `priority` to its next job, or `id` to nil.
+local function advance(lane)
+  lane.at = lane.at + 2
+  if lane.at > #lane.buffer then
+    local ahead = math.ceil(math.min(BATCH_JOBS, args.free + args.spare) / #names)
+    lane.buffer, lane.at = call('ZRANGE', lane.key, lane.taken, lane.taken + ahead, 'WITHSCORES'), 1
+  end
+  local member = lane.buffer[lane.at]
+  lane.id = member and member:sub(PLACE_WIDTH + 1)
+  if not member then return end
+  lane.place, lane.priority = number(member:sub(1, PLACE_WIDTH), 0), tonumber(lane.buffer[lane.at + 1])
+  if args.last_job and lane.place > args.last_job then lane.id, passed_over = nil, true end
+end
+
+for _, name in ipairs(names) do
+  local min_version, adapter, tag, home = name:match('^(%d+)\t([^\t]*)\t([^\t]*)\t([^\t]*)$')
+  local adapter_paused = adapter and adapter ~= '' and call('HEXISTS', K.control, 'paused_adapter:' .. adapter) == 1
+  if not min_version then
+    call('ZREM', K.lanes, name)
+  elseif adapter_paused or tonumber(min_version) > args.version then
+    call('ZREM', K.lanes, name)
+    call('ZADD', K.parked, adapter_paused and '+inf' or min_version, name)
+    parked = true
+  elseif without[adapter] then
+    passed_over = true
+  elseif home == '' or not (call('ZSCORE', K.idle, home) and is_fresh(home)) then
+    local lane = {name = name, key = K.lane .. name, tag = tag, mine = home == me, buffer = {}, at = 0, taken = 0}
+    advance(lane)
+    lanes[#lanes + 1] = lane
+    busy[tag] = busy[tag] or counted('samples:' .. tag, K.busy)
+    if not lane.mine then ready = ready + call('ZCARD', lane.key) end
+  end
+end
+
+local function goes_before(a, b)
+  if a.priority ~= b.priority then return a.priority < b.priority end
+  if busy[a.tag] ~= busy[b.tag] then return busy[a.tag] < busy[b.tag] end
+  if a.mine ~= b.mine then return a.mine end
+  return a.place < b.place
+end
+
+-- With other workers idle, take only what brings this one level with them, and prefetch nothing.
+local peers = call('ZRANGE', K.idle, 0, PEER_WINDOW - 1, 'WITHSCORES')
+local room, share = args.free + args.spare, math.huge
+if #peers > 0 then
+  local total, workers = ready + args.load, 1
+  for i = 2, #peers, 2 do
+    if tonumber(peers[i]) >= total / workers then break end
+    total, workers = total + tonumber(peers[i]), workers + 1
+  end
+  room, share = args.free, math.max(1, math.ceil(total / workers) - args.load)
+end
+
+local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
+
+local function take(id, job)
+  local attempt = number(job.faults, 0) + 1
+  call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'attempts', attempt,
+    'started_at', stamp)
+  count('queued', -1)
+  count_running(job, 1)
+  if job.session then
+    call('SET', K.session .. job.session, me, 'PX', whole(math.min(3600, setting('retention')) * 1000 + 1))
+  end
+  local size = redis.pcall('STRLEN', K.spec .. id)
+  local spec = type(size) == 'number' and size <= INLINE_BYTES and call('GET', K.spec .. id) or ''
+  local waited = math.floor(now - number(job.submitted_at, 0) * 1000 + 0.5)
+  ids[#ids + 1], bytes = id, bytes + #spec
+  jobs[#jobs + 1] = {
+    id, number(job.run, 1), attempt, number(job.n, 1), number(job.crowd, 0), number(job.checkpoints, 0), waited, spec,
+  }
+end
+
+local function next_lane(only_mine)
+  local best
+  for _, lane in ipairs(lanes) do
+    if lane.id and (lane.mine or not only_mine) and (not best or goes_before(lane, best)) then best = lane end
+  end
+  return best
+end
+
+for _ = 1, BATCH_JOBS do
+  local lane = next_lane(share <= 0)
+  if not lane or samples >= room or bytes >= BATCH_BYTES or lane.priority > horizon then break end
+  local id, job = lane.id, load_job(lane.id)
+  if not job then
+    count('queued', -1)
+  elseif job.state == 'queued' and number(job.deadline_at, math.huge) * 1000 <= now then
+    overdue[id] = job
+  elseif job.state == 'queued' then
+    take(id, job)
+    samples, busy[lane.tag] = samples + number(job.n, 1), busy[lane.tag] + number(job.n, 1)
+    if not lane.mine then share = share - 1 end
+  end
+  lane.taken = lane.taken + 1
+  advance(lane)
+end
+
+local moved = parked or #unblocked == BATCH_JOBS
+for _, lane in ipairs(lanes) do
+  if lane.taken > 0 then call('ZREMRANGEBYRANK', lane.key, 0, lane.taken - 1) end
+  moved = moved or lane.taken > 0
+  reindex(lane.name)
+end
+for id, job in pairs(overdue) do expire_job(id, job) end
+if #ids > 0 then call('SADD', K.held .. me, unpack(ids)) end
+
+local left = next_lane(false) ~= nil or (moved and (horizon < math.huge or #unblocked == BATCH_JOBS))
+if left and share > 0 and samples < room then return {'more', jobs} end
+-- A worker that cannot take some of the waiting jobs must not absorb the wake-ups for them.
+local listed = samples < args.free and not passed_over
+if left or passed_over then wake_least_loaded() end
+if listed then call('ZADD', K.idle, args.load + #jobs, me) end
+return {listed and 'listed' or (left and #peers == 0) and 'more' or 'none', jobs}

@@ -1,0 +1,6 @@
+-- Changes the queue's settings. A script, so that it works at maxmemory.
+-- args: the settings to change, as text
+-- Returns nothing.
+for name, value in pairs(args) do call('HSET', K.settings, name, value) end
+wake_least_loaded()
+return 0

@@ -1,0 +1,50 @@
+-- running -> done, failed or expired
+-- args.jobs: {id, lease, state, payload?, size?, file?, tokens?, version?, oldest?, code?, message?}
+-- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
+-- arrive, or the wanted version if the job's oldest token is too stale for it to be done.
+local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+local wanted = number(call('HGET', K.control, 'version'), 0)
+
+local function store(id, job, ending)
+  local fields = {'tokens', ending.tokens or 0}
+  local function set(name, value)
+    if value then fields[#fields + 1] = name; fields[#fields + 1] = value end
+  end
+  set('version', ending.version and whole(ending.version))
+  set('error_code', ending.code)
+  set('error', ending.message)
+  set('bytes', ending.size)
+  set('result_file', ending.file)
+  if ending.payload then
+    adopt(ending.payload, K.result .. id)
+    count('stored_bytes', ending.size)
+    count('unread_bytes', ending.size)
+    count('tokens', ending.tokens or 0)
+  end
+  end_job(id, job, ending.state, fields, ending.size)
+  -- The other endings keep the job, for `retry`.
+  if ending.state == 'done' then
+    call('UNLINK', K.spec .. id)
+    if job.faults or job.crashes or job.crowd then call('HDEL', K.job .. id, 'error_code', 'error') end
+  end
+end
+
+local outcomes, worker = {}, nil
+for i, ending in ipairs(args.jobs) do
+  local job = load_job(ending.id)
+  if job and has_ended(job) and job.lease == ending.lease then
+    outcomes[i] = STORED
+  elseif not is_owned(job, ending.lease) then
+    outcomes[i] = NOT_OWNER
+  elseif ending.state == 'done' and ending.oldest and wanted - ending.oldest > number(job.max_staleness, math.huge) then
+    outcomes[i] = wanted
+  elseif not is_present(ending.payload) then
+    outcomes[i] = NO_PAYLOAD
+  else
+    store(ending.id, job, ending)
+    outcomes[i], worker = STORED, job.worker
+  end
+  discard(ending.payload)
+end
+if worker then call('ZADD', K.idle, 'XX', call('SCARD', K.held .. worker), worker) end
+return outcomes

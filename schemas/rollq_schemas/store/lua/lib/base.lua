@@ -1,0 +1,70 @@
+-- Arguments, the clock, counters and payloads. Scores are milliseconds on Redis's clock.
+local call = redis.call
+local args = cjson.decode(ARGV[1])
+local clock = call('TIME')
+local now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000)
+
+local function seconds(ms) return string.format('%.3f', ms / 1000) end
+local function whole(number) return string.format('%.0f', number) end
+local stamp = seconds(now)
+
+local function hash(key)
+  local flat, fields = call('HGETALL', key), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  return fields
+end
+
+local function as_set(list)
+  local set = {}
+  for _, item in ipairs(list) do set[item] = true end
+  return set
+end
+
+-- Members of a sorted set whose score has been reached, a batch at a time.
+local function due(key, limit)
+  return call('ZRANGEBYSCORE', key, '-inf', limit, 'LIMIT', 0, BATCH_JOBS)
+end
+
+local settings
+local function setting(name)
+  settings = settings or hash(K.settings)
+  return tonumber(settings[name] or '') or DEFAULTS[name]
+end
+
+-- Changes to counters are gathered and written once, when the script ends.
+local changes = {[K.counts] = {}, [K.busy] = {}}
+local function count(field, by, key)
+  local pending = changes[key or K.counts]
+  pending[field] = (pending[field] or 0) + by
+end
+
+local function counted(field, key)
+  key = key or K.counts
+  return (tonumber(call('HGET', key, field) or '') or 0) + (changes[key][field] or 0)
+end
+
+local function flush_counts()
+  for key, pending in pairs(changes) do
+    for field, by in pairs(pending) do
+      if by ~= 0 and call('HINCRBY', key, field, whole(by)) <= 0 then call('HDEL', key, field) end
+    end
+  end
+end
+
+-- A payload reference is an ARGV index, or the token of a key that the caller has just staged.
+local function is_present(ref)
+  return type(ref) ~= 'string' or call('EXISTS', K.staged .. ref) == 1
+end
+
+local function discard(ref)
+  if type(ref) == 'string' then call('UNLINK', K.staged .. ref) end
+end
+
+local function adopt(ref, key)
+  if type(ref) == 'string' then
+    call('RENAME', K.staged .. ref, key)
+    call('PERSIST', key)
+  else
+    call('SET', key, ARGV[ref])
+  end
+end

@@ -1,0 +1,129 @@
+-- A job's moves between queued, running and its ending.
+local JOB_FIELDS = {
+  'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
+  'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
+  'checkpoint_files', 'entry', 'bytes', 'read_at', 'result_file',
+}
+-- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
+local CROWD_DIVISOR = 8
+
+local function load_job(id)
+  local values = redis.pcall('HMGET', K.job .. id, unpack(JOB_FIELDS))
+  if values.err or not values[1] then return nil end
+  local job = {}
+  for i, field in ipairs(JOB_FIELDS) do job[field] = values[i] or nil end
+  return job
+end
+
+local function number(text, default) return tonumber(text or '') or default end
+local function has_ended(job) return job.state ~= 'queued' and job.state ~= 'running' end
+
+local function is_owned(job, lease)
+  return job ~= nil and job.state == 'running' and job.lease == lease
+end
+
+local function admit(id, job)
+  count('queued', 1)
+  enqueue(id, job)
+  if job.deadline then
+    local deadline = now + math.ceil(number(job.deadline, 0) * 1000)
+    call('HSET', K.job .. id, 'deadline_at', seconds(deadline))
+    call('ZADD', K.deadlines, deadline, id)
+  end
+  if job.tag then
+    call('SADD', K.tagged .. job.tag, id)
+    call('SADD', K.tags, job.tag)
+  end
+end
+
+local function next_place()
+  return string.format('%0' .. PLACE_WIDTH .. '.0f', call('HINCRBY', K.counts, 'accepted', 1))
+end
+
+-- K.busy counts running samples by tag for fair shares, and running jobs for status.
+local function count_running(job, sign)
+  count('running', sign)
+  count('samples:' .. (job.tag or ''), sign * number(job.n, 1), K.busy)
+  if job.tag then count('jobs:' .. job.tag, sign, K.busy) end
+end
+
+local function stop_running(id, job)
+  call('SREM', K.held .. (job.worker or ''), id)
+  count_running(job, -1)
+end
+
+local function drop_progress(id, job)
+  if not job.checkpoints then return end
+  for _, blob in ipairs(call('LRANGE', K.blob .. 'list:' .. id, 0, -1)) do call('UNLINK', K.blob .. blob) end
+  call('UNLINK', K.progress .. id, K.blob .. 'list:' .. id)
+  call('HDEL', K.job .. id, 'checkpoints')
+  trash_files(id, job, 'checkpoint_files')
+end
+
+-- `fields` are further names and values for the hash; `bytes` is the size of the stored result.
+local function end_job(id, job, state, fields, bytes)
+  if job.state == 'running' then
+    stop_running(id, job)
+  else
+    dequeue(id, job)
+    count('queued', -1)
+  end
+  count(state, 1)
+  drop_progress(id, job)
+  if job.deadline then call('ZREM', K.deadlines, id) end
+  if job.tag then
+    call('SREM', K.tagged .. job.tag, id)
+    if call('EXISTS', K.tagged .. job.tag) == 0 then call('SREM', K.tags, job.tag) end
+  end
+  local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes or 0)
+  call('HSET', K.job .. id, 'state', state, 'finished_at', stamp, 'entry', entry, unpack(fields))
+  call('ZADD', K.retained, now, id)
+end
+
+-- End a job without its worker's word, and tell that worker to free the slots.
+local function abort_job(id, job, state, code, message)
+  end_job(id, job, state, {'error_code', code, 'error', message})
+  if job.state == 'running' then
+    call('HDEL', K.job .. id, 'lease')
+    wake(job.worker or '', 'look')
+  end
+end
+
+local function expire_job(id, job)
+  abort_job(id, job, 'expired', 'deadline', 'its deadline of ' .. (job.deadline or '?') .. ' s passed')
+end
+
+-- The job keeps its place in the queue, and its checkpoints.
+local function requeue(id, job, delay_ms)
+  stop_running(id, job)
+  count('queued', 1)
+  call('HSET', K.job .. id, 'state', 'queued')
+  call('HDEL', K.job .. id, 'lease')
+  if delay_ms and delay_ms > 0 then
+    call('ZADD', K.delayed, now + delay_ms, id)
+  else
+    enqueue(id, job)
+  end
+end
+
+-- fault = {code, message, max_attempts, delay_ms, company, spares_crowd}. `company` is the number of
+-- jobs that the fault hit. Any of them may be the cause, so only a job that was alone can be failed.
+local function fault_job(id, job, fault)
+  local faults = number(job.faults, 0)
+  local out_of_attempts = faults + 1 >= fault.max_attempts
+  if fault.company <= 1 and out_of_attempts then
+    local message = fault.message .. ' (attempt ' .. (faults + 1) .. ' of ' .. fault.max_attempts .. ')'
+    return abort_job(id, job, 'failed', fault.code, message)
+  end
+  local fields = {'error_code', fault.code, 'error', fault.message}
+  local function set(name, value) fields[#fields + 1] = name; fields[#fields + 1] = value end
+  local suspect = out_of_attempts
+  if fault.spares_crowd then
+    set('crashes', number(job.crashes, 0) + 1)
+    suspect = job.crashes ~= nil
+  end
+  if fault.company <= 1 or not (fault.spares_crowd or out_of_attempts) then set('faults', faults + 1) end
+  if suspect then set('crowd', math.max(1, math.floor(fault.company / CROWD_DIVISOR))) end
+  call('HSET', K.job .. id, unpack(fields))
+  requeue(id, job, fault.delay_ms)
+end

@@ -1,0 +1,63 @@
+-- Waiting jobs, and waking the workers that can take them.
+--
+-- Jobs that may run under the same conditions share a lane, so blocked ones are set aside a lane
+-- at a time, however many they are. A lane is ordered by priority, then by `place`.
+local PLACE_WIDTH = 12
+-- Workers beat at least once a second. One that is quieter than this gets no work set aside.
+local FRESH_MS = 3000
+
+local function lane_name(min_version, adapter, tag, home)
+  return table.concat({whole(min_version or 0), adapter or '', tag or '', home or ''}, '\t')
+end
+
+local function is_fresh(worker)
+  return (tonumber(call('HGET', K.worker .. worker, 'seen_ms') or '') or 0) > now - FRESH_MS
+end
+
+-- 'work' asks for a claim, 'look' for a heartbeat.
+local function wake(worker, message)
+  if call('EXISTS', K.worker .. worker) == 1 and not call('LPOS', K.wake .. worker, message) then
+    call('RPUSH', K.wake .. worker, message)
+  end
+end
+
+-- One is enough: a claim that leaves work behind wakes the next.
+local function wake_least_loaded()
+  while true do
+    local worker = call('ZPOPMIN', K.idle)[1]
+    if not worker then return end
+    if is_fresh(worker) then return wake(worker, 'work') end
+  end
+end
+
+local grown_lanes = {}
+local function enqueue(id, job)
+  local priority = tonumber(job.priority or '') or 0
+  call('ZADD', K.lane .. job.lane, priority, job.place .. id)
+  grown_lanes[job.lane] = math.min(priority, grown_lanes[job.lane] or priority)
+end
+
+local function flush_lanes()
+  local for_anyone = false
+  for lane, priority in pairs(grown_lanes) do
+    call('ZADD', K.lanes, 'LT', priority, lane)
+    local home = lane:match('[^\t]*$')
+    if home ~= '' and call('ZSCORE', K.idle, home) and is_fresh(home) then
+      wake(home, 'work')
+    else
+      for_anyone = true
+    end
+  end
+  if for_anyone then wake_least_loaded() end
+end
+
+local function dequeue(id, job)
+  call('ZREM', K.delayed, id)
+  if not (job.lane and job.place) then return end
+  call('ZREM', K.lane .. job.lane, job.place .. id)
+  if call('EXISTS', K.lane .. job.lane) == 0 then
+    call('ZREM', K.lanes, job.lane)
+    call('ZREM', K.parked, job.lane)
+    grown_lanes[job.lane] = nil
+  end
+end

@@ -1,0 +1,20 @@
+-- failed, cancelled or expired -> queued, as the next run
+-- args: ids, token (the same when a call is repeated)
+-- Returns the ids that this token has started again.
+local retried = {}
+for _, id in ipairs(args.ids) do
+  local job, key = load_job(id), K.job .. id
+  if job and call('HGET', key, 'retry_token') == args.token then
+    retried[#retried + 1] = id
+  elseif job and has_ended(job) and job.state ~= 'done' then
+    drop_ending(id, job)
+    job.place = next_place()
+    call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'started_at', 'finished_at', 'version',
+      'tokens', 'error_code', 'error', 'entry', 'read_at', 'dropped_at')
+    call('HSET', key, 'state', 'queued', 'run', number(job.run, 1) + 1, 'attempts', 0, 'place', job.place,
+      'submitted_at', stamp, 'retry_token', args.token)
+    admit(id, job)
+    retried[#retried + 1] = id
+  end
+end
+return retried

@@ -1,0 +1,137 @@
+"""Reading results, directly and through consumer groups."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from redis.exceptions import ResponseError
+
+from rollq_schemas import offload
+from rollq_schemas.codec.jobs import decode_job
+from rollq_schemas.codec.results import decode_result
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.results import ENDINGS, Ending, Failure, Result
+from rollq_schemas.status import JobStatus
+from rollq_schemas.store.connection import Connection, as_dict
+from rollq_schemas.store.scripts import BATCH_JOBS, batches, run
+from rollq_schemas.store.submission import parse_job_status
+
+UNKNOWN, UNFINISHED = -2, -1
+FETCH_BYTES = 16 * 1024 * 1024
+
+_NO_TOKENS = np.frombuffer(b"", "<i4")
+# Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
+_CONSUMER = "rollq"
+
+
+class Ended(NamedTuple):
+    id: str
+    size: int
+    entry: bytes = b""
+
+
+async def inspect(connection: Connection, ids: Sequence[str]) -> list[int]:
+    """Per id: `UNKNOWN`, `UNFINISHED` or the size of its stored result."""
+    return [size for batch in batches(ids) for size in await run(connection, "inspect", {"ids": batch})]
+
+
+async def fetch(connection: Connection, ended: Sequence[Ended]) -> tuple[list[Result], list[str]]:
+    """The results of those that have ended, and the ids whose result Redis no longer holds."""
+    keys = connection.keys
+    size = sum(item.size for item in ended)
+    payloads = await connection.call("MGET", *(keys("result", item.id) for item in ended), size=size)
+    results = [
+        await _decode(item.id, payload) for item, payload in zip(ended, payloads, strict=True) if payload is not None
+    ]
+    bare = [item.id for item, payload in zip(ended, payloads, strict=True) if payload is None]
+    if not bare:
+        return results, []
+    commands = [
+        command
+        for id in bare
+        for command in (("HGETALL", keys("job", id)), ("MGET", keys("spec", id), keys("result", id)))
+    ]
+    replies, gone = await connection.call_all(commands), []
+    for id, flat, (spec, payload) in zip(bare, replies[::2], replies[1::2], strict=True):
+        status = parse_job_status(id, flat) if flat else None
+        if payload is not None:
+            results.append(await _decode(id, payload))
+        elif status is None or status.state == "done" or b"dropped_at" in flat[::2]:
+            gone.append(id)
+        elif status.state in ENDINGS:
+            results.append(_without_rollouts(status, spec))
+    return results, gone
+
+
+async def mark_read(connection: Connection, ids: Sequence[str]) -> None:
+    for batch in batches(ids):
+        await run(connection, "read", {"ids": batch})
+
+
+async def newest_entry(connection: Connection) -> bytes:
+    entries = await connection.call("XREVRANGE", connection.keys("ended"), "+", "-", "COUNT", 1)
+    return entries[0][0] if entries else b"0-0"
+
+
+async def endings_after(connection: Connection, entry: bytes, block: float) -> list[Ended]:
+    command = ("XREAD", "COUNT", 8 * BATCH_JOBS, "BLOCK", int(block * 1000))
+    return _parse(await connection.call(*command, "STREAMS", connection.keys("ended"), entry, block=block))
+
+
+async def set_group(connection: Connection, group: str, *, exists: bool) -> None:
+    await run(connection, "group", {"group": group, "exists": exists})
+
+
+async def deliver(connection: Connection, group: str, after: bytes | None, block: float) -> list[Ended]:
+    """New endings for the group or, given `after`, the unacknowledged ones that follow that entry."""
+    command = ("XREADGROUP", "GROUP", group, _CONSUMER, "COUNT", BATCH_JOBS, "BLOCK", int(block * 1000))
+    try:
+        reply = await connection.call(*command, "STREAMS", connection.keys("ended"), after or ">", block=block)
+    except ResponseError as error:
+        if not str(error).startswith("NOGROUP"):
+            raise
+        await set_group(connection, group, exists=True)
+        return []
+    return _parse(reply)
+
+
+async def ack(connection: Connection, group: str, ids: Sequence[str]) -> int:
+    return sum([await run(connection, "ack", {"group": group, "ids": batch}) for batch in batches(ids)])
+
+
+def _parse(reply: Any) -> list[Ended]:
+    ended = []
+    for entry, flat in reply[0][1] if reply else ():
+        fields = as_dict(flat or ())
+        size = fields.get("bytes", "")
+        ended.append(Ended(fields.get("id", ""), int(size) if size.isdecimal() else 0, entry))
+    return ended
+
+
+async def _decode(id: str, payload: bytes) -> Result:
+    try:
+        if offload.is_pointer(payload):
+            payload = await asyncio.to_thread(offload.load, payload)
+        return decode_result(payload)
+    except CorruptRecord as error:
+        # Raising would keep the reader from every result behind this one.
+        return Result(id=id, status="failed", error=Failure("corrupt_result", str(error)), prompt_ids=_NO_TOKENS)
+
+
+def _without_rollouts(status: JobStatus, spec: bytes | None) -> Result:
+    try:
+        job = decode_job(spec or b"")
+    except CorruptRecord:
+        job = None
+    return Result(
+        id=status.id,
+        status=cast(Ending, status.state),
+        error=Failure(status.error_code or status.state, status.error or ""),
+        prompt_ids=np.asarray(job.prompt, np.int32) if job and isinstance(job.prompt, np.ndarray) else _NO_TOKENS,
+        meta=job.meta if job else None,
+        worker=status.worker,
+        attempts=status.attempts,
+        run=status.run,
+        adapter=status.adapter,
+    )

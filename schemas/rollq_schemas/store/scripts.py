@@ -1,0 +1,99 @@
+"""Assembling and running the Lua scripts.
+
+A script gets its arguments as one JSON object (`args`) and its payloads as further ARGV entries.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from redis.exceptions import NoScriptError
+
+from rollq_schemas.limits import FORMAT
+from rollq_schemas.status import QueueSettings
+from rollq_schemas.store.connection import Command, Connection, RedisFull
+from rollq_schemas.store.keys import lua_table
+
+T = TypeVar("T")
+
+# A script holds all of Redis, so its batches are bounded and large payloads go around it.
+BATCH_JOBS = 128
+BATCH_BYTES = 1024 * 1024
+INLINE_BYTES = 32 * 1024
+
+_STAGED_SECONDS = 600
+_LIBRARIES = ("base", "lanes", "results", "jobs", "control")
+# All other scripts must work at maxmemory, because they are how the memory is freed.
+_GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
+
+
+@cache
+def _source(name: str, with_flags: bool) -> tuple[str, str]:
+    folder = files(__package__) / "lua"
+    defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
+    flags = "#!lua\n" if name in _GROWING_SCRIPTS else "#!lua flags=allow-oom\n"
+    source = "".join(
+        [
+            flags if with_flags else "",
+            lua_table(),
+            f"local FORMAT, DEFAULTS = {FORMAT}, {{{defaults}}}\n",
+            f"local BATCH_JOBS, BATCH_BYTES, INLINE_BYTES = {BATCH_JOBS}, {BATCH_BYTES}, {INLINE_BYTES}\n",
+            *((folder / "lib" / f"{library}.lua").read_text() for library in _LIBRARIES),
+            f"local function main()\n{(folder / f'{name}.lua').read_text()}end\n",
+            "local reply = main()\nflush_lanes()\nflush_counts()\nreturn reply\n",
+        ]
+    )
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+class Payloads:
+    """The payloads of one script call."""
+
+    def __init__(self) -> None:
+        self.inline: list[bytes] = []
+        self.staged: dict[str, bytes] = {}
+
+    def add(self, payload: bytes) -> int | str:
+        """The reference under which the script's `adopt` finds it."""
+        if len(payload) <= INLINE_BYTES:
+            self.inline.append(payload)
+            return len(self.inline) + 1
+        token = os.urandom(12).hex()
+        self.staged[token] = payload
+        return token
+
+
+async def run(connection: Connection, name: str, args: object, payloads: Payloads | None = None) -> Any:
+    keys, payloads = connection.keys, payloads or Payloads()
+    source, sha = _source(name, not connection.emulated)
+    operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
+    staging: list[Command] = [
+        ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
+    ]
+    size = sum(map(len, payloads.staged.values()))
+    try:
+        try:
+            replies = await connection.call_all([*staging, ("EVALSHA", sha, *operands)], size=size)
+        except NoScriptError:
+            replies = await connection.call_all([*staging, ("EVAL", source, *operands)], size=size)
+    except RedisFull:
+        if staging:
+            await connection.call("UNLINK", *(command[1] for command in staging))
+        raise
+    return replies[-1]
+
+
+def batches(
+    items: Sequence[T], size_of: Callable[[T], int] = lambda _: 0, max_bytes: int = BATCH_BYTES
+) -> Iterator[Sequence[T]]:
+    """Runs of at most `BATCH_JOBS` items that stop once they reach `max_bytes`."""
+    start = total = 0
+    for end, item in enumerate(items, 1):
+        total += size_of(item)
+        if total >= max_bytes or end - start == BATCH_JOBS or end == len(items):
+            yield items[start:end]
+            start, total = end, 0

@@ -1,0 +1,64 @@
+"""From a URL to a redis-py connection pool, Sentinel included."""
+
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import parse_url
+from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+
+from rollq_schemas.errors import RedisUnavailable
+from rollq_schemas.text import printable, redact
+
+DEFAULT_URL = "redis://localhost:6379"
+
+_FORMS = (
+    "redis://[USER:PASSWORD@]HOST:PORT[/DB], rediss://..., unix:///PATH or "
+    "redis+sentinel://HOST:PORT[,HOST:PORT]/SERVICE[/DB], with special characters percent-encoded"
+)
+_CONNECT_TIMEOUT = 3.0
+
+
+class SentinelAddress(NamedTuple):
+    sentinels: list[tuple[str, int]]
+    service: str
+    password: str | None
+
+
+def parse(url: str) -> tuple[dict[str, Any], SentinelAddress | None]:
+    """redis-py's connection options for `url`, and the sentinels if it names any."""
+    try:
+        scheme, _, rest = url.partition("://")
+        if not scheme.endswith("+sentinel"):
+            return dict(parse_url(url)), None
+        location, _, query = rest.partition("?")
+        authority, _, path = location.partition("/")
+        login, at, hosts = authority.rpartition("@")
+        service, _, database = path.partition("/")
+        addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
+        if not service:
+            raise ValueError("no service name")
+        plain = f"{scheme.removesuffix('+sentinel')}://{login}{at}master/{database}?{query}"
+        options = dict(parse_url(plain))
+        for name in ("host", "sentinel_password", "connection_class"):
+            options.pop(name, None)
+        sentinels = [(address.hostname or "localhost", address.port or 26379) for address in addresses]
+        password = dict(parse_qsl(query)).get("sentinel_password")
+        return {**options, "ssl": scheme.startswith("rediss")}, SentinelAddress(sentinels, unquote(service), password)
+    except (ValueError, AttributeError):
+        # The parser's own message can quote part of a password.
+        shown = printable(redact(url), 200) if isinstance(url, str) and "://" in url else "the address"
+        raise RedisUnavailable(f"{shown} is not a Redis URL; write {_FORMS}") from None
+
+
+def make_pool(url: str) -> ConnectionPool:
+    options, address = parse(url)
+    # Replies are read raw, in the shapes of protocol 2, and the caller sets each deadline.
+    options |= {"protocol": 2, "decode_responses": False, "socket_timeout": None, "max_connections": 1 << 20}
+    options.setdefault("socket_connect_timeout", _CONNECT_TIMEOUT)
+    if address is None:
+        return ConnectionPool(**options)
+    tls = {name: value for name, value in options.items() if name.startswith("ssl")}
+    sentinel_options = {"password": address.password, "socket_timeout": 1.0, "protocol": 2, **tls}
+    manager = Sentinel(address.sentinels, sentinel_kwargs=sentinel_options)  # type: ignore[no-untyped-call]
+    return SentinelConnectionPool(address.service, manager, **options)  # type: ignore[no-untyped-call]

@@ -1,0 +1,137 @@
+"""The protocol that sends tensors from a trainer to one worker's engine ranks. Imports torch.
+
+The trainer hosts a TCP store. Each worker has its own keys there and its own process group with the
+trainer, so one that dies breaks no other. Nobody enters a collective before both sides have said in
+the store that they are ready, because a collective is the one wait that cannot be called off.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, Literal
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from rollq_schemas.control import Transfer
+
+COLLECTIVE_TIMEOUT = timedelta(seconds=60)
+ALIGNMENT = 64
+
+_CONNECT_TIMEOUT = timedelta(seconds=15)
+
+Backend = Literal["nccl", "gloo"]
+
+
+class TransferError(Exception):
+    pass
+
+
+class TensorInfo(msgspec.Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int = 0
+
+
+class Hello(msgspec.Struct):
+    ranks: int
+    gpu: str | None
+
+
+class Plan(msgspec.Struct):
+    backend: Backend
+    manifest: list[TensorInfo] | None
+    """All that will come, where the trainer knows it in advance."""
+
+
+class Header(msgspec.Struct):
+    """Announces a bucket. One without tensors ends the transfer."""
+
+    tensors: list[TensorInfo] = []
+    size: int = 0
+    error: str | None = None
+
+
+def gpu_id(device: Any) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+class Channel:
+    """One side's view of one worker's keys and process group. The trainer is rank 0."""
+
+    def __init__(self, transfer: Transfer, weights_id: str, worker: str) -> None:
+        client = dist.TCPStore(transfer.host, transfer.port, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
+        client.set_timeout(COLLECTIVE_TIMEOUT)
+        self.store = dist.PrefixStore(f"{weights_id}/{worker}", client)
+        self._group: Any = None
+
+    def put(self, key: str, record: object) -> None:
+        self.store.set(key, msgspec.json.encode(record))
+
+    def take(self, key: str, kind: Any, deadline: float, gave_up: Callable[[], bool] = bool) -> Any:
+        """Wait for `key`. Raises once any party has put its reason under `failed`."""
+        pause = 0.0005
+        while not self.store.check([key]):
+            if self.store.check(["failed"]):
+                raise TransferError(msgspec.json.decode(self.store.get("failed"), type=str))
+            if gave_up() or time.monotonic() > deadline:
+                raise TransferError("the other side of the transfer went silent")
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+        return msgspec.json.decode(self.store.get(key), type=kind)
+
+    def broadcast(self, bucket: Any, backend: Backend, rank: int, size: int) -> None:
+        if self._group is None:
+            store = dist.PrefixStore("group", self.store)
+            kind = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
+            self._group = kind(store, rank, size, COLLECTIVE_TIMEOUT)
+        self._group.broadcast([bucket]).wait(COLLECTIVE_TIMEOUT)
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.shutdown()
+            self._group = None
+
+
+class Receiver:
+    """One engine rank's side."""
+
+    def __init__(self, transfer: Transfer, weights_id: str, worker: str, rank: int, ranks: int, device: Any):
+        self._channel = Channel(transfer, weights_id, worker)
+        self._deadline = time.monotonic() + transfer.timeout
+        self._rank, self._ranks = rank, ranks
+        self._channel.put(f"hello/{rank}", Hello(ranks, gpu_id(device)))
+        self.plan: Plan = self._channel.take("plan", Plan, self._deadline)
+        self._device = device if self.plan.backend == "nccl" else "cpu"
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        index = 0
+        while (header := self._channel.take(f"header/{index}", Header, self._deadline)).tensors:
+            # vLLM keeps a layer's tensors until the layer is complete, so buckets cannot be reused.
+            bucket = torch.empty(header.size, dtype=torch.uint8, device=self._device)
+            if self._channel.store.add(f"arrived/{index}", 1) == self._ranks:
+                self._channel.put(f"ready/{index}", True)
+            self._channel.take(f"ready/{index}", bool, self._deadline)
+            self._channel.broadcast(bucket, self.plan.backend, self._rank + 1, self._ranks + 1)
+            for info in header.tensors:
+                dtype = getattr(torch, info.dtype)
+                size = torch.Size(info.shape).numel() * dtype.itemsize
+                yield info.name, bucket[info.offset : info.offset + size].view(dtype).view(info.shape)
+            index += 1
+        if header.error:
+            raise TransferError(f"the trainer gave up: {header.error}")
+
+    def close(self, error: str | None) -> None:
+        try:
+            if error is not None:
+                self._channel.put("failed", error)
+        except dist.DistError:
+            pass  # The trainer is gone, and needs no reason.
+        finally:
+            self._channel.close()

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+from rollq import Client
+from tests.support.servers import RedisServer
+from tests.support.workers import Fleet
+
+# A developer's own fleet must never be a test's default.
+for name in [name for name in os.environ if name.startswith("ROLLQ_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    options = ("--save", "", "--appendonly", "yes", "--appendfsync", "no")
+    with RedisServer(tmp_path_factory.mktemp("redis"), *options) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """A real Redis. Modules that break it override this with one of their own."""
+    return shared_server
+
+
+@pytest.fixture
+def queue():
+    return f"test-{os.urandom(4).hex()}"
+
+
+@pytest.fixture
+async def client(server, queue):
+    async with Client(server.url, queue) as client:
+        yield client
+
+
+@pytest.fixture
+async def fleet(server, queue, tmp_path):
+    async with Fleet(server.url, queue, tmp_path) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A folder that the simulated engine accepts as weights or as an adapter."""
+    folder = tmp_path / "checkpoint"
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    return folder

@@ -1,0 +1,119 @@
+"""Real Redis servers on loopback, and a proxy that breaks connections to them."""
+
+import asyncio
+import contextlib
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import redis
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class RedisServer:
+    def __init__(self, folder, *options, program="redis-server", config=None):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        binary = shutil.which(program)
+        assert binary, f"{program} is not on PATH; `make setup` installs it"
+        own = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder, "--logfile", "redis.log"]
+        self._command = [binary, *([config] if config else []), *own, *options]
+        self.admin = redis.Redis(port=self.port, host="127.0.0.1", decode_responses=True)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen([str(part) for part in self._command])
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                self.admin.ping()
+                return
+            except redis.AuthenticationError:
+                return
+            except redis.ConnectionError:
+                assert self.process.poll() is None, (self.folder / "redis.log").read_text()
+                assert time.monotonic() < deadline, "Redis did not start"
+                time.sleep(0.01)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.start()
+
+    def keys(self, queue):
+        prefix = f"rollq:{{{queue}}}:"
+        return {key.removeprefix(prefix) for key in self.admin.scan_iter(f"{prefix}*", count=5000)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.admin.close()
+        self.kill()
+
+
+class Proxy:
+    """Forwards to a Redis on loopback. It can cut all connections, or lose the reply to one request."""
+
+    def __init__(self, target_port):
+        self._target_port = target_port
+        self._writers = set()
+        self._doomed = None
+        self.lost_replies = 0
+        self.requests = 0
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"redis://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._server.close()
+        self.cut()
+
+    def cut(self):
+        for writer in list(self._writers):
+            writer.transport.abort()
+
+    def lose_reply_to(self, request_part, reply_part=b""):
+        self._doomed = request_part, reply_part
+
+    async def _serve(self, reader, writer):
+        writers, last_request = [writer], b""
+
+        async def pump(source, target, is_request):
+            nonlocal last_request
+            with contextlib.suppress(OSError):
+                while data := await source.read(1 << 16):
+                    if is_request:
+                        last_request = data
+                        self.requests += 1
+                    elif self._doomed and self._doomed[0] in last_request and self._doomed[1] in data:
+                        if not data.startswith(b"-NOSCRIPT"):
+                            self._doomed, self.lost_replies = None, self.lost_replies + 1
+                            break
+                    target.write(data)
+                    await target.drain()
+            for end in writers:
+                end.transport.abort()
+
+        try:
+            upstream_reader, upstream = await asyncio.open_connection("127.0.0.1", self._target_port)
+        except OSError:
+            writer.transport.abort()
+            return
+        writers.append(upstream)
+        self._writers.update(writers)
+        await asyncio.gather(pump(reader, upstream, True), pump(upstream_reader, writer, False))
+        self._writers.difference_update(writers)

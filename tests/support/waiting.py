@@ -1,0 +1,39 @@
+import asyncio
+import inspect
+import time
+
+
+async def until(condition, timeout=30):
+    """Poll `condition`, which may be async, and return its first true value."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = condition()
+        if value := await value if inspect.isawaitable(value) else value:
+            return value
+        assert time.monotonic() < deadline, f"still false after {timeout} s: {inspect.getsource(condition)}"
+        await asyncio.sleep(0.01)
+
+
+async def until_status(client, condition, timeout=30):
+    async def check():
+        status = await client.status()
+        return status if condition(status) else None
+
+    try:
+        return await until(check, timeout)
+    except AssertionError:
+        raise AssertionError(f"still false: {inspect.getsource(condition)}{await client.status()}") from None
+
+
+async def until_job(client, id, condition, timeout=30):
+    async def check():
+        return next((job for job in await client.jobs([id]) if condition(job)), None)
+
+    try:
+        return await until(check, timeout)
+    except AssertionError:
+        raise AssertionError(f"still false: {inspect.getsource(condition)}{await client.jobs([id])}") from None
+
+
+async def until_running(client, samples, timeout=30):
+    return await until_status(client, lambda s: sum(w.running for w in s.workers) >= samples, timeout)

@@ -1,0 +1,31 @@
+"""`python -m rollq_worker`, which `rollq worker` and `rollq run` start."""
+
+import sys
+
+from rollq_schemas.errors import RollqError
+from rollq_schemas.text import describe
+from rollq_worker.replicas import run_replicas, stop_with_parent
+from rollq_worker.settings import StartupError, load_settings
+
+
+def main() -> int:
+    try:
+        settings = load_settings(sys.argv[1:])
+        stop_with_parent()
+        if settings.replicas > 1:
+            return run_replicas(settings)
+        try:
+            from arq.worker import Worker
+        except ImportError:
+            raise StartupError("a worker needs arq: install rollq with its `gpu`, `cpu` or `worker` extra") from None
+        from rollq_worker.arq_worker import build
+
+        Worker(**build(settings)).run()
+    except RollqError as error:
+        print(f"rollq worker: {describe(error)}", file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,68 @@
+"""What a job must satisfy before it enters the engine, and an output before it counts as data."""
+
+import numpy as np
+
+from rollq_schemas.jobs import Job
+from rollq_schemas.results import Experts, Rollout, Tokens
+from rollq_worker.engines.base import EngineInfo, Rejected, Routing
+
+_ROWS_AT_ONCE = 2048
+
+
+def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
+    sampling, room = job.sampling, info.context - len(prompt)
+    if len(prompt) == 0:
+        raise Rejected("invalid_job", "the prompt has no tokens")
+    if room < max(1, sampling.min_tokens):
+        raise Rejected(
+            "context_length",
+            f"the prompt has {len(prompt):,} tokens and needs room for {max(1, sampling.min_tokens):,} more, but "
+            f"the context holds {info.context:,}; shorten it or raise the workers' --max-model-len",
+        )
+    named = {
+        "the prompt": [int(prompt.max())],
+        "stop_token_ids": sampling.stop_token_ids,
+        "allowed_token_ids": sampling.allowed_token_ids,
+        "blocked_token_ids": sampling.blocked_token_ids,
+        "logit_bias": sampling.logit_bias,
+    }
+    for where, ids in named.items():
+        if ids and max(ids) >= info.vocab_size:
+            raise Rejected(
+                "vocabulary",
+                f"{where} has the token id {max(ids):,}, outside the model's vocabulary of "
+                f"{info.vocab_size:,}; use the tokenizer of {info.model}",
+            )
+    if job.experts and info.routing is None:
+        raise Rejected("no_experts", f"the job needs experts, but {info.no_experts}")
+    if job.experts_start > len(prompt):
+        raise Rejected("invalid_job", f"experts_start is past the prompt's {len(prompt):,} tokens")
+
+
+def check_logprobs(rollout: Rollout) -> None:
+    tokens, logprobs = len(rollout.token_ids), rollout.logprobs
+    if len(logprobs) != tokens:
+        raise Rejected("bad_logprobs", f"the engine gave {len(logprobs)} logprobs for {tokens} tokens")
+    scores = rollout.prompt_logprobs
+    if not np.isfinite(logprobs).all() or (scores is not None and np.isnan(scores).any()):
+        raise Rejected(
+            "bad_logprobs",
+            "the engine gave a logprob that is NaN or infinite; check the weights, the precision, and that "
+            "the settings leave a token to sample",
+        )
+
+
+def check_experts(experts: Experts | None, rows: int, routing: Routing) -> None:
+    expected = (rows, routing.layers, routing.top_k)
+    if experts is None or experts.shape != expected:
+        found = "no experts" if experts is None else f"experts of shape {list(experts.shape)}"
+        raise Rejected("bad_experts", f"the engine gave {found} instead of {list(expected)}")
+    for start in range(0, rows, _ROWS_AT_ONCE):
+        chosen = np.ascontiguousarray(np.moveaxis(experts[start : start + _ROWS_AT_ONCE, routing.moe_layers], 2, 0))
+        repeated = any((chosen[:rank] == chosen[rank]).any() for rank in range(1, routing.top_k))
+        if repeated or int(chosen.max(initial=0)) >= routing.experts:
+            raise Rejected(
+                "bad_experts",
+                f"a routed row does not hold {routing.top_k} distinct experts below {routing.experts}; the MoE "
+                "kernel may not report its routing, so choose another with vLLM's --moe-backend",
+            )

@@ -1,0 +1,213 @@
+"""A claimed job: what was stored of it, what may be continued, and the result that it makes."""
+
+import asyncio
+import time
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollq_schemas.codec.checkpoints import decode_checkpoint, encode_checkpoint
+from rollq_schemas.codec.results import check_spans
+from rollq_schemas.control import Publication
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import Job
+from rollq_schemas.results import Failure, Result, Rollout, Tokens
+from rollq_schemas.store.leases import Claim
+from rollq_worker.batching.checks import check_experts, check_logprobs
+from rollq_worker.batching.sample import Sample, derive_seed, rows_of
+from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Request
+
+
+def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
+    if job.max_staleness is None or oldest is None or wanted_version - oldest <= job.max_staleness:
+        return None
+    return Failure(
+        "stale",
+        f"its oldest token is from version {oldest} and the queue is at {wanted_version}, "
+        f"past its max_staleness of {job.max_staleness}",
+    )
+
+
+def oldest_version(rollouts: list[Rollout]) -> int | None:
+    return min((span.version for rollout in rollouts for span in rollout.versions), default=None)
+
+
+class HeldJob:
+    job: Job
+    prompt: Tokens
+
+    def __init__(self, claim: Claim, info: EngineInfo) -> None:
+        self.claim = claim
+        self.samples: list[Sample] = []
+        self.adapter: Publication | None = None
+        self.phase: Literal["preparing", "waiting", "running"] = "preparing"
+        self.task: asyncio.Task[None] | None = None
+        self.leaving = False
+        """Its samples are being cut short, for a handover or after an error."""
+        self.error: Exception | None = None
+        self.slots = 0
+        """Samples that it has in the engine."""
+        self.claimed_at = self.started_at = self.checkpointed_at = time.monotonic()
+        self._info = info
+
+    @property
+    def wants_experts(self) -> bool:
+        return self._info.routing is not None and self.job.experts is not False
+
+    def generations(self) -> list[Generation]:
+        return [sample.generation for sample in self.samples if sample.generation is not None]
+
+    def adopt(self, job: Job, prompt: Tokens, checkpoints: list[bytes] | None) -> None:
+        """`checkpoints` is None if there are some that cannot be read."""
+        self.job, self.prompt = job, prompt
+        self.samples = [Sample(index) for index in range(job.n)]
+        if checkpoints is None or (checkpoints and not self._restore(checkpoints)):
+            for sample in self.samples:
+                sample.restart()
+
+    def _restore(self, checkpoints: list[bytes]) -> bool:
+        try:
+            for payload in checkpoints:
+                for place, tail in decode_checkpoint(payload):
+                    self.samples[place.sample].restore(place, tail)
+            for sample in self.samples:
+                kept = sample.kept
+                check_spans(kept)
+                check_logprobs(kept)
+                if not 0 <= kept.token_ids.min(initial=0) <= kept.token_ids.max(initial=0) < self._info.vocab_size:
+                    return False
+        except (CorruptRecord, Rejected, IndexError, ValueError):
+            return False
+        return True
+
+    def restart_inexact_samples(self, weights: Publication, adapter: Publication | None) -> None:
+        """Drop the stored tokens from which this engine could not go on as the first one would have."""
+        self.adapter = adapter
+        for sample in self.samples:
+            if not len(sample.kept.token_ids):
+                continue
+            same_adapter = sample.adapter_id == (adapter and adapter.weights_id)
+            if sample.is_finished:
+                exact = not self.wants_experts or not self.lacks_rows(sample)
+            else:
+                exact = self._can_continue(sample, weights)
+            if not (same_adapter and exact):
+                sample.restart()
+
+    def lacks_rows(self, sample: Sample) -> bool:
+        return rows_of(sample.kept) < self._rows_for(len(sample.kept.token_ids))
+
+    def _rows_for(self, tokens: int) -> int:
+        return len(self.prompt) + tokens - 1 - self.job.experts_start if tokens else 0
+
+    def _can_continue(self, sample: Sample, weights: Publication) -> bool:
+        sampling, kept = self.job.sampling, sample.kept
+        # These depend on which tokens were output, and a continuation passes them as prompt.
+        if (
+            sampling.structured_outputs
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.bad_words
+            or sampling.prompt_logprobs is not None
+            or self._info.sampling_masks
+        ):
+            return False
+        if sample.lineage != weights.lineage or len(kept.token_ids) >= self._max_tokens():
+            return False
+        if not self.wants_experts:
+            return kept.experts is None
+        # A missing row can be computed again only by the weights that first computed it.
+        rows = rows_of(kept)
+        return all(span.weights_id == weights.weights_id for span in kept.versions if self._rows_for(span.end) > rows)
+
+    def _max_tokens(self) -> int:
+        room = self._info.context - len(self.prompt)
+        return min(room, self.job.sampling.max_tokens or room)
+
+    def expiry(self, version: int, wanted_version: int) -> Failure | None:
+        """Why no further token may be made under `version`."""
+        job = self.job
+        if job.max_version is not None and version > job.max_version:
+            return Failure(
+                "max_version",
+                f"the weights are at version {version}, past its max_version of {job.max_version}",
+            )
+        if job.max_staleness is None:
+            return None
+        versions = [sample.oldest_version() for sample in self.samples]
+        return too_stale(job, min((v for v in versions if v is not None), default=None), wanted_version)
+
+    def can_switch_to(self, weights: Publication) -> bool:
+        """Whether its running samples may go on under `weights` where they stand."""
+        if (self.job.min_version or 0) > weights.version or self.expiry(weights.version, weights.version):
+            return False
+        # Rows that are still to be computed again would come from the wrong weights.
+        return not self.wants_experts or not any(
+            sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
+            for sample in self.samples
+        )
+
+    def request(self, sample: Sample, weights: Publication) -> Request:
+        job, sampling = self.job, self.job.sampling
+        text = not isinstance(job.prompt, np.ndarray) if sampling.detokenize is None else sampling.detokenize
+        return Request(
+            prompt=self.prompt,
+            earlier=sample.kept.token_ids,
+            sampling=sampling,
+            max_tokens=self._max_tokens(),
+            seed=None if sampling.seed is None else derive_seed(sampling.seed, sample.index, "sample"),
+            text=text,
+            experts_start=job.experts_start + rows_of(sample.kept) if self.wants_experts else None,
+            priority=job.priority,
+            cache_salt=weights.weights_id,
+            adapter=self.adapter.weights_id if self.adapter else None,
+        )
+
+    def absorb(self, sample: Sample, outcome: Rollout) -> None:
+        """Raises `Rejected` for output that must not become data."""
+        check_logprobs(outcome)
+        if len(outcome.token_ids) and self.wants_experts:
+            assert self._info.routing is not None
+            rows = self._rows_for(len(sample.kept.token_ids) + len(outcome.token_ids)) - rows_of(sample.kept)
+            check_experts(outcome.experts, rows, self._info.routing)
+        waited = self.claim.waited + self.started_at - self.claimed_at
+        sample.absorb(replace(outcome, timing=replace(outcome.timing, redis_queue=waited)))
+
+    def checkpoint(self) -> bytes | None:
+        self.checkpointed_at = time.monotonic()
+        tails = [tail for sample in self.samples if (tail := sample.unstored_tail())]
+        return encode_checkpoint(tails, len(self.prompt) - self.job.experts_start) if tails else None
+
+    def forget_stored(self) -> None:
+        for sample in self.samples:
+            sample.forget_stored()
+
+    def result(self, worker: str, expired: Failure | None = None) -> Result:
+        rollouts = [sample.kept for sample in self.samples]
+        if expired:
+            # A sample that was cut short by a crash has only some of its rows.
+            rollouts = [
+                replace(sample.kept, experts=None) if self.lacks_rows(sample) else sample.kept
+                for sample in self.samples
+            ]
+        adapter_id = self.adapter and self.adapter.weights_id
+        known_adapter = self.adapter and all(s.adapter_id in (adapter_id, None) for s in self.samples)
+        routing = self._info.routing
+        return Result(
+            id=self.claim.id,
+            status="expired" if expired else "done",
+            error=expired,
+            prompt_ids=self.prompt,
+            rollouts=rollouts if any(len(rollout.token_ids) for rollout in rollouts) else [],
+            meta=self.job.meta,
+            worker=worker,
+            attempts=self.claim.attempt,
+            run=self.claim.run,
+            model=self._info.model,
+            logprobs_mode=self._info.logprobs_mode,
+            moe_layers=routing.moe_layers if routing and self.wants_experts else [],
+            experts_start=self.job.experts_start,
+            adapter=self.job.adapter,
+            adapter_version=self.adapter.version if self.adapter and known_adapter else None,
+        )

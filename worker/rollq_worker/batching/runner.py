@@ -1,0 +1,386 @@
+"""The batching loop: keeps the engine's slots full of claimed jobs, and sees each of them out."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rollq_schemas.control import Publication
+from rollq_schemas.results import Failure
+from rollq_schemas.store.leases import Claim, Fault, Terms
+from rollq_schemas.text import describe, printable
+from rollq_worker.batching.held_job import HeldJob
+from rollq_worker.batching.outbox import Outbox
+from rollq_worker.batching.preparation import Preparer
+from rollq_worker.batching.sample import Sample
+from rollq_worker.engines.base import Engine, EngineDead, Rejected
+from rollq_worker.settings import Settings
+
+log = logging.getLogger("rollq")
+
+_SLOTS_PER_PREFETCHED_SAMPLE = 8
+_MAX_RETRY_DELAY = 300.0
+
+
+class Offer(NamedTuple):
+    """The conditions under which jobs may start."""
+
+    terms: Terms
+    weights: Publication
+    wanted_version: int
+    adapters: dict[str, Publication | None]
+    """Every adapter of the queue. None stands for one that is paused or not loaded yet."""
+
+
+class Runner:
+    def __init__(
+        self,
+        worker: str,
+        settings: Settings,
+        engine: Engine,
+        preparer: Preparer,
+        outbox: Outbox,
+        on_room: Callable[[], None],
+        on_drained: Callable[[], None],
+    ) -> None:
+        self.offer: Offer | None = None
+        self.jobs: dict[str, HeldJob] = {}
+        self.running = 0
+        """Samples in the engine."""
+        self.frozen = False
+        self.completed = 0
+        self.engine_died: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._worker = worker
+        self._settings = settings
+        self._engine = engine
+        self._preparer = preparer
+        self._outbox = outbox
+        self._on_room = on_room
+        self._on_drained = on_drained
+        self._unstarted: dict[str, HeldJob] = {}
+        self._unstarted_samples = 0
+        self._waiting: list[HeldJob] = []
+        self._crowds: dict[str, int] = {}
+        self._entering: set[asyncio.Future[None]] = set()
+        self._side_tasks: set[asyncio.Task[None]] = set()
+        self._absorbed_tokens = 0
+        self._trusted = asyncio.Event()
+        self._trusted.set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.jobs)
+
+    def in_engine(self) -> list[HeldJob]:
+        return [held for held in self.jobs.values() if held.phase == "running"]
+
+    def adapters_in_use(self) -> set[str]:
+        return {held.adapter.weights_id for held in self.jobs.values() if held.adapter}
+
+    def tokens(self) -> int:
+        """All that this engine has generated."""
+        live = (generation.count() for held in self.jobs.values() for generation in held.generations())
+        return self._absorbed_tokens + sum(live)
+
+    def room(self) -> tuple[int, int]:
+        """Samples to claim for empty slots, and beyond those to prefetch."""
+        if self.offer is None:
+            return 0, 0
+        slots = self._engine.info.slots
+        free = slots - self.running - self._unstarted_samples
+        if self._crowds:
+            return max(0, min(free, min(self._crowds.values()) - len(self.jobs))), 0
+        return max(0, free), max(0, slots // _SLOTS_PER_PREFETCHED_SAMPLE + min(0, free))
+
+    # Taking jobs in
+
+    def open(self, offer: Offer) -> None:
+        if offer != self.offer and not self.engine_died.done():
+            self.offer = offer
+            self._admit()
+            self._on_room()
+
+    def suspend(self) -> None:
+        """Start nothing until `open` or `close`."""
+        self.offer = None
+
+    async def close(self) -> None:
+        """Start nothing more and return the prefetch. Afterwards no sample is on its way into the engine."""
+        self.offer = None
+        self.return_prefetch()
+        if self._entering:
+            await asyncio.wait(self._entering)
+
+    def add(self, claims: Sequence[Claim], terms: Terms) -> None:
+        self.drop(claim.id for claim in claims)
+        for claim in claims:
+            if self.offer is None or self.offer.terms != terms:
+                self._outbox.release(claim)
+                continue
+            held = self.jobs[claim.id] = self._unstarted[claim.id] = HeldJob(claim, self._engine.info)
+            self._unstarted_samples += claim.n
+            if claim.crowd:
+                self._crowds[claim.id] = claim.crowd
+            held.task = asyncio.create_task(self._prepare(held))
+        if self._crowds:
+            # A suspect waits here until its company is small enough, and other jobs need not wait with it.
+            by_suspicion = sorted(self._unstarted.values(), key=lambda held: held.claim.crowd or 1 << 30)
+            self._give_back(by_suspicion[min(self._crowds.values()) :])
+
+    async def _prepare(self, held: HeldJob) -> None:
+        try:
+            await self._preparer.prepare(held)
+        except EngineDead as error:
+            self.report_death(describe(error))
+        except Exception as error:
+            self._end_in_error(held, error)
+        else:
+            held.phase, held.task = "waiting", None
+            self._waiting.append(held)
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self.offer is not None and self.running < self._engine.info.slots:
+            if self._crowds and len(self.jobs) - len(self._unstarted) >= min(self._crowds.values()):
+                return
+            held = min(self._waiting, key=lambda held: held.job.priority)
+            self._waiting.remove(held)
+            self._launch(held, self.offer)
+
+    def _launch(self, held: HeldJob, offer: Offer) -> None:
+        job, weights = held.job, offer.weights
+        if job.adapter is not None and job.adapter not in offer.adapters:
+            message = f"the queue has no adapter {job.adapter!r}; load it first with load_adapter"
+            return self._end_in_error(held, Rejected("unknown_adapter", message))
+        held.adapter = adapter = offer.adapters[job.adapter] if job.adapter is not None else None
+        if (job.adapter is not None and adapter is None) or (job.min_version or 0) > weights.version:
+            return self._give_back([held])
+        if job.max_version is None or weights.version <= job.max_version:
+            held.restart_inexact_samples(weights, adapter)
+        unfinished = [sample for sample in held.samples if not sample.is_finished]
+        if unfinished and (expired := held.expiry(weights.version, offer.wanted_version)):
+            self._remove(held)
+            return self._outbox.deliver(held.claim, job, held.result(self._worker, expired))
+        self._leave_unstarted(held)
+        held.phase, held.slots = "running", len(unfinished)
+        held.started_at = held.checkpointed_at = time.monotonic()
+        self.running += held.slots
+        entered = asyncio.get_running_loop().create_future()
+        self._entering.add(entered)
+        held.task = asyncio.create_task(self._run(held, unfinished, weights, entered))
+        held.task.add_done_callback(lambda _: self._has_entered(entered))
+        return None
+
+    # Running them
+
+    async def _run(
+        self, held: HeldJob, samples: list[Sample], weights: Publication, entered: asyncio.Future[None]
+    ) -> None:
+        await self._enter(held, samples, weights)
+        self._has_entered(entered)
+        if held.leaving:
+            await self._abort(held)
+        started = [sample for sample in samples if sample.generation is not None]
+        if len(started) == 1:
+            await self._collect(held, started[0])
+        else:
+            await asyncio.gather(*(self._collect(held, sample) for sample in started))
+        await self._trusted.wait()
+        if isinstance(held.error, EngineDead):
+            return  # `abandon` knows how many jobs the death hit.
+        if held.error is not None:
+            self._end_in_error(held, held.error)
+        elif all(sample.is_finished for sample in held.samples):
+            self.completed += 1
+            self._outbox.deliver(held.claim, held.job, held.result(self._worker))
+            self._remove(held)
+        elif held.leaving:
+            self._checkpoint(held)
+            self._give_back([held])
+        else:
+            self._end_in_error(held, RuntimeError("the engine aborted a sample unasked"))
+        self._admit()
+
+    async def _enter(self, held: HeldJob, samples: list[Sample], weights: Publication) -> None:
+        try:
+            for count, sample in enumerate(samples, 1):
+                if held.leaving:
+                    return
+                request = held.request(sample, weights)
+                sample.begin(await self._engine.start(request), weights, request.adapter)
+                if count % 16 == 0:
+                    await asyncio.sleep(0)  # Heartbeats must go on during a large group.
+        except Exception as error:
+            self._note_error(held, error)
+
+    def _has_entered(self, entered: asyncio.Future[None]) -> None:
+        if not entered.done():
+            entered.set_result(None)
+            self._entering.discard(entered)
+
+    async def _collect(self, held: HeldJob, sample: Sample) -> None:
+        assert sample.generation is not None
+        try:
+            outcome = await sample.generation.outcome()
+            held.absorb(sample, outcome)
+            self._absorbed_tokens += len(outcome.token_ids)
+        except Exception as error:
+            self._note_error(held, error)
+            await self._abort(held)
+        if self.jobs.get(held.claim.id) is held:
+            held.slots -= 1
+            self.running -= 1
+            self._admit()
+            self._on_room()
+
+    def _note_error(self, held: HeldJob, error: Exception) -> None:
+        if self._engine.failure() is not None and not isinstance(error, EngineDead):
+            error = EngineDead(describe(error))
+        if isinstance(error, EngineDead):
+            self.report_death(describe(error))
+        held.error, held.leaving = held.error or error, True
+
+    async def _abort(self, *jobs: HeldJob) -> None:
+        try:
+            if not self.engine_died.done():
+                await self._engine.abort([generation for held in jobs for generation in held.generations()])
+        except Exception as error:
+            self.report_death(describe(error))
+
+    def checkpoint_due_jobs(self) -> None:
+        if self._trusted.is_set() and self._outbox.wants_checkpoints:
+            before = time.monotonic() - self._settings.checkpoint_interval
+            for held in self.in_engine():
+                if held.checkpointed_at <= before and held.error is None:
+                    self._checkpoint(held)
+
+    def _checkpoint(self, held: HeldJob) -> None:
+        if payload := held.checkpoint():
+            tokens = sum(sample.count() for sample in held.samples)
+            self._outbox.checkpoint(held.claim, payload, tokens, held.forget_stored)
+
+    # Changing weights under them
+
+    async def freeze(self, *, clear_cache: bool) -> None:
+        if clear_cache or not self.frozen:
+            await self._engine.freeze(clear_cache=clear_cache)
+            self.frozen = True
+
+    async def thaw(self) -> None:
+        if self.frozen:
+            self.frozen = False
+            await self._engine.thaw()
+
+    async def prepare_switch(self, weights: Publication) -> None:
+        """While frozen: hand back the jobs that cannot go on under `weights`, and store the others."""
+        await self.hand_back([held for held in self.in_engine() if not held.can_switch_to(weights)])
+        if weights.probe is not None:
+            for held in self.in_engine():
+                self._checkpoint(held)
+
+    def switched(self, weights: Publication) -> None:
+        """Tokens from now on are from `weights`. None of them leaves the worker before `trust`."""
+        self._trusted.clear()
+        for held in self.in_engine():
+            for sample in held.samples:
+                sample.switch(weights)
+
+    def trust(self) -> None:
+        self._trusted.set()
+
+    async def discard(self) -> None:
+        """Return all jobs without what they have generated since their last checkpoint."""
+        jobs = self.in_engine()
+        self._give_back(jobs)
+        self._trusted.set()
+        await self._abort(*jobs)
+
+    # Seeing them out
+
+    async def hand_back(self, jobs: list[HeldJob] | None = None) -> None:
+        """Cut running jobs at a token and return them with all that they have. It costs no attempt."""
+        if not self._trusted.is_set():
+            return await self.discard()
+        jobs = self.in_engine() if jobs is None else jobs
+        for held in jobs:
+            held.leaving = True
+        await self._abort(*jobs)
+        if tasks := [held.task for held in jobs if held.task is not None]:
+            await asyncio.wait(tasks)
+        return None
+
+    def return_prefetch(self) -> None:
+        self._give_back(list(self._unstarted.values()))
+
+    def return_stuck_prefetch(self) -> None:
+        """Another worker has empty slots, so jobs should not wait for one here."""
+        self._give_back([held for held in self._waiting if not held.claim.crowd])
+
+    def drop(self, ids: Iterable[str]) -> None:
+        """These jobs were cancelled or have gone to another worker."""
+        if jobs := [self.jobs[id] for id in ids if id in self.jobs]:
+            for held in jobs:
+                held.leaving = True
+                self._remove(held)
+            self._in_background(self._abort(*jobs))
+            self._admit()
+
+    def report_death(self, reason: str) -> None:
+        self.offer = None
+        if not self.engine_died.done():
+            self.engine_died.set_result(reason)
+
+    def abandon(self, reason: str | None) -> None:
+        """The engine is of no more use. Given a `reason`, its running jobs are suspects."""
+        self.offer = None
+        self.return_prefetch()
+        jobs = self.in_engine()
+        for held in jobs:
+            if self._trusted.is_set() and isinstance(held.error, EngineDead | None):
+                self._checkpoint(held)
+            fault = None if reason is None else self._fault(held, "engine_died", reason, len(jobs))
+            self._outbox.release(held.claim, fault)
+            self._remove(held)
+
+    def _give_back(self, jobs: list[HeldJob]) -> None:
+        for held in jobs:
+            self._outbox.release(held.claim)
+            self._remove(held)
+
+    def _end_in_error(self, held: HeldJob, error: Exception) -> None:
+        if isinstance(error, Rejected):
+            self._outbox.fail(held.claim, Failure(error.code, str(error)))
+        else:
+            log.warning("job %s hit a fault: %s", printable(held.claim.id), describe(error))
+            self._outbox.release(held.claim, self._fault(held, "engine_error", describe(error), 1))
+        self._remove(held)
+
+    def _fault(self, held: HeldJob, code: str, message: str, company: int) -> Fault:
+        settings = self._settings
+        delay = min(settings.retry_delay * 2 ** min(held.claim.attempt - 1, 20), _MAX_RETRY_DELAY)
+        delay *= 1 - settings.retry_jitter * random.random()
+        return Fault(code, message, settings.max_attempts, int(delay * 1000), company, code == "engine_died")
+
+    def _leave_unstarted(self, held: HeldJob) -> None:
+        if self._unstarted.pop(held.claim.id, None):
+            self._unstarted_samples -= held.claim.n
+
+    def _remove(self, held: HeldJob) -> None:
+        del self.jobs[held.claim.id]
+        self._crowds.pop(held.claim.id, None)
+        self._leave_unstarted(held)
+        if held.phase == "waiting" and held in self._waiting:
+            self._waiting.remove(held)
+        self.running -= held.slots
+        if held.task is not None and held.task is not asyncio.current_task():
+            held.task.cancel()
+        self._on_room()
+        if not self.jobs or held.adapter:
+            self._on_drained()
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._side_tasks.add(task)
+        task.add_done_callback(self._side_tasks.discard)

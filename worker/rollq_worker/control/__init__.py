@@ -1,0 +1,1 @@
+"""Following the control record: pauses, sleep, weights and adapters."""

@@ -1,0 +1,136 @@
+"""From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint. All of it blocks."""
+
+import hashlib
+import os
+import re
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from rollq_schemas.offload import filesystem
+from rollq_schemas.text import describe, redact
+from rollq_worker.engines.base import Refused
+from rollq_worker.tensors import read_header, shard_files
+
+# Never pickles, and code only for a starting model whose operator trusts it.
+WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
+
+_HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\S+))?", re.ASCII)
+_HASH_WHOLE_BELOW = 64 * 1024 * 1024
+_SAMPLE_BYTES = 4096
+
+
+class LocalCopy(NamedTuple):
+    folder: Path
+    pin: str
+    """The fingerprint, followed for a Hub id by `@` and the commit."""
+    stamp: tuple[tuple[str, int, int], ...]
+
+    @property
+    def fingerprint(self) -> str:
+        return self.pin.partition("@")[0]
+
+    def check_unchanged(self) -> None:
+        if _stamp(self.folder) != self.stamp:
+            raise Refused(f"{self.folder} has changed since it was published; give each version its own folder")
+
+
+def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False) -> LocalCopy:
+    """`into` takes downloads and, with `copy`, a local folder's files. `pin` fixes a Hub id's commit."""
+    commit = ""
+    if "://" in source:
+        folder = _download(source, into, files)
+    elif (folder := Path(source).expanduser().absolute()).is_dir():
+        folder = _copy(folder, into, files) if copy else folder
+    elif (hub := _HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists():
+        folder = _download_from_hub(hub[1], (pin or "").partition("@")[2] or hub[2], files)
+        commit = f"@{folder.name}"
+    else:
+        raise Refused(f"there is no folder {folder} on this worker; paths are resolved on the worker")
+    return inspect(folder, commit)
+
+
+def inspect(folder: Path, commit: str = "") -> LocalCopy:
+    stamp = _stamp(folder)
+    local = LocalCopy(folder, _fingerprint(folder) + commit, stamp)
+    local.check_unchanged()
+    return local
+
+
+def _wanted(name: str, files: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in files)
+
+
+def _stamp(folder: Path) -> tuple[tuple[str, int, int], ...]:
+    try:
+        found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if _wanted(file.name, WEIGHT_FILES)]
+    except OSError as error:
+        raise Refused(f"cannot read {folder} ({describe(error)})") from error
+    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
+
+
+def _fingerprint(folder: Path) -> str:
+    """Small files whole. Of a large shard, the start, middle and end of every tensor."""
+    digest = hashlib.sha256()
+    for file in [
+        *sorted(folder.glob("config.json")),
+        *folder.glob("adapter_config.json"),
+        *shard_files(folder),
+    ]:
+        digest.update(os.fsencode(file.name))
+        if file.stat().st_size < _HASH_WHOLE_BELOW:
+            digest.update(file.read_bytes())
+            continue
+        with file.open("rb", buffering=0) as stream:
+            for name, tensor in sorted(read_header(file).items()):
+                digest.update(f"{name}{tensor}".encode())
+                last = max(tensor.start, tensor.end - _SAMPLE_BYTES)
+                for at in (tensor.start, (tensor.start + last) // 2, last):
+                    digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, at))
+    return digest.hexdigest()[:32]
+
+
+def _fresh(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def _copy(folder: Path, into: Path, files: tuple[str, ...]) -> Path:
+    _fresh(into)
+    for file in folder.iterdir():
+        if _wanted(file.name, files):
+            shutil.copyfile(file, into / file.name)
+    return into
+
+
+def _download(url: str, into: Path, files: tuple[str, ...]) -> Path:
+    try:
+        system, path = filesystem(url)
+        system.invalidate_cache()
+        remote = {entry.rstrip("/").rpartition("/")[2]: entry for entry in system.ls(path, detail=False)}
+        names = [name for name in remote if _wanted(name, files)]
+        if not names:
+            raise FileNotFoundError("it holds no checkpoint files")
+        _fresh(into)
+        system.get([remote[name] for name in names], [str(into / name) for name in names])
+    except Exception as error:
+        raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
+    return into
+
+
+def _download_from_hub(repository: str, revision: str | None, files: tuple[str, ...]) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+
+        # Subfolders hold other formats of the same model, and `consolidated` a second copy.
+        skipped = ["*/*", "consolidated*"]
+        return Path(
+            snapshot_download(repository, revision=revision, allow_patterns=list(files), ignore_patterns=skipped)
+        )
+    except Exception as error:
+        raise Refused(
+            f"{repository} is no folder on this worker, and the Hub does not serve it ({describe(error)})"
+        ) from error

@@ -1,0 +1,63 @@
+"""What a worker knows of the control record. It outlives the engine."""
+
+import asyncio
+import logging
+from collections import deque
+
+from rollq_schemas.control import SLEEP_REFUSAL, Control
+from rollq_schemas.text import describe
+
+log = logging.getLogger("rollq")
+
+
+class Wanted:
+    def __init__(self, worker: str) -> None:
+        self.worker = worker
+        self.control = Control()
+        self.halted: str | None = None
+        """Why the record cannot be followed."""
+        self.refused: dict[str, str] = {}
+        self.given_up: set[str] = set()
+        """Refusals that another try would not change."""
+        self.tried_transfers: deque[str] = deque(maxlen=256)
+        self.changed = asyncio.Event()
+
+    def observe(self, control: Control) -> None:
+        if control.epoch < self.control.epoch and self._essence(control) != self._essence(self.control):
+            had = self.control.weights.version if self.control.weights else 0
+            self.halt(
+                f"the control record went backwards, so Redis has lost writes; version {had} was wanted before. "
+                "Publish the weights again, or resume the queue to accept the record as it is"
+            )
+            return
+        self.control, self.halted = control, None
+        ids = {item.weights_id for item in (control.weights, *control.adapters.values()) if item}
+        if control.sleep_of(self.worker):
+            ids.add(SLEEP_REFUSAL)
+        self.refused = {id: reason for id, reason in self.refused.items() if id in ids}
+        self.given_up &= ids
+        self.changed.set()
+
+    def halt(self, reason: str) -> None:
+        if reason != self.halted:
+            log.error("taking no jobs: %s", reason)
+        self.halted = reason
+        self.changed.set()
+
+    def refuse(self, id: str, error: BaseException, *, final: bool) -> None:
+        reason = describe(error)
+        if self.refused.get(id) != reason:
+            log.warning("refusing %s: %s", id, reason)
+        self.refused[id] = reason
+        if final:
+            self.given_up.add(id)
+        self.changed.set()
+
+    def _essence(self, control: Control) -> object:
+        return (
+            control.weights and control.weights.weights_id,
+            {name: adapter.weights_id for name, adapter in control.adapters.items()},
+            control.paused_adapters,
+            control.pause_of(self.worker),
+            control.sleep_of(self.worker),
+        )

@@ -1,0 +1,1 @@
+"""What generates tokens: vLLM, and a simulation of it."""

@@ -1,0 +1,46 @@
+"""The simulated model: pure functions of prompt, seed, position and version, for audits to recompute."""
+
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollq_schemas.results import Experts, Logprobs, Tokens
+from rollq_worker.engines.base import Routing
+
+PRINTABLE = np.arange(32, 127, dtype=np.int32)
+
+_ODD = 0x9E3779B97F4A7C15
+
+
+def _noise(key: tuple[int, ...], start: int, end: int) -> NDArray[np.uint32]:
+    # The hash of a tuple of integers is the same in every process.
+    mixed = np.arange(start, end, dtype=np.uint64)
+    mixed += np.uint64(hash(key) % 2**64)
+    mixed *= np.uint64(_ODD)
+    mixed ^= mixed >> np.uint64(29)
+    mixed *= np.uint64(_ODD)
+    return (mixed >> np.uint64(32)).astype(np.uint32)
+
+
+def stream(prompt: Tokens, seed: int, version: int, adapter_version: int | None = None) -> tuple[int, ...]:
+    """Stands for one sample of one prompt under one set of weights."""
+    return zlib.crc32(prompt.tobytes()), seed, version, 0 if adapter_version is None else adapter_version + 1
+
+
+def sample(key: tuple[int, ...], start: int, end: int, alphabet: Tokens = PRINTABLE) -> tuple[Tokens, Logprobs]:
+    """Output tokens `start` to `end`."""
+    noise = _noise(key, start, end)
+    return alphabet[noise % len(alphabet)], (noise >> 16).astype(np.float32) * np.float32(-5 / 65_536)
+
+
+def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:
+    """Expert rows `start` to `end`. They ignore the seed, so a group's prompt rows are equal."""
+    first = _noise((key[0], *key[2:]), start * routing.layers, end * routing.layers) % routing.experts
+    rows = (first.reshape(-1, routing.layers, 1) + np.arange(routing.top_k, dtype=np.uint32)) % routing.experts
+    return rows.astype(np.uint8 if routing.experts <= 256 else np.uint16)
+
+
+def score(tokens: Tokens, version: int) -> Logprobs:
+    """The logprob of each token after the first."""
+    return sample(stream(tokens, 0, version), 1, len(tokens))[1]

@@ -1,0 +1,1 @@
+"""vLLM as an engine. No other folder imports vLLM."""

@@ -1,0 +1,22 @@
+"""vLLM's CPU kernels compute from packed copies of the weights, which a reload leaves stale or unpacked."""
+
+from typing import Any
+
+from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+_pack_linear: Any = getattr(utils, "dispatch_cpu_unquantized_gemm", None)
+
+
+def keep_plain_weights() -> None:
+    """Before the model is built. It costs a second copy of the linear weights, and keeps the fast kernels."""
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: _pack_linear(layer, remove_weight=False)
+
+
+def repack(model: Any) -> None:
+    for layer in model.modules():
+        method = vars(layer).get("quant_method") or layer._modules.get("quant_method")
+        if "cpu_linear" in vars(layer):
+            _pack_linear(layer, remove_weight=False)
+        elif isinstance(method, UnquantizedFusedMoEMethod) and hasattr(layer, "w13_weight"):
+            method.moe_kernel.fused_experts.process_weights_after_loading(layer)

@@ -1,0 +1,58 @@
+"""A rollq request as vLLM's `SamplingParams`."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+from rollq_worker.batching.sample import derive_seed
+from rollq_worker.engines.base import Rejected, Request
+
+# Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
+_MAX_LISTED_IDS = 1024
+_MAX_STOP_IDS = 120
+
+
+def sampling_params(request: Request, *, bounded_lists: bool) -> Any:
+    sampling, done = request.sampling, len(request.earlier)
+    bias = {**(sampling.logit_bias or {}), **dict.fromkeys(sampling.blocked_token_ids or (), float("-inf"))}
+    if bounded_lists:
+        _check_length("logit_bias and blocked_token_ids together", len(bias), _MAX_LISTED_IDS)
+        _check_length("allowed_token_ids", len(sampling.allowed_token_ids or ()), _MAX_LISTED_IDS)
+        _check_length("stop_token_ids", len(sampling.stop_token_ids or ()), _MAX_STOP_IDS)
+    structured = sampling.structured_outputs
+    given = len(request.prompt) + done
+    return SamplingParams(
+        max_tokens=request.max_tokens - done,
+        min_tokens=max(0, sampling.min_tokens - done),
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=sampling.top_k,
+        min_p=sampling.min_p,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        # The same seed would replay the random numbers of the sample's first tokens.
+        seed=None if request.seed is None else derive_seed(request.seed, done, "segment"),
+        stop=sampling.stop,
+        stop_token_ids=sampling.stop_token_ids,
+        ignore_eos=sampling.ignore_eos,
+        logit_bias=bias or None,
+        allowed_token_ids=sampling.allowed_token_ids,
+        bad_words=sampling.bad_words,
+        structured_outputs=structured and StructuredOutputsParams(**asdict(structured)),
+        detokenize=request.text or bool(sampling.stop),
+        skip_special_tokens=sampling.skip_special_tokens,
+        include_stop_str_in_output=sampling.include_stop_str_in_output,
+        logprobs=sampling.logprobs,
+        prompt_logprobs=sampling.prompt_logprobs,
+        routed_experts_prompt_start=given if request.experts_start is None else request.experts_start,
+        flat_logprobs=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+        skip_clone=True,
+    )
+
+
+def _check_length(what: str, length: int, limit: int) -> None:
+    if length > limit:
+        raise Rejected("invalid_job", f"{what} may name at most {limit:,} tokens on this engine, not {length:,}")

@@ -1,0 +1,67 @@
+"""`--replicas N`: one worker process per set of GPUs on this node."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+from msgspec.structs import replace
+
+from rollq_worker.settings import Settings, StartupError
+
+PARENT_PIPE = "ROLLQ_PARENT_PIPE"
+
+
+def stop_with_parent() -> None:
+    """A parent that started this worker holds the other end of a pipe, which closes however it dies."""
+    if descriptor := os.environ.pop(PARENT_PIPE, None):
+
+        def watch() -> None:
+            os.read(int(descriptor), 1)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def gpu_sets(replicas: int) -> list[str | None]:
+    """Each replica's CUDA_VISIBLE_DEVICES, or None on a machine without GPUs."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = [gpu.strip() for gpu in visible.split(",") if gpu.strip()]
+    elif shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+        gpus = listed.stdout.split() if listed.returncode == 0 else []
+    else:
+        gpus = []
+    if not gpus:
+        return [None] * replicas
+    size, left_over = divmod(len(gpus), replicas)
+    if left_over:
+        raise StartupError(
+            f"{len(gpus)} GPUs cannot be shared evenly by {replicas} replicas; "
+            "change --replicas or CUDA_VISIBLE_DEVICES"
+        )
+    return [",".join(gpus[start : start + size]) for start in range(0, len(gpus), size)]
+
+
+def run_replicas(settings: Settings) -> int:
+    """Returns when all have ended, non-zero if any failed. The others serve on when one fails."""
+    reader, _writer = os.pipe()
+    children = []
+    for index, gpus in enumerate(gpu_sets(settings.replicas)):
+        own = replace(settings, replicas=1, name=f"{settings.worker_name}-{index}")
+        environment = os.environ | own.as_environment() | {PARENT_PIPE: str(reader)}
+        if gpus is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpus
+        command = [sys.executable, "-m", "rollq_worker"]
+        children.append(subprocess.Popen(command, env=environment, pass_fds=[reader], start_new_session=True))
+
+    def pass_on(number: int, _frame: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    signal.signal(signal.SIGTERM, pass_on)
+    signal.signal(signal.SIGINT, pass_on)
+    return 1 if any([child.wait() for child in children]) else 0  # noqa: C419 (every child is waited for)
