@@ -2,8 +2,11 @@
 
 from rollq.batch import Batch
 from rollq.client import Client
+from rollq.session import Session
 from rollq.settling import Reached
+from rollq.stream import RolloutStream, SyncRolloutStream
 from rollq.sync import SyncBatch, SyncClient
+from rollq.tensors import Tensors, collate
 from rollq.weights.probe import make_probe
 from rollq_schemas.control import Probe
 from rollq_schemas.errors import (
@@ -40,14 +43,19 @@ __all__ = [
     "RedisUnavailable",
     "Result",
     "Rollout",
+    "RolloutStream",
     "RollqError",
     "Sampling",
+    "Session",
     "Span",
     "StructuredOutputs",
     "SyncBatch",
     "SyncClient",
+    "SyncRolloutStream",
+    "Tensors",
     "UnknownJob",
     "WaitTimeout",
     "WorkerStatus",
+    "collate",
     "make_probe",
 ]

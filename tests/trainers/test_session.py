@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from rollq import InvalidJob, RollqError, Sampling, Session, collate
+
+THREE = Sampling(max_tokens=3)
+
+
+async def test_turns_join_in_token_space_and_send_only_new_expert_rows(client, fleet, checkpoint):
+    await fleet.start(sim_experts="2x2x8")
+    session = Session([1, 2], tag="agent")
+    first = await session.generate(client, THREE)
+    session.extend([7, 8])
+    await client.update_weights(4, checkpoint)
+    second = await session.generate(client, THREE)
+    session.extend(np.array([9]))
+    session.extend([])
+
+    batch = collate([session], pad_id=0)
+    assert batch.input_ids[0].tolist() == [1, 2, *first.token_ids, 7, 8, *second.token_ids, 9]
+    assert batch.versions[0].tolist() == [-1, -1, 0, 0, 0, -1, -1, 4, 4, 4, -1]
+    assert batch.loss_mask[0].tolist() == [0, 0, 1, 1, 1, 0, 0, 1, 1, 1, 0]
+    assert batch.logprobs[0].tolist() == [0, 0, *first.logprobs, 0, 0, *second.logprobs, 0]
+    assert (len(first.experts), len(second.experts)) == (4, 5)
+    assert batch.experts_mask[0].tolist() == [1] * 9 + [0, 0]
+    assert np.array_equal(batch.experts[0, :9], np.concatenate([first.experts, second.experts]))
+    assert session.turns == [first, second]
+    assert len(await client.jobs(tag="agent")) == 2
+
+
+async def test_a_text_prompt_is_tokenised_once_and_every_turn_has_text(client, fleet):
+    await fleet.start()
+    session = Session("hi")
+    with pytest.raises(RollqError, match="run a turn first"):
+        session.extend([1])
+    first = await session.generate(client, THREE)
+    session.extend(list(b"!"))
+    second = await session.generate(client, THREE)
+    assert bytes(session.token_ids.tolist()).decode() == f"hi{first.text}!{second.text}"
+
+
+async def test_turns_stay_on_their_worker_and_move_when_it_is_gone(client, fleet):
+    services = {service.status().id: service for service in [await fleet.start(), await fleet.start()]}
+    session = Session([1])
+
+    async def turn():
+        (result,) = await (await client.submit(session.next_job(THREE))).results(30)
+        session.record(result)
+        return result.worker
+
+    (home,) = {await turn() for _ in range(6)}
+    await fleet.stop(services.pop(home))
+    assert await turn() in services
+    assert len(session.token_ids) == 22
+
+
+async def test_a_failed_or_foreign_turn_leaves_the_session_as_it_was(client, fleet):
+    await fleet.start()
+    session = Session([1])
+    with pytest.raises(RollqError, match=r"ended failed \(vocabulary"):
+        await session.generate(client, Sampling(stop_token_ids=[2**30]))
+    (result,) = await (await client.submit(session.next_job(THREE))).results(30)
+    session.record(result)
+    with pytest.raises(RollqError, match="does not continue this session"):
+        session.record(result)
+    assert len(session.token_ids) == 4 and len(session.turns) == 1
+
+
+def test_bad_input_is_named():
+    with pytest.raises(InvalidJob, match="sets n for each turn"):
+        Session([1], n=4)
+    with pytest.raises(InvalidJob, match="fields of Job"):
+        Session([1], temperature=1)
+    with pytest.raises(InvalidJob, match="extended by token ids"):
+        Session([1]).extend("text")
+    with pytest.raises(InvalidJob, match="integer ids"):
+        Session([1]).extend([1.5])
