@@ -1,0 +1,5 @@
+"""`python -m rollq`."""
+
+from rollq.cli import main
+
+main()

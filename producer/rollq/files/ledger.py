@@ -1,0 +1,51 @@
+"""The jobs of one command and which are written, kept on disk so that memory does not grow with a file."""
+
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    id: str
+    digest: str = ""
+    payload: bytes = b""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        # SQLite unlinks a nameless database at once, so not even SIGKILL leaves it behind.
+        self._db = sqlite3.connect("")
+        self._db.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            CREATE TABLE jobs (id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB);
+            CREATE INDEX by_rank ON jobs (rank);
+            CREATE TABLE written (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
+            """
+        )
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, entry: Entry, rank: float, origin: str = "") -> str | None:
+        """If the id is taken, adds nothing and returns the origin of the entry that has it."""
+        values = (entry.id, origin, rank, entry.digest, entry.payload)
+        if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?)", values).rowcount:
+            return None
+        return str(self._db.execute("SELECT origin FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
+
+    def mark_written(self, id: str, digest: str) -> None:
+        self._db.execute("INSERT OR IGNORE INTO written VALUES (?, ?)", (id, digest))
+
+    def stray(self) -> str | None:
+        """The id of a written row that no entry would have made."""
+        query = "SELECT id FROM written w LEFT JOIN jobs j USING (id) WHERE j.digest IS NOT w.digest LIMIT 1"
+        return next((str(id) for (id,) in self._db.execute(query)), None)
+
+    def count_unwritten(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM jobs WHERE id NOT IN (SELECT id FROM written)").fetchone()[0])
+
+    def unwritten(self) -> Iterator[Entry]:
+        """In order of rank."""
+        rows = self._db.execute("SELECT id, digest, payload FROM jobs WHERE id NOT IN (SELECT id FROM written) ORDER BY rank, rowid")
+        return (Entry(*row) for row in rows)

@@ -1,0 +1,82 @@
+"""From a record's columns to a job."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from rollq.files.records import Record
+from rollq_schemas.jobs import Job
+from rollq_schemas.text import listing
+
+# In order of precedence: a dataset that has token ids keeps the text only for people to read.
+PROMPT_COLUMNS = ("prompt_token_ids", "messages", "prompt")
+
+
+def column_key(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def prompt_keys(prompt_field: str | None) -> tuple[str, ...]:
+    return PROMPT_COLUMNS if prompt_field is None else (column_key(prompt_field),)
+
+
+def no_prompt_column(columns: Iterable[str], prompt_field: str | None) -> str:
+    wanted = "prompt, messages or prompt_token_ids" if prompt_field is None else repr(prompt_field)
+    return f"no column is called {wanted} (found: {listing(columns, 8) or 'none'}); name one with --prompt-field"
+
+
+class JobMaker:
+    """`template` holds what all jobs of a file share."""
+
+    def __init__(self, template: Job, prompt_field: str | None, chat: bool) -> None:
+        self.prompt_field = prompt_field
+        self._template = template
+        self._keys = prompt_keys(prompt_field)
+        self._chat = chat
+
+    def job(self, record: Record, position: int) -> Job:
+        """Raises `ValueError`. `position` is the id of a record that has none."""
+        rest = dict(record.fields)
+        columns: dict[str, list[str]] = {}
+        for name in rest:
+            columns.setdefault(column_key(name), []).append(name)
+        for key in ("id", *self._keys):
+            if len(columns.get(key, ())) > 1:
+                raise ValueError(f"the columns {listing(columns[key])} mean the same; keep one")
+        candidates = [(key, columns[key][0]) for key in self._keys if key in columns]
+        if not candidates:
+            raise ValueError(no_prompt_column(rest, self.prompt_field))
+        filled = [(key, name) for key, name in candidates if not _is_blank(rest[name])]
+        if not filled:
+            raise ValueError(f"its {candidates[0][1]} is empty")
+        key, name = filled[0]
+        prompt = self._prompt(key, rest.pop(name))
+        id = rest.pop(columns["id"][0], None) if "id" in columns else None
+        return replace(
+            self._template,
+            id=str(position) if _is_blank(id) else _id_text(id),
+            prompt=prompt,
+            meta=rest["meta"] if rest.keys() == {"meta"} else rest or None,
+        )
+
+    def _prompt(self, key: str, value: Any) -> Any:
+        if isinstance(value, str) and key in ("messages", "prompt_token_ids"):
+            # A table holds a list as JSON text.
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                return msgspec.json.decode(value, type=list)
+            raise ValueError(f"{key} must be a JSON list; put plain text in a column called prompt")
+        return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _id_text(id: object) -> str:
+    if isinstance(id, bool | list | dict | bytes):
+        raise ValueError(f"id must be text or a number, not {type(id).__name__}")
+    # pandas turns an integer column with a gap into floats.
+    return str(int(id)) if isinstance(id, float) and id.is_integer() else str(id).strip()
