@@ -1,0 +1,90 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from rollq import Sampling, Session, collate
+from tests.support.models import EOS, TOLERANCE, long_prompt
+
+
+def replayed(model, experts, layers):
+    """A copy of `model` whose routers weigh the given experts instead of choosing their own."""
+    model = copy.deepcopy(model)
+    for layer in layers:
+        forced = experts[:, :, layer].flatten(0, 1).long()
+
+        def replay(router, _inputs, output, forced=forced):
+            weights = output[0].softmax(-1).gather(1, forced)
+            return output[0], weights / weights.sum(-1, keepdim=True) if router.norm_topk_prob else weights, forced
+
+        model.model.layers[layer].mlp.gate.register_forward_hook(replay)
+    return model
+
+
+@torch.no_grad()
+def logprob_gap(model, batch, packed=False):
+    # Without a mask or a cache, transformers finds the packed sequences by their positions.
+    mask = None if packed else batch.attention_mask
+    logits = model(batch.input_ids, attention_mask=mask, position_ids=batch.position_ids, use_cache=False).logits
+    logprobs = logits[:, :-1].log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+    return (logprobs - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].abs().max().item()
+
+
+@pytest.mark.parametrize("padding", ["right", "left", "split", "packed"])
+async def test_replayed_experts_give_the_rollouts_logprobs_and_shifted_ones_do_not(moe, padding):
+    results = []
+    for prompt, tokens in [(40, 9), (17, 24)]:
+        sampling = Sampling(max_tokens=tokens, ignore_eos=True, seed=0)
+        results += await moe.client.generate([long_prompt(prompt, prompt)], sampling, n=2, experts=True, timeout=120)
+    batch = collate(results, pad_id=EOS, padding=padding, device="cpu")
+    (version,) = batch.versions[batch.loss_mask].unique().tolist()
+    gaps = {
+        shift: logprob_gap(
+            replayed(moe.models[version], batch.experts.roll(shift, 1), results[0].moe_layers),
+            batch,
+            packed=padding == "packed",
+        )
+        for shift in (0, 1, -1)
+    }
+    print("largest gap by shift:", gaps)
+    assert gaps[0] < TOLERANCE
+    assert min(gaps[1], gaps[-1]) > 100 * TOLERANCE
+
+
+async def test_a_sessions_joined_expert_rows_replay(moe):
+    session = Session(long_prompt(1, 150), experts=True)
+    for turn in range(3):
+        await session.generate(moe.client, Sampling(max_tokens=12, ignore_eos=True), timeout=120)
+        session.extend(long_prompt(turn, 130))
+    assert [len(turn.experts) for turn in session.turns] == [161, 142, 142]
+    batch = collate([session], pad_id=EOS, device="cpu")
+    model = moe.models[session.turns[0].versions[0].version]
+    assert batch.token_count.tolist() == [36]
+    assert logprob_gap(replayed(model, batch.experts, [0, 2]), batch) < TOLERANCE
+
+
+async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense):
+    client, sampling = dense.client, Sampling(max_tokens=8, ignore_eos=True)
+    # A checkpoint, which a worker that joins late can load whatever earlier tests have published.
+    await client.update_weights(*dense.next_checkpoint(), rollback=True)
+    second = await dense.start_worker()
+    try:
+        await client.wait_for_workers(2, timeout=120)
+        sessions = [Session(long_prompt(9000 + index)) for index in range(6)]
+        homes = []
+        for turn in range(3):
+            results = await (await client.submit(session.next_job(sampling) for session in sessions)).results(120)
+            homes.append([result.worker for result in results])
+            for session, result in zip(sessions, results, strict=True):
+                session.record(result)
+                session.extend(long_prompt(turn, 130))
+    finally:
+        second.stop()
+    cached = np.array([[turn.cached_tokens for turn in session.turns] for session in sessions])
+    print("cached tokens by session and turn:", cached.tolist())
+    assert len(set(homes[0])) == 2 and homes[0] == homes[1] == homes[2]
+    # Whole blocks of 128 tokens, out of the 308 and 446 that earlier turns computed.
+    assert (cached == [0, 256, 384]).all()
+    model = dense.models[(await client.status()).version]
+    assert logprob_gap(model, collate(sessions, pad_id=EOS, device="cpu")) < TOLERANCE

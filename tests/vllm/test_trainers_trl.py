@@ -1,0 +1,77 @@
+import datasets
+import numpy as np
+import peft
+import pytest
+import torch
+import trl
+
+from rollq import SyncClient
+from rollq.integrations.trl import RolloutFunc
+from tests.support.models import TOLERANCE, make_model, make_tokenizer
+
+STEPS = 4
+TEMPERATURE = 0.8
+
+
+@torch.no_grad()
+def logprob_gap(model, weights, output):
+    gaps = []
+    for prompt, tokens, logprobs in zip(*output.values(), strict=True):
+        logits = torch.func.functional_call(model, weights, torch.tensor([prompt + tokens])).logits
+        logits = logits[0, len(prompt) - 1 : -1] / TEMPERATURE
+        gaps.append(np.abs(logits.log_softmax(-1)[range(len(tokens)), tokens].numpy() - logprobs).max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkeypatch, lora):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    start, folder = dense.next_checkpoint()
+    await dense.client.update_weights(start, folder, rollback=True)
+    chat = [[{"role": "user", "content": "x" * length}] for length in range(1, 9)]
+    config = trl.GRPOConfig(
+        output_dir=tmp_path,
+        max_steps=STEPS,
+        per_device_train_batch_size=8,
+        num_generations=4,
+        max_completion_length=8,
+        temperature=TEMPERATURE,
+        learning_rate=3e-3,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+    )
+    versions, gaps, lagging_gaps, snapshots = [], [], [], []
+
+    with SyncClient(dense.fleet.url, dense.fleet.queue) as client:
+        rollout_func = RolloutFunc(client, tmp_path / "published", timeout=120)
+
+        def observed(prompts, trainer):
+            output = rollout_func(prompts, trainer)
+            status = client.status()
+            versions.append(status.adapters["trl"] if lora else status.workers[0].version - start)
+            snapshots.append({name: weight.detach().clone() for name, weight in trainer.model.named_parameters()})
+            gaps.append(logprob_gap(trainer.model, snapshots[-1], output))
+            lagging_gaps.extend(logprob_gap(trainer.model, weights, output) for weights in snapshots[-2:-1])
+            return output
+
+        try:
+            trl.GRPOTrainer(
+                model=make_model("dense", start),
+                processing_class=make_tokenizer(),
+                args=config,
+                train_dataset=datasets.Dataset.from_dict({"prompt": chat}),
+                reward_funcs=lambda completion_ids, **_: [float(np.mean(ids)) for ids in completion_ids],
+                peft_config=peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]) if lora else None,
+                rollout_func=observed,
+            ).train()
+        finally:
+            if "trl" in client.status().adapters:
+                client.unload_adapter("trl")
+            client.update_weights(*dense.next_checkpoint(), rollback=True)
+
+    print("gaps to the trainer:", gaps, "and to its weights of one step before:", lagging_gaps)
+    assert versions == list(range(1, STEPS + 1))
+    assert max(gaps) < TOLERANCE < min(lagging_gaps) / 10
