@@ -125,6 +125,7 @@ class Receiver:
                 yield info.name, bucket[info.offset : info.offset + size].view(dtype).view(info.shape)
             index += 1
         if header.error:
+            self._channel.put("told", True)
             raise TransferError(f"the trainer gave up: {header.error}")
 
     def close(self, error: str | None) -> None:

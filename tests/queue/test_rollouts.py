@@ -9,7 +9,7 @@ import pytest
 
 from rollq import Client, InvalidJob, Job, JobConflict, Sampling, SyncClient, UnknownJob, WaitTimeout
 from tests.support.audit import audit
-from tests.support.waiting import until, until_job, until_running, until_status
+from tests.support.waiting import until, until_job, until_status
 
 SHORT = Sampling(max_tokens=8, seed=1)
 ENDLESS = Sampling(max_tokens=100_000, seed=1)
@@ -21,7 +21,7 @@ async def test_groups_come_back_in_prompt_order(client, fleet):
     results = await client.generate(prompts, SHORT, n=3, timeout=30)
     assert [result.prompt_ids.tolist() for result in results] == prompts
     for result in results:
-        assert (result.status, result.model, result.attempts, result.run) == ("done", "simulated", 1, 1)
+        assert (result.status, result.model, result.attempts, result.run) == ("done", "simulated:4x2x8", 1, 1)
         assert len({rollout.token_ids.tobytes() for rollout in result.rollouts}) == 3
         audit(result, seed=1, experts=8)
 
@@ -82,7 +82,7 @@ async def test_redis_cli_shows_a_jobs_state_in_plain_text(client, fleet, server,
 async def test_two_workers_with_two_slots_run_four_jobs_at_once(client, fleet):
     workers = [await fleet.start(slots=2, sim_step_ms=5) for _ in range(2)]
     await client.submit([Job(prompt=[index], sampling=ENDLESS) for index in range(5)])
-    status = await until_running(client, 4)
+    status = await until_status(client, lambda status: sum(w.running for w in status.workers) == 4)
     assert (status.running, status.queued) == (4, 1)
     running = await client.jobs(state="running")
     assert sorted(job.worker for job in running) == sorted([worker.id for worker in workers] * 2)
@@ -94,7 +94,7 @@ async def test_a_small_batch_is_spread_over_idle_workers(client, fleet, server, 
         await fleet.start(slots=64, sim_step_ms=5)
     await until(lambda: server.admin.zcard(f"rollq:{{{queue}}}:idle") == 4)
     await client.submit([Job(prompt=[index], sampling=ENDLESS) for index in range(20)])
-    status = await until_running(client, 20)
+    status = await until_status(client, lambda status: sum(w.running for w in status.workers) == 20)
     assert [worker.running for worker in status.workers] == [5, 5, 5, 5]
 
 
@@ -164,7 +164,7 @@ async def test_cancelling_frees_the_slot_and_returns_the_meta(client, fleet):
     await fleet.start(slots=1, sim_step_ms=1)
     jobs = [Job(id=id, prompt=[7], sampling=ENDLESS, meta=id) for id in ("running", "queued")]
     batch = await client.submit([*jobs, Job(id="next", prompt=[1], sampling=SHORT)])
-    await until_running(client, 1)
+    await fleet.until_running(1)
     assert await client.cancel(["queued", "running", "unknown"]) == ["queued", "running"]
     running, queued, following = await batch.results(30)
     assert (running.status, running.meta, running.prompt_ids.tolist()) == ("cancelled", "running", [7])

@@ -101,3 +101,14 @@ def _assert_routing(result, rollout, routers, rows):
         differs = (np.sort(best.indices[:, :2].numpy()) != np.sort(rollout.experts[rows, layer])).any(axis=1)
         # Only a tie within rounding may fall the other way.
         assert ((best.values[:, 1] - best.values[:, 2]).numpy()[differs] < 1e-5).all()
+
+
+def penalised(logits, prompt, rollout, repetition, presence, frequency):
+    logits, counts = logits.clone(), torch.zeros(VOCABULARY, dtype=logits.dtype)
+    for position, token in enumerate(rollout.token_ids):
+        seen, row = counts > 0, logits[position]
+        seen[torch.tensor(np.array(prompt, np.int64))] = True
+        row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
+        row -= frequency * counts + presence * (counts > 0)
+        counts[int(token)] += 1
+    return logits

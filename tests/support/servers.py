@@ -10,6 +10,8 @@ from pathlib import Path
 
 import redis
 
+import tests.support.tools  # noqa: F401 (it extends PATH)
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -86,7 +88,7 @@ class Proxy:
         for writer in list(self._writers):
             writer.transport.abort()
 
-    def lose_reply_to(self, request_part, reply_part=b""):
+    def lose_reply_to(self, request_part, reply_part):
         self._doomed = request_part, reply_part
 
     async def _serve(self, reader, writer):
@@ -100,9 +102,8 @@ class Proxy:
                         last_request = data
                         self.requests += 1
                     elif self._doomed and self._doomed[0] in last_request and self._doomed[1] in data:
-                        if not data.startswith(b"-NOSCRIPT"):
-                            self._doomed, self.lost_replies = None, self.lost_replies + 1
-                            break
+                        self._doomed, self.lost_replies = None, self.lost_replies + 1
+                        break
                     target.write(data)
                     await target.drain()
             for end in writers:

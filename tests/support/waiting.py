@@ -35,5 +35,10 @@ async def until_job(client, id, condition, timeout=30):
         raise AssertionError(f"still false: {inspect.getsource(condition)}{await client.jobs([id])}") from None
 
 
-async def until_running(client, samples, timeout=30):
-    return await until_status(client, lambda s: sum(w.running for w in s.workers) >= samples, timeout)
+async def freeze_after_progress(client, ids):
+    """Let the jobs gain tokens, then freeze them, so that what follows does not race with their end."""
+    before = {job.id: job.tokens for job in await client.jobs(ids)}
+    await client.resume()
+    for id in ids:
+        await until_job(client, id, lambda job: job.state == "running" and job.tokens > before[job.id] + 10, 120)
+    await client.pause("freeze")

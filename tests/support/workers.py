@@ -80,6 +80,10 @@ class Fleet:
         await until(lambda: service.status().epoch >= 0 or service.failed.done())
         return service
 
+    async def until_running(self, samples):
+        """Wait until the workers in this process have that many samples in their engines."""
+        await until(lambda: sum(service.status().running for service in self.services) >= samples)
+
     async def stop(self, service):
         self.services.remove(service)
         await service.stop()

@@ -57,10 +57,10 @@ class PatientRedis(ArqRedis):
             try:
                 return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
             except (RedisError, OSError) as error:
-                if not _can_wait_out(error):
-                    raise
                 if args[0] == "DEL":
                     return 0  # The health key at shutdown, which expires by itself.
+                if not _can_wait_out(error):
+                    raise
                 if args[0] == "PSETEX" and is_out_of_memory(error):
                     args = ("EVAL", _HEALTH_AT_MAXMEMORY, 1, *args[1:])
                     continue

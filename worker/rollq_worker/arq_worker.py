@@ -16,13 +16,16 @@ from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Result
 from rollq_schemas.store import reading, submission
+from rollq_schemas.store.connection import Connection
 from rollq_schemas.store.keys import Keys
 from rollq_schemas.store.watching import Watcher
 from rollq_schemas.text import describe
 from rollq_worker.arq_redis import patient_redis, redis_settings
-from rollq_worker.logs import configure_logging
+from rollq_worker.logs import JobLog, configure_logging
+from rollq_worker.metrics import Endpoint
+from rollq_worker.replicas import replica
 from rollq_worker.service import Service
-from rollq_worker.settings import Settings, load_settings
+from rollq_worker.settings import Settings, StartupError, load_settings
 
 log = logging.getLogger("rollq")
 
@@ -81,9 +84,25 @@ def worker_settings(
     The arguments are those of `arq.Worker`. Functions and hooks run beside rollq's own.
     """
     try:
-        return type("WorkerSettings", (), build(load_settings(), functions, on_startup, on_shutdown) | arq_options)
+        settings = load_settings()
+        if settings.replicas > 1:
+            if "--check" not in sys.argv:
+                raise StartupError("arq runs one worker in a process; start replicas with `rollq worker`")
+            settings = asyncio.run(_least_healthy_replica(settings))
+        return type("WorkerSettings", (), build(settings, functions, on_startup, on_shutdown) | arq_options)
     except RollqError as error:
         sys.exit(f"rollq worker: {describe(error)}")
+
+
+async def _least_healthy_replica(settings: Settings) -> Settings:
+    """`arq --check` reads one key, and a node is healthy only if all its replicas are."""
+    replicas = [replica(settings, index) for index in range(settings.replicas)]
+    connection = Connection(settings.redis, settings.queue, patience=0)
+    try:
+        health = await connection.call("MGET", *(connection.keys("health", one.worker_name) for one in replicas))
+    finally:
+        await connection.close()
+    return replicas[health.index(None) if None in health else 0]
 
 
 def build(
@@ -96,11 +115,16 @@ def build(
 
     async def start(ctx: dict[str, Any]) -> None:
         configure_logging(settings)
-        service = ctx["rollq_service"] = Service(settings)
+        job_log = JobLog(settings)
+        service = ctx["rollq_service"] = Service(settings, job_log.start_engine)
+        job_log.follow(service)
+        ctx["rollq_monitors"] = [job_log]
         ctx["rollq_watcher"] = Watcher(service.connection)
         # A stock arq worker has no other way to be stopped with an exit status.
         service.failed.add_done_callback(lambda _: ctx.get("rollq_stopping") or sys.exit(1))
         try:
+            if settings.metrics:
+                ctx["rollq_monitors"].append(Endpoint(service))
             await service.start()
         except RollqError as error:
             log.error("%s", describe(error))
@@ -113,6 +137,8 @@ def build(
             ctx["rollq_stopping"] = True
             await ctx["rollq_watcher"].close()
             await asyncio.shield(ctx["rollq_service"].stop())
+            for monitor in ctx["rollq_monitors"]:
+                monitor.close()
         if on_shutdown is not None:
             await on_shutdown(ctx)
 

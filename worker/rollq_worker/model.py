@@ -53,7 +53,7 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
     if settings.engine == "sim":
         name, empty = sim.model_name(settings), scratch / "simulated"
         empty.mkdir()
-        pin = hashlib.sha256(f"{name} {settings.sim_experts}".encode()).hexdigest()[:32]
+        pin = hashlib.sha256(name.encode()).hexdigest()[:32]
         return StartingModel(name, None, sources.inspect(empty)._replace(pin=pin))
     if not settings.model:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")

@@ -46,12 +46,16 @@ def gpu_sets(replicas: int) -> list[str | None]:
     return [",".join(gpus[start : start + size]) for start in range(0, len(gpus), size)]
 
 
+def replica(settings: Settings, index: int) -> Settings:
+    return replace(settings, replicas=1, name=f"{settings.worker_name}-{index}")
+
+
 def run_replicas(settings: Settings) -> int:
     """Returns when all have ended, non-zero if any failed. The others serve on when one fails."""
     reader, _writer = os.pipe()
     children = []
     for index, gpus in enumerate(gpu_sets(settings.replicas)):
-        own = replace(settings, replicas=1, name=f"{settings.worker_name}-{index}")
+        own = replica(settings, index)
         environment = os.environ | own.as_environment() | {PARENT_PIPE: str(reader)}
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus

@@ -66,6 +66,7 @@ class Shift:
         finally:
             await cancel_all(tasks)
         reason = self.runner.engine_died.result()
+        follower.weights.blame_for_death(reason)
         # Jobs are no suspects if the engine died under a change of weights.
         self.runner.abandon(None if follower.weights.held is None else reason)
         return reason

@@ -57,6 +57,9 @@ class _Member:
             if not self._ranks:
                 self._greet(channel)
             channel.put(f"header/{index}", header)
+            if header.error:
+                # The store closes next, and the worker should learn why first.
+                channel.take("told", bool, time.monotonic() + 5, lambda: self.gone)
             if header.tensors:
                 deadline = time.monotonic() + 2 * COLLECTIVE_TIMEOUT.total_seconds()
                 channel.take(f"ready/{index}", bool, deadline, lambda: self.gone)

@@ -19,7 +19,8 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
     row_start: Size
     lineage: str
     """That of the weights which made the last token."""
-    adapter_id: str | None = None
+    adapter: tuple[str, int] | None = None
+    """Its weights id and version."""
 
 
 Tail = tuple[Place, Rollout]

@@ -15,7 +15,7 @@ from rollq_schemas.jobs import Job
 from rollq_schemas.results import Failure, Result, Rollout, Tokens
 from rollq_schemas.store.leases import Claim
 from rollq_worker.batching.checks import check_experts, check_logprobs
-from rollq_worker.batching.sample import Sample, derive_seed, rows_of
+from rollq_worker.batching.sample import NOTHING, Sample, derive_seed, identity, rows_of
 from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Request
 
 
@@ -87,7 +87,7 @@ class HeldJob:
         for sample in self.samples:
             if not len(sample.kept.token_ids):
                 continue
-            same_adapter = sample.adapter_id == (adapter and adapter.weights_id)
+            same_adapter = sample.adapter == identity(adapter)
             if sample.is_finished:
                 exact = not self.wants_experts or not self.lacks_rows(sample)
             else:
@@ -184,15 +184,8 @@ class HeldJob:
             sample.forget_stored()
 
     def result(self, worker: str, expired: Failure | None = None) -> Result:
-        rollouts = [sample.kept for sample in self.samples]
-        if expired:
-            # A sample that was cut short by a crash has only some of its rows.
-            rollouts = [
-                replace(sample.kept, experts=None) if self.lacks_rows(sample) else sample.kept
-                for sample in self.samples
-            ]
-        adapter_id = self.adapter and self.adapter.weights_id
-        known_adapter = self.adapter and all(s.adapter_id in (adapter_id, None) for s in self.samples)
+        adapter = next((sample.adapter for sample in self.samples if len(sample.kept.token_ids)), None)
+        rollouts = [self._remains(sample, adapter) if expired else sample.kept for sample in self.samples]
         routing = self._info.routing
         return Result(
             id=self.claim.id,
@@ -209,5 +202,11 @@ class HeldJob:
             moe_layers=routing.moe_layers if routing and self.wants_experts else [],
             experts_start=self.job.experts_start,
             adapter=self.job.adapter,
-            adapter_version=self.adapter.version if self.adapter and known_adapter else None,
+            adapter_version=adapter[1] if adapter else None,
         )
+
+    def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
+        """What an expired job keeps. A result names one adapter, and a crash leaves only some expert rows."""
+        if sample.adapter != adapter:
+            return NOTHING
+        return replace(sample.kept, experts=None) if self.lacks_rows(sample) else sample.kept

@@ -209,7 +209,7 @@ class Runner:
                 if held.leaving:
                     return
                 request = held.request(sample, weights)
-                sample.begin(await self._engine.start(request), weights, request.adapter)
+                sample.begin(await self._engine.start(request), weights, held.adapter)
                 if count % 16 == 0:
                     await asyncio.sleep(0)  # Heartbeats must go on during a large group.
         except Exception as error:

@@ -23,6 +23,10 @@ def derive_seed(seed: int, step: int, purpose: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{purpose} {seed} {step}".encode()).digest()[:8]) >> 1
 
 
+def identity(adapter: Publication | None) -> tuple[str, int] | None:
+    return None if adapter is None else (adapter.weights_id, adapter.version)
+
+
 def rows_of(rollout: Rollout) -> int:
     return 0 if rollout.experts is None else len(rollout.experts)
 
@@ -68,7 +72,7 @@ class Sample:
         self.kept = NOTHING
         """All of it that is not in the engine."""
         self.lineage = ""
-        self.adapter_id: str | None = None
+        self.adapter: tuple[str, int] | None = None
         self.generation: Generation | None = None
         self._chain = ""
         self._switches: list[tuple[int, Publication]] = []
@@ -93,7 +97,7 @@ class Sample:
             place.chain == self._chain and place.token_start <= len(kept.token_ids) and place.row_start <= rows_of(kept)
         ):
             self.kept = _join(kept, place.token_start, place.row_start, tail)
-            self._chain, self.lineage, self.adapter_id = place.chain, place.lineage, place.adapter_id
+            self._chain, self.lineage, self.adapter = place.chain, place.lineage, place.adapter
             self._stored = (len(self.kept.token_ids), rows_of(self.kept), self.is_finished)
 
     def restart(self) -> None:
@@ -104,11 +108,11 @@ class Sample:
     def forget_stored(self) -> None:
         self._stored = (0, 0, False)
 
-    def begin(self, generation: Generation, weights: Publication, adapter_id: str | None) -> None:
+    def begin(self, generation: Generation, weights: Publication, adapter: Publication | None) -> None:
         if len(self.kept.token_ids):
             self.kept = replace(self.kept, continued=self.kept.continued + 1)
         self.generation, self._switches = generation, [(0, weights)]
-        self.lineage, self.adapter_id = weights.lineage, adapter_id
+        self.lineage, self.adapter = weights.lineage, identity(adapter)
 
     def switch(self, weights: Publication) -> None:
         """The engine is frozen, and its next token will come from `weights`."""
@@ -134,7 +138,7 @@ class Sample:
             tail = self._labelled(_join(tail, len(tail.token_ids), rows_of(tail), new), start + len(new.token_ids))
         self._chain = self._chain or os.urandom(6).hex()
         self._stored = (tokens + len(tail.token_ids), rows + rows_of(tail), self.is_finished)
-        return Place(self.index, self._chain, tokens, rows, self.lineage, self.adapter_id), tail
+        return Place(self.index, self._chain, tokens, rows, self.lineage, self.adapter), tail
 
     def _labelled(self, rollout: Rollout, new_tokens: int) -> Rollout:
         """With the spans of the kept tokens and of the generation's first `new_tokens`."""

@@ -10,7 +10,7 @@ from rollq_schemas.store.leases import Terms
 from rollq_worker.batching.runner import Offer, Runner
 from rollq_worker.control.adapters import Adapters
 from rollq_worker.control.fetcher import RETRY_SECONDS, Fetcher
-from rollq_worker.control.sources import LocalCopy
+from rollq_worker.control.sources import LocalCopy, needs_download
 from rollq_worker.control.wanted import Wanted
 from rollq_worker.control.weights import Weights
 from rollq_worker.engines.base import Engine, EngineDead, Refused
@@ -40,6 +40,8 @@ class Follower:
         self._report = report
         self._asleep: set[WakeTag] = set()
         self._sleep_level = 0
+        self._was_serving = False
+        self._last_job: int | None = None
 
     async def run(self) -> None:
         while True:
@@ -66,6 +68,7 @@ class Follower:
     async def _step(self, control: Control) -> WorkerState:
         runner, weights, wanted = self._runner, self.weights, control.weights
         if self._wanted.halted or wanted is None:
+            self._was_serving = False
             await runner.close()
             return "halted"
         pause = control.pause_of(self._wanted.worker)
@@ -74,7 +77,8 @@ class Follower:
         self._fetcher.keep_only({wanted.weights_id, *adapter_ids, *self.adapters.loaded})
 
         due = not weights.has(wanted) and weights.is_ready(wanted)
-        if pause or sleep or due or weights.held is None or wanted.weights_id in self._wanted.refused:
+        if pause or sleep or due or not (weights.has(wanted) or self._may_serve_meanwhile(wanted)):
+            self._was_serving = False
             await runner.close()
         must_empty = sleep or (due and not (weights.held and weights.held.lineage == wanted.lineage))
         # Frozen jobs would never leave by themselves.
@@ -104,9 +108,18 @@ class Follower:
             return "needs_weights"
         if pause or sleep:
             return "draining" if runner.is_busy and pause != "freeze" else "paused"
-        if weights.held and control is self._wanted.control:
+        if weights.has(wanted):
+            self._was_serving, self._last_job = True, None
+        if weights.held and self._was_serving and control is self._wanted.control:
             runner.open(self._offer(control, weights.held, wanted))
         return "serving" if weights.has(wanted) else "fetching"
+
+    def _may_serve_meanwhile(self, wanted: Publication) -> bool:
+        """During a download, a worker that was serving goes on with the jobs from before the update."""
+        if self._last_job is None:
+            self._last_job = wanted.last_job
+        downloads = wanted.source is not None and needs_download(wanted.source)
+        return self._was_serving and downloads and wanted.weights_id not in self._wanted.refused
 
     def _offer(self, control: Control, held: Publication, wanted: Publication) -> Offer:
         loaded = self.adapters.current()
@@ -114,7 +127,7 @@ class Follower:
             epoch=control.epoch,
             version=held.version,
             without=sorted(control.adapters.keys() - loaded.keys()),
-            last_job=None if held.weights_id == wanted.weights_id else wanted.last_job,
+            last_job=self._last_job,
         )
         usable = {name: None if name in control.paused_adapters else loaded.get(name) for name in control.adapters}
         return Offer(terms, held, wanted.version, usable)

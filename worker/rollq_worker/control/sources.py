@@ -52,6 +52,10 @@ def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, c
     return inspect(folder, commit)
 
 
+def needs_download(source: str) -> bool:
+    return "://" in source or not os.path.isdir(os.path.expanduser(source))
+
+
 def inspect(folder: Path, commit: str = "") -> LocalCopy:
     stamp = _stamp(folder)
     local = LocalCopy(folder, _fingerprint(folder) + commit, stamp)

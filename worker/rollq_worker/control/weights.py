@@ -37,13 +37,20 @@ class Weights:
         self._wanted = wanted
         self._fetcher = fetcher
         self._first = first
+        self._attempt: Publication | None = None
+        self._attempt_is_direct = False
 
     def has(self, publication: Publication) -> bool:
         present = self.held or self.unproven
         return present is not None and present.weights_id == publication.weights_id
 
     def lose(self) -> None:
-        self.held = self.unproven = None
+        self.held = self.unproven = self._attempt = None
+
+    def blame_for_death(self, reason: str) -> None:
+        """Weights under which the engine died are not tried again, or they would kill every next one."""
+        if self._attempt is not None:
+            self._refuse(self._attempt, EngineDead(reason), self._attempt_is_direct)
 
     def awaits_transfer(self, publication: Publication) -> bool:
         transfer, wanted = publication.transfer, self._wanted
@@ -75,6 +82,7 @@ class Weights:
         before = self.held
         await self._runner.prepare_switch(publication)
         self.lose()
+        self._attempt, self._attempt_is_direct = publication, direct
         try:
             if direct:
                 assert publication.transfer is not None
@@ -84,11 +92,12 @@ class Weights:
             else:
                 async with asyncio.timeout(timeout):
                     await self._load(publication)
-        except (EngineDead, TimeoutError) as error:
-            dead = error if isinstance(error, EngineDead) else EngineDead("loading the weights timed out")
-            self._refuse(publication, dead, direct)
-            raise dead from None
+        except TimeoutError:
+            raise EngineDead("loading the weights timed out") from None
+        except EngineDead:
+            raise
         except Exception as error:
+            self._attempt = None
             self._refuse(publication, error, direct)
             if isinstance(error, Refused):
                 self.held = before
@@ -106,14 +115,14 @@ class Weights:
             if publication.probe is not None:
                 await self._runner.thaw()
                 await self._check(publication.probe)
+        except EngineDead:
+            raise
         except Exception as error:
             self.lose()
             self._wanted.refuse(publication.weights_id, error, final=True)
-            if isinstance(error, EngineDead):
-                raise
             await self._runner.discard()
         else:
-            self.held, self.unproven = publication, None
+            self.held, self.unproven, self._attempt = publication, None, None
             self._wanted.refused.pop(publication.weights_id, None)
             self._runner.trust()
             log.info("serving version %d (%s)", publication.version, publication.weights_id)

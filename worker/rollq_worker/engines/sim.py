@@ -280,7 +280,7 @@ class SimEngine:
 
 
 def model_name(settings: Settings) -> str:
-    return f"simulated:{settings.model}" if settings.model else "simulated"
+    return ":".join(filter(None, ["simulated", settings.model, settings.sim_experts]))
 
 
 def _drain_transfer(publication: Publication, worker: str) -> None:

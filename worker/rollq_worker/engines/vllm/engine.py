@@ -41,7 +41,7 @@ from rollq_worker.engines.vllm.fit import Reference
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
 from rollq_worker.engines.vllm.requests import sampling_params
 
-_SHUTDOWN_SECONDS = 10.0
+_SHUTDOWN_SECONDS = 3.0
 
 
 def build_llm(args: Any) -> tuple[Any, dict[int, float]]:
@@ -249,6 +249,9 @@ class VllmEngine:
             with contextlib.suppress(psutil.Error):
                 roots.append(psutil.Process(process.pid))
         processes = guard.with_descendants(roots)
+        # It would log the shutdown as a crash.
+        if self.llm.output_handler is not None:
+            self.llm.output_handler.cancel()
         try:
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_SHUTDOWN_SECONDS):

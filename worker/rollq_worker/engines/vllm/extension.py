@@ -16,7 +16,6 @@ from vllm.platforms import current_platform
 from rollq_schemas.control import Transfer
 from rollq_schemas.text import describe
 from rollq_schemas.transfer import Receiver, dtype_name
-from rollq_worker.engines.vllm import cpu_weights
 from rollq_worker.engines.vllm.launch import USER_EXTENSION
 from rollq_worker.tensors import Inventory, Tensor, shard_files
 
@@ -26,7 +25,10 @@ Outcome = dict[str, Any]
 _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSION)) else object
 
 if current_platform.is_cpu():
-    cpu_weights.keep_plain_weights()
+    from rollq_worker.engines.vllm import cpu
+
+    cpu.keep_plain_weights()
+    cpu.skip_adapters_on_logits()
 
 
 class Extension(_Base):  # type: ignore[misc]
@@ -92,7 +94,7 @@ def _reload(worker: Any, tensors: Iterable[tuple[str, Any]], inventory: Inventor
     try:
         worker.reload_weights(weights_iterator=_checked(tensors, inventory, errors.append))
         if current_platform.is_cpu():
-            cpu_weights.repack(worker.get_model())
+            cpu.repack(worker.get_model())
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
     return {"error": describe(errors[0]) if errors else None, "touched": True}

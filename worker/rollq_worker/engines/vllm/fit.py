@@ -23,6 +23,10 @@ _BEHAVIOUR = (
     "sliding_window",
     "tie_word_embeddings",
 )
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
 
 
 def _behaviour(folder: Path) -> dict[str, Any] | None:
@@ -72,7 +76,8 @@ class Reference:
         tensors = read_header(file)
         for name, tensor in tensors.items():
             module, found, rest = name.removeprefix("base_model.model.").partition(".lora_")
-            if not found or ".experts" in module or module.endswith("lm_head"):
+            self._check_applied(module.removesuffix(".weight").removesuffix(".base_layer"))
+            if not found or ".experts" in module:
                 continue
             base = self.tensors.get(f"{module}.weight")
             if base is None and not any(key.startswith(f"{module}.") for key in self.tensors):
@@ -80,3 +85,11 @@ class Reference:
             side = {"A.weight": 1, "B.weight": 0}.get(rest)
             if base and side is not None and base.dtype[0] in "FB" and tensor.shape[side] != base.shape[side]:
                 raise Refused(f"{name} has shape {list(tensor.shape)}, which does not fit {list(base.shape)}")
+
+    def _check_applied(self, module: str) -> None:
+        last, targets = module.rpartition(".")[2], self._lora.target_modules
+        # vLLM applies these to the wrong rows of prompt logprobs or, in later releases, not at all.
+        if last in ("lm_head", "embed_tokens"):
+            raise Refused(f"the adapter changes {module}; train it without the embeddings and the output head")
+        if targets and not {last, _FUSED.get(last)} & set(targets):
+            raise Refused(f"the adapter changes {module}, which this worker's --lora-target-modules leaves out")

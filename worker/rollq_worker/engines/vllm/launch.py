@@ -72,7 +72,7 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
     return flags
 
 
-def _engine_args(settings: Settings, folder: Path) -> Any:
+def engine_args(settings: Settings, folder: Path) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     flags = parse_flags(settings)
@@ -92,7 +92,7 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
     """The engine, its meter, and why it reports no experts."""
     from rollq_worker.engines.vllm.engine import build_llm
 
-    args = _engine_args(settings, folder)
+    args = engine_args(settings, folder)
     asked = args.enable_return_routed_experts
     args.enable_return_routed_experts = False
     if asked is False:
@@ -107,7 +107,7 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
             raise
         # Which flags and kernels rule capture out differs between releases, so vLLM is asked.
         reason = f"vLLM cannot capture experts with these engine flags ({describe(error)})"
-    args = _engine_args(settings, folder)
+    args = engine_args(settings, folder)
     args.enable_return_routed_experts = False
     built = build_llm(args)
     log.warning("rollouts will come without experts: %s", reason)

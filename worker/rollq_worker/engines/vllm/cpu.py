@@ -1,16 +1,25 @@
-"""vLLM's CPU kernels compute from packed copies of the weights, which a reload leaves stale or unpacked."""
+"""Repairs to vLLM's CPU backend.
+
+Its kernels compute from packed copies of the weights, which a reload leaves stale or unpacked.
+"""
 
 from typing import Any
 
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
-_pack_linear: Any = getattr(utils, "dispatch_cpu_unquantized_gemm", None)
+_pack_linear = utils.dispatch_cpu_unquantized_gemm
 
 
 def keep_plain_weights() -> None:
     """Before the model is built. It costs a second copy of the linear weights, and keeps the fast kernels."""
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: _pack_linear(layer, remove_weight=False)
+
+
+def skip_adapters_on_logits() -> None:
+    """That step kills the engine when a batch asks for prompt logprobs. No accepted adapter needs it."""
+    PunicaWrapperCPU.add_lora_logits = lambda self, logits, *args, **kwargs: logits
 
 
 def repack(model: Any) -> None:

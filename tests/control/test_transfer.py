@@ -1,0 +1,60 @@
+"""Direct transfer over gloo to simulated workers, where members can be lost cheaply."""
+
+import signal
+
+import pytest
+import torch
+
+from rollq import ControlError, Sampling
+from tests.support.audit import versions
+from tests.support.waiting import until, until_status
+
+OPTIONS = {"host": "127.0.0.1", "bucket_bytes": 4096, "timeout": 120}
+TENSORS = {f"layer{index}": torch.ones(1000, dtype=torch.bfloat16) for index in range(12)}
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_member_that_dies_does_not_hang_the_rest(client, fleet, fate):
+    doomed, other = await fleet.spawn(client, lease=4), await fleet.start()
+
+    def tensors():
+        for index, item in enumerate(TENSORS.items()):
+            if index == 6:
+                doomed.signal(fate)
+            yield item
+
+    reached = await client.send_weights(1, tensors(), **OPTIONS)
+    assert (reached.workers, reached.vanished) == ([other.id], [doomed.id])
+    (result,) = await client.generate([[1]], Sampling(max_tokens=2), timeout=30)
+    assert versions(result.rollouts[0]) == [1]
+    doomed.signal(signal.SIGKILL)
+
+
+async def test_a_worker_that_missed_a_transfer_waits_for_the_next_or_loads_the_checkpoint(client, fleet, checkpoint):
+    with pytest.raises(ControlError, match="no worker is ready"):
+        await client.send_weights(1, TENSORS, **OPTIONS)
+    member = await fleet.start()
+    await client.send_weights(1, TENSORS, **OPTIONS)
+    late = await fleet.start()
+    await until(lambda: late.status().state == "needs_weights")
+    results = await client.generate([[1]] * 20, Sampling(max_tokens=2), timeout=30)
+    assert {result.worker for result in results} == {member.id}
+    assert len((await client.send_weights(2, TENSORS, checkpoint=checkpoint, **OPTIONS)).workers) == 2
+    await fleet.start()
+    await until_status(client, lambda status: [(w.state, w.version) for w in status.workers] == [("serving", 2)] * 3)
+
+
+async def test_sent_weights_do_not_come_back_from_a_deep_sleep_until_they_are_sent_again(client, fleet):
+    await fleet.start()
+    await client.send_weights(1, TENSORS, **OPTIONS)
+    await client.sleep(2)
+    with pytest.raises(ControlError, match="sent directly and has no checkpoint"):
+        await client.wake()
+    await client.sleep(2)
+    await client.send_weights(2, TENSORS, wake=True, **OPTIONS)
+    await until_status(client, lambda status: (status.workers[0].state, status.workers[0].version) == ("serving", 2))

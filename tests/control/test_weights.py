@@ -1,0 +1,278 @@
+"""Weight updates and version bounds, on a real Redis and the simulated engine."""
+
+import asyncio
+import shutil
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+
+from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
+from rollq_worker.engines import sim_model
+from rollq_worker.engines.sim import SimEngine
+from rollq_worker.settings import StartupError
+from tests.support.audit import audit, versions
+from tests.support.engines import Choosy
+from tests.support.waiting import freeze_after_progress, until, until_job, until_status
+
+SHORT = Sampling(max_tokens=8, seed=1)
+LONG = Sampling(max_tokens=800, seed=1)
+SLOW = {"sim_step_ms": 1, "checkpoint_interval": 0.02, "sim_experts": "2x2x8"}
+
+
+async def served_version(client):
+    (result,) = await client.generate([[1]], SHORT, timeout=30)
+    audit(result, seed=1)
+    (version,) = versions(result.rollouts[0])
+    return version
+
+
+async def test_draining_gives_each_rollout_one_version(client, fleet, checkpoint):
+    await fleet.start(slots=8, **SLOW)
+    batch = await client.submit([Job(prompt=[index], sampling=LONG) for index in range(12)])
+    await fleet.until_running(8)
+    await client.update_weights(1, checkpoint)
+    results = await batch.results(30)
+    assert [versions(result.rollouts[0]) for result in results] == [[0]] * 8 + [[1]] * 4
+    for result in results:
+        audit(result, seed=1, experts=8)
+
+
+async def test_each_worker_switches_as_soon_as_it_alone_is_empty(client, fleet, checkpoint):
+    busy = await fleet.start(**SLOW)
+    await client.submit(Job(id="long", prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    await fleet.until_running(1)
+    await fleet.start(**SLOW)
+    with pytest.raises(ControlTimeout, match=f"{busy.id} is draining"):
+        await client.update_weights(1, checkpoint, timeout=1)
+    assert await served_version(client) == 1
+
+
+async def test_interrupted_rollouts_have_exact_spans_and_one_row_per_position(client, fleet, checkpoint):
+    await fleet.start(**SLOW)
+    await client.submit(Job(id="a", prompt=[1, 2, 3], sampling=LONG, n=2))
+    for version in (1, 2):
+        await freeze_after_progress(client, ["a"])
+        await client.update_weights(version, checkpoint, mode="interrupt")
+        await client.pause("handback")
+    await client.resume()
+    result = await client.result("a", timeout=30)
+    assert [(versions(r), r.continued, r.restarted) for r in result.rollouts] == [([0, 1, 2], 2, 0)] * 2
+    assert len({span.weights_id for span in result.rollouts[0].versions}) == 3
+    audit(result, seed=1, experts=8)
+
+
+async def test_a_sample_starts_again_if_any_update_since_was_a_drain(client, fleet, checkpoint):
+    await fleet.start(**SLOW)
+    await client.submit(Job(id="a", prompt=[1], sampling=LONG))
+    await freeze_after_progress(client, ["a"])
+    await client.update_weights(1, checkpoint)
+    await client.update_weights(2, checkpoint, mode="interrupt")
+    await client.resume()
+    result = await client.result("a", timeout=30)
+    assert (versions(result.rollouts[0]), result.rollouts[0].restarted, result.attempts) == ([2], 1, 1)
+    audit(result, seed=1, experts=8)
+
+
+async def test_a_late_worker_has_the_current_weights_before_its_first_job(client, fleet, checkpoint):
+    batch = await client.submit([Job(prompt=[index], sampling=SHORT) for index in range(20)])
+    await client.update_weights(3, f"file://{checkpoint}", wait=False)
+    await fleet.start(sim_load_ms=100)
+    for result in await batch.results(30):
+        assert versions(result.rollouts[0]) == [3]
+        audit(result, seed=1)
+
+
+async def test_versions_only_go_up_unless_rolled_back(client, fleet, checkpoint, server, queue):
+    await fleet.start()
+    await client.update_weights(5, checkpoint)
+    async with Client(server.url, queue) as restarted:
+        for version in (0, 5):
+            with pytest.raises(ControlError, match=r"not above the queue's 5.*rollback=True"):
+                await restarted.update_weights(version, checkpoint)
+        assert (await restarted.status()).version == await served_version(restarted) == 5
+        await restarted.update_weights(0, checkpoint, rollback=True)
+    assert await served_version(client) == 0
+    for bad in (6.0, "6", True, 10**13):
+        with pytest.raises((ValueError, TypeError), match="version"):
+            await client.update_weights(bad, checkpoint, rollback=True)
+
+
+@pytest.mark.parametrize(("marker", "reason"), [("refuse-all", "does not fit"), ("half", "disk"), ("fatal", "memory")])
+async def test_the_record_reverts_when_every_worker_refuses(client, fleet, checkpoint, tmp_path, marker, reason):
+    workers = [await fleet.start(Choosy, **SLOW) for _ in range(2)]
+    await client.update_weights(1, checkpoint)
+    await client.submit(Job(id="a", prompt=[1], sampling=LONG))
+    await freeze_after_progress(client, ["a"])
+    bad = shutil.copytree(checkpoint, tmp_path / "bad")
+    (bad / marker).touch()
+    with pytest.raises(ControlError, match=f"stays at version 1.*{reason}") as caught:
+        await client.update_weights(2, bad, mode="interrupt")
+    assert set(caught.value.workers) == {worker.id for worker in workers}
+    await client.resume()
+    result = await client.result("a", timeout=30)
+    assert (versions(result.rollouts[0]), result.attempts, await served_version(client)) == ([1], 1, 1)
+    audit(result, seed=1, experts=8)
+
+
+async def test_the_record_reverts_with_no_caller_waiting(client, fleet, tmp_path):
+    await client.update_weights(1, tmp_path / "nowhere", wait=False)
+    await fleet.start()
+    assert await served_version(client) == 0
+
+
+async def test_a_version_stands_when_only_some_refuse_it(client, fleet, checkpoint):
+    able, unable = await fleet.start(Choosy, name="able"), await fleet.start(Choosy, name="unable")
+    (checkpoint / "refuse-unable").touch()
+    for publish in (lambda: client.load_adapter("a", 1, checkpoint), lambda: client.update_weights(1, checkpoint)):
+        with pytest.raises(ControlError, match="stands") as caught:
+            await publish()
+        assert list(caught.value.workers) == [unable.id]
+        results = await client.generate([[index] for index in range(50)], SHORT, adapter="a", timeout=30)
+        assert {result.worker for result in results} == {able.id}
+    assert [worker.state for worker in (await client.status()).workers] == ["serving", "needs_weights"]
+
+
+async def test_a_source_that_has_changed_since_it_was_published_is_refused(client, fleet, checkpoint):
+    await fleet.start()
+    await client.update_weights(1, checkpoint)
+    (checkpoint / "config.json").write_text('{"overwritten": true}')
+    late = await fleet.start()
+    await until(lambda: late.status().state == "needs_weights")
+    assert "has changed since version 1" in late.status().detail
+
+
+async def test_a_worker_serves_older_jobs_while_it_fetches(client, fleet, checkpoint, queue):
+    fetching, fetched = threading.Event(), threading.Event()
+
+    class SlowToFetch(SimEngine):
+        def check_weights(self, folder):
+            assert (folder / "config.json").exists() and folder != checkpoint
+            fetching.set()
+            fetched.wait(30)
+
+    fsspec.filesystem("memory").pipe(f"/{queue}/config.json", b"{}")
+    await fleet.start(SlowToFetch, slots=1, sim_step_ms=1)
+    await client.submit(Job(id="in the way", prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    older = await client.submit([Job(prompt=[index], sampling=SHORT) for index in range(5)])
+    await client.update_weights(1, f"memory://{queue}", wait=False)
+    await until(fetching.is_set)
+    newer = await client.submit(Job(prompt=[1], sampling=SHORT))
+    await client.cancel("in the way")
+    assert {versions(result.rollouts[0])[0] for result in await older.results(30)} == {0}
+    fetched.set()
+    assert versions((await newer.results(30))[0].rollouts[0]) == [1]
+
+
+async def test_a_probe_passes_the_right_weights_and_stops_the_wrong_ones(client, fleet, checkpoint):
+    def probe(version):
+        return Probe(
+            token_ids=[list(range(50))], logprobs=[sim_model.score(np.arange(50, dtype=np.int32), version).tolist()]
+        )
+
+    await fleet.start(**SLOW)
+    await client.submit(Job(id="a", prompt=[1], sampling=LONG))
+    await freeze_after_progress(client, ["a"])
+    with pytest.raises(ControlError, match="the probe failed"):
+        await client.update_weights(1, checkpoint, mode="interrupt", probe=probe(7))
+    await client.update_weights(2, checkpoint, mode="interrupt", probe=probe(2))
+    await client.resume()
+    result = await client.result("a", timeout=30)
+    assert 1 not in versions(result.rollouts[0])
+    audit(result, seed=1, experts=8)
+
+
+async def test_a_worker_with_another_model_refuses_to_join(client, fleet):
+    await fleet.start(model="first")
+    with pytest.raises(StartupError, match=r"serves simulated:first.*this worker has simulated:second"):
+        await fleet.start(model="second")
+
+
+async def test_a_job_waits_for_its_min_version_and_blocks_no_other(client, fleet, checkpoint):
+    await fleet.start()
+    waiting = await client.submit(
+        [Job(prompt=[1], sampling=SHORT, min_version=2 + at % 200, priority=-1) for at in range(400)]
+    )
+    assert await served_version(client) == 0
+    assert "version above 0" in (await client.status()).obstacle
+    await client.update_weights(101, checkpoint)
+    await until_status(client, lambda status: (status.done, status.queued) == (201, 200))
+    await client.update_weights(201, checkpoint)
+    assert {versions(result.rollouts[0])[0] for result in await waiting.results(30)} == {101, 201}
+
+
+async def test_version_bounds_end_jobs_visibly_and_keep_their_rollouts(client, fleet, checkpoint):
+    await fleet.start(**SLOW)
+    bounds = {"capped": {"max_version": 1}, "strict": {"max_staleness": 1}, "patient": {"max_staleness": 2}, "free": {}}
+    batch = await client.submit([Job(id=id, prompt=[1], sampling=LONG, **bound) for id, bound in bounds.items()])
+    for version in (1, 2):
+        await freeze_after_progress(client, batch.ids)
+        await client.update_weights(version, checkpoint, mode="interrupt")
+    late = await client.submit(
+        [Job(prompt=[1], sampling=SHORT, **bound) for bound in ({"max_version": 1}, {"max_staleness": 0})]
+    )
+    await client.resume()
+    capped, strict, patient, free = await batch.results(30)
+    assert [(r.status, r.error.code) for r in (capped, strict)] == [("expired", "max_version"), ("expired", "stale")]
+    assert [(versions(r.rollouts[0]), r.rollouts[0].finish_reason) for r in (capped, strict)] == [([0, 1], "abort")] * 2
+    assert [(r.status, versions(r.rollouts[0])) for r in (patient, free)] == [("done", [0, 1, 2])] * 2
+    for result in (capped, strict, patient, free):
+        audit(result, seed=1, experts=8)
+    assert [(r.status, len(r.rollouts)) for r in await late.results(30)] == [("expired", 0), ("done", 1)]
+
+
+async def test_staleness_is_checked_at_the_finish_of_a_draining_job(client, fleet, checkpoint):
+    await fleet.start(**SLOW)
+    await client.submit(Job(id="a", prompt=[1], sampling=LONG, max_staleness=0, meta="kept"))
+    await until_job(client, "a", lambda job: job.tokens > 0)
+    await client.update_weights(1, checkpoint)
+    result = await client.result("a", timeout=30)
+    assert (result.status, result.error.code, result.meta) == ("expired", "stale", "kept")
+    assert result.rollouts[0].finish_reason == "length"
+
+
+async def test_a_rollback_holds_a_running_job_whose_min_version_it_breaks(client, fleet, checkpoint):
+    await fleet.start(**SLOW)
+    await client.update_weights(2, checkpoint)
+    await client.submit(Job(id="a", prompt=[1], sampling=LONG, min_version=2))
+    await freeze_after_progress(client, ["a"])
+    await client.update_weights(1, checkpoint, mode="interrupt", rollback=True)
+    await client.resume()
+    assert await served_version(client) == 1
+    await client.update_weights(3, checkpoint, mode="interrupt")
+    assert versions((await client.result("a", timeout=30)).rollouts[0]) == [2, 3]
+
+
+async def test_publishing_a_model_prunes_only_what_no_worker_needs(client, fleet, tmp_path):
+    class Model:
+        fails = False
+
+        def save_pretrained(self, folder):
+            (folder / "config.json").write_text("{}")
+            if self.fails:
+                raise OSError("the disk is full")
+
+    def saved():
+        return sorted(path.name.partition("-")[0] for path in (tmp_path / "shelf").iterdir())
+
+    (tmp_path / "shelf" / "unrelated").mkdir(parents=True)
+    await fleet.start()
+    sleeper, model = await fleet.start(), Model()
+    assert await client.publish_model(model, tmp_path / "shelf", keep=1) == 1
+    await client.sleep(worker=sleeper.id)
+    for _ in range(3):
+        await client.publish_model(model, tmp_path / "shelf", keep=1)
+    assert saved() == ["unrelated", "v1", "v4"]
+    model.fails = True
+    with pytest.raises(OSError, match="disk is full"):
+        await client.publish_model(model, tmp_path / "shelf")
+    assert (saved(), await served_version(client)) == (["unrelated", "v1", "v4"], 4)
+
+
+async def test_an_update_that_is_overtaken_says_so(client, checkpoint):
+    first = asyncio.create_task(client.update_weights(1, checkpoint))
+    await until_status(client, lambda status: status.version == 1)
+    await client.update_weights(2, checkpoint, wait=False)
+    with pytest.raises(ControlError, match="was replaced"):
+        await first

@@ -1,0 +1,155 @@
+"""Consumer groups, retention and the limits on memory."""
+
+import asyncio
+
+import pytest
+
+from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
+from tests.support.audit import audit
+from tests.support.waiting import until, until_job, until_status
+
+SHORT = Sampling(max_tokens=8, seed=1)
+LASTING_KEYS = {"control", "counts", "settings", "ended", "groups"}
+
+
+def jobs(count, sampling=SHORT, **fields):
+    return [Job(id=f"job{index}", prompt=[index], sampling=sampling, **fields) for index in range(count)]
+
+
+async def take(results, count):
+    return [(await anext(results)).id for _ in range(count)]
+
+
+async def test_a_trainer_that_crashes_gets_every_unacknowledged_result_again(client, fleet, server, queue):
+    await fleet.start()
+    await client.submit([*jobs(300), Job(id="bad", prompt=[10**9])])
+    async with Client(server.url, queue) as crashing:
+        seen = await take(crashing.consume("trainer", timeout=30), 200)
+        assert await crashing.ack("trainer", seen[:150]) == 150
+    again = client.consume("trainer", timeout=30)
+    rest = await take(again, 151)
+    assert rest[:50] == seen[150:] and len({*seen, *rest}) == 301
+    assert await client.ack("trainer", rest) == 151
+    assert (await client.status()).unread_bytes == 0
+    with pytest.raises(WaitTimeout):
+        await anext(client.consume("trainer", timeout=0.05))
+    assert len(set(await take(client.consume("logger", timeout=30), 301))) == 301
+
+
+async def test_a_group_holds_results_past_their_retention(client, fleet):
+    await fleet.start(lease=0.5)
+    await client.submit(jobs(2))
+    first, second = await take(client.consume("trainer", timeout=30), 2)
+    await client.ack("trainer", [first])
+    await client.configure(retention=0.05)
+    await until_status(client, lambda status: status.done == 1)
+    assert (await anext(client.consume("trainer"))).id == second
+    await client.drop_group("trainer")
+    await until_status(client, lambda status: status.done == 0)
+
+
+async def test_no_key_is_left_after_the_retention(client, fleet, server, queue, checkpoint):
+    worker = await fleet.start(sim_step_ms=1, sim_experts="48x8x128", checkpoint_interval=0.02, lease=0.5)
+    long = Sampling(max_tokens=100_000)
+    batch = await client.submit(
+        [
+            *jobs(3, tag="t", deadline=1000),
+            Job(id="failed", prompt=[10**9]),
+            Job(id="blocked", prompt=[1], min_version=9, deadline=0.1),
+            Job(id="handed over", prompt=range(20_000), sampling=long, tag="t"),
+        ]
+    )
+    await until_job(client, "handed over", lambda job: job.tokens > 0)
+    await client.pause("handback")
+    assert any(key.startswith("blob") for key in server.keys(queue))
+    await client.cancel(tag="t")
+    await client.load_adapter("a", 1, checkpoint)
+    await client.unload_adapter("a")
+    await client.health()
+    await batch.results(30)
+    await client.configure(retention=0.05)
+    await until(lambda: not any(key.startswith("job") for key in server.keys(queue)))
+    await fleet.stop(worker)
+    assert server.keys(queue) <= LASTING_KEYS
+    assert server.admin.xlen(f"rollq:{{{queue}}}:ended") == 0
+    assert set(server.admin.hkeys(f"rollq:{{{queue}}}:counts")) == {"accepted", "tokens"}
+
+
+async def test_submit_waits_for_room_and_then_says_what_it_could_not_place(client, fleet):
+    await client.configure(max_queued=10)
+    with pytest.raises(QueueFull, match=r"5 jobs found no room.*no live worker") as caught:
+        await client.submit(jobs(15), timeout=0.05)
+    assert caught.value.ids == [f"job{index}" for index in range(10, 15)]
+    waiting = asyncio.create_task(client.submit(jobs(200)))
+    await fleet.start()
+    assert len(await (await waiting).results(30)) == 200
+
+
+async def test_unread_results_stop_claims_and_a_batch_over_the_budget_still_completes(client, fleet):
+    await client.configure(result_budget=20_000, max_queued=100)
+    await fleet.start(slots=2)
+    sampling = Sampling(max_tokens=1000)
+    batch = await client.submit(jobs(100, sampling))
+    status = await until_status(
+        client, lambda status: "over the budget" in (status.obstacle or "") and not status.running
+    )
+    assert status.queued > 80
+    assert len(await batch.results(30)) == 100
+    assert len(await client.generate([[1]] * 300, sampling, timeout=30)) == 300
+
+
+async def test_read_results_are_dropped_to_stay_within_the_budget(client, fleet, server, queue):
+    await client.configure(result_budget=20_000)
+    await fleet.start(slots=1, lease=0.5)
+    await (await client.submit(jobs(10, Sampling(max_tokens=1000)))).results(30)
+    server.admin.zadd(f"rollq:{{{queue}}}:read", {f"job{index}": index for index in range(10)})
+    await until(lambda: sum(key.startswith("result") for key in server.keys(queue)) == 2)
+    assert (await client.result("job9")).status == "done"
+    with pytest.raises(UnknownJob, match="read before, and dropped"):
+        await client.result("job0")
+
+
+async def test_purging_forgets_only_ended_jobs(client, fleet):
+    await fleet.start()
+    await client.submit([*jobs(300), Job(id="waiting", prompt=[1], min_version=1)])
+    await until_status(client, lambda status: status.done == 300)
+    assert await client.purge(["job0", "waiting", "unknown"]) == 1
+    assert await client.purge() == 299
+    status = await client.status()
+    assert (status.done, status.queued, status.unread_bytes) == (0, 1, 0)
+
+
+async def test_large_results_and_handovers_go_to_a_store_unseen(client, fleet, server, queue, tmp_path):
+    options = {"store": str(tmp_path / "store"), "store_above": 100_000, "sim_experts": "48x8x128", "lease": 0.5}
+    first = await fleet.start(**options, sim_step_ms=1, checkpoint_interval=0.02)
+
+    def files():
+        return [path for path in (tmp_path / "store").rglob("*") if path.is_file()]
+
+    await client.submit(Job(id="a", prompt=range(1000), sampling=Sampling(max_tokens=20_000, seed=1)))
+    await until_job(client, "a", lambda job: job.tokens > 0)
+    await fleet.stop(first)
+    (handover,) = files()
+    await fleet.start(**options)
+    result = await client.result("a", timeout=30)
+    assert result.rollouts[0].continued == 1
+    audit(result, seed=1, experts=128)
+    assert server.admin.strlen(f"rollq:{{{queue}}}:result:a") < 1000
+    await until(lambda: not handover.exists())
+
+    # A worker deletes nothing outside its store, whatever Redis says.
+    bystander = tmp_path / "bystander"
+    bystander.touch()
+    server.admin.sadd(f"rollq:{{{queue}}}:trash", f"file://{bystander}", f"file://{files()[0].parent}/../../bystander")
+    await client.purge()
+    await until(lambda: not files())
+    assert bystander.exists()
+
+
+async def test_a_damaged_result_does_not_block_those_behind_it(client, fleet, server, queue):
+    await fleet.start()
+    batch = await client.submit(jobs(2))
+    await until_status(client, lambda status: status.done == 2)
+    server.admin.set(f"rollq:{{{queue}}}:result:job0", b"\x93\x01")
+    damaged, whole = await batch.results(30)
+    assert (damaged.status, damaged.error.code, whole.status) == ("failed", "corrupt_result", "done")

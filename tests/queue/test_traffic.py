@@ -1,0 +1,42 @@
+"""What a fleet costs Redis, counted in commands and not in time."""
+
+import pytest
+
+from rollq import Sampling
+from tests.support.servers import RedisServer
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisServer(tmp_path / "redis", "--save", "") as server:
+        yield server
+
+
+def calls(server, *commands):
+    stats = server.admin.info("commandstats")
+    return sum(
+        entry["calls"] for name, entry in stats.items() if not commands or name.removeprefix("cmdstat_") in commands
+    )
+
+
+async def test_the_cost_of_a_job_does_not_grow_with_the_fleet(client, fleet, server):
+    costs = []
+    for workers in (1, 15):
+        for _ in range(workers):
+            await fleet.start()
+        before = calls(server), calls(server, "evalsha")
+        await client.generate([[1]] * 4000, Sampling(max_tokens=1), timeout=60)
+        costs.append((calls(server) - before[0]) / 4000)
+        assert calls(server, "evalsha") - before[1] < 4000 / 4
+    assert costs[1] < costs[0] * 1.25
+
+
+async def test_an_idle_worker_sends_little_besides_its_heartbeat(client, fleet, server, queue):
+    worker = await fleet.start()
+    await until(lambda: server.admin.zcard(f"rollq:{{{queue}}}:idle"))
+    key, beats = f"rollq:{{{queue}}}:worker:{worker.id}", set()
+    before = calls(server, "evalsha", "eval", "blpop")
+    await until(lambda: beats.add(server.admin.hget(key, "seen_ms")) or len(beats) == 5)
+    assert max(map(int, beats)) - min(map(int, beats)) >= 2900
+    assert calls(server, "evalsha", "eval", "blpop") - before <= 6

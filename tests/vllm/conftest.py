@@ -1,0 +1,84 @@
+"""Two real vLLM workers, one dense and one MoE, shared by all tests because each takes a while to start."""
+
+import itertools
+
+import pytest
+
+from rollq import Client
+from tests.support.models import make_model, save_model
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
+from tests.support.workers import Fleet
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "vllm":
+            item.add_marker(pytest.mark.vllm)
+            item.add_marker(pytest.mark.timeout(600))
+
+
+class Rig:
+    """A queue with a worker on it, and the transformers model of every version that it was given."""
+
+    def __init__(self, kind, client, fleet):
+        self.kind, self.client, self.fleet = kind, client, fleet
+        self.models = {0: make_model(kind, 0)}
+        self.first_folder = save_model(self.models[0], fleet.folder / "v0")
+        self._versions = itertools.count(1)
+
+    async def start_worker(self, *flags, **options):
+        options = {"engine": "vllm", "model": self.first_folder, "slots": 16, "checkpoint_interval": 0.1} | options
+        return await self.fleet.spawn(self.client, *ENGINE_FLAGS, *flags, environment=ENVIRONMENT, **options)
+
+    def next_model(self):
+        version = next(self._versions)
+        self.models[version] = make_model(self.kind, version)
+        return version, self.models[version]
+
+    def next_checkpoint(self, **options):
+        version, model = self.next_model()
+        return version, save_model(model, self.fleet.folder / f"v{version}", **options)
+
+
+async def _rig(kind, server, folder, *flags, **options):
+    async with Client(server.url, kind) as client, Fleet(server.url, kind, folder) as fleet:
+        rig = Rig(kind, client, fleet)
+        rig.worker = await rig.start_worker(*flags, **options)
+        yield rig
+
+
+@pytest.fixture(scope="package")
+async def dense(shared_server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    profiler = ("--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces")
+    flags = ("--enable-lora", "--max-loras", "2", *profiler)
+    async for rig in _rig("dense", shared_server, folder, *flags, allow_rpc="rollq_moe_layers"):
+        yield rig
+
+
+@pytest.fixture(scope="package")
+async def moe(shared_server, tmp_path_factory):
+    # 40 blocks of 128 tokens, so that a few long rollouts preempt each other.
+    async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("moe"), "--num-gpu-blocks-override", "40"):
+        yield rig
+
+
+@pytest.fixture(autouse=True)
+async def leave_rigs_serving(request):
+    """So that one failed test does not take the rest with it."""
+    yield
+    for rig in {id(value): value for value in request.node.funcargs.values() if isinstance(value, Rig)}.values():
+        await rig.client.cancel([job.id for job in await rig.client.jobs()])
+        await rig.client.wake()
+        await rig.client.resume()
+
+
+@pytest.fixture(params=["dense", "moe"])
+def rig(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def own_rig(client, fleet):
+    """For tests that start and kill workers of their own."""
+    return lambda kind: Rig(kind, client, fleet)
