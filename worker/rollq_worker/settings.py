@@ -50,6 +50,17 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     store: Annotated[str, Meta(description="an fsspec URL for large results and handovers")] = ""
     store_above: Annotated[int, Meta(ge=0, description="bytes from which a record goes to the store")] = 1 << 20
     allow_rpc: Annotated[str, Meta(description="engine methods that clients may call, comma-separated")] = ""
+    metrics: Annotated[
+        str,
+        Meta(
+            pattern=r"^((.+:)?\d{1,5}(-\d{1,5})?)?$",
+            description="serve /metrics, /healthz and /readyz on [HOST:]PORT[-PORT], by default on loopback",
+        ),
+    ] = ""
+    log_format: Annotated[Literal["text", "json"], Meta(description="text or json")] = "text"
+    log_prompts: Annotated[int, Meta(ge=0, description="log this many characters of each prompt")] = 0
+    slow_job: Annotated[float, Meta(ge=0.1, description="seconds after which a running job is logged")] = 600.0
+    engine_log: Annotated[str, Meta(description="a file for vLLM's own output")] = ""
     sim_step_ms: Annotated[float, Meta(ge=0, le=60_000, description="simulated time of a step")] = 0.0
     sim_sample_ms: Annotated[float, Meta(ge=0, le=1000, description="added to a step per running sample")] = 0.0
     sim_load_ms: Annotated[float, Meta(ge=0, le=1e7, description="simulated time to load weights")] = 0.0
@@ -62,6 +73,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def worker_name(self) -> str:
         return self.name or socket.gethostname()
+
+    @property
+    def metrics_address(self) -> tuple[str, range]:
+        """A worker takes the first of these ports that is free."""
+        host, _, ports = self.metrics.rpartition(":")
+        first, _, last = ports.partition("-")
+        return host.strip("[]") or "127.0.0.1", range(int(first), min(int(last or first), 65_535) + 1)
 
     def as_environment(self) -> dict[str, str]:
         values = {**msgspec.structs.asdict(self), "engine_args": shlex.join(self.engine_args)}
@@ -117,6 +135,8 @@ def load_settings(argv: Sequence[str] = (), environment: Mapping[str, str] = os.
         settings = Settings(**values, engine_args=engine_args)
         Keys(settings.queue)
         check_name("--name", settings.worker_name)
+        if settings.metrics and len(settings.metrics_address[1]) < settings.replicas:
+            raise ValueError("--metrics needs a port up to 65535 for each replica, such as 9400 or 9400-9407")
     except ValueError as error:
         raise StartupError(str(error)) from None
     return settings

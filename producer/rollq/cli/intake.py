@@ -1,6 +1,8 @@
 """Filling a ledger: with a file's jobs, and with the rows that an output already holds."""
 
 import hashlib
+import re
+from pathlib import Path
 
 import msgspec
 
@@ -10,12 +12,11 @@ from rollq.files import FileError
 from rollq.files.ledger import Entry, Ledger
 from rollq.files.output import START_OVER, Output
 from rollq.files.prompts import JobMaker
-from rollq.files.reading import read_records
+from rollq.files.reading import read_records, source_name
 from rollq.files.records import BadRecord, Record
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.limits import MAX_NAME_BYTES
 from rollq_schemas.results import Ending, Failure
-from rollq_schemas.text import redact
 
 MAX_TAG_BYTES = 55
 _MAX_ID_BYTES = MAX_NAME_BYTES - MAX_TAG_BYTES - 1
@@ -45,7 +46,7 @@ def read_jobs(source: str, maker: JobMaker, ledger: Ledger, summary: Summary) ->
                 whole.update(entry.digest.encode())
                 good += 1
     if not good:
-        name = "standard input" if source == "-" else redact(source)
+        name = source_name(source)
         raise FileError(f"{name} has no usable row" if summary.bad_rows else f"{name} has no prompts in it")
     return whole.hexdigest()
 
@@ -74,3 +75,8 @@ def read_earlier(output: Output, ledger: Ledger, summary: Summary) -> str | None
             model = model or row.model
             progress.advance()
     return model
+
+
+def make_tag(prompts: str, suffix: str) -> str:
+    stem = "stdin" if prompts == "-" else Path(prompts).name.partition(".")[0]
+    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:24] or 'file'}-{suffix}"

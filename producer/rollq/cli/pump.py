@@ -53,7 +53,8 @@ class Sender:
             if "full" in outcomes:
                 self.obstacle = "the backlog is at max_queued; wait, or raise it with `rollq configure`"
                 break
-        return [*outcomes, *itertools.repeat("full", len(jobs) - len(outcomes))]
+        outcomes.extend("full" for _ in jobs[len(outcomes) :])
+        return outcomes
 
 
 @dataclass

@@ -17,6 +17,7 @@ Redis = Annotated[
 Queue = Annotated[str, typer.Option("--queue", envvar="ROLLQ_QUEUE", metavar="NAME", help="The queue.")]
 Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
+LONG_OUTAGE_SECONDS = 300.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # Someone is waiting at a terminal, unless the command is one that runs for hours.
 _OUTAGE_SECONDS = 10.0

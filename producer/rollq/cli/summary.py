@@ -28,10 +28,12 @@ class Summary(Struct):
     bad_rows: int = 0
     tokens: int = 0
     causes: dict[str, Cause] = {}
+    is_partial: bool = False
+    """Whether `submit` stopped before the end of its file."""
 
     @property
     def is_clean(self) -> bool:
-        return not (self.bad_rows or self.causes)
+        return not (self.bad_rows or self.causes or self.is_partial)
 
     def reject(self, where: str, problem: str) -> None:
         self.bad_rows += 1
@@ -58,3 +60,5 @@ class Summary(Struct):
         note(f"{self.output}: {', '.join(parts)}{before}", "green" if self.is_clean else "yellow")
         for code, cause in sorted(self.causes.items(), key=lambda item: -item[1].count)[:_CAUSES_SHOWN]:
             note(f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}")
+        if self.is_partial:
+            note("  `rollq submit` stopped before the end of its file; run it again, and then this command")

@@ -37,9 +37,10 @@ class Ledger:
     def mark_written(self, id: str, digest: str) -> None:
         self._db.execute("INSERT OR IGNORE INTO written VALUES (?, ?)", (id, digest))
 
-    def stray(self) -> str | None:
-        """The id of a written row that no entry would have made."""
-        query = "SELECT id FROM written w LEFT JOIN jobs j USING (id) WHERE j.digest IS NOT w.digest LIMIT 1"
+    def stray(self, *, or_unknown: bool) -> str | None:
+        """The id of a written row whose entry has other content or, with `or_unknown`, does not exist."""
+        join = "LEFT JOIN" if or_unknown else "JOIN"
+        query = f"SELECT id FROM written w {join} jobs j USING (id) WHERE j.digest IS NOT w.digest LIMIT 1"
         return next((str(id) for (id,) in self._db.execute(query)), None)
 
     def count_unwritten(self) -> int:
@@ -47,5 +48,7 @@ class Ledger:
 
     def unwritten(self) -> Iterator[Entry]:
         """In order of rank."""
-        rows = self._db.execute("SELECT id, digest, payload FROM jobs WHERE id NOT IN (SELECT id FROM written) ORDER BY rank, rowid")
+        rows = self._db.execute(
+            "SELECT id, digest, payload FROM jobs WHERE id NOT IN (SELECT id FROM written) ORDER BY rank, rowid"
+        )
         return (Entry(*row) for row in rows)

@@ -1,6 +1,7 @@
 """From a record's columns to a job."""
 
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -68,11 +69,16 @@ class JobMaker:
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 return msgspec.json.decode(value, type=list)
             raise ValueError(f"{key} must be a JSON list; put plain text in a column called prompt")
+        if isinstance(value, list) and all(isinstance(message, dict) for message in value):
+            # Parquet gives each message the fields of all, and chat templates test whether a field is there.
+            return [{name: part for name, part in m.items() if part is not None or name == "content"} for m in value]
         return [{"role": "user", "content": value}] if self._chat and isinstance(value, str) else value
 
 
 def _is_blank(value: object) -> bool:
-    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
 def _id_text(id: object) -> str:

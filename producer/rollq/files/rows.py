@@ -24,7 +24,7 @@ def _listed(array: object) -> object:
 encode_row = msgspec.json.Encoder(enc_hook=_listed).encode
 
 
-def as_row(result: Result, id: str, digest: str) -> Row:
+def as_row(result: Result, id: str, digest: str = "") -> Row:
     rollouts = [_rollout(rollout) for rollout in result.rollouts]
     return {**asdict(result), "id": id, "rollouts": rollouts, "digest": digest, "format": FORMAT}
 

@@ -1,0 +1,40 @@
+"""What `run` and `collect` share: the options of an output, and the last words about it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from rollq.cli.progress import Progress
+from rollq.cli.session import Interrupted
+from rollq.cli.summary import Summary
+from rollq.cli.terminal import counted, note
+from rollq.files.output import DEFAULT_SHARD_ROWS, Output
+
+Target = Annotated[
+    str, Option("--output", "-o", metavar="PATH", help="A .jsonl or .parquet file, a folder/, an fsspec URL, or -.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Start over instead of going on with the output.")]
+ShardRows = Annotated[
+    int | None, Option(min=1, metavar="N", help=f"Write a folder of shards. For a folder/, {DEFAULT_SHARD_ROWS:,}.")
+]
+
+
+@contextlib.contextmanager
+def resumable(output: Output, summary: Summary, leaves_jobs: bool) -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        note(f"stopped after {counted(summary.endings.total(), 'result')}; the same command goes on with {output.name}")
+        if leaves_jobs:
+            note(f"the jobs that are in the queue go on; `rollq cancel --tag {summary.tag}` ends them")
+        raise
+
+
+def finish(output: Output, summary: Summary, as_json: bool) -> None:
+    with Progress("saving"):
+        output.finish()
+    summary.report(as_json)
+    raise typer.Exit(0 if summary.is_clean else 1)
