@@ -60,7 +60,10 @@ class Batch:
             yield result
         async with contextlib.aclosing(self._arrivals()) as arrivals:
             async for results in arrivals:
+                # A page counts as read, so what a `break` leaves of it must stay here.
+                self._results.update((result.id, result) for result in results)
                 for result in results:
+                    self._results.pop(result.id, None)
                     yield result
 
     async def results(self, timeout: float | None = None) -> list[Result]:

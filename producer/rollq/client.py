@@ -142,7 +142,7 @@ class Client(WeightCalls):
 
     async def drop_group(self, group: str) -> None:
         """Delete a consumer group, so that it holds no more results."""
-        await reading.set_group(await self._link.ready(), checked_name("group", group), exists=False)
+        await reading.drop_group(await self._link.ready(), checked_name("group", group))
 
     async def configure(
         self,

@@ -94,6 +94,8 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     """The wanted version of each adapter."""
     paused_adapters: list[str] = []
     tags: dict[str, TagCounts] = {}
+    groups: list[str] = []
+    """The consumer groups. Each holds every result until it acknowledges it."""
     workers: list[WorkerStatus] = []
     settings: QueueSettings = QueueSettings()
     held_back: bool = False
@@ -108,11 +110,12 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             return "the fleet is asleep; wake it to go on"
         if not self.workers:
             return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
-        if not any(worker.state == "serving" and not worker.detail for worker in self.workers):
+        holders = f" (the consumer groups {listing(self.groups, 3)} hold results)" if self.groups else ""
+        if not any(worker.state in ("serving", "fetching") and not worker.detail for worker in self.workers):
             states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
-            return f"no worker is taking jobs: {listing(states, 3, '; ')}"
+            return f"no worker is taking jobs: {listing(states, 3, '; ')}{holders}"
         if self.unread_bytes > self.settings.result_budget:
-            return f"unread results ({self.unread_bytes:,} bytes) are over the budget; read, acknowledge or purge them"
+            return f"unread results ({self.unread_bytes:,} bytes) are over the budget; read, acknowledge or purge them{holders}"
         if self.held_back and not self.running:
             return f"jobs wait for a paused adapter or for a version above {self.version}"
         return None

@@ -13,7 +13,7 @@ from rollq_worker.engines import sim_model
 from rollq_worker.engines.sim import SimEngine
 from rollq_worker.settings import StartupError
 from tests.support.audit import audit, versions
-from tests.support.engines import Choosy
+from tests.support.engines import Choosy, gated
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 
 SHORT = Sampling(max_tokens=8, seed=1)
@@ -276,3 +276,30 @@ async def test_an_update_that_is_overtaken_says_so(client, checkpoint):
     await client.update_weights(2, checkpoint, wait=False)
     with pytest.raises(ControlError, match="was replaced"):
         await first
+
+
+async def test_a_drain_waits_for_a_group_that_is_still_entering_the_engine(client, fleet, checkpoint):
+    engine = gated("start")
+    worker = await fleet.start(engine, sim_step_ms=1)
+    await client.submit(Job(id="a", prompt=[1], sampling=Sampling(max_tokens=100, seed=1), n=2))
+    await engine.arrived.wait()
+    await client.update_weights(1, checkpoint, wait=False)
+    await until(lambda: worker._fetcher._ready)
+    engine.gate.set()
+    assert [versions(rollout) for rollout in (await client.result("a", timeout=30)).rollouts] == [[0], [0]]
+
+
+async def test_a_worker_that_sleeps_alone_does_not_keep_a_refused_version_in_force(client, fleet, tmp_path):
+    await fleet.start()
+    await client.sleep(worker=(await fleet.start()).id)
+    with pytest.raises(ControlError, match="stays at version 0"):
+        await client.update_weights(1, tmp_path / "nowhere", timeout=30)
+
+
+async def test_a_refused_replacement_leaves_the_adapter_that_worked(client, fleet, checkpoint):
+    await fleet.start()
+    await client.load_adapter("a", 1, checkpoint)
+    shutil.rmtree(checkpoint)
+    with pytest.raises(ControlError, match="stays at version 1"):
+        await client.load_adapter("a", 2, checkpoint)
+    assert (await client.generate([[1]], SHORT, adapter="a", timeout=30))[0].adapter_version == 1

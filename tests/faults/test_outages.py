@@ -181,3 +181,14 @@ async def test_a_worker_stops_in_good_time_while_redis_is_down(client, fleet, se
     worker.signal(signal.SIGTERM)
     assert await worker.exit_status() == 0
     assert "could not sign off" in worker.log
+
+
+async def test_a_backlog_that_fills_the_memory_still_drains(client, fleet, server):
+    server.admin.config_set("maxmemory", server.admin.info()["used_memory"] + 3_000_000)
+    jobs = [Job(prompt=range(10_000), sampling=SHORT) for _ in range(200)]
+    accepted = []
+    with pytest.raises(QueueFull):
+        for job in jobs:
+            accepted += (await client.submit(job)).ids
+    await fleet.start()
+    assert {result.status for result in await client.attach(accepted).results(60)} == {"done"}

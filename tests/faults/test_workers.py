@@ -1,5 +1,6 @@
 """Workers and engines that die, hang or lie, on a real Redis and the simulated engine."""
 
+import asyncio
 import signal
 
 import numpy as np
@@ -270,3 +271,28 @@ async def test_a_grammar_is_never_continued_as_a_prompt(client, fleet):
     await fleet.start(IgnoresGrammars)
     rollout = (await client.result("a", timeout=30)).rollouts[0]
     assert (rollout.continued, rollout.restarted) == (0, 1)
+
+
+async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(client, fleet):
+    accepted, gate = [], asyncio.Event()
+
+    class SlowToAnswer(SimEngine):
+        async def start(self, request):
+            accepted.append(await super().start(request))
+            await gate.wait()
+            return accepted[-1]
+
+    worker = await fleet.start(SlowToAnswer, sim_step_ms=1)
+    batch = await client.submit(Job(prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    await until(lambda: accepted)
+    await client.cancel(batch.ids)
+    await until(lambda: not worker.shift.runner.jobs)
+    gate.set()
+    assert (await asyncio.wait_for(accepted[0].outcome(), 30)).finish_reason == "abort"
+
+
+async def test_a_result_too_large_for_redis_fails_alone(client, fleet, monkeypatch):
+    monkeypatch.setattr("rollq_worker.batching.outbox.MAX_RECORD_BYTES", 10_000)
+    await fleet.start()
+    large, small = await client.generate([range(5000), [1]], SHORT, timeout=30)
+    assert (large.error.code, small.status) == ("result_too_large", "done") and "--store" in large.error.message

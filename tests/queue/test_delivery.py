@@ -6,6 +6,7 @@ import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
 from tests.support.audit import audit
+from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status
 
 SHORT = Sampling(max_tokens=8, seed=1)
@@ -153,3 +154,33 @@ async def test_a_damaged_result_does_not_block_those_behind_it(client, fleet, se
     server.admin.set(f"rollq:{{{queue}}}:result:job0", b"\x93\x01")
     damaged, whole = await batch.results(30)
     assert (damaged.status, damaged.error.code, whole.status) == ("failed", "corrupt_result", "done")
+
+
+async def test_dropping_an_abandoned_group_frees_what_the_others_have_acknowledged(client, fleet):
+    await fleet.start()
+    await client.submit(jobs(300))
+    await anext(client.consume("abandoned", timeout=30))
+    ids = await take(client.consume("trainer", timeout=30), 300)
+    await client.ack("trainer", ids[1:])
+    before = await client.status()
+    await client.drop_group("abandoned")
+    after = await client.status()
+    assert (before.groups, after.groups) == (["abandoned", "trainer"], ["trainer"])
+    assert 0 < after.unread_bytes < before.unread_bytes / 200
+
+
+async def test_leaving_a_batch_early_keeps_the_results_that_were_fetched_with_it(client, fleet):
+    await fleet.start()
+    batch = await client.submit(jobs(20))
+    await until_status(client, lambda status: status.done == 20)
+    first = await anext(aiter(batch))
+    await client.purge(set(batch.ids) - {first.id})
+    assert len(await batch.results(30)) == 20
+
+
+async def test_generate_does_not_hammer_a_full_queue(server, queue):
+    async with Proxy(server.port) as proxy, Client(proxy.url, queue) as client:
+        await client.configure(max_queued=1)
+        with pytest.raises(WaitTimeout, match="1 not yet accepted"):
+            await client.generate([[1], [2]], timeout=0.5)
+        assert proxy.requests < 40

@@ -11,4 +11,4 @@ ENGINE_FLAGS = (
 )
 
 # Left alone, every CPU engine binds itself to the same cores and spins there while idle.
-ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
+ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}

@@ -33,7 +33,7 @@ async def read_control(connection: Connection) -> Control:
 
 
 async def snapshot(connection: Connection, *, tags: bool = False) -> Snapshot:
-    fields, flat_counts, flat_settings, reports, tagged, parked, pending = await run(
+    fields, flat_counts, flat_settings, reports, tagged, parked, pending, groups = await run(
         connection, "status", {"tags": tags}
     )
     control, counts = parse_control(as_dict(fields)), as_dict(flat_counts)
@@ -52,6 +52,7 @@ async def snapshot(connection: Connection, *, tags: bool = False) -> Snapshot:
             workers=sorted((msgspec.json.decode(r, type=WorkerStatus) for r in reports), key=lambda w: w.id),
             settings=msgspec.convert(as_dict(flat_settings), QueueSettings, strict=False),
             held_back=parked > 0,
+            groups=sorted(group.decode() for group in groups),
         )
         fallbacks = [msgspec.json.decode(record, type=Publication) for record in pending if record]
     except (msgspec.MsgspecError, ValueError) as error:

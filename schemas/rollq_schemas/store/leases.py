@@ -135,13 +135,22 @@ async def finish(connection: Connection, batch: Sequence[Finish]) -> list[int]:
     return await _write(connection, "finish", batch)
 
 
+async def finish_if_nothing_is_unread(connection: Connection, batch: Sequence[Finish]) -> list[int] | None:
+    """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua."""
+    if await connection.call("HEXISTS", connection.keys("counts"), "unread_bytes"):
+        return None
+    return await _write(connection, "finish", batch, past_the_limit=True)
+
+
 async def checkpoint(connection: Connection, batch: Sequence[Checkpoint]) -> list[int]:
     """Per job: `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
     return await _write(connection, "checkpoint", batch)
 
 
-async def _write(connection: Connection, script: str, batch: Sequence[Finish | Checkpoint]) -> list[int]:
-    payloads, jobs = Payloads(), []
+async def _write(
+    connection: Connection, script: str, batch: Sequence[Finish | Checkpoint], *, past_the_limit: bool = False
+) -> list[int]:
+    payloads, jobs = Payloads(past_the_limit=past_the_limit), []
     for item in batch:
         fields = {name: value for name, value in asdict(item).items() if value is not None}
         if item.payload is not None:

@@ -83,6 +83,17 @@ async def set_group(connection: Connection, group: str, *, exists: bool) -> None
     await run(connection, "group", {"group": group, "exists": exists})
 
 
+async def drop_group(connection: Connection, group: str) -> None:
+    await set_group(connection, group, exists=False)
+    # What the remaining groups have acknowledged was waiting for this one alone.
+    start, has_groups = b"-", await connection.call("EXISTS", connection.keys("groups"))
+    while has_groups and (
+        page := await connection.call("XRANGE", connection.keys("ended"), start, "+", "COUNT", BATCH_JOBS)
+    ):
+        await run(connection, "read", {"ids": [item.id for item in _parse([(b"", page)])], "unless_held": True})
+        start = b"(" + page[-1][0]
+
+
 async def deliver(connection: Connection, group: str, after: bytes | None, block: float) -> list[Ended]:
     """New endings for the group or, given `after`, the unacknowledged ones that follow that entry."""
     command = ("XREADGROUP", "GROUP", group, _CONSUMER, "COUNT", BATCH_JOBS, "BLOCK", int(block * 1000))

@@ -32,10 +32,10 @@ _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
 
 
 @cache
-def _source(name: str, with_flags: bool) -> tuple[str, str]:
+def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
     folder = files(__package__) / "lua"
     defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
-    flags = "#!lua\n" if name in _GROWING_SCRIPTS else "#!lua flags=allow-oom\n"
+    flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
     source = "".join(
         [
             flags if with_flags else "",
@@ -53,13 +53,14 @@ def _source(name: str, with_flags: bool) -> tuple[str, str]:
 class Payloads:
     """The payloads of one script call."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, past_the_limit: bool = False) -> None:
+        self.past_the_limit = past_the_limit
         self.inline: list[bytes] = []
         self.staged: dict[str, bytes] = {}
 
     def add(self, payload: bytes) -> int | str:
         """The reference under which the script's `adopt` finds it."""
-        if len(payload) <= INLINE_BYTES:
+        if len(payload) <= INLINE_BYTES or self.past_the_limit:
             self.inline.append(payload)
             return len(self.inline) + 1
         token = os.urandom(12).hex()
@@ -69,7 +70,7 @@ class Payloads:
 
 async def run(connection: Connection, name: str, args: object, payloads: Payloads | None = None) -> Any:
     keys, payloads = connection.keys, payloads or Payloads()
-    source, sha = _source(name, not connection.emulated)
+    source, sha = _source(name, not connection.emulated, payloads.past_the_limit)
     operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
     staging: list[Command] = [
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()

@@ -90,7 +90,6 @@ class Watch:
                 self.pending[id] = None
                 self._watcher.register(id, self)
             self._unchecked.append(id)
-        self._news.set()
 
     def notify(self, ended: Ended) -> None:
         self._ended[ended.id] = ended

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.jobs import Job
+from rollq_schemas.limits import MAX_RECORD_BYTES
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.store import leases, submission
 from rollq_schemas.store.connection import Connection, RedisFull
@@ -21,7 +22,8 @@ from rollq_worker.batching.held_job import oldest_version, too_stale
 
 log = logging.getLogger("rollq")
 
-_SECONDS_BETWEEN_TRIES_WHEN_FULL = 0.25
+_TOO_LARGE = Failure("result_too_large", "the result is over the 512 MiB that Redis takes; give workers a --store")
+_SECONDS_BETWEEN_TRIES_WHEN_FULL = 0.2
 _STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
 
 
@@ -77,10 +79,7 @@ class Outbox:
         self._fill()
 
     def fail(self, claim: Claim, failure: Failure) -> None:
-        message = printable(failure.message)
-        log.warning("job %s failed (%s): %s", printable(claim.id), failure.code, message)
-        finish = Finish(id=claim.id, lease=claim.lease, state="failed", code=failure.code, message=message)
-        self._endings.append(_Ending(finish))
+        self._endings.append(_Ending(_failure(claim.id, claim.lease, failure)))
         self._fill()
 
     def release(self, claim: Claim, fault: Fault | None = None) -> None:
@@ -116,7 +115,8 @@ class Outbox:
                 await self._files.offload(checkpoint)
             # A checkpoint that does not fit only means more tokens to redo after a crash.
             with contextlib.suppress(RedisFull):
-                outcomes = await leases.checkpoint(self._connection, [checkpoint for checkpoint, _ in batch])
+                if not any(_is_too_large(checkpoint.payload) for checkpoint, _ in batch):
+                    outcomes = await leases.checkpoint(self._connection, [checkpoint for checkpoint, _ in batch])
             for (checkpoint, on_lost), outcome in zip(batch, outcomes, strict=True):
                 if outcome != leases.STORED:
                     on_lost()
@@ -125,17 +125,23 @@ class Outbox:
 
     async def _write_endings(self) -> None:
         batch = next(batches(self._endings[:BATCH_JOBS], lambda ending: _cost(ending.finish.payload)), ())
-        # Close to the limit, one result may fit where a batch does not.
-        batch = batch[:1] if self.redis_is_full else batch
+        # At the limit, a few results may fit where a batch does not.
+        batch = (
+            next(batches(batch, lambda ending: len(ending.finish.payload or b"")), ()) if self.redis_is_full else batch
+        )
         if not batch:
             return
         for ending in batch:
             await self._files.offload(ending.finish)
+            if _is_too_large(ending.finish.payload):
+                ending.finish = _failure(ending.finish.id, ending.finish.lease, _TOO_LARGE)
+        finishes = [ending.finish for ending in batch]
         try:
-            outcomes = await leases.finish(self._connection, [ending.finish for ending in batch])
+            outcomes = await leases.finish(self._connection, finishes)
         except RedisFull:
-            await self._wait_for_room()
-            return
+            if (past_the_limit := await self._at_the_limit(finishes)) is None:
+                return
+            outcomes = past_the_limit
         unsettled = await self._settle(batch, outcomes)
         self._endings[: len(batch)] = unsettled
         if self.redis_is_full and not self._endings:
@@ -153,15 +159,27 @@ class Outbox:
                     unsettled.append(_expired(ending, outcome))
         return unsettled
 
-    async def _wait_for_room(self) -> None:
+    async def _at_the_limit(self, finishes: list[Finish]) -> list[int] | None:
         if not self.redis_is_full:
             log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
         self.redis_is_full = True
         self._on_progress()
-        if not await submission.sweep(self._connection, starved=True):
+        if await submission.sweep(self._connection, starved=True):
+            return None
+        # If waiting jobs alone fill the memory, no reader can ever make room.
+        if (outcomes := await leases.finish_if_nothing_is_unread(self._connection, finishes)) is None:
             await asyncio.sleep(_SECONDS_BETWEEN_TRIES_WHEN_FULL)
-        # A smaller result behind this one may fit, and reading it makes room.
-        self._endings.append(self._endings.pop(0))
+        return outcomes
+
+
+def _is_too_large(payload: bytes | None) -> bool:
+    return len(payload or b"") > MAX_RECORD_BYTES
+
+
+def _failure(id: str, lease: str, failure: Failure) -> Finish:
+    message = printable(failure.message)
+    log.warning("job %s failed (%s): %s", printable(id), failure.code, message)
+    return Finish(id=id, lease=lease, state="failed", code=failure.code, message=message)
 
 
 def _finish(lease: str, result: Result) -> Finish:
@@ -185,5 +203,5 @@ def _expired(ending: _Ending, wanted_version: int) -> _Ending:
     if result is None or failure is None:
         # Only a hand-edited hash disagrees with the job about its bound.
         message = "the max_staleness in the job's hash is not the job's own"
-        return _Ending(Finish(id=finish.id, lease=finish.lease, state="failed", code="corrupt_job", message=message))
+        return _Ending(_failure(finish.id, finish.lease, Failure("corrupt_job", message)))
     return _Ending(_finish(finish.lease, replace(result, status="expired", error=failure)))

@@ -178,10 +178,14 @@ class Runner:
     async def _run(
         self, held: HeldJob, samples: list[Sample], weights: Publication, entered: asyncio.Future[None]
     ) -> None:
+        held.entering = True
         await self._enter(held, samples, weights)
+        held.entering = False
         self._has_entered(entered)
         if held.leaving:
             await self._abort(held)
+        if self.jobs.get(held.claim.id) is not held:
+            return
         started = [sample for sample in samples if sample.generation is not None]
         if len(started) == 1:
             await self._collect(held, started[0])
@@ -322,7 +326,6 @@ class Runner:
         """These jobs were cancelled or have gone to another worker."""
         if jobs := [self.jobs[id] for id in ids if id in self.jobs]:
             for held in jobs:
-                held.leaving = True
                 self._remove(held)
             self._in_background(self._abort(*jobs))
             self._admit()
@@ -374,7 +377,9 @@ class Runner:
         if held.phase == "waiting" and held in self._waiting:
             self._waiting.remove(held)
         self.running -= held.slots
-        if held.task is not None and held.task is not asyncio.current_task():
+        held.leaving = True
+        # One that is entering must live to abort the sample that the engine is about to accept.
+        if held.task is not None and held.task is not asyncio.current_task() and not held.entering:
             held.task.cancel()
         self._on_room()
         if not self.jobs or held.adapter:

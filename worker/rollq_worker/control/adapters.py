@@ -8,7 +8,8 @@ from rollq_worker.engines.base import Engine, EngineDead
 
 class Adapters:
     def __init__(self, engine: Engine, wanted: Wanted, fetcher: Fetcher) -> None:
-        self.loaded: set[str] = set()
+        self.loaded: dict[str, str] = {}
+        """Names, by weights id."""
         self._engine = engine
         self._wanted = wanted
         self._fetcher = fetcher
@@ -20,15 +21,19 @@ class Adapters:
 
     async def follow(self, in_use: set[str]) -> None:
         """The engine must be awake."""
-        wanted = {adapter.weights_id: adapter for adapter in self._wanted.control.adapters.values()}
-        for id in self.loaded - wanted.keys() - in_use:
-            await self._engine.remove_adapter(id)
-            self.loaded.remove(id)
-        for id, adapter in wanted.items():
+        wanted = self._wanted.control.adapters
+        for name, adapter in wanted.items():
+            id = adapter.weights_id
             if id not in self.loaded and id not in self._wanted.given_up and adapter.source is not None:
-                await self._load(adapter)
+                await self._load(name, adapter)
+        for id, name in list(self.loaded.items()):
+            # Until its replacement has loaded, the record may yet revert to it.
+            replaced = name not in wanted or (wanted[name].weights_id != id and wanted[name].weights_id in self.loaded)
+            if replaced and id not in in_use:
+                await self._engine.remove_adapter(id)
+                del self.loaded[id]
 
-    async def _load(self, adapter: Publication) -> None:
+    async def _load(self, name: str, adapter: Publication) -> None:
         # vLLM reads the files again after an eviction or a base update, so it gets a copy of its own.
         local = self._fetcher.get(adapter, self._engine.check_adapter, copy=True)
         if local is None:
@@ -40,4 +45,4 @@ class Adapters:
             if isinstance(error, EngineDead):
                 raise
         else:
-            self.loaded.add(adapter.weights_id)
+            self.loaded[adapter.weights_id] = name

@@ -90,7 +90,8 @@ class Follower:
 
         await self._follow_sleep(sleep)
         # Level 2 has just discarded the weights, or waking has just made room for them.
-        if not weights.has(wanted) and "weights" not in self._asleep and weights.is_ready(wanted):
+        may_switch = (due or not runner.is_busy) and "weights" not in self._asleep
+        if may_switch and not weights.has(wanted) and weights.is_ready(wanted):
             await self._switch(wanted)
         if "kv_cache" in self._asleep and (sleep is None or "kv_cache" in sleep.awake):
             await self._wake("kv_cache")

@@ -41,8 +41,8 @@ class Wanted:
     def halt(self, reason: str) -> None:
         if reason != self.halted:
             log.error("taking no jobs: %s", reason)
-        self.halted = reason
-        self.changed.set()
+            self.halted = reason
+            self.changed.set()
 
     def refuse(self, id: str, error: BaseException, *, final: bool) -> None:
         reason = describe(error)

@@ -153,6 +153,11 @@ class SimEngine:
         self._work = asyncio.Event()
         self._stepper = asyncio.create_task(self._step_forever())
 
+    @property
+    def generating(self) -> int:
+        """Slots that are making tokens at this moment."""
+        return 0 if self._frozen else len(self._running)
+
     def failure(self) -> str | None:
         return "its step loop has ended" if self._stepper.done() else None
 

@@ -32,7 +32,9 @@ local function reasons_if_all_refuse(weights_id)
   for _, worker in ipairs(live_workers()) do
     local fields = call('HMGET', K.worker .. worker, 'state', 'refused')
     reasons[worker] = publication(fields[2])[weights_id]
-    if not reasons[worker] and fields[1] ~= 'starting' and fields[1] ~= 'stopping' then return nil end
+    local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping'
+      and call('HEXISTS', K.control, 'asleep:' .. worker) == 0
+    if will_try and not reasons[worker] then return nil end
   end
   return reasons
 end

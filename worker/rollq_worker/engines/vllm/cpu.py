@@ -17,8 +17,16 @@ def keep_plain_weights() -> None:
     utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: _pack_linear(layer, remove_weight=False)
 
 
-def skip_adapters_on_logits() -> None:
-    """That step kills the engine when a batch asks for prompt logprobs. No accepted adapter needs it."""
+def repair_adapters() -> None:
+    shrink = PunicaWrapperCPU._apply_shrink
+
+    def shrink_adapted_rows(self: Any, output: Any, *args: Any) -> None:
+        # Rows without an adapter have the index -1, which the kernel takes for the last adapter.
+        shrink(self, output, *args)
+        output.view(-1, output.shape[-1])[self.token_lora_indices < 0] = 0
+
+    PunicaWrapperCPU._apply_shrink = shrink_adapted_rows
+    # This step kills the engine when a batch asks for prompt logprobs. No accepted adapter needs it.
     PunicaWrapperCPU.add_lora_logits = lambda self, logits, *args, **kwargs: logits
 
 

@@ -28,7 +28,7 @@ if current_platform.is_cpu():
     from rollq_worker.engines.vllm import cpu
 
     cpu.keep_plain_weights()
-    cpu.skip_adapters_on_logits()
+    cpu.repair_adapters()
 
 
 class Extension(_Base):  # type: ignore[misc]

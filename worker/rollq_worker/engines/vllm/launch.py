@@ -65,6 +65,9 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         # On CPU a seeded request kills the engine under chunked prefill.
         parser.set_defaults(enforce_eager=True, enable_chunked_prefill=False, kv_cache_memory_bytes=_CPU_KV_CACHE_BYTES)
     flags: argparse.Namespace = parser.parse_args(list(settings.engine_args))
+    if current_platform.is_cpu() and flags.enforce_eager:
+        # Otherwise small helpers are still compiled, which takes half a minute and a C++ compiler.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     if flags.model is not None:
         raise StartupError("--model belongs before the lone --, with rollq's own options")
     if not flags.logprobs_mode.endswith("logprobs"):
