@@ -115,7 +115,8 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
             return f"no worker is taking jobs: {listing(states, 3, '; ')}{holders}"
         if self.unread_bytes > self.settings.result_budget:
-            return f"unread results ({self.unread_bytes:,} bytes) are over the budget; read, acknowledge or purge them{holders}"
+            unread = f"unread results ({self.unread_bytes:,} bytes)"
+            return f"{unread} are over the budget; read, acknowledge or purge them{holders}"
         if self.held_back and not self.running:
             return f"jobs wait for a paused adapter or for a version above {self.version}"
         return None

@@ -1,0 +1,12 @@
+# A worker on vLLM's official image. docker-compose.yml names the CPU image for its `cpu` profile.
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.30.0
+FROM ${VLLM_IMAGE}
+
+COPY pyproject.toml README.md LICENSE /opt/rollq/
+COPY schemas /opt/rollq/schemas
+COPY producer /opt/rollq/producer
+COPY worker /opt/rollq/worker
+RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/rollq[worker,storage]'
+
+HEALTHCHECK --interval=15s --timeout=10s --start-period=30m CMD ["arq", "rollq_worker.WorkerSettings", "--check"]
+ENTRYPOINT ["rollq", "worker"]

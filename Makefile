@@ -1,0 +1,30 @@
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: setup demo test lint check-vllm chaos bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt scripts/setup.sh
+	scripts/setup.sh
+	@touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+check-vllm: $(READY)
+	$(BIN)/python scripts/check_vllm_api.py 0.35.0
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos.driver
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ONLY)

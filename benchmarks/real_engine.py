@@ -1,0 +1,153 @@
+"""Real vLLM: through rollq, called directly, and behind its HTTP server. The three engines take turns.
+
+BENCH_DENSE and BENCH_MOE choose other models, BENCH_SCALE multiplies the work, and BENCH_FLAGS adds engine flags.
+"""
+
+import asyncio
+import base64
+import io
+import os
+import shlex
+import sys
+import uuid
+
+import aiohttp
+import numpy as np
+import torch
+
+from benchmarks.harness import Timer, alternate, bench, cpu_seconds, ratios, spread
+from benchmarks.queue_speed import from_rates
+from rollq import Job, Sampling
+from tests.support.models import make_model, save_model
+from tests.support.servers import free_port
+from tests.support.waiting import until
+
+GROUP = 8
+SCALE = int(os.environ.get("BENCH_SCALE", "1"))
+ON_GPU = torch.cuda.is_available()
+SLOTS = 256 if ON_GPU else 32
+
+
+def workload(seed, groups):
+    """The same on every side, and new to each engine's prefix cache."""
+    random = np.random.default_rng(seed)
+    lengths = np.clip(random.lognormal(np.log(28), 0.7, groups), 4, 128).astype(int) * SCALE
+    return [(random.integers(10, 250, 48).tolist(), int(length)) for length in lengths]
+
+
+def engine_flags(moe):
+    flags = ["--max-model-len", str(256 * SCALE), "--max-num-seqs", str(SLOTS), "--gpu-memory-utilization", "0.28"]
+    flags += ["--logprobs-mode", "processed_logprobs", *(["--enable-return-routed-experts"] if moe else [])]
+    if not ON_GPU:
+        flags += ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
+    return flags + shlex.split(os.environ.get("BENCH_FLAGS", ""))
+
+
+def start_directly(model, flags):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(
+        ["--model", model, "--disable-log-stats", *flags]
+    )
+    return AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(parsed))
+
+
+async def call_directly(llm, prompt, length):
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    lean = {"logprobs": 0, "flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+    params = SamplingParams(n=GROUP, max_tokens=length, ignore_eos=True, **lean)
+    (final,) = [output async for output in llm.generate(tokens_input(prompt), params, uuid.uuid4().hex)]
+    return sum(len(np.array(list(output.logprobs.logprobs), np.float32)) for output in final.outputs)
+
+
+async def call_over_http(session, url, prompt, length):
+    params = {"n": GROUP, "max_tokens": length, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+    async with session.post(
+        f"{url}/inference/v1/generate", json={"token_ids": prompt, "sampling_params": params}
+    ) as reply:
+        assert reply.ok, await reply.text()
+        choices = (await reply.json())["choices"]
+    for choice in choices:
+        if choice.get("routed_experts"):
+            np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+    return sum(len(np.array([entry["logprob"] for entry in choice["logprobs"]["content"]])) for choice in choices)
+
+
+async def compare(b, model, moe, groups):
+    flags, port = engine_flags(moe), free_port()
+    os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    if not ON_GPU:
+        os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
+    serve = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enable-scale-out"]
+    http = b.fleet.run([*serve, "--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log", *flags])
+    url, timeout = f"http://127.0.0.1:{port}", aiohttp.ClientTimeout(total=3600)
+    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
+
+        async def is_up():
+            assert http.process.poll() is None, http.log
+            try:
+                async with session.get(f"{url}/health") as reply:
+                    return reply.ok
+            except aiohttp.ClientError:
+                await asyncio.sleep(1)
+
+        # On a GPU, engines that start together measure each other's memory.
+        if ON_GPU:
+            await until(is_up, 1200)
+        worker = await b.fleet.spawn(b.client, *flags, engine="vllm", model=model)
+        llm = start_directly(model, flags)
+        await until(is_up, 1200)
+
+        async def through_rollq(work):
+            jobs = [Job(prompt=prompt, sampling=Sampling(max_tokens=n, ignore_eos=True), n=GROUP) for prompt, n in work]
+            results = await (await b.client.submit(jobs)).results()
+            assert all((rollout.experts is not None) == moe for result in results for rollout in result.rollouts)
+            return [len(rollout.logprobs) for result in results for rollout in result.rollouts]
+
+        def side(run, *pids):
+            async def measure(seed):
+                work, before = workload(seed, groups), sum(map(cpu_seconds, (None, *pids)))
+                with Timer() as timer:
+                    tokens = sum(await run(work))
+                assert tokens == GROUP * sum(length for _, length in work)
+                return tokens / timer.seconds, (sum(map(cpu_seconds, (None, *pids))) - before) / tokens * 1e6
+
+            return measure
+
+        sides = {
+            "rollq": side(through_rollq, worker.process.pid, b.server.process.pid),
+            "direct": side(lambda work: asyncio.gather(*(call_directly(llm, *group) for group in work))),
+            "HTTP": side(
+                lambda work: asyncio.gather(*(call_over_http(session, url, *group) for group in work)), http.process.pid
+            ),
+        }
+        try:
+            figures = await alternate(sides, 5)
+        finally:
+            llm.shutdown()
+    rates, cpu = ({name: [row[at] for row in rows] for name, rows in figures.items()} for at in (0, 1))
+    return [
+        from_rates(rates, "tokens a second"),
+        *((f"rollq / {peer}", spread(ratios(rates["rollq"], rates[peer]))) for peer in ("direct", "HTTP")),
+        from_rates(cpu, "microseconds of CPU a token outside the engine"),
+    ]
+
+
+async def dense():
+    """SmolLM2-135M, groups of 8 with uneven lengths, logprobs on."""
+    async with bench() as b:
+        model = os.environ.get("BENCH_DENSE", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        for row in await compare(b, model, False, SLOTS * 3 // GROUP):
+            yield row
+
+
+async def moe():
+    """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
+    async with bench() as b:
+        model = os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
+        for row in await compare(b, model, True, SLOTS * 16 // GROUP):
+            yield row

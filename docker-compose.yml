@@ -1,0 +1,80 @@
+# REDIS_PASSWORD=$(openssl rand -hex 16) docker compose up            workers on this node's GPUs
+# REDIS_PASSWORD=... docker compose --profile cpu up worker-cpu        without a GPU
+# docs/deployment.md lists the variables.
+
+x-worker: &worker
+  init: true
+  restart: unless-stopped
+  # Longer than ROLLQ_GRACE, so that there is time for the handover.
+  stop_grace_period: 45s
+  shm_size: 16gb
+  depends_on:
+    redis:
+      condition: service_healthy
+  environment:
+    ROLLQ_REDIS: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379
+    ROLLQ_QUEUE: ${ROLLQ_QUEUE:-default}
+    ROLLQ_MODEL: ${ROLLQ_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+    ROLLQ_REPLICAS: ${ROLLQ_REPLICAS:-1}
+    ROLLQ_ENGINE_ARGS: ${ROLLQ_ENGINE_ARGS:-}
+    HF_TOKEN: ${HF_TOKEN:-}
+  volumes:
+    - models:/root/.cache/huggingface
+    - ${CHECKPOINTS:-./checkpoints}:/checkpoints:ro
+  healthcheck:
+    test: [CMD, arq, rollq_worker.WorkerSettings, --check]
+    interval: 15s
+    timeout: 10s
+    start_period: 30m
+
+services:
+  redis:
+    image: redis:8
+    restart: unless-stopped
+    command:
+      - redis-server
+      - --requirepass
+      - ${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}
+      - --appendonly
+      - "yes"
+      - --appendfsync
+      - everysec
+      - --maxmemory
+      - ${REDIS_MAXMEMORY:-8gb}
+      - --maxmemory-policy
+      - noeviction
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD}
+    ports:
+      - 127.0.0.1:6379:6379
+    volumes:
+      - redis:/data
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
+      interval: 5s
+      retries: 60
+
+  # Compose gives every copy of a service the same GPUs, so scale on a node with ROLLQ_REPLICAS.
+  worker:
+    <<: *worker
+    build: .
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  worker-cpu:
+    <<: *worker
+    profiles: [cpu]
+    cap_add: [SYS_NICE]
+    build:
+      context: .
+      args:
+        VLLM_IMAGE: vllm/vllm-openai-cpu:v0.30.0
+
+volumes:
+  redis:
+  models:

@@ -1,0 +1,203 @@
+"""`make chaos`: real processes and a real Redis under a storm of faults, then an audit. The engine is simulated."""
+
+import argparse
+import asyncio
+import json
+import logging
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from rollq import Client
+from tests.chaos.trainer import EXPERTS, read_lines
+from tests.support.servers import Proxy, RedisServer
+from tests.support.waiting import until, until_status
+from tests.support.workers import Fleet, worker_command
+
+ROOT = Path(__file__).parents[2]
+LEASE = 1.5
+WORKERS = 3
+LASTING_KEYS = {"control", "counts", "settings", "ended", "groups"}
+FAULTS = ("sigkill", "sigstop", "sigterm", "redis_restart", "cut_connections", "trainer_restart", "weight_update")
+
+
+class Storm:
+    def __init__(self, seed, folder, server, proxy, client, fleet, environment):
+        self.random = random.Random(seed)
+        self.folder, self.server, self.proxy, self.client, self.fleet = folder, server, proxy, client, fleet
+        self.environment = environment
+        self.workers, self.frozen, self.leaving, self.thawings = [], [], [], []
+        self.trainer, self.version, self.crashes = None, 0, []
+
+    async def replenish(self):
+        """Replace the processes that faults took, and note any that died by itself."""
+        for process in [*self.workers, *filter(None, [self.trainer])]:
+            # One that starts during an outage is right to refuse.
+            if process.process.poll() is not None and "cannot reach Redis" not in process.log:
+                self.crashes.append(process.log[-2000:])
+        self.workers = [worker for worker in self.workers if worker.process.poll() is None]
+        while len(self.workers) < WORKERS - min(1, len(self.frozen)):
+            name = f"w{len(self.fleet.processes)}"
+            options = {"engine": "sim", "name": name, "slots": 32, "lease": LEASE, "grace": 0.2, "max_attempts": 100}
+            options |= {"sim_step_ms": 1, "sim_experts": f"2x2x{EXPERTS}", "checkpoint_interval": 0.1}
+            self.workers.append(self.fleet.run(worker_command(self.proxy.url, "chaos", **options), self.environment))
+            self.workers[-1].name = name
+        if self.trainer is None or self.trainer.process.poll() is not None:
+            command = [sys.executable, "-m", "tests.chaos.trainer", self.proxy.url, self.folder]
+            self.trainer = self.fleet.run(command, {"PYTHONPATH": str(ROOT)})
+
+    async def victim(self):
+        """A worker that has joined, and by preference one that holds jobs."""
+
+        async def candidates():
+            await self.replenish()
+            jobs = {w.id.partition("-")[0]: w.jobs for w in (await self.client.status()).workers if w.epoch >= 0}
+            joined = [worker for worker in self.workers if worker.name in jobs]
+            return [worker for worker in joined if jobs[worker.name]] or joined
+
+        worker = self.random.choice(await until(candidates, 60))
+        self.workers.remove(worker)
+        return worker
+
+    async def sigkill(self):
+        (await self.victim()).signal(signal.SIGKILL)
+
+    async def sigterm(self):
+        self.leaving.append(await self.victim())
+        self.leaving[-1].signal(signal.SIGTERM)
+
+    async def long_sigstop(self):
+        """Frozen in mid-work, until its jobs have ended elsewhere."""
+        await self.freeze(await self.victim(), 3 * LEASE)
+
+    async def sigstop(self):
+        await self.freeze(await self.victim(), LEASE * self.random.uniform(0.5, 3))
+
+    async def freeze(self, worker, seconds):
+        worker.signal(signal.SIGSTOP)
+        self.frozen.append(worker)
+
+        async def thaw():
+            await asyncio.sleep(seconds)
+            worker.signal(signal.SIGCONT)
+            self.frozen.remove(worker)
+            self.workers.append(worker)
+
+        self.thawings.append(asyncio.create_task(thaw()))
+
+    async def redis_restart(self):
+        self.server.kill()
+        await asyncio.sleep(self.random.uniform(0, 1.5 * LEASE))
+        await asyncio.to_thread(self.server.start)
+
+    async def cut_connections(self):
+        self.proxy.cut()
+
+    async def trainer_restart(self):
+        self.trainer.signal(signal.SIGKILL)
+        self.trainer = None
+
+    async def weight_update(self):
+        self.version += 1
+        mode = self.random.choice(["interrupt", "interrupt", "drain"])
+        await self.client.update_weights(self.version, self.folder / "weights", mode=mode, wait=False)
+
+    def release(self, jobs):
+        (self.folder / "next").write_text(str(jobs))
+        (self.folder / "next").replace(self.folder / "released")
+
+
+async def audit(storm, jobs):
+    """What went wrong, and figures that show that the run was no walk in the park."""
+    client, server, problems = storm.client, storm.server, list(storm.crashes)
+    problems += [worker.log[-2000:] for worker in storm.leaving if await worker.exit_status() != 0]
+    deliveries = read_lines(storm.folder / "deliveries.jsonl")
+    digests = defaultdict(set)
+    for line in deliveries:
+        digests[line["id"]].add(line["digest"])
+    endings = Counter(fields["id"] for _, fields in server.admin.xrange("rollq:{chaos}:ended"))
+    for id in map(str, range(jobs)):
+        if (endings[id], len(digests[id])) != (1, 1):
+            problems.append(f"job {id} ended {endings[id]} times, with {len(digests[id])} different results")
+    problems += [f"job {line['id']}: {line['problem']}" for line in deliveries if line["problem"]]
+    status = await client.status()
+    if (counts := (status.done, status.queued, status.running, status.unread_bytes)) != (jobs, 0, 0, 0):
+        problems.append(f"done, queued, running and unread bytes are {counts}")
+
+    if not problems:
+        await client.configure(retention=0.01)
+        await until_status(client, lambda status: not status.done, 120)
+        await until(lambda: server.admin.zcard("rollq:{chaos}:workers") == len(storm.workers), 60)
+        for worker in storm.workers:
+            worker.signal(signal.SIGTERM)
+            await worker.exit_status()
+        # A killed worker's health key lasts a few seconds.
+        await until(lambda: not any(key.startswith("health") for key in server.keys("chaos")))
+        problems += [f"the key {key} leaked" for key in sorted(server.keys("chaos") - LASTING_KEYS)]
+    unique = {line["id"]: line for line in deliveries}.values()
+    figures = {name: sum(line[name] for line in unique) for name in ("continued", "restarted", "mixed")}
+    return problems, figures | {"redelivered": len(deliveries) - len(unique)}
+
+
+async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
+    (folder / "weights").mkdir()
+    with RedisServer(folder / "redis", "--save", "", "--appendonly", "yes", "--appendfsync", "always") as server:
+        async with (
+            Proxy(server.port) as proxy,
+            Client(server.url, "chaos") as client,
+            Fleet(proxy.url, "chaos", folder) as fleet,
+        ):
+            storm, began = Storm(seed, folder, server, proxy, client, fleet, environment), time.monotonic()
+            plan = [kinds[index % len(kinds)] for index in range(faults)]
+            storm.random.shuffle(plan)
+            storm.release(0)
+            await storm.replenish()
+            await client.wait_for_workers(WORKERS, timeout=120)
+            for count, fault in enumerate(plan, 1):
+                # Jobs are let in as faults go by, so that every fault meets work.
+                storm.release(jobs * count // faults)
+                await asyncio.sleep(storm.random.uniform(0.2, 1.2))
+                await getattr(storm, fault)()
+                await storm.replenish()
+                if count % 20 == 0:
+                    print(f"{count} faults, {(await client.status()).done:,} jobs done", file=sys.stderr)
+            await asyncio.gather(*storm.thawings)
+
+            async def drained():
+                await storm.replenish()
+                (group,) = server.admin.xinfo_groups("rollq:{chaos}:ended") or [None]
+                status = await client.status()
+                busy = any(worker.jobs for worker in status.workers)
+                return (
+                    status.done + status.failed >= jobs and not busy and group and group["pending"] == group["lag"] == 0
+                )
+
+            await until(lambda: server.admin.exists("rollq:{chaos}:ended"), 60)
+            await until(drained, 60 + jobs / 50)
+            problems, figures = await audit(storm, jobs)
+            return problems, {
+                "jobs": jobs,
+                "faults": Counter(plan),
+                **figures,
+                "seconds": round(time.monotonic() - began),
+            }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in (("--jobs", 20_000), ("--faults", 105), ("--seed", 0)):
+        parser.add_argument(name, type=int, default=default)
+    options = parser.parse_args()
+    logging.getLogger("rollq").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as folder:
+        problems, figures = asyncio.run(run(Path(folder), options.jobs, options.faults, options.seed))
+    print(json.dumps(figures), *problems[:20], f"The audit found {len(problems)} problems.", sep="\n")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

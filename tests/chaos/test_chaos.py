@@ -1,0 +1,21 @@
+import shutil
+
+from tests.chaos.driver import ROOT, run
+
+OWNER_CHECK = "return job ~= nil and job.state == 'running' and job.lease == lease"
+
+
+async def test_a_short_storm_loses_nothing(tmp_path):
+    problems, figures = await run(tmp_path, jobs=2000, faults=21, seed=1)
+    assert problems == []
+    assert figures["continued"] > 0
+
+
+async def test_the_audit_fails_without_the_owner_check(tmp_path):
+    package = shutil.copytree(ROOT / "schemas" / "rollq_schemas", tmp_path / "mutant" / "rollq_schemas")
+    library = package / "store" / "lua" / "lib" / "jobs.lua"
+    assert OWNER_CHECK in library.read_text()
+    library.write_text(library.read_text().replace(OWNER_CHECK, "return job ~= nil"))
+    environment = {"PYTHONPATH": str(package.parent)}
+    problems, _ = await run(tmp_path, jobs=4000, faults=10, seed=1, kinds=["long_sigstop"], environment=environment)
+    assert any("ended 2 times" in problem for problem in problems)
