@@ -32,7 +32,7 @@ def opened(target, shard_rows=None, origin=ORIGIN, overwrite=False):
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
-@pytest.mark.parametrize(("name", "shard_rows"), [("o.jsonl", None), ("o.parquet", None), ("o", 2), ("o.parquet", 2)])
+@pytest.mark.parametrize(("name", "shard_rows"), [("o.jsonl", None), ("o.parquet", None), ("o.jsonl", 2), ("o", 2)])
 def test_rows_survive_stopping_before_and_after_the_finish(tmp_path, monkeypatch, scheme, name, shard_rows):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     target = f"{scheme}{tmp_path}/new/{name}"
@@ -45,7 +45,7 @@ def test_rows_survive_stopping_before_and_after_the_finish(tmp_path, monkeypatch
             output.finish()
     path = tmp_path / "new" / name
     files = sorted(path.iterdir()) if shard_rows else [path]
-    load = pyarrow.parquet.read_table if name.endswith("parquet") else pyarrow.json.read_json
+    load = pyarrow.json.read_json if name.endswith("jsonl") else pyarrow.parquet.read_table
     ids = [load(file)["id"].to_pylist() for file in files]
     assert ids == ([["0", "1"], ["2", "3"], ["4"]] if shard_rows else [["0", "1", "2", "3", "4"]])
     assert {file.name for file in path.parent.iterdir()} == {name, f".{name}.rollq"}
@@ -75,6 +75,10 @@ def test_nothing_is_overwritten_or_mixed_unasked(tmp_path):
         pass
     with pytest.raises(FileError, match="shards need a folder"), opened(target, 5):
         pass
+    target.write_text("mine again")
+    with pytest.raises(FileError, match="did not write"), opened(target):
+        pass
+    assert target.read_text() == "mine again"
 
 
 @pytest.mark.parametrize("name", ["o.jsonl", "o.parquet"])

@@ -145,6 +145,7 @@ async def test_collect_says_that_submit_was_cut_short(rollq, client, fleet, serv
         (("run", "absent.jsonl", "-o", "out.jsonl"), "absent.jsonl: No such file"),
         (("run", "prompts.jsonl", "-o", "prompts.jsonl", "--overwrite"), "the output is the input"),
         (("run", "prompts.jsonl", "-o", "out.csv"), "must end in .jsonl or .parquet"),
+        (("run", "prompts.jsonl", "-o", "nosuch://bucket/out.jsonl"), "Protocol not known"),
         ((*RUN, "--temperature", 9), "<= 2.0 - at `temperature`"),
         (("collect", "nobody", "-o", "out.jsonl"), "no jobs that were submitted as 'nobody'"),
     ],

@@ -52,7 +52,9 @@ class Progress:
 
     def _figures(self) -> str:
         seconds, fresh = max(time.monotonic() - self._counting_since, 1e-3), self._done - self._done_before
-        parts = [f"{self._done:,}" if self.total is None else f"{self._done:,}/{self.total:,}"]
+        parts = []
+        if self._done or self.total is not None:
+            parts.append(f"{self._done:,}" + ("" if self.total is None else f"/{self.total:,}"))
         if self._failed:
             parts.append(f"{self._failed:,} failed")
         if self._tokens:

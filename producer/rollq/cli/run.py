@@ -4,6 +4,7 @@ import contextlib
 import enum
 import logging
 import os
+import re
 import sys
 from typing import Annotated
 
@@ -26,6 +27,8 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.text import redact
 
 _PRIVATE_OUTAGE_SECONDS = 15.0
+# The worker's arguments are noted beside the output, which gets shared.
+_SECRET_FLAG = re.compile(r" --hf[-_]token[ =](?!-)\S+")
 
 
 class Engine(enum.StrEnum):
@@ -71,7 +74,9 @@ def run(
         raise FileError("the output is the input file; write to another one")
     flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     template = job.job_template(n, experts, adapter, sampling, **flags, seed=seed, stop=stop)
-    settings = job.settings_of(template) | ({"worker": redact(" ".join(worker))} if worker else {})
+    settings = job.settings_of(template) | (
+        {"worker": _SECRET_FLAG.sub("", redact(" ".join(worker)))} if worker else {}
+    )
     output = make_output(target, shard_rows)
     summary = Summary(output.name)
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(output):

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import IO, Protocol
 
-from rollq.files import FileError, optional
-from rollq_schemas.text import describe, redact
+from rollq.files import FileError, optional, reaching
+from rollq_schemas.text import redact
 
 
 class Folder(Protocol):
@@ -47,32 +47,35 @@ class LocalFolder:
 
 class RemoteFolder:
     def __init__(self, url: str) -> None:
-        try:
+        self._url = url
+        with reaching(url):
             self._files, self._root = optional("fsspec", "a URL", "storage").url_to_fs(url)
-        except (ImportError, ValueError) as error:
-            raise FileError(f"cannot use {redact(url)}: {describe(error)}") from None
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.scratch = cache / "rollq" / hashlib.sha256(url.encode()).hexdigest()[:16]
 
     def names(self, subfolder: str) -> list[str]:
-        paths = self._files.ls(f"{self._root}/{subfolder}", detail=False) if self.exists(subfolder) else []
+        with reaching(self._url):
+            paths = self._files.ls(f"{self._root}/{subfolder}", detail=False) if self.exists(subfolder) else []
         return [path.rpartition("/")[2] for path in paths]
 
     def exists(self, name: str) -> bool:
-        return bool(self._files.exists(f"{self._root}/{name}"))
+        with reaching(self._url):
+            return bool(self._files.exists(f"{self._root}/{name}"))
 
     def open(self, name: str) -> IO[bytes]:
-        file: IO[bytes] = self._files.open(f"{self._root}/{name}", "rb")
+        with reaching(self._url):
+            file: IO[bytes] = self._files.open(f"{self._root}/{name}", "rb")
         return file
 
     def put(self, finished: Path, name: str) -> None:
         path = f"{self._root}/{name}"
-        self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
-        self._files.put_file(str(finished), path)
+        with reaching(self._url):
+            self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            self._files.put_file(str(finished), path)
         finished.unlink()
 
     def remove(self, name: str) -> None:
-        if self.exists(name):
+        with reaching(self._url):
             self._files.rm_file(f"{self._root}/{name}")
 
 

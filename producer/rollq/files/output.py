@@ -23,6 +23,8 @@ from rollq_schemas.text import listing, redact
 DEFAULT_SHARD_ROWS = 100_000
 START_OVER = "write to another file, or add --overwrite"
 
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_ROW_START = b'{"id":"'
 _SHARD = re.compile(r"part-\d{5,}\.(jsonl|parquet)")
 
 
@@ -75,11 +77,12 @@ class FileOutput:
         is_folder = target.endswith("/") or os.path.isdir(target)
         self._shard_rows = shard_rows or (DEFAULT_SHARD_ROWS if is_folder else None)
         suffix = Path(self._stem).suffix.lower()
-        if not self._shard_rows and suffix not in (".jsonl", ".ndjson", ".parquet"):
+        if not self._shard_rows and suffix not in (*_JSON_SUFFIXES, ".parquet"):
             raise FileError(f"the output {self.name} must end in .jsonl or .parquet, or in / for a folder of shards")
         if self._shard_rows and os.path.isfile(target.rstrip("/")):
             raise FileError(f"{self.name} is a file, and shards need a folder; remove it or choose another name")
-        self._is_parquet = suffix == ".parquet"
+        # Parquet is the default of a folder because its shards share a schema; loaders guess one for each JSON file.
+        self._is_parquet = suffix not in _JSON_SUFFIXES
         self._format = parquet if self._is_parquet else jsonl
         if self._is_parquet:
             parquet.library()
@@ -96,7 +99,8 @@ class FileOutput:
         has_rows = has_rows or (bool(self._parts) and not self._in_place)
         earlier = None if overwrite else self._read_note()
         if earlier is not None and earlier.settings == origin.settings and (has_rows or self._spool.exists()):
-            self._drop_torn_line()
+            if self._parts and not self._in_place and self._spool.exists() and not self._spool.stat().st_size:
+                self._spool.unlink()
             return earlier
         if has_rows and not overwrite:
             if earlier is None:
@@ -117,10 +121,7 @@ class FileOutput:
                 with self._folder.open(part) as file:
                     yield from self._format.read_rows(file)
             if self._spool.exists():
-                with self._spool.open("rb") as file:
-                    for row in jsonl.read_rows(file):
-                        self._spooled += 1
-                        yield row
+                yield from self._spooled_rows()
         except msgspec.DecodeError as error:
             raise FileError(f"{self.name} has a damaged row ({error}); delete that row, or add --overwrite") from None
 
@@ -189,14 +190,22 @@ class FileOutput:
         return [f"{self._stem}/{name}" for name in sorted(self._folder.names(self._stem)) if _SHARD.fullmatch(name)]
 
     def _read_note(self) -> Origin | None:
-        with contextlib.suppress(FileNotFoundError, msgspec.DecodeError), self._folder.open(self._note) as file:
-            return msgspec.json.decode(file.read(), type=Origin)
+        if self._folder.exists(self._note):
+            with contextlib.suppress(msgspec.DecodeError), self._folder.open(self._note) as file:
+                return msgspec.json.decode(file.read(), type=Origin)
         return None
 
-    def _drop_torn_line(self) -> None:
-        if self._spool.exists():
-            with self._spool.open("r+b") as spool:
-                spool.truncate(sum(len(line) for line in spool if line.endswith(b"\n")))
+    def _spooled_rows(self) -> Iterator[Row]:
+        """Drops a last line that a crash tore, once the caller has accepted those before it."""
+        with self._spool.open("r+b") as spool:
+            for line in spool:
+                if line.endswith(b"\n"):
+                    self._spooled += 1
+                    yield msgspec.json.decode(line)
+                elif self._spooled or _ROW_START.startswith(line[: len(_ROW_START)]):
+                    spool.truncate(spool.tell() - len(line))
+                else:
+                    raise FileError(f"{self.name} has rows that rollq did not write; {START_OVER}")
 
 
 def _differences(earlier: Origin, now: Origin) -> str:

@@ -29,7 +29,7 @@ def read_table(file: IO[bytes]) -> Iterator[dict[str, Any]]:
 
 
 def read_rows(file: IO[bytes]) -> Iterator[Row]:
-    return (row | {"meta": msgspec.json.decode(row["meta"] or "null")} for row in read_table(file))
+    return (row | {"meta": msgspec.json.decode(row.get("meta") or "null")} for row in read_table(file))
 
 
 def convert(spool: Path, finished: Path) -> None:

@@ -13,8 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from rollq.files import FileError, optional
-from rollq_schemas.text import describe
+from rollq.files import FileError, optional, reaching
 
 log = logging.getLogger("rollq")
 
@@ -60,10 +59,8 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
                 log.info("reading prompts from the terminal, one a line; Ctrl-D ends them")
             file = sys.stdin.buffer
         elif "://" in source:
-            try:
+            with reaching(source):
                 file = stack.enter_context(optional("fsspec", "a URL", "storage").open(source, "rb"))
-            except (ImportError, ValueError) as error:
-                raise FileError(describe(error)) from None
         else:
             file = stack.enter_context(open(source, "rb"))
         if source == "-" or "://" in source or not file.seekable():
