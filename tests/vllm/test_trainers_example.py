@@ -1,0 +1,31 @@
+import argparse
+import re
+import runpy
+from pathlib import Path
+
+from rollq import SyncClient
+from tests.support.models import TOLERANCE
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
+
+
+async def test_the_examples_loop_samples_from_the_weights_that_it_trains(dense, tmp_path, capsys):
+    version, folder = dense.next_checkpoint()
+    await dense.client.update_weights(version, folder, rollback=True)
+    train = runpy.run_path(str(EXAMPLE))["train"]
+    # In this model's larger vocabulary the example's reward is too rare to move the weights in three steps.
+    train.__globals__["rewards_of"] = lambda group: [(r.token_ids % 2).mean() for r in group.rollouts]
+
+    def gaps(no_publish):
+        args = argparse.Namespace(seed=0, steps=3, max_staleness=0, no_publish=no_publish)
+        train(client, dense.models[version], tmp_path, args)
+        output = capsys.readouterr().out
+        assert re.fullmatch(r"reward [01]\.\d+ -> [01]\.\d+", output.splitlines()[-1])
+        return [float(gap) for gap in re.findall(r"logprob_gap (\S+)", output)]
+
+    try:
+        with SyncClient(dense.fleet.url, dense.fleet.queue) as client:
+            published, unpublished = gaps(no_publish=False), gaps(no_publish=True)
+    finally:
+        await dense.client.update_weights(*dense.next_checkpoint(), rollback=True)
+    assert max(published) < TOLERANCE < unpublished[-1]
