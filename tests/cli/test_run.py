@@ -4,6 +4,7 @@ import signal
 import psutil
 import pytest
 
+from rollq_schemas.store import submission
 from tests.support.waiting import until, until_status
 
 RUN = ("run", "prompts.jsonl", "-o", "out.jsonl", "--max-tokens", 4)
@@ -113,7 +114,7 @@ async def test_two_files_with_the_same_ids_share_a_queue(rollq, client, fleet):
     assert "other settings: tag" in (await rollq("collect", tags[0], "-o", "right.jsonl", status=2)).err
 
 
-async def test_more_jobs_than_the_limits_of_the_queue_hold(rollq, client, fleet, server, queue):
+async def test_more_jobs_than_the_limits_of_the_queue_hold(rollq, client, fleet):
     await client.configure(max_queued=50, result_budget=20_000)
     await fleet.start()
     submitting = await rollq.start("submit", rollq.prompts(600), "--tag", "big", "--max-tokens", 16)
@@ -121,7 +122,7 @@ async def test_more_jobs_than_the_limits_of_the_queue_hold(rollq, client, fleet,
     await rollq("collect", "big", "-o", "out.jsonl")
     assert (await rollq.finish(submitting)).status == 0
     assert ids(rollq.rows()) == list(range(600))
-    await until(lambda: not server.admin.exists(f"rollq:{{{queue}}}:result:big:0"))
+    await submission.sweep(client._link.connection)
     lost = (await rollq("collect", "big", "-o", "second.jsonl", "--json", status=1)).json["causes"]["lost"]["count"]
     assert lost + len(rollq.rows("second.jsonl")) == 600
 
