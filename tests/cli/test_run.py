@@ -122,7 +122,7 @@ async def test_more_jobs_than_the_limits_of_the_queue_hold(rollq, client, fleet)
     await rollq("collect", "big", "-o", "out.jsonl")
     assert (await rollq.finish(submitting)).status == 0
     assert ids(rollq.rows()) == list(range(600))
-    await submission.sweep(client._link.connection)
+    await submission.sweep(client._link.connection, starved=True)
     lost = (await rollq("collect", "big", "-o", "second.jsonl", "--json", status=1)).json["causes"]["lost"]["count"]
     assert lost + len(rollq.rows("second.jsonl")) == 600
 
