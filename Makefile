@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup demo test lint check-vllm chaos bench
+.PHONY: setup demo test test-all lint check-vllm chaos bench
 
 setup: $(READY)
 
@@ -14,6 +14,10 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+
+test-all: $(READY)
+	$(BIN)/pip install -q soundfile av scipy
+	$(BIN)/pytest -m ""
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,9 +18,7 @@ async def main(names):
     modules = {name: module for module, listed in BENCHMARKS.items() for name in listed}
     if unknown := set(names) - set(modules):
         sys.exit(f"there is no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(modules)}")
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}. Median (range) of the rounds."
-    )
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}. Median (range).")
     for name in names or modules:
         benchmark = getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)
         engine = "real vLLM" if modules[name] == "real_engine" else "no model"

@@ -27,6 +27,7 @@ RECEIVERS = {
     f"{_ENGINE}.logprobs.LogprobsProcessor": ["self._state.logprobs_processor"],
     "vllm.v1.metrics.stats.RequestStateStats": ["stats"],
     "vllm.v1.metrics.stats.SchedulerStats": ["scheduler_stats"],
+    "vllm.v1.metrics.stats.RequestSpecDecodeMetrics": ["drafts"],
     "vllm.v1.worker.gpu_worker.Worker": ["worker"],
     "vllm.outputs.RequestOutput": ["final"],
     "vllm.outputs.CompletionOutput": ["output"],
@@ -35,7 +36,7 @@ RECEIVERS = {
     "vllm.sampling_params.SamplingParams": ["params", "whole"],
     "vllm.lora.request.LoRARequest": ["adapter"],
     "vllm.renderers.base.BaseRenderer": ["renderer"],
-    "vllm.engine.arg_utils.AsyncEngineArgs": ["args", "flags"],
+    "vllm.engine.arg_utils.AsyncEngineArgs": ["args"],
     "vllm.config.vllm.VllmConfig": ["vllm_config", "self._config", "self.vllm_config"],
     "vllm.config.model.ModelConfig": ["model", "self._config.model_config"],
     "vllm.config.parallel.ParallelConfig": ["parallel"],
@@ -43,6 +44,12 @@ RECEIVERS = {
     "vllm.config.profiler.ProfilerConfig": ["self._config.profiler_config"],
     "vllm.config.lora.LoRAConfig": ["self._lora"],
 }
+# Parsed flags have the fields of the engine's arguments and of the front end's, whose module has moved.
+FLAG_CLASSES = [
+    "vllm.engine.arg_utils.AsyncEngineArgs",
+    "vllm.entrypoints.common.cli_args.FrontendArgs",
+    "vllm.entrypoints.launchers.cli_args.FrontendArgs",
+]
 # The CPU backend is supported at one release, on which the tests run it.
 SKIPPED = {"cpu.py"}
 
@@ -136,6 +143,8 @@ def check_file(code: str, source: Source) -> Iterator[tuple[int, str, str | None
     """Each use of vLLM: its line, its name, and what is wrong with it."""
     tree = ast.parse(code)
     known = {name: source.find(*path.rsplit(".", 1)) for path, names in RECEIVERS.items() for name in names}
+    flag_classes = filter(None, (source.find(*path.rsplit(".", 1)) for path in FLAG_CLASSES))
+    flags = {name for found in flag_classes for name in source.members(found)}
     imported: dict[str, Definition | None] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "vllm":
@@ -153,13 +162,10 @@ def check_file(code: str, source: Source) -> Iterator[tuple[int, str, str | None
             member = source.members(owner).get(node.attr) if owner else None
             problem = "does not exist" if member is None else call and _call_problem(call, member, {})
             yield node.lineno, ast.unparse(node), problem or None
-        elif isinstance(node, ast.Attribute) and node.attr == "set_defaults" and call and (flags := known["flags"]):
-            for keyword in call.keywords:
-                yield (
-                    node.lineno,
-                    f"--{keyword.arg}",
-                    None if keyword.arg in source.members(flags) else "does not exist",
-                )
+        elif isinstance(node, ast.Attribute):
+            names = [keyword.arg for keyword in call.keywords] if call and node.attr == "set_defaults" else []
+            for name in [node.attr] if ast.unparse(node.value) in ("flags", "self._flags") else names:
+                yield node.lineno, f"--{name}", None if name in flags else "does not exist"
 
 
 def check(root: Path | zipfile.Path) -> int:

@@ -21,16 +21,19 @@ from rollq_schemas.errors import (
     UnknownJob,
     WaitTimeout,
 )
-from rollq_schemas.jobs import Job, Sampling, StructuredOutputs
-from rollq_schemas.results import Failure, Result, Rollout, Span
+from rollq_schemas.jobs import ApiRequest, Job, Sampling, StructuredOutputs
+from rollq_schemas.results import ApiResponse, Delta, Failure, Result, Rollout, Span
 from rollq_schemas.status import JobStatus, QueueStatus, WorkerStatus
 
 __all__ = [
+    "ApiRequest",
+    "ApiResponse",
     "Batch",
     "Client",
     "ControlError",
     "ControlTimeout",
     "CorruptRecord",
+    "Delta",
     "Failure",
     "InvalidJob",
     "Job",

@@ -10,11 +10,12 @@ import numpy as np
 from rollq.batch import Batch, encode_all, submit_batch
 from rollq.consumer import consume
 from rollq.controls import checked_name
+from rollq.following import follow
 from rollq.link import Link
 from rollq.weights.calls import WeightCalls
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job, Prompt, Sampling
-from rollq_schemas.results import ENDINGS, Result
+from rollq_schemas.results import ENDINGS, Delta, Result
 from rollq_schemas.status import JobStatus
 from rollq_schemas.store import fleet, reading, submission
 from rollq_schemas.store.urls import DEFAULT_URL
@@ -79,6 +80,14 @@ class Client(WeightCalls):
         # Results are read while the rest is submitted, so neither limit of the queue can block it.
         return await Batch(self._link, [job.id for job in jobs], encoded).results(timeout)
 
+    def stream(self, job: Job, *, timeout: float | None = None) -> AsyncGenerator[Delta | Result, None]:
+        """Submit `job`, and yield its output as it is stored, and last its result.
+
+        No token comes twice or is left out when a worker dies. Raises `WaitTimeout` after `timeout`
+        seconds without output. The job goes on if the caller stops reading.
+        """
+        return follow(self._link, job, timeout)
+
     def attach(self, ids: Iterable[str]) -> Batch:
         """A batch of jobs that were submitted before, by any process."""
         return Batch(self._link, _id_list(ids))
@@ -108,9 +117,10 @@ class Client(WeightCalls):
         *,
         state: str | None = None,
         tag: str | None = None,
+        session: str | None = None,
         limit: int | None = None,
     ) -> list[JobStatus]:
-        """The jobs that match, oldest first. Without `ids` it scans the queue, and stops at `limit` matches."""
+        """The jobs that match, sorted by age. Without `ids` it scans the queue, and stops at any `limit` matches."""
         if state not in (None, "queued", "running", *ENDINGS):
             raise ValueError(f"state must be queued, running or one of {', '.join(ENDINGS)}, not {state!r}")
         connection = await self._link.ready()
@@ -118,7 +128,9 @@ class Client(WeightCalls):
 
         async def add(page: list[str]) -> None:
             statuses = await submission.job_statuses(connection, page)
-            found.update((job.id, job) for job in statuses if state in (None, job.state) and tag in (None, job.tag))
+            for job in statuses:
+                if state in (None, job.state) and tag in (None, job.tag) and session in (None, job.session):
+                    found[job.id] = job
 
         if ids is not None:
             await add(_id_list(ids))

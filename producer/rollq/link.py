@@ -8,6 +8,7 @@ import time
 from rollq_schemas.errors import RollqError
 from rollq_schemas.store import fleet, submission
 from rollq_schemas.store.connection import Connection
+from rollq_schemas.store.growth import GrowthWatcher
 from rollq_schemas.store.server import check_server
 from rollq_schemas.store.watching import Watcher
 
@@ -22,6 +23,7 @@ class Link:
     def __init__(self, url: str, queue: str, outage_timeout: float) -> None:
         self.connection = Connection(url, queue, outage_timeout)
         self.watcher = Watcher(self.connection)
+        self.growth = GrowthWatcher(self.connection)
         self._checked = False
         self._checking = asyncio.Lock()
         self._looked_at = 0.0
@@ -37,6 +39,7 @@ class Link:
 
     async def close(self) -> None:
         await self.watcher.close()
+        await self.growth.close()
         await self.connection.close()
 
     async def still_waiting(self, what: str, quiet_since: float) -> None:

@@ -13,7 +13,7 @@ from rollq.client import Client
 from rollq.weights.calls import Location
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job
-from rollq_schemas.results import Result
+from rollq_schemas.results import Delta, Result
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -127,6 +127,9 @@ class SyncClient:
 
     def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> SyncBatch:
         return SyncBatch(self._thread.run(self._client.submit(jobs, timeout=timeout)), self._thread)
+
+    def stream(self, job: Job, *, timeout: float | None = None) -> Iterator[Delta | Result]:
+        return self._thread.iterate(self._client.stream(job, timeout=timeout))
 
     def attach(self, ids: Iterable[str]) -> SyncBatch:
         return SyncBatch(self._client.attach(ids), self._thread)

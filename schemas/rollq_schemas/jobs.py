@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct, field
@@ -17,9 +17,10 @@ Phrase = Annotated[str, Meta(min_length=1, max_length=10_000)]
 
 if TYPE_CHECKING:
     Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Mapping[str, Any]]
+    OptionalPrompt: TypeAlias = Prompt | None
 else:
     # msgspec cannot tell these apart, so the job codec checks them.
-    Prompt = Any
+    Prompt = OptionalPrompt = Any
 
 
 class StructuredOutputs(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -63,16 +64,42 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     """0 scores the prompt's own tokens; k adds the k likeliest per position."""
 
 
+Route = Literal[
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/embeddings",
+    "/v1/score",
+    "/score",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
+    "/v1/audio/transcriptions",
+    "/tokenize",
+    "/detokenize",
+]
+RequestHeader = Literal["content-type", "x-data-parallel-rank"]
+
+
+class ApiRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An OpenAI-style request, which vLLM's own serving code answers inside a worker."""
+
+    path: Route
+    body: dict[str, Any] | bytes
+    """JSON, or a multipart form with its `content-type` in `headers`."""
+    headers: dict[RequestHeader, Annotated[str, Meta(pattern=r"^[ -~]{1,256}\Z")]] = {}
+
+
 def new_id() -> str:
     return os.urandom(16).hex()
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One prompt, to be sampled `n` times on one worker."""
+    """One prompt, to be sampled `n` times on one worker, or one API request."""
 
     id: str = field(default_factory=new_id)
-    prompt: Prompt
-    """Token ids, text or chat messages."""
+    prompt: OptionalPrompt = None
+    """Token ids, text or chat messages. Give this or `request`."""
     sampling: Sampling = Sampling()
     n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
     priority: Annotated[int, Meta(ge=-MAX_INT32, le=MAX_INT32)] = 0
@@ -93,3 +120,28 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     """Leading prompt positions whose expert rows the caller already has."""
     meta: Any = None
     """Returned untouched."""
+    best_of: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] | None = None
+    """Sample this many, and return the `n` with the highest logprob sums."""
+    tools: list[dict[str, Any]] | None = None
+    chat_template: str | None = None
+    """Workers take it only with vLLM's `--trust-request-chat-template`."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    stream: bool = False
+    """Store output as it grows, for `Client.stream`. An API request streams if its body says so."""
+    request: ApiRequest | None = None
+    trace: dict[Literal["traceparent", "tracestate"], Annotated[str, Meta(pattern=r"^[ -~]{1,512}\Z")]] | None = None
+    """W3C trace context, handed to the engine."""
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+def sample_count(job: Job) -> int:
+    """The slots that a job takes."""
+    if job.request is None:
+        return job.best_of or job.n
+    asked = job.request.body.get("n") if isinstance(job.request.body, dict) else None
+    return min(max(asked, 1), MAX_SAMPLES) if isinstance(asked, int) else 1
+
+
+def is_streamed(job: Job) -> bool:
+    body = job.request.body if job.request else None
+    return job.stream or (isinstance(body, dict) and body.get("stream") is True)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -42,6 +43,14 @@ class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     first_token: float | None = None
     between_tokens: float | None = None
     total: float | None = None
+    tokens_per_second: float | None = None
+
+
+class Speculation(Struct, frozen=True):
+    """Draft tokens of speculative decoding."""
+
+    drafted: int
+    accepted: int
 
 
 class TopLogprobs(_WithArrays, frozen=True):
@@ -83,6 +92,10 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     prompt_logprobs: Logprobs | None = None
     """One per prompt token after the first, from the unprocessed distribution."""
     prompt_top_logprobs: TopLogprobs | None = None
+    speculation: Speculation | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    prompt_ids: Tokens | None = None
+    """Set only where an API request had several prompts, and this one is not the result's."""
 
     @property
     def token_count(self) -> int:
@@ -98,6 +111,30 @@ class Failure(Struct, frozen=True):
 
     code: str
     message: str
+
+
+class ApiResponse(Struct, frozen=True):
+    """vLLM's answer to an `ApiRequest`."""
+
+    status: int
+    content_type: str
+    body: bytes
+    versions: list[tuple[int, str]]
+    """The version and id of all weights that the engine held while it answered."""
+
+    def json(self) -> Any:
+        return msgspec.json.decode(self.body)
+
+
+class Delta(_WithArrays, frozen=True, kw_only=True):
+    """New output of a streamed job: tokens of one sample or, for an API request, bytes of the response."""
+
+    sample: int = 0
+    token_ids: Tokens = np.frombuffer(b"", np.int32)
+    logprobs: Logprobs = np.frombuffer(b"", np.float32)
+    restarted: bool = False
+    """The sample began again: discard what it had streamed before this."""
+    data: bytes = b""
 
 
 class Result(_WithArrays, frozen=True, kw_only=True):
@@ -120,3 +157,8 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     experts_start: int = 0
     adapter: str | None = None
     adapter_version: int | None = None
+    session: str | None = None
+    tag: str | None = None
+    fingerprint: str | None = None
+    """Of the engine: vLLM's release, its parallel sizes and a hash of its configuration."""
+    response: ApiResponse | None = None

@@ -50,6 +50,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Whether those samples stand still."""
     tokens_per_second: float = 0.0
     kv_usage: float | None = None
+    model_names: list[str] = []
+    """What an API request may call the model."""
     parallel: dict[str, int] = {}
     no_experts: str | None = None
     """Why its rollouts come without experts."""

@@ -106,6 +106,18 @@ class Storm:
         mode = self.random.choice(["interrupt", "interrupt", "drain"])
         await self.client.update_weights(self.version, self.folder / "weights", mode=mode, wait=False)
 
+    async def settle(self, jobs):
+        """Wait for the last acknowledgement, or until nothing moves any more. The audit judges what is left."""
+        last, moved_at = None, time.monotonic()
+        while time.monotonic() - moved_at < 10 * LEASE:
+            await self.replenish()
+            status = await self.client.status()
+            now = (status.done, status.queued, status.running, status.unread_bytes, sum(w.jobs for w in status.workers))
+            if now == (jobs, 0, 0, 0, 0):
+                return
+            last, moved_at = now, moved_at if now == last else time.monotonic()
+            await asyncio.sleep(0.1)
+
     def release(self, jobs):
         (self.folder / "next").write_text(str(jobs))
         (self.folder / "next").replace(self.folder / "released")
@@ -167,17 +179,7 @@ async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
                     print(f"{count} faults, {(await client.status()).done:,} jobs done", file=sys.stderr)
             await asyncio.gather(*storm.thawings)
 
-            async def drained():
-                await storm.replenish()
-                (group,) = server.admin.xinfo_groups("rollq:{chaos}:ended") or [None]
-                status = await client.status()
-                busy = any(worker.jobs for worker in status.workers)
-                return (
-                    status.done + status.failed >= jobs and not busy and group and group["pending"] == group["lag"] == 0
-                )
-
-            await until(lambda: server.admin.exists("rollq:{chaos}:ended"), 60)
-            await until(drained, 60 + jobs / 50)
+            await storm.settle(jobs)
             problems, figures = await audit(storm, jobs)
             return problems, {
                 "jobs": jobs,

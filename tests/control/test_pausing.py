@@ -70,7 +70,7 @@ async def test_one_worker_hands_its_jobs_to_another(client, fleet):
 
 
 async def test_a_job_between_claim_and_engine_does_not_slip_past_a_pause(client, fleet):
-    engine = gated("tokenize")
+    engine = gated("render")
     worker = await fleet.start(engine)
     await client.submit(Job(id="a", prompt="text", sampling=SHORT))
     await engine.arrived.wait()

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from rollq import Sampling
+from rollq import Job, Sampling
 from rollq_schemas.control import Publication
 from rollq_worker.engines.base import Request
 from rollq_worker.model import fetch_model, start_engine
@@ -93,7 +93,7 @@ async def test_a_continuation_is_the_rest_of_the_whole(engine):
 
 
 async def test_a_stop_string_is_found_across_the_seam_of_a_continuation(engine):
-    (letter,) = await engine.tokenize("a")
+    (letter,) = (await engine.render(Job(prompt="a"))).tokens
     rest = await run(
         engine, 50, [letter] * 2, stop="aaa", allowed_token_ids=[int(letter)], include_stop_str_in_output=True
     )

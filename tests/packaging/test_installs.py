@@ -63,7 +63,8 @@ def wheel(repository, tmp_path_factory):
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_rollq_run_works_from_an_install_with_no_redis_server(origin, wheel, repository, tmp_path):
     scripts = environment(
-        tmp_path / "venv", f"{wheel}[worker]" if origin == "wheel" else f"rollq[worker] @ git+file://{repository}"
+        tmp_path / "venv",
+        f"{wheel}[worker]" if origin == "wheel" else f"rollq[worker] @ git+file://localhost{repository}",
     )
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
     arguments = ("run", "prompts.jsonl", "-o", "out.jsonl", "--engine", "sim", "--max-tokens", 4)

@@ -1,6 +1,9 @@
 """Small random models, and transformers as the judge of what a rollout should hold."""
 
+import copy
+
 import numpy as np
+import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -112,3 +115,10 @@ def penalised(logits, prompt, rollout, repetition, presence, frequency):
         row -= frequency * counts + presence * (counts > 0)
         counts[int(token)] += 1
     return logits
+
+
+def adapted(model, seed, **options):
+    torch.manual_seed(seed)
+    modules = ["q_proj", "v_proj", "up_proj", "down_proj"]
+    config = peft.LoraConfig(**{"r": 8, "target_modules": modules, "init_lora_weights": False} | options)
+    return peft.get_peft_model(copy.deepcopy(model), config).eval()

@@ -12,3 +12,5 @@ ENGINE_FLAGS = (
 
 # Left alone, every CPU engine binds itself to the same cores and spins there while idle.
 ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+
+PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")

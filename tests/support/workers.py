@@ -1,5 +1,6 @@
 """Workers for tests: in this process, where an engine can be made to misbehave, or as real processes."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -108,6 +109,6 @@ class Fleet:
         failures = [service.failed.result() for service in self.services if service.failed.done()]
         for service in list(self.services):
             await self.stop(service)
-        for worker in self.processes:
-            worker.stop()
+        # Off the loop, because a proxy on it may be their way to Redis.
+        await asyncio.gather(*(asyncio.to_thread(worker.stop) for worker in self.processes))
         assert not failures

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rollq import CorruptRecord, InvalidJob, Job, Sampling
 from rollq_schemas import arq_codec
-from rollq_schemas.codec.checkpoints import decode_checkpoint
+from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.codec.results import decode_result, encode_result
 from rollq_schemas.control import parse_control
@@ -24,6 +24,8 @@ DECODERS = {
     "tokens.job": decode_job,
     "text.job": decode_job,
     "chat.job": decode_job,
+    "api.job": decode_job,
+    "response.chunk": decode_chunk,
     "expired.result": decode_result,
     "two-tokens.checkpoint": decode_checkpoint,
 }
@@ -45,7 +47,9 @@ def stored(name):
     return (FIXTURES / name).read_bytes()
 
 
-@pytest.mark.parametrize("job", [samples.TOKEN_JOB, samples.TEXT_JOB, samples.CHAT_JOB], ids=lambda job: job.id)
+@pytest.mark.parametrize(
+    "job", [samples.TOKEN_JOB, samples.TEXT_JOB, samples.CHAT_JOB, samples.API_JOB], ids=lambda job: job.id
+)
 def test_jobs_of_format_1_decode_and_keep_their_digest(job):
     payload = stored(f"{job.id}.job")
     decoded = decode_job(payload)
@@ -61,6 +65,7 @@ def test_results_and_checkpoints_of_format_1_decode():
         samples.RESULT, rollouts=[samples.ROLLOUT] * 2
     )
     assert decode_checkpoint(stored("two-tokens.checkpoint")) == samples.TAILS
+    assert decode_chunk(stored("response.chunk")) == (3, b"data")
 
 
 def test_arrays_arrive_as_views_of_the_record():

@@ -25,7 +25,7 @@ BAD_FIELDS = [
     ({"prompt": "x" * (64 << 20)}, "64 MiB"),
     ({"prompt": []}, "empty"),
     ({"prompt": ""}, "empty"),
-    ({"prompt": None}, "not NoneType"),
+    ({"prompt": None}, "prompt must be"),
     ({"prompt": b"\x01\x00\x00\x00"}, "not bytes"),
     ({"prompt": {1, 2}}, "integer ids"),
     ({"prompt": [1.0]}, "integer ids"),

@@ -6,7 +6,7 @@ import pytest
 
 from rollq import Client
 from tests.support.models import make_model, save_model
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS
 from tests.support.workers import Fleet
 
 
@@ -51,7 +51,7 @@ async def _rig(kind, server, folder, *flags, **options):
 async def dense(shared_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     profiler = ("--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces")
-    flags = ("--enable-lora", "--max-loras", "2", *profiler)
+    flags = ("--enable-lora", "--max-loras", "2", *profiler, "--trust-request-chat-template")
     async for rig in _rig("dense", shared_server, folder, *flags, allow_rpc="rollq_moe_layers"):
         yield rig
 
@@ -59,7 +59,16 @@ async def dense(shared_server, tmp_path_factory):
 @pytest.fixture(scope="package")
 async def moe(shared_server, tmp_path_factory):
     # 40 blocks of 128 tokens, so that a few long rollouts preempt each other.
-    async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("moe"), "--num-gpu-blocks-override", "40"):
+    flags = (
+        "--num-gpu-blocks-override",
+        "40",
+        "--served-model-name",
+        "policy",
+        "alias",
+        "--return-tokens-as-token-ids",
+        *PARSERS,
+    )
+    async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("moe"), *flags, cap_max_tokens="true"):
         yield rig
 
 

@@ -2,22 +2,13 @@
 
 import copy
 
-import peft
 import pytest
-import torch
 import transformers
 
 from rollq import ControlError, Job, Sampling
-from tests.support.models import assert_matches, long_prompt
+from tests.support.models import adapted, assert_matches, long_prompt
 
 PROMPT = long_prompt(4)
-
-
-def adapted(model, seed, **options):
-    torch.manual_seed(seed)
-    modules = ["q_proj", "v_proj", "up_proj", "down_proj"]
-    config = peft.LoraConfig(**{"r": 8, "target_modules": modules, "init_lora_weights": False} | options)
-    return peft.get_peft_model(copy.deepcopy(model), config).eval()
 
 
 async def check_tenants(rig, seeds, adapter_versions):

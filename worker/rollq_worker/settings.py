@@ -61,6 +61,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_prompts: Annotated[int, Meta(ge=0, description="log this many characters of each prompt")] = 0
     slow_job: Annotated[float, Meta(ge=0.1, description="seconds after which a running job is logged")] = 600.0
     engine_log: Annotated[str, Meta(description="a file for vLLM's own output")] = ""
+    cap_max_tokens: Annotated[
+        bool, Meta(description="true: cap an API request's max_tokens to the context left, instead of refusing it")
+    ] = False
     sim_step_ms: Annotated[float, Meta(ge=0, le=60_000, description="simulated time of a step")] = 0.0
     sim_sample_ms: Annotated[float, Meta(ge=0, le=1000, description="added to a step per running sample")] = 0.0
     sim_load_ms: Annotated[float, Meta(ge=0, le=1e7, description="simulated time to load weights")] = 0.0

@@ -109,6 +109,7 @@ class Shift:
             frozen=runner.frozen,
             tokens_per_second=round(self._watchdog.tokens_per_second, 1),
             kv_usage=self.engine.kv_usage(),
+            model_names=info.model_names,
             parallel=info.parallel,
             no_experts=info.no_experts,
         )

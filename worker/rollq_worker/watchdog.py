@@ -3,9 +3,12 @@
 import asyncio
 import time
 
+from rollq_schemas.jobs import is_streamed
 from rollq_worker.batching.runner import Runner
 from rollq_worker.engines.base import Engine
 from rollq_worker.settings import Settings
+
+_STREAM_SECONDS = 0.05
 
 
 class Watchdog:
@@ -18,6 +21,11 @@ class Watchdog:
 
     async def run(self) -> None:
         """Also prompts the checkpoints, which follow the same clock."""
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._flush_streams())
+            await self._watch()
+
+    async def _watch(self) -> None:
         runner, quiet, tokens = self._runner, 0.0, 0
         while True:
             began = time.monotonic()
@@ -33,3 +41,12 @@ class Watchdog:
                 runner.report_death(f"the engine made no token for {self._limit:g} s (--stall-timeout)")
             else:
                 runner.checkpoint_due_jobs()
+
+    async def _flush_streams(self) -> None:
+        runner = self._runner
+        while True:
+            await runner.streams_started.wait()
+            await asyncio.sleep(_STREAM_SECONDS)
+            runner.checkpoint_due_jobs()
+            if not any(is_streamed(held.job) for held in runner.in_engine()):
+                runner.streams_started.clear()

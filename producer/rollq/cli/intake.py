@@ -8,7 +8,7 @@ import msgspec
 
 from rollq.cli.progress import Progress
 from rollq.cli.summary import Summary
-from rollq.files import FileError
+from rollq.files import FileError, openai_batch
 from rollq.files.ledger import Entry, Ledger
 from rollq.files.output import START_OVER, Output
 from rollq.files.prompts import JobMaker
@@ -54,7 +54,13 @@ def read_jobs(source: str, maker: JobMaker, ledger: Ledger, summary: Summary) ->
 def _entry(record: Record | BadRecord, position: int, maker: JobMaker) -> Entry:
     if isinstance(record, BadRecord):
         raise ValueError(record.problem)
-    job, payload, digest, _ = encode_job(maker.job(record, position))
+    try:
+        job, payload, digest, _ = encode_job(maker.job(record, position))
+    except ValueError as error:
+        if (id := maker.request_id(record)) is None:
+            raise
+        # Every custom_id gets its line, so this one becomes a job that fails with the reason.
+        job, payload, digest, _ = encode_job(openai_batch.doomed_job(id, str(error)))
     if len(job.id.encode()) > _MAX_ID_BYTES:
         raise ValueError(f"the id is longer than {_MAX_ID_BYTES} bytes; shorten or hash it")
     return Entry(job.id, digest[:16], payload)
@@ -66,7 +72,7 @@ def read_earlier(output: Output, ledger: Ledger, summary: Summary) -> str | None
     with Progress("resuming") as progress:
         for fields in output.earlier_rows():
             try:
-                row = msgspec.convert(fields, _EarlierRow)
+                row = msgspec.convert(openai_batch.as_plain_row(fields), _EarlierRow)
             except msgspec.ValidationError:
                 raise FileError(f"{output.name} has rows that rollq did not write; {START_OVER}") from None
             ledger.mark_written(row.id, row.digest)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rollq.cli.local import LocalFleet
 from rollq.cli.progress import Progress
 from rollq.cli.summary import Summary
-from rollq.files import FileError
+from rollq.files import FileError, openai_batch
 from rollq.files.ledger import Entry, Ledger
 from rollq.files.output import START_OVER, Output
 from rollq.files.rows import as_row
@@ -116,6 +116,7 @@ class Pump:
                 return
 
     async def _write(self, results: list[Result]) -> None:
+        results = list(map(openai_batch.explained, results))
         for result in results:
             self.model = self.model or result.model
             if result.model not in (None, self.model):

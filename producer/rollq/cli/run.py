@@ -80,7 +80,9 @@ def run(
     output = make_output(target, shard_rows)
     summary = Summary(output.name)
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(output):
-        read_jobs(prompts, JobMaker(template, prompt_field, chat), ledger, summary)
+        read_jobs(prompts, maker := JobMaker(template, prompt_field, chat), ledger, summary)
+        if maker.has_requests and target.rstrip("/").endswith(".parquet"):
+            raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
         tag = summary.tag = output.open(Origin(make_tag(prompts, os.urandom(4).hex()), settings), overwrite).tag
         earlier_model = read_earlier(output, ledger, summary)
         if (stray := ledger.stray(or_unknown=True)) is not None:

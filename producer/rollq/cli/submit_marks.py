@@ -9,7 +9,7 @@ _SILENCE_SECONDS = 15
 
 
 def _key(connection: Connection, tag: str) -> str:
-    return connection.keys("staged", f"submit:{tag}")
+    return connection.keys("submitting", tag)
 
 
 async def begin(connection: Connection, tag: str) -> None:

@@ -45,6 +45,8 @@ def convert(spool: Path, finished: Path) -> None:
 
 def _row(line: bytes) -> Row:
     row: Row = msgspec.json.decode(line)
+    if "custom_id" in row:
+        raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
     # As JSON text, because its type may differ from row to row.
     return row | {"meta": None if row["meta"] is None else msgspec.json.encode(row["meta"]).decode()}
 
@@ -70,6 +72,7 @@ def _schema(arrow: Any) -> Any:
         "sampling_mask": arrow.struct({"token_ids": tokens, "offsets": tokens}),
         "prompt_logprobs": logprobs,
         "prompt_top_logprobs": top,
+        "speculation": arrow.struct({"drafted": whole, "accepted": whole}),
     }
     return arrow.schema(
         {
@@ -88,6 +91,9 @@ def _schema(arrow: Any) -> Any:
             "experts_start": whole,
             "adapter": text,
             "adapter_version": whole,
+            "session": text,
+            "tag": text,
+            "fingerprint": text,
             "digest": text,
             "format": whole,
         }

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from rollq.files import FileError, openai_batch
 from rollq.files.records import Record
-from rollq_schemas.jobs import Job
+from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.text import listing
 
 # In order of precedence: a dataset that has token ids keeps the text only for people to read.
@@ -34,12 +35,15 @@ class JobMaker:
 
     def __init__(self, template: Job, prompt_field: str | None, chat: bool) -> None:
         self.prompt_field = prompt_field
+        self.has_requests = False
         self._template = template
         self._keys = prompt_keys(prompt_field)
         self._chat = chat
 
     def job(self, record: Record, position: int) -> Job:
         """Raises `ValueError`. `position` is the id of a record that has none."""
+        if (id := self.request_id(record)) is not None:
+            return openai_batch.as_job(self._template, id, record.fields)
         rest = dict(record.fields)
         columns: dict[str, list[str]] = {}
         for name in rest:
@@ -55,13 +59,24 @@ class JobMaker:
             raise ValueError(f"its {candidates[0][1]} is empty")
         key, name = filled[0]
         prompt = self._prompt(key, rest.pop(name))
-        id = rest.pop(columns["id"][0], None) if "id" in columns else None
+        given = rest.pop(columns["id"][0], None) if "id" in columns else None
         return replace(
             self._template,
-            id=str(position) if _is_blank(id) else _id_text(id),
+            id=str(position) if _is_blank(given) else _id_text(given),
             prompt=prompt,
             meta=rest["meta"] if rest.keys() == {"meta"} else rest or None,
         )
+
+    def request_id(self, record: Record) -> str | None:
+        """The `custom_id` of a line of an OpenAI Batch file."""
+        if self.prompt_field is not None or not openai_batch.is_request(record.fields):
+            return None
+        if self._template.sampling != Sampling() or self._template.n != 1 or self._chat:
+            raise FileError("a Batch file holds each request's own settings; leave out the sampling options")
+        if _is_blank(record.fields["custom_id"]):
+            raise ValueError("its custom_id is empty")
+        self.has_requests = True
+        return _id_text(record.fields["custom_id"])
 
     def _prompt(self, key: str, value: Any) -> Any:
         if isinstance(value, str) and key in ("messages", "prompt_token_ids"):

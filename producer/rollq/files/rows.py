@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
+from rollq.files import openai_batch
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.results import Result, Rollout
 
@@ -25,14 +26,20 @@ encode_row = msgspec.json.Encoder(enc_hook=_listed).encode
 
 
 def as_row(result: Result, id: str, digest: str = "") -> Row:
+    if openai_batch.is_marked(result):
+        return openai_batch.as_row(result, id, digest)
     rollouts = [_rollout(rollout) for rollout in result.rollouts]
-    return {**asdict(result), "id": id, "rollouts": rollouts, "digest": digest, "format": FORMAT}
+    fields = asdict(result)
+    del fields["response"]
+    return {**fields, "id": id, "rollouts": rollouts, "digest": digest, "format": FORMAT}
 
 
 def _rollout(rollout: Rollout) -> Row:
-    reason = rollout.stop_reason
+    reason, fields = rollout.stop_reason, asdict(rollout)
+    # Only API requests and KV transfers fill these, and a file of prompts makes neither.
+    del fields["prompt_ids"], fields["kv_transfer_params"]
     return {
-        **asdict(rollout),
+        **fields,
         "stop_reason": reason if isinstance(reason, str) else None,
         "stop_token_id": reason if isinstance(reason, int) else None,
         "timing": asdict(rollout.timing),

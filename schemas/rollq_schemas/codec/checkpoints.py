@@ -47,3 +47,15 @@ def decode_checkpoint(payload: bytes) -> list[Tail]:
 def _unpack(body: msgspec.Raw) -> list[Tail]:
     stored = _decode(body)
     return list(zip(stored.places, unpack_rollouts(stored.tails), strict=True))
+
+
+_decode_chunk = msgspec.msgpack.Decoder(tuple[Size, bytes]).decode
+
+
+def encode_chunk(offset: int, data: bytes) -> bytes:
+    """The checkpoint of a streamed API request: bytes of its response from `offset`."""
+    return seal("chunk", (offset, data))
+
+
+def decode_chunk(payload: bytes) -> tuple[int, bytes]:
+    return unseal("chunk", payload, _decode_chunk)

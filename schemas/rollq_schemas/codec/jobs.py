@@ -18,6 +18,7 @@ from rollq_schemas.text import is_printable, printable
 _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_sampling = msgspec.msgpack.Decoder(Sampling).decode
 _DEFAULT_SAMPLING = asdict(Sampling())
+_CHAT_FIELDS = ("tools", "chat_template", "chat_template_kwargs")
 
 
 class EncodedJob(NamedTuple):
@@ -80,7 +81,7 @@ def _unpack(body: msgspec.Raw) -> Job:
 
 
 def _pack_prompt(prompt: Any) -> object:
-    if isinstance(prompt, str):
+    if prompt is None or isinstance(prompt, str):
         return prompt
     if isinstance(prompt, bytes | bytearray | Mapping) or not hasattr(prompt, "__len__"):
         raise ValueError(f"prompt must be token ids, text or a list of chat messages, not {type(prompt).__name__}")
@@ -105,14 +106,44 @@ def _check(job: Job) -> None:
     for what, name in (("adapter", job.adapter), ("session", job.session), ("tag", job.tag)):
         if name is not None:
             check_name(what, name)
-    _check_prompt(job.prompt)
-    _check_sampling(job.sampling)
+    if job.request is None:
+        _check_prompt(job.prompt)
+        _check_sampling(job.sampling)
+        _check_rollout_options(job)
+    else:
+        _check_request(job)
     if job.min_version is not None and job.max_version is not None and job.min_version > job.max_version:
         raise ValueError(f"min_version {job.min_version} is above max_version {job.max_version}")
     if job.meta is not None:
         _check_nesting("meta", job.meta)
         if (size := len(encode(job.meta))) > limits.MAX_META_BYTES:
             raise ValueError(f"meta is {size:,} bytes, over the limit of 64 KiB; store a reference instead")
+
+
+def _check_rollout_options(job: Job) -> None:
+    for name in _CHAT_FIELDS:
+        if getattr(job, name) is not None and not isinstance(job.prompt, list):
+            raise ValueError(f"{name} needs a prompt of chat messages")
+    for name in ("tools", "chat_template_kwargs", "kv_transfer_params"):
+        if (value := getattr(job, name)) is not None:
+            _check_nesting(name, value)
+    if reserved := {"chat_template", "tokenize", "tools"}.intersection(job.chat_template_kwargs or ()):
+        raise ValueError(f"chat_template_kwargs cannot set {reserved.pop()}; use the job's own fields")
+    if job.best_of is not None and (job.best_of < job.n or job.stream):
+        raise ValueError("best_of must be at least n, and cannot be streamed")
+
+
+def _check_request(job: Job) -> None:
+    assert job.request is not None
+    plain = Job(id="")
+    for name in ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", *_CHAT_FIELDS):
+        if getattr(job, name) != getattr(plain, name):
+            raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
+    if isinstance(job.request.body, dict):
+        _check_nesting("request.body", job.request.body)
+        msgspec.json.encode(job.request.body)
+    elif not job.request.headers.get("content-type", "").startswith("multipart/form-data"):
+        raise ValueError("request.body must be a dict, or a multipart form with its content-type in headers")
 
 
 def _check_prompt(prompt: object) -> None:
@@ -138,15 +169,16 @@ def _check_message(where: str, message: object) -> None:
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return
-    # Any other kind of part could make a worker fetch a URL or read a file.
-    if not isinstance(content, list) or not all(
-        isinstance(part, dict)
-        and part.keys() == {"type", "text"}
-        and part["type"] == "text"
-        and isinstance(part["text"], str)
-        for part in content
-    ):
-        raise ValueError(f'{where} needs a content of text, or of {{"type": "text", "text": "..."}} parts')
+    if not isinstance(content, list) or not all(map(_is_part, content)):
+        raise ValueError(f"{where} needs a content of text, or of `text` and `image_url` parts in OpenAI's form")
+
+
+def _is_part(part: object) -> bool:
+    # Whether an image's URL may be fetched is for the worker's operator to say.
+    match part:
+        case {"type": "text", "text": str(), **rest} | {"type": "image_url", "image_url": {"url": str()}, **rest}:
+            return not rest
+    return False
 
 
 def _check_sampling(sampling: Sampling) -> None:

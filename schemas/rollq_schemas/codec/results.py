@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from rollq_schemas.codec.envelope import seal, unseal
 from rollq_schemas.codec.rollouts import StoredRollout, pack_rollouts, packed, unpack_rollouts
-from rollq_schemas.results import Ending, Failure, Result, Rollout
+from rollq_schemas.results import ApiResponse, Ending, Failure, Result, Rollout
 
 
 class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -27,6 +27,10 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     experts_start: int = 0
     adapter: str | None = None
     adapter_version: int | None = None
+    session: str | None = None
+    tag: str | None = None
+    fingerprint: str | None = None
+    response: ApiResponse | None = None
 
 
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode

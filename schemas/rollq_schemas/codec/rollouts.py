@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from rollq_schemas.results import Experts, Rollout, SamplingMask, Span, Timing, TopLogprobs
+from rollq_schemas.results import Experts, Rollout, SamplingMask, Span, Speculation, Timing, TopLogprobs
 
 Size = Annotated[int, Meta(ge=0)]
 Width = Annotated[int, Meta(ge=1, le=65_536)]
@@ -47,6 +47,9 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True):
     sampling_mask: tuple[memoryview, memoryview] | None = None
     prompt_logprobs: memoryview | None = None
     prompt_top_logprobs: _Top | None = None
+    speculation: Speculation | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    prompt_ids: memoryview | None = None
 
 
 def packed(array: NDArray[Any], dtype: str) -> memoryview:
@@ -75,6 +78,9 @@ def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredR
             else (packed(mask.token_ids, "<i4"), packed(mask.offsets, "<i4")),
             prompt_logprobs=None if (scores := rollout.prompt_logprobs) is None else packed(scores, "<f4"),
             prompt_top_logprobs=_pack_top(rollout.prompt_top_logprobs),
+            speculation=rollout.speculation,
+            kv_transfer_params=rollout.kv_transfer_params,
+            prompt_ids=None if rollout.prompt_ids is None else packed(rollout.prompt_ids, "<i4"),
         )
         for index, rollout in enumerate(rollouts)
     ]
@@ -105,6 +111,9 @@ def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
                 else SamplingMask(np.frombuffer(mask[0], "<i4"), np.frombuffer(mask[1], "<i4")),
                 prompt_logprobs=None if (data := item.prompt_logprobs) is None else np.frombuffer(data, "<f4"),
                 prompt_top_logprobs=_unpack_top(item.prompt_top_logprobs),
+                speculation=item.speculation,
+                kv_transfer_params=item.kv_transfer_params,
+                prompt_ids=None if item.prompt_ids is None else np.frombuffer(item.prompt_ids, "<i4"),
             )
         )
     return rollouts

@@ -15,9 +15,6 @@ from rollq_schemas.store.scripts import Payloads, run
 
 STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
 
-_BLOB_MARK = b"@"
-_PROGRESS_PAGE = 256
-
 
 class Terms(Struct, frozen=True, omit_defaults=True):
     """What a worker has reached, and so what it may claim."""
@@ -68,6 +65,7 @@ class Release(Struct, omit_defaults=True):
     id: str
     lease: str
     fault: Fault | None = None
+    delay_ms: int = 0
 
 
 class Checkpoint(Struct, kw_only=True):
@@ -76,6 +74,7 @@ class Checkpoint(Struct, kw_only=True):
     payload: bytes
     tokens: int
     file: str | None = None
+    announce: bool = False
 
 
 class Finish(Struct, kw_only=True):
@@ -178,16 +177,6 @@ async def next_wake(connection: Connection, worker: str, block: float) -> bytes 
 async def load_spec(connection: Connection, id: str) -> bytes:
     # MGET answers nil, not an error, for a key of another type.
     return (await connection.call("MGET", connection.keys("spec", id)))[0] or b""
-
-
-async def load_checkpoints(connection: Connection, id: str, count: int) -> list[bytes]:
-    keys, payloads = connection.keys, []
-    for start in range(0, count, _PROGRESS_PAGE):
-        for item in await connection.call("LRANGE", keys("progress", id), start, start + _PROGRESS_PAGE - 1):
-            if item.startswith(_BLOB_MARK):
-                item = (await connection.call("MGET", keys("blob", item[1:].decode(errors="replace"))))[0]
-            payloads.append(item or b"")
-    return payloads
 
 
 async def trashed_files(connection: Connection) -> list[str]:

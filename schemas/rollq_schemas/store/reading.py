@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 from redis.exceptions import ResponseError
@@ -20,6 +20,8 @@ from rollq_schemas.store.submission import parse_job_status
 UNKNOWN, UNFINISHED = -2, -1
 FETCH_BYTES = 16 * 1024 * 1024
 
+_BLOB_MARK = b"@"
+_PROGRESS_PAGE = 256
 _NO_TOKENS = np.frombuffer(b"", "<i4")
 # Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
 _CONSUMER = "rollq"
@@ -69,14 +71,30 @@ async def mark_read(connection: Connection, ids: Sequence[str]) -> None:
         await run(connection, "read", {"ids": batch})
 
 
-async def newest_entry(connection: Connection) -> bytes:
-    entries = await connection.call("XREVRANGE", connection.keys("ended"), "+", "-", "COUNT", 1)
+async def load_checkpoints(connection: Connection, id: str, start: int = 0) -> list[bytes]:
+    """A running job's checkpoints, from number `start`."""
+    keys, payloads = connection.keys, list[bytes]()
+    while True:
+        first = start + len(payloads)
+        page = await connection.call("LRANGE", keys("progress", id), first, first + _PROGRESS_PAGE - 1)
+        for item in page:
+            if item.startswith(_BLOB_MARK):
+                item = (await connection.call("MGET", keys("blob", item[1:].decode(errors="replace"))))[0]
+            payloads.append(item or b"")
+        if len(page) < _PROGRESS_PAGE:
+            return payloads
+
+
+async def newest_entry(connection: Connection, stream: Literal["ended", "grown"]) -> bytes:
+    entries = await connection.call("XREVRANGE", connection.keys(stream), "+", "-", "COUNT", 1)
     return entries[0][0] if entries else b"0-0"
 
 
-async def endings_after(connection: Connection, entry: bytes, block: float) -> list[Ended]:
+async def entries_after(
+    connection: Connection, stream: Literal["ended", "grown"], entry: bytes, block: float
+) -> list[Ended]:
     command = ("XREAD", "COUNT", 8 * BATCH_JOBS, "BLOCK", int(block * 1000))
-    return _parse(await connection.call(*command, "STREAMS", connection.keys("ended"), entry, block=block))
+    return _parse(await connection.call(*command, "STREAMS", connection.keys(stream), entry, block=block))
 
 
 async def set_group(connection: Connection, group: str, *, exists: bool) -> None:
@@ -145,4 +163,6 @@ def _without_rollouts(status: JobStatus, spec: bytes | None) -> Result:
         attempts=status.attempts,
         run=status.run,
         adapter=status.adapter,
+        session=status.session,
+        tag=status.tag,
     )

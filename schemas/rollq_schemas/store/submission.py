@@ -7,7 +7,7 @@ import msgspec
 
 from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.jobs import new_id
+from rollq_schemas.jobs import new_id, sample_count
 from rollq_schemas.status import JobStatus
 from rollq_schemas.store.connection import Connection, as_dict
 from rollq_schemas.store.scripts import Payloads, batches, run
@@ -35,7 +35,7 @@ async def submit(connection: Connection, batch: Sequence[EncodedJob]) -> list[Ac
     payloads = Payloads()
     jobs = [
         _Submission(
-            *(job.id, digest, payloads.add(payload), settings, job.n, job.priority, job.tag, job.adapter),
+            *(job.id, digest, payloads.add(payload), settings, sample_count(job), job.priority, job.tag, job.adapter),
             *(job.session, job.min_version, job.max_staleness, job.deadline),
         )
         for job, payload, digest, settings in batch

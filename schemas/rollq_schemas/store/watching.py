@@ -59,11 +59,11 @@ class Watcher:
 
     async def _listen(self) -> None:
         try:
-            cursor = await reading.newest_entry(self.connection)
+            cursor = await reading.newest_entry(self.connection, "ended")
         finally:
             self._listening.set()
         while True:
-            for ended in await reading.endings_after(self.connection, cursor, _TICK_SECONDS):
+            for ended in await reading.entries_after(self.connection, "ended", cursor, _TICK_SECONDS):
                 cursor = ended.entry
                 for watch in self._watches.get(ended.id, ()):
                     watch.notify(ended)

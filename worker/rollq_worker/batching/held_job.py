@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,9 +14,10 @@ from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Failure, Result, Rollout, Tokens
 from rollq_schemas.store.leases import Claim
+from rollq_worker.batching.api_call import ApiCall
 from rollq_worker.batching.checks import check_experts, check_logprobs
-from rollq_worker.batching.sample import NOTHING, Sample, derive_seed, identity, rows_of
-from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Request
+from rollq_worker.batching.sample import NOTHING, Sample, derive_seed, identity, rows_of, timed
+from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request
 
 
 def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
@@ -29,17 +30,16 @@ def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | No
     )
 
 
-def oldest_version(rollouts: list[Rollout]) -> int | None:
-    return min((span.version for rollout in rollouts for span in rollout.versions), default=None)
-
-
 class HeldJob:
     job: Job
-    prompt: Tokens
 
     def __init__(self, claim: Claim, info: EngineInfo) -> None:
         self.claim = claim
+        self.prompt: Tokens = NOTHING.token_ids
         self.samples: list[Sample] = []
+        self.call: ApiCall | None = None
+        """Set for an API request, whose samples appear as vLLM's serving code starts them."""
+        self._media: Any = None
         self.adapter: Publication | None = None
         self.phase: Literal["preparing", "waiting", "running"] = "preparing"
         self.task: asyncio.Task[None] | None = None
@@ -59,10 +59,10 @@ class HeldJob:
     def generations(self) -> list[Generation]:
         return [sample.generation for sample in self.samples if sample.generation is not None]
 
-    def adopt(self, job: Job, prompt: Tokens, checkpoints: list[bytes] | None) -> None:
+    def adopt(self, rendered: Rendered, checkpoints: list[bytes] | None) -> None:
         """`checkpoints` is None if there are some that cannot be read."""
-        self.job, self.prompt = job, prompt
-        self.samples = [Sample(index) for index in range(job.n)]
+        self.prompt, self._media = rendered
+        self.samples = [Sample(index) for index in range(self.claim.n)]
         if checkpoints is None or (checkpoints and not self._restore(checkpoints)):
             for sample in self.samples:
                 sample.restart()
@@ -112,6 +112,7 @@ class HeldJob:
             or sampling.bad_words
             or sampling.prompt_logprobs is not None
             or self._info.sampling_masks
+            or self._media is not None
         ):
             return False
         if sample.lineage != weights.lineage or len(kept.token_ids) >= self._max_tokens():
@@ -144,9 +145,13 @@ class HeldJob:
         if (self.job.min_version or 0) > weights.version or self.expiry(weights.version, weights.version):
             return False
         # Rows that are still to be computed again would come from the wrong weights.
-        return not self.wants_experts or not any(
-            sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
-            for sample in self.samples
+        return (
+            self.call is not None
+            or not self.wants_experts
+            or not any(
+                sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
+                for sample in self.samples
+            )
         )
 
     def request(self, sample: Sample, weights: Publication) -> Request:
@@ -163,6 +168,10 @@ class HeldJob:
             priority=job.priority,
             cache_salt=weights.weights_id,
             adapter=self.adapter.weights_id if self.adapter else None,
+            media=self._media,
+            trace=job.trace,
+            # What a prefill engine holds can be fetched once.
+            kv_transfer_params=job.kv_transfer_params if sample.index == 0 and not self.claim.checkpoints else None,
         )
 
     def absorb(self, sample: Sample, outcome: Rollout) -> None:
@@ -172,23 +181,38 @@ class HeldJob:
             assert self._info.routing is not None
             rows = self._rows_for(len(sample.kept.token_ids) + len(outcome.token_ids)) - rows_of(sample.kept)
             check_experts(outcome.experts, rows, self._info.routing)
-        waited = self.claim.waited + self.started_at - self.claimed_at
-        sample.absorb(replace(outcome, timing=replace(outcome.timing, redis_queue=waited)))
+        sample.absorb(timed(outcome, self.waited))
+
+    @property
+    def waited(self) -> float:
+        return self.claim.waited + self.started_at - self.claimed_at
+
+    def switch(self, weights: Publication) -> None:
+        for sample in self.samples:
+            sample.switch(weights)
+        if self.call is not None:
+            self.call.weights.append(weights)
 
     def checkpoint(self) -> bytes | None:
         self.checkpointed_at = time.monotonic()
+        if self.call is not None:
+            return self.call.unstored_chunk()
         tails = [tail for sample in self.samples if (tail := sample.unstored_tail())]
         return encode_checkpoint(tails, len(self.prompt) - self.job.experts_start) if tails else None
 
     def forget_stored(self) -> None:
+        if self.call is not None:
+            self.call.forget_stored()
         for sample in self.samples:
             sample.forget_stored()
 
     def result(self, worker: str, expired: Failure | None = None) -> Result:
         adapter = next((sample.adapter for sample in self.samples if len(sample.kept.token_ids)), None)
         rollouts = [self._remains(sample, adapter) if expired else sample.kept for sample in self.samples]
+        if self.job.best_of and not expired:
+            rollouts = sorted(rollouts, key=lambda rollout: -rollout.logprob_sum)[: self.job.n]
         routing = self._info.routing
-        return Result(
+        result = Result(
             id=self.claim.id,
             status="expired" if expired else "done",
             error=expired,
@@ -204,7 +228,11 @@ class HeldJob:
             experts_start=self.job.experts_start,
             adapter=self.job.adapter,
             adapter_version=adapter[1] if adapter else None,
+            session=self.job.session,
+            tag=self.job.tag,
+            fingerprint=self._info.fingerprint,
         )
+        return result if self.call is None or expired else self.call.complete(result)
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
         """What an expired job keeps. A result names one adapter, and a crash leaves only some expert rows."""

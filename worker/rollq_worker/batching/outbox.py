@@ -18,7 +18,7 @@ from rollq_schemas.store.leases import Checkpoint, Claim, Fault, Finish, Release
 from rollq_schemas.store.scripts import BATCH_JOBS, INLINE_BYTES, batches
 from rollq_schemas.text import printable
 from rollq_worker.batching.files import FileStore
-from rollq_worker.batching.held_job import oldest_version, too_stale
+from rollq_worker.batching.held_job import too_stale
 
 log = logging.getLogger("rollq")
 
@@ -69,8 +69,12 @@ class Outbox:
     async def flushed(self) -> None:
         await self._emptied.wait()
 
-    def checkpoint(self, claim: Claim, payload: bytes, tokens: int, on_lost: Callable[[], None]) -> None:
-        self._checkpoints.append((Checkpoint(id=claim.id, lease=claim.lease, payload=payload, tokens=tokens), on_lost))
+    def checkpoint(
+        self, claim: Claim, payload: bytes, tokens: int, on_lost: Callable[[], None], *, announce: bool
+    ) -> None:
+        self._checkpoints.append(
+            (Checkpoint(id=claim.id, lease=claim.lease, payload=payload, tokens=tokens, announce=announce), on_lost)
+        )
         self._fill()
 
     def deliver(self, claim: Claim, job: Job, result: Result) -> None:
@@ -82,8 +86,8 @@ class Outbox:
         self._endings.append(_Ending(_failure(claim.id, claim.lease, failure)))
         self._fill()
 
-    def release(self, claim: Claim, fault: Fault | None = None) -> None:
-        self._releases.append(Release(claim.id, claim.lease, fault))
+    def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0) -> None:
+        self._releases.append(Release(claim.id, claim.lease, fault, delay_ms))
         self._fill()
 
     def _fill(self) -> None:
@@ -184,6 +188,7 @@ def _failure(id: str, lease: str, failure: Failure) -> Finish:
 
 def _finish(lease: str, result: Result) -> Finish:
     versions = [span.version for rollout in result.rollouts for span in rollout.versions]
+    versions += [version for version, _ in result.response.versions] if result.response and not versions else []
     return Finish(
         id=result.id,
         lease=lease,
@@ -199,7 +204,7 @@ def _finish(lease: str, result: Result) -> Finish:
 
 def _expired(ending: _Ending, wanted_version: int) -> _Ending:
     finish, job, result = ending.finish, ending.job, ending.result
-    failure = job and result and too_stale(job, oldest_version(result.rollouts), wanted_version)
+    failure = job and result and too_stale(job, finish.oldest, wanted_version)
     if result is None or failure is None:
         # Only a hand-edited hash disagrees with the job about its bound.
         message = "the max_staleness in the job's hash is not the job's own"

@@ -6,13 +6,15 @@ import numpy as np
 
 from rollq_schemas.codec.jobs import decode_job
 from rollq_schemas.errors import CorruptRecord, RollqError
-from rollq_schemas.store import leases
+from rollq_schemas.jobs import sample_count
+from rollq_schemas.store import leases, reading
 from rollq_schemas.store.connection import Connection
 from rollq_schemas.text import describe, printable
+from rollq_worker.batching.api_call import ApiCall
 from rollq_worker.batching.checks import check_fit
 from rollq_worker.batching.files import FileStore
 from rollq_worker.batching.held_job import HeldJob
-from rollq_worker.engines.base import Engine, Rejected
+from rollq_worker.engines.base import Engine, Rejected, Rendered
 
 log = logging.getLogger("rollq")
 
@@ -30,16 +32,35 @@ class Preparer:
             job = decode_job(claim.spec or await leases.load_spec(self._connection, claim.id))
         except CorruptRecord as error:
             raise Rejected("corrupt_job", f"{error}; submit it again under a new id") from error
-        if (job.id, job.n) != (claim.id, claim.n):
+        if (job.id, sample_count(job)) != (claim.id, claim.n):
             raise Rejected("corrupt_job", "the stored job belongs to another id; submit it again under a new id")
-        given = job.prompt
-        prompt = np.asarray(given, np.int32) if isinstance(given, np.ndarray) else await self._engine.tokenize(given)  # type: ignore[arg-type]
-        check_fit(job, prompt, self._engine.info)
-        held.adopt(job, prompt, await self._checkpoints(held) if claim.checkpoints else [])
+        held.job = job
+        try:
+            await (self._prepare_rollout(held) if job.request is None else self._prepare_request(held))
+        except Rejected:
+            await self._engine.decline(job)
+            raise
+
+    async def _prepare_rollout(self, held: HeldJob) -> None:
+        job, info = held.job, self._engine.info
+        if not info.generates:
+            raise Rejected("unsupported", f"{info.model} does not generate from prompts; send it API requests")
+        is_tokens = isinstance(job.prompt, np.ndarray)
+        rendered = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await self._engine.render(job)
+        check_fit(job, rendered.tokens, info)
+        held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
+
+    async def _prepare_request(self, held: HeldJob) -> None:
+        if held.claim.checkpoints:
+            raise Rejected("stream_broken", "part of the response had been streamed when it was cut off; send it again")
+        if held.job.experts and self._engine.info.routing is None:
+            raise Rejected("no_experts", f"the job needs experts, but {self._engine.info.no_experts}")
+        held.call = ApiCall(held.job, self._engine.info)
+        held.samples = held.call.samples
 
     async def _checkpoints(self, held: HeldJob) -> list[bytes] | None:
         claim = held.claim
-        stored = await leases.load_checkpoints(self._connection, claim.id, claim.checkpoints)
+        stored = await reading.load_checkpoints(self._connection, claim.id)
         try:
             return [await self._files.resolve(payload) for payload in stored]
         except (RollqError, TimeoutError) as error:

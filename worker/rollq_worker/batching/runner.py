@@ -7,10 +7,14 @@ import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from rollq_schemas.control import Publication
+from rollq_schemas.jobs import is_streamed
 from rollq_schemas.results import Failure
 from rollq_schemas.store.leases import Claim, Fault, Terms
 from rollq_schemas.text import describe, printable
+from rollq_worker.batching.api_call import ApiCall
 from rollq_worker.batching.held_job import HeldJob
 from rollq_worker.batching.outbox import Outbox
 from rollq_worker.batching.preparation import Preparer
@@ -22,6 +26,7 @@ log = logging.getLogger("rollq")
 
 _SLOTS_PER_PREFETCHED_SAMPLE = 8
 _MAX_RETRY_DELAY = 300.0
+_PAUSED_ADAPTER_MS = 1000
 
 
 class Offer(NamedTuple):
@@ -51,6 +56,7 @@ class Runner:
         """Samples in the engine."""
         self.frozen = False
         self.completed = 0
+        self.streams_started = asyncio.Event()
         self.engine_died: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._worker = worker
         self._settings = settings
@@ -82,7 +88,7 @@ class Runner:
     def tokens(self) -> int:
         """All that this engine has generated."""
         live = (generation.count() for held in self.jobs.values() for generation in held.generations())
-        return self._absorbed_tokens + sum(live)
+        return self._absorbed_tokens + sum(live) + sum(held.call.steps for held in self.jobs.values() if held.call)
 
     def room(self) -> tuple[int, int]:
         """Samples to claim for empty slots, and beyond those to prefetch."""
@@ -150,6 +156,12 @@ class Runner:
             self._launch(held, self.offer)
 
     def _launch(self, held: HeldJob, offer: Offer) -> None:
+        if held.call is not None and held.job.adapter is None and held.call.model in offer.adapters:
+            if offer.adapters[held.call.model] is None:
+                # Redis does not know that this job waits for that adapter, and would offer it again at once.
+                self._outbox.release(held.claim, delay_ms=_PAUSED_ADAPTER_MS)
+                return self._remove(held)
+            held.job = replace(held.job, adapter=held.call.model)
         job, weights = held.job, offer.weights
         if job.adapter is not None and job.adapter not in offer.adapters:
             message = f"the queue has no adapter {job.adapter!r}; load it first with load_adapter"
@@ -160,13 +172,19 @@ class Runner:
         if job.max_version is None or weights.version <= job.max_version:
             held.restart_inexact_samples(weights, adapter)
         unfinished = [sample for sample in held.samples if not sample.is_finished]
-        if unfinished and (expired := held.expiry(weights.version, offer.wanted_version)):
+        if (unfinished or held.call) and (expired := held.expiry(weights.version, offer.wanted_version)):
             self._remove(held)
             return self._outbox.deliver(held.claim, job, held.result(self._worker, expired))
         self._leave_unstarted(held)
-        held.phase, held.slots = "running", len(unfinished)
+        held.phase, held.slots = "running", held.claim.n if held.call else len(unfinished)
         held.started_at = held.checkpointed_at = time.monotonic()
         self.running += held.slots
+        if is_streamed(job):
+            self.streams_started.set()
+        if held.call is not None:
+            held.call.begin(weights, adapter, job.adapter)
+            held.task = asyncio.create_task(self._answer(held, held.call))
+            return None
         entered = asyncio.get_running_loop().create_future()
         self._entering.add(entered)
         held.task = asyncio.create_task(self._run(held, unfinished, weights, entered))
@@ -192,11 +210,14 @@ class Runner:
         else:
             await asyncio.gather(*(self._collect(held, sample) for sample in started))
         await self._trusted.wait()
+        self._conclude(held, all(sample.is_finished for sample in held.samples))
+
+    def _conclude(self, held: HeldJob, is_complete: bool) -> None:
         if isinstance(held.error, EngineDead):
             return  # `abandon` knows how many jobs the death hit.
         if held.error is not None:
             self._end_in_error(held, held.error)
-        elif all(sample.is_finished for sample in held.samples):
+        elif is_complete:
             self.completed += 1
             self._outbox.deliver(held.claim, held.job, held.result(self._worker))
             self._remove(held)
@@ -206,6 +227,15 @@ class Runner:
         else:
             self._end_in_error(held, RuntimeError("the engine aborted a sample unasked"))
         self._admit()
+
+    async def _answer(self, held: HeldJob, call: ApiCall) -> None:
+        try:
+            await self._engine.serve(call)
+            self._absorbed_tokens += await call.collect(held.waited)
+        except Exception as error:
+            self._note_error(held, error)
+        await self._trusted.wait()
+        self._conclude(held, is_complete=True)
 
     async def _enter(self, held: HeldJob, samples: list[Sample], weights: Publication) -> None:
         try:
@@ -254,16 +284,17 @@ class Runner:
             self.report_death(describe(error))
 
     def checkpoint_due_jobs(self) -> None:
+        """A streamed job is always due."""
         if self._trusted.is_set() and self._outbox.wants_checkpoints:
             before = time.monotonic() - self._settings.checkpoint_interval
             for held in self.in_engine():
-                if held.checkpointed_at <= before and held.error is None:
+                if (held.checkpointed_at <= before or is_streamed(held.job)) and held.error is None:
                     self._checkpoint(held)
 
     def _checkpoint(self, held: HeldJob) -> None:
         if payload := held.checkpoint():
             tokens = sum(sample.count() for sample in held.samples)
-            self._outbox.checkpoint(held.claim, payload, tokens, held.forget_stored)
+            self._outbox.checkpoint(held.claim, payload, tokens, held.forget_stored, announce=is_streamed(held.job))
 
     # Changing weights under them
 
@@ -288,8 +319,7 @@ class Runner:
         """Tokens from now on are from `weights`. None of them leaves the worker before `trust`."""
         self._trusted.clear()
         for held in self.in_engine():
-            for sample in held.samples:
-                sample.switch(weights)
+            held.switch(weights)
 
     def trust(self) -> None:
         self._trusted.set()
@@ -310,6 +340,8 @@ class Runner:
         jobs = self.in_engine() if jobs is None else jobs
         for held in jobs:
             held.leaving = True
+        # vLLM's serving code would pass a cut-off answer for a whole one, so a request starts again.
+        self._give_back([held for held in jobs if held.call is not None])
         await self._abort(*jobs)
         if tasks := [held.task for held in jobs if held.task is not None]:
             await asyncio.wait(tasks)

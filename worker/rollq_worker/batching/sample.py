@@ -27,6 +27,12 @@ def identity(adapter: Publication | None) -> tuple[str, int] | None:
     return None if adapter is None else (adapter.weights_id, adapter.version)
 
 
+def timed(outcome: Rollout, waited: float) -> Rollout:
+    total = outcome.timing.total
+    rate = len(outcome.token_ids) / total if total else None
+    return replace(outcome, timing=replace(outcome.timing, redis_queue=waited, tokens_per_second=rate))
+
+
 def rows_of(rollout: Rollout) -> int:
     return 0 if rollout.experts is None else len(rollout.experts)
 

@@ -130,7 +130,7 @@ def _download_from_hub(repository: str, revision: str | None, files: tuple[str, 
         from huggingface_hub import snapshot_download
 
         # Subfolders hold other formats of the same model, and `consolidated` a second copy.
-        skipped = ["*/*", "consolidated*"]
+        skipped = ["*/*.safetensors", "*/*/*", "onnx/*", "original/*", "consolidated*"]
         return Path(
             snapshot_download(repository, revision=revision, allow_patterns=list(files), ignore_patterns=skipped)
         )

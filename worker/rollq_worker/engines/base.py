@@ -1,13 +1,13 @@
 """The contract of an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from rollq_schemas.control import Publication, WakeTag
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import Sampling
+from rollq_schemas.jobs import ApiRequest, Job, Sampling
 from rollq_schemas.results import Logprobs, Rollout, Tokens
 
 
@@ -50,6 +50,10 @@ class EngineInfo:
     no_experts: str | None
     """Why `routing` is None."""
     sampling_masks: bool = False
+    generates: bool = True
+    """False for a model that only embeds, scores or transcribes."""
+    fingerprint: str | None = None
+    model_names: list[str] = field(default_factory=list)
     parallel: dict[str, int] = field(default_factory=dict)
 
 
@@ -70,6 +74,15 @@ class Request(NamedTuple):
     cache_salt: str
     adapter: str | None
     """An adapter's weights id."""
+    media: Any = None
+    trace: Mapping[Any, str] | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+class Rendered(NamedTuple):
+    tokens: Tokens
+    media: Any = None
+    """What the engine needs beside the tokens of a prompt with images."""
 
 
 class Generation(Protocol):
@@ -85,6 +98,27 @@ class Generation(Protocol):
         """All of it, once it has ended or been aborted."""
 
 
+class Exchange(Protocol):
+    """The worker's side of one API request while the engine answers it."""
+
+    job: Job
+    request: ApiRequest
+    cache_salt: str
+    adapter: tuple[str, str] | None
+    """Its name and its weights id."""
+    wants_experts: bool
+
+    def respond(self, status: int, content_type: str) -> None: ...
+
+    def write(self, data: bytes) -> None: ...
+
+    def record(self, prompt: Tokens, generation: Generation) -> None:
+        """A sample that is to be kept as a rollout has entered the engine."""
+
+    def note_progress(self) -> None:
+        """For work that is no rollout, so that the engine is not taken for stalled."""
+
+
 class Engine(Protocol):
     """Any method may raise `EngineDead`."""
 
@@ -95,7 +129,14 @@ class Engine(Protocol):
 
     def kv_usage(self) -> float | None: ...
 
-    async def tokenize(self, prompt: str | list[dict[str, Any]]) -> Tokens: ...
+    async def render(self, job: Job) -> Rendered:
+        """For a prompt of text or chat messages."""
+
+    async def serve(self, exchange: Exchange) -> None:
+        """Answer an API request. Cancelling this aborts it."""
+
+    async def decline(self, job: Job) -> None:
+        """The job will never enter the engine, so free what its `kv_transfer_params` hold elsewhere."""
 
     async def start(self, request: Request) -> Generation: ...
 

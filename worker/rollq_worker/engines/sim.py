@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
+from rollq_schemas.jobs import Job
 from rollq_schemas.results import Logprobs, Rollout, Timing, Tokens
 from rollq_worker.engines import sim_model
-from rollq_worker.engines.base import EngineInfo, Generation, Refused, Rejected, Request, Routing
+from rollq_worker.engines.base import EngineInfo, Exchange, Generation, Refused, Rejected, Rendered, Request, Routing
 from rollq_worker.settings import Settings, StartupError
 
 _LENGTH_WITHOUT_LIMIT = 64
@@ -137,6 +138,8 @@ class SimEngine:
             context=131_072,
             logprobs_mode="simulated",
             full_precision=True,
+            fingerprint="simulated",
+            model_names=[model_name(settings)],
             routing=routing,
             no_experts=None if routing else "the simulated model is dense without --sim-experts",
         )
@@ -164,10 +167,17 @@ class SimEngine:
     def kv_usage(self) -> float | None:
         return len(self._running) / self.info.slots
 
-    async def tokenize(self, prompt: str | list[dict[str, Any]]) -> Tokens:
-        if not isinstance(prompt, str):
-            prompt = "".join(f"{message['role']}: {message.get('content')}\n" for message in prompt) + "assistant: "
-        return np.frombuffer(prompt.encode(), np.uint8).astype(np.int32)
+    async def render(self, job: Job) -> Rendered:
+        text: Any = job.prompt
+        if not isinstance(text, str):
+            text = "".join(f"{message['role']}: {message.get('content')}\n" for message in text) + "assistant: "
+        return Rendered(np.frombuffer(text.encode(), np.uint8).astype(np.int32))
+
+    async def serve(self, exchange: Exchange) -> None:
+        raise Rejected("unsupported", "the simulated engine answers no API requests; use vLLM")
+
+    async def decline(self, job: Job) -> None:
+        """It has no KV connector."""
 
     async def start(self, request: Request) -> Generation:
         if request.sampling.structured_outputs or request.sampling.logprobs or request.sampling.prompt_logprobs:

@@ -1,8 +1,10 @@
 -- running -> running, with one more checkpoint
--- args.jobs: {id, lease, payload, tokens, file?}
+-- args.jobs: {id, lease, payload, tokens, file?, announce? (someone may be streaming it)}
 -- Returns a number per job, as finish.lua does. K.progress lists small checkpoints themselves, and
 -- for a large one '@' and the name of its blob.
 local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+-- A reader that misses a notice looks again within a second.
+local NOTICES_KEPT, NOTICE_SECONDS = 4096, 10
 
 local function append(id, job, checkpoint)
   if type(checkpoint.payload) == 'string' then
@@ -26,6 +28,10 @@ for i, checkpoint in ipairs(args.jobs) do
     outcomes[i] = NO_PAYLOAD
   else
     call('HSET', K.job .. id, 'checkpoints', append(id, job, checkpoint), 'tokens', checkpoint.tokens)
+    if checkpoint.announce then
+      call('XADD', K.grown, 'MAXLEN', '~', NOTICES_KEPT, '*', 'id', id)
+      call('EXPIRE', K.grown, NOTICE_SECONDS)
+    end
     outcomes[i] = STORED
   end
 end

@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 import psutil
 import torch
+from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
-from vllm.renderers.params import ChatParams
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -23,23 +23,25 @@ from rollq_schemas.control import Publication, WakeTag
 from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Tokens
-from rollq_schemas.text import describe
 from rollq_worker.batching.checks import check_fit
 from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import (
     EngineDead,
     EngineInfo,
+    Exchange,
     Generation,
     HalfLoaded,
     Refused,
-    Rejected,
+    Rendered,
     Request,
     Routing,
 )
 from rollq_worker.engines.vllm import guard
 from rollq_worker.engines.vllm.fit import Reference
+from rollq_worker.engines.vllm.front_end import FrontEnd
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
-from rollq_worker.engines.vllm.requests import sampling_params
+from rollq_worker.engines.vllm.rendering import render
+from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params
 
 _SHUTDOWN_SECONDS = 3.0
 
@@ -67,8 +69,9 @@ def build_llm(args: Any) -> tuple[Any, dict[int, float]]:
 class VllmEngine:
     info: EngineInfo
 
-    def __init__(self, llm: Any, usage: dict[int, float], folder: Path) -> None:
+    def __init__(self, llm: Any, usage: dict[int, float], folder: Path, flags: Any, cap_max_tokens: bool) -> None:
         self.llm = llm
+        self._flags = flags
         self._usage = usage
         self._config = llm.vllm_config
         self._reference = Reference(folder, self._config)
@@ -77,6 +80,7 @@ class VllmEngine:
         self._bounded_lists = bool(getattr(self._config, "use_v2_model_runner", True))
         self._numbers = itertools.count(1)
         self._adapters: dict[str, Any] = {}
+        self._front_end = FrontEnd(llm, flags, self._adapters, cap_max_tokens, self._bounded_lists)
         self._closed = False
         self.check_weights = reference.check_weights
         self.check_adapter = reference.check_adapter
@@ -93,8 +97,7 @@ class VllmEngine:
             )
             routing = Routing(*shape, moe_layers)
         # Asked once here, so that no later `add_request` has to wait for the engine.
-        if "generate" not in await self.llm.get_supported_tasks():
-            raise Refused(f"{name} cannot generate text; choose a causal language model")
+        tasks = await self.llm.get_supported_tasks()
         self.info = EngineInfo(
             model=name,
             slots=slots or self._config.scheduler_config.max_num_seqs * parallel.data_parallel_size,
@@ -105,6 +108,9 @@ class VllmEngine:
             routing=routing,
             no_experts=no_experts,
             sampling_masks=model.return_sampling_mask,
+            generates="generate" in tasks and not model.is_encoder_decoder,
+            fingerprint=build_system_fingerprint(self._config),
+            model_names=list(self._flags.served_model_name),
             parallel={
                 "tensor": parallel.tensor_parallel_size,
                 "pipeline": parallel.pipeline_parallel_size,
@@ -118,29 +124,37 @@ class VllmEngine:
     def kv_usage(self) -> float | None:
         return max(self._usage.values(), default=0.0)
 
-    async def tokenize(self, prompt: str | list[dict[str, Any]]) -> Tokens:
-        renderer = self.llm.renderer
-        try:
-            if isinstance(prompt, str):
-                (rendered,) = await renderer.render_cmpl_async([{"prompt": prompt}])
-            else:
-                params = ChatParams(chat_template_kwargs={"add_generation_prompt": True})
-                _, (rendered,) = await renderer.render_chat_async([prompt], params)
-        except Exception as error:
-            code = "context_length" if "context length" in str(error) else "invalid_job"
-            raise Rejected(code, f"the prompt cannot be tokenised: {describe(error)}") from error
-        return np.array(rendered["prompt_token_ids"], np.int32)
+    async def render(self, job: Job) -> Rendered:
+        return await render(self.llm.renderer, self._flags, job)
+
+    async def serve(self, exchange: Exchange) -> None:
+        await self._front_end.serve(exchange)
+        if failure := self.failure():
+            raise EngineDead(failure)
+
+    async def decline(self, job: Job) -> None:
+        body = job.request.body if job.request else None
+        held = body.get("kv_transfer_params") if isinstance(body, dict) else job.kv_transfer_params
+        if self._config.kv_transfer_config is not None and isinstance(held, dict) and held.get("do_remote_prefill"):
+            with translated():
+                await self.llm.notify_kv_transfer_request_rejected(new_id(), held)
 
     async def start(self, request: Request) -> Generation:
-        prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
+        if request.media is None:
+            prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
+        else:
+            prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
         with translated(judging_a_job=True):
-            params = sampling_params(request, bounded_lists=self._bounded_lists)
+            params = sampling_params(request)
+            if self._bounded_lists:
+                check_list_lengths(params)
             collector = await self.llm.add_request(
                 str(next(self._numbers)),
                 prompt,
                 params,
                 lora_request=None if request.adapter is None else self._adapters[request.adapter],
                 priority=request.priority,
+                trace_headers=request.trace,
             )
         return VllmGeneration(self.llm, request, params, collector)
 
@@ -163,7 +177,7 @@ class VllmEngine:
 
     def _tokens_seen(self) -> int:
         states = self.llm.output_processor.request_states.values()
-        return sum(state.detokenizer.num_output_tokens() + 1 for state in states)
+        return sum(state.detokenizer.num_output_tokens() + 1 if state.detokenizer else 1 for state in states)
 
     async def thaw(self) -> None:
         with translated():

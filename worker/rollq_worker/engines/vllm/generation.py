@@ -16,7 +16,7 @@ from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from rollq_schemas.results import Logprobs, Rollout, SamplingMask, Timing, TopLogprobs
+from rollq_schemas.results import Logprobs, Rollout, SamplingMask, Speculation, Timing, TopLogprobs
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import EngineDead, Rejected, Request
 
@@ -119,11 +119,13 @@ class VllmGeneration:
             text=output.text if request.text and output.finish_reason != "abort" else None,
             finish_reason=output.finish_reason,
             stop_reason=output.stop_reason,
-            timing=_timing(final.metrics, len(tokens)),
+            timing=read_timing(final.metrics, len(tokens)),
             cached_tokens=final.num_cached_tokens or 0,
             sampling_mask=output.sampling_mask and _mask(output.sampling_mask.token_ids[: len(tokens)]),
             prompt_logprobs=scores,
             prompt_top_logprobs=top_scores,
+            speculation=read_speculation(output.spec_decode_metrics),
+            kv_transfer_params=final.kv_transfer_params,
         )
 
     def _experts(self, output: Any, tokens: int) -> Any:
@@ -141,7 +143,14 @@ def _mask(rows: list[list[int]]) -> SamplingMask:
     return SamplingMask(np.fromiter(itertools.chain.from_iterable(rows), np.int32), offsets)
 
 
-def _timing(stats: Any, tokens: int) -> Timing:
+def read_speculation(drafts: Any) -> Speculation | None:
+    if drafts is None:
+        return None
+    # The histogram counts steps by how many draft tokens they accepted.
+    return Speculation(drafts.num_draft_tokens, sum(count * steps for count, steps in enumerate(drafts.histogram)))
+
+
+def read_timing(stats: Any, tokens: int) -> Timing:
     if stats is None or tokens == 0:
         return Timing()
     decoding = stats.last_token_ts - stats.first_token_ts

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rollq_schemas.text import describe
+from rollq_schemas.text import describe, redact
 from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import Engine
 from rollq_worker.engines.vllm import guard
@@ -21,6 +21,7 @@ USER_EXTENSION = "ROLLQ_WORKER_EXTENSION"
 
 _ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
 _CPU_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_SERVER_ONLY = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "root_path", "lora_modules")
 _CPU_KV_CACHE_BYTES = 2 * 1024**3
 
 
@@ -40,6 +41,13 @@ def _import_vllm() -> None:
         ) from error
 
 
+def _front_end() -> Any:
+    try:
+        return importlib.import_module("vllm.entrypoints.common.cli_args")
+    except ModuleNotFoundError:
+        return importlib.import_module("vllm.entrypoints.launchers.cli_args")
+
+
 def parse_flags(settings: Settings) -> argparse.Namespace:
     """vLLM's own parser, with the defaults that rollouts need."""
     _import_vllm()
@@ -51,6 +59,7 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         raise StartupError(f"vLLM refuses the engine flags: {message}; see `vllm serve --help=all`")
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(allow_abbrev=False, add_help=False))
+    _front_end().FrontendArgs.add_cli_args(parser)
     parser.error = refuse
     parser.set_defaults(
         model=None,
@@ -58,6 +67,8 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         logprobs_mode="processed_logprobs",
         scheduling_policy="priority",
         enable_return_routed_experts=None,
+        # An empty list would allow every host. This name can never resolve.
+        allowed_media_domains=["none.invalid"],
     )
     if current_platform.is_cpu():
         for name, value in _CPU_ENVIRONMENT.items():
@@ -68,6 +79,11 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
     if current_platform.is_cpu() and flags.enforce_eager:
         # Otherwise small helpers are still compiled, which takes half a minute and a C++ compiler.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    for name in _SERVER_ONLY:
+        if getattr(flags, name) != parser.get_default(name):
+            remedy = "load_adapter" if name == "lora_modules" else "`rollq gateway`"
+            raise StartupError(f"--{name.replace('_', '-')} has no meaning in a worker; use {remedy}")
+    flags.served_model_name = flags.served_model_name or [redact(settings.model)]
     if flags.model is not None:
         raise StartupError("--model belongs before the lone --, with rollq's own options")
     if not flags.logprobs_mode.endswith("logprobs"):
@@ -75,15 +91,31 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
     return flags
 
 
+def _load_parser_plugins(flags: argparse.Namespace) -> None:
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.tool_parsers import ToolParserManager
+
+    if flags.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(flags.tool_parser_plugin)
+    if flags.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(flags.reasoning_parser_plugin)
+    if flags.enable_auto_tool_choice and flags.tool_call_parser not in ToolParserManager.list_registered():
+        known = ", ".join(ToolParserManager.list_registered())
+        raise StartupError(f"--enable-auto-tool-choice needs a --tool-call-parser out of: {known}")
+
+
 def engine_args(settings: Settings, folder: Path) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     flags = parse_flags(settings)
     flags.model, flags.revision = str(folder), None
+    _load_parser_plugins(flags)
     if flags.seed is None:
         flags.seed = random.SystemRandom().getrandbits(31)
     else:
         log.warning("workers with the same --seed repeat each other's unseeded samples")
+    if flags.speculative_config and flags.per_request_spec_decode_metrics == "none":
+        flags.per_request_spec_decode_metrics = "summary"
     if settings.slots and flags.max_num_seqs is None:
         flags.max_num_seqs = -(-settings.slots // flags.data_parallel_size)
     os.environ[USER_EXTENSION] = flags.worker_extension_cls or ""
@@ -128,6 +160,8 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
         raise StartupError(f"vLLM did not start: {describe(error)}") from error
     from rollq_worker.engines.vllm.engine import VllmEngine
 
-    engine = VllmEngine(llm, meter, folder)
+    flags = await in_background(partial(parse_flags, settings))
+    flags.model = str(folder)
+    engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
     await engine.describe(name, settings.slots, no_experts)
     return engine

@@ -6,20 +6,16 @@ from msgspec.structs import asdict
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from rollq_worker.batching.sample import derive_seed
-from rollq_worker.engines.base import Rejected, Request
+from rollq_worker.engines.base import Request
 
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024
 _MAX_STOP_IDS = 120
 
 
-def sampling_params(request: Request, *, bounded_lists: bool) -> Any:
+def sampling_params(request: Request) -> Any:
     sampling, done = request.sampling, len(request.earlier)
     bias = {**(sampling.logit_bias or {}), **dict.fromkeys(sampling.blocked_token_ids or (), float("-inf"))}
-    if bounded_lists:
-        _check_length("logit_bias and blocked_token_ids together", len(bias), _MAX_LISTED_IDS)
-        _check_length("allowed_token_ids", len(sampling.allowed_token_ids or ()), _MAX_LISTED_IDS)
-        _check_length("stop_token_ids", len(sampling.stop_token_ids or ()), _MAX_STOP_IDS)
     structured = sampling.structured_outputs
     given = len(request.prompt) + done
     return SamplingParams(
@@ -47,12 +43,19 @@ def sampling_params(request: Request, *, bounded_lists: bool) -> Any:
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
         routed_experts_prompt_start=given if request.experts_start is None else request.experts_start,
+        extra_args={"kv_transfer_params": request.kv_transfer_params} if request.kv_transfer_params else None,
         flat_logprobs=True,
         output_kind=RequestOutputKind.FINAL_ONLY,
         skip_clone=True,
     )
 
 
-def _check_length(what: str, length: int, limit: int) -> None:
-    if length > limit:
-        raise Rejected("invalid_job", f"{what} may name at most {limit:,} tokens on this engine, not {length:,}")
+def check_list_lengths(params: Any) -> None:
+    lists = {
+        "logit_bias and blocked_token_ids together": (params.logit_bias, _MAX_LISTED_IDS),
+        "allowed_token_ids": (params.allowed_token_ids, _MAX_LISTED_IDS),
+        "stop_token_ids": (params.stop_token_ids, _MAX_STOP_IDS),
+    }
+    for what, (ids, limit) in lists.items():
+        if len(ids or ()) > limit:
+            raise ValueError(f"{what} may name at most {limit:,} tokens on this engine, not {len(ids):,}")

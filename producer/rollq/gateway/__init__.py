@@ -1,0 +1,1 @@
+"""An HTTP front on a queue, for OpenAI clients. It needs the `gateway` extra."""

@@ -1,0 +1,181 @@
+"""The gateway's routes. Each request becomes a job, and the job's response is passed on as vLLM wrote it."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from typing import Any, get_args
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route as HttpRoute
+
+from rollq.client import Client
+from rollq.following import follow_batch
+from rollq.gateway.access import check_access
+from rollq.gateway.errors import ApiError, from_exception, from_result
+from rollq_schemas.errors import RollqError
+from rollq_schemas.jobs import ApiRequest, Job, Route, is_streamed, new_id
+from rollq_schemas.limits import MAX_JOB_BYTES
+from rollq_schemas.results import Delta, Result
+
+Items = AsyncGenerator[Delta | Result, None]
+
+
+class Gateway:
+    def __init__(self, client: Client, api_key: str | None, timeout: float) -> None:
+        self._client = client
+        self._api_key = api_key
+        self._timeout = timeout
+        self._cancellations: set[asyncio.Task[Any]] = set()
+        routes = [HttpRoute(path, self._guarded(self._forward), methods=["POST"]) for path in get_args(Route)]
+        routes.append(HttpRoute("/v1/models", self._guarded(self._models)))
+        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
+
+    def _guarded(self, handler: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
+        async def guarded(request: Request) -> Response:
+            try:
+                check_access(request, self._api_key)
+                return await handler(request)
+            except ApiError as error:
+                return error.response()
+            except RollqError as error:
+                return from_exception(error).response()
+            except ClientDisconnect:
+                return Response(status_code=499)
+
+        return guarded
+
+    async def _models(self, _request: Request) -> Response:
+        status = await self._client.status()
+        names = [name for worker in status.workers for name in worker.model_names] or [*filter(None, [status.model])]
+        listed = [*dict.fromkeys(names), *sorted(status.adapters)]
+        return JSONResponse(
+            {
+                "object": "list",
+                "data": [{"id": name, "object": "model", "created": 0, "owned_by": "rollq"} for name in listed],
+            }
+        )
+
+    async def _forward(self, request: Request) -> Response:
+        job = _job(request, await _read_body(request), self._timeout)
+        items = self._run(job)
+        first, gone = asyncio.ensure_future(anext(items)), asyncio.ensure_future(request.receive())
+        try:
+            await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            answered = not first.cancel()
+        if not answered:
+            raise ClientDisconnect
+        headers = {"x-request-id": job.id}
+        if isinstance(item := first.result(), Delta):
+            return _EventStream(_events(item, items), headers=headers, media_type="text/event-stream")
+        await items.aclose()
+        if item.response is None or item.status == "expired":
+            raise from_result(item)
+        headers["x-rollq-versions"] = ",".join(str(version) for version, _ in item.response.versions)
+        return Response(item.response.body, item.response.status, headers, item.response.content_type)
+
+    async def _run(self, job: Job) -> Items:
+        """A job that nobody listens to any more is cancelled."""
+        client, ended = self._client, False
+        try:
+            batch = await client.submit(job, timeout=0)
+        except RollqError:
+            raise
+        except BaseException:
+            self._cancel(job)
+            raise
+        try:
+            # A client that repeats its request id has given up on the earlier try, which that cancelled.
+            await client.retry(batch.already_there)
+            if not is_streamed(job):
+                (result,) = await batch.results()
+                ended = True
+                yield result
+                return
+            async with contextlib.aclosing(follow_batch(client._link, job, batch, None)) as items:
+                async for item in items:
+                    ended = isinstance(item, Result)
+                    yield item
+        finally:
+            if not ended:
+                self._cancel(job)
+
+    def _cancel(self, job: Job) -> None:
+        task = asyncio.create_task(self._client.cancel([job.id]))
+        self._cancellations.add(task)
+        task.add_done_callback(self._cancellations.discard)
+
+
+class _EventStream(StreamingResponse):
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        # Starlette would notice a client's leaving only at the next chunk, and would leave the generator open.
+        tasks = [
+            asyncio.create_task(self.stream_response(send)),
+            asyncio.create_task(self.listen_for_disconnect(receive)),
+        ]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            await self.body_iterator.aclose()  # type: ignore[attr-defined]
+
+
+async def _events(first: Delta, items: Items) -> AsyncIterator[bytes]:
+    async with contextlib.aclosing(items):
+        yield first.data
+        try:
+            async for item in items:
+                if isinstance(item, Delta):
+                    yield item.data
+                elif item.status != "done":
+                    raise from_result(item)
+        except (ApiError, RollqError) as error:
+            failure = error if isinstance(error, ApiError) else from_exception(error)
+            yield b"data: " + msgspec.json.encode(failure.body()) + b"\n\n"
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_JOB_BYTES:
+            raise ApiError(413, "request_too_large", "the request is over the limit of 64 MiB")
+    return bytes(body)
+
+
+def _job(request: Request, data: bytes, timeout: float) -> Job:
+    headers: Any = request.headers
+    is_form = headers.get("content-type", "").startswith("multipart/form-data")
+    try:
+        fields: dict[str, Any] = {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
+        priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
+    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
+        raise ApiError(
+            400, "invalid_request", f"the body must be a JSON object, and a priority an integer: {error}"
+        ) from None
+    passed: Any = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
+    trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+    path: Any = request.scope["route"].path
+    return Job(
+        id=headers.get("x-request-id") or new_id(),
+        request=ApiRequest(
+            path, data if is_form else fields, {name: headers[name] for name in passed if name in headers}
+        ),
+        priority=priority,
+        session=fields.get("session_id") or headers.get("x-session-id") or None,
+        tag=headers.get("x-rollq-tag") or None,
+        deadline=timeout,
+        trace=trace or None,
+    )
+
+
+async def _unknown_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path").response()

@@ -1,0 +1,106 @@
+"""Embeddings, scores, transcription and images, each on a small trained model from the Hub."""
+
+import base64
+import http.server
+import io
+import threading
+import wave
+
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+
+from rollq import Sampling
+from tests.support.gateway import gateway
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
+
+pytestmark = pytest.mark.extra_models
+
+TEXTS = ["Paris is the capital of France.", "Bananas are yellow."]
+
+
+async def serve(fleet, client, model, *flags):
+    await fleet.spawn(client, *ENGINE_FLAGS, *flags, engine="vllm", model=model, environment=ENVIRONMENT)
+
+
+async def test_embeddings_match_transformers(client, fleet):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    await serve(fleet, client, name)
+    async with gateway(fleet) as api:
+        served = [item.embedding for item in (await api.embeddings.create(model=name, input=TEXTS)).data]
+        with pytest.raises(openai.NotFoundError, match="cannot serve"):
+            await api.completions.create(model=name, prompt="x")
+    model, tokenizer = transformers.AutoModel.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    for text, vector in zip(TEXTS, served, strict=True):
+        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0).detach()
+        assert np.abs((mean / mean.norm()).numpy() - vector).max() < 1e-3
+    assert (await client.generate(["x"], timeout=60))[0].error.code == "unsupported"
+
+
+async def test_scores_and_ranks_match_transformers(client, fleet):
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
+    await serve(fleet, client, name)
+    async with gateway(fleet) as api:
+        scored = await api.post(
+            "/score", body={"queries": query, "documents": TEXTS, "use_activation": False}, cast_to=object
+        )
+        ranked = await api.post("/rerank", body={"query": query, "documents": TEXTS[::-1]}, cast_to=object)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    pairs = transformers.AutoTokenizer.from_pretrained(name)([query] * 2, TEXTS, padding=True, return_tensors="pt")
+    with torch.no_grad():
+        assert np.abs(model(**pairs).logits[:, 0].numpy() - [item["score"] for item in scored["data"]]).max() < 1e-3
+    assert [item["index"] for item in ranked["results"]] == [1, 0]
+
+
+async def test_a_transcription_runs(client, fleet):
+    name, file = "openai/whisper-tiny", io.BytesIO()
+    samples = (8000 * np.sin(np.arange(32_000) * 2 * np.pi * 440 / 16_000)).astype("<i2")
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(samples.tobytes())
+    await serve(fleet, client, name)
+    async with gateway(fleet) as api:
+        heard = await api.audio.transcriptions.create(
+            model=name, file=("a.wav", file.getvalue()), language="en", temperature=0
+        )
+    (job,) = await client.jobs()
+    assert (job.state, job.version) == ("done", 0) and heard.text.strip()
+
+
+async def test_an_inline_image_is_seen_and_a_url_is_not_fetched(client, fleet, tmp_path):
+    from PIL import Image
+
+    def chat(url):
+        question = {"type": "text", "text": "What colour is this image? Answer in one word."}
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, question]}]
+
+    def inline(colour):
+        Image.new("RGB", (64, 64), colour).save(tmp_path / "image.png")
+        return "data:image/png;base64," + base64.b64encode((tmp_path / "image.png").read_bytes()).decode()
+
+    name, visits = "HuggingFaceTB/SmolVLM-256M-Instruct", []
+    small = ("--max-model-len", "1024", "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}')
+    await serve(fleet, client, name, *small, "--limit-mm-per-prompt.image", "1")
+    sampling = Sampling(max_tokens=6, temperature=0)
+    (red,) = await client.generate([chat(inline("red"))], sampling, n=2, timeout=300)
+    assert all("red" in rollout.text.lower() for rollout in red.rollouts)
+
+    class Counter(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            visits.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Counter) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        outside = [chat(f"http://127.0.0.1:{server.server_port}/a.png"), chat(f"file://{tmp_path}/image.png")]
+        assert [result.status for result in await client.generate(outside, sampling, timeout=60)] == ["failed"] * 2
+        async with gateway(fleet) as api:
+            blue = await api.chat.completions.create(
+                model=name, messages=chat(inline("blue")), max_tokens=6, temperature=0
+            )
+            for messages in outside:
+                with pytest.raises(openai.APIStatusError):
+                    await api.chat.completions.create(model=name, messages=messages, max_tokens=1)
+        server.shutdown()
+    assert "blue" in blue.choices[0].message.content.lower() and visits == []

@@ -1,0 +1,130 @@
+"""vLLM's own HTTP application, called in this process with no socket."""
+
+import asyncio
+import os
+from functools import partial
+from typing import Any
+
+import msgspec
+from vllm.lora.request import LoRARequest
+
+from rollq_schemas.text import printable
+from rollq_worker.concurrency import in_background
+from rollq_worker.engines.base import Exchange, Rejected
+from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
+
+_GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
+_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_ROLLOUT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+
+def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
+    from vllm.entrypoints.launchers.app import build_app
+
+    # The gateway checks keys. With this one set, vLLM would refuse the worker's own calls.
+    os.environ.pop("VLLM_API_KEY", None)
+    return build_app(flags, tasks, model_config)
+
+
+def _modernised(body: dict[str, Any]) -> dict[str, Any]:
+    """vLLM now ignores the `guided_*` fields, which would leave the output unconstrained."""
+    guided = {name: body[f"guided_{name}"] for name in _GUIDED if body.get(f"guided_{name}") is not None}
+    body = {name: value for name, value in body.items() if not name.startswith("guided_")}
+    if guided:
+        body["structured_outputs"] = body.get("structured_outputs") or guided
+    return body
+
+
+class FrontEnd:
+    def __init__(
+        self, llm: Any, flags: Any, adapters: dict[str, Any], cap_max_tokens: bool, bounded_lists: bool
+    ) -> None:
+        self._llm = llm
+        self._flags = flags
+        self._client = RecordingClient(llm, adapters, bounded_lists)
+        self._cap_max_tokens = cap_max_tokens
+        self._starting: asyncio.Task[Any] | None = None
+
+    async def serve(self, exchange: Exchange) -> None:
+        # Built at the first request, because a fleet that only makes rollouts need not pay for it.
+        self._starting = self._starting or asyncio.create_task(self._start())
+        app, request = await asyncio.shield(self._starting), exchange.request
+        call, body = Call(exchange, records=False), request.body
+        if isinstance(body, dict):
+            body = msgspec.json.encode(self._prepared(app, call, body))
+        token = CURRENT.set(call)
+        try:
+            status = await _call(app, exchange, body)
+        finally:
+            CURRENT.reset(token)
+        if status is None:
+            name = printable(self._flags.served_model_name[0])
+            raise Rejected("unsupported", f"{name} cannot serve {request.path}; use a queue whose model can")
+
+    async def _start(self) -> Any:
+        from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+
+        tasks = await self._llm.get_supported_tasks()
+        app = await in_background(partial(_build_app, self._flags, tasks, self._llm.model_config))
+        await init_app_state(self._client, app.state, self._flags, tasks)
+        return app
+
+    def _prepared(self, app: Any, call: Call, body: dict[str, Any]) -> dict[str, Any]:
+        exchange, body = call.exchange, _modernised(body)
+        if body.get("background") or body.get("previous_response_id"):
+            raise Rejected("unsupported", "workers keep no responses; send the whole input, without `background`")
+        call.records = exchange.request.path in _ROLLOUT_ROUTES and not body.get("use_beam_search")
+        if self._cap_max_tokens and call.records:
+            asked = [body[name] for name in _LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
+            if asked:
+                call.max_tokens = min(asked)
+                # The least that passes vLLM's check of the context. The client raises it again.
+                least = body["min_tokens"] if type(body.get("min_tokens")) is int else 1
+                body |= {name: min(max(least, 1), min(asked)) for name in _LENGTH_FIELDS if name in body}
+        known = app.state.openai_serving_models.lora_requests
+        if exchange.adapter is not None:
+            # Only so that vLLM accepts the name and echoes it. The client puts in the real adapter.
+            name = body["model"] = exchange.adapter[0]
+            known.setdefault(name, LoRARequest(lora_name=name, lora_int_id=1, lora_path=name))
+        elif isinstance(body.get("model"), str):
+            known.pop(body["model"], None)
+        return body
+
+
+async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
+    """One ASGI request. Returns its status, or None if the application has no such route."""
+    job, request, status, unread = exchange.job, exchange.request, 0, [body]
+    headers = {"content-type": "application/json", "x-request-id": job.id, "x-session-id": job.session or ""}
+    headers.update((*request.headers.items(), *(job.trace or {}).items()))
+
+    async def receive() -> dict[str, Any]:
+        if not unread:
+            await asyncio.Future()  # A client that goes away shows as a cancellation instead.
+        return {"type": "http.request", "body": unread.pop(), "more_body": False}
+
+    async def send(message: dict[str, Any]) -> None:
+        nonlocal status
+        if message["type"] == "http.response.start":
+            status = message["status"]
+            exchange.respond(status, dict(message["headers"]).get(b"content-type", b"").decode())
+        else:
+            exchange.write(message.get("body", b""))
+
+    scope = {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "http_version": "1.1",
+        "method": "POST",
+        "scheme": "http",
+        "path": request.path,
+        "query_string": b"",
+        "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
+        "server": ("worker", 80),
+    }
+    try:
+        await app(scope, receive, send)
+    except Exception:
+        # After it has answered with an error, the application raises that error again for a server's log.
+        if status < 400:
+            raise
+    return status if "route" in scope and status != 405 else None

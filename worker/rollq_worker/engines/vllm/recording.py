@@ -1,0 +1,117 @@
+"""The engine as vLLM's serving code sees it: each request gets rollq's salt and adapter, and is recorded."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rollq_schemas.results import Rollout
+from rollq_worker.engines.base import Exchange
+from rollq_worker.engines.vllm.generation import read_speculation, read_timing, stop_at_the_first_match
+from rollq_worker.engines.vllm.requests import check_list_lengths
+
+
+class Recording:
+    """A `Generation` that reads what vLLM's output processor keeps, whatever the serving code takes from it."""
+
+    def __init__(self, state: Any, wants_experts: bool) -> None:
+        self.finish_reason: str = "abort"
+        self.stop_reason: int | str | None = None
+        self._state = state
+        self._wants_experts = wants_experts
+
+    def count(self) -> int:
+        return int(self._state.detokenizer.num_output_tokens())
+
+    def peek(self, start: int) -> Rollout:
+        tokens, positions = self._state.detokenizer.output_token_ids, self._state.logprobs_processor.logprobs
+        logprobs = [positions[at][tokens[at]].logprob for at in range(start, len(tokens))]
+        return Rollout(token_ids=np.array(tokens[start:], np.int32), logprobs=np.array(logprobs, np.float32))
+
+    async def outcome(self) -> Rollout:
+        state, sampled, experts = self._state, self.peek(0), None
+        if self._wants_experts and state.routed_experts_chunks:
+            experts = np.concatenate(state.routed_experts_chunks)[: len(state.prompt_token_ids) + self.count() - 1]
+        return Rollout(
+            token_ids=sampled.token_ids,
+            logprobs=sampled.logprobs,
+            experts=experts,
+            text=getattr(state.detokenizer, "output_text", None),
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            timing=read_timing(state.stats, self.count()),
+            cached_tokens=state.num_cached_tokens or 0,
+            speculation=read_speculation(state.spec_decode_metrics),
+        )
+
+
+@dataclass
+class Call:
+    exchange: Exchange
+    records: bool
+    max_tokens: int | None = None
+    recordings: dict[tuple[str, int], Recording] = field(default_factory=dict)
+
+
+CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
+
+
+class RecordingClient:
+    def __init__(self, llm: Any, adapters: dict[str, Any], bounded_lists: bool) -> None:
+        self.llm = llm
+        self._adapters = adapters
+        self._bounded_lists = bounded_lists
+        self._add_request = llm.output_processor.add_request
+        llm.output_processor.add_request = self._add_and_record
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.llm, name)
+
+    def _add_and_record(self, request: Any, *args: Any, **kwargs: Any) -> None:
+        self._add_request(request, *args, **kwargs)
+        call, state = CURRENT.get(), self.llm.output_processor.request_states[request.request_id]
+        if call is not None and call.records and state.detokenizer is not None and state.prompt_token_ids:
+            if request.sampling_params.stop:
+                stop_at_the_first_match(state.detokenizer)
+            recording = Recording(state, call.exchange.wants_experts)
+            call.recordings[state.external_req_id, state.request_index] = recording
+            call.exchange.record(np.array(state.prompt_token_ids, np.int32), recording)
+
+    def _adapted(self, prompt: Any, options: dict[str, Any]) -> tuple[Call, Any]:
+        call = CURRENT.get()
+        assert call is not None
+        exchange = call.exchange
+        options["lora_request"] = exchange.adapter and self._adapters[exchange.adapter[1]]
+        options["priority"] = exchange.job.priority or options.get("priority", 0)
+        if isinstance(prompt, dict) and "prompt_token_ids" in prompt:
+            prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
+        return call, prompt
+
+    async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        call, prompt = self._adapted(prompt, options)
+        params = sampling_params
+        if self._bounded_lists:
+            check_list_lengths(params)
+        if call.max_tokens is not None:
+            room = self.llm.model_config.max_model_len - len(prompt.get("prompt_token_ids") or ())
+            params.max_tokens = min(room, call.max_tokens)
+        if call.records and params.logprobs is None and not params.logprob_token_ids:
+            params.logprobs = 0
+        async with contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs:
+            async for final in outputs:
+                if not call.records:
+                    call.exchange.note_progress()
+                for output in final.outputs:
+                    if output.finish_reason and (recording := call.recordings.get((request_id, output.index))):
+                        recording.finish_reason, recording.stop_reason = output.finish_reason, output.stop_reason
+                yield final
+
+    async def encode(self, prompt: Any, pooling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        call, prompt = self._adapted(prompt, options)
+        async with contextlib.aclosing(self.llm.encode(prompt, pooling_params, request_id, **options)) as outputs:
+            async for pooled in outputs:
+                call.exchange.note_progress()
+                yield pooled
