@@ -12,6 +12,7 @@ import numpy as np
 import redis.asyncio
 import saq
 import saq.queue.redis
+import uvloop
 from arq.connections import RedisSettings
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 1024
@@ -112,7 +113,8 @@ def main(url, kind, *options):
         async def serve():
             await saq.Worker(saq_queue(url), [instant], concurrency=int(options[0]), dequeue_timeout=1).start()
 
-        return asyncio.run(serve())
+        return uvloop.run(serve())
+    asyncio.set_event_loop(uvloop.new_event_loop())
     settings = TUNED if kind == "tuned-arq" else {"max_jobs": int(options[0]), "job_timeout": float(options[1])}
     return arq.Worker(
         [instant, timed], redis_settings=RedisSettings.from_dsn(url), log_results=False, **settings, **CODEC

@@ -16,6 +16,7 @@ from rollq_schemas.results import Result
 from rollq_schemas.store import reading, submission
 from rollq_schemas.store.connection import RedisFull
 from rollq_schemas.store.scripts import BATCH_JOBS, batches
+from rollq_schemas.store.watching import Watch
 from rollq_schemas.text import listing
 
 log = logging.getLogger("rollq")
@@ -86,22 +87,19 @@ class Batch:
         return [self._results[id] for id in self.ids]
 
     async def _arrivals(self) -> AsyncGenerator[list[Result], None]:
-        connection = await self._link.ready()
+        await self._link.ready()
         known = (id for id in self.ids if id not in self._results and id not in self._unsent)
         quiet_since = time.monotonic()
         with self._link.watcher.watch(known) as watch:
             while watch.pending or self._unsent:
                 if self._unsent:
-                    watch.add(await self._send())
-                results, missing = await watch.next()
+                    await self._send(watch)
+                results, missing = await watch.next(as_read=True)
                 if results:
                     _warn_of_failures(results)
                     for result in results:
                         self._jobs.pop(result.id, None)
-                    try:
-                        yield results
-                    finally:
-                        await reading.mark_read(connection, [result.id for result in results])
+                    yield results
                     quiet_since = time.monotonic()
                 else:
                     await self._link.still_waiting(f"{len(watch.pending):,} jobs", quiet_since)
@@ -127,21 +125,26 @@ class Batch:
             log.warning("Redis has lost %d jobs (%s); submitting them again", len(lost), listing(lost, 3))
             self._unsent.update((id, self._jobs[id]) for id in lost)
 
-    async def _send(self) -> list[str]:
-        """Submit until the queue is full. Returns the ids that it now holds."""
-        accepted: list[str] = []
+    async def _send(self, watch: Watch | None = None) -> None:
+        """Submit until the queue is full."""
         conflicts: list[str] = []
         full = False
         unsent = iter(list(self._unsent.values()))
         while not full and (page := list(itertools.islice(unsent, BATCH_JOBS))):
             for batch in batches(page, lambda item: len(item.payload)):
+                if watch is not None:
+                    await watch.expect(item.job.id for item in batch)
                 outcomes = await self._submit(batch)
                 for item, outcome in zip(batch, outcomes, strict=True):
+                    id = item.job.id
                     if outcome != "full":
-                        del self._unsent[item.job.id]
-                        (conflicts if outcome == "conflict" else accepted).append(item.job.id)
-                    if outcome == "known":
-                        self.already_there.append(item.job.id)
+                        del self._unsent[id]
+                    if outcome == "conflict":
+                        conflicts.append(id)
+                    elif outcome == "known":
+                        self.already_there.append(id)
+                    if watch is not None and outcome != "new":
+                        watch.add([id]) if outcome == "known" else watch.settle(id)
                 if full := "full" in outcomes:
                     break
         if conflicts:
@@ -150,7 +153,6 @@ class Batch:
                 f"the queue has other content under the id {listing(conflicts)}; use new ids ({rest})",
                 conflicts,
             )
-        return accepted
 
     async def _submit(self, batch: Sequence[EncodedJob]) -> list[submission.Acceptance]:
         try:

@@ -121,6 +121,7 @@ class ApiResponse(Struct, frozen=True):
     body: bytes
     versions: list[tuple[int, str]]
     """The version and id of all weights that the engine held while it answered."""
+    timing: Timing = Timing()
 
     def json(self) -> Any:
         return msgspec.json.decode(self.body)

@@ -5,6 +5,8 @@ trainer, so one that dies breaks no other. Nobody enters a collective before bot
 the store that they are ready, because a collective is the one wait that cannot be called off.
 """
 
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -20,6 +22,8 @@ COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 ALIGNMENT = 64
 
 _CONNECT_TIMEOUT = timedelta(seconds=15)
+_ON_NCCL_ERROR, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
+_ENVIRONMENT_LOCK = threading.Lock()
 
 Backend = Literal["nccl", "gloo"]
 
@@ -62,6 +66,18 @@ def dtype_name(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def _nccl_group(*arguments: Any) -> Any:
+    # By default torch ends the whole process when a peer fails. It reads this as a group is made.
+    with _ENVIRONMENT_LOCK:
+        before = os.environ.get(_ON_NCCL_ERROR)
+        os.environ[_ON_NCCL_ERROR] = _CLEAN_UP_ONLY
+        try:
+            return dist.ProcessGroupNCCL(*arguments)
+        finally:
+            del os.environ[_ON_NCCL_ERROR]
+            os.environ.update({} if before is None else {_ON_NCCL_ERROR: before})
+
+
 class Channel:
     """One side's view of one worker's keys and process group. The trainer is rank 0."""
 
@@ -89,9 +105,14 @@ class Channel:
     def broadcast(self, bucket: Any, backend: Backend, rank: int, size: int) -> None:
         if self._group is None:
             store = dist.PrefixStore("group", self.store)
-            kind = dist.ProcessGroupNCCL if backend == "nccl" else dist.ProcessGroupGloo
-            self._group = kind(store, rank, size, COLLECTIVE_TIMEOUT)
-        self._group.broadcast([bucket]).wait(COLLECTIVE_TIMEOUT)
+            make = _nccl_group if backend == "nccl" else dist.ProcessGroupGloo
+            self._group = make(store, rank, size, COLLECTIVE_TIMEOUT)
+        try:
+            self._group.broadcast([bucket]).wait(COLLECTIVE_TIMEOUT)
+        except Exception:
+            group, self._group = self._group, None
+            group.abort()
+            raise
 
     def close(self) -> None:
         if self._group is not None:

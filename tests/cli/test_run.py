@@ -134,7 +134,7 @@ async def test_collect_says_that_submit_was_cut_short(rollq, client, fleet, serv
     submitting.kill()
     await submitting.wait()
     # The mark's time to live tells its age.
-    assert server.admin.expire(f"rollq:{{{queue}}}:staged:submit:cut", 1000)
+    assert server.admin.expire(f"rollq:{{{queue}}}:submitting:cut", 1000)
     await fleet.start()
     assert "stopped before the end" in (await rollq("collect", "cut", "-o", "out.jsonl", status=1)).err
     assert ids(rollq.rows()) == [0, 1, 2]

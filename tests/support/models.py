@@ -24,7 +24,7 @@ def make_tokenizer():
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(["<|end|>"])
-    core.add_tokens([f"<word{id}>" for id in range(EOS + 1, VOCABULARY)])
+    core.add_tokens([*(f"<word{id}>" for id in range(EOS + 1, VOCABULARY - 2)), "<think>", "</think>"])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
     )

@@ -1,4 +1,4 @@
-"""The tests that take `skyrl` run SkyRL's own code, and are skipped where it is not installed."""
+"""The tests that take `skyrl` run SkyRL's own code, and are left out where it is not installed."""
 
 import asyncio
 import pickle

@@ -52,6 +52,7 @@ async def dense(shared_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     profiler = ("--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces")
     flags = ("--enable-lora", "--max-loras", "2", *profiler, "--trust-request-chat-template")
+    flags += ("--reasoning-parser", "deepseek_r1", "--structured-outputs-config.enable_in_reasoning", "true")
     async for rig in _rig("dense", shared_server, folder, *flags, allow_rpc="rollq_moe_layers"):
         yield rig
 

@@ -15,7 +15,7 @@ from tests.support.gateway import gateway
 from tests.support.models import adapted, assert_matches, make_tokenizer
 from tests.support.servers import free_port
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS
-from tests.support.waiting import freeze_after_progress, until
+from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 from tests.support.workers import BIN
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -138,6 +138,33 @@ async def test_a_streamed_request_goes_on_through_an_update_and_fails_after_a_ha
     await moe.client.resume()
     with pytest.raises(openai.APIError, match="had been streamed"):
         await reading
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_stops_the_generation(moe, api, stream):
+    async def ask():
+        answer = await api.completions.create(model="policy", prompt="x", max_tokens=4000, stream=stream, **options)
+        return [chunk async for chunk in answer] if stream else answer
+
+    options = {"extra_body": {"ignore_eos": True}, "extra_headers": {"X-Request-Id": f"leaves-{stream}"}}
+    asking = asyncio.create_task(ask())
+    await until_status(moe.client, lambda status: status.workers[0].kv_usage > 0 and status.running)
+    await moe.client.pause("freeze")
+    asking.cancel()
+    await until_job(moe.client, f"leaves-{stream}", lambda job: job.state == "cancelled")
+    # Frozen, so only an abort can free its blocks. A further request makes the engine report again.
+    await until_status(moe.client, lambda status: status.workers[0].jobs == 0)
+    await moe.client.resume()
+    await moe.client.generate([[1]], Sampling(max_tokens=2), timeout=60)
+    await until_status(moe.client, lambda status: status.workers[0].kv_usage == 0, timeout=4)
+
+
+async def test_a_reasoning_parser_splits_the_answer(dense):
+    body = {"messages": HELLO, "max_tokens": 5, "ignore_eos": True, "allowed_token_ids": make_tokenizer().encode("a")}
+    (result,) = await (await dense.client.submit(Job(request=ApiRequest("/v1/chat/completions", body)))).results(120)
+    message = result.response.json()["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == ("aaaaa", None)
+    assert result.response.timing.total > 0
 
 
 async def test_errors_have_openais_shape_and_harm_nothing(moe, api):

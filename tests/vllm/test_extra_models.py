@@ -1,8 +1,10 @@
-"""Embeddings, scores, transcription and images, each on a small trained model from the Hub."""
+"""Embeddings, scores, transcription, images and the probe, each on a small trained model from the Hub."""
 
 import base64
+import contextlib
 import http.server
 import io
+import re
 import threading
 import wave
 
@@ -12,7 +14,7 @@ import pytest
 import torch
 import transformers
 
-from rollq import Sampling
+from rollq import ControlError, Sampling, make_probe
 from tests.support.gateway import gateway
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
 
@@ -104,3 +106,28 @@ async def test_an_inline_image_is_seen_and_a_url_is_not_fetched(client, fleet, t
                     await api.chat.completions.create(model=name, messages=messages, max_tokens=1)
         server.shutdown()
     assert "blue" in blue.choices[0].message.content.lower() and visits == []
+
+
+async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catches_wrong_ones(client, fleet):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    await serve(fleet, client, name, "--dtype", "bfloat16", "--max-model-len", "512")
+    question = [{"role": "user", "content": "Tell a story."}]
+    (result,) = await client.generate([question], Sampling(max_tokens=64, ignore_eos=True, seed=0), n=4, timeout=120)
+    rollouts = [[*result.prompt_ids, *rollout.token_ids] for rollout in result.rollouts]
+    versions = iter(range(1, 100))
+
+    async def judge(label, model, passes):
+        for text, token_ids in (("random ids", None), ("rollouts", rollouts)):
+            with pytest.raises(ControlError, match="by (.*) on average") as caught:
+                await client.update_weights(next(versions), name, probe=make_probe(model, token_ids, tolerance=1e-9))
+            print(label, text, re.search("by (.*) on average", str(caught.value))[1])
+            with contextlib.nullcontext() if passes else pytest.raises(ControlError, match="probe failed"):
+                await client.update_weights(next(versions), name, probe=make_probe(model, token_ids))
+
+    await judge("bfloat16", transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    await judge("float32", model, True)
+    model.model.layers[15].mlp.down_proj.weight.data.zero_()
+    await judge("one matrix zeroed", model, False)
+    (after,) = await client.generate([question], Sampling(max_tokens=2), timeout=120)
+    assert after.rollouts[0].versions[0].version == (await client.status()).version > 0

@@ -1,5 +1,6 @@
 """`python -m rollq_worker`, which `rollq worker` and `rollq run` start."""
 
+import asyncio
 import sys
 
 from rollq_schemas.errors import RollqError
@@ -15,11 +16,13 @@ def main() -> int:
         if settings.replicas > 1:
             return run_replicas(settings)
         try:
+            import uvloop
             from arq.worker import Worker
         except ImportError:
             raise StartupError("a worker needs arq: install rollq with its `gpu`, `cpu` or `worker` extra") from None
         from rollq_worker.arq_worker import build
 
+        asyncio.set_event_loop(uvloop.new_event_loop())
         Worker(**build(settings)).run()
     except RollqError as error:
         print(f"rollq worker: {describe(error)}", file=sys.stderr)

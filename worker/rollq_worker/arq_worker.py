@@ -1,6 +1,7 @@
 """The worker as an `arq.Worker`: arq owns start-up, signals, shutdown and `--check`."""
 
 import asyncio
+import gc
 import logging
 import sys
 from collections.abc import Awaitable, Callable
@@ -50,9 +51,8 @@ async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
                 if outcome == "full":
                     raise QueueFull("the queue is at its max_queued; enqueue the job again later", missing)
                 watch.add(missing)
-            results, missing = await watch.next()
+            results, missing = await watch.next(as_read=True)
             if results:
-                await reading.mark_read(watcher.connection, [encoded.job.id])
                 return results[0]
             if missing and await reading.inspect(watcher.connection, missing) != [reading.UNKNOWN]:
                 raise RollqError(f"the result of {encoded.job.id!r} was read before and has been dropped")
@@ -129,6 +129,8 @@ def build(
         except RollqError as error:
             log.error("%s", describe(error))
             sys.exit(1)
+        # What is alive now stays, and walking vLLM's heap would halt the loop at every full collection.
+        gc.freeze()
         if on_startup is not None:
             await on_startup(ctx)
 

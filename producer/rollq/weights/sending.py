@@ -57,6 +57,9 @@ class _Member:
             if not self._ranks:
                 self._greet(channel)
             channel.put(f"header/{index}", header)
+            if not header.tensors:
+                # On one node NCCL closes a group on both sides together, and the worker does so now.
+                channel.close()
             if header.error:
                 # The store closes next, and the worker should learn why first.
                 channel.take("told", bool, time.monotonic() + 5, lambda: self.gone)

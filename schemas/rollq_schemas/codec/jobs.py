@@ -121,6 +121,8 @@ def _check(job: Job) -> None:
 
 
 def _check_rollout_options(job: Job) -> None:
+    if (job.best_of, job.tools, job.chat_template, job.chat_template_kwargs, job.kv_transfer_params) == (None,) * 5:
+        return
     for name in _CHAT_FIELDS:
         if getattr(job, name) is not None and not isinstance(job.prompt, list):
             raise ValueError(f"{name} needs a prompt of chat messages")

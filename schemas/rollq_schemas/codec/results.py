@@ -58,8 +58,8 @@ def _unpack(body: msgspec.Raw) -> Result:
 
 
 def check_spans(rollout: Rollout) -> None:
-    edges = [0, *(span.end for span in rollout.versions)]
-    if edges[-1] != len(rollout.token_ids) or any(
-        not start == span.start < span.end for start, span in zip(edges, rollout.versions, strict=False)
-    ):
+    covered = 0
+    for span in rollout.versions:
+        covered = span.end if covered == span.start < span.end and covered >= 0 else -1
+    if covered != len(rollout.token_ids):
         raise ValueError("a rollout's version spans do not cover its tokens")

@@ -11,8 +11,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import hiredis
+import redis
 from redis import exceptions
-from redis.asyncio import Redis
 
 from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.store.keys import Keys
@@ -23,6 +24,8 @@ log = logging.getLogger("rollq")
 
 Command = Sequence[str | bytes | int | float]
 
+_pack: Any = hiredis.pack_command
+_POOL_TAKES_NO_NAME = tuple(map(int, redis.__version__.split(".")[:2])) >= (5, 3)
 _REPLY_TIMEOUT = 5.0
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
 _MAX_CALLS_AT_ONCE = 32
@@ -65,8 +68,7 @@ class Connection:
         self.emulated = False
         """Whether the server is fakeredis, which knows no script flags."""
         self._patience = patience
-        self._redis: Any = Redis(connection_pool=self._pool)
-        self._redis.response_callbacks.clear()
+        self._idle: list[Any] = []
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._reached = False
         self._warned_at: float | None = None
@@ -101,17 +103,28 @@ class Connection:
             await sentinel.aclose()
 
     async def _send(self, commands: Sequence[Command]) -> list[Any]:
-        if len(commands) == 1:
-            return [await self._redis.execute_command(*commands[0])]
-        pipeline = self._redis.pipeline(transaction=False)
-        for command in commands:
-            pipeline.execute_command(*command)
-        # redis-py would quote the failed command, payload and all, in its own exception.
-        replies: list[Any] = await pipeline.execute(raise_on_error=False)
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
+        # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
+        link = self._idle.pop() if self._idle else await self._connect()
+        try:
+            await link.send_packed_command([_pack(tuple(command)) for command in commands], False)
+            replies = [await link.read_response() for _ in commands]
+        except BaseException as error:
+            if len(commands) == 1 and isinstance(error, exceptions.ResponseError) and not is_passing(error):
+                self._idle.append(link)
+            else:
+                await self._discard([link])
+            raise
+        self._idle.append(link)
         return replies
+
+    async def _connect(self) -> Any:
+        pool: Any = self._pool
+        return await (pool.get_connection() if _POOL_TAKES_NO_NAME else pool.get_connection("_"))
+
+    async def _discard(self, links: list[Any]) -> None:
+        for link in links:
+            await link.disconnect(nowait=True)
+            await self._pool.release(link)
 
     async def _wait_out(self, error: Exception, lasted: float) -> None:
         """Pause before the next try, or raise if there should be none."""
@@ -134,7 +147,7 @@ class Connection:
         if lasted > 1 and (self._warned_at is None or now - self._warned_at > _SECONDS_BETWEEN_WARNINGS):
             self._warned_at = now
             log.warning("Redis at %s does not answer (%s); still trying", self.address, describe(error))
-        if isinstance(error, exceptions.ResponseError):
-            # After a failover the idle connections lead to the old master too.
-            await self._pool.disconnect(inuse_connections=False)
+        # After a restart or a failover, the idle connections are of no use either.
+        stale, self._idle = self._idle, []
+        await self._discard(stale)
         await asyncio.sleep(min(0.02 + lasted / 4, 0.5) * random.uniform(0.5, 1))

@@ -11,7 +11,7 @@ from rollq_schemas.jobs import new_id
 from rollq_schemas.results import Ending
 from rollq_schemas.status import WorkerStatus
 from rollq_schemas.store.connection import Connection
-from rollq_schemas.store.scripts import Payloads, run
+from rollq_schemas.store.scripts import INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, run
 
 STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
 
@@ -150,10 +150,11 @@ async def _write(
     connection: Connection, script: str, batch: Sequence[Finish | Checkpoint], *, past_the_limit: bool = False
 ) -> list[int]:
     payloads, jobs = Payloads(past_the_limit=past_the_limit), []
+    limit = INLINE_RESULT_BYTES if script == "finish" else INLINE_BYTES
     for item in batch:
         fields = {name: value for name, value in asdict(item).items() if value is not None}
         if item.payload is not None:
-            fields |= {"payload": payloads.add(item.payload), "size": len(item.payload)}
+            fields |= {"payload": payloads.add(item.payload, limit), "size": len(item.payload)}
         jobs.append(fields)
     outcomes: list[int] = await run(connection, script, {"jobs": jobs}, payloads)
     return outcomes

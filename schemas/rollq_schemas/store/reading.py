@@ -14,7 +14,7 @@ from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.results import ENDINGS, Ending, Failure, Result
 from rollq_schemas.status import JobStatus
 from rollq_schemas.store.connection import Connection, as_dict
-from rollq_schemas.store.scripts import BATCH_JOBS, batches, run
+from rollq_schemas.store.scripts import BATCH_JOBS, batches, run, run_after
 from rollq_schemas.store.submission import parse_job_status
 
 UNKNOWN, UNFINISHED = -2, -1
@@ -38,11 +38,17 @@ async def inspect(connection: Connection, ids: Sequence[str]) -> list[int]:
     return [size for batch in batches(ids) for size in await run(connection, "inspect", {"ids": batch})]
 
 
-async def fetch(connection: Connection, ended: Sequence[Ended]) -> tuple[list[Result], list[str]]:
+async def fetch(
+    connection: Connection, ended: Sequence[Ended], *, as_read: bool = False
+) -> tuple[list[Result], list[str]]:
     """The results of those that have ended, and the ids whose result Redis no longer holds."""
     keys = connection.keys
     size = sum(item.size for item in ended)
-    payloads = await connection.call("MGET", *(keys("result", item.id) for item in ended), size=size)
+    get = ("MGET", *(keys("result", item.id) for item in ended))
+    if as_read:
+        payloads, _ = await run_after(connection, [get], "read", {"ids": [item.id for item in ended]}, size=size)
+    else:
+        payloads = await connection.call(*get, size=size)
     results = [
         await _decode(item.id, payload) for item, payload in zip(ended, payloads, strict=True) if payload is not None
     ]

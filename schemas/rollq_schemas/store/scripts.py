@@ -21,19 +21,27 @@ from rollq_schemas.store.keys import lua_table
 T = TypeVar("T")
 
 # A script holds all of Redis, so its batches are bounded and large payloads go around it.
-BATCH_JOBS = 128
+BATCH_JOBS = 64
 BATCH_BYTES = 1024 * 1024
 INLINE_BYTES = 32 * 1024
+# Lua hashes every byte of a string, so staging pays sooner where it makes no extra key to fetch.
+INLINE_RESULT_BYTES = 4 * 1024
 
 _STAGED_SECONDS = 600
 _LIBRARIES = ("base", "lanes", "results", "jobs", "control")
 # All other scripts must work at maxmemory, because they are how the memory is freed.
 _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
+# Read at import, so that an upgrade on disk cannot hand a running worker scripts of another release.
+_TEXTS = {
+    prefix + file.name: file.read_text()
+    for prefix in ("", "lib/")
+    for file in (files(__package__) / "lua" / prefix).iterdir()
+    if file.name.endswith(".lua")
+}
 
 
 @cache
 def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
-    folder = files(__package__) / "lua"
     defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
     flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
     source = "".join(
@@ -42,8 +50,8 @@ def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[
             lua_table(),
             f"local FORMAT, DEFAULTS = {FORMAT}, {{{defaults}}}\n",
             f"local BATCH_JOBS, BATCH_BYTES, INLINE_BYTES = {BATCH_JOBS}, {BATCH_BYTES}, {INLINE_BYTES}\n",
-            *((folder / "lib" / f"{library}.lua").read_text() for library in _LIBRARIES),
-            f"local function main()\n{(folder / f'{name}.lua').read_text()}end\n",
+            *(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES),
+            f"local function main()\n{_TEXTS[f'{name}.lua']}end\n",
             "local reply = main()\nflush_lanes()\nflush_counts()\nreturn reply\n",
         ]
     )
@@ -58,9 +66,9 @@ class Payloads:
         self.inline: list[bytes] = []
         self.staged: dict[str, bytes] = {}
 
-    def add(self, payload: bytes) -> int | str:
+    def add(self, payload: bytes, inline_limit: int = INLINE_BYTES) -> int | str:
         """The reference under which the script's `adopt` finds it."""
-        if len(payload) <= INLINE_BYTES or self.past_the_limit:
+        if len(payload) <= inline_limit or self.past_the_limit:
             self.inline.append(payload)
             return len(self.inline) + 1
         token = os.urandom(12).hex()
@@ -69,23 +77,34 @@ class Payloads:
 
 
 async def run(connection: Connection, name: str, args: object, payloads: Payloads | None = None) -> Any:
+    return (await run_after(connection, [], name, args, payloads))[-1]
+
+
+async def run_after(
+    connection: Connection,
+    first: list[Command],
+    name: str,
+    args: object,
+    payloads: Payloads | None = None,
+    size: int = 0,
+) -> list[Any]:
+    """The replies to the commands `first` and then to the script, from one round trip."""
     keys, payloads = connection.keys, payloads or Payloads()
     source, sha = _source(name, not connection.emulated, payloads.past_the_limit)
     operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
     staging: list[Command] = [
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
     ]
-    size = sum(map(len, payloads.staged.values()))
+    size += sum(map(len, payloads.staged.values()))
     try:
         try:
-            replies = await connection.call_all([*staging, ("EVALSHA", sha, *operands)], size=size)
+            return await connection.call_all([*first, *staging, ("EVALSHA", sha, *operands)], size=size)
         except NoScriptError:
-            replies = await connection.call_all([*staging, ("EVAL", source, *operands)], size=size)
+            return await connection.call_all([*first, *staging, ("EVAL", source, *operands)], size=size)
     except RedisFull:
         if staging:
             await connection.call("UNLINK", *(command[1] for command in staging))
         raise
-    return replies[-1]
 
 
 def batches(

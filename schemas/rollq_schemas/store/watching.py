@@ -83,13 +83,25 @@ class Watch:
         self._news = asyncio.Event()
         self._interruptions = self._connection.interruptions
         self._audited_at = time.monotonic()
+        self._has_listened = False
 
     def add(self, ids: Iterable[str]) -> None:
+        listed = list(ids)
+        self._register(listed)
+        self._unchecked += listed
+
+    async def expect(self, ids: Iterable[str]) -> None:
+        """Before these are submitted. The ending of a new job then cannot be missed, so nobody has to ask."""
+        self._register(ids)
+        if await self._watcher.ensure_listening() and self._has_listened:
+            self._interruptions = -1
+        self._has_listened = True
+
+    def _register(self, ids: Iterable[str]) -> None:
         for id in ids:
             if id not in self.pending:
                 self.pending[id] = None
                 self._watcher.register(id, self)
-            self._unchecked.append(id)
 
     def notify(self, ended: Ended) -> None:
         self._ended[ended.id] = ended
@@ -100,10 +112,10 @@ class Watch:
             self._watcher.unregister(id, self)
         self._ended.pop(id, None)
 
-    async def next(self) -> tuple[list[Result], list[str]]:
+    async def next(self, *, as_read: bool = False) -> tuple[list[Result], list[str]]:
         """Some results, and the ids that Redis does not hold. Both are empty after a quiet tick.
 
-        The caller marks the results as read, once it has put them somewhere safe.
+        Without `as_read`, the caller marks the results as read once it has put them somewhere safe.
         """
         if not (self._ended or self._unchecked):
             with contextlib.suppress(TimeoutError):
@@ -115,7 +127,7 @@ class Watch:
             return [], missing
         waiting = list(itertools.islice(self._ended.values(), BATCH_JOBS))
         batch = next(batches(waiting, lambda ended: ended.size, reading.FETCH_BYTES))
-        results, gone = await reading.fetch(self._connection, batch)
+        results, gone = await reading.fetch(self._connection, batch, as_read=as_read)
         for ended in batch:
             # A retried job may have ended again during the fetch.
             if self._ended.get(ended.id) is ended:
@@ -126,7 +138,7 @@ class Watch:
 
     async def _check(self) -> list[str]:
         """Ask after the jobs whose ending the stream may not bring."""
-        restarted = await self._watcher.ensure_listening()
+        restarted, self._has_listened = await self._watcher.ensure_listening(), True
         if restarted or self._interruptions != self._connection.interruptions:
             self._interruptions = self._connection.interruptions
             self._unchecked = list(self.pending)

@@ -1,6 +1,7 @@
 """An API request on its way through the engine: the response so far, and the rollouts behind it."""
 
 import contextlib
+import time
 
 import msgspec
 import numpy as np
@@ -8,8 +9,8 @@ from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import encode_chunk
 from rollq_schemas.control import Publication
-from rollq_schemas.jobs import Job
-from rollq_schemas.results import ApiResponse, Failure, Result, Tokens
+from rollq_schemas.jobs import Job, is_streamed
+from rollq_schemas.results import ApiResponse, Failure, Result, Timing, Tokens
 from rollq_schemas.text import printable
 from rollq_worker.batching.checks import check_experts, check_logprobs
 from rollq_worker.batching.sample import Sample, timed
@@ -37,6 +38,7 @@ class ApiCall:
         self._status, self._content_type = 0, ""
         self._body = bytearray()
         self._stored = 0
+        self._began, self._timing = 0.0, Timing()
 
     @property
     def model(self) -> str:
@@ -44,6 +46,7 @@ class ApiCall:
         return named if isinstance(named, str) else ""
 
     def begin(self, weights: Publication, adapter: Publication | None, adapter_name: str | None) -> None:
+        self._began = time.monotonic()
         self.weights, self.cache_salt, self._adapter = [weights], weights.weights_id, adapter
         self.adapter = (adapter_name, adapter.weights_id) if adapter and adapter_name else None
 
@@ -63,7 +66,7 @@ class ApiCall:
 
     def unstored_chunk(self) -> bytes | None:
         """Only a stream has checkpoints, and once it has one it cannot start again."""
-        if not self._content_type.startswith(_STREAM) or len(self._body) == self._stored:
+        if not (is_streamed(self.job) and self._content_type.startswith(_STREAM)) or len(self._body) == self._stored:
             return None
         offset, self._stored = self._stored, len(self._body)
         return encode_chunk(offset, bytes(self._body[offset:]))
@@ -73,6 +76,7 @@ class ApiCall:
 
     async def collect(self, waited: float) -> int:
         """Check the rollouts and label them with their versions. Returns the work done, in tokens."""
+        self._timing = Timing(redis_queue=waited, total=time.monotonic() - self._began)
         if self._status >= 500 and self._status != 501:
             raise RuntimeError(f"vLLM answered {self._status}: {self._message()}")
         if self._failed():
@@ -100,7 +104,7 @@ class ApiCall:
             error=Failure("engine_error" if self._status == 200 else code, self._message()) if failed else None,
             prompt_ids=self._prompts[0] if self._prompts else result.prompt_ids,
             adapter_version=self._adapter.version if self._adapter else None,
-            response=ApiResponse(self._status, self._content_type, bytes(self._body), versions),
+            response=ApiResponse(self._status, self._content_type, bytes(self._body), versions, self._timing),
         )
 
     def _failed(self) -> bool:

@@ -35,11 +35,7 @@ class Preparer:
         if (job.id, sample_count(job)) != (claim.id, claim.n):
             raise Rejected("corrupt_job", "the stored job belongs to another id; submit it again under a new id")
         held.job = job
-        try:
-            await (self._prepare_rollout(held) if job.request is None else self._prepare_request(held))
-        except Rejected:
-            await self._engine.decline(job)
-            raise
+        await (self._prepare_rollout(held) if job.request is None else self._prepare_request(held))
 
     async def _prepare_rollout(self, held: HeldJob) -> None:
         job, info = held.job, self._engine.info

@@ -173,6 +173,7 @@ class Runner:
             held.restart_inexact_samples(weights, adapter)
         unfinished = [sample for sample in held.samples if not sample.is_finished]
         if (unfinished or held.call) and (expired := held.expiry(weights.version, offer.wanted_version)):
+            self._decline(held)
             self._remove(held)
             return self._outbox.deliver(held.claim, job, held.result(self._worker, expired))
         self._leave_unstarted(held)
@@ -386,11 +387,17 @@ class Runner:
 
     def _end_in_error(self, held: HeldJob, error: Exception) -> None:
         if isinstance(error, Rejected):
+            self._decline(held)
             self._outbox.fail(held.claim, Failure(error.code, str(error)))
         else:
             log.warning("job %s hit a fault: %s", printable(held.claim.id), describe(error))
             self._outbox.release(held.claim, self._fault(held, "engine_error", describe(error), 1))
         self._remove(held)
+
+    def _decline(self, held: HeldJob) -> None:
+        # A job that does not decode has none. One whose samples began has used what was held for it.
+        if hasattr(held, "job") and not any(sample.lineage for sample in held.samples):
+            self._in_background(self._engine.decline(held.job))
 
     def _fault(self, held: HeldJob, code: str, message: str, company: int) -> Fault:
         settings = self._settings

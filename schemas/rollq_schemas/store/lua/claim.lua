@@ -6,6 +6,9 @@
 -- is left), 'listed' (the worker will be woken) or 'none'. A job is {id, run, attempt, n, crowd,
 -- checkpoints, ms waited, spec or '' if it is large}.
 local LANE_WINDOW, PEER_WINDOW = 64, 64
+local FIELDS = {
+  'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
+}
 local me = args.worker
 
 call('ZREM', K.idle, me)
@@ -132,11 +135,11 @@ end
 for _ = 1, BATCH_JOBS do
   local lane = next_lane(share <= 0)
   if not lane or samples >= room or bytes >= BATCH_BYTES or lane.priority > horizon then break end
-  local id, job = lane.id, load_job(lane.id)
+  local id, job = lane.id, load_job(lane.id, FIELDS)
   if not job then
     count('queued', -1)
   elseif job.state == 'queued' and number(job.deadline_at, math.huge) * 1000 <= now then
-    overdue[id] = job
+    overdue[id] = load_job(id)
   elseif job.state == 'queued' then
     take(id, job)
     samples, busy[lane.tag] = samples + number(job.n, 1), busy[lane.tag] + number(job.n, 1)

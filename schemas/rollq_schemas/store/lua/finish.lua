@@ -3,6 +3,10 @@
 -- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
 -- arrive, or the wanted version if the job's oldest token is too stale for it to be done.
 local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+local FIELDS = {
+  'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
+  'checkpoint_files',
+}
 local wanted = number(call('HGET', K.control, 'version'), 0)
 
 local function store(id, job, ending)
@@ -25,13 +29,13 @@ local function store(id, job, ending)
   -- The other endings keep the job, for `retry`.
   if ending.state == 'done' then
     call('UNLINK', K.spec .. id)
-    if job.faults or job.crashes or job.crowd then call('HDEL', K.job .. id, 'error_code', 'error') end
+    if job.error_code then call('HDEL', K.job .. id, 'error_code', 'error') end
   end
 end
 
 local outcomes, worker = {}, nil
 for i, ending in ipairs(args.jobs) do
-  local job = load_job(ending.id)
+  local job = load_job(ending.id, FIELDS)
   if job and has_ended(job) and job.lease == ending.lease then
     outcomes[i] = STORED
   elseif not is_owned(job, ending.lease) then

@@ -3,17 +3,18 @@
 --             max_staleness?, deadline?}
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'.
 local room = setting('max_queued') - counted('queued')
-local outcomes = {}
+local OPTIONAL = {'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline'}
+local outcomes, format = {}, tostring(FORMAT)
 
 local function accept(job)
   local home = job.session and call('GET', K.session .. job.session) or nil
   job.lane = lane_name(job.min_version, job.adapter, job.tag, home)
   job.place = next_place()
   local fields = {
-    'format', FORMAT, 'state', 'queued', 'run', 1, 'attempts', 0, 'n', job.n, 'priority', job.priority,
+    'format', format, 'state', 'queued', 'run', '1', 'attempts', '0', 'n', job.n, 'priority', job.priority,
     'submitted_at', stamp, 'settings', job.settings, 'digest', job.digest, 'lane', job.lane, 'place', job.place,
   }
-  for _, name in ipairs({'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline'}) do
+  for _, name in ipairs(OPTIONAL) do
     if job[name] then
       fields[#fields + 1] = name
       fields[#fields + 1] = tostring(job[name])

@@ -147,7 +147,7 @@ class VllmEngine:
         with translated(judging_a_job=True):
             params = sampling_params(request)
             if self._bounded_lists:
-                check_list_lengths(params)
+                check_list_lengths(params, self.llm.renderer.tokenizer)
             collector = await self.llm.add_request(
                 str(next(self._numbers)),
                 prompt,

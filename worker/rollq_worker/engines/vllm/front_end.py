@@ -15,6 +15,7 @@ from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_DISCONNECT_SECONDS = 2.0
 _ROLLOUT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
@@ -94,13 +95,15 @@ class FrontEnd:
 async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
     """One ASGI request. Returns its status, or None if the application has no such route."""
     job, request, status, unread = exchange.job, exchange.request, 0, [body]
+    gone = asyncio.Event()
     headers = {"content-type": "application/json", "x-request-id": job.id, "x-session-id": job.session or ""}
     headers.update((*request.headers.items(), *(job.trace or {}).items()))
 
     async def receive() -> dict[str, Any]:
-        if not unread:
-            await asyncio.Future()  # A client that goes away shows as a cancellation instead.
-        return {"type": "http.request", "body": unread.pop(), "more_body": False}
+        if unread:
+            return {"type": "http.request", "body": unread.pop(), "more_body": False}
+        await gone.wait()
+        return {"type": "http.disconnect"}
 
     async def send(message: dict[str, Any]) -> None:
         nonlocal status
@@ -121,8 +124,17 @@ async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
         "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
         "server": ("worker", 80),
     }
+    answering = asyncio.create_task(app(scope, receive, send))
     try:
-        await app(scope, receive, send)
+        await asyncio.shield(answering)
+    except asyncio.CancelledError:
+        # vLLM runs a handler in a task of its own, which only a disconnect stops.
+        gone.set()
+        if not status:
+            await asyncio.wait([answering], timeout=_DISCONNECT_SECONDS)
+        answering.cancel()
+        await asyncio.gather(answering, return_exceptions=True)
+        raise
     except Exception:
         # After it has answered with an error, the application raises that error again for a server's log.
         if status < 400:

@@ -161,7 +161,8 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
     from rollq_worker.engines.vllm.engine import VllmEngine
 
     flags = await in_background(partial(parse_flags, settings))
-    flags.model = str(folder)
+    # vLLM's serving code reads the reasoning parser from the config that the engine has filled in.
+    flags.model, flags.structured_outputs_config = str(folder), llm.vllm_config.structured_outputs_config
     engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
     await engine.describe(name, settings.slots, no_experts)
     return engine

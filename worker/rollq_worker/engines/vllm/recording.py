@@ -94,7 +94,8 @@ class RecordingClient:
         call, prompt = self._adapted(prompt, options)
         params = sampling_params
         if self._bounded_lists:
-            check_list_lengths(params)
+            check_list_lengths(params, self.llm.renderer.tokenizer)
+        params.routed_experts_prompt_start = 0
         if call.max_tokens is not None:
             room = self.llm.model_config.max_model_len - len(prompt.get("prompt_token_ids") or ())
             params.max_tokens = min(room, call.max_tokens)
@@ -105,6 +106,8 @@ class RecordingClient:
                 if not call.records:
                     call.exchange.note_progress()
                 for output in final.outputs:
+                    # They are in the rollout, and as base64 they would be most of the response.
+                    output.routed_experts = None
                     if output.finish_reason and (recording := call.recordings.get((request_id, output.index))):
                         recording.finish_reason, recording.stop_reason = output.finish_reason, output.stop_reason
                 yield final

@@ -1,5 +1,6 @@
 """A rollq request as vLLM's `SamplingParams`."""
 
+import copy
 from typing import Any
 
 from msgspec.structs import asdict
@@ -50,9 +51,15 @@ def sampling_params(request: Request) -> Any:
     )
 
 
-def check_list_lengths(params: Any) -> None:
+def check_list_lengths(params: Any, tokenizer: Any) -> None:
+    bad_tokens = []
+    if params.bad_words and tokenizer is not None:
+        tokenised = copy.copy(params)
+        tokenised.update_from_tokenizer(tokenizer)
+        bad_tokens = [token for word in tokenised.bad_words_token_ids for token in word]
     lists = {
         "logit_bias and blocked_token_ids together": (params.logit_bias, _MAX_LISTED_IDS),
+        "bad_words": (bad_tokens, _MAX_LISTED_IDS),
         "allowed_token_ids": (params.allowed_token_ids, _MAX_LISTED_IDS),
         "stop_token_ids": (params.stop_token_ids, _MAX_STOP_IDS),
     }

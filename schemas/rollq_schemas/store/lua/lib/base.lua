@@ -6,7 +6,8 @@ local now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000)
 
 local function seconds(ms) return string.format('%.3f', ms / 1000) end
 local function whole(number) return string.format('%.0f', number) end
-local stamp = seconds(now)
+-- Redis formats a Lua number anew for every command, so what many commands share is text already.
+local stamp, now_text = seconds(now), whole(now)
 
 local function hash(key)
   local flat, fields = call('HGETALL', key), {}

@@ -7,11 +7,13 @@ local JOB_FIELDS = {
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8
 
-local function load_job(id)
-  local values = redis.pcall('HMGET', K.job .. id, unpack(JOB_FIELDS))
+-- The hot scripts name the few fields that they need.
+local function load_job(id, fields)
+  fields = fields or JOB_FIELDS
+  local values = redis.pcall('HMGET', K.job .. id, unpack(fields))
   if values.err or not values[1] then return nil end
   local job = {}
-  for i, field in ipairs(JOB_FIELDS) do job[field] = values[i] or nil end
+  for i, field in ipairs(fields) do job[field] = values[i] or nil end
   return job
 end
 
@@ -36,8 +38,11 @@ local function admit(id, job)
   end
 end
 
+local last_place
 local function next_place()
-  return string.format('%0' .. PLACE_WIDTH .. '.0f', call('HINCRBY', K.counts, 'accepted', 1))
+  last_place = (last_place or counted('accepted')) + 1
+  count('accepted', 1)
+  return string.format('%0' .. PLACE_WIDTH .. 'd', last_place)
 end
 
 -- K.busy counts running samples by tag for fair shares, and running jobs for status.
@@ -77,7 +82,7 @@ local function end_job(id, job, state, fields, bytes)
   end
   local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes or 0)
   call('HSET', K.job .. id, 'state', state, 'finished_at', stamp, 'entry', entry, unpack(fields))
-  call('ZADD', K.retained, now, id)
+  call('ZADD', K.retained, now_text, id)
 end
 
 -- End a job without its worker's word, and tell that worker to free the slots.

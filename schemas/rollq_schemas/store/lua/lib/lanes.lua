@@ -7,7 +7,7 @@ local PLACE_WIDTH = 12
 local FRESH_MS = 3000
 
 local function lane_name(min_version, adapter, tag, home)
-  return table.concat({whole(min_version or 0), adapter or '', tag or '', home or ''}, '\t')
+  return table.concat({min_version and whole(min_version) or '0', adapter or '', tag or '', home or ''}, '\t')
 end
 
 local function is_fresh(worker)

@@ -39,7 +39,7 @@ local function mark_read(id, job)
     job.read_at = stamp
     count('unread_bytes', -bytes)
   end
-  call('ZADD', K.read, 'NX', now, id)
+  call('ZADD', K.read, 'NX', now_text, id)
 end
 
 local function wake_if_back_in_budget()
