@@ -126,8 +126,9 @@ async def compare(b, model, moe, groups):
             ),
         }
         try:
-            figures = await alternate(sides, 5)
+            figures = await alternate(sides, 9 if moe else 3)
         finally:
+            llm.output_handler.cancel()
             llm.shutdown()
     rates, cpu = ({name: [row[at] for row in rows] for name, rows in figures.items()} for at in (0, 1))
     return [
@@ -141,7 +142,7 @@ async def dense():
     """SmolLM2-135M, groups of 8 with uneven lengths, logprobs on."""
     async with bench() as b:
         model = os.environ.get("BENCH_DENSE", "HuggingFaceTB/SmolLM2-135M-Instruct")
-        for row in await compare(b, model, False, SLOTS * 3 // GROUP):
+        for row in await compare(b, model, False, SLOTS * 2 // GROUP):
             yield row
 
 
@@ -149,5 +150,5 @@ async def moe():
     """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
     async with bench() as b:
         model = os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
-        for row in await compare(b, model, True, SLOTS * 16 // GROUP):
+        for row in await compare(b, model, True, SLOTS * 12 // GROUP):
             yield row

@@ -28,6 +28,7 @@ RECEIVERS = {
     "vllm.v1.metrics.stats.RequestStateStats": ["stats"],
     "vllm.v1.metrics.stats.SchedulerStats": ["scheduler_stats"],
     "vllm.v1.metrics.stats.RequestSpecDecodeMetrics": ["drafts"],
+    "vllm.v1.metrics.loggers.StatLoggerManager": ["manager"],
     "vllm.v1.worker.gpu_worker.Worker": ["worker"],
     "vllm.outputs.RequestOutput": ["final"],
     "vllm.outputs.CompletionOutput": ["output"],

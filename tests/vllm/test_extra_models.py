@@ -45,9 +45,7 @@ async def test_scores_and_ranks_match_transformers(client, fleet):
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "What is the capital of France?"
     await serve(fleet, client, name)
     async with gateway(fleet) as api:
-        scored = await api.post(
-            "/score", body={"queries": query, "documents": TEXTS, "use_activation": False}, cast_to=object
-        )
+        scored = await api.post("/score", body={"queries": query, "documents": TEXTS}, cast_to=object)
         ranked = await api.post("/rerank", body={"query": query, "documents": TEXTS[::-1]}, cast_to=object)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     pairs = transformers.AutoTokenizer.from_pretrained(name)([query] * 2, TEXTS, padding=True, return_tensors="pt")
@@ -83,11 +81,11 @@ async def test_an_inline_image_is_seen_and_a_url_is_not_fetched(client, fleet, t
         return "data:image/png;base64," + base64.b64encode((tmp_path / "image.png").read_bytes()).decode()
 
     name, visits = "HuggingFaceTB/SmolVLM-256M-Instruct", []
-    small = ("--max-model-len", "1024", "--mm-processor-kwargs", '{"size": {"longest_edge": 512}}')
+    small = ("--max-model-len", "1024", "--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}')
     await serve(fleet, client, name, *small, "--limit-mm-per-prompt.image", "1")
     sampling = Sampling(max_tokens=6, temperature=0)
     (red,) = await client.generate([chat(inline("red"))], sampling, n=2, timeout=300)
-    assert all("red" in rollout.text.lower() for rollout in red.rollouts)
+    assert ["red" in rollout.text.lower() for rollout in red.rollouts] == [True, True]
 
     class Counter(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -118,7 +116,7 @@ async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catche
 
     async def judge(label, model, passes):
         for text, token_ids in (("random ids", None), ("rollouts", rollouts)):
-            with pytest.raises(ControlError, match="by (.*) on average") as caught:
+            with pytest.raises(ControlError, match=r"by (.*) on average") as caught:
                 await client.update_weights(next(versions), name, probe=make_probe(model, token_ids, tolerance=1e-9))
             print(label, text, re.search("by (.*) on average", str(caught.value))[1])
             with contextlib.nullcontext() if passes else pytest.raises(ControlError, match="probe failed"):

@@ -65,6 +65,7 @@ class Runner:
         self._outbox = outbox
         self._on_room = on_room
         self._on_drained = on_drained
+        self._prefetch = engine.info.slots // _SLOTS_PER_PREFETCHED_SAMPLE
         self._unstarted: dict[str, HeldJob] = {}
         self._unstarted_samples = 0
         self._waiting: list[HeldJob] = []
@@ -98,7 +99,7 @@ class Runner:
         free = slots - self.running - self._unstarted_samples
         if self._crowds:
             return max(0, min(free, min(self._crowds.values()) - len(self.jobs))), 0
-        return max(0, free), max(0, slots // _SLOTS_PER_PREFETCHED_SAMPLE + min(0, free))
+        return max(0, free), max(0, self._prefetch + min(0, free))
 
     # Taking jobs in
 
@@ -116,8 +117,8 @@ class Runner:
         """Start nothing more and return the prefetch. Afterwards no sample is on its way into the engine."""
         self.offer = None
         self.return_prefetch()
-        if self._entering:
-            await asyncio.wait(self._entering)
+        if unsettled := [*self._entering, *self._side_tasks]:
+            await asyncio.wait(unsettled)
 
     def add(self, claims: Sequence[Claim], terms: Terms) -> None:
         self.drop(claim.id for claim in claims)
@@ -148,10 +149,13 @@ class Runner:
             self._admit()
 
     def _admit(self) -> None:
-        while self._waiting and self.offer is not None and self.running < self._engine.info.slots:
+        # The prefetch waits inside the engine, which then refills a slot in the very step that frees it.
+        while self._waiting and self.offer is not None and self.running < self._engine.info.slots + self._prefetch:
             if self._crowds and len(self.jobs) - len(self._unstarted) >= min(self._crowds.values()):
                 return
             held = min(self._waiting, key=lambda held: held.job.priority)
+            if held.call is not None and self.running >= self._engine.info.slots:
+                return  # Once in the engine, a request could not be taken back unnoticed.
             self._waiting.remove(held)
             self._launch(held, self.offer)
 
@@ -350,10 +354,20 @@ class Runner:
 
     def return_prefetch(self) -> None:
         self._give_back(list(self._unstarted.values()))
+        self._recall_surplus()
 
     def return_stuck_prefetch(self) -> None:
         """Another worker has empty slots, so jobs should not wait for one here."""
         self._give_back([held for held in self._waiting if not held.claim.crowd])
+        self._recall_surplus()
+
+    def _recall_surplus(self) -> None:
+        """Take back the jobs that the engine has had no slot for."""
+        for held in reversed(self.in_engine()):
+            untouched = held.call is None and not any(generation.count() for generation in held.generations())
+            if untouched and held.slots and self.running - held.slots >= self._engine.info.slots:
+                self._give_back([held])
+                self._in_background(self._abort(held))
 
     def drop(self, ids: Iterable[str]) -> None:
         """These jobs were cancelled or have gone to another worker."""

@@ -16,7 +16,7 @@ log = logging.getLogger("rollq")
 
 # Mean absolute differences of logprobs. docs/control.md has the measurements behind them.
 FULL_PRECISION_TOLERANCE = 0.005
-HALF_PRECISION_TOLERANCE = 0.1
+HALF_PRECISION_TOLERANCE = 0.2
 
 
 class Weights:

@@ -17,7 +17,7 @@ from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.loggers import StatLoggerBase
+from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
 from rollq_schemas.control import Publication, WakeTag
 from rollq_schemas.jobs import Job, Sampling, new_id
@@ -46,7 +46,7 @@ from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_para
 _SHUTDOWN_SECONDS = 3.0
 
 
-def build_llm(args: Any) -> tuple[Any, dict[int, float]]:
+def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float]]:
     """The engine, and its KV cache use by data-parallel rank, kept up to date. Blocks."""
     usage: dict[int, float] = {}
 
@@ -63,7 +63,12 @@ def build_llm(args: Any) -> tuple[Any, dict[int, float]]:
 
     # As for vLLM's server, whose batch sizes follow the hardware.
     context = UsageContext.OPENAI_API_SERVER
-    return AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[Meter]), usage
+    llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[Meter])
+    if not with_prometheus:
+        # vLLM would update its metrics at every step, with nobody to read them.
+        manager = llm.logger_manager
+        manager.stat_loggers[:] = [one for one in manager.stat_loggers if not isinstance(one, PrometheusStatLogger)]
+    return llm, usage
 
 
 class VllmEngine:

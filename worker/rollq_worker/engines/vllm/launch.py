@@ -127,16 +127,17 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
     """The engine, its meter, and why it reports no experts."""
     from rollq_worker.engines.vllm.engine import build_llm
 
+    build = partial(build_llm, with_prometheus=bool(settings.metrics))
     args = engine_args(settings, folder)
     asked = args.enable_return_routed_experts
     args.enable_return_routed_experts = False
     if asked is False:
-        return *build_llm(args), "the worker was started with --no-enable-return-routed-experts"
+        return *build(args), "the worker was started with --no-enable-return-routed-experts"
     if not args.create_model_config().is_moe:
-        return *build_llm(args), "the model has no experts"
+        return *build(args), "the model has no experts"
     args.enable_return_routed_experts = True
     try:
-        return *build_llm(args), None
+        return *build(args), None
     except Exception as error:
         if asked:
             raise
@@ -144,7 +145,7 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
         reason = f"vLLM cannot capture experts with these engine flags ({describe(error)})"
     args = engine_args(settings, folder)
     args.enable_return_routed_experts = False
-    built = build_llm(args)
+    built = build(args)
     log.warning("rollouts will come without experts: %s", reason)
     return *built, reason
 

@@ -1,0 +1,43 @@
+"""The manual's ```python blocks run, and its links and its list of settings are right."""
+
+import ast
+import asyncio
+import re
+from pathlib import Path
+
+import pytest
+
+from rollq_schemas.store.keys import _NAMES
+from rollq_worker.settings import Settings
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+EXAMPLES = {
+    f"{page.name}:{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+async def test_an_example_runs(name, client, fleet, server, queue, tmp_path, monkeypatch):
+    monkeypatch.setenv("ROLLQ_REDIS", server.url)
+    monkeypatch.setenv("ROLLQ_QUEUE", queue)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "checkpoints" / "1").mkdir(parents=True)
+    await fleet.spawn(client)
+    code = compile(EXAMPLES[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if (pending := eval(code, {"__name__": "example"})) is not None:
+        await asyncio.wait_for(pending, 60)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_worker_setting_and_every_key_is_documented():
+    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.__struct_fields__ if name != "engine_args"]
+    assert [flag for flag in flags if flag not in (ROOT / "docs" / "worker.md").read_text()] == []
+    assert [name for name in _NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []
