@@ -99,12 +99,25 @@ def ideal_queue(lengths):
     return finished
 
 
+def ideal_migration(lengths):
+    """That queue, with running rollouts also spread evenly at every step, at no cost in prefill."""
+    waiting, running, seconds = list(lengths)[::-1], [], 0.0
+    while waiting or running:
+        while waiting and len(running) < WORKERS * SLOTS:
+            running.append(waiting.pop())
+        seconds += (STEP_MS + SAMPLE_MS * len(running) / WORKERS) / 1000
+        running = [left - 1 for left in running if left > 1]
+    return seconds
+
+
 async def tail():
-    """6,000 heavy-tailed rollouts on 16 workers. The even split and the ideal queue are computed, at no overhead."""
+    """6,000 heavy-tailed rollouts on 16 workers. The even split and the ideals are computed, at no overhead."""
     async with bench() as b:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE)
-        figures = {name: [] for name in ("rollq", "rollq, longest first", "even split", "ideal queue")}
+        figures = {
+            name: [] for name in ("rollq", "rollq, longest first", "even split", "ideal queue", "ideal migration")
+        }
         for seed in range(3):
             lengths = heavy_tail(seed, 6000)
             bound = lower_bound(lengths)
@@ -114,6 +127,7 @@ async def tail():
                 figures[name].append(timer.seconds / bound)
             figures["even split"].append(max(seconds_alone(lengths[at::WORKERS]) for at in range(WORKERS)) / bound)
             figures["ideal queue"].append(ideal_queue(lengths) / bound)
+            figures["ideal migration"].append(ideal_migration(lengths) / bound)
     yield from_rates(figures, "time / lower bound")
     yield "rollq / even split", spread(ratios(figures["rollq"], figures["even split"]))
 
