@@ -139,6 +139,7 @@ def build(
             ctx["rollq_stopping"] = True
             await ctx["rollq_watcher"].close()
             await asyncio.shield(ctx["rollq_service"].stop())
+            gc.unfreeze()  # Or native libraries report their objects as leaked.
             for monitor in ctx["rollq_monitors"]:
                 monitor.close()
         if on_shutdown is not None:
