@@ -12,7 +12,6 @@ from typing import Literal
 
 import typer
 from msgspec import Struct
-from redis.exceptions import ResponseError
 
 from rollq.cli.progress import Progress
 from rollq.cli.session import Json, Queue, Redis, on_queue
@@ -20,8 +19,7 @@ from rollq.cli.terminal import counted, out, plain, print_json, table
 from rollq.client import Client
 from rollq_schemas.errors import RollqError
 from rollq_schemas.status import QueueStatus
-from rollq_schemas.store.connection import Connection
-from rollq_schemas.store.server import check_server
+from rollq_schemas.store.server import check_server, server_info
 
 _IMPORT_SECONDS = 120
 _NEARLY_FULL = 0.9
@@ -95,7 +93,7 @@ def _vllm() -> Check:
 
 async def _server_and_fleet(client: Client) -> list[Check]:
     connection = client._link.connection
-    info = await _info(connection)
+    info = await server_info(connection)
     checks = [Check("redis", "ok", f"{connection.address} answers (version {info.get('redis_version', 'unknown')})")]
     checks += (Check("redis", "warning", finding.message) for finding in await check_server(connection))
     try:
@@ -103,14 +101,6 @@ async def _server_and_fleet(client: Client) -> list[Check]:
     except RollqError as error:
         return [*checks, Check("queue", "problem", str(error))]
     return [*checks, *_memory(info, status), *_fleet(status)]
-
-
-async def _info(connection: Connection) -> dict[str, str]:
-    try:
-        text: bytes = await connection.call("INFO")
-    except (ResponseError, RollqError):
-        return {}
-    return dict(line.split(":", 1) for line in text.decode(errors="replace").splitlines() if ":" in line)
 
 
 def _memory(info: dict[str, str], status: QueueStatus) -> Iterator[Check]:

@@ -41,7 +41,7 @@ class InferenceEngine:
         if (conversations is None) == (token_ids is None):
             raise InvalidJob("give either prompts or prompt_token_ids")
         if input_batch.get("mm_features"):
-            raise InvalidJob("rollq takes no mm_features; use SkyRL's own engines for multimodal prompts")
+            raise InvalidJob("this adapter takes no mm_features; use SkyRL's own engines for multimodal prompts")
         prompts = token_ids or conversations or []
         keys = input_batch.get("session_ids") or [None] * len(prompts)
         if len(keys) != len(prompts):

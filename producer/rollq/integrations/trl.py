@@ -32,7 +32,7 @@ class RolloutFunc:
         # The trainer's own method, so that templates and tools are rendered as it would render them.
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
-            raise InvalidJob("rollq takes no images; train this model with TRL's own generation")
+            raise InvalidJob("this adapter takes no images; train this model with TRL's own generation")
         sampling = _sampling(trainer)
         model = trainer.accelerator.unwrap_model(trainer.model)
         adapter = _ADAPTER if hasattr(model, "peft_config") else None

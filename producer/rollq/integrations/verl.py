@@ -42,7 +42,9 @@ class ServerClient:
         from verl.workers.rollout.replica import TokenOutput
 
         if given := [name for name, value in media.items() if value]:
-            raise InvalidJob(f"rollq takes token ids only, not {', '.join(given)}; use verl's own server for these")
+            raise InvalidJob(
+                f"this adapter takes token ids only, not {', '.join(given)}; use verl's own server for these"
+            )
         params = dict(sampling_params)
         if params.get("prompt_logprobs") is not None:
             raise InvalidJob("this adapter returns no prompt logprobs; score with Client.generate instead")

@@ -17,7 +17,7 @@ from rollq_schemas.store.connection import Connection, as_dict
 from rollq_schemas.store.scripts import BATCH_JOBS, batches, run, run_after
 from rollq_schemas.store.submission import parse_job_status
 
-UNKNOWN, UNFINISHED = -2, -1
+UNKNOWN = -2
 FETCH_BYTES = 16 * 1024 * 1024
 
 _BLOB_MARK = b"@"
@@ -34,7 +34,7 @@ class Ended(NamedTuple):
 
 
 async def inspect(connection: Connection, ids: Sequence[str]) -> list[int]:
-    """Per id: `UNKNOWN`, `UNFINISHED` or the size of its stored result."""
+    """Per id: `UNKNOWN`, -1 if it has not ended, or the size of its stored result."""
     return [size for batch in batches(ids) for size in await run(connection, "inspect", {"ids": batch})]
 
 

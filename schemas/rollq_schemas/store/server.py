@@ -17,7 +17,7 @@ class Finding(NamedTuple):
 async def check_server(connection: Connection) -> list[Finding]:
     """Raises `RedisUnavailable` for a server that cannot work."""
     await connection.call("PING")
-    info = await _info(connection)
+    info = await server_info(connection)
     if info.get("cluster_enabled") == "1":
         raise RedisUnavailable(
             f"Redis at {connection.address} runs in Cluster mode, which rollq does not support because arq's "
@@ -51,7 +51,7 @@ def _persistence(info: dict[str, str]) -> list[Finding]:
     return []
 
 
-async def _info(connection: Connection) -> dict[str, str]:
+async def server_info(connection: Connection) -> dict[str, str]:
     """Empty where the server hides it, as hosted ones and strict ACLs do."""
     try:
         text: bytes = await connection.call("INFO")

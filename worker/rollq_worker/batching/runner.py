@@ -16,6 +16,7 @@ from rollq_schemas.store.leases import Claim, Fault, Terms
 from rollq_schemas.text import describe, printable
 from rollq_worker.batching.api_call import ApiCall
 from rollq_worker.batching.held_job import HeldJob
+from rollq_worker.batching.holdings import Holdings
 from rollq_worker.batching.outbox import Outbox
 from rollq_worker.batching.preparation import Preparer
 from rollq_worker.batching.sample import Sample
@@ -24,7 +25,6 @@ from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")
 
-_SLOTS_PER_PREFETCHED_SAMPLE = 8
 _MAX_RETRY_DELAY = 300.0
 _PAUSED_ADAPTER_MS = 1000
 
@@ -51,9 +51,9 @@ class Runner:
         on_drained: Callable[[], None],
     ) -> None:
         self.offer: Offer | None = None
-        self.jobs: dict[str, HeldJob] = {}
-        self.running = 0
-        """Samples in the engine."""
+        self._held = Holdings(engine.info.slots)
+        self.jobs = self._held.jobs
+        self.in_engine = self._held.in_engine
         self.frozen = False
         self.completed = 0
         self.streams_started = asyncio.Event()
@@ -65,11 +65,6 @@ class Runner:
         self._outbox = outbox
         self._on_room = on_room
         self._on_drained = on_drained
-        self._prefetch = engine.info.slots // _SLOTS_PER_PREFETCHED_SAMPLE
-        self._unstarted: dict[str, HeldJob] = {}
-        self._unstarted_samples = 0
-        self._waiting: list[HeldJob] = []
-        self._crowds: dict[str, int] = {}
         self._entering: set[asyncio.Future[None]] = set()
         self._side_tasks: set[asyncio.Task[None]] = set()
         self._absorbed_tokens = 0
@@ -80,8 +75,9 @@ class Runner:
     def is_busy(self) -> bool:
         return bool(self.jobs)
 
-    def in_engine(self) -> list[HeldJob]:
-        return [held for held in self.jobs.values() if held.phase == "running"]
+    @property
+    def running(self) -> int:
+        return self._held.running
 
     def adapters_in_use(self) -> set[str]:
         return {held.adapter.weights_id for held in self.jobs.values() if held.adapter}
@@ -92,14 +88,7 @@ class Runner:
         return self._absorbed_tokens + sum(live) + sum(held.call.steps for held in self.jobs.values() if held.call)
 
     def room(self) -> tuple[int, int]:
-        """Samples to claim for empty slots, and beyond those to prefetch."""
-        if self.offer is None:
-            return 0, 0
-        slots = self._engine.info.slots
-        free = slots - self.running - self._unstarted_samples
-        if self._crowds:
-            return max(0, min(free, min(self._crowds.values()) - len(self.jobs))), 0
-        return max(0, free), max(0, self._prefetch + min(0, free))
+        return (0, 0) if self.offer is None else self._held.room()
 
     # Taking jobs in
 
@@ -126,15 +115,9 @@ class Runner:
             if self.offer is None or self.offer.terms != terms:
                 self._outbox.release(claim)
                 continue
-            held = self.jobs[claim.id] = self._unstarted[claim.id] = HeldJob(claim, self._engine.info)
-            self._unstarted_samples += claim.n
-            if claim.crowd:
-                self._crowds[claim.id] = claim.crowd
+            self._held.add(held := HeldJob(claim, self._engine.info))
             held.task = asyncio.create_task(self._prepare(held))
-        if self._crowds:
-            # A suspect waits here until its company is small enough, and other jobs need not wait with it.
-            by_suspicion = sorted(self._unstarted.values(), key=lambda held: held.claim.crowd or 1 << 30)
-            self._give_back(by_suspicion[min(self._crowds.values()) :])
+        self._give_back(self._held.crowded_out())
 
     async def _prepare(self, held: HeldJob) -> None:
         try:
@@ -144,19 +127,12 @@ class Runner:
         except Exception as error:
             self._end_in_error(held, error)
         else:
-            held.phase, held.task = "waiting", None
-            self._waiting.append(held)
+            held.task = None
+            self._held.mark_prepared(held)
             self._admit()
 
     def _admit(self) -> None:
-        # The prefetch waits inside the engine, which then refills a slot in the very step that frees it.
-        while self._waiting and self.offer is not None and self.running < self._engine.info.slots + self._prefetch:
-            if self._crowds and len(self.jobs) - len(self._unstarted) >= min(self._crowds.values()):
-                return
-            held = min(self._waiting, key=lambda held: held.job.priority)
-            if held.call is not None and self.running >= self._engine.info.slots:
-                return  # Once in the engine, a request could not be taken back unnoticed.
-            self._waiting.remove(held)
+        while self.offer is not None and (held := self._held.take_next()) is not None:
             self._launch(held, self.offer)
 
     def _launch(self, held: HeldJob, offer: Offer) -> None:
@@ -180,10 +156,8 @@ class Runner:
             self._decline(held)
             self._remove(held)
             return self._outbox.deliver(held.claim, job, held.result(self._worker, expired))
-        self._leave_unstarted(held)
-        held.phase, held.slots = "running", held.claim.n if held.call else len(unfinished)
+        self._held.mark_running(held, held.claim.n if held.call else len(unfinished))
         held.started_at = held.checkpointed_at = time.monotonic()
-        self.running += held.slots
         if is_streamed(job):
             self.streams_started.set()
         if held.call is not None:
@@ -207,7 +181,7 @@ class Runner:
         self._has_entered(entered)
         if held.leaving:
             await self._abort(held)
-        if self.jobs.get(held.claim.id) is not held:
+        if held not in self._held:
             return
         started = [sample for sample in samples if sample.generation is not None]
         if len(started) == 1:
@@ -268,9 +242,8 @@ class Runner:
         except Exception as error:
             self._note_error(held, error)
             await self._abort(held)
-        if self.jobs.get(held.claim.id) is held:
-            held.slots -= 1
-            self.running -= 1
+        if held in self._held:
+            self._held.free_slot(held)
             self._admit()
             self._on_room()
 
@@ -353,21 +326,18 @@ class Runner:
         return None
 
     def return_prefetch(self) -> None:
-        self._give_back(list(self._unstarted.values()))
+        self._give_back(self._held.unstarted())
         self._recall_surplus()
 
     def return_stuck_prefetch(self) -> None:
         """Another worker has empty slots, so jobs should not wait for one here."""
-        self._give_back([held for held in self._waiting if not held.claim.crowd])
+        self._give_back(self._held.waiting_for_a_slot())
         self._recall_surplus()
 
     def _recall_surplus(self) -> None:
-        """Take back the jobs that the engine has had no slot for."""
-        for held in reversed(self.in_engine()):
-            untouched = held.call is None and not any(generation.count() for generation in held.generations())
-            if untouched and held.slots and self.running - held.slots >= self._engine.info.slots:
-                self._give_back([held])
-                self._in_background(self._abort(held))
+        if surplus := self._held.surplus():
+            self._give_back(surplus)
+            self._in_background(self._abort(*surplus))
 
     def drop(self, ids: Iterable[str]) -> None:
         """These jobs were cancelled or have gone to another worker."""
@@ -419,17 +389,8 @@ class Runner:
         delay *= 1 - settings.retry_jitter * random.random()
         return Fault(code, message, settings.max_attempts, int(delay * 1000), company, code == "engine_died")
 
-    def _leave_unstarted(self, held: HeldJob) -> None:
-        if self._unstarted.pop(held.claim.id, None):
-            self._unstarted_samples -= held.claim.n
-
     def _remove(self, held: HeldJob) -> None:
-        del self.jobs[held.claim.id]
-        self._crowds.pop(held.claim.id, None)
-        self._leave_unstarted(held)
-        if held.phase == "waiting" and held in self._waiting:
-            self._waiting.remove(held)
-        self.running -= held.slots
+        self._held.remove(held)
         held.leaving = True
         # One that is entering must live to abort the sample that the engine is about to accept.
         if held.task is not None and held.task is not asyncio.current_task() and not held.entering:
