@@ -61,6 +61,14 @@ def test_a_line_torn_by_a_crash_is_dropped(tmp_path):
     assert [json.loads(line)["id"] for line in (tmp_path / "o.jsonl").read_text().splitlines()] == ["0", "1"]
 
 
+def test_a_row_is_one_line_whatever_its_text(tmp_path):
+    text = "a\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029\\\x85é"
+    with opened(tmp_path / "o.jsonl") as output:
+        output.write([row(0, text=text)])
+    (line,) = (tmp_path / "o.jsonl").read_text().splitlines()
+    assert json.loads(line)["rollouts"][0]["text"] == text
+
+
 def test_nothing_is_overwritten_or_mixed_unasked(tmp_path):
     target = tmp_path / "o.jsonl"
     target.write_text("mine")

@@ -22,7 +22,17 @@ def _listed(array: object) -> object:
     return array.tolist()
 
 
-encode_row = msgspec.json.Encoder(enc_hook=_listed).encode
+_encode = msgspec.json.Encoder(enc_hook=_listed).encode
+# JSON allows these unescaped and models write them, but `str.splitlines` would cut a row there.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
+
+def encode_row(row: Row) -> bytes:
+    line = _encode(row)
+    if not line.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            line = line.replace(raw, escaped)
+    return line
 
 
 def as_row(result: Result, id: str, digest: str = "") -> Row:
