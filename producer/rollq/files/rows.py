@@ -27,7 +27,7 @@ _encode = msgspec.json.Encoder(enc_hook=_listed).encode
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 
-def encode_row(row: Row) -> bytes:
+def encode_row(row: object) -> bytes:
     line = _encode(row)
     if not line.isascii():
         for raw, escaped in _LINE_BREAKS.items():
