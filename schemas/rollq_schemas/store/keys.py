@@ -37,6 +37,7 @@ _NAMES = (
     "grown",
     "groups",
     "retained",
+    "unread",
     "read",
     "trash",
     "arq",

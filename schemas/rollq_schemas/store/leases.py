@@ -11,7 +11,7 @@ from rollq_schemas.jobs import new_id
 from rollq_schemas.results import Ending
 from rollq_schemas.status import WorkerStatus
 from rollq_schemas.store.connection import Connection
-from rollq_schemas.store.scripts import INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, run
+from rollq_schemas.store.scripts import INLINE_RESULT_BYTES, Payloads, run
 
 STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
 
@@ -90,6 +90,20 @@ class Finish(Struct, kw_only=True):
     message: str | None = None
 
 
+class _Ending(Struct, omit_defaults=True, gc=False):
+    id: str
+    lease: str
+    state: Ending
+    tokens: str
+    payload: int | str | None = None
+    size: str | None = None
+    version: str | None = None
+    oldest: int | None = None
+    file: str | None = None
+    code: str | None = None
+    message: str | None = None
+
+
 async def claim(
     connection: Connection, worker: str, terms: Terms, *, free: int, spare: int, load: int
 ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim]]:
@@ -129,34 +143,39 @@ async def heartbeat(
     return Pulse(epoch, bool(model), pause, lost_ids, bool(ready), bool(listed), idle, due / 1000, *rest)
 
 
-async def finish(connection: Connection, batch: Sequence[Finish]) -> list[int]:
+async def finish(connection: Connection, batch: Sequence[Finish], *, past_the_limit: bool = False) -> list[int]:
     """Per job: `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, or the version that it is too stale for."""
-    return await _write(connection, "finish", batch)
+    payloads = Payloads(past_the_limit=past_the_limit)
+    jobs = [
+        _Ending(
+            *(item.id, item.lease, item.state, str(item.tokens)),
+            None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
+            None if item.payload is None else str(len(item.payload)),
+            None if item.version is None else str(item.version),
+            *(item.oldest, item.file, item.code, item.message),
+        )
+        for item in batch
+    ]
+    outcomes: list[int] = await run(connection, "finish", {"jobs": jobs}, payloads)
+    return outcomes
 
 
 async def finish_if_nothing_is_unread(connection: Connection, batch: Sequence[Finish]) -> list[int] | None:
     """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua."""
-    if await connection.call("HEXISTS", connection.keys("counts"), "unread_bytes"):
+    if await connection.call("EXISTS", connection.keys("unread")):
         return None
-    return await _write(connection, "finish", batch, past_the_limit=True)
+    return await finish(connection, batch, past_the_limit=True)
 
 
 async def checkpoint(connection: Connection, batch: Sequence[Checkpoint]) -> list[int]:
     """Per job: `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
-    return await _write(connection, "checkpoint", batch)
-
-
-async def _write(
-    connection: Connection, script: str, batch: Sequence[Finish | Checkpoint], *, past_the_limit: bool = False
-) -> list[int]:
-    payloads, jobs = Payloads(past_the_limit=past_the_limit), []
-    limit = INLINE_RESULT_BYTES if script == "finish" else INLINE_BYTES
-    for item in batch:
-        fields = {name: value for name, value in asdict(item).items() if value is not None}
-        if item.payload is not None:
-            fields |= {"payload": payloads.add(item.payload, limit), "size": len(item.payload)}
-        jobs.append(fields)
-    outcomes: list[int] = await run(connection, script, {"jobs": jobs}, payloads)
+    payloads = Payloads()
+    jobs = [
+        {name: value for name, value in asdict(item).items() if value is not None}
+        | {"payload": payloads.add(item.payload)}
+        for item in batch
+    ]
+    outcomes: list[int] = await run(connection, "checkpoint", {"jobs": jobs}, payloads)
     return outcomes
 
 

@@ -31,6 +31,14 @@ _STAGED_SECONDS = 600
 _LIBRARIES = ("base", "lanes", "results", "jobs", "control")
 # All other scripts must work at maxmemory, because they are how the memory is freed.
 _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
+# Redis undoes nothing after an error, so what was gathered until then must still be written.
+_EPILOGUE = """local ok, reply = pcall(main)
+flush_gathered()
+flush_lanes()
+flush_counts()
+if not ok then error(reply, 0) end
+return reply
+"""
 # Read at import, so that an upgrade on disk cannot hand a running worker scripts of another release.
 _TEXTS = {
     prefix + file.name: file.read_text()
@@ -52,7 +60,7 @@ def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[
             f"local BATCH_JOBS, BATCH_BYTES, INLINE_BYTES = {BATCH_JOBS}, {BATCH_BYTES}, {INLINE_BYTES}\n",
             *(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES),
             f"local function main()\n{_TEXTS[f'{name}.lua']}end\n",
-            "local reply = main()\nflush_lanes()\nflush_counts()\nreturn reply\n",
+            _EPILOGUE,
         ]
     )
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

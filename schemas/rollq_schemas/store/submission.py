@@ -1,7 +1,8 @@
 """What clients do to jobs: submit, cancel, retry, purge and list them."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,32 +16,42 @@ from rollq_schemas.store.scripts import Payloads, batches, run
 Acceptance = Literal["new", "known", "conflict", "full"]
 
 
-class _Submission(msgspec.Struct, omit_defaults=True):
-    id: str
-    digest: str
-    payload: int | str
+class _Kind(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What most jobs of a batch share, as it stands in their hashes."""
+
     settings: str
-    n: int
-    priority: int
+    n: str
+    priority: str
     tag: str | None = None
     adapter: str | None = None
     session: str | None = None
-    min_version: int | None = None
-    max_staleness: int | None = None
-    deadline: float | None = None
+    min_version: str | None = None
+    max_staleness: str | None = None
+    deadline: str | None = None
+
+
+_options = attrgetter(*_Kind.__struct_fields__[2:])
+
+
+def _as_text(value: object) -> Any:
+    return value if value is None else f"{value:.14g}" if isinstance(value, float) else str(value)
 
 
 async def submit(connection: Connection, batch: Sequence[EncodedJob]) -> list[Acceptance]:
     """Submit one of `batches`. Raises `RedisFull`."""
-    payloads = Payloads()
-    jobs = [
-        _Submission(
-            *(job.id, digest, payloads.add(payload), settings, sample_count(job), job.priority, job.tag, job.adapter),
-            *(job.session, job.min_version, job.max_staleness, job.deadline),
-        )
-        for job, payload, digest, settings in batch
-    ]
-    return [outcome.decode() for outcome in await run(connection, "submit", {"jobs": jobs}, payloads)]
+    payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
+    args = {
+        "ids": [item.job.id for item in batch],
+        "digests": [item.digest for item in batch],
+        "sizes": [str(len(item.payload)) for item in batch],
+        "payloads": [payloads.add(item.payload) for item in batch],
+        "kind_of": [
+            kinds.setdefault((item.settings, sample_count(item.job), *_options(item.job)), len(kinds) + 1)
+            for item in batch
+        ],
+        "kinds": [_Kind(*map(_as_text, kind)) for kind in kinds],
+    }
+    return [outcome.decode() for outcome in await run(connection, "submit", args, payloads)]
 
 
 async def cancel(connection: Connection, ids: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from rollq_worker.engines.base import Routing
 PRINTABLE = np.arange(32, 127, dtype=np.int32)
 
 _ODD = 0x9E3779B97F4A7C15
+_DRAWS = 2048
 
 
 def _noise(key: tuple[int, ...], start: int, end: int) -> NDArray[np.uint32]:
@@ -28,10 +29,27 @@ def stream(prompt: Tokens, seed: int, version: int, adapter_version: int | None 
     return zlib.crc32(prompt.tobytes()), seed, version, 0 if adapter_version is None else adapter_version + 1
 
 
+# A position's draw mixes one entry of each of two rings, entered at points that the key chooses. So an
+# output of any length costs a few array operations, and the engine's own work stays out of a queue's figures.
+_RING = 65_536
+_RINGS = [np.tile(_noise((ring,), 0, _RING) % _DRAWS, 2).astype(np.uint16) for ring in range(2)]
+_PRINTABLE_OF_DRAW = np.resize(PRINTABLE, _DRAWS)
+_LOGPROB_OF_DRAW = (_noise((2,), 0, _DRAWS) >> 16).astype(np.float32) * np.float32(-5 / 65_536)
+
+
+def _draws(key: tuple[int, ...], start: int, count: int) -> NDArray[np.intp]:
+    entry = hash(key) * _ODD >> 32
+    first, second = (entry + start) % _RING, (entry // _RING + start) % _RING
+    length = min(count, _RING)
+    draws = (_RINGS[0][first : first + length] ^ _RINGS[1][second : second + length]).astype(np.intp)
+    return draws if count == length else np.resize(draws, count)
+
+
 def sample(key: tuple[int, ...], start: int, end: int, alphabet: Tokens = PRINTABLE) -> tuple[Tokens, Logprobs]:
     """Output tokens `start` to `end`."""
-    noise = _noise(key, start, end)
-    return alphabet[noise % len(alphabet)], (noise >> 16).astype(np.float32) * np.float32(-5 / 65_536)
+    draws = _draws(key, start, max(0, end - start))
+    tokens = _PRINTABLE_OF_DRAW[draws] if alphabet is PRINTABLE else alphabet[draws % len(alphabet)]
+    return tokens, _LOGPROB_OF_DRAW[draws]
 
 
 def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:

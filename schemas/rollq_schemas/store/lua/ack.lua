@@ -7,7 +7,7 @@ for _, id in ipairs(args.ids) do
   local job = load_job(id)
   if job and job.entry then
     released = released + call('XACK', K.ended, args.group, job.entry)
-    if not is_held(job.entry) then mark_read(id, job) end
+    if not is_held(job.entry) then mark_released(id, job) end
   end
 end
 wake_if_back_in_budget()

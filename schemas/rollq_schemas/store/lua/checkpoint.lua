@@ -8,7 +8,6 @@ local NOTICES_KEPT, NOTICE_SECONDS = 4096, 10
 
 local function append(id, job, checkpoint)
   if type(checkpoint.payload) == 'string' then
-    adopt(checkpoint.payload, K.blob .. checkpoint.payload)
     call('RPUSH', K.blob .. 'list:' .. id, checkpoint.payload)
     return call('RPUSH', K.progress .. id, '@' .. checkpoint.payload)
   end
@@ -24,7 +23,7 @@ for i, checkpoint in ipairs(args.jobs) do
   if not is_owned(job, checkpoint.lease) then
     outcomes[i] = NOT_OWNER
     discard(checkpoint.payload)
-  elseif not is_present(checkpoint.payload) then
+  elseif type(checkpoint.payload) == 'string' and not adopt(checkpoint.payload, K.blob .. checkpoint.payload) then
     outcomes[i] = NO_PAYLOAD
   else
     call('HSET', K.job .. id, 'checkpoints', append(id, job, checkpoint), 'tokens', checkpoint.tokens)

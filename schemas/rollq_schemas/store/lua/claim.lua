@@ -8,6 +8,7 @@
 local LANE_WINDOW, PEER_WINDOW = 64, 64
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
+  'spec_bytes',
 }
 local me = args.worker
 
@@ -105,22 +106,25 @@ if #peers > 0 then
 end
 
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
+local inline, spec_keys = {}, {}
 
 local function take(id, job)
   local attempt = number(job.faults, 0) + 1
-  call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'attempts', attempt,
-    'started_at', stamp)
+  call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
+    'attempts', job.faults and attempt or '1')
   count('queued', -1)
   count_running(job, 1)
   if job.session then
     call('SET', K.session .. job.session, me, 'PX', whole(math.min(3600, setting('retention')) * 1000 + 1))
   end
-  local size = redis.pcall('STRLEN', K.spec .. id)
-  local spec = type(size) == 'number' and size <= INLINE_BYTES and call('GET', K.spec .. id) or ''
+  local size = number(job.spec_bytes, math.huge)
+  if size <= INLINE_BYTES then
+    inline[#inline + 1], spec_keys[#inline + 1], bytes = #jobs + 1, K.spec .. id, bytes + size
+  end
   local waited = math.floor(now - number(job.submitted_at, 0) * 1000 + 0.5)
-  ids[#ids + 1], bytes = id, bytes + #spec
+  ids[#ids + 1] = id
   jobs[#jobs + 1] = {
-    id, number(job.run, 1), attempt, number(job.n, 1), number(job.crowd, 0), number(job.checkpoints, 0), waited, spec,
+    id, number(job.run, 1), attempt, number(job.n, 1), number(job.crowd, 0), number(job.checkpoints, 0), waited, '',
   }
 end
 
@@ -157,6 +161,7 @@ for _, lane in ipairs(lanes) do
 end
 for id, job in pairs(overdue) do expire_job(id, job) end
 if #ids > 0 then call('SADD', K.held .. me, unpack(ids)) end
+for i, spec in ipairs(#inline > 0 and call('MGET', unpack(spec_keys)) or {}) do jobs[inline[i]][8] = spec or '' end
 
 local left = next_lane(false) ~= nil or (moved and (horizon < math.huge or #unblocked == BATCH_JOBS))
 if left and share > 0 and samples < room then return {'more', jobs} end

@@ -1,5 +1,6 @@
 -- running -> done, failed or expired
--- args.jobs: {id, lease, state, payload?, size?, file?, tokens?, version?, oldest?, code?, message?}
+-- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, oldest?, code?, message?}
+--            What goes into the hash comes as text.
 -- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
 -- arrive, or the wanted version if the job's oldest token is too stale for it to be done.
 local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
@@ -7,28 +8,29 @@ local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files',
 }
+local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
 local wanted = number(call('HGET', K.control, 'version'), 0)
 
 local function store(id, job, ending)
-  local fields = {'tokens', ending.tokens or 0}
-  local function set(name, value)
-    if value then fields[#fields + 1] = name; fields[#fields + 1] = value end
+  local fields = ending.size and {'tokens', ending.tokens, 'bytes', ending.size} or {'tokens', ending.tokens}
+  for i = 1, #OPTIONAL, 2 do
+    local value = ending[OPTIONAL[i + 1]]
+    if value then
+      fields[#fields + 1] = OPTIONAL[i]
+      fields[#fields + 1] = value
+    end
   end
-  set('version', ending.version and whole(ending.version))
-  set('error_code', ending.code)
-  set('error', ending.message)
-  set('bytes', ending.size)
-  set('result_file', ending.file)
   if ending.payload then
-    adopt(ending.payload, K.result .. id)
-    count('stored_bytes', ending.size)
-    count('unread_bytes', ending.size)
-    count('tokens', ending.tokens or 0)
+    gather('HSET', K.unread, id, ending.size)
+    local size = tonumber(ending.size)
+    count('stored_bytes', size)
+    count('unread_bytes', size)
+    count('tokens', tonumber(ending.tokens))
   end
   end_job(id, job, ending.state, fields, ending.size)
   -- The other endings keep the job, for `retry`.
   if ending.state == 'done' then
-    call('UNLINK', K.spec .. id)
+    gather('UNLINK', '', K.spec .. id)
     if job.error_code then call('HDEL', K.job .. id, 'error_code', 'error') end
   end
 end
@@ -42,13 +44,14 @@ for i, ending in ipairs(args.jobs) do
     outcomes[i] = NOT_OWNER
   elseif ending.state == 'done' and ending.oldest and wanted - ending.oldest > number(job.max_staleness, math.huge) then
     outcomes[i] = wanted
-  elseif not is_present(ending.payload) then
+  elseif ending.payload and not adopt(ending.payload, K.result .. ending.id) then
     outcomes[i] = NO_PAYLOAD
   else
     store(ending.id, job, ending)
-    outcomes[i], worker = STORED, job.worker
+    outcomes[i], worker, ending.payload = STORED, job.worker, nil
   end
   discard(ending.payload)
 end
+flush_gathered()
 if worker then call('ZADD', K.idle, 'XX', call('SCARD', K.held .. worker), worker) end
 return outcomes

@@ -52,20 +52,43 @@ local function flush_counts()
   end
 end
 
--- A payload reference is an ARGV index, or the token of a key that the caller has just staged.
-local function is_present(ref)
-  return type(ref) ~= 'string' or call('EXISTS', K.staged .. ref) == 1
+-- A call from Lua costs more than the work in it, so what many jobs add to one key, or take from it,
+-- goes in one command when the script ends. Flush before reading such a key.
+local GATHERED_OPERANDS = 512
+local gathered = {}
+
+local function flush_gathered()
+  for command, by_key in pairs(gathered) do
+    for key, operands in pairs(by_key) do
+      if key == '' then call(command, unpack(operands)) else call(command, key, unpack(operands)) end
+    end
+  end
+  gathered = {}
 end
 
+-- `key` is '' for a command whose operands are keys.
+local function gather(command, key, first, second)
+  local by_key = gathered[command]
+  if not by_key then by_key = {}; gathered[command] = by_key end
+  local operands = by_key[key]
+  if not operands then operands = {}; by_key[key] = operands end
+  local size = #operands
+  operands[size + 1] = first
+  operands[size + 2] = second
+  if size >= GATHERED_OPERANDS then flush_gathered() end
+end
+
+-- A payload reference is an ARGV index, or the token of a key that the caller has just staged.
 local function discard(ref)
   if type(ref) == 'string' then call('UNLINK', K.staged .. ref) end
 end
 
+-- False if the staged key is not there.
 local function adopt(ref, key)
-  if type(ref) == 'string' then
-    call('RENAME', K.staged .. ref, key)
-    call('PERSIST', key)
-  else
-    call('SET', key, ARGV[ref])
+  if type(ref) ~= 'string' then
+    gather('MSET', '', key, ARGV[ref])
+    return true
   end
+  local staged = K.staged .. ref
+  return call('PERSIST', staged) == 1 and call('RENAME', staged, key) and true
 end

@@ -2,7 +2,7 @@
 local JOB_FIELDS = {
   'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
   'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
-  'checkpoint_files', 'entry', 'bytes', 'read_at', 'result_file',
+  'checkpoint_files', 'entry', 'bytes', 'result_file',
 }
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8
@@ -13,7 +13,9 @@ local function load_job(id, fields)
   local values = redis.pcall('HMGET', K.job .. id, unpack(fields))
   if values.err or not values[1] then return nil end
   local job = {}
-  for i, field in ipairs(fields) do job[field] = values[i] or nil end
+  for i = 1, #fields do
+    if values[i] then job[fields[i]] = values[i] end
+  end
   return job
 end
 
@@ -38,11 +40,11 @@ local function admit(id, job)
   end
 end
 
-local last_place
+local PLACE_FORMAT, last_place = '%0' .. PLACE_WIDTH .. 'd', nil
 local function next_place()
   last_place = (last_place or counted('accepted')) + 1
   count('accepted', 1)
-  return string.format('%0' .. PLACE_WIDTH .. 'd', last_place)
+  return string.format(PLACE_FORMAT, last_place)
 end
 
 -- K.busy counts running samples by tag for fair shares, and running jobs for status.
@@ -53,7 +55,7 @@ local function count_running(job, sign)
 end
 
 local function stop_running(id, job)
-  call('SREM', K.held .. (job.worker or ''), id)
+  gather('SREM', K.held .. (job.worker or ''), id)
   count_running(job, -1)
 end
 
@@ -80,9 +82,9 @@ local function end_job(id, job, state, fields, bytes)
     call('SREM', K.tagged .. job.tag, id)
     if call('EXISTS', K.tagged .. job.tag) == 0 then call('SREM', K.tags, job.tag) end
   end
-  local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes or 0)
+  local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes or '0')
   call('HSET', K.job .. id, 'state', state, 'finished_at', stamp, 'entry', entry, unpack(fields))
-  call('ZADD', K.retained, now_text, id)
+  gather('ZADD', K.retained, now_text, id)
 end
 
 -- End a job without its worker's word, and tell that worker to free the slots.

@@ -7,7 +7,7 @@ local PLACE_WIDTH = 12
 local FRESH_MS = 3000
 
 local function lane_name(min_version, adapter, tag, home)
-  return table.concat({min_version and whole(min_version) or '0', adapter or '', tag or '', home or ''}, '\t')
+  return table.concat({min_version or '0', adapter or '', tag or '', home or ''}, '\t')
 end
 
 local function is_fresh(worker)
@@ -32,9 +32,9 @@ end
 
 local grown_lanes = {}
 local function enqueue(id, job)
-  local priority = tonumber(job.priority or '') or 0
-  call('ZADD', K.lane .. job.lane, priority, job.place .. id)
-  grown_lanes[job.lane] = math.min(priority, grown_lanes[job.lane] or priority)
+  local priority, lane = tonumber(job.priority or ''), job.lane
+  gather('ZADD', K.lane .. lane, priority and job.priority or '0', job.place .. id)
+  grown_lanes[lane] = math.min(priority or 0, grown_lanes[lane] or math.huge)
 end
 
 local function flush_lanes()
@@ -54,6 +54,7 @@ end
 local function dequeue(id, job)
   call('ZREM', K.delayed, id)
   if not (job.lane and job.place) then return end
+  flush_gathered()
   call('ZREM', K.lane .. job.lane, job.place .. id)
   if call('EXISTS', K.lane .. job.lane) == 0 then
     call('ZREM', K.lanes, job.lane)

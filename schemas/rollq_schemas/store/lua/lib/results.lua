@@ -31,14 +31,26 @@ local function is_held(entry)
   return false
 end
 
-local function mark_read(id, job)
-  local bytes = tonumber(job.bytes or '')
-  if not bytes then return end
-  if not job.read_at then
-    call('HSET', K.job .. id, 'read_at', stamp)
-    job.read_at = stamp
-    count('unread_bytes', -bytes)
+-- K.unread has the size of each result that counts toward the budget.
+local function forget_unread(ids)
+  local found = {}
+  if #ids == 0 then return found end
+  for i, bytes in ipairs(call('HMGET', K.unread, unpack(ids))) do
+    if bytes then found[ids[i]] = tonumber(bytes) or 0 end
   end
+  for _, bytes in pairs(found) do count('unread_bytes', -bytes) end
+  if next(found) then call('HDEL', K.unread, unpack(ids)) end
+  return found
+end
+
+local function mark_read(ids)
+  for id in pairs(forget_unread(ids)) do gather('ZADD', K.read, now_text, id) end
+end
+
+-- For a result that the last consumer group has let go. A sweep may have passed it over until now.
+local function mark_released(id, job)
+  if not job.bytes then return end
+  forget_unread({id})
   call('ZADD', K.read, 'NX', now_text, id)
 end
 
@@ -63,7 +75,7 @@ local function drop_result(id, job)
   call('ZREM', K.read, id)
   call('HDEL', K.job .. id, 'bytes')
   count('stored_bytes', -bytes)
-  if not job.read_at then count('unread_bytes', -bytes) end
+  forget_unread({id})
   trash_files(id, job, 'result_file')
 end
 
