@@ -20,6 +20,7 @@ from rollq_worker.settings import Settings, StartupError
 
 _LENGTH_WITHOUT_LIMIT = 64
 _NO_WEIGHTS = -1
+_NOTHING_PLANNED: tuple[Tokens, Logprobs] = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
 class SimGeneration:
@@ -37,15 +38,15 @@ class SimGeneration:
             self._seed = 0
         self._adapter = None if request.adapter is None else engine.adapters[request.adapter]
         self._streams: list[tuple[int, tuple[int, ...]]] = []
-        self._tokens: Tokens = np.empty(0, np.int32)
-        self._logprobs: Logprobs = np.empty(0, np.float32)
+        self._tokens, self._logprobs = _NOTHING_PLANNED
         self.plan()
 
     def plan(self) -> None:
         """Lay out the tokens still to come, under the engine's present weights."""
         request, sampling, done = self.request, self.request.sampling, self.count()
         key = sim_model.stream(request.prompt, self._seed, self._engine.version, self._adapter)
-        self._streams = [*((at, old) for at, old in self._streams if at < done), (done, key)]
+        self._streams = [stream for stream in self._streams if stream[0] < done] if done else []
+        self._streams.append((done, key))
         alphabet = sim_model.PRINTABLE
         if sampling.allowed_token_ids or sampling.blocked_token_ids:
             allowed = sampling.allowed_token_ids or alphabet
@@ -63,6 +64,10 @@ class SimGeneration:
         if self._final_count is not None:
             return self._final_count
         return 0 if self.first_step is None else min(self._engine.steps - self.first_step, self.length)
+
+    def context(self) -> int:
+        """The tokens that a KV cache would hold for it."""
+        return len(self.request.prompt) + len(self.request.earlier) + self.count()
 
     def peek(self, start: int) -> Rollout:
         end = min(self.count(), self.length - 1)
@@ -93,6 +98,8 @@ class SimGeneration:
 
     def _first_stop(self) -> tuple[int, int | str | None]:
         sampling, offset = self.request.sampling, len(self.request.earlier)
+        if not (sampling.stop_token_ids or sampling.stop):
+            return len(self._tokens), None
         stops: list[tuple[int, int | str | None]] = []
         if sampling.stop_token_ids:
             hits = np.flatnonzero(np.isin(self._tokens, sampling.stop_token_ids))
@@ -148,6 +155,8 @@ class SimEngine:
         self.adapters: dict[str, int] = {}
         self._settings = settings
         self._frozen = False
+        self._uncached = 0
+        self._rebuilt_at = 0.0
         self._asleep: set[WakeTag] = set()
         self._order = itertools.count()
         self._waiting: list[tuple[int, int, SimGeneration]] = []
@@ -158,8 +167,8 @@ class SimEngine:
 
     @property
     def generating(self) -> int:
-        """Slots that are making tokens at this moment."""
-        return 0 if self._frozen else len(self._running)
+        """Slots that are making tokens at this moment. None do while a cleared cache is built again."""
+        return 0 if self._frozen or time.monotonic() < self._rebuilt_at else len(self._running)
 
     def failure(self) -> str | None:
         return "its step loop has ended" if self._stepper.done() else None
@@ -195,6 +204,8 @@ class SimEngine:
 
     async def freeze(self, *, clear_cache: bool) -> None:
         self._frozen = True
+        if clear_cache:
+            self._uncached = sum(generation.context() for generation in self._running)
 
     async def thaw(self) -> None:
         self._frozen = False
@@ -265,20 +276,29 @@ class SimEngine:
     def _can_step(self) -> bool:
         return not self._frozen and not self._asleep and bool(self._running or self._waiting)
 
+    def _fill_slots(self) -> int:
+        """Returns the tokens to prefill."""
+        tokens = 0
+        while self._waiting and len(self._running) < self.info.slots:
+            generation = heapq.heappop(self._waiting)[2]
+            if not generation.result.done():
+                tokens += generation.context()
+                generation.first_step = self.steps
+                self._running.add(generation)
+                self._expect(generation)
+        return tokens
+
     async def _step_forever(self) -> None:
-        due = 0.0
+        due, settings, prefill_ms = 0.0, self._settings, self._settings.sim_prefill_ms
         while True:
             while not self._can_step():
                 self._work.clear()
                 await self._work.wait()
                 due = time.monotonic()
-            while self._waiting and len(self._running) < self.info.slots:
-                generation = heapq.heappop(self._waiting)[2]
-                if not generation.result.done():
-                    generation.first_step = self.steps
-                    self._running.add(generation)
-                    self._expect(generation)
-            step = (self._settings.sim_step_ms + self._settings.sim_sample_ms * len(self._running)) / 1000
+            rebuilding, self._uncached = self._uncached * prefill_ms, 0
+            self._rebuilt_at = time.monotonic() + rebuilding / 1000
+            entering = self._fill_slots() * prefill_ms
+            step = (settings.sim_step_ms + settings.sim_sample_ms * len(self._running) + rebuilding + entering) / 1000
             # Late timers are made up for, but a long halt of the process is not.
             due = max(due, time.monotonic() - 0.05) + step
             await asyncio.sleep(due - time.monotonic() if step else 0)
