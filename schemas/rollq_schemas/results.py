@@ -26,7 +26,7 @@ class _WithArrays(Struct, frozen=True, eq=False):
         )
 
 
-class Span(Struct, frozen=True):
+class Span(Struct, frozen=True, gc=False):
     """Output tokens `start` to `end` (half-open) were sampled from these weights."""
 
     version: int
@@ -35,7 +35,7 @@ class Span(Struct, frozen=True):
     end: int
 
 
-class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """Seconds, for the rollout's last stay in an engine. None where the engine does not say."""
 
     redis_queue: float | None = None

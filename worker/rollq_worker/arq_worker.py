@@ -131,6 +131,8 @@ def build(
             sys.exit(1)
         # What is alive now stays, and walking vLLM's heap would halt the loop at every full collection.
         gc.freeze()
+        # A batch in flight would set off many young collections. Full ones stay about as frequent as by default.
+        gc.set_threshold(10_000, 2, 2)
         if on_startup is not None:
             await on_startup(ctx)
 

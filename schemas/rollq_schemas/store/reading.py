@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, cast
 
 import numpy as np
+from msgspec import Struct
 from redis.exceptions import ResponseError
 
 from rollq_schemas import offload
@@ -13,7 +14,7 @@ from rollq_schemas.codec.results import decode_result
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.results import ENDINGS, Ending, Failure, Result
 from rollq_schemas.status import JobStatus
-from rollq_schemas.store.connection import Connection, as_dict
+from rollq_schemas.store.connection import Connection
 from rollq_schemas.store.scripts import BATCH_JOBS, batches, run, run_after
 from rollq_schemas.store.submission import parse_job_status
 
@@ -27,7 +28,7 @@ _NO_TOKENS = np.frombuffer(b"", "<i4")
 _CONSUMER = "rollq"
 
 
-class Ended(NamedTuple):
+class Ended(Struct, frozen=True, gc=False):
     id: str
     size: int
     entry: bytes = b""
@@ -138,9 +139,9 @@ async def ack(connection: Connection, group: str, ids: Sequence[str]) -> int:
 def _parse(reply: Any) -> list[Ended]:
     ended = []
     for entry, flat in reply[0][1] if reply else ():
-        fields = as_dict(flat or ())
-        size = fields.get("bytes", "")
-        ended.append(Ended(fields.get("id", ""), int(size) if size.isdecimal() else 0, entry))
+        fields = dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+        size = fields.get(b"bytes", b"")
+        ended.append(Ended(fields.get(b"id", b"").decode(errors="replace"), int(size) if size.isdigit() else 0, entry))
     return ended
 
 

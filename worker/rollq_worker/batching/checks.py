@@ -20,7 +20,7 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
             f"the context holds {info.context:,}; shorten it or raise the workers' --max-model-len",
         )
     named = {
-        "the prompt": [int(prompt.max())],
+        "the prompt": [prompt.item(prompt.argmax())],
         "stop_token_ids": sampling.stop_token_ids,
         "allowed_token_ids": sampling.allowed_token_ids,
         "blocked_token_ids": sampling.blocked_token_ids,
@@ -44,7 +44,7 @@ def check_logprobs(rollout: Rollout) -> None:
     if len(logprobs) != tokens:
         raise Rejected("bad_logprobs", f"the engine gave {len(logprobs)} logprobs for {tokens} tokens")
     scores = rollout.prompt_logprobs
-    if not np.isfinite(logprobs).all() or (scores is not None and np.isnan(scores).any()):
+    if np.count_nonzero(np.isfinite(logprobs)) < tokens or (scores is not None and np.isnan(scores).any()):
         raise Rejected(
             "bad_logprobs",
             "the engine gave a logprob that is NaN or infinite; check the weights, the precision, and that "

@@ -43,7 +43,6 @@ class HeldJob:
         self.adapter: Publication | None = None
         self.phase: Literal["preparing", "waiting", "running"] = "preparing"
         self.task: asyncio.Task[None] | None = None
-        self.entering = False
         self.leaving = False
         """Its samples are being cut short, for a handover or after an error."""
         self.error: Exception | None = None

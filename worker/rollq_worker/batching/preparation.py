@@ -25,25 +25,41 @@ class Preparer:
         self._files = files
         self._engine = engine
 
+    def prepare_at_once(self, held: HeldJob) -> bool:
+        """Most jobs need no wait, and so no task. False if `prepare` has to do the rest. Raises as that does."""
+        if not held.claim.spec or held.claim.checkpoints:
+            return False
+        self._decode(held, held.claim.spec)
+        if not isinstance(held.job.prompt, np.ndarray):
+            return False
+        rendered = Rendered(np.asarray(held.job.prompt, np.int32))
+        check_fit(held.job, rendered.tokens, self._engine.info)
+        held.adopt(rendered, [])
+        return True
+
     async def prepare(self, held: HeldJob) -> None:
         """Raises `Rejected` for a job that can never run here."""
         claim = held.claim
+        if not hasattr(held, "job"):
+            self._decode(held, claim.spec or await leases.load_spec(self._connection, claim.id))
+        await (self._prepare_rollout(held) if held.job.request is None else self._prepare_request(held))
+
+    def _decode(self, held: HeldJob, spec: bytes) -> None:
         try:
-            job = decode_job(claim.spec or await leases.load_spec(self._connection, claim.id))
+            job = decode_job(spec)
         except CorruptRecord as error:
             raise Rejected("corrupt_job", f"{error}; submit it again under a new id") from error
-        if (job.id, sample_count(job)) != (claim.id, claim.n):
+        if job.id != held.claim.id or sample_count(job) != held.claim.n:
             raise Rejected("corrupt_job", "the stored job belongs to another id; submit it again under a new id")
-        held.job = job
-        await (self._prepare_rollout(held) if job.request is None else self._prepare_request(held))
+        held.job, info = job, self._engine.info
+        if job.request is None and not info.generates:
+            raise Rejected("unsupported", f"{info.model} does not generate from prompts; send it API requests")
 
     async def _prepare_rollout(self, held: HeldJob) -> None:
-        job, info = held.job, self._engine.info
-        if not info.generates:
-            raise Rejected("unsupported", f"{info.model} does not generate from prompts; send it API requests")
+        job = held.job
         is_tokens = isinstance(job.prompt, np.ndarray)
         rendered = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await self._engine.render(job)
-        check_fit(job, rendered.tokens, info)
+        check_fit(job, rendered.tokens, self._engine.info)
         held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
 
     async def _prepare_request(self, held: HeldJob) -> None:

@@ -65,7 +65,8 @@ class Runner:
         self._outbox = outbox
         self._on_room = on_room
         self._on_drained = on_drained
-        self._entering: set[asyncio.Future[None]] = set()
+        self._entering: set[HeldJob] = set()
+        self._all_entered = asyncio.Event()
         self._side_tasks: set[asyncio.Task[None]] = set()
         self._absorbed_tokens = 0
         self._trusted = asyncio.Event()
@@ -106,18 +107,36 @@ class Runner:
         """Start nothing more and return the prefetch. Afterwards no sample is on its way into the engine."""
         self.offer = None
         self.return_prefetch()
-        if unsettled := [*self._entering, *self._side_tasks]:
-            await asyncio.wait(unsettled)
+        while self._entering:
+            self._all_entered.clear()
+            await self._all_entered.wait()
+        if self._side_tasks:
+            await asyncio.wait(self._side_tasks)
 
     def add(self, claims: Sequence[Claim], terms: Terms) -> None:
         self.drop(claim.id for claim in claims)
-        for claim in claims:
-            if self.offer is None or self.offer.terms != terms:
+        if self.offer is None or self.offer.terms != terms:
+            for claim in claims:
                 self._outbox.release(claim)
-                continue
-            self._held.add(held := HeldJob(claim, self._engine.info))
-            held.task = asyncio.create_task(self._prepare(held))
+            return
+        jobs = [HeldJob(claim, self._engine.info) for claim in claims]
+        for held in jobs:
+            self._held.add(held)
         self._give_back(self._held.crowded_out())
+        for held in jobs:
+            if held in self._held:
+                self._begin_preparing(held)
+
+    def _begin_preparing(self, held: HeldJob) -> None:
+        try:
+            is_ready = self._preparer.prepare_at_once(held)
+        except Exception as error:
+            return self._end_in_error(held, error)
+        if is_ready:
+            self._held.mark_prepared(held)
+            return self._admit()
+        held.task = asyncio.create_task(self._prepare(held))
+        return None
 
     async def _prepare(self, held: HeldJob) -> None:
         try:
@@ -164,21 +183,14 @@ class Runner:
             held.call.begin(weights, adapter, job.adapter)
             held.task = asyncio.create_task(self._answer(held, held.call))
             return None
-        entered = asyncio.get_running_loop().create_future()
-        self._entering.add(entered)
-        held.task = asyncio.create_task(self._run(held, unfinished, weights, entered))
-        held.task.add_done_callback(lambda _: self._has_entered(entered))
+        self._entering.add(held)
+        held.task = asyncio.create_task(self._run(held, unfinished, weights))
         return None
 
     # Running them
 
-    async def _run(
-        self, held: HeldJob, samples: list[Sample], weights: Publication, entered: asyncio.Future[None]
-    ) -> None:
-        held.entering = True
+    async def _run(self, held: HeldJob, samples: list[Sample], weights: Publication) -> None:
         await self._enter(held, samples, weights)
-        held.entering = False
-        self._has_entered(entered)
         if held.leaving:
             await self._abort(held)
         if held not in self._held:
@@ -227,11 +239,10 @@ class Runner:
                     await asyncio.sleep(0)  # Heartbeats must go on during a large group.
         except Exception as error:
             self._note_error(held, error)
-
-    def _has_entered(self, entered: asyncio.Future[None]) -> None:
-        if not entered.done():
-            entered.set_result(None)
-            self._entering.discard(entered)
+        finally:
+            self._entering.remove(held)
+            if not self._entering:
+                self._all_entered.set()
 
     async def _collect(self, held: HeldJob, sample: Sample) -> None:
         assert sample.generation is not None
@@ -393,7 +404,7 @@ class Runner:
         self._held.remove(held)
         held.leaving = True
         # One that is entering must live to abort the sample that the engine is about to accept.
-        if held.task is not None and held.task is not asyncio.current_task() and not held.entering:
+        if held.task is not None and held.task is not asyncio.current_task() and held not in self._entering:
             held.task.cancel()
         self._on_room()
         if not self.jobs or held.adapter:
