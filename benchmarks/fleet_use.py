@@ -4,23 +4,24 @@ import asyncio
 import itertools
 import signal
 import time
+from collections import defaultdict
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, schedules
 from benchmarks.harness import Timer, alternate, bench, ratios, spread
 from benchmarks.queue_speed import from_rates
+from benchmarks.schedules import SAMPLE_MS, SLOTS, STEP_MS, WORKERS
 from rollq import Job, Sampling
 from tests.support.waiting import until, until_status
 
-WORKERS, SLOTS = 16, 32
-STEP_MS, SAMPLE_MS = 10.0, 0.1
-LOAD_MS = 200
+LOAD_MS, PREFILL_MS = 200, 0.02
 ENGINE = {"slots": SLOTS, "sim_step_ms": STEP_MS, "sim_sample_ms": SAMPLE_MS}
 
 
-def jobs(lengths, **fields):
-    return [Job(prompt=[1], sampling=Sampling(max_tokens=int(length)), **fields) for length in lengths]
+def jobs(lengths, prompt_tokens=1, **fields):
+    prompt = np.ones(prompt_tokens, np.int32)
+    return [Job(prompt=prompt, sampling=Sampling(max_tokens=int(length)), **fields) for length in lengths]
 
 
 def heavy_tail(seed, count):
@@ -68,75 +69,30 @@ async def slots():
         yield from_rates(await alternate({"rollq": with_rollq, "stock arq": with_arq}, 2), "% of slots busy")
 
 
-def seconds_alone(lengths):
-    """One engine working through `lengths` in order, with no queue at all."""
-    waiting, running, seconds = list(lengths)[::-1], [], 0.0
-    while waiting or running:
-        while waiting and len(running) < SLOTS:
-            running.append(waiting.pop())
-        steps = min(running)
-        seconds += steps * (STEP_MS + SAMPLE_MS * len(running)) / 1000
-        running = [left - steps for left in running if left > steps]
-    return seconds
-
-
-def lower_bound(lengths):
-    """Every slot busy to the end, or the longest rollout alone on an engine."""
-    return max(lengths.sum() / WORKERS * (STEP_MS / SLOTS + SAMPLE_MS), lengths.max() * (STEP_MS + SAMPLE_MS)) / 1000
-
-
-def ideal_queue(lengths):
-    """A queue that costs nothing and, like any real one, does not know the lengths in advance."""
-    waiting, engines = list(lengths)[::-1], [[0.0, []] for _ in range(WORKERS)]
-    finished = 0.0
-    while engines:
-        engine = min(engines, key=lambda engine: engine[0])
-        while waiting and len(engine[1]) < SLOTS:
-            engine[1].append(waiting.pop())
-        engine[0] += (STEP_MS + SAMPLE_MS * len(engine[1])) / 1000
-        engine[1], finished = [left - 1 for left in engine[1] if left > 1], max(finished, engine[0])
-        engines = [engine for engine in engines if engine[1] or waiting]
-    return finished
-
-
-def ideal_migration(lengths):
-    """That queue, with running rollouts also spread evenly at every step, at no cost in prefill."""
-    waiting, running, seconds = list(lengths)[::-1], [], 0.0
-    while waiting or running:
-        while waiting and len(running) < WORKERS * SLOTS:
-            running.append(waiting.pop())
-        seconds += (STEP_MS + SAMPLE_MS * len(running) / WORKERS) / 1000
-        running = [left - 1 for left in running if left > 1]
-    return seconds
-
-
 async def tail():
-    """6,000 heavy-tailed rollouts on 16 workers. The even split and the ideals are computed, at no overhead."""
+    """Heavy-tailed rollouts on 16 workers, at three depths. The even split and the ideals are computed."""
     async with bench() as b:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE)
-        figures = {
-            name: [] for name in ("rollq", "rollq, longest first", "even split", "ideal queue", "ideal migration")
-        }
-        for seed in range(3):
-            lengths = heavy_tail(seed, 6000)
-            bound = lower_bound(lengths)
-            for name, order in (("rollq", lengths), ("rollq, longest first", np.sort(lengths)[::-1])):
-                with Timer() as timer:
-                    await (await b.client.submit(jobs(order))).results()
-                figures[name].append(timer.seconds / bound)
-            figures["even split"].append(max(seconds_alone(lengths[at::WORKERS]) for at in range(WORKERS)) / bound)
-            figures["ideal queue"].append(ideal_queue(lengths) / bound)
-            figures["ideal migration"].append(ideal_migration(lengths) / bound)
-    yield from_rates(figures, "time / lower bound")
-    yield "rollq / even split", spread(ratios(figures["rollq"], figures["even split"]))
+        for depth in (1, 4, 12):
+            figures = defaultdict(list)
+            for seed in range(3):
+                lengths = heavy_tail(seed, depth * WORKERS * SLOTS)
+                bound = schedules.lower_bound(lengths)
+                for name, order in (("rollq", lengths), ("rollq, longest first", np.sort(lengths)[::-1])):
+                    with Timer() as timer:
+                        await (await b.client.submit(jobs(order))).results()
+                    figures[name].append(timer.seconds / bound)
+                for name, schedule in schedules.COMPUTED.items():
+                    figures[name].append(schedule(lengths) / bound)
+            yield from_rates(figures, f"{depth} a slot, time / lower bound")
 
 
 async def update():
-    """Slot-seconds lost to one weight update under that load. Loading takes 0.2 seconds."""
+    """Slot-seconds lost to one weight update under that load. Loading takes 0.2 seconds, and prefill counts."""
     async with bench() as b:
         for _ in range(WORKERS):
-            await b.fleet.start(**ENGINE, sim_load_ms=LOAD_MS)
+            await b.fleet.start(**ENGINE, sim_load_ms=LOAD_MS, sim_prefill_ms=PREFILL_MS)
         (folder := b.folder / "weights").mkdir()
         client, versions = b.client, itertools.count(1)
 
@@ -147,7 +103,7 @@ async def update():
 
         def side(change):
             async def idle_slot_seconds(seed):
-                await client.submit(jobs(heavy_tail(seed, 8000), tag="t"))
+                await client.submit(jobs(heavy_tail(seed, 8000), peers.PROMPT_TOKENS, tag="t"))
                 await asyncio.sleep(2)
                 changing, idle, last = asyncio.create_task(change()), 0.0, time.monotonic()
                 while not changing.done() or generating(b.fleet) < 0.95 * WORKERS * SLOTS:

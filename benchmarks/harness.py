@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -44,6 +45,18 @@ async def bench(*redis_options):
     with tempfile.TemporaryDirectory() as name, RedisServer(name, *DURABLE, *redis_options) as server:
         async with Client(server.url, "bench") as client, Fleet(server.url, "bench", name) as fleet:
             yield Bench(Path(name), server, client, fleet)
+
+
+@contextlib.contextmanager
+def halted(workers):
+    """An idle worker's polling would be charged to the side whose turn it is."""
+    for worker in workers:
+        worker.signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for worker in workers:
+            worker.signal(signal.SIGCONT)
 
 
 async def alternate(sides, rounds):

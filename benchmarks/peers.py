@@ -106,8 +106,28 @@ async def through_bare_lua(connection, prompts):
             decoded(decode(payload))
 
 
+async def through_bare_lists(connection, prompt):
+    """The least that any Redis queue does for one job: a push and a blocking pop each way."""
+    await connection.rpush("floor:in", prompt.tobytes())
+    decoded(msgspec.msgpack.decode((await connection.blpop("floor:out"))[1]))
+
+
+async def _answer_bare_lists(url):
+    connection = redis.asyncio.from_url(url)
+    while await connection.blpop("floor:in"):
+        await connection.rpush("floor:out", msgspec.msgpack.encode(OUTPUT))
+
+
+async def drop_results(connection):
+    for pattern in ("arq:result:*", "saq:job:*", "floor:*"):
+        if keys := await connection.keys(pattern):
+            await connection.delete(*keys)
+
+
 def main(url, kind, *options):
     logging.disable(logging.INFO)
+    if kind == "lists":
+        return uvloop.run(_answer_bare_lists(url))
     if kind == "saq":
 
         async def serve():

@@ -10,12 +10,13 @@ import numpy as np
 import psutil
 
 from benchmarks import peers
-from benchmarks.harness import Timer, alternate, bench, cpu_seconds, ratios, spread
+from benchmarks.harness import Timer, alternate, bench, cpu_seconds, halted, ratios, spread
 from rollq import Job, Result, Rollout, Sampling, Span
 from rollq_schemas.codec.results import decode_result, encode_result
 from tests.support.waiting import until_status
 
 SAMPLING = Sampling(max_tokens=peers.OUTPUT_TOKENS)
+JOBS_A_ROUND = 5000
 
 
 def prompts(count):
@@ -25,32 +26,52 @@ def prompts(count):
 async def throughput():
     """Jobs a second from submit to decoded result, with one worker process on each side."""
     async with bench() as b, peers.arq_pool(b.server.url) as pool:
-        await b.workers(1, slots=256)
-        b.peer("tuned-arq")
-        b.peer("saq", 64)
-        saq_queue = peers.saq_queue(b.server.url)
+        (ours,) = await b.workers(1, slots=256)
+        workers, saq_queue = (
+            {"rollq": ours, "arq": b.peer("tuned-arq"), "SAQ": b.peer("saq", 64)},
+            peers.saq_queue(b.server.url),
+        )
+        runs = {
+            "rollq": lambda batch: b.client.generate(batch, SAMPLING),
+            "arq": lambda batch: peers.through_arq(pool, batch),
+            "SAQ": lambda batch: peers.through_saq(saq_queue, batch),
+            "bare Lua": lambda batch: peers.through_bare_lua(pool, batch),
+        }
+        costs = []
 
-        def side(run, count):
+        def side(name):
             async def rate(_):
-                batch = prompts(count)
-                with Timer() as timer:
-                    await run(batch)
+                batch = prompts(JOBS_A_ROUND)
+                # A worker that was halted first catches up with its timers.
+                await runs[name](batch[:64])
+                with halted([worker for other, worker in workers.items() if other != name]):
+                    before = cpu_of_each(b, ours)
+                    with Timer() as timer:
+                        await runs[name](batch)
+                    if name == "rollq":
+                        costs.append((cpu_of_each(b, ours) - before) / len(batch))
                 await b.client.purge()
-                return count / timer.seconds
+                await peers.drop_results(pool)
+                return len(batch) / timer.seconds
 
             return rate
 
-        sides = {
-            "rollq": side(lambda batch: b.client.generate(batch, SAMPLING), 10_000),
-            "arq": side(lambda batch: peers.through_arq(pool, batch), 2000),
-            "SAQ": side(lambda batch: peers.through_saq(saq_queue, batch), 2000),
-            "bare Lua": side(lambda batch: peers.through_bare_lua(pool, batch), 10_000),
-        }
-        rates = await alternate(sides, 5)
+        rates = await alternate({name: side(name) for name in runs}, 9)
         await saq_queue.disconnect()
     yield from_rates(rates, "jobs a second")
     yield "rollq / the faster of arq and SAQ", spread(ratios(rates["rollq"], map(max, rates["arq"], rates["SAQ"])))
     yield "rollq / bare Lua", spread(ratios(rates["rollq"], rates["bare Lua"]))
+    yield from_costs(costs)
+
+
+def cpu_of_each(b, worker):
+    return np.array([time.process_time(), cpu_seconds(worker.process.pid), b.redis_cpu()])
+
+
+def from_costs(seconds_per_job):
+    """Without the round of warm-up."""
+    parts = zip(("client", "worker", "Redis"), np.array(seconds_per_job[1:]).T * 1e6, strict=True)
+    return from_rates(dict(parts), "rollq's microseconds of CPU a job")
 
 
 def from_rates(figures, unit):
@@ -60,34 +81,44 @@ def from_rates(figures, unit):
 async def latency():
     """One job at a time on an idle queue."""
     async with bench() as b, peers.arq_pool(b.server.url) as pool:
-        await b.workers(1)
-        b.peer("tuned-arq")
-        (prompt,), pauses = prompts(1), np.random.default_rng(0)
+        (ours,) = await b.workers(1)
+        workers = {"rollq": ours, "arq": b.peer("tuned-arq"), "bare lists": b.peer("lists")}
+        (prompt,), pauses, costs = prompts(1), np.random.default_rng(0), []
 
         async def with_arq():
             handle = await pool.enqueue_job("instant", prompt.tobytes())
             peers.decoded(await handle.result(poll_delay=0.001))
 
-        def side(run):
+        runs = {
+            "rollq": lambda: b.client.generate([prompt], SAMPLING),
+            "arq": with_arq,
+            "bare lists": lambda: peers.through_bare_lists(pool, prompt),
+        }
+
+        def side(name):
             async def milliseconds(_):
-                times = []
-                for _ in range(200):
-                    # Out of step with arq's poll, as real arrivals are.
-                    await asyncio.sleep(pauses.uniform(0.002, 0.012))
-                    with Timer() as timer:
-                        await run()
-                    times.append(timer.seconds * 1000)
+                await runs[name]()
+                with halted([worker for other, worker in workers.items() if other != name]):
+                    times, before = [], cpu_of_each(b, ours)
+                    for _ in range(200):
+                        # Out of step with arq's poll, as real arrivals are.
+                        await asyncio.sleep(pauses.uniform(0.002, 0.012))
+                        with Timer() as timer:
+                            await runs[name]()
+                        times.append(timer.seconds * 1000)
+                    if name == "rollq":
+                        costs.append((cpu_of_each(b, ours) - before) / len(times))
                 return times
 
             return milliseconds
 
-        times = await alternate(
-            {"rollq": side(lambda: b.client.generate([prompt], SAMPLING)), "arq": side(with_arq)}, 5
-        )
+        times = await alternate({name: side(name) for name in runs}, 5)
     medians = {name: list(map(statistics.median, rounds)) for name, rounds in times.items()}
     yield from_rates(medians, "median, ms")
     yield "p99, ms", "; ".join(f"{name} {np.percentile(rounds, 99):.2f}" for name, rounds in times.items())
-    yield "rollq / arq", spread(ratios(medians["rollq"], medians["arq"]))
+    for name in ("rollq", "bare lists"):
+        yield f"{name} / arq", spread(ratios(medians[name], medians["arq"]))
+    yield from_costs(costs)
 
 
 async def codec():
