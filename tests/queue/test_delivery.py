@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
+from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.store import submission
 from tests.support.audit import audit
 from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status
@@ -19,6 +21,14 @@ def jobs(count, sampling=SHORT, **fields):
 
 async def take(results, count):
     return [(await anext(results)).id for _ in range(count)]
+
+
+async def test_an_id_that_comes_twice_in_one_script_call_is_accepted_once(client, fleet):
+    first, other = (encode_job(Job(id="a", prompt=[token], sampling=SHORT)) for token in (1, 2))
+    assert await submission.submit(await client._link.ready(), [first, first, other]) == ["new", "known", "conflict"]
+    assert (await client.status()).queued == 1
+    await fleet.start()
+    assert (await client.result("a", timeout=30)).prompt_ids.tolist() == [1]
 
 
 async def test_a_trainer_that_crashes_gets_every_unacknowledged_result_again(client, fleet, server, queue):

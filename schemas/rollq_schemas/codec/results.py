@@ -11,10 +11,10 @@ from rollq_schemas.codec.rollouts import StoredRollout, pack_rollouts, packed, u
 from rollq_schemas.results import ApiResponse, Ending, Failure, Result, Rollout
 
 
-class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     id: str
     status: Ending
-    prompt_ids: bytes
+    prompt_ids: memoryview
     rollouts: list[StoredRollout]
     error: Failure | None = None
     meta: Any = None

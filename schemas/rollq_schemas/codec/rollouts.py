@@ -14,12 +14,13 @@ Width = Annotated[int, Meta(ge=1, le=65_536)]
 
 # A group has one distinct prompt routing per weight version in it, so a few candidates are enough.
 _MAX_ROW_SOURCES = 4
+_CHEAPER_TO_COPY = 4096
 
 
 class _Top(Struct):
     k: Width
-    token_ids: bytes
-    logprobs: bytes
+    token_ids: memoryview
+    logprobs: memoryview
 
 
 class _Experts(Struct, omit_defaults=True):
@@ -31,9 +32,9 @@ class _Experts(Struct, omit_defaults=True):
     """(rollout, count): `rows` follow the first `count` rows of that earlier rollout."""
 
 
-class StoredRollout(Struct, kw_only=True, omit_defaults=True, gc=False):
-    token_ids: bytes
-    logprobs: bytes
+class StoredRollout(Struct, kw_only=True, omit_defaults=True):
+    token_ids: memoryview
+    logprobs: memoryview
     finish_reason: str
     versions: list[Span]
     experts: _Experts | None = None
@@ -44,20 +45,17 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True, gc=False):
     continued: Size = 0
     restarted: Size = 0
     top_logprobs: _Top | None = None
-    sampling_mask: tuple[bytes, bytes] | None = None
-    prompt_logprobs: bytes | None = None
+    sampling_mask: tuple[memoryview, memoryview] | None = None
+    prompt_logprobs: memoryview | None = None
     prompt_top_logprobs: _Top | None = None
     speculation: Speculation | None = None
     kv_transfer_params: dict[str, Any] | None = None
-    prompt_ids: bytes | None = None
+    prompt_ids: memoryview | None = None
 
 
-def packed(array: NDArray[Any], dtype: str) -> bytes:
-    return np.asarray(array, dtype).tobytes()
-
-
-def _viewed(array: NDArray[Any], dtype: str) -> memoryview:
-    """A view costs more than a copy of a rollout's tokens, but far less than one of its experts."""
+def packed(array: NDArray[Any], dtype: str) -> memoryview:
+    if array.size <= _CHEAPER_TO_COPY:
+        return memoryview(np.asarray(array, dtype).tobytes())
     return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
 
 
@@ -92,7 +90,7 @@ def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredR
 
 
 def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
-    """Experts are views of the record, unless they share rows. Raises `ValueError`."""
+    """Arrays are views of the record, except experts that share rows. Raises `ValueError`."""
     rollouts: list[Rollout] = []
     for item in stored:
         if len(item.token_ids) != len(item.logprobs):
@@ -149,8 +147,8 @@ def _pack_experts(
     _, layers, top_k = experts.shape
     shared = (source, count) if count else None
     if experts.dtype == np.uint8:
-        return _Experts("uint8", layers, top_k, _viewed(experts[count:], "u1"), shared)
-    return _Experts("uint16", layers, top_k, _viewed(experts[count:], "<u2"), shared)
+        return _Experts("uint8", layers, top_k, packed(experts[count:], "u1"), shared)
+    return _Experts("uint16", layers, top_k, packed(experts[count:], "<u2"), shared)
 
 
 def _equal_rows(a: Experts, b: Experts) -> int:

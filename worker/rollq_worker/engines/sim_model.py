@@ -12,8 +12,6 @@ PRINTABLE = np.arange(32, 127, dtype=np.int32)
 
 _ODD = 0x9E3779B97F4A7C15
 _DRAWS = 2048
-# A prime above any vocabulary, which spreads the draws over an alphabet of any size.
-_STRIDE = 1_000_003
 
 
 def _noise(key: tuple[int, ...], start: int, end: int) -> NDArray[np.uint32]:
@@ -50,7 +48,7 @@ def _draws(key: tuple[int, ...], start: int, count: int) -> NDArray[np.intp]:
 def sample(key: tuple[int, ...], start: int, end: int, alphabet: Tokens = PRINTABLE) -> tuple[Tokens, Logprobs]:
     """Output tokens `start` to `end`."""
     draws = _draws(key, start, max(0, end - start))
-    tokens = _PRINTABLE_OF_DRAW.take(draws) if alphabet is PRINTABLE else alphabet.take(draws * _STRIDE % len(alphabet))
+    tokens = _PRINTABLE_OF_DRAW.take(draws) if alphabet is PRINTABLE else alphabet.take(draws * len(alphabet) // _DRAWS)
     return tokens, _LOGPROB_OF_DRAW.take(draws)
 
 
