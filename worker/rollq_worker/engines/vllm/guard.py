@@ -12,13 +12,30 @@ from functools import cache
 
 import psutil
 
-_SCAN_SECONDS = 0.5
+# A scan reads every process of the machine, so it is frequent only while an engine is making new ones.
+_STARTING, _STARTED = b"+", b"-"
+_SCAN_SECONDS = {_STARTING: 0.5, _STARTED: 30.0}
 
 
 @cache
-def start() -> subprocess.Popen[bytes]:
+def _process() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-m", __name__, str(os.getpid())]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    return subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+
+def engine_is_starting() -> None:
+    _tell(_STARTING)
+
+
+def engine_has_started() -> None:
+    _tell(_STARTED)
+
+
+def _tell(phase: bytes) -> None:
+    pipe = _process().stdin
+    assert pipe is not None
+    with contextlib.suppress(BrokenPipeError):
+        pipe.write(phase)
 
 
 def kill(processes: list[psutil.Process]) -> None:
@@ -38,11 +55,12 @@ def with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
 
 def _watch(worker: psutil.Process) -> None:
     known: set[psutil.Process] = set()
-    while True:
+    phase = _STARTING
+    while phase:
         known = {process for process in known if process.is_running()}
         known.update(with_descendants([worker]))
-        if select.select([sys.stdin], [], [], _SCAN_SECONDS)[0]:
-            break
+        if select.select([sys.stdin], [], [], _SCAN_SECONDS[phase])[0]:
+            phase = os.read(sys.stdin.fileno(), 1)  # Empty once the worker is gone.
     known -= {worker, psutil.Process()}
     kill(with_descendants(list(known)))
 

@@ -151,7 +151,7 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
 
 
 async def start(settings: Settings, name: str, folder: Path) -> Engine:
-    guard.start()
+    guard.engine_is_starting()
     log.info("starting vLLM on %s", name)
     try:
         llm, meter, no_experts = await in_background(partial(_build, settings, folder))
@@ -166,4 +166,5 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
     flags.model, flags.structured_outputs_config = str(folder), llm.vllm_config.structured_outputs_config
     engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
     await engine.describe(name, settings.slots, no_experts)
+    guard.engine_has_started()
     return engine
