@@ -13,6 +13,7 @@ import uuid
 
 import aiohttp
 import numpy as np
+import psutil
 import torch
 
 from benchmarks.harness import Timer, alternate, bench, cpu_seconds, ratios, spread
@@ -40,6 +41,7 @@ def engine_flags(moe):
     flags += ["--logprobs-mode", "processed_logprobs", *(["--enable-return-routed-experts"] if moe else [])]
     if not ON_GPU:
         flags += ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
+        flags += ["--dtype", "float32"]  # Many CPUs emulate bfloat16, several times slower.
     return flags + shlex.split(os.environ.get("BENCH_FLAGS", ""))
 
 
@@ -118,15 +120,16 @@ async def compare(b, model, moe, groups):
 
             return measure
 
+        (guard,) = (child for child in psutil.Process(worker.process.pid).children() if "guard" in str(child.cmdline()))
         sides = {
-            "rollq": side(through_rollq, worker.process.pid, b.server.process.pid),
+            "rollq": side(through_rollq, worker.process.pid, guard.pid, b.server.process.pid),
             "direct": side(lambda work: asyncio.gather(*(call_directly(llm, *group) for group in work))),
             "HTTP": side(
                 lambda work: asyncio.gather(*(call_over_http(session, url, *group) for group in work)), http.process.pid
             ),
         }
         try:
-            figures = await alternate(sides, 9 if moe else 3)
+            figures = await alternate(sides, 11 if moe else 5)
         finally:
             llm.output_handler.cancel()
             llm.shutdown()
