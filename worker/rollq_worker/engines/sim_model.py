@@ -55,8 +55,8 @@ def sample(key: tuple[int, ...], start: int, end: int, alphabet: Tokens = PRINTA
 def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:
     """Expert rows `start` to `end`. They ignore the seed, so a group's prompt rows are equal."""
     first = _noise((key[0], *key[2:]), start * routing.layers, end * routing.layers) % routing.experts
-    rows = (first.reshape(-1, routing.layers, 1) + np.arange(routing.top_k, dtype=np.uint32)) % routing.experts
-    return rows.astype(np.uint8 if routing.experts <= 256 else np.uint16)
+    rows = (np.arange(routing.experts)[:, None] + np.arange(routing.top_k)) % routing.experts
+    return rows.astype(np.uint8 if routing.experts <= 256 else np.uint16).take(first.reshape(-1, routing.layers), 0)
 
 
 def score(tokens: Tokens, version: int) -> Logprobs:
