@@ -64,7 +64,9 @@ async def _in_parallel(function, items):
 
 async def _read_in_bulk(connection, keys, field):
     """Far cheaper than either library's own wait, which asks after one job at a time."""
+    deadline = time.monotonic() + 120
     while keys:
+        assert time.monotonic() < deadline, f"the peer has no result for {keys[0]}"
         records = [
             payload and msgspec.msgpack.decode(payload).get(field) for payload in await connection.mget(keys[:256])
         ]
@@ -131,7 +133,9 @@ def main(url, kind, *options):
     if kind == "saq":
 
         async def serve():
-            await saq.Worker(saq_queue(url), [instant], concurrency=int(options[0]), dequeue_timeout=1).start()
+            # SAQ's sweep can abort a job that a busy worker has taken and not yet begun.
+            settings = {"concurrency": int(options[0]), "dequeue_timeout": 1, "timers": {"sweep": 3600}}
+            await saq.Worker(saq_queue(url), [instant], **settings).start()
 
         return uvloop.run(serve())
     asyncio.set_event_loop(uvloop.new_event_loop())
