@@ -56,7 +56,8 @@ def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Exper
     """Expert rows `start` to `end`. They ignore the seed, so a group's prompt rows are equal."""
     first = _noise((key[0], *key[2:]), start * routing.layers, end * routing.layers) % routing.experts
     rows = (np.arange(routing.experts)[:, None] + np.arange(routing.top_k)) % routing.experts
-    return rows.astype(np.uint8 if routing.experts <= 256 else np.uint16).take(first.reshape(-1, routing.layers), 0)
+    table: Experts = rows.astype(np.uint8 if routing.experts <= 256 else np.uint16)
+    return table.take(first.reshape(-1, routing.layers), 0)
 
 
 def score(tokens: Tokens, version: int) -> Logprobs:
