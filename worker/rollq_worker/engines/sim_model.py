@@ -1,6 +1,7 @@
 """The simulated model: pure functions of prompt, seed, position and version, for audits to recompute."""
 
 import zlib
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,12 +53,16 @@ def sample(key: tuple[int, ...], start: int, end: int, alphabet: Tokens = PRINTA
     return tokens, _LOGPROB_OF_DRAW.take(draws)
 
 
+@cache
+def _experts_from_first(experts: int, top_k: int) -> Experts:
+    rows = (np.arange(experts)[:, None] + np.arange(top_k)) % experts
+    return rows.astype(np.uint8 if experts <= 256 else np.uint16)
+
+
 def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:
     """Expert rows `start` to `end`. They ignore the seed, so a group's prompt rows are equal."""
     first = _noise((key[0], *key[2:]), start * routing.layers, end * routing.layers) % routing.experts
-    rows = (np.arange(routing.experts)[:, None] + np.arange(routing.top_k)) % routing.experts
-    table: Experts = rows.astype(np.uint8 if routing.experts <= 256 else np.uint16)
-    return table.take(first.reshape(-1, routing.layers), 0)
+    return _experts_from_first(routing.experts, routing.top_k).take(first.reshape(-1, routing.layers), 0)
 
 
 def score(tokens: Tokens, version: int) -> Logprobs:
