@@ -67,10 +67,16 @@ def test_rollq_run_works_from_an_install_with_no_redis_server(origin, wheel, rep
         f"{wheel}[worker]" if origin == "wheel" else f"rollq[worker] @ git+file://localhost{repository}",
     )
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
-    arguments = ("run", "prompts.jsonl", "-o", "out.jsonl", "--engine", "sim", "--max-tokens", 4)
-    run(scripts / "rollq", *arguments, cwd=tmp_path, env={"PATH": str(scripts)})
-    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert [(row["status"], len(row["rollouts"][0]["token_ids"])) for row in rows] == [("done", 4)] * 2
+
+    def assert_runs(output):
+        arguments = ("run", "prompts.jsonl", "-o", output, "--engine", "sim", "--max-tokens", 4)
+        run(scripts / "rollq", *arguments, cwd=tmp_path, env={"PATH": str(scripts)})
+        rows = [json.loads(line) for line in (tmp_path / output).read_text().splitlines()]
+        assert [(row["status"], len(row["rollouts"][0]["token_ids"])) for row in rows] == [("done", 4)] * 2
+
+    assert_runs("with-the-newest-fakeredis.jsonl")
+    run(scripts / "pip", "install", "fakeredis==2.41.0")
+    assert_runs("with-the-oldest-fakeredis.jsonl")
 
 
 async def test_the_base_install_works_with_the_oldest_and_the_newest_redis_py(

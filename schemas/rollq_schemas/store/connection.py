@@ -5,6 +5,7 @@ Every command sent here is safe to repeat, so a call whose reply is lost is simp
 
 import asyncio
 import contextlib
+import inspect
 import logging
 import random
 import time
@@ -12,8 +13,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import hiredis
-import redis
 from redis import exceptions
+from redis.asyncio import ConnectionPool
 
 from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.store.keys import Keys
@@ -25,7 +26,9 @@ log = logging.getLogger("rollq")
 Command = Sequence[str | bytes | int | float]
 
 _pack: Any = hiredis.pack_command
-_POOL_TAKES_NO_NAME = tuple(map(int, redis.__version__.split(".")[:2])) >= (5, 3)
+# Older releases of redis-py need a command's name to hand out a connection, and newer ones warn if they get one.
+_NAME = inspect.signature(ConnectionPool.get_connection).parameters.get("command_name")
+_POOL_NEEDS_A_NAME = _NAME is not None and _NAME.default is _NAME.empty
 _REPLY_TIMEOUT = 5.0
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
 _MAX_CALLS_AT_ONCE = 32
@@ -65,8 +68,8 @@ class Connection:
         self.address = redact(url)
         self.interruptions = 0
         """Counts failed calls. When it moves, Redis may have lost writes."""
-        self.emulated = False
-        """Whether the server is fakeredis, which knows no script flags."""
+        self.has_script_flags = True
+        """Whether the server accepts flags at the top of a script, as `check_server` found. fakeredis does not."""
         self._patience = patience
         self._idle: list[Any] = []
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
@@ -119,7 +122,7 @@ class Connection:
 
     async def _connect(self) -> Any:
         pool: Any = self._pool
-        return await (pool.get_connection() if _POOL_TAKES_NO_NAME else pool.get_connection("_"))
+        return await (pool.get_connection("_") if _POOL_NEEDS_A_NAME else pool.get_connection())
 
     async def _discard(self, links: list[Any]) -> None:
         for link in links:

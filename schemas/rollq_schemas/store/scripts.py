@@ -98,7 +98,7 @@ async def run_after(
 ) -> list[Any]:
     """The replies to the commands `first` and then to the script, from one round trip."""
     keys, payloads = connection.keys, payloads or Payloads()
-    source, sha = _source(name, not connection.emulated, payloads.past_the_limit)
+    source, sha = _source(name, connection.has_script_flags, payloads.past_the_limit)
     operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
     staging: list[Command] = [
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()

@@ -27,10 +27,7 @@ async def check_server(connection: Connection) -> list[Finding]:
         raise RedisUnavailable(f"{connection.address} is a Sentinel; write redis+sentinel://HOST:PORT/SERVICE")
     if int(info.get("redis_version", "7").partition(".")[0]) < 7:
         raise RedisUnavailable(f"Redis at {connection.address} is {info['redis_version']}; rollq needs 7 or later")
-    if not info:
-        connection.emulated = not await _knows_script_flags(connection)
-        if connection.emulated:
-            return []
+    connection.has_script_flags = await _knows_script_flags(connection)
     return [*_eviction(info), *_persistence(info)]
 
 
