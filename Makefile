@@ -5,7 +5,7 @@ READY := .venv/ready
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt scripts/setup.sh
+$(READY): pyproject.toml constraints.txt scripts/setup.sh scripts/official_vllm.py
 	scripts/setup.sh
 	@touch $@
 
