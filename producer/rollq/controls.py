@@ -46,20 +46,21 @@ class ControlCalls:
 
     async def wait_for_workers(self, count: int = 1, *, timeout: float = 600) -> list[WorkerStatus]:
         """Wait until `count` workers have an engine and have caught up with the wanted state."""
-        began, ready = time.monotonic(), []
+        began, ready, unfit = time.monotonic(), [], ""
         try:
             async with asyncio.timeout(max(timeout, 0.05)):
                 async for seen in settling.looks(self._link):
                     ready = [w for w in seen.status.workers if w.state in ("serving", "paused", "asleep")]
                     if len(ready) >= count:
                         break
+                    unfit = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
                     if time.monotonic() - began > 2:
-                        why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones"
+                        why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unfit}"
                         self._link.notify(
                             logging.INFO if seen.status.workers else logging.WARNING, f"{count} workers", why
                         )
         except TimeoutError:
-            why = await self._link.explanation()
+            why = unfit or await self._link.explanation()
             raise WaitTimeout(f"{len(ready)} of {count} workers were ready after {timeout:g} s{why}") from None
         return ready
 
@@ -202,7 +203,7 @@ class ControlCalls:
         return await self._command(Command(new_id(), "rpc", method, list(args), dict(kwargs or {})), worker, timeout)
 
     async def health(self, *, worker: str | None = None, timeout: float = 10) -> dict[str, str | None]:
-        """For each live worker, what is wrong with its engine, or None if all its processes answer."""
+        """For each live worker, what is wrong with its engine or its settings, or None if nothing is."""
         replies, silent = await self._ask(Command(new_id(), "health"), worker, timeout)
         return {id: reply.error for id, reply in replies.items()} | dict.fromkeys(
             silent, f"no answer within {timeout:g} s"

@@ -97,6 +97,11 @@ def engaged(seen: Snapshot, only: str | None = None) -> list[WorkerStatus]:
     return [w for w in workers if only in (None, w.id) and w.state not in ("starting", "restarting")]
 
 
+def fit_ones(workers: list[WorkerStatus]) -> list[WorkerStatus]:
+    """A worker that takes no jobs must not hold up or fail an update, unless there is no other."""
+    return [worker for worker in workers if not worker.unfit] or workers
+
+
 def require_worker(seen: Snapshot, worker: str | None) -> None:
     live = [w.id for w in seen.status.workers]
     if worker is not None and worker not in live:

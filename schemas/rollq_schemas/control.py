@@ -115,6 +115,8 @@ class Control(Struct, kw_only=True):
     epoch: int = 0
     """Redis's time of the last change in milliseconds, so a new change outranks a lost one."""
     model: Model | None = None
+    traits: dict[str, str] = {}
+    """The settings that decide what a rollout holds. A worker with others takes no jobs."""
     weights: Publication | None = None
     adapters: dict[str, Publication] = {}
     paused_adapters: set[str] = set()
@@ -155,6 +157,8 @@ def _apply(control: Control, field: str, value: str) -> None:
             control.epoch = int(value)
         case "model":
             control.model = msgspec.json.decode(value, type=Model)
+        case "traits":
+            control.traits = msgspec.json.decode(value, type=dict[str, str])
         case "weights":
             control.weights = msgspec.json.decode(value, type=Publication)
         case "adapter":

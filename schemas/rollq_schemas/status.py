@@ -55,6 +55,10 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     parallel: dict[str, int] = {}
     no_experts: str | None = None
     """Why its rollouts come without experts."""
+    traits: dict[str, str] = {}
+    """Its settings that decide what a rollout holds, which must be the queue's."""
+    unfit: str | None = None
+    """Why its rollouts would differ from those of the other workers, or be wrong. It takes no jobs meanwhile."""
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):

@@ -27,6 +27,7 @@ from rollq_worker.engines.base import Engine
 from rollq_worker.model import StartingModel, fetch_model, start_engine
 from rollq_worker.settings import Settings, StartupError
 from rollq_worker.shift import Shift
+from rollq_worker.traits import find_mismatch
 
 log = logging.getLogger("rollq")
 
@@ -151,8 +152,8 @@ class Service:
         if pulse.trash:
             self._files.trash_waiting.set()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
-        seen = (pulse.epoch, pulse.has_model, pulse.pause)
-        if self._phase is None and (seen != self._seen or self._wanted.halted):
+        seen = (pulse.epoch, pulse.has_model, pulse.pause, pulse.traits)
+        if self._phase is None and (seen != self._seen or self._wanted.halted or self._wanted.mismatch):
             self._seen = seen
             await self._read_control(pulse.has_model)
 
@@ -165,12 +166,16 @@ class Service:
             await model.join(self.connection, mode)
         try:
             control = await fleet.read_control(self.connection)
+            model.check_may_join(control, self.settings.queue, mode)
+            mismatch = await find_mismatch(self.connection, self.id, shift.traits, control.traits)
         except CorruptRecord as error:
             if self._phase == "starting":
                 raise
             self._wanted.halt(str(error))
         else:
-            model.check_may_join(control, self.settings.queue, mode)
+            if mismatch and mismatch != self._wanted.mismatch:
+                log.error("taking no jobs: %s", mismatch)
+            self._wanted.mismatch = mismatch
             shift.runner.suspend()
             self._wanted.observe(control)
 

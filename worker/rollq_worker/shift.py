@@ -8,6 +8,7 @@ from rollq_schemas.status import WorkerState, WorkerStatus
 from rollq_schemas.store.connection import Connection
 from rollq_schemas.text import describe, redact
 from rollq_worker.batching.claims import Claims
+from rollq_worker.batching.faults import Faults
 from rollq_worker.batching.files import FileStore
 from rollq_worker.batching.outbox import Outbox
 from rollq_worker.batching.preparation import Preparer
@@ -20,6 +21,7 @@ from rollq_worker.control.wanted import Wanted
 from rollq_worker.engines.base import Engine, EngineDead
 from rollq_worker.model import StartingModel
 from rollq_worker.settings import Settings
+from rollq_worker.traits import traits_of
 from rollq_worker.watchdog import Watchdog
 
 log = logging.getLogger("rollq")
@@ -46,15 +48,22 @@ class Shift:
         self._claims = claims
         self._commands = commands
         preparer = Preparer(connection, files, engine)
-        self.runner = Runner(wanted.worker, settings, engine, preparer, outbox, claims.room_changed, self._drained)
+        self.traits = traits_of(engine.info)
+        faults = self._faults = Faults(wanted.worker, settings, engine, connection, outbox, wanted.changed.set)
+        self.runner = Runner(
+            wanted.worker, settings, engine, preparer, outbox, faults, claims.room_changed, self._drained
+        )
         first = (model.publication, model.local)
-        self._follower = Follower(engine, self.runner, wanted, fetcher, first, settings.load_timeout, claims.beat_now)
+        self._follower = Follower(
+            engine, self.runner, faults, wanted, fetcher, first, settings.load_timeout, claims.beat_now
+        )
         self._watchdog = Watchdog(engine, self.runner, settings)
 
     async def run(self) -> str:
         """Serve until the engine dies, then pass its jobs on and say why it died."""
         follower = self._follower
-        loops = (follower.run(), self._watchdog.run(), self._commands.run(self.engine, follower.stepping))
+        commands = self._commands.run(self.engine, follower.stepping, lambda: follower.unfit)
+        loops = (follower.run(), self._watchdog.run(), self._faults.review(), commands)
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await first_of(*tasks, self.runner.engine_died)
@@ -95,7 +104,7 @@ class Shift:
         return WorkerStatus(
             id=wanted.worker,
             state=phase or follower.state,
-            detail=wanted.halted or (target and wanted.refused.get(target.weights_id)) or detail,
+            detail=wanted.halted or follower.unfit or (target and wanted.refused.get(target.weights_id)) or detail,
             epoch=follower.epoch,
             version=held.version if held else None,
             weights_id=held.weights_id if held else None,
@@ -112,6 +121,8 @@ class Shift:
             model_names=info.model_names,
             parallel=info.parallel,
             no_experts=info.no_experts,
+            traits=self.traits,
+            unfit=follower.unfit,
         )
 
     def _drained(self) -> None:

@@ -118,7 +118,9 @@ def _fleet(status: QueueStatus) -> Iterator[Check]:
     if status.workers:
         yield Check("workers", "ok", f"{counted(len(status.workers), 'live worker')} on the queue {status.queue!r}")
     for worker in status.workers:
-        if worker.state in ("needs_weights", "halted"):
+        if worker.unfit:
+            yield Check("workers", "problem", f"{worker.id} takes no jobs: {worker.unfit}")
+        elif worker.state in ("needs_weights", "halted"):
             remedy = "see its log" if worker.state == "halted" else "run `rollq update-weights` with a new version"
             yield Check("workers", "problem", f"{worker.id} takes no jobs ({worker.detail or worker.state}); {remedy}")
     if status.obstacle:

@@ -108,7 +108,7 @@ async def await_loading(
             raise ControlError(f"{update.name} was replaced, or lost by Redis, before every worker had loaded it")
         workers = [
             worker
-            for worker in settling.engaged(seen)
+            for worker in settling.fit_ones(settling.engaged(seen))
             if worker.state != "stopping"
             and (transfer is None or worker.id in transfer.members)
             # One that sleeps on its own loads the weights when it wakes.

@@ -83,6 +83,11 @@ async def join(connection: Connection, model: Model, first: Publication, pin: st
     await run(connection, "join", args)
 
 
+async def record_traits(connection: Connection, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
+    """Takes effect only if the queue has no traits yet, or still has `replaced`."""
+    await run(connection, "traits", {"traits": as_json(traits), "replaced": as_json(replaced)})
+
+
 async def pin_source(connection: Connection, weights_id: str, pin: str) -> str:
     winner: bytes = await run(connection, "pin", {"weights_id": weights_id, "pin": pin})
     return winner.decode(errors="replace")

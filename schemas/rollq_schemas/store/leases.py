@@ -50,6 +50,7 @@ class Pulse(NamedTuple):
     sweep_in: float
     commands: int
     trash: int
+    traits: bytes
 
 
 class Fault(Struct, frozen=True):
@@ -59,6 +60,8 @@ class Fault(Struct, frozen=True):
     delay_ms: int
     company: int = 1
     spares_crowd: bool = False
+    repeatable: bool = False
+    """Whether this worker would find it again, so that only another one is worth a try."""
 
 
 class Release(Struct, omit_defaults=True):
@@ -133,7 +136,8 @@ async def heartbeat(
         "report": msgspec.json.encode(report).decode(),
         "held": held,
         "hungry": hungry,
-        "loaded": [*filter(None, [report.weights_id]), *report.adapters.values()],
+        # A publication must not stand on the word of a worker that serves nothing.
+        "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
         "refused": report.refused,
     }
     if report.version is not None:
@@ -197,6 +201,12 @@ async def next_wake(connection: Connection, worker: str, block: float) -> bytes 
 async def load_spec(connection: Connection, id: str) -> bytes:
     # MGET answers nil, not an error, for a key of another type.
     return (await connection.call("MGET", connection.keys("spec", id)))[0] or b""
+
+
+async def done_elsewhere(connection: Connection, worker: str, ids: Sequence[str]) -> int:
+    """How many of these jobs another worker has completed."""
+    replies = await connection.call_all([("HMGET", connection.keys("job", id), "state", "worker") for id in ids])
+    return sum(state == b"done" and owner != worker.encode() for state, owner in replies)
 
 
 async def trashed_files(connection: Connection) -> list[str]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Experts, Rollout, Tokens
-from rollq_worker.engines.base import EngineInfo, Rejected, Routing
+from rollq_worker.engines.base import EngineInfo, Rejected, RejectedHere, Routing
 
 _ROWS_AT_ONCE = 2048
 
@@ -42,10 +42,10 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
 def check_logprobs(rollout: Rollout) -> None:
     tokens, logprobs = len(rollout.token_ids), rollout.logprobs
     if len(logprobs) != tokens:
-        raise Rejected("bad_logprobs", f"the engine gave {len(logprobs)} logprobs for {tokens} tokens")
+        raise RejectedHere("bad_logprobs", f"the engine gave {len(logprobs)} logprobs for {tokens} tokens")
     scores = rollout.prompt_logprobs
     if np.count_nonzero(np.isfinite(logprobs)) < tokens or (scores is not None and np.isnan(scores).any()):
-        raise Rejected(
+        raise RejectedHere(
             "bad_logprobs",
             "the engine gave a logprob that is NaN or infinite; check the weights, the precision, and that "
             "the settings leave a token to sample",
@@ -56,12 +56,12 @@ def check_experts(experts: Experts | None, rows: int, routing: Routing) -> None:
     expected = (rows, routing.layers, routing.top_k)
     if experts is None or experts.shape != expected:
         found = "no experts" if experts is None else f"experts of shape {list(experts.shape)}"
-        raise Rejected("bad_experts", f"the engine gave {found} instead of {list(expected)}")
+        raise RejectedHere("bad_experts", f"the engine gave {found} instead of {list(expected)}")
     for start in range(0, rows, _ROWS_AT_ONCE):
         chosen = np.ascontiguousarray(np.moveaxis(experts[start : start + _ROWS_AT_ONCE, routing.moe_layers], 2, 0))
         repeated = any((chosen[:rank] == chosen[rank]).any() for rank in range(1, routing.top_k))
         if repeated or int(chosen.max(initial=0)) >= routing.experts:
-            raise Rejected(
+            raise RejectedHere(
                 "bad_experts",
                 f"a routed row does not hold {routing.top_k} distinct experts below {routing.experts}; the MoE "
                 "kernel may not report its routing, so choose another with vLLM's --moe-backend",

@@ -50,17 +50,19 @@ class Outbox:
         self._checkpoints: list[tuple[Checkpoint, Callable[[], None]]] = []
         self._endings: list[_Ending] = []
         self._releases: list[Release] = []
+        self._withheld: set[str] = set()
         self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
         self._emptied.set()
 
     def held_ids(self) -> list[str]:
-        return [*(ending.finish.id for ending in self._endings), *(release.id for release in self._releases)]
+        unwritten = [*(ending.finish.id for ending in self._endings), *(release.id for release in self._releases)]
+        return [*unwritten, *self._withheld]
 
     @property
     def is_congested(self) -> bool:
         """Whether claiming should wait, so that unwritten results cannot pile up."""
-        return self.redis_is_full or len(self._endings) > 2 * BATCH_JOBS
+        return self.redis_is_full or len(self._endings) + len(self._withheld) > 2 * BATCH_JOBS
 
     @property
     def wants_checkpoints(self) -> bool:
@@ -86,7 +88,12 @@ class Outbox:
         self._endings.append(_Ending(_failure(claim.id, claim.lease, failure)))
         self._fill()
 
+    def withhold(self, claim: Claim) -> None:
+        """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
+        self._withheld.add(claim.id)
+
     def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0) -> None:
+        self._withheld.discard(claim.id)
         self._releases.append(Release(claim.id, claim.lease, fault, delay_ms))
         self._fill()
 

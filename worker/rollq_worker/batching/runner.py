@@ -1,8 +1,6 @@
 """The batching loop: keeps the engine's slots full of claimed jobs, and sees each of them out."""
 
 import asyncio
-import logging
-import random
 import time
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,20 +10,18 @@ from msgspec.structs import replace
 from rollq_schemas.control import Publication
 from rollq_schemas.jobs import is_streamed
 from rollq_schemas.results import Failure
-from rollq_schemas.store.leases import Claim, Fault, Terms
-from rollq_schemas.text import describe, printable
+from rollq_schemas.store.leases import Claim, Terms
+from rollq_schemas.text import describe
 from rollq_worker.batching.api_call import ApiCall
+from rollq_worker.batching.faults import Faults
 from rollq_worker.batching.held_job import HeldJob
 from rollq_worker.batching.holdings import Holdings
 from rollq_worker.batching.outbox import Outbox
 from rollq_worker.batching.preparation import Preparer
 from rollq_worker.batching.sample import Sample
-from rollq_worker.engines.base import Engine, EngineDead, Rejected
+from rollq_worker.engines.base import Engine, EngineDead, Rejected, RejectedHere
 from rollq_worker.settings import Settings
 
-log = logging.getLogger("rollq")
-
-_MAX_RETRY_DELAY = 300.0
 _PAUSED_ADAPTER_MS = 1000
 
 
@@ -47,6 +43,7 @@ class Runner:
         engine: Engine,
         preparer: Preparer,
         outbox: Outbox,
+        faults: Faults,
         on_room: Callable[[], None],
         on_drained: Callable[[], None],
     ) -> None:
@@ -63,6 +60,7 @@ class Runner:
         self._engine = engine
         self._preparer = preparer
         self._outbox = outbox
+        self._faults = faults
         self._on_room = on_room
         self._on_drained = on_drained
         self._entering: set[HeldJob] = set()
@@ -107,6 +105,7 @@ class Runner:
         """Start nothing more and return the prefetch. Afterwards no sample is on its way into the engine."""
         self.offer = None
         self.return_prefetch()
+        self._faults.settle()
         while self._entering:
             self._all_entered.clear()
             await self._all_entered.wait()
@@ -210,6 +209,7 @@ class Runner:
             self._end_in_error(held, held.error)
         elif is_complete:
             self.completed += 1
+            self._faults.note_success()
             self._outbox.deliver(held.claim, held.job, held.result(self._worker))
             self._remove(held)
         elif held.leaving:
@@ -367,11 +367,12 @@ class Runner:
         """The engine is of no more use. Given a `reason`, its running jobs are suspects."""
         self.offer = None
         self.return_prefetch()
+        self._faults.settle()
         jobs = self.in_engine()
         for held in jobs:
             if self._trusted.is_set() and isinstance(held.error, EngineDead | None):
                 self._checkpoint(held)
-            fault = None if reason is None else self._fault(held, "engine_died", reason, len(jobs))
+            fault = None if reason is None else self._faults.fault(held.claim, "engine_died", reason, len(jobs))
             self._outbox.release(held.claim, fault)
             self._remove(held)
 
@@ -381,24 +382,17 @@ class Runner:
             self._remove(held)
 
     def _end_in_error(self, held: HeldJob, error: Exception) -> None:
-        if isinstance(error, Rejected):
+        if isinstance(error, Rejected) and not isinstance(error, RejectedHere):
             self._decline(held)
             self._outbox.fail(held.claim, Failure(error.code, str(error)))
         else:
-            log.warning("job %s hit a fault: %s", printable(held.claim.id), describe(error))
-            self._outbox.release(held.claim, self._fault(held, "engine_error", describe(error), 1))
+            self._faults.report(held.claim, error)
         self._remove(held)
 
     def _decline(self, held: HeldJob) -> None:
         # A job that does not decode has none. One whose samples began has used what was held for it.
         if hasattr(held, "job") and not any(sample.lineage for sample in held.samples):
             self._in_background(self._engine.decline(held.job))
-
-    def _fault(self, held: HeldJob, code: str, message: str, company: int) -> Fault:
-        settings = self._settings
-        delay = min(settings.retry_delay * 2 ** min(held.claim.attempt - 1, 20), _MAX_RETRY_DELAY)
-        delay *= 1 - settings.retry_jitter * random.random()
-        return Fault(code, message, settings.max_attempts, int(delay * 1000), company, code == "engine_died")
 
     def _remove(self, held: HeldJob) -> None:
         self._held.remove(held)

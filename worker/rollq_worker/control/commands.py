@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from rollq_schemas.control import Command, Reply
@@ -23,7 +24,7 @@ class Commands:
         self._timeout = settings.load_timeout
         self._replies: OrderedDict[str, Reply] = OrderedDict()
 
-    async def run(self, engine: Engine, between_steps: asyncio.Lock) -> None:
+    async def run(self, engine: Engine, between_steps: asyncio.Lock, unfit: Callable[[], str | None]) -> None:
         while True:
             await self.waiting.wait()
             self.waiting.clear()
@@ -33,12 +34,14 @@ class Commands:
                     # If it kills the engine, the next engine must not run it again.
                     self._replies[command.id] = Reply(error="the engine died while it ran this command")
                     async with between_steps:
-                        self._replies[command.id] = await self._answer(engine, command)
+                        self._replies[command.id] = await self._answer(engine, command, unfit())
                 await fleet.send_reply(self._connection, self._worker, text, command.id, self._replies[command.id])
                 if len(self._replies) > _REMEMBERED:
                     self._replies.popitem(last=False)
 
-    async def _answer(self, engine: Engine, command: Command) -> Reply:
+    async def _answer(self, engine: Engine, command: Command, unfit: str | None) -> Reply:
+        if command.name == "health" and unfit:
+            return Reply(error=unfit)
         try:
             async with asyncio.timeout(self._timeout):
                 return Reply(await self._execute(engine, command))

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, Control, Publication, Sleep, WakeTag
 from rollq_schemas.status import WorkerState
 from rollq_schemas.store.leases import Terms
+from rollq_worker.batching.faults import Faults
 from rollq_worker.batching.runner import Offer, Runner
 from rollq_worker.control.adapters import Adapters
 from rollq_worker.control.fetcher import RETRY_SECONDS, Fetcher
@@ -21,6 +22,7 @@ class Follower:
         self,
         engine: Engine,
         runner: Runner,
+        faults: Faults,
         wanted: Wanted,
         fetcher: Fetcher,
         first: tuple[Publication, LocalCopy],
@@ -34,6 +36,7 @@ class Follower:
         self.stepping = asyncio.Lock()
         self._engine = engine
         self._runner = runner
+        self._faults = faults
         self._wanted = wanted
         self._fetcher = fetcher
         self._timeout = timeout
@@ -42,6 +45,11 @@ class Follower:
         self._sleep_level = 0
         self._was_serving = False
         self._last_job: int | None = None
+
+    @property
+    def unfit(self) -> str | None:
+        """Why the worker takes no jobs. It still follows the record, so that it frees its GPU and can come back."""
+        return self._wanted.mismatch or self._faults.unfit
 
     async def run(self) -> None:
         while True:
@@ -77,9 +85,11 @@ class Follower:
         self._fetcher.keep_only({wanted.weights_id, *adapter_ids, *self.adapters.loaded})
 
         due = not weights.has(wanted) and weights.is_ready(wanted)
-        if pause or sleep or due or not (weights.has(wanted) or self._may_serve_meanwhile(wanted)):
+        if pause or sleep or due or self.unfit or not (weights.has(wanted) or self._may_serve_meanwhile(wanted)):
             self._was_serving = False
             await runner.close()
+        if self.unfit:
+            await runner.discard()
         must_empty = sleep or (due and not (weights.held and weights.held.lineage == wanted.lineage))
         # Frozen jobs would never leave by themselves.
         if pause == "handback" or (sleep and sleep.mode == "handback") or (must_empty and pause == "freeze"):
@@ -94,6 +104,8 @@ class Follower:
         if may_switch and not weights.has(wanted) and weights.is_ready(wanted):
             await self._switch(wanted)
         if "kv_cache" in self._asleep and (sleep is None or "kv_cache" in sleep.awake):
+            if "weights" not in self._asleep and self._weights_are_coming(wanted):
+                return "fetching"
             await self._wake("kv_cache")
         if self._asleep:
             if weights.unproven and weights.unproven.probe is None:
@@ -109,11 +121,19 @@ class Follower:
             return "needs_weights"
         if pause or sleep:
             return "draining" if runner.is_busy and pause != "freeze" else "paused"
+        if weights.held:
+            await self._bounded("the self-test", self._faults.test_again())
+        if self.unfit:
+            return "halted"
         if weights.has(wanted):
             self._was_serving, self._last_job = True, None
         if weights.held and self._was_serving and control is self._wanted.control:
             runner.open(self._offer(control, weights.held, wanted))
         return "serving" if weights.has(wanted) else "fetching"
+
+    def _weights_are_coming(self, wanted: Publication) -> bool:
+        """Loading needs spare memory, so the KV cache sleeps on while they are being fetched."""
+        return not self.weights.has(wanted) and wanted.weights_id not in self._wanted.refused
 
     def _may_serve_meanwhile(self, wanted: Publication) -> bool:
         """During a download, a worker that was serving goes on with the jobs from before the update."""

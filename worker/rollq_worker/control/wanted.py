@@ -16,6 +16,8 @@ class Wanted:
         self.control = Control()
         self.halted: str | None = None
         """Why the record cannot be followed."""
+        self.mismatch: str | None = None
+        """How this worker's settings differ from those in the record."""
         self.refused: dict[str, str] = {}
         self.given_up: set[str] = set()
         """Refusals that another try would not change."""

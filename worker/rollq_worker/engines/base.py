@@ -19,6 +19,10 @@ class Rejected(RollqError):
         self.code = code
 
 
+class RejectedHere(Rejected):
+    """The job cannot succeed on this worker. It fails only if another worker, where there is one, agrees."""
+
+
 class EngineDead(RollqError):
     """The engine will never answer again."""
 
@@ -55,6 +59,8 @@ class EngineInfo:
     fingerprint: str | None = None
     model_names: list[str] = field(default_factory=list)
     parallel: dict[str, int] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    """The engine's own settings that decide what a rollout holds, by their flags."""
 
 
 class Request(NamedTuple):

@@ -2,7 +2,8 @@
 -- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), hungry,
 --       loaded (weights ids), refused (reason by weights id)
 -- Returns {epoch, has a model, '=' and the pause mode or '', lost ids, work is ready, is listed as
---          idle, other idle workers, ms until a sweep is due, commands waiting, files to delete}
+--          idle, other idle workers, ms until a sweep is due, commands waiting, files to delete,
+--          the queue's traits}
 local me, key = args.worker, K.worker .. args.worker
 
 -- `steady_ms` is the start of an unbroken run of heartbeats. See sweep.lua.
@@ -32,7 +33,7 @@ local function reasons_if_all_refuse(weights_id)
   for _, worker in ipairs(live_workers()) do
     local fields = call('HMGET', K.worker .. worker, 'state', 'refused')
     reasons[worker] = publication(fields[2])[weights_id]
-    local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping'
+    local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping' and fields[1] ~= 'halted'
       and call('HEXISTS', K.control, 'asleep:' .. worker) == 0
     if will_try and not reasons[worker] then return nil end
   end
@@ -67,5 +68,5 @@ local listed = call('ZSCORE', K.idle, me) and 1 or 0
 return {
   epoch(), call('HEXISTS', K.control, 'model'), (paused[1] or paused[2]) and '=' .. (paused[1] or paused[2]) or '',
   lost, ready and 1 or 0, listed, call('ZCARD', K.idle) - listed, untidy and 0 or math.max(0, due_at - now),
-  call('LLEN', K.commands .. me), call('SCARD', K.trash),
+  call('LLEN', K.commands .. me), call('SCARD', K.trash), call('HGET', K.control, 'traits') or '',
 }

@@ -2,6 +2,19 @@
 local function epoch() return number(call('HGET', K.control, 'epoch'), 0) end
 local function live_workers() return call('ZRANGEBYSCORE', K.workers, now, '+inf') end
 
+local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
+
+-- Whether some worker other than this one takes jobs, or will once the whole fleet does.
+local function another_serves(worker)
+  for _, other in ipairs(live_workers()) do
+    local fields = call('HMGET', K.worker .. other, 'state', 'refused')
+    local held = call('HMGET', K.control, 'paused:' .. other, 'asleep:' .. other)
+    local serves = fields[1] and not NOT_SERVING[fields[1]] and #fields[2] <= #'{}' and not (held[1] or held[2])
+    if serves and other ~= worker then return true end
+  end
+  return false
+end
+
 local function publication(record)
   local ok, parsed = pcall(cjson.decode, record or '')
   return ok and type(parsed) == 'table' and parsed or {}

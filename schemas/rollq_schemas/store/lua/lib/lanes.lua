@@ -6,6 +6,7 @@ local PLACE_WIDTH = 12
 -- Workers beat at least once a second. One that is quieter than this gets no work set aside.
 local FRESH_MS = 3000
 
+-- `home` is the worker that the jobs prefer or, after a '!', the one that they avoid.
 local function lane_name(min_version, adapter, tag, home)
   return table.concat({min_version or '0', adapter or '', tag or '', home or ''}, '\t')
 end

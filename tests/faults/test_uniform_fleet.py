@@ -1,0 +1,135 @@
+"""One misconfigured or broken worker among good ones, on the simulated engine."""
+
+import asyncio
+import dataclasses
+import json
+import sys
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from rollq import Job, Sampling, WaitTimeout
+from rollq_worker.engines.base import Refused
+from rollq_worker.engines.sim import SimEngine
+from tests.support.engines import POISON, with_outcome
+from tests.support.waiting import until, until_status
+
+MOE = {"sim_experts": "4x2x8", "slots": 8, "sim_step_ms": 0.2}
+SAMPLING = Sampling(max_tokens=40, ignore_eos=True)
+
+
+def configured(**changes):
+    class Engine(SimEngine):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.info = dataclasses.replace(self.info, **changes)
+
+    return Engine
+
+
+def spoiling(change, spoils=lambda request: True):
+    class Engine(SimEngine):
+        async def start(self, request):
+            generation = await super().start(request)
+            honest = generation.outcome
+
+            async def outcome():
+                rollout = await honest()
+                return replace(rollout, **change(rollout)) if spoils(request) else rollout
+
+            generation.outcome = outcome
+            return generation
+
+    return Engine
+
+
+def nan(rollout):
+    return {"logprobs": np.full_like(rollout.logprobs, np.nan)}
+
+
+def error(_):
+    raise RuntimeError("a kernel failed")
+
+
+def is_a_job(request):
+    return request.max_tokens == SAMPLING.max_tokens
+
+
+ODD_ONES = {
+    "no expert capture": (configured(routing=None, no_experts="it is off"), "expert capture is off here"),
+    "a shorter context": (configured(context=16), "--max-model-len) is 16 here"),
+    "another dtype": (configured(full_precision=False), "full precision is off here"),
+    "NaN logprobs": (spoiling(nan), "NaN"),
+    "wrong experts": (spoiling(lambda rollout: {"experts": rollout.experts * 0}), "distinct experts"),
+    "errors": (spoiling(error), "a kernel failed"),
+    "NaN that a self-test misses": (spoiling(nan, is_a_job), "other workers completed"),
+    "errors that a self-test misses": (spoiling(error, is_a_job), "other workers completed"),
+}
+
+
+@pytest.mark.parametrize("place", [0, 3])
+@pytest.mark.parametrize("kind", ODD_ONES)
+async def test_no_job_suffers_and_the_worker_is_named(client, fleet, kind, place):
+    engine, words = ODD_ONES[kind]
+    services = [await fleet.start(engine if at == place else SimEngine, **MOE) for at in range(4)]
+    odd = services[place].id
+    results = await client.generate([[at] for at in range(200)], SAMPLING, experts=True, timeout=60)
+    assert {(r.status, len(r.rollouts[0].token_ids), len(r.rollouts[0].experts)) for r in results} == {("done", 40, 40)}
+    assert odd not in {result.worker for result in results}
+    status = await until_status(client, lambda status: [w.id for w in status.workers if w.state == "halted"] == [odd])
+    assert all(words in worker.detail for worker in status.workers if worker.id == odd)
+    problems = {id: problem for id, problem in (await client.health()).items() if problem}
+    assert list(problems) == [odd] and words in problems[odd]
+
+
+async def test_doctor_and_a_waiting_trainer_name_the_worker(client, fleet, server, queue):
+    await fleet.start()
+    odd = await fleet.start(configured(context=16))
+    with pytest.raises(WaitTimeout, match=f"{odd.id} takes no jobs: the context"):
+        await client.wait_for_workers(2, timeout=0.5)
+    command = (sys.executable, "-m", "rollq", "doctor", "--json", "--redis", server.url, "--queue", queue)
+    doctor = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    problems = [check for check in json.loads((await doctor.communicate())[0]) if check["level"] == "problem"]
+    assert doctor.returncode == 1 and [check["message"].split()[0] for check in problems] == [odd.id]
+
+
+async def test_the_record_outlasts_its_workers_until_an_operator_removes_it(client, fleet, server, queue):
+    await fleet.stop(await fleet.start())
+    await fleet.start(configured(context=16))
+    batch = await client.submit(Job(prompt=[1], sampling=SAMPLING))
+    status = await until_status(client, lambda status: "HDEL" in (status.obstacle or ""))
+    assert status.queued == 1
+    server.admin.hdel(f"rollq:{{{queue}}}:control", "traits")
+    (result,) = await batch.results(30)
+    assert len(result.rollouts[0].token_ids) == 15
+
+
+async def test_a_job_that_two_workers_find_bad_fails_and_blames_neither(client, fleet):
+    seen = []
+    engine = with_outcome(lambda rollout: seen.append(1) or nan(rollout))
+    services = [await fleet.start(engine, **MOE) for _ in range(3)]
+    results = await client.generate([[POISON, at] for at in range(20)], SAMPLING, timeout=30)
+    assert {result.error.code for result in results} == {"bad_logprobs"} and len(seen) == 40
+    assert await client.health() == {service.id: None for service in services}
+
+
+async def test_a_lone_broken_worker_fails_no_job_and_comes_back_with_good_weights(client, fleet, checkpoint):
+    service = await fleet.start(spoiling(nan, lambda _: service.shift.engine.version == 0))
+    batch = await client.submit([Job(prompt=[at], sampling=SAMPLING) for at in range(2)])
+    await until_status(client, lambda status: "self-test" in (status.obstacle or "") and status.queued == 2)
+    await client.update_weights(1, checkpoint)
+    assert [(result.status, result.attempts) for result in await batch.results(30)] == [("done", 1)] * 2
+
+
+async def test_a_worker_that_takes_no_jobs_has_no_say_in_an_update(client, fleet, checkpoint):
+    class Refusing(configured(context=16)):
+        def check_weights(self, folder):
+            raise Refused("it does not fit")
+
+    good = await fleet.start()
+    odd = await fleet.start(Refusing)
+    for version in (1, 2):
+        assert (await client.update_weights(version, checkpoint, timeout=30)).workers == [good.id]
+    await client.sleep(1)
+    await until(lambda: odd.status().state == "asleep")
