@@ -1,7 +1,8 @@
 """Checking, encoding and decoding jobs. Token ids travel as little-endian int32 bytes."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 from msgspec.structs import asdict, astuple, replace
 
 from rollq_schemas import limits
+from rollq_schemas.codec.containers import plain, plain_tools
 from rollq_schemas.codec.envelope import encode, seal, unseal
 from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
@@ -18,6 +20,8 @@ from rollq_schemas.text import is_printable, printable
 _decode_job = msgspec.msgpack.Decoder(Job).decode
 _decode_sampling = msgspec.msgpack.Decoder(Sampling).decode
 _DEFAULT_SAMPLING = asdict(Sampling())
+# A template would mark the place of such a part, and the model would never get what it holds.
+_MEDIA = re.compile("image|video|audio|file|embeds")
 _CHAT_FIELDS = ("tools", "chat_template", "chat_template_kwargs")
 
 
@@ -35,8 +39,11 @@ def encode_job(job: Job) -> EncodedJob:
     if not isinstance(job, Job):
         raise InvalidJob(f"expected a Job, got {type(job).__name__}; wrap a prompt as Job(prompt=...)")
     try:
+        packed = replace(job, prompt=_pack_prompt(job.prompt))
+        if job.tools is not None or job.chat_template_kwargs is not None:
+            packed = replace(packed, tools=plain_tools(job.tools), chat_template_kwargs=plain(job.chat_template_kwargs))
         # A pass through the typed decoder is the type check.
-        checked = _decode_job(encode(replace(job, prompt=_pack_prompt(job.prompt))))
+        checked = _decode_job(encode(packed))
         _check(checked)
         sampling, settings = _canonical_sampling(encode(checked.sampling))
         checked = replace(checked, sampling=sampling)
@@ -81,15 +88,19 @@ def _unpack(body: msgspec.Raw) -> Job:
 
 
 def _pack_prompt(prompt: Any) -> object:
+    prompt = prompt.as_py() if hasattr(prompt, "as_py") else prompt
     if prompt is None or isinstance(prompt, str):
         return prompt
     if isinstance(prompt, bytes | bytearray | Mapping) or not hasattr(prompt, "__len__"):
         raise ValueError(f"prompt must be token ids, text or a list of chat messages, not {type(prompt).__name__}")
     if len(prompt) == 0:
         return b""
-    if isinstance(prompt, Sequence):
-        if isinstance(prompt[0], Mapping):
-            return list(prompt)
+    is_numeric = isinstance(prompt, np.ndarray) and prompt.dtype != object
+    if not is_numeric and not (isinstance(prompt, list | tuple) and isinstance(prompt[0], int | np.integer)):
+        prompt = plain(prompt)
+    if isinstance(prompt, list):
+        if isinstance(prompt[0], dict):
+            return prompt
         if isinstance(prompt[0], str):
             raise ValueError("prompt is a list of strings; make one job of each, or use chat messages")
     ids = np.asarray(prompt)
@@ -137,9 +148,9 @@ def _check_rollout_options(job: Job) -> None:
 
 def _check_request(job: Job) -> None:
     assert job.request is not None
-    plain = Job(id="")
+    bare = Job(id="")
     for name in ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", *_CHAT_FIELDS):
-        if getattr(job, name) != getattr(plain, name):
+        if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
     if isinstance(job.request.body, dict):
         _check_nesting("request.body", job.request.body)
@@ -170,18 +181,26 @@ def _check_message(where: str, message: object) -> None:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f'{where} must be a chat message, such as {{"role": "user", "content": "..."}}')
     content = message.get("content")
-    if isinstance(content, str) or (content is None and message.get("tool_calls")):
-        return
-    if not isinstance(content, list) or not all(map(_is_part, content)):
+    # What a template makes of other fields, or of a tool's structured answer, is the template's affair.
+    is_empty = all(value is None for name, value in message.items() if name != "role")
+    if is_empty or (isinstance(content, list) and not all(map(_is_part, content))):
         raise ValueError(f"{where} needs a content of text, or of `text` and `image_url` parts in OpenAI's form")
 
 
 def _is_part(part: object) -> bool:
     # Whether an image's URL may be fetched is for the worker's operator to say.
     match part:
-        case {"type": "text", "text": str(), **rest} | {"type": "image_url", "image_url": {"url": str()}, **rest}:
-            return not rest
-    return False
+        case {"type": "image_url", "image_url": {"url": str()}, **rest}:
+            return all(value is None for value in rest.values())
+        case {"type": "text", "text": text, **rest}:
+            return isinstance(text, str) and not any(
+                rest[name] is not None for name in rest if _MEDIA.search(str(name))
+            )
+        case {"type": str(kind)}:
+            return kind != "text" and not _MEDIA.search(kind)
+        case {**fields}:
+            return not any(_MEDIA.search(str(name)) for name in fields)
+    return True
 
 
 def _check_sampling(sampling: Sampling) -> None:

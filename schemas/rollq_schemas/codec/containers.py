@@ -1,0 +1,38 @@
+"""Chats and tools as data-set libraries hand them over, turned into plain lists and dicts."""
+
+import inspect
+from collections.abc import Collection, Mapping, Set
+from typing import Any
+
+# Of pyarrow's scalars and arrays, polars' frames and series, and the arrays of numpy, pandas and torch.
+_CONVERSIONS = ("as_py", "to_pylist", "to_dicts", "to_list", "tolist")
+
+
+def plain(value: Any) -> Any:
+    """What it does not know is left as it is, for the encoder to refuse."""
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "model_dump"):
+        return plain(value.model_dump(exclude_unset=True))
+    if hasattr(value, "iterrows"):
+        return [plain(row.dropna().to_dict()) for _, row in value.iterrows()]
+    if hasattr(value, "iloc") and "role" in value.index:
+        return plain(value.dropna().to_dict())
+    for conversion in _CONVERSIONS:
+        if hasattr(value, conversion):
+            return plain(getattr(value, conversion)())
+    return [plain(item) for item in value] if isinstance(value, Collection) and not isinstance(value, Set) else value
+
+
+def plain_tools(tools: Any) -> Any:
+    """As for `apply_chat_template`, a tool may be a function with type hints and a docstring."""
+    tools = plain(tools)
+    if not isinstance(tools, list) or not any(map(inspect.isroutine, tools)):
+        return tools
+    from transformers.utils import get_json_schema
+
+    return [get_json_schema(tool) if inspect.isroutine(tool) else tool for tool in tools]
