@@ -1,5 +1,6 @@
 BIN := .venv/bin
 READY := .venv/ready
+VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0
 
 .PHONY: setup demo test test-all lint check-vllm chaos bench
 
@@ -25,7 +26,7 @@ lint: $(READY)
 	$(BIN)/mypy --strict
 
 check-vllm: $(READY)
-	$(BIN)/python scripts/check_vllm_api.py 0.35.0
+	for release in $(VLLM_RELEASES); do $(BIN)/python scripts/check_vllm_api.py $$release || exit 1; done
 
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos.driver

@@ -39,11 +39,15 @@ RECEIVERS = {
     "vllm.renderers.base.BaseRenderer": ["renderer"],
     "vllm.engine.arg_utils.AsyncEngineArgs": ["args"],
     "vllm.config.vllm.VllmConfig": ["vllm_config", "self._config", "self.vllm_config"],
-    "vllm.config.model.ModelConfig": ["model", "self._config.model_config"],
+    "vllm.config.model.ModelConfig": ["model_config", "self._config.model_config", "vllm_config.model_config"],
     "vllm.config.parallel.ParallelConfig": ["parallel"],
     "vllm.config.scheduler.SchedulerConfig": ["self._config.scheduler_config"],
     "vllm.config.profiler.ProfilerConfig": ["self._config.profiler_config"],
     "vllm.config.lora.LoRAConfig": ["self._lora"],
+    "vllm.config.cache.CacheConfig": ["vllm_config.cache_config"],
+    "vllm.lora.model_manager.LoRAModelManager": ["lora_manager"],
+    "vllm.lora.lora_model.LoRAModel": ["lora"],
+    "vllm.model_executor.model_loader.reload.types.LayerReloadingInfo": ["reloading"],
 }
 # Parsed flags have the fields of the engine's arguments and of the front end's, whose module has moved.
 FLAG_CLASSES = [
@@ -90,6 +94,9 @@ class Source:
     def members(self, definition: Definition) -> dict[str, ast.AST]:
         module, node = definition
         members: dict[str, ast.AST] = {}
+        for item in _top_level(node.body) if isinstance(node, ast.Module) else ():
+            for alias in item.names if isinstance(item, ast.ImportFrom) else ():
+                members[alias.asname or alias.name] = item
         for base in getattr(node, "bases", ()):
             base = base.value if isinstance(base, ast.Subscript) else base
             if isinstance(base, ast.Name) and (parent := self.find(module, base.id)):
@@ -152,7 +159,9 @@ def check_file(code: str, source: Source) -> Iterator[tuple[int, str, str | None
             for alias in node.names:
                 imported[alias.name] = found = source.find(node.module or "", alias.name)
                 yield node.lineno, f"{node.module}.{alias.name}", None if found else "does not exist"
-    classes = {name: found for name, found in imported.items() if found and isinstance(found[1], ast.ClassDef)}
+    classes = {
+        name: found for name, found in imported.items() if found and isinstance(found[1], ast.ClassDef | ast.Module)
+    }
     calls = {id(node.func): node for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in ast.walk(tree):
         call = calls.get(id(node))

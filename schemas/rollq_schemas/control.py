@@ -50,6 +50,11 @@ class Probe(Struct, frozen=True, kw_only=True):
             raise ValueError("a probe needs one logprob for each token after the first of every sequence")
 
 
+def probe_tolerance(*, full_precision: bool, quantised: bool) -> float:
+    """A mean absolute difference of logprobs. docs/control.md has the measurements behind these."""
+    return 0.45 if quantised else 0.005 if full_precision else 0.2
+
+
 class Transfer(Struct, frozen=True):
     """Where the trainer waits to send tensors, and to whom."""
 

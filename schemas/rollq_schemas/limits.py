@@ -1,5 +1,7 @@
 """Bounds that producers check at submit and workers check again."""
 
+import re
+
 FORMAT = 1
 
 MAX_PROMPT_TOKENS = 2_000_000
@@ -14,3 +16,10 @@ MAX_ERROR_CHARS = 2_000
 # Lua prints 14 significant digits, so larger versions would not survive a script.
 MAX_VERSION = 10**12
 MAX_INT32 = 2**31 - 1
+
+# The releases of vLLM that the tests run or `make check-vllm` checks. The `gpu` extra admits the same.
+OLDEST_VLLM, NEWEST_VLLM = "0.30.0", "0.35.0"
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))

@@ -1,8 +1,6 @@
-"""What tensors a checkpoint holds, and whether they are the ones that the model needs."""
+"""What tensors the files of a checkpoint hold."""
 
 import json
-import re
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +9,6 @@ from rollq_worker.engines.base import Refused
 
 _INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100 * 1024 * 1024
-_FLOATS = {"F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16"}
-_LAYER = re.compile(r"\blayers\.(\d+)\.")
 
 
 class Tensor(NamedTuple):
@@ -41,6 +37,11 @@ def shard_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def weight_files(folder: Path) -> list[Path]:
+    """Some authors put a second copy beside the one that transformers reads, under names of their own."""
+    return [file for file in shard_files(folder) if not file.name.startswith("consolidated")] or shard_files(folder)
+
+
 def read_header(file: Path) -> dict[str, Tensor]:
     """The tensors of a safetensors file, with their positions in it."""
     try:
@@ -60,68 +61,4 @@ def read_header(file: Path) -> dict[str, Tensor]:
 
 
 def read_tensors(folder: Path) -> list[tuple[str, Tensor]]:
-    return [item for file in shard_files(folder) for item in read_header(file).items()]
-
-
-class Inventory:
-    """Ticks off arriving tensors against those of the checkpoint that the engine started from."""
-
-    def __init__(self, reference: Mapping[str, Tensor], *, tied: bool, layers: int) -> None:
-        self._reference = reference
-        self._tied = tied
-        self._layers = layers
-        self._seen: set[str] = set()
-
-    def accept(self, name: str, dtype: str, shape: tuple[int, ...]) -> list[tuple[str, Any]]:
-        """The model's tensors that this one holds, each with the index that cuts it out."""
-        if name not in self._reference and self._is_unused(name):
-            return []
-        parts = self._parts(name, shape)
-        for part, _, part_shape in parts:
-            expected = self._reference.get(part)
-            if expected is None:
-                raise Refused(
-                    f"the model has no tensor {part}; use the names of the checkpoint that the workers started from"
-                )
-            if part_shape != tuple(expected.shape):
-                raise Refused(f"{part} has shape {list(part_shape)}, but the model's is {list(expected.shape)}")
-            if (dtype in _FLOATS) != (expected.dtype in _FLOATS):
-                raise Refused(f"{part} is {dtype}, but the model's is {expected.dtype}; quantise both alike")
-            if part in self._seen:
-                raise Refused(f"{part} comes twice; remove the files of the older checkpoint")
-            self._seen.add(part)
-        return [(part, index) for part, index, _ in parts]
-
-    def check_complete(self) -> None:
-        if missing := [name for name in self._reference if name not in self._seen and not self._is_unused(name)]:
-            raise Refused(f"the weights lack the tensor {listing(missing, 5)}; an update must hold all of them")
-
-    def check_all(self, tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> None:
-        for name, dtype, shape in tensors:
-            self.accept(name, dtype, shape)
-        self.check_complete()
-
-    def _is_unused(self, name: str) -> bool:
-        """Tied heads, rotary tables and draft layers, which trainers may or may not save."""
-        layer = _LAYER.search(name)
-        return (
-            (self._tied and name.endswith("lm_head.weight"))
-            or name.endswith("rotary_emb.inv_freq")
-            or name.startswith("mtp.")
-            or (layer is not None and name.startswith("model.layers.") and int(layer[1]) >= self._layers)
-        )
-
-    def _parts(self, name: str, shape: tuple[int, ...]) -> list[tuple[str, Any, tuple[int, ...]]]:
-        # In memory, transformers keeps all of a layer's experts in two tensors. On disk it splits them.
-        stem, _, last = name.rpartition(".")
-        if name in self._reference or len(shape) != 3 or last not in ("gate_up_proj", "down_proj"):
-            return [(name, ..., shape)]
-        count, rows, columns = shape
-        if last == "down_proj":
-            return [(f"{stem}.{at}.down_proj.weight", at, (rows, columns)) for at in range(count)]
-        halves = {"gate_proj": slice(0, rows // 2), "up_proj": slice(rows // 2, rows)}
-        return [
-            (f"{stem}.{at}.{half}.weight", (at, cut), (cut.stop - cut.start, columns))
-            for at in range(count)
-            for half, cut in halves.items()
-        ]
+    return [item for file in weight_files(folder) for item in read_header(file).items()]

@@ -18,6 +18,7 @@ from rollq.cli.session import Json, Queue, Redis, on_queue
 from rollq.cli.terminal import counted, out, plain, print_json, table
 from rollq.client import Client
 from rollq_schemas.errors import RollqError
+from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
 from rollq_schemas.status import QueueStatus
 from rollq_schemas.store.server import check_server, server_info
 
@@ -64,8 +65,13 @@ def _packages() -> Iterator[Check]:
     yield Check("install", "ok", ", ".join(f"{name} {version}" for name, version in versions.items() if version))
     if versions["arq"] is None:
         yield Check("install", "warning", "to run a worker here, install rollq with its `gpu` or `cpu` extra")
-    elif int((versions["redis"] or "0").partition(".")[0]) >= 6:
-        yield Check("install", "warning", "arq asks for redis-py below 6; run `pip install 'redis<6'` for a worker")
+        return
+    from packaging.requirements import Requirement
+
+    for requirement in map(Requirement, metadata.requires("arq") or ()):
+        if requirement.name == "redis" and (versions["redis"] or "0") not in requirement.specifier:
+            remedy = f"run `pip install 'redis{requirement.specifier}'` for a worker"
+            yield Check("install", "warning", f"arq asks for another redis-py; {remedy}")
 
 
 def _vllm() -> Check:
@@ -88,6 +94,9 @@ def _vllm() -> Check:
         return Check("vllm", "problem", f"{version} finds no device; check the GPU driver, or use the `cpu` extra")
     if device == "cpu" and shutil.which("nvidia-smi"):
         return Check("vllm", "warning", f"{version} is a CPU build on a machine with a GPU; use the `gpu` extra")
+    if not release_of(OLDEST_VLLM) <= release_of(version) <= release_of(NEWEST_VLLM):
+        checked = f"rollq was checked with {OLDEST_VLLM} to {NEWEST_VLLM}"
+        return Check("vllm", "warning", f"{version} is untried: {checked}; run `rollq verify` before you train on it")
     return Check("vllm", "ok", f"{version} imports, and runs on {device}")
 
 

@@ -39,7 +39,11 @@ async def self_test(engine: Engine) -> str | None:
     if not info.generates:
         return None
     prompt = _TEST_PROMPT[: max(1, info.context - _TEST_TOKENS)]
-    sampling, experts_start = Sampling(ignore_eos=True), 0 if info.routing else None
+    # An engine that returns sampling masks needs a `top_k`.
+    sampling, experts_start = (
+        Sampling(ignore_eos=True, top_k=2 if info.sampling_masks else 0),
+        0 if info.routing else None,
+    )
     first = -MAX_INT32 - 1
     request = Request(prompt, prompt[:0], sampling, _TEST_TOKENS, None, False, experts_start, first, new_id(), None)
     try:

@@ -171,6 +171,7 @@ class HeldJob:
             trace=job.trace,
             # What a prefill engine holds can be fetched once.
             kv_transfer_params=job.kv_transfer_params if sample.index == 0 and not self.claim.checkpoints else None,
+            affinity=job.session or (job.id if self.claim.n > 1 else None),
         )
 
     def absorb(self, sample: Sample, outcome: Rollout) -> None:

@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from rollq_schemas.control import Probe, Publication
+from rollq_schemas.control import Probe, Publication, probe_tolerance
 from rollq_worker.batching.runner import Runner
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.sources import LocalCopy
@@ -13,10 +13,6 @@ from rollq_worker.control.wanted import Wanted
 from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Refused
 
 log = logging.getLogger("rollq")
-
-# Mean absolute differences of logprobs. docs/control.md has the measurements behind them.
-FULL_PRECISION_TOLERANCE = 0.005
-HALF_PRECISION_TOLERANCE = 0.2
 
 
 class Weights:
@@ -98,6 +94,9 @@ class Weights:
             raise
         except Exception as error:
             self._attempt = None
+            if isinstance(error, HalfLoaded) and id == self._first[0].weights_id:
+                # A new engine starts with these very weights.
+                raise EngineDead(f"the starting weights did not load again: {error}") from error
             self._refuse(publication, error, direct)
             if isinstance(error, Refused):
                 self.held = before
@@ -148,8 +147,9 @@ class Weights:
     async def _check(self, probe: Probe) -> None:
         scores = await asyncio.gather(*(self._engine.score(np.array(ids, np.int32)) for ids in probe.token_ids))
         gap = float(np.abs(np.concatenate(scores) - np.concatenate(probe.logprobs)).mean())
-        exact = probe.full_precision and self._engine.info.full_precision
-        tolerance = probe.tolerance or (FULL_PRECISION_TOLERANCE if exact else HALF_PRECISION_TOLERANCE)
+        info = self._engine.info
+        exact = probe.full_precision and info.full_precision
+        tolerance = probe.tolerance or probe_tolerance(full_precision=exact, quantised=info.quantised)
         if not gap <= tolerance:
             raise Refused(
                 f"the probe failed: logprobs differ from the trainer's by {gap:.4g} on average, and the "

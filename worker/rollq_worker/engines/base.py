@@ -53,6 +53,7 @@ class EngineInfo:
     routing: Routing | None
     no_experts: str | None
     """Why `routing` is None."""
+    quantised: bool = False
     sampling_masks: bool = False
     generates: bool = True
     """False for a model that only embeds, scores or transcribes."""
@@ -83,6 +84,8 @@ class Request(NamedTuple):
     media: Any = None
     trace: Mapping[Any, str] | None = None
     kv_transfer_params: dict[str, Any] | None = None
+    affinity: str | None = None
+    """Shared by requests that begin alike, and so should meet the same prefix cache."""
 
 
 class Rendered(NamedTuple):

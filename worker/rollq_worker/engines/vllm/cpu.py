@@ -3,18 +3,27 @@
 Its kernels compute from packed copies of the weights, which a reload leaves stale or unpacked.
 """
 
+import os
 from typing import Any
 
+import torch
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.v1.sample.ops import topk_topp_sampler
 
 _pack_linear = utils.dispatch_cpu_unquantized_gemm
 
 
 def keep_plain_weights() -> None:
     """Before the model is built. It costs a second copy of the linear weights, and keeps the fast kernels."""
-    utils.dispatch_cpu_unquantized_gemm = lambda layer, remove_weight: _pack_linear(layer, remove_weight=False)
+
+    def pack(layer: Any, remove_weight: bool) -> None:
+        # vLLM 0.30 also packs a convolution in float32, for which it has no kernel.
+        if layer.weight.ndim == 2 or layer.weight.dtype != torch.float32:
+            _pack_linear(layer, remove_weight=False)
+
+    utils.dispatch_cpu_unquantized_gemm = pack
 
 
 def repair_adapters() -> None:
@@ -28,6 +37,23 @@ def repair_adapters() -> None:
     PunicaWrapperCPU._apply_shrink = shrink_adapted_rows
     # This step kills the engine when a batch asks for prompt logprobs. No accepted adapter needs it.
     PunicaWrapperCPU.add_lora_logits = lambda self, logits, *args, **kwargs: logits
+
+
+def repair_interpreter() -> None:
+    """Triton's interpreter, which stands in for a compiler beside the official vLLM, fails on two of its kernels."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    store = InterpreterBuilder.create_masked_store
+
+    def store_by_any_mask(self: Any, pointers: Any, values: Any, mask: Any, *args: Any) -> Any:
+        # A grammar's mask comes as integers.
+        return store(self, pointers, values, TensorHandle(mask.data.astype(bool), mask.dtype), *args)
+
+    InterpreterBuilder.create_masked_store = store_by_any_mask
+    # vLLM also has top-k and top-p in plain torch.
+    topk_topp_sampler.HAS_TRITON = False
 
 
 def repack(model: Any) -> None:

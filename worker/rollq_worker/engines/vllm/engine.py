@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import itertools
 import time
+import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,12 @@ import psutil
 import torch
 from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.inputs import tokens_input
-from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
-from rollq_schemas.control import Publication, WakeTag
+from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Tokens
@@ -37,13 +38,18 @@ from rollq_worker.engines.base import (
     Routing,
 )
 from rollq_worker.engines.vllm import guard
+from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.fit import Reference
 from rollq_worker.engines.vllm.front_end import FrontEnd
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
-from rollq_worker.engines.vllm.rendering import render
-from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params
+from rollq_worker.engines.vllm.peft_files import AdapterFiles
+from rollq_worker.engines.vllm.ranks import Ranks
+from rollq_worker.engines.vllm.rendering import Renderer
+from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params, seed_apart
+from rollq_worker.engines.vllm.traits import captures_experts, deciding_settings
 
 _SHUTDOWN_SECONDS = 3.0
+_HEALTH_SECONDS = 60.0
 
 
 def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float]]:
@@ -73,32 +79,40 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float
 
 class VllmEngine:
     info: EngineInfo
+    _reference: Reference
+    _renderer: Renderer
 
     def __init__(self, llm: Any, usage: dict[int, float], folder: Path, flags: Any, cap_max_tokens: bool) -> None:
         self.llm = llm
         self._flags = flags
         self._usage = usage
         self._config = llm.vllm_config
-        self._reference = Reference(folder, self._config)
-        reference = self._reference
-        self._reference_json = msgspec.json.encode((reference.tensors, reference.tied, reference.layers)).decode()
+        self._folder = folder
         self._bounded_lists = bool(getattr(self._config, "use_v2_model_runner", True))
+        self._cap_max_tokens = cap_max_tokens
         self._numbers = itertools.count(1)
-        self._adapters: dict[str, Any] = {}
-        self._front_end = FrontEnd(llm, flags, self._adapters, cap_max_tokens, self._bounded_lists)
+        self._ranks = Ranks(len(llm.engine_core.core_engines))
+        self._generations: weakref.WeakSet[VllmGeneration] = weakref.WeakSet()
+        self._asleep: set[WakeTag] = set()
         self._closed = False
-        self.check_weights = reference.check_weights
-        self.check_adapter = reference.check_adapter
 
-    async def describe(self, name: str, slots: int, no_experts: str | None) -> None:
-        model, parallel = self._config.model_config, self._config.parallel_config
+    async def prepare(self, name: str, slots: int, no_experts: str | None) -> None:
+        """Reads now all that is needed of the starting folder, which a trainer may prune later."""
+        model_config, parallel = self._config.model_config, self._config.parallel_config
+        self._reference, self._renderer, _ = await asyncio.gather(
+            in_background(partial(Reference, self._folder, model_config)),
+            in_background(partial(Renderer, self.llm.renderer, self._flags, model_config)),
+            self._on_all_ranks("rollq_prepare", str(self._folder)),
+        )
+        self._adapters = LoraAdapters(self.llm, AdapterFiles(self._reference.layout, self._config), self._on_all_ranks)
+        self._front_end = FrontEnd(self.llm, self._flags, self._adapters, self._cap_max_tokens, self._bounded_lists)
         routing = None
-        if no_experts is None:
+        if captures_experts(self._config):
             moe_layers = sorted({layer for rank in await self._on_all_ranks("rollq_moe_layers") for layer in rank})
             shape = (
-                model.get_total_num_hidden_layers(),
-                model.get_num_experts_per_tok(),
-                model.get_num_experts(),
+                model_config.get_total_num_hidden_layers(),
+                model_config.get_num_experts_per_tok(),
+                model_config.get_num_experts(),
             )
             routing = Routing(*shape, moe_layers)
         # Asked once here, so that no later `add_request` has to wait for the engine.
@@ -106,14 +120,15 @@ class VllmEngine:
         self.info = EngineInfo(
             model=name,
             slots=slots or self._config.scheduler_config.max_num_seqs * parallel.data_parallel_size,
-            vocab_size=model.get_vocab_size(),
-            context=model.max_model_len,
-            logprobs_mode=model.logprobs_mode,
-            full_precision=model.dtype == torch.float32 and model.quantization is None,
+            vocab_size=model_config.get_vocab_size(),
+            context=model_config.max_model_len,
+            logprobs_mode=model_config.logprobs_mode,
+            full_precision=model_config.dtype == torch.float32 and model_config.quantization is None,
+            quantised=model_config.quantization is not None,
             routing=routing,
-            no_experts=no_experts,
-            sampling_masks=model.return_sampling_mask,
-            generates="generate" in tasks and not model.is_encoder_decoder,
+            no_experts=None if routing else no_experts or "vLLM has turned their capture off",
+            sampling_masks=model_config.return_sampling_mask,
+            generates="generate" in tasks and not model_config.is_encoder_decoder,
             fingerprint=build_system_fingerprint(self._config),
             model_names=list(self._flags.served_model_name),
             parallel={
@@ -121,6 +136,7 @@ class VllmEngine:
                 "pipeline": parallel.pipeline_parallel_size,
                 "data": parallel.data_parallel_size,
             },
+            settings=deciding_settings(self._config, self._flags),
         )
 
     def failure(self) -> str | None:
@@ -130,7 +146,7 @@ class VllmEngine:
         return max(self._usage.values(), default=0.0)
 
     async def render(self, job: Job) -> Rendered:
-        return await render(self.llm.renderer, self._flags, job)
+        return await self._renderer.render(job)
 
     async def serve(self, exchange: Exchange) -> None:
         await self._front_end.serve(exchange)
@@ -149,19 +165,23 @@ class VllmEngine:
             prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
         else:
             prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
+        rank = self._ranks.choose(request.affinity, self._generations)
         with translated(judging_a_job=True):
             params = sampling_params(request)
+            seed_apart(params, self._config)
             if self._bounded_lists:
                 check_list_lengths(params, self.llm.renderer.tokenizer)
             collector = await self.llm.add_request(
                 str(next(self._numbers)),
                 prompt,
                 params,
-                lora_request=None if request.adapter is None else self._adapters[request.adapter],
+                lora_request=self._adapters.request(request.adapter, has_media=request.media is not None),
                 priority=request.priority,
                 trace_headers=request.trace,
+                data_parallel_rank=rank,
             )
-        return VllmGeneration(self.llm, request, params, collector)
+        self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
+        return generation
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]
@@ -196,44 +216,59 @@ class VllmEngine:
         assert scores is not None
         return scores
 
+    def check_weights(self, folder: Path) -> None:
+        self._reference.check_weights(folder)
+
     async def load_weights(self, folder: Path, publication: Publication) -> None:
-        _raise_for(await self._on_all_ranks("rollq_load", str(folder), self._reference_json))
+        _raise_for(await self._on_all_ranks("rollq_load", str(folder)))
+        await self._relabel()
 
     async def receive_weights(self, publication: Publication, worker: str) -> None:
         parallel = self._config.parallel_config
         transfer = msgspec.json.encode(publication.transfer).decode()
         ranks = parallel.world_size * parallel.data_parallel_size
-        args = (transfer, publication.weights_id, worker, self._reference_json, ranks)
-        _raise_for(await self._on_all_ranks("rollq_receive", *args))
+        _raise_for(await self._on_all_ranks("rollq_receive", transfer, publication.weights_id, worker, ranks))
+        await self._relabel()
+
+    async def _relabel(self) -> None:
+        """From 0.32, vLLM reports at which token its label changed. That checks rollq's own count."""
+        for generation in self._generations:
+            generation.note_new_weights()
+        with translated():
+            await self.llm.update_weight_version(new_id())
+
+    def check_adapter(self, folder: Path) -> None:
+        self._adapters.check(folder)
 
     async def add_adapter(self, folder: Path, publication: Publication) -> None:
-        # The prefix cache is keyed by this name, so a replaced adapter never meets its forerunner's.
-        adapter = LoRARequest(lora_name=publication.weights_id, lora_int_id=next(self._numbers), lora_path=str(folder))
-        with translated():
-            await self.llm.add_lora(adapter)
-        self._adapters[publication.weights_id] = adapter
+        await self._adapters.add(folder, publication.weights_id)
 
     async def remove_adapter(self, weights_id: str) -> None:
-        with translated():
-            await self.llm.remove_lora(self._adapters.pop(weights_id).lora_int_id)
+        await self._adapters.remove(weights_id)
 
     async def sleep(self, level: int) -> None:
         if not current_platform.is_cpu() and not self._config.model_config.enable_sleep_mode:
             raise Refused("this worker cannot free its memory; start it with `-- --enable-sleep-mode`")
+        # Their buffers go with the weights.
+        await self._adapters.evict_all()
         with translated():
-            # Their buffers go with the weights. vLLM loads an adapter again for the next request that names it.
-            for adapter in self._adapters.values():
-                await self.llm.remove_lora(adapter.lora_int_id)
             await self.llm.sleep(level=level, mode="keep")
+        self._asleep = set(WAKE_TAGS)
 
     async def wake(self, tag: WakeTag) -> None:
         with translated():
             await self.llm.wake_up([tag])
+        self._asleep.discard(tag)
 
     async def reset_prefix_cache(self) -> None:
+        if self._asleep:
+            return  # Going to sleep has emptied it.
+        # vLLM's own call for this raises, or kills a busy engine, while experts are captured.
         with translated():
-            if not await self.llm.reset_prefix_cache(reset_running_requests=True):
-                raise Refused("vLLM did not reset its prefix cache")
+            was_paused = await self.llm.is_paused()
+        await self.freeze(clear_cache=True)
+        if not was_paused:
+            await self.thaw()
 
     async def profile(self, *, running: bool) -> None:
         if self._config.profiler_config.profiler is None:
@@ -243,6 +278,11 @@ class VllmEngine:
 
     async def ping(self) -> None:
         await self._on_all_ranks("check_health")
+        # From 0.35, vLLM can also try a forward pass.
+        if (check_forward_pass := getattr(self.llm, "check_health_generate", None)) is not None:
+            with translated():
+                if not await self.llm.is_paused():
+                    await check_forward_pass(_HEALTH_SECONDS)
 
     async def rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
         return await self._on_all_ranks(method, *args, **kwargs)
@@ -253,11 +293,14 @@ class VllmEngine:
             if len(core.core_engines) == 1:
                 return list(await self.llm.collective_rpc(method, args=args, kwargs=kwargs))
             # With data parallelism `collective_rpc` returns only the first engine's answers.
-            calls = (
-                core._call_utility_async("collective_rpc", method, None, args, kwargs, engine=engine)
-                for engine in core.core_engines
-            )
-            return [answer for answers in await asyncio.gather(*calls) for answer in answers]
+            call = ("collective_rpc", method, None, args, kwargs)
+            if (call_all := getattr(core, "call_utility_all_async", None)) is not None:
+                by_engine = await call_all(*call)
+            else:
+                by_engine = await asyncio.gather(
+                    *(core._call_utility_async(*call, engine=e) for e in core.core_engines)
+                )
+            return [answer for answers in by_engine for answer in answers]
 
     async def close(self) -> None:
         if self._closed:
@@ -277,6 +320,8 @@ class VllmEngine:
                     await in_background(self.llm.shutdown)
         finally:
             guard.kill(processes)
+            if hasattr(self, "_adapters"):
+                self._adapters.close()
 
 
 def _raise_for(outcomes: list[dict[str, Any]]) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
+from vllm.v1.engine.output_processor import OutputProcessor
 
 from rollq_schemas.results import Logprobs, Rollout, SamplingMask, Speculation, Timing, TopLogprobs
 from rollq_schemas.text import describe
@@ -45,7 +46,9 @@ def read_logprobs(flat: Any, start: int, end: int, k: int) -> tuple[Logprobs, To
 
 
 def stop_at_the_first_match(detokenizer: Any) -> None:
-    """With several tokens a step, vLLM 0.30 keeps those past a stop string. One at a time, it cannot."""
+    """With several tokens a step, vLLM before 0.32 keeps those past a stop string. One at a time, it cannot."""
+    if hasattr(OutputProcessor, "_trim_surplus_tokens"):
+        return
     update = detokenizer.update
 
     def one_by_one(token_ids: list[int], stop_terminated: bool) -> str | None:
@@ -58,8 +61,10 @@ def stop_at_the_first_match(detokenizer: Any) -> None:
 
 
 class VllmGeneration:
-    def __init__(self, llm: Any, request: Request, params: Any, collector: Any) -> None:
+    def __init__(self, llm: Any, request: Request, params: Any, collector: Any, rank: int | None) -> None:
         self.id: str = collector.request_id
+        self.rank = rank
+        self._switches: set[int] = set()
         self._request = request
         self._collector = collector
         self._states = llm.output_processor.request_states
@@ -87,11 +92,25 @@ class VllmGeneration:
             detokenizer.update([token], False)
         self._state.detokenizer, self._offset = detokenizer, len(request.earlier)
 
+    @property
+    def is_running(self) -> bool:
+        return self.id in self._states
+
+    def note_new_weights(self) -> None:
+        self._switches.add(self.count())
+
+    def _check_switches(self, output: Any, tokens: int) -> None:
+        if (spans := getattr(output, "weight_versions", None)) is None:
+            return
+        reported = {span.start - self._offset for span in spans}
+        if any(0 < at < tokens for at in reported ^ self._switches):
+            raise RuntimeError(f"vLLM changed weights at the tokens {sorted(reported)}, not {sorted(self._switches)}")
+
     def count(self) -> int:
         return int(self._state.detokenizer.num_output_tokens()) - self._offset
 
     def peek(self, start: int) -> Rollout:
-        end = max(start, self.count() - (self.id not in self._states))
+        end = max(start, self.count() - (not self.is_running))
         tokens = self._state.detokenizer.output_token_ids[self._offset + start : self._offset + end]
         flat = self._state.logprobs_processor.logprobs
         logprobs, top = read_logprobs(flat, start, end, self._request.sampling.logprobs)
@@ -106,6 +125,7 @@ class VllmGeneration:
                 raise Rejected("invalid_job", "vLLM could not compile or follow structured_outputs; check it")
             raise RuntimeError("vLLM ended the request with an error; its own log says why")
         tokens = np.array(output.token_ids[self._offset :], np.int32)
+        self._check_switches(output, len(tokens))
         logprobs, top = read_logprobs(output.logprobs, 0, len(tokens), request.sampling.logprobs)
         scores, top_scores = None, None
         if request.sampling.prompt_logprobs is not None and len(tokens):

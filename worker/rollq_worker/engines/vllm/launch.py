@@ -5,13 +5,16 @@ import importlib.util
 import logging
 import os
 import random
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
 from rollq_schemas.text import describe, redact
+from rollq_worker.batching.faults import self_test
 from rollq_worker.concurrency import in_background
-from rollq_worker.engines.base import Engine
+from rollq_worker.engines.base import Engine, EngineDead
 from rollq_worker.engines.vllm import guard
 from rollq_worker.settings import Settings, StartupError
 
@@ -23,6 +26,7 @@ _ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
 _CPU_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _SERVER_ONLY = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "root_path", "lora_modules")
 _CPU_KV_CACHE_BYTES = 2 * 1024**3
+_GPU_MEMORY_SHARE = 0.92
 
 
 def _import_vllm() -> None:
@@ -70,11 +74,13 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         # An empty list would allow every host. This name can never resolve.
         allowed_media_domains=["none.invalid"],
     )
+    if parser.get_default("gpu_memory_utilization") is None:
+        # From 0.34 vLLM would take all of it, and an update needs room for the tensors that are on their way.
+        parser.set_defaults(gpu_memory_utilization=_GPU_MEMORY_SHARE)
     if current_platform.is_cpu():
         for name, value in _CPU_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        # On CPU a seeded request kills the engine under chunked prefill.
-        parser.set_defaults(enforce_eager=True, enable_chunked_prefill=False, kv_cache_memory_bytes=_CPU_KV_CACHE_BYTES)
+        parser.set_defaults(enforce_eager=True, kv_cache_memory_bytes=_CPU_KV_CACHE_BYTES)
     flags: argparse.Namespace = parser.parse_args(list(settings.engine_args))
     if current_platform.is_cpu() and flags.enforce_eager:
         # Otherwise small helpers are still compiled, which takes half a minute and a C++ compiler.
@@ -104,18 +110,22 @@ def _load_parser_plugins(flags: argparse.Namespace) -> None:
         raise StartupError(f"--enable-auto-tool-choice needs a --tool-call-parser out of: {known}")
 
 
-def engine_args(settings: Settings, folder: Path) -> Any:
+def engine_args(settings: Settings, folder: Path, *, with_experts: bool = False, **defaults: Any) -> Any:
+    """`defaults` stand in for flags that were not given. vLLM passes some on only as it makes these arguments."""
     from vllm.engine.arg_utils import AsyncEngineArgs
 
     flags = parse_flags(settings)
     flags.model, flags.revision = str(folder), None
+    vars(flags).update({name: value for name, value in defaults.items() if getattr(flags, name) is None})
+    flags.enable_return_routed_experts = with_experts
     _load_parser_plugins(flags)
     if flags.seed is None:
         flags.seed = random.SystemRandom().getrandbits(31)
-    else:
-        log.warning("workers with the same --seed repeat each other's unseeded samples")
     if flags.speculative_config and flags.per_request_spec_decode_metrics == "none":
         flags.per_request_spec_decode_metrics = "summary"
+    if flags.speculative_config and (preserved := getattr(flags, "sleep_preserve_parameter_names", None)) is not None:
+        # No update holds a draft model, so a level-2 sleep would drop it for good.
+        vars(flags)["sleep_preserve_parameter_names"] = sorted({*preserved, "draft.*"})
     if settings.slots and flags.max_num_seqs is None:
         flags.max_num_seqs = -(-settings.slots // flags.data_parallel_size)
     os.environ[USER_EXTENSION] = flags.worker_extension_cls or ""
@@ -123,31 +133,65 @@ def engine_args(settings: Settings, folder: Path) -> Any:
     return AsyncEngineArgs.from_cli_args(flags)
 
 
+def _cpu_defaults(model_config: Any) -> dict[str, object]:
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu() or importlib.util.find_spec("vllm.v1.worker.gpu_model_runner") is None:
+        return {}
+    # Under chunked prefill a seeded request kills the V1 runner on CPU. A recurrent state is cached only in chunks.
+    has_state = model_config.is_hybrid or model_config.is_attention_free
+    return {"enable_chunked_prefill": False} | ({"enable_prefix_caching": False} if has_state else {})
+
+
+def check_capture_survives_updates(model_config: Any) -> None:
+    import vllm
+    from vllm.platforms import current_platform
+
+    quantisation = f"{model_config.quantization} {getattr(model_config.hf_config, 'quantization_config', '')}"
+    is_fp8 = re.search("fp8|float-quantized", quantisation, re.IGNORECASE)
+    if is_fp8 and release_of(vllm.__version__) < (0, 32) and current_platform.has_device_capability(100):
+        raise StartupError("on this GPU, an FP8 model reports stale experts after an update; upgrade vLLM to 0.32")
+
+
 def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
     """The engine, its meter, and why it reports no experts."""
     from rollq_worker.engines.vllm.engine import build_llm
 
-    build = partial(build_llm, with_prometheus=bool(settings.metrics))
-    args = engine_args(settings, folder)
-    asked = args.enable_return_routed_experts
-    args.enable_return_routed_experts = False
+    flags, args = parse_flags(settings), engine_args(settings, folder)
+    asked, model_config = flags.enable_return_routed_experts, args.create_model_config()
+    warn_of_an_untried_release()
+    if flags.seed is not None:
+        log.warning("workers with the same --seed repeat each other's unseeded samples")
+
+    def build(*, with_experts: bool) -> tuple[Any, Any]:
+        args = engine_args(settings, folder, with_experts=with_experts, **_cpu_defaults(model_config))
+        return build_llm(args, with_prometheus=bool(settings.metrics))
+
     if asked is False:
-        return *build(args), "the worker was started with --no-enable-return-routed-experts"
-    if not args.create_model_config().is_moe:
-        return *build(args), "the model has no experts"
-    args.enable_return_routed_experts = True
+        return *build(with_experts=False), "the worker was started with --no-enable-return-routed-experts"
+    if not model_config.is_moe:
+        return *build(with_experts=False), "the model has no experts"
     try:
-        return *build(args), None
+        check_capture_survives_updates(model_config)
+        return *build(with_experts=True), None
     except Exception as error:
         if asked:
             raise
         # Which flags and kernels rule capture out differs between releases, so vLLM is asked.
         reason = f"vLLM cannot capture experts with these engine flags ({describe(error)})"
-    args = engine_args(settings, folder)
-    args.enable_return_routed_experts = False
-    built = build(args)
+    built = build(with_experts=False)
     log.warning("rollouts will come without experts: %s", reason)
     return *built, reason
+
+
+def warn_of_an_untried_release() -> None:
+    import vllm
+
+    if not release_of(OLDEST_VLLM) <= release_of(vllm.__version__) <= release_of(NEWEST_VLLM):
+        log.warning(
+            "rollq was checked with vLLM %s to %s, and this is %s; run `rollq verify` before you train on it",
+            *(OLDEST_VLLM, NEWEST_VLLM, vllm.__version__),
+        )
 
 
 async def start(settings: Settings, name: str, folder: Path) -> Engine:
@@ -165,6 +209,17 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
     # vLLM's serving code reads the reasoning parser from the config that the engine has filled in.
     flags.model, flags.structured_outputs_config = str(folder), llm.vllm_config.structured_outputs_config
     engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
-    await engine.describe(name, settings.slots, no_experts)
+    try:
+        await engine.prepare(name, settings.slots, no_experts)
+        problem = await self_test(engine)
+    except EngineDead as error:
+        problem = describe(error)
+    except BaseException:
+        await engine.close()
+        raise
+    if problem is not None:
+        await engine.close()
+        remedy = "without --enable-lora" if flags.enable_lora else "with another --dtype, or other flags"
+        raise StartupError(f"vLLM started, but fails a first request ({problem}); try this model {remedy}")
     guard.engine_has_started()
     return engine

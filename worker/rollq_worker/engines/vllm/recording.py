@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from rollq_schemas.results import Rollout
-from rollq_worker.engines.base import Exchange
+from rollq_worker.engines.base import Exchange, Rejected
+from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import read_speculation, read_timing, stop_at_the_first_match
-from rollq_worker.engines.vllm.requests import check_list_lengths
+from rollq_worker.engines.vllm.requests import check_list_lengths, seed_apart
 
 
 class Recording:
@@ -60,7 +61,7 @@ CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
 
 
 class RecordingClient:
-    def __init__(self, llm: Any, adapters: dict[str, Any], bounded_lists: bool) -> None:
+    def __init__(self, llm: Any, adapters: LoraAdapters, bounded_lists: bool) -> None:
         self.llm = llm
         self._adapters = adapters
         self._bounded_lists = bounded_lists
@@ -84,7 +85,14 @@ class RecordingClient:
         call = CURRENT.get()
         assert call is not None
         exchange = call.exchange
-        options["lora_request"] = exchange.adapter and self._adapters[exchange.adapter[1]]
+        has_media = isinstance(prompt, dict) and prompt.get("type") == "multimodal"
+        try:
+            options["lora_request"] = exchange.adapter and self._adapters.request(
+                exchange.adapter[1], has_media=has_media
+            )
+        except Rejected as error:
+            # vLLM's serving code answers this kind with 400.
+            raise ValueError(str(error)) from error
         options["priority"] = exchange.job.priority or options.get("priority", 0)
         if isinstance(prompt, dict) and "prompt_token_ids" in prompt:
             prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
@@ -96,6 +104,7 @@ class RecordingClient:
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
         params.routed_experts_prompt_start = 0
+        seed_apart(params, self.llm.vllm_config)
         if call.max_tokens is not None:
             room = self.llm.model_config.max_model_len - len(prompt.get("prompt_token_ids") or ())
             params.max_tokens = min(room, call.max_tokens)

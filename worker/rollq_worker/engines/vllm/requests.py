@@ -1,6 +1,7 @@
 """A rollq request as vLLM's `SamplingParams`."""
 
 import copy
+import random
 from typing import Any
 
 from msgspec.structs import asdict
@@ -49,6 +50,12 @@ def sampling_params(request: Request) -> Any:
         output_kind=RequestOutputKind.FINAL_ONLY,
         skip_clone=True,
     )
+
+
+def seed_apart(params: Any, vllm_config: Any) -> None:
+    """Before 0.32, data-parallel ranks share the engine's seed, and so repeat each other's unseeded samples."""
+    if params.seed is None and vllm_config.parallel_config.data_parallel_size > 1:
+        params.seed = random.SystemRandom().getrandbits(62)
 
 
 def check_list_lengths(params: Any, tokenizer: Any) -> None:

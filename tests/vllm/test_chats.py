@@ -1,0 +1,65 @@
+"""A chat's prompt has the ids of transformers' `apply_chat_template`."""
+
+import json
+
+import pytest
+
+from rollq import Sampling
+from tests.support.models import make_tokenizer
+
+# It shows every field of every message, and every option.
+TEMPLATE = (
+    "{{ tools | tojson }}{{ documents }}{{ effort }}"
+    "{% for message in messages %}<{{ message | dictsort | rejectattr(0, 'eq', 'content') | list | tojson }}>"
+    "{{ message.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+QUESTION = {"role": "user", "content": "Why?"}
+CALL = {"type": "function", "function": {"name": "look", "arguments": {"b": 1, "a": [None]}}}
+TEXT_CALL = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"b":1}'}}
+
+
+def look(place: str):
+    """Look somewhere.
+
+    Args:
+        place: Where to look.
+    """
+
+
+CHATS = {
+    "reasoning": ([QUESTION, {"role": "assistant", "content": "So.", "reasoning_content": "Hm."}, QUESTION], {}),
+    "own fields": ([{"role": "developer", "content": "Be brief.", "thinking": "x", "weight": 0}, QUESTION], {}),
+    "no content": ([QUESTION, {"role": "assistant", "tool_calls": [CALL]}, {"role": "tool", "content": {"n": 1}}], {}),
+    "arguments as text": ([QUESTION, {"role": "assistant", "content": None, "tool_calls": [TEXT_CALL]}], {}),
+    "parts": ([{"role": "user", "content": [{"type": "text", "text": "a", "cache": True}]}], {}),
+    "a function as a tool": ([QUESTION], {"tools": [look]}),
+    "no tools": ([QUESTION], {"tools": []}),
+    "options": ([QUESTION], {"documents": [{"title": "a", "text": "b"}], "effort": "low"}),
+    "no generation prompt": ([QUESTION], {"add_generation_prompt": False}),
+    "a prefilled answer": ([QUESTION, {"role": "assistant", "content": "Because"}], {"continue_final_message": True}),
+    "truncation": ([QUESTION], {"truncation": True, "max_length": 9}),
+}
+
+
+async def prompt_ids(rig, chat, template, **options):
+    fields = {"tools": options.pop("tools", None), "chat_template": template, "chat_template_kwargs": options}
+    (result,) = await rig.client.generate([chat], Sampling(max_tokens=1), timeout=120, **fields)
+    assert result.error is None
+    return result.prompt_ids.tolist()
+
+
+@pytest.mark.parametrize("name", CHATS)
+async def test_the_ids_are_those_of_transformers(dense, name):
+    chat, options = CHATS[name]
+    given = {"add_generation_prompt": "continue_final_message" not in options} | options
+    expected = make_tokenizer().apply_chat_template(chat, chat_template=TEMPLATE, return_dict=False, **given)
+    assert await prompt_ids(dense, chat, TEMPLATE, **options) == expected
+
+
+async def test_openais_forms_are_made_plain_for_a_template_that_fails_on_them(dense):
+    template = (
+        "{{ '>' + messages[0].content }}{{ messages[1].tool_calls[0].function.arguments.items() | list | tojson }}"
+    )
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    chat = [{"role": "user", "content": parts}, {"role": "assistant", "content": None, "tool_calls": [TEXT_CALL]}]
+    assert await prompt_ids(dense, chat, template) == make_tokenizer().encode(">a\nb" + json.dumps([["b", 1]]))

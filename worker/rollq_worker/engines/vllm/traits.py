@@ -1,0 +1,41 @@
+"""What a built engine's configuration says about the rollouts that it will make."""
+
+import hashlib
+import json
+from typing import Any
+
+from rollq_worker.engines.vllm.rendering import operators_template
+
+# Flags that change a prompt's tokens, a request's defaults or the model itself.
+_DECIDING_FLAGS = (
+    "chat_template_content_format",
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "max_logprobs",
+    "mm_processor_kwargs",
+    "override_generation_config",
+    "tokenizer_mode",
+)
+
+
+def captures_experts(vllm_config: Any) -> bool:
+    # The setting moved in 0.31.
+    holder = getattr(vllm_config, "aux_output_config", None) or vllm_config.model_config
+    return bool(holder.enable_return_routed_experts)
+
+
+def deciding_settings(vllm_config: Any, flags: Any) -> dict[str, str]:
+    model_config, template = vllm_config.model_config, operators_template(flags.chat_template)
+    dtype, cache_dtype = str(model_config.dtype).removeprefix("torch."), vllm_config.cache_config.cache_dtype
+    return {
+        "--dtype": dtype,
+        "--quantization": model_config.quantization or "none",
+        "--kv-cache-dtype": "auto" if cache_dtype == dtype else cache_dtype,
+        "--runner": model_config.runner_type,
+        "--load-format": "dummy" if flags.load_format == "dummy" else "real",
+        "--chat-template": hashlib.sha256(template.encode()).hexdigest()[:12] if template else "the model's",
+    } | {f"--{name.replace('_', '-')}": _text(getattr(flags, name)) for name in _DECIDING_FLAGS}
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value or None, sort_keys=True)
