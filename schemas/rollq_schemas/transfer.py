@@ -42,6 +42,8 @@ class TensorInfo(msgspec.Struct, array_like=True):
 class Hello(msgspec.Struct):
     ranks: int
     gpu: str | None
+    nccl: str | None = None
+    """Its release of NCCL, which refuses a peer of another."""
 
 
 class Plan(msgspec.Struct):
@@ -60,6 +62,16 @@ class Header(msgspec.Struct):
 
 def gpu_id(device: Any) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def nccl_release(device: Any) -> str | None:
+    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
+
+
+def choose_backend(trainer: Hello, ranks: list[Hello]) -> Backend:
+    # NCCL cannot join two processes on one GPU. A worker that names no release is of an older rollq.
+    joinable = all(rank.gpu not in (None, trainer.gpu) and rank.nccl in (None, trainer.nccl) for rank in ranks)
+    return "nccl" if trainer.gpu and joinable else "gloo"
 
 
 def dtype_name(tensor: Any) -> str:
@@ -127,7 +139,7 @@ class Receiver:
         self._channel = Channel(transfer, weights_id, worker)
         self._deadline = time.monotonic() + transfer.timeout
         self._rank, self._ranks = rank, ranks
-        self._channel.put(f"hello/{rank}", Hello(ranks, gpu_id(device)))
+        self._channel.put(f"hello/{rank}", Hello(ranks, gpu_id(device), nccl_release(device)))
         self.plan: Plan = self._channel.take("plan", Plan, self._deadline)
         self._device = device if self.plan.backend == "nccl" else "cpu"
 

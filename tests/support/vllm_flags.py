@@ -1,5 +1,9 @@
 """How tests run vLLM: in float32, and small enough for several engines on one machine."""
 
+import os
+
+from tests.support.tools import TOOLS, require
+
 ENGINE_FLAGS = (
     "--dtype",
     "float32",
@@ -14,3 +18,12 @@ ENGINE_FLAGS = (
 ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+
+
+def environment_of(build):
+    """`rebuild` is the CPU rebuild in the virtual environment, and `official` is what set-up lays out beside it."""
+    folders = [require(TOOLS / "torchvision"), *([require(TOOLS / "vllm-official")] if build == "official" else [])]
+    interpreted = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": "", "VLLM_TARGET_DEVICE": "cpu"}
+    return (
+        ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(str, folders))} | (interpreted if build == "official" else {})
+    )

@@ -1,4 +1,4 @@
-"""Two real vLLM workers, one dense and one MoE, shared by all tests because each takes a while to start."""
+"""Real vLLM workers, a dense and a MoE one of each build, shared by tests because each takes a while to start."""
 
 import itertools
 
@@ -6,7 +6,7 @@ import pytest
 
 from rollq import Client
 from tests.support.models import make_model, save_model
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS, environment_of
 from tests.support.workers import Fleet
 
 
@@ -14,13 +14,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "vllm":
             item.add_marker(pytest.mark.vllm)
-            item.add_marker(pytest.mark.timeout(600))
+            item.add_marker(pytest.mark.timeout(600), append=True)
 
 
 class Rig:
     """A queue with a worker on it, and the transformers model of every version that it was given."""
 
-    def __init__(self, kind, client, fleet):
+    def __init__(self, kind, client, fleet, environment=ENVIRONMENT, flags=ENGINE_FLAGS):
+        self.environment, self.flags = environment, flags
         self.kind, self.client, self.fleet = kind, client, fleet
         self.models = {0: make_model(kind, 0)}
         self.first_folder = save_model(self.models[0], fleet.folder / "v0")
@@ -28,21 +29,31 @@ class Rig:
 
     async def start_worker(self, *flags, **options):
         options = {"engine": "vllm", "model": self.first_folder, "slots": 16, "checkpoint_interval": 0.1} | options
-        return await self.fleet.spawn(self.client, *ENGINE_FLAGS, *flags, environment=ENVIRONMENT, **options)
+        return await self.fleet.spawn(self.client, *self.flags, *flags, environment=self.environment, **options)
 
     def next_model(self):
         version = next(self._versions)
         self.models[version] = make_model(self.kind, version)
         return version, self.models[version]
 
+    async def serve(self):
+        """Publish the next checkpoint whatever version the queue is at, and return its model."""
+        version, folder = self.next_checkpoint()
+        await self.client.update_weights(version, folder, rollback=True)
+        return self.models[version]
+
+    def next_version(self):
+        return next(self._versions)
+
     def next_checkpoint(self, **options):
         version, model = self.next_model()
         return version, save_model(model, self.fleet.folder / f"v{version}", **options)
 
 
-async def _rig(kind, server, folder, *flags, **options):
-    async with Client(server.url, kind) as client, Fleet(server.url, kind, folder) as fleet:
-        rig = Rig(kind, client, fleet)
+async def _rig(kind, server, folder, *flags, setup=None, **options):
+    queue = f"official-{kind}" if setup else kind
+    async with Client(server.url, queue) as client, Fleet(server.url, queue, folder) as fleet:
+        rig = Rig(kind, client, fleet, **setup or {})
         rig.worker = await rig.start_worker(*flags, **options)
         yield rig
 
@@ -91,4 +102,20 @@ def rig(request):
 @pytest.fixture
 def own_rig(client, fleet):
     """For tests that start and kill workers of their own."""
-    return lambda kind: Rig(kind, client, fleet)
+    return lambda kind, **options: Rig(kind, client, fleet, **options)
+
+
+@pytest.fixture(scope="module")
+async def official_moe(shared_server, tmp_path_factory):
+    """With the flags that users get. vLLM would compute a float32 model in half precision."""
+    setup = {"environment": environment_of("official"), "flags": ("--dtype", "float32")}
+    flags = ("--served-model-name", "policy", *PARSERS)
+    async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("official"), *flags, setup=setup):
+        yield rig
+
+
+@pytest.fixture(scope="module")
+async def official_dense(shared_server, tmp_path_factory):
+    setup, flags = {"environment": environment_of("official")}, ("--enable-lora", "--return-sampling-mask")
+    async for rig in _rig("dense", shared_server, tmp_path_factory.mktemp("official"), *flags, setup=setup):
+        yield rig

@@ -1,8 +1,11 @@
 """LoRA adapters on real vLLM, judged by peft."""
 
 import copy
+import json
 
+import peft
 import pytest
+import torch
 import transformers
 
 from rollq import ControlError, Job, Sampling
@@ -69,3 +72,116 @@ async def test_an_adapter_that_does_not_fit_is_refused_by_name(dense, moe, tmp_p
     assert (await dense.client.status()).adapters == {}
     await check_tenants(dense, {}, {})
     assert "restarting" not in dense.worker.log
+
+
+async def assert_serves(rig, model, adapter=None):
+    (result,) = await rig.client.generate([PROMPT], Sampling(max_tokens=12), adapter=adapter, timeout=120)
+    assert_matches(result, {(await rig.client.status()).version: model})
+
+
+def trained(model):
+    """As if every trainable tensor had taken some steps."""
+    torch.manual_seed(0)
+    for tensor in (tensor for tensor in model.parameters() if tensor.requires_grad):
+        tensor.data += 0.03 * torch.randn_like(tensor)
+    return model.eval()
+
+
+def tuned(base, config, **options):
+    return trained(peft.get_peft_model(copy.deepcopy(base), config, **options))
+
+
+def lora(**options):
+    return peft.LoraConfig(**{"r": 8, "target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"]} | options)
+
+
+SERVED = {
+    "alpha_pattern": lora(alpha_pattern={"v_proj": 64}),
+    "rank_pattern": lora(rank_pattern={"v_proj": 4, r"layers\.1\.mlp\.up_proj": 16}),
+    "rslora": lora(use_rslora=True, rank_pattern={"q_proj": 2}, lora_dropout=0.1),
+    "one layer": lora(layers_to_transform=[1], init_lora_weights="gaussian"),
+    "all-linear": lora(target_modules="all-linear", init_lora_weights="orthogonal"),
+}
+
+
+@pytest.mark.parametrize("name", SERVED)
+async def test_an_adapter_has_the_logprobs_of_its_peft_model(dense, tmp_path, name):
+    model = tuned(await dense.serve(), SERVED[name], adapter_name="policy")
+    await dense.client.publish_model(model, tmp_path, adapter="tenant")
+    await assert_serves(dense, model, "tenant")
+    await dense.client.unload_adapter("tenant")
+
+
+MERGED = {
+    "DoRA": lora(use_dora=True),
+    "init_lora_weights='pissa'": lora(init_lora_weights="pissa"),
+    "init_lora_weights='olora'": lora(init_lora_weights="olora"),
+    "modules_to_save": lora(modules_to_save=["lm_head", "norm"]),
+    "output head": lora(target_modules=["embed_tokens", "q_proj"]),
+    "trainable_token_indices": lora(trainable_token_indices=[int(PROMPT[-1])]),
+    "peft_type='IA3'": peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    "peft_type='LOHA'": peft.LoHaConfig(target_modules=["v_proj"]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("reason", MERGED)
+async def test_what_is_no_plain_lora_is_refused_as_an_adapter_and_goes_merged(dense, tmp_path, reason):
+    client, model = dense.client, tuned(await dense.serve(), MERGED[reason])
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ControlError, match=f"{reason}.*without `adapter`"):
+        await client.publish_model(model, tmp_path, adapter="tenant")
+    await client.publish_model(model, tmp_path, version=dense.next_version())
+    await assert_serves(dense, model)
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    await client.send_weights(dense.next_version(), trained(model), host="127.0.0.1")
+    await assert_serves(dense, model)
+    # A head that was parted from its embedding is tied again.
+    await assert_serves(dense, await dense.serve())
+
+
+async def test_a_model_is_published_after_merge_adapter_and_with_several_adapters(dense, tmp_path):
+    client, model = dense.client, tuned(await dense.serve(), lora())
+    model.merge_adapter()
+    await client.publish_model(model, tmp_path, adapter="tenant")
+    await assert_serves(dense, model, "tenant")
+    await client.unload_adapter("tenant")
+    await client.send_weights(dense.next_version(), model, host="127.0.0.1")
+    await assert_serves(dense, model)
+    model.unmerge_adapter()
+    model.add_adapter("second", lora(init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+    with pytest.raises(ValueError, match="2 active adapters"):
+        await client.publish_model(model, tmp_path, adapter="tenant")
+    await client.publish_model(model.eval(), tmp_path, version=dense.next_version())
+    await assert_serves(dense, model)
+
+
+async def test_an_adapter_that_transformers_itself_added_is_published_either_way(dense, tmp_path):
+    model = copy.deepcopy(await dense.serve())
+    model.add_adapter(lora(), "policy")
+    await dense.client.publish_model(trained(model), tmp_path, adapter="tenant")
+    await assert_serves(dense, model, "tenant")
+    await dense.client.unload_adapter("tenant")
+    await dense.client.publish_model(model, tmp_path, version=dense.next_version())
+    await assert_serves(dense, model)
+
+
+async def test_what_would_be_served_wrongly_either_way_is_refused(dense, tmp_path):
+    client, base = dense.client, await dense.serve()
+    adapted(base, 1).save_pretrained(tmp_path / "future")
+    file = tmp_path / "future" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_something_new": True}))
+    with pytest.raises(ControlError, match="use_something_new"):
+        await client.load_adapter("tenant", 1, tmp_path / "future")
+    model = adapted(base, 1)
+    model.get_base_model().model.norm.weight.requires_grad = True
+    with pytest.raises(ValueError, match=r"also trains .*norm\.weight"):
+        await client.publish_model(model, tmp_path, adapter="tenant")
+    prefixed = tuned(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(ValueError, match="virtual tokens"):
+        await client.publish_model(prefixed, tmp_path)
+    deeper = tuned(base, lora(layer_replication=[[0, 2], [1, 2]]))
+    with pytest.raises(ControlError, match=r"no tensor model\.layers\.2"):
+        await client.send_weights(dense.next_version(), deeper, host="127.0.0.1")
+    await assert_serves(dense, base)

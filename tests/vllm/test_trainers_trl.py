@@ -1,3 +1,6 @@
+import os
+from unittest import mock
+
 import datasets
 import numpy as np
 import peft
@@ -23,8 +26,32 @@ def logprob_gap(model, weights, output):
     return max(gaps)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkeypatch, lora):
+LORA = {"r": 8, "target_modules": ["q_proj", "v_proj"]}
+# Each case has peft's options, the trainer's, and whether the workers can serve it as an adapter.
+CASES = {
+    "full": (None, {}, False),
+    "lora": (LORA, {}, True),
+    "dora": (LORA | {"use_dora": True}, {}, False),
+    "modules_to_save": (LORA | {"modules_to_save": ["lm_head"]}, {}, False),
+    "pissa": (LORA | {"init_lora_weights": "pissa"}, {}, False),
+    "compiled": (None, {"torch_compile": True, "torch_compile_backend": "eager"}, False),
+    "compiled lora": (LORA, {"torch_compile": True, "torch_compile_backend": "eager"}, True),
+    "inductor": (None, {"torch_compile": True}, False),
+}
+# The default backend needs a C++ compiler, and minutes.
+NAMES = [pytest.param(name, marks=pytest.mark.extra_models) if name == "inductor" else name for name in CASES]
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """A trainer leaves its choice of backend there, for the next one to find."""
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkeypatch, name):
+    lora, options, is_adapter = CASES[name]
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     start, folder = dense.next_checkpoint()
     await dense.client.update_weights(start, folder, rollback=True)
@@ -42,6 +69,7 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
         gradient_checkpointing=False,
         save_strategy="no",
         report_to="none",
+        **options,
     )
     versions, gaps, lagging_gaps, snapshots = [], [], [], []
 
@@ -51,10 +79,12 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
         def observed(prompts, trainer):
             output = rollout_func(prompts, trainer)
             status = client.status()
-            versions.append(status.adapters["trl"] if lora else status.workers[0].version - start)
-            snapshots.append({name: weight.detach().clone() for name, weight in trainer.model.named_parameters()})
-            gaps.append(logprob_gap(trainer.model, snapshots[-1], output))
-            lagging_gaps.extend(logprob_gap(trainer.model, weights, output) for weights in snapshots[-2:-1])
+            versions.append(status.adapters["trl"] if is_adapter else status.workers[0].version - start)
+            assert hasattr(trainer.model_wrapped, "_orig_mod") == bool(options)
+            model = getattr(trainer.model, "_orig_mod", trainer.model)
+            snapshots.append({name: weight.detach().clone() for name, weight in model.named_parameters()})
+            gaps.append(logprob_gap(model, snapshots[-1], output))
+            lagging_gaps.extend(logprob_gap(model, weights, output) for weights in snapshots[-2:-1])
             return output
 
         try:
@@ -64,7 +94,7 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
                 args=config,
                 train_dataset=datasets.Dataset.from_dict({"prompt": chat}),
                 reward_funcs=lambda completion_ids, **_: [float(np.mean(ids)) for ids in completion_ids],
-                peft_config=peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]) if lora else None,
+                peft_config=lora and peft.LoraConfig(**lora),
                 rollout_func=observed,
             ).train()
         finally:

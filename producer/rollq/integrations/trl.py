@@ -1,17 +1,20 @@
 """A `rollout_func` for TRL's `GRPOTrainer`, written against TRL 1.20."""
 
 import itertools
-from pathlib import Path
+import logging
 from typing import Any
 
 from rollq.integrations._shared import sampling_from
 from rollq.sync import SyncClient
 from rollq.trajectory import rollouts_of
 from rollq.weights.calls import Location
-from rollq_schemas.errors import InvalidJob
+from rollq.weights.wrappers import unwrap
+from rollq_schemas.errors import ControlError, ControlTimeout, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 
 __all__ = ["RolloutFunc"]
+
+log = logging.getLogger("rollq")
 
 _ADAPTER = "trl"
 
@@ -19,7 +22,8 @@ _ADAPTER = "trl"
 class RolloutFunc:
     """Samples on the fleet, after publishing the trainer's weights under `folder` if it has stepped.
 
-    A peft model is published as the adapter `trl`. `timeout` bounds each publication and each batch.
+    A peft model is published as the adapter `trl` or, if the workers cannot serve that, as merged weights.
+    `timeout` bounds each publication and each batch.
     """
 
     def __init__(self, client: SyncClient, folder: Location, *, timeout: float = 1800) -> None:
@@ -27,6 +31,7 @@ class RolloutFunc:
             raise TypeError("TRL's loop blocks, so RolloutFunc takes a SyncClient")
         self._client, self._folder, self._timeout = client, folder, timeout
         self._published_step: int | None = None
+        self._adapter: str | None = _ADAPTER
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         # The trainer's own method, so that templates and tools are rendered as it would render them.
@@ -34,13 +39,11 @@ class RolloutFunc:
         if images:
             raise InvalidJob("this adapter takes no images; train this model with TRL's own generation")
         sampling = _sampling(trainer)
-        model = trainer.accelerator.unwrap_model(trainer.model)
-        adapter = _ADAPTER if hasattr(model, "peft_config") else None
         if trainer.state.global_step != self._published_step:
-            self._publish(trainer, model, adapter)
+            self._publish(trainer)
         # TRL repeats each prompt. As one job, the repeats share a prefill.
         jobs = [
-            Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=adapter, experts=False)
+            Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=self._adapter, experts=False)
             for ids, repeats in itertools.groupby(prompt_ids)
         ]
         results = self._client.submit(jobs).results(self._timeout)
@@ -51,22 +54,41 @@ class RolloutFunc:
             "logprobs": [rollout.logprobs.tolist() for rollout in rollouts],
         }
 
-    def _publish(self, trainer: Any, model: Any, adapter: str | None) -> None:
+    def _publish(self, trainer: Any) -> None:
+        from accelerate.utils import broadcast_object_list
+
         accelerator = trainer.accelerator
         # Every rank takes part, because sharded weights are gathered here.
-        weights = _Gathered(model, accelerator.get_state_dict(trainer.model_wrapped))
+        state = accelerator.get_state_dict(trainer.model_wrapped)
         if accelerator.is_main_process:
-            self._client.publish_model(weights, self._folder, adapter=adapter, timeout=self._timeout)
-        accelerator.wait_for_everyone()
+            self._publish_gathered(unwrap(trainer.model), state)
+        (self._adapter,) = broadcast_object_list([self._adapter])
         self._published_step = trainer.state.global_step
 
+    def _publish_gathered(self, model: Any, state: Any) -> None:
+        from rollq.weights.export import Export, beyond_one_adapter
 
-class _Gathered:
-    def __init__(self, model: Any, state_dict: Any) -> None:
-        self._model, self._state_dict = model, state_dict
+        def publish(adapter: str | None) -> None:
+            export = Export(model, as_adapter=adapter is not None, state=state)
+            self._client.publish_model(export, self._folder, adapter=adapter, timeout=self._timeout)
+            self._adapter = adapter
 
-    def save_pretrained(self, folder: Path) -> None:
-        self._model.save_pretrained(folder, state_dict=self._state_dict)
+        if self._adapter is not None and hasattr(model, "peft_config"):
+            before = self._client.status().adapters
+            try:
+                if (reason := beyond_one_adapter(model)) is None:
+                    return publish(_ADAPTER)
+            except ControlError as error:
+                if isinstance(error, ControlTimeout) or self._client.status().adapters != before:
+                    raise
+                reason = str(error)
+            if others := before.keys() - {_ADAPTER}:
+                raise ControlError(
+                    f"the model cannot be served as an adapter ({reason}), and merged weights would change the base "
+                    f"model of the adapter {min(others)!r}; train on a queue of its own"
+                )
+            log.warning("publishing merged weights, because the model cannot be served as an adapter: %s", reason)
+        return publish(None)
 
 
 def _sampling(trainer: Any) -> Sampling:

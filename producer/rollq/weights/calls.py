@@ -56,8 +56,9 @@ class WeightCalls(ControlCalls):
     ) -> Reached:
         """Send a model, a state dict or (name, tensor) pairs from memory to the workers that are live now.
 
-        Call it on every rank if the tensors are sharded, otherwise on rank 0 alone. Workers reach the
-        trainer at `host`. Those that miss the transfer load `checkpoint`, or wait for the next version.
+        A peft model goes merged. Call it on every rank if the tensors are sharded, otherwise on rank 0 alone.
+        Workers reach the trainer at `host`. Those that miss the transfer load `checkpoint`, or wait for the
+        next version.
         """
         from rollq.weights.sending import send
 
@@ -79,21 +80,30 @@ class WeightCalls(ControlCalls):
     ) -> int:
         """Save `model` atomically under `folder`, move the fleet to it, and prune what no worker needs.
 
-        `version` defaults to the next one, and is returned. With `adapter`, `model` is a peft model.
+        `version` defaults to the next one, and is returned. A peft model is published as the LoRA `adapter` or,
+        without that, merged into base weights. Call it on every rank if the model is sharded.
         """
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
-        connection = await self._link.ready()
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
-        if version is None:
-            current = (await fleet.read_control(connection)).published(slot)
-            version = (current.version if current else 0) + 1
-        shelf = Shelf(folder, connection.keys.queue, slot)
-        saved = await asyncio.to_thread(shelf.save, model, version)
-        update = Update(version=version, source=saved, slot=slot, mode=mode, probe=probe, wake=wake)
-        await self._publish(update, timeout, wait=True)
-        await asyncio.to_thread(shelf.prune, await fleet.snapshot(connection), keep)
-        return version
+
+        async def save_and_publish(saveable: Any) -> int:
+            connection, number = await self._link.ready(), version
+            if number is None:
+                current = (await fleet.read_control(connection)).published(slot)
+                number = (current.version if current else 0) + 1
+            shelf = Shelf(folder, connection.keys.queue, slot)
+            saved = await asyncio.to_thread(shelf.save, saveable, number)
+            update = Update(version=number, source=saved, slot=slot, mode=mode, probe=probe, wake=wake)
+            await self._publish(update, timeout, wait=True)
+            await asyncio.to_thread(shelf.prune, await fleet.snapshot(connection), keep)
+            return number
+
+        if not hasattr(model, "named_modules"):
+            return await save_and_publish(model)
+        from rollq.weights.export import Export
+
+        return await Export(model, as_adapter=adapter is not None).publish(save_and_publish)
 
     @contextlib.asynccontextmanager
     async def sharing_gpus(self, model: Any, folder: Location, *, timeout: float = 600) -> AsyncIterator[None]:

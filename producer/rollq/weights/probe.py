@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import Probe
 
 _DEFAULT_SHAPE = (4, 64)
@@ -16,6 +17,7 @@ def make_probe(
     """The model's logprobs for `token_ids`. Recent rollouts are the sharpest test; the default is random ids."""
     import torch
 
+    model = unwrap(model)
     embeddings = model.get_input_embeddings().weight
     if token_ids is None:
         vocabulary = model.config.get_text_config().vocab_size
@@ -35,6 +37,6 @@ def make_probe(
     finally:
         for module, training in modes:
             module.training = training
-    # Mixed precision can hide behind float32 weights and logits on a GPU.
-    exact = exact and embeddings.device.type == "cpu"
+    # Mixed precision can hide behind float32 weights and logits on a GPU, or behind accelerate's `forward`.
+    exact = exact and embeddings.device.type == "cpu" and not hasattr(model, "_original_forward")
     return Probe(token_ids=sequences, logprobs=logprobs, tolerance=tolerance, full_precision=exact)

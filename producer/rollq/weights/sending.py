@@ -13,13 +13,23 @@ import torch.distributed as dist
 from rollq import settling
 from rollq.link import Link
 from rollq.settling import Reached
-from rollq.weights.buckets import Tensors
+from rollq.weights.buckets import Tensors, is_first_rank
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq_schemas.control import Publication, Transfer
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.store.fleet import Snapshot
 from rollq_schemas.text import describe
-from rollq_schemas.transfer import COLLECTIVE_TIMEOUT, Backend, Channel, Header, Hello, Plan, gpu_id
+from rollq_schemas.transfer import (
+    COLLECTIVE_TIMEOUT,
+    Backend,
+    Channel,
+    Header,
+    Hello,
+    Plan,
+    choose_backend,
+    gpu_id,
+    nccl_release,
+)
 
 log = logging.getLogger("rollq")
 
@@ -77,10 +87,9 @@ class _Member:
 
     def _greet(self, channel: Channel) -> None:
         first: Hello = channel.take("hello/0", Hello, self._join_by, lambda: self.gone)
-        gpus = [channel.take(f"hello/{r}", Hello, self._join_by, lambda: self.gone).gpu for r in range(first.ranks)]
-        mine = gpu_id(self._tensors.device)
-        # NCCL cannot join two processes on one GPU.
-        self._backend = "nccl" if mine and all(gpus) and mine not in gpus else "gloo"
+        ranks = [channel.take(f"hello/{r}", Hello, self._join_by, lambda: self.gone) for r in range(first.ranks)]
+        device = self._tensors.device
+        self._backend = choose_backend(Hello(1, gpu_id(device), nccl_release(device)), ranks)
         self._ranks = first.ranks
         channel.put("plan", Plan(self._backend, self._tensors.manifest))
 
@@ -111,6 +120,18 @@ async def _track(link: Link, members: list[_Member], weights_id: str) -> None:
             member.gone = member.gone or member.worker not in able
 
 
+def routable_host() -> str:
+    """Debian maps a machine's name to 127.0.1.1, where no other machine can reach it."""
+    with contextlib.suppress(OSError):
+        if not (named := socket.gethostbyname(socket.gethostname())).startswith("127."):
+            return named
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        # This only looks up the default route: nothing is sent, and the address is reserved for examples.
+        route.connect(("192.0.2.1", 9))
+        return str(route.getsockname()[0])
+    return "127.0.0.1"
+
+
 async def _lead(
     link: Link,
     update: Update,
@@ -120,7 +141,7 @@ async def _lead(
     timeout: float,
 ) -> Reached:
     began = time.monotonic()
-    host = address[0] or socket.gethostbyname(socket.gethostname())
+    host = address[0] or routable_host()
     # Bound by hand, because torch would listen on every interface.
     listener = socket.create_server((host, address[1]))
     port = listener.getsockname()[1]
@@ -152,16 +173,6 @@ async def _lead(
         del store
 
 
-def _agree(tensors: Tensors, outcome: Reached | str | None) -> Any:
-    """Finish the gathers, and give every rank the outcome that rank 0 has."""
-    tensors.skip_rest()
-    shared = [outcome]
-    if tensors.sharded:
-        with tensors.on_device():
-            dist.broadcast_object_list(shared, src=0)
-    return shared[0]
-
-
 async def send(
     link: Link,
     update: Update,
@@ -171,8 +182,8 @@ async def send(
     timeout: float,
 ) -> Reached:
     tensors = Tensors(source)
-    if dist.is_initialized() and dist.get_rank() != 0:
-        outcome = await asyncio.to_thread(_agree, tensors, None)
+    if not is_first_rank():
+        outcome = await asyncio.to_thread(tensors.agree, None)
         if isinstance(outcome, Reached):
             return outcome
         raise ControlError(outcome or "these tensors are not sharded, so call send_weights on rank 0 alone")
@@ -180,7 +191,7 @@ async def send(
         reached = await _lead(link, update, tensors, address, bucket_bytes, timeout)
     except Exception as error:
         if dist.is_initialized():
-            await asyncio.to_thread(_agree, tensors, describe(error))
+            await asyncio.to_thread(tensors.agree, describe(error))
         raise
-    await asyncio.to_thread(_agree, tensors, reached)
+    await asyncio.to_thread(tensors.agree, reached)
     return reached

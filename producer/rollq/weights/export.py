@@ -1,0 +1,93 @@
+"""A trainer's model as a checkpoint or an adapter on disk, however it is wrapped or sharded. Imports torch."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from rollq.weights.buckets import Tensors, is_first_rank
+from rollq.weights.merging import tuned_layers
+from rollq.weights.wrappers import plain_state, unwrap, without_peft
+from rollq_schemas.errors import ControlError
+from rollq_schemas.text import describe, listing
+
+
+def beyond_one_adapter(model: Any) -> str | None:
+    """What a peft model has beside its base model and one adapter, or None."""
+    without_peft(model, {})  # This refuses the kinds that merging would not help.
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        return f"it has {len(active)} active adapters"
+    trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
+    if others := [name for name in trained if not model.peft_config.keys() & name.split(".")]:
+        return f"it also trains {listing(others, 2)}"
+    return None
+
+
+class Export:
+    def __init__(self, model: Any, *, as_adapter: bool, state: Mapping[str, Any] | None = None) -> None:
+        """`state` stands in for the model's own state dict, where a framework has gathered that already."""
+        self._model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
+        if self._as_adapter and (what := beyond_one_adapter(self._model)):
+            raise ValueError(f"the model is more than one adapter: {what}; leave out `adapter` to publish it merged")
+        given = model.state_dict() if state is None else state
+        self._state: dict[str, Any] | None = plain_state(given)
+        self._is_sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
+        self._is_replicated = isinstance(model, DistributedDataParallel)
+        self._tensors = Tensors(())
+        if self._as_adapter and self._is_sharded:
+            names = self._model.peft_config.keys()
+            self._tensors = Tensors({name: t for name, t in self._state.items() if names & name.split(".")})
+        elif not self._as_adapter and (self._is_sharded or hasattr(self._model, "peft_config") or tuned_layers(model)):
+            self._tensors = Tensors(model, given)
+            self._model, self._state = without_peft(model, {})[0], {}
+        elif state is None and list(given) == list(self._state):
+            # Left to itself, transformers also saves what accelerate has offloaded.
+            self._state = None
+        self._tensors.sharded = self._is_sharded
+
+    async def publish(self, lead: Callable[["Export"], Awaitable[int]]) -> int:
+        """Every rank of a sharded model takes part in gathering it, and learns the version from rank 0."""
+        if not is_first_rank() and (self._is_sharded or self._is_replicated):
+            outcome = await asyncio.to_thread(self._tensors.agree, None)
+            if isinstance(outcome, int):
+                return outcome
+            raise ControlError(outcome or "this model is not sharded, so call publish_model on rank 0 alone")
+        try:
+            version = await lead(self)
+        except Exception as error:
+            if self._is_sharded:
+                await asyncio.to_thread(self._tensors.agree, describe(error))
+            raise
+        await asyncio.to_thread(self._tensors.agree, version)
+        return version
+
+    def save_pretrained(self, folder: Path) -> None:
+        if self._state is None:
+            options = {}
+        else:
+            options = {"state_dict": self._state | {name: tensor.cpu() for name, tensor in self._tensors.gathered()}}
+        if self._as_adapter:
+            self._save_adapter(folder, options)
+        elif vars(self._model).get("_hf_peft_config_loaded"):
+            # transformers would save only the adapter that was added to this model.
+            self._model._hf_peft_config_loaded = False
+            try:
+                self._model.save_pretrained(folder, **options)
+            finally:
+                self._model._hf_peft_config_loaded = True
+        else:
+            self._model.save_pretrained(folder, **options)
+
+    def _save_adapter(self, folder: Path, options: dict[str, Any]) -> None:
+        if callable(self._model.active_adapters):
+            self._model.save_pretrained(folder, **options)
+            return
+        (name,) = self._model.active_adapters
+        self._model.save_pretrained(folder, selected_adapters=[name], **options)
+        # peft puts an adapter of any name but `default` into a subfolder.
+        for file in (folder / name).iterdir() if name != "default" else ():
+            file.rename(folder / file.name)

@@ -1,0 +1,79 @@
+"""One rank of a two-process trainer that publishes its model in one wrapper after another."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from rollq import ControlError, Sampling, SyncClient, make_probe
+from tests.support.models import adapted, assert_matches, long_prompt, make_model
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    # As accelerate does for peft, trainable leaves are sharded on their own.
+    leaves = [module for path, module in model.named_modules() if path.endswith(("lora_A.default", "lora_B.default"))]
+    layers = [module for module in model.modules() if isinstance(module, transformers.GradientCheckpointingLayer)]
+    for module in (*leaves, *layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def checkpointed(model):
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    model.model.layers[1] = torch.compile(model.model.layers[1], backend="eager")
+    return model
+
+
+def compiled_ddp(model):
+    return torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend="eager")
+
+
+def check(client, name, model, adapter=None):
+    if dist.get_rank() == 0:
+        (result,) = client.generate([long_prompt(0)], Sampling(max_tokens=8), adapter=adapter, timeout=120)
+        assert_matches(result, {client.status().version: model})
+        print(name)
+    dist.barrier()
+
+
+def main(rank, rendezvous, url, queue, kind, folder):
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
+    seeds = iter(range(100, 200))
+    with SyncClient(url, queue) as client:
+        for wrap in (compiled_ddp, checkpointed):
+            model = wrap(make_model(kind, seed := next(seeds)))
+            if dist.get_rank() == 0:
+                client.publish_model(model, folder, probe=make_probe(model))
+            check(client, wrap.__name__, make_model(kind, seed))
+
+        model = sharded(make_model(kind, seed := next(seeds)))
+        version = client.publish_model(model, folder, probe=make_probe(model))
+        assert version == client.status().version
+        check(client, "sharded", base := make_model(kind, seed))
+        try:
+            client.publish_model(model, folder, version=version)
+        except ControlError as error:
+            assert "is not above" in str(error)
+        else:
+            raise AssertionError("every rank must learn of a refusal")
+
+        modules = {"target_modules": ["q_proj", "v_proj"]}
+        if kind == "dense":
+            client.publish_model(sharded(adapted(base, 1, **modules)), folder, adapter="sharded")
+            check(client, "sharded adapter", adapted(base, 1, **modules), "sharded")
+        else:
+            modules["target_parameters"] = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        client.publish_model(sharded(adapted(base, 2, **modules)), folder)
+        check(client, "sharded and merged", adapted(base, 2, **modules))
+        client.send_weights(client.status().version + 1, sharded(adapted(base, 3, **modules)), host="127.0.0.1")
+        check(client, "sharded, merged and sent", adapted(base, 3, **modules))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
