@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from redis.exceptions import RedisError
 
-from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit
+from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit, verify
 from rollq.cli.session import Interrupted, raise_on_signals
 from rollq.cli.terminal import complain, say, show_logs
 from rollq_schemas.errors import RollqError
@@ -53,7 +53,8 @@ _add(run.run, submit.submit, collect.collect, overview.status, overview.top, job
 app.command("cancel", help="End jobs that are queued or running.")(jobs.cancel)
 app.command("retry", help="Run failed, cancelled or expired jobs again.")(jobs.retry)
 app.command("purge", help="Forget ended jobs and results, read or not.")(jobs.purge)
-_add(gateway.gateway, doctor.doctor, controls.configure, controls.pause, controls.resume, controls.update_weights)
+_add(gateway.gateway, doctor.doctor, verify.verify)
+_add(controls.configure, controls.pause, controls.resume, controls.update_weights)
 _add(controls.sleep, controls.wake, controls.reset_prefix_cache, controls.health, controls.rpc)
 
 adapter = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True, rich_markup_mode=None)

@@ -37,15 +37,19 @@ class LocalFleet:
         """Raises with the worker's own reason if it has exited."""
         if (status := self._worker.poll()) is None:
             return
-        with tempfile.NamedTemporaryFile(prefix="rollq-worker-", suffix=".log", delete=False) as kept:
-            self._log.seek(0)
-            shutil.copyfileobj(self._log, kept)
         tail = _tail(self._log)
         if status < 0:
             reason = f"it got {signal.Signals(-status).name}" + (", perhaps for lack of memory" if status == -9 else "")
         else:
             reason = (_COMPLAINT.findall(tail) or tail.splitlines() or [f"exit status {status}"])[-1]
-        raise RollqError(f"the worker stopped: {reason} (its log is {kept.name})")
+        raise RollqError(f"the worker stopped: {reason} (its log is {self.keep_log()})")
+
+    def keep_log(self) -> str:
+        """The name of a copy of the worker's log that outlasts this process."""
+        with tempfile.NamedTemporaryFile(prefix="rollq-worker-", suffix=".log", delete=False) as kept:
+            self._log.seek(0)
+            shutil.copyfileobj(self._log, kept)
+        return kept.name
 
 
 @contextlib.contextmanager

@@ -1,0 +1,234 @@
+"""Takes a fleet through each kind of update, and judges its rollouts after each."""
+
+import asyncio
+import contextlib
+import importlib.util
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollq.client import Client
+from rollq.verification.judge import Gaps, measure
+from rollq.verification.report import Finding, Limits
+from rollq.verification.variants import Variants
+from rollq_schemas.errors import RollqError
+from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.results import Result
+
+_TOKENS = 16
+_ADAPTER = "verify"
+_ADAPTED_LAYERS = ("o_proj", "v_proj", "c_attn", "query_key_value")
+# A rollout must run long enough to be caught in the middle, however fast the engine is.
+_INTERRUPTED_SECONDS = 1.0
+_LONGEST_INTERRUPTED = 4096
+
+Check = Callable[[], Awaitable[Finding]]
+
+
+class Checks:
+    """For a queue that nobody else uses. `model` is what its workers serve now, and `source` is where it lies."""
+
+    def __init__(
+        self,
+        client: Client,
+        model: Any,
+        source: str,
+        prompts: Sequence[Sequence[int]],
+        folder: Path,
+        limits: Limits,
+        timeout: float,
+    ) -> None:
+        self._client = client
+        self._variants = Variants(model)
+        self._source = source
+        self._prompts = prompts
+        self._folder = folder
+        self._limits = limits
+        self._timeout = timeout
+        self._version = 0
+        self._variant_of: dict[int, int] = {}
+        self._seconds_per_token = 0.0
+        self._context = 0
+        self._top_k = 0
+
+    async def run(self) -> AsyncIterator[Finding]:
+        status = await self._client.status()
+        traits = status.workers[0].traits
+        self._version, self._context = status.version or 0, int(traits["the context (--max-model-len)"])
+        self._variant_of[self._version] = 0
+        self._top_k = 20 if traits["--return-sampling-mask"] == "on" else 0
+        # Prompts are long so that they fill blocks of the prefix cache, which an update must not leave behind.
+        self._prompts = [prompt[: self._context // 2] for prompt in self._prompts]
+        checks: dict[str, Check] = {
+            "fresh": self._fresh,
+            "publish_model": self._publish_model,
+            "send_weights": self._send_weights,
+            "interrupt": self._interrupt,
+            "update_weights": self._update_weights,
+            "sleep and wake": self._sleep,
+            "adapter": self._adapter,
+        }
+        for name, check in checks.items():
+            try:
+                finding = await check()
+            except RollqError as error:
+                finding = Finding(problem=str(error))
+            yield replace(finding, check=name)
+        self._variants.become(0)
+
+    async def _fresh(self) -> Finding:
+        results = await self._generate()
+        self._seconds_per_token = results[0].rollouts[0].timing.between_tokens or 0.0
+        return await self._judge(results, other=1)
+
+    async def _publish_model(self) -> Finding:
+        model = await self._next_version(1)
+        await self._client.publish_model(model, self._folder, version=self._version, keep=1, timeout=self._timeout)
+        return await self._judge(await self._generate(), other=0)
+
+    async def _send_weights(self) -> Finding:
+        model = await self._next_version(2)
+        await self._client.send_weights(self._version, model, host="127.0.0.1", timeout=self._timeout)
+        return await self._judge(await self._generate(), other=1)
+
+    async def _interrupt(self) -> Finding:
+        client, room = self._client, min(self._context - len(self._prompts[0]), _LONGEST_INTERRUPTED)
+        length = max(2 * _TOKENS, math.ceil(_INTERRUPTED_SECONDS / max(self._seconds_per_token, 1e-4)))
+        for variant in (3, 4, 5):
+            job = Job(prompt=self._prompts[0], sampling=self._sampling(min(length, room)), stream=True)
+            batch = await client.submit(job)
+            await self._until_started(job.id)
+            await client.pause("freeze", timeout=self._timeout)
+            try:
+                model = await self._next_version(variant)
+                options: dict[str, Any] = {"version": self._version, "keep": 1, "timeout": self._timeout}
+                await client.publish_model(model, self._folder, mode="interrupt", **options)
+            finally:
+                await client.resume(timeout=self._timeout)
+            results = _completed(await batch.results(self._timeout))
+            if len(spans := results[0].rollouts[0].versions) == 2:
+                return await self._judge(results, other=self._variant_of[spans[0].version])
+            length *= 4
+        return Finding(skipped="the rollout ended before it could be interrupted")
+
+    async def _update_weights(self) -> Finding:
+        await self._next_version(0)
+        await self._client.update_weights(self._version, self._source, timeout=self._timeout)
+        return await self._judge(await self._generate(), other=3)
+
+    async def _sleep(self) -> Finding:
+        try:
+            await self._client.sleep(2, timeout=self._timeout)
+        except RollqError as error:
+            if "--enable-sleep-mode" not in str(error):
+                raise
+            return Finding(skipped="it needs --enable-sleep-mode")
+        finally:
+            await self._client.wake(timeout=self._timeout)
+        return await self._judge(await self._generate(), other=1)
+
+    async def _adapter(self) -> Finding:
+        if importlib.util.find_spec("peft") is None:
+            return Finding(skipped="it needs peft")
+        served = self._variant_of[(await self._client.status()).version or 0]
+        base = await asyncio.to_thread(self._variants.become, served)
+        layers = sorted({path.rpartition(".")[2] for path, _ in base.named_modules()}.intersection(_ADAPTED_LAYERS))
+        if not layers:
+            return Finding(skipped=f"the model has no layer called {' or '.join(_ADAPTED_LAYERS)}")
+        with _adapted(base, layers) as model:
+            try:
+                await self._client.publish_model(model, self._folder, adapter=_ADAPTER, timeout=self._timeout)
+            except RollqError as error:
+                if "--enable-lora" not in str(error):
+                    raise
+                return Finding(skipped="it needs --enable-lora")
+            results = await self._generate(adapter=_ADAPTER)
+            await self._client.unload_adapter(_ADAPTER, timeout=self._timeout)
+            gaps = await asyncio.to_thread(self._measure, results)
+        return self._verdict(gaps, await asyncio.to_thread(self._measure, results))
+
+    async def _next_version(self, variant: int) -> Any:
+        self._version += 1
+        self._variant_of[self._version] = variant
+        return await asyncio.to_thread(self._variants.become, variant)
+
+    def _sampling(self, tokens: int) -> Sampling:
+        return Sampling(max_tokens=tokens, ignore_eos=True, top_k=self._top_k)
+
+    async def _generate(self, adapter: str | None = None) -> list[Result]:
+        status = await self._client.status()
+        if status.workers and all(worker.state == "needs_weights" for worker in status.workers):
+            raise RollqError(status.obstacle)
+        sampling = self._sampling(_TOKENS)
+        results = await self._client.generate(self._prompts, sampling, n=2, adapter=adapter, timeout=self._timeout)
+        for rollout in (rollout for result in _completed(results) for rollout in result.rollouts):
+            if (versions := [span.version for span in rollout.versions]) != [status.version]:
+                raise RollqError(f"a rollout names the versions {versions}, and the queue is at {status.version}")
+        return results
+
+    async def _until_started(self, id: str) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._timeout):
+                while not any(job.tokens or job.finished_at for job in await self._client.jobs([id])):
+                    await asyncio.sleep(0.005)
+                return
+        raise RollqError(f"a rollout made no token within {self._timeout:g} s")
+
+    async def _judge(self, results: list[Result], other: int) -> Finding:
+        gaps = await asyncio.to_thread(self._measure, results)
+        return self._verdict(gaps, await asyncio.to_thread(self._measure, results, other))
+
+    def _measure(self, results: list[Result], instead: int | None = None) -> list[Gaps]:
+        """Every span against its own weights. With `instead`, each rollout's last span against that variant."""
+        gaps = []
+        for result in results:
+            for rollout in result.rollouts:
+                for span in rollout.versions if instead is None else rollout.versions[-1:]:
+                    model = self._variants.become(self._variant_of[span.version] if instead is None else instead)
+                    gaps.append(measure(model, result, rollout, span))
+        return gaps
+
+    def _verdict(self, gaps: list[Gaps], to_others: list[Gaps]) -> Finding:
+        logprobs, experts = (np.concatenate(column) for column in zip(*gaps, strict=True))
+        mean, other = float(logprobs.mean()), float(np.concatenate([gap.logprobs for gap in to_others]).mean())
+        equal, limits, problem = float(experts.mean()) if len(experts) else None, self._limits, None
+        if not mean <= limits.gap:
+            problem = (
+                f"the logprobs differ from transformers' by {mean:.2g} on average, and the limit is {limits.gap:g}"
+            )
+        elif other < mean:
+            problem = "the logprobs are closer to those of other weights than to those of the version that they name"
+        elif equal is not None and equal < limits.experts:
+            problem = f"only {equal:.1%} of the experts are transformers', and the limit is {limits.experts:.1%}"
+        return Finding(
+            tokens=len(logprobs),
+            mean_gap=mean,
+            largest_gap=float(logprobs.max()),
+            gap_to_other_weights=other,
+            equal_experts=equal,
+            problem=problem,
+        )
+
+
+def _completed(results: list[Result]) -> list[Result]:
+    for result in results:
+        if result.error is not None:
+            raise RollqError(f"a job ended with {result.error.code}: {result.error.message}")
+    return results
+
+
+@contextlib.contextmanager
+def _adapted(base: Any, layers: list[str]) -> Iterator[Any]:
+    import peft
+
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=4, lora_alpha=1, target_modules=layers, init_lora_weights=False)
+    )
+    try:
+        yield model.eval()
+    finally:
+        model.unload()

@@ -1,0 +1,20 @@
+"""The checks of `rollq verify`, as assertions."""
+
+from rollq.verification.checks import Checks
+from rollq.verification.report import limits_for
+from tests.support.models import TOLERANCE, long_prompt
+
+PROMPTS = [long_prompt(seed).tolist() for seed in range(2)]
+
+
+async def assert_checks_pass(client, model, source, folder, *, experts, adapter, dtype="float32"):
+    checks = Checks(client, model, str(source), PROMPTS, folder, limits_for(dtype, None), 120)
+    findings = [finding async for finding in checks.run()]
+    print(*findings, sep="\n")
+    assert [finding for finding in findings if finding.problem] == []
+    assert [finding.check for finding in findings if finding.skipped] == ([] if adapter else ["adapter"])
+    for finding in (finding for finding in findings if not finding.skipped):
+        assert finding.gap_to_other_weights > 3 * finding.mean_gap
+        assert (finding.equal_experts is not None) == experts
+        if dtype == "float32":
+            assert finding.largest_gap < TOLERANCE and finding.equal_experts in (None, 1.0)

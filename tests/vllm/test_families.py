@@ -1,0 +1,58 @@
+"""The checks of `rollq verify` on every family and both builds. Each needs an engine, so `make test-all` runs them."""
+
+import pytest
+import transformers
+
+from rollq import Sampling
+from rollq.verification.judge import measure
+from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
+from tests.support.models import TOLERANCE
+from tests.support.verification import PROMPTS, assert_checks_pass
+from tests.support.vllm_flags import ENGINE_FLAGS, environment_of
+from tests.support.workers import worker_command
+
+pytestmark = pytest.mark.extra_models
+
+ROUTED = {"qwen3-moe", "mixtral", "deepseek-v3", "glm4-moe", "granite-moe", "gpt-oss", "minimax-m2", "qwen3-vl-moe"}
+# What vLLM's CPU kernels rule out.
+ONLY_IN_BFLOAT16 = {("qwen3.5", "rebuild"), ("qwen3.5", "official"), ("gpt-oss", "rebuild")}
+WITHOUT_PREFIX_CACHE = {("deepseek-v3", "official"), ("nemotron-h", "official")}
+
+
+@pytest.mark.parametrize("build", ["rebuild", "official"])
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_a_family_is_right_when_fresh_and_after_every_kind_of_update(client, fleet, tmp_path, family, build):
+    model, dtype = make_family(family, 0), "bfloat16" if (family, build) in ONLY_IN_BFLOAT16 else "float32"
+    start = save_as_on_the_hub(family, model, tmp_path / "start")
+    flags = [*ENGINE_FLAGS, "--dtype", dtype, "--max-model-len", "1024", "--limit-mm-per-prompt.video", "0"]
+    flags += [] if family in ROUTED else ["--enable-lora"]
+    flags += ["--no-enable-prefix-caching"] if (family, build) in WITHOUT_PREFIX_CACHE else []
+    worker = await fleet.spawn(client, *flags, engine="vllm", model=start, slots=8, environment=environment_of(build))
+    # The official release captures experts only with a prefix cache.
+    experts = family in ROUTED and (family, build) not in WITHOUT_PREFIX_CACHE
+    await assert_checks_pass(client, model, start, tmp_path, experts=experts, adapter=family not in ROUTED, dtype=dtype)
+    if family in ("qwen3.5", "gemma3"):
+        await assert_a_text_model_alone_updates(client, family, tmp_path, TOLERANCE if dtype == "float32" else 0.1)
+    assert "restarting" not in worker.log and "must name their tensors" not in worker.log
+
+
+async def assert_a_text_model_alone_updates(client, family, folder, tolerance):
+    for seed in (1, 2):
+        whole = make_family(family, seed)
+        text = transformers.AutoModelForCausalLM.from_config(whole.config.get_text_config()).eval()
+        text.model.load_state_dict(whole.get_decoder().state_dict())
+        if seed == 1:
+            await client.publish_model(text, folder, version=100)
+        else:
+            await client.send_weights(101, text, host="127.0.0.1")
+        (result,) = await client.generate(PROMPTS[:1], Sampling(max_tokens=8), timeout=120)
+        (rollout,) = result.rollouts
+        assert measure(text, result, rollout, *rollout.versions).logprobs.max() < tolerance
+
+
+async def test_a_moe_with_lora_support_does_not_join_on_a_cpu(client, fleet, tmp_path):
+    start = save_as_on_the_hub("qwen3-moe", make_family("qwen3-moe", 0), tmp_path / "start")
+    command = worker_command(fleet.url, fleet.queue, *ENGINE_FLAGS, "--enable-lora", model=start)
+    worker = fleet.run(command, environment_of("rebuild"))
+    assert await worker.exit_status(280) != 0
+    assert "--enable-lora" in worker.log.splitlines()[-1] and (await client.status()).model is None

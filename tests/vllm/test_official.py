@@ -1,0 +1,118 @@
+"""The proofs on the official vLLM, with its V2 model runner, judged by transformers."""
+
+import asyncio
+import copy
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from rollq import Job, Sampling, make_probe
+from rollq_schemas.limits import NEWEST_VLLM
+from tests.support.audit import versions
+from tests.support.gateway import gateway
+from tests.support.models import adapted, assert_matches, long_prompt, output_logits
+from tests.support.verification import assert_checks_pass
+from tests.support.waiting import freeze_after_progress, until_status
+from tests.vllm.test_api import HELLO, answers
+
+PROMPT = long_prompt(1)
+LONG = Sampling(max_tokens=120, ignore_eos=True)
+
+
+async def test_a_trainer_gets_moe_rollouts_updates_the_weights_and_gets_more(official_moe, tmp_path):
+    rig = official_moe
+    await rig.client.update_weights(0, rig.first_folder, rollback=True)
+    arguments = (rig.fleet.url, rig.fleet.queue, rig.first_folder, tmp_path)
+    options = {"stdout": asyncio.subprocess.PIPE, "cwd": Path(__file__).parents[2]}
+    trainer = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "tests.vllm.moe_trainer", *arguments, **options
+    )
+    assert (await trainer.communicate())[0].decode().splitlines() == [f"matched version {at}" for at in range(3)]
+    assert trainer.returncode == 0
+    (result,) = await rig.client.generate([PROMPT], Sampling(max_tokens=1), timeout=120)
+    assert result.fingerprint.startswith(f"vllm-{NEWEST_VLLM}-") and "was checked with" not in rig.worker.log
+
+
+@pytest.mark.parametrize("kind", ["moe", "dense"])
+async def test_every_kind_of_update(request, official_moe, official_dense, kind, tmp_path):
+    rig = request.getfixturevalue(f"official_{kind}")
+    await rig.client.update_weights(0, rig.first_folder, rollback=True)
+    model, is_moe = copy.deepcopy(rig.models[0]), kind == "moe"
+    await assert_checks_pass(rig.client, model, rig.first_folder, tmp_path, experts=is_moe, adapter=not is_moe)
+
+
+async def test_the_cache_is_reset_and_health_is_checked_while_experts_are_captured(official_moe):
+    client = official_moe.client
+    await official_moe.serve()
+    batch = await client.submit(Job(prompt=PROMPT, sampling=LONG))
+    await freeze_after_progress(client, batch.ids)
+    await client.reset_prefix_cache()
+    assert await client.health() == {official_moe.worker.id: None}
+    await client.resume()
+    await client.reset_prefix_cache()
+    assert_matches((await batch.results(120))[0], official_moe.models)
+    assert await client.health() == {official_moe.worker.id: None}
+    await client.reset_prefix_cache()
+    (result,) = await client.generate([PROMPT], Sampling(max_tokens=1), timeout=120)
+    assert result.rollouts[0].cached_tokens == 0 and "restarting" not in official_moe.worker.log
+
+
+async def test_the_api_routes_answer_and_leave_rollouts(official_moe):
+    await official_moe.serve()
+    async with gateway(official_moe.fleet) as api:
+        given = await answers(api)
+        await api.chat.completions.create(
+            model="policy", messages=HELLO, n=2, max_tokens=8, extra_headers={"X-Request-Id": "chat"}
+        )
+    assert given["stream"] == given["chat"][0] != "" and len(set(given["beams"])) > 1
+    assert given["tool"][0] == "report" and given["schema"].keys() == {"ok"}
+    assert_matches(await official_moe.client.result("chat"), official_moe.models)
+
+
+async def test_a_rollout_goes_on_through_a_probe_a_handover_and_a_crash(official_moe):
+    rig, client = official_moe, official_moe.client
+    await rig.serve()
+    before = (await client.status()).version
+    batch = await client.submit(Job(prompt=PROMPT, sampling=LONG, n=2))
+    await freeze_after_progress(client, batch.ids)
+    await client.pause("handback")
+    await freeze_after_progress(client, batch.ids)
+    version, folder = rig.next_checkpoint()
+    await client.update_weights(version, folder, mode="interrupt", probe=make_probe(rig.models[version]))
+    await client.resume()
+    (result,) = await batch.results(120)
+    assert [(versions(rollout), rollout.continued) for rollout in result.rollouts] == [([before, version], 1)] * 2
+    assert_matches(result, rig.models)
+
+    batch = await client.submit(Job(prompt=PROMPT, sampling=LONG))
+    await freeze_after_progress(client, batch.ids)
+    (core,) = (child for child in psutil.Process(rig.worker.process.pid).children() if child.children())
+    core.kill()
+    await until_status(client, lambda status: status.workers[0].state == "restarting")
+    await client.resume()
+    (result,) = await batch.results(280)
+    assert (versions(result.rollouts[0]), result.rollouts[0].continued) == ([version], 1)
+    assert_matches(result, rig.models)
+
+
+async def test_the_sampling_mask_is_the_top_k_of_transformers_also_under_an_adapter(official_dense, tmp_path):
+    client, base = official_dense.client, await official_dense.serve()
+    tuned = adapted(base, 1, rank_pattern={"v_proj": 4}, alpha_pattern={"q_proj": 24})
+    await client.publish_model(tuned, tmp_path, adapter="tenant")
+    models = {None: base, "tenant": tuned}
+    batch = await client.submit(Job(prompt=PROMPT, sampling=Sampling(max_tokens=8, top_k=5), adapter=a) for a in models)
+    for model, result in zip(models.values(), await batch.results(120), strict=True):
+        (rollout,) = result.rollouts
+        best = output_logits(model, result, rollout).topk(5)
+        assert [sorted(row) for row in rollout.sampling_mask.token_ids.reshape(-1, 5).tolist()] == [
+            sorted(row) for row in best.indices.tolist()
+        ]
+        fifth = best.values[:, -1:]
+        by_version = {versions(rollout)[0]: model}
+        assert_matches(
+            result, by_version, lambda logits, _, least=fifth: logits.masked_fill(logits < least, -torch.inf)
+        )
+    await client.unload_adapter("tenant")
