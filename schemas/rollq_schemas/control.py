@@ -19,6 +19,8 @@ WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
 
 WEIGHTS_SLOT = "weights"
 SLEEP_REFUSAL = "sleep"
+# Ends the refusal of every adapter that merging would help. A trainer that can merge by itself looks for it.
+MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
 
 
 def adapter_slot(name: str) -> str:

@@ -1,6 +1,8 @@
 """Weight updates and version bounds, on a real Redis and the simulated engine."""
 
 import asyncio
+import contextlib
+import dataclasses
 import shutil
 import threading
 
@@ -10,6 +12,7 @@ import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
 from rollq_worker.engines import sim_model
+from rollq_worker.engines.base import HalfLoaded
 from rollq_worker.engines.sim import SimEngine
 from rollq_worker.settings import StartupError
 from tests.support.audit import audit, versions
@@ -303,3 +306,56 @@ async def test_a_refused_replacement_leaves_the_adapter_that_worked(client, flee
     with pytest.raises(ControlError, match="stays at version 1"):
         await client.load_adapter("a", 2, checkpoint)
     assert (await client.generate([[1]], SHORT, adapter="a", timeout=30))[0].adapter_version == 1
+
+
+async def test_the_kv_cache_sleeps_on_until_the_new_weights_have_loaded(client, fleet, checkpoint):
+    steps = []
+
+    class Engine(SimEngine):
+        async def load_weights(self, folder, publication):
+            steps.append("load")
+            await super().load_weights(folder, publication)
+
+        async def wake(self, tag):
+            steps.append(tag)
+            await super().wake(tag)
+
+        def check_weights(self, folder):
+            # The worker takes its next step while this check of the files is still under way.
+            assert woken.wait(30)
+
+    woken = threading.Event()
+    service = await fleet.start(Engine)
+    await client.sleep(2)
+    await client.update_weights(1, checkpoint, wake=True, wait=False)
+    await until(lambda: service.status().state == "fetching")
+    woken.set()
+    await until(lambda: service.status().state == "serving")
+    assert steps == ["weights", "load", "kv_cache"]
+
+
+async def test_an_engine_that_cannot_load_its_starting_weights_again_is_restarted(client, fleet, checkpoint):
+    class Engine(SimEngine):
+        async def load_weights(self, folder, publication):
+            await super().load_weights(folder, publication)
+            raise HalfLoaded("a layer took nothing")
+
+    await fleet.start(Engine)
+    with pytest.raises(ControlError, match="a layer took nothing"):
+        await client.update_weights(1, checkpoint)
+    (result,) = await client.generate([[1]], Sampling(max_tokens=4, seed=1), timeout=30)
+    assert versions(result.rollouts[0]) == [0]
+    audit(result, seed=1)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+async def test_a_probe_allows_a_quantised_engine_more(client, fleet, checkpoint, quantised):
+    class Engine(SimEngine):
+        async def score(self, tokens):
+            self.info = dataclasses.replace(self.info, quantised=quantised)
+            return np.full(len(tokens) - 1, -1.31, np.float32)
+
+    await fleet.start(Engine)
+    with contextlib.nullcontext() if quantised else pytest.raises(ControlError, match="the probe failed"):
+        await client.update_weights(1, checkpoint, probe=Probe(token_ids=[[1, 2]], logprobs=[[-1.0]]))
+    assert (await client.status()).version == int(quantised)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from rollq import Job, Sampling, WaitTimeout
+from rollq import ControlError, Job, Sampling, WaitTimeout
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.sim import SimEngine
 from tests.support.engines import POISON, with_outcome
@@ -133,3 +133,11 @@ async def test_a_worker_that_takes_no_jobs_has_no_say_in_an_update(client, fleet
         assert (await client.update_weights(version, checkpoint, timeout=30)).workers == [good.id]
     await client.sleep(1)
     await until(lambda: odd.status().state == "asleep")
+
+
+async def test_weights_under_which_a_short_request_fails_are_refused(client, fleet, checkpoint):
+    service = await fleet.start(spoiling(nan, lambda _: service.shift.engine.version == 1))
+    with pytest.raises(ControlError, match=r"under these weights.*NaN"):
+        await client.update_weights(1, checkpoint)
+    (result,) = await client.generate([[1]], SAMPLING, timeout=30)
+    assert result.rollouts[0].versions[0].version == 0

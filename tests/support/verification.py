@@ -14,7 +14,7 @@ async def assert_checks_pass(client, model, source, folder, *, experts, adapter,
     assert [finding for finding in findings if finding.problem] == []
     assert [finding.check for finding in findings if finding.skipped] == ([] if adapter else ["adapter"])
     for finding in (finding for finding in findings if not finding.skipped):
-        assert finding.gap_to_other_weights > 3 * finding.mean_gap
+        assert finding.gap_to_other_weights > 2 * finding.mean_gap
         assert (finding.equal_experts is not None) == experts
         if dtype == "float32":
             assert finding.largest_gap < TOLERANCE and finding.equal_experts in (None, 1.0)

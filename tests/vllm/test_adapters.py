@@ -117,6 +117,7 @@ MERGED = {
     "init_lora_weights='pissa'": lora(init_lora_weights="pissa"),
     "init_lora_weights='olora'": lora(init_lora_weights="olora"),
     "modules_to_save": lora(modules_to_save=["lm_head", "norm"]),
+    "target_parameters": lora(target_modules=[], target_parameters=["v_proj.weight"], alpha_pattern={"v_proj": 64}),
     "output head": lora(target_modules=["embed_tokens", "q_proj"]),
     "trainable_token_indices": lora(trainable_token_indices=[int(PROMPT[-1])]),
     "peft_type='IA3'": peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
@@ -177,6 +178,15 @@ async def test_what_would_be_served_wrongly_either_way_is_refused(dense, tmp_pat
     model = adapted(base, 1)
     model.get_base_model().model.norm.weight.requires_grad = True
     with pytest.raises(ValueError, match=r"also trains .*norm\.weight"):
+        await client.publish_model(model, tmp_path, adapter="tenant")
+    model = adapted(base, 1)
+    model.get_base_model().model.layers[0].self_attn.q_proj.set_scale("default", 0.25)
+    with pytest.raises(ValueError, match="rescaled"):
+        await client.publish_model(model, tmp_path, adapter="tenant")
+    model = tuned(base, lora(init_lora_weights="pissa"))
+    model.add_adapter("plain", lora())
+    model.set_adapter("plain")
+    with pytest.raises(ValueError, match="changed the base weights"):
         await client.publish_model(model, tmp_path, adapter="tenant")
     prefixed = tuned(base, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(ValueError, match="virtual tokens"):

@@ -63,3 +63,9 @@ async def test_openais_forms_are_made_plain_for_a_template_that_fails_on_them(de
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     chat = [{"role": "user", "content": parts}, {"role": "assistant", "content": None, "tool_calls": [TEXT_CALL]}]
     assert await prompt_ids(dense, chat, template) == make_tokenizer().encode(">a\nb" + json.dumps([["b", 1]]))
+
+
+async def test_text_parts_are_joined_for_a_template_that_would_drop_them(dense):
+    template = "<{{ messages[0].content if messages[0].content is string }}>"
+    chat = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    assert await prompt_ids(dense, chat, template) == make_tokenizer().encode("<a>")

@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from tests.support.audit import versions
 from tests.support.gateway import gateway
 from tests.support.models import adapted, assert_matches, long_prompt, output_logits
 from tests.support.verification import assert_checks_pass
+from tests.support.vllm_flags import environment_of
 from tests.support.waiting import freeze_after_progress, until_status
 from tests.vllm.test_api import HELLO, answers
 
@@ -116,3 +119,13 @@ async def test_the_sampling_mask_is_the_top_k_of_transformers_also_under_an_adap
             result, by_version, lambda logits, _, least=fifth: logits.masked_fill(logits < least, -torch.inf)
         )
     await client.unload_adapter("tenant")
+
+
+def test_flags_that_only_later_releases_have_get_safe_defaults(tmp_path):
+    code = (
+        "from rollq_worker.engines.vllm.launch import engine_args; from rollq_worker.settings import Settings;"
+        "args = engine_args(Settings(engine_args=('--speculative-config.method', 'ngram')), '.');"
+        "print(args.gpu_memory_utilization, *args.sleep_preserve_parameter_names)"
+    )
+    options = {"env": os.environ | environment_of("official"), "cwd": tmp_path, "text": True}
+    assert subprocess.check_output([sys.executable, "-c", code], **options).splitlines()[-1] == "0.92 draft.*"

@@ -2,9 +2,10 @@
 
 import pytest
 
-from rollq import Sampling
+from rollq import Job, Sampling
 from tests.support.audit import versions
 from tests.support.models import assert_matches, long_prompt
+from tests.support.vllm_flags import environment_of
 
 pytestmark = pytest.mark.extra_models
 
@@ -23,3 +24,19 @@ async def test_two_tensor_parallel_ranks_load_and_receive_weights(own_rig, clien
     await check(1)
     await client.send_weights(*rig.next_model(), host="127.0.0.1", bucket_bytes=200_000, timeout=120)
     await check(2)
+
+
+@pytest.mark.parametrize("build", ["rebuild", "official"])
+async def test_two_data_parallel_ranks_sample_apart_and_keep_a_session_together(own_rig, client, build):
+    rig = own_rig("dense", environment=environment_of(build))
+    await rig.start_worker("--data-parallel-size", "2")
+    await client.send_weights(*rig.next_model(), host="127.0.0.1", timeout=120)
+    sampling = Sampling(max_tokens=12, ignore_eos=True)
+    results = await client.generate([[1]] * 8, sampling, timeout=120)
+    assert len({result.rollouts[0].token_ids.tobytes() for result in results}) == 8
+    jobs = [{"prompt": long_prompt(seed), "sampling": sampling, "session": f"s{seed}"} for seed in range(6)]
+    for turn in (jobs, jobs[::-1][1:]):
+        results = await (await client.submit(Job(**fields) for fields in turn)).results(120)
+    for result in results:
+        assert result.rollouts[0].cached_tokens >= 256
+        assert_matches(result, rig.models)

@@ -8,9 +8,9 @@ import pytest
 import torch
 import trl
 
-from rollq import SyncClient
+from rollq import ControlError, SyncClient
 from rollq.integrations.trl import RolloutFunc
-from tests.support.models import TOLERANCE, make_model, make_tokenizer
+from tests.support.models import TOLERANCE, adapted, make_model, make_tokenizer
 
 STEPS = 4
 TEMPERATURE = 0.8
@@ -105,3 +105,13 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
     print("gaps to the trainer:", gaps, "and to its weights of one step before:", lagging_gaps)
     assert versions == list(range(1, STEPS + 1))
     assert max(gaps) < TOLERANCE < min(lagging_gaps) / 10
+
+
+async def test_merged_weights_do_not_replace_the_base_model_of_another_tenant(dense, tmp_path):
+    base = await dense.serve()
+    await dense.client.publish_model(adapted(base, 1), tmp_path, adapter="tenant")
+    before, model = (await dense.client.status()).version, adapted(base, 2, use_dora=True)
+    with SyncClient(dense.fleet.url, dense.fleet.queue) as client, pytest.raises(ControlError, match=r"DoRA.*'tenant'"):
+        RolloutFunc(client, tmp_path)._publish_gathered(model, model.state_dict())
+    await dense.client.unload_adapter("tenant")
+    assert (await dense.client.status()).version == before

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -55,12 +56,12 @@ def main(rank, rendezvous, url, queue, kind, folder):
         version = client.publish_model(model, folder, probe=make_probe(model))
         assert version == client.status().version
         check(client, "sharded", base := make_model(kind, seed))
-        try:
+        with pytest.raises(ControlError, match="is not above"):
             client.publish_model(model, folder, version=version)
-        except ControlError as error:
-            assert "is not above" in str(error)
-        else:
-            raise AssertionError("every rank must learn of a refusal")
+
+        unmergeable = adapted(base, 1, target_modules=["q_proj"], alora_invocation_tokens=[1], task_type="CAUSAL_LM")
+        with pytest.raises(ValueError, match="cannot merge"):
+            client.publish_model(sharded(unmergeable), folder)
 
         modules = {"target_modules": ["q_proj", "v_proj"]}
         if kind == "dense":

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from pathlib import Path
 from typing import Any
 
 from rollq.integrations._shared import sampling_from
@@ -9,7 +10,8 @@ from rollq.sync import SyncClient
 from rollq.trajectory import rollouts_of
 from rollq.weights.calls import Location
 from rollq.weights.wrappers import unwrap
-from rollq_schemas.errors import ControlError, ControlTimeout, InvalidJob
+from rollq_schemas.control import MERGE
+from rollq_schemas.errors import ControlError, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 
 __all__ = ["RolloutFunc"]
@@ -74,15 +76,18 @@ class RolloutFunc:
             self._adapter = adapter
 
         if self._adapter is not None and hasattr(model, "peft_config"):
-            before = self._client.status().adapters
+            status, folder = self._client.status(), Path(self._folder).expanduser().absolute()
+            reason = beyond_one_adapter(model)
+            if any(Path(source).parent == folder for worker in status.workers for source in worker.sources):
+                reason = "the workers' base weights are those that an earlier run published"
             try:
-                if (reason := beyond_one_adapter(model)) is None:
+                if reason is None:
                     return publish(_ADAPTER)
             except ControlError as error:
-                if isinstance(error, ControlTimeout) or self._client.status().adapters != before:
+                if MERGE not in str(error) or self._client.status().adapters != status.adapters:
                     raise
                 reason = str(error)
-            if others := before.keys() - {_ADAPTER}:
+            if others := status.adapters.keys() - {_ADAPTER}:
                 raise ControlError(
                     f"the model cannot be served as an adapter ({reason}), and merged weights would change the base "
                     f"model of the adapter {min(others)!r}; train on a queue of its own"

@@ -225,8 +225,9 @@ def _completed(results: list[Result]) -> list[Result]:
 def _adapted(base: Any, layers: list[str]) -> Iterator[Any]:
     import peft
 
+    # Large enough to stand out from the noise of half precision.
     model = peft.get_peft_model(
-        base, peft.LoraConfig(r=4, lora_alpha=1, target_modules=layers, init_lora_weights=False)
+        base, peft.LoraConfig(r=4, lora_alpha=4, target_modules=layers, init_lora_weights=False)
     )
     try:
         yield model.eval()

@@ -9,10 +9,12 @@ import transformers
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe
 
-_PROMPT_TOKENS = 300
-_TEXTS = (
-    "A ferry leaves the harbour at nine and takes {0} minutes to cross. If it waits {1} minutes, when is it back? ",
-    "def step_{0}(total, items):\n    for item in items[{1}:]:\n        total += item * {0}\n    return total\n\n",
+_FILLER_TOKENS = 280
+_FILLER = "A ferry leaves the harbour at nine and takes {} minutes to cross. "
+# A model that is sure of its next token gives nearly the same logprob under any weights, so these leave it unsure.
+_OPENINGS = (
+    "\n\nHere is a strange story about something else. Last week, a",
+    "\n\nTwenty unrelated words, picked at random: velvet, orbit,",
 )
 
 
@@ -34,5 +36,5 @@ def load_reference(source: str, dtype: str, *, trust_remote_code: bool) -> tuple
         ) from error
     if not model.can_generate() or config.is_encoder_decoder:
         raise RollqError(f"{source} does not generate from prompts, so it makes no rollouts to verify")
-    texts = ("".join(text.format(7 * at + 5, at % 9 + 2) for at in range(24)) for text in _TEXTS)
-    return model, [tokenizer(text)["input_ids"][:_PROMPT_TOKENS] for text in texts]
+    filler = tokenizer("".join(map(_FILLER.format, range(40))))["input_ids"][:_FILLER_TOKENS]
+    return model, [filler + tokenizer.encode(opening, add_special_tokens=False) for opening in _OPENINGS]

@@ -22,7 +22,7 @@ def limits_for(dtype: str, quantisation: str | None) -> Limits:
         return Limits(quantisation, "of about 0.3 in FP8", probe_tolerance(full_precision=False, quantised=True), 0.7)
     if dtype == "float32":
         return Limits(dtype, "under 0.0001", 0.001, 0.999)
-    return Limits(dtype, "of 0.01 to 0.1", probe_tolerance(full_precision=False, quantised=False), 0.85)
+    return Limits(dtype, "of up to 0.1", probe_tolerance(full_precision=False, quantised=False), 0.85)
 
 
 class Finding(Struct, frozen=True, kw_only=True):

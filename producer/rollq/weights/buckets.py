@@ -50,12 +50,15 @@ class Tensors:
 
     def agree(self, outcome: object) -> Any:
         """Finish the gathers, and give every rank the outcome that rank 0 has."""
-        for _ in self.gathered():
-            pass
         shared = [outcome]
-        if self.sharded:
-            with self.on_device():
-                dist.broadcast_object_list(shared, src=0)
+        try:
+            for _ in self.gathered():
+                pass
+        finally:
+            # A merge that fails does so on every rank, and rank 0 then comes here to say why.
+            if self.sharded:
+                with self.on_device():
+                    dist.broadcast_object_list(shared, src=0)
         return shared[0]
 
     def gathered(self) -> Iterator[tuple[str, Any]]:

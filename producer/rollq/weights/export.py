@@ -1,6 +1,7 @@
 """A trainer's model as a checkpoint or an adapter on disk, however it is wrapped or sharded. Imports torch."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,28 @@ def beyond_one_adapter(model: Any) -> str | None:
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         return f"it has {len(active)} active adapters"
+    for name, config in model.peft_config.items():
+        start = getattr(config, "init_lora_weights", True)
+        if name not in active and isinstance(start, str) and start != "gaussian":
+            return f"its adapter {name!r} may have changed the base weights as it began"
+    for path, layer in tuned_layers(model).items():
+        if (
+            layer.disable_adapters
+            or set(getattr(layer, "merged_adapters", ())) - set(active)
+            or _is_rescaled(layer, active[0])
+        ):
+            return f"{path} was disabled, rescaled or merged with another adapter"
     trained = [name for name, tensor in model.named_parameters() if tensor.requires_grad]
     if others := [name for name in trained if not model.peft_config.keys() & name.split(".")]:
         return f"it also trains {listing(others, 2)}"
     return None
+
+
+def _is_rescaled(layer: Any, adapter: str) -> bool:
+    if adapter not in getattr(layer, "use_rslora", ()):
+        return False
+    rank = layer.r[adapter] ** 0.5 if layer.use_rslora[adapter] else layer.r[adapter]
+    return not math.isclose(layer.scaling[adapter], layer.lora_alpha[adapter] / rank)
 
 
 class Export:

@@ -109,7 +109,7 @@ class Follower:
             await self._wake("kv_cache")
         if self._asleep:
             if weights.unproven and weights.unproven.probe is None:
-                await weights.prove()
+                await weights.prove(is_awake=False)
             return "asleep"
         if weights.unproven:
             await self._bounded("the probe", weights.prove())

@@ -33,7 +33,7 @@ class LocalCopy(NamedTuple):
         return self.pin.partition("@")[0]
 
     def check_unchanged(self) -> None:
-        if _stamp(self.folder) != self.stamp:
+        if stamp_of(self.folder) != self.stamp:
             raise Refused(f"{self.folder} has changed since it was published; give each version its own folder")
 
 
@@ -57,7 +57,7 @@ def needs_download(source: str) -> bool:
 
 
 def inspect(folder: Path, commit: str = "") -> LocalCopy:
-    stamp = _stamp(folder)
+    stamp = stamp_of(folder)
     local = LocalCopy(folder, _fingerprint(folder) + commit, stamp)
     local.check_unchanged()
     return local
@@ -67,7 +67,7 @@ def _wanted(name: str, files: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in files)
 
 
-def _stamp(folder: Path) -> tuple[tuple[str, int, int], ...]:
+def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:
     try:
         found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if _wanted(file.name, WEIGHT_FILES)]
     except OSError as error:

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 
 from rollq_schemas.control import Probe, Publication, probe_tolerance
+from rollq_worker.batching.faults import self_test
 from rollq_worker.batching.runner import Runner
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.sources import LocalCopy
@@ -106,14 +107,18 @@ class Weights:
             self._runner.switched(publication)
             self.unproven = publication
 
-    async def prove(self) -> None:
-        """Run the probe, if there is one. The engine must be awake; it is thawed for the purpose."""
+    async def prove(self, *, is_awake: bool = True) -> None:
+        """Run the probe if there is one, and otherwise a self-test if that holds up no job. Either thaws the engine."""
         publication = self.unproven
         assert publication is not None
         try:
             if publication.probe is not None:
                 await self._runner.thaw()
                 await self._check(publication.probe)
+            elif is_awake and not self._runner.is_busy:
+                await self._runner.thaw()
+                if problem := await self_test(self._engine):
+                    raise Refused(f"under these weights, {problem}")
         except EngineDead:
             raise
         except Exception as error:

@@ -75,7 +75,7 @@ for _, name in ipairs(names) do
     call('ZREM', K.lanes, name)
     call('ZADD', K.parked, adapter_paused and '+inf' or min_version, name)
     parked = true
-  elseif without[adapter] or (home == '!' .. me and another_serves(me)) then
+  elseif without[adapter] or (home == '!' .. me and another_serves(me, adapter)) then
     passed_over = true
   elseif home == '' or not (call('ZSCORE', K.idle, home) and is_fresh(home)) then
     local lane = {name = name, key = K.lane .. name, tag = tag, mine = home == me, buffer = {}, at = 0, taken = 0}

@@ -4,7 +4,7 @@
 
 -- The cause may lie with the worker, so the job's next try is on another one if there is any.
 local function blame(id, job, fault)
-  local key, elsewhere = K.job .. id, another_serves(job.worker)
+  local key, elsewhere = K.job .. id, another_serves(job.worker, job.lane:match('\t([^\t]*)'))
   if elsewhere then
     job.lane = job.lane:match('^.*\t') .. '!' .. job.worker
     call('HSET', key, 'lane', job.lane)

@@ -104,7 +104,9 @@ class VllmEngine:
             in_background(partial(Renderer, self.llm.renderer, self._flags, model_config)),
             self._on_all_ranks("rollq_prepare", str(self._folder)),
         )
-        self._adapters = LoraAdapters(self.llm, AdapterFiles(self._reference.layout, self._config), self._on_all_ranks)
+        permutes_qk = any(await self._on_all_ranks("rollq_permutes_qk"))
+        files = AdapterFiles(self._reference.layout, self._config, permutes_qk=permutes_qk)
+        self._adapters = LoraAdapters(self.llm, files, self._on_all_ranks)
         self._front_end = FrontEnd(self.llm, self._flags, self._adapters, self._cap_max_tokens, self._bounded_lists)
         routing = None
         if captures_experts(self._config):
@@ -136,7 +138,9 @@ class VllmEngine:
                 "pipeline": parallel.pipeline_parallel_size,
                 "data": parallel.data_parallel_size,
             },
-            settings=deciding_settings(self._config, self._flags),
+            settings=await in_background(
+                partial(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer)
+            ),
         )
 
     def failure(self) -> str | None:

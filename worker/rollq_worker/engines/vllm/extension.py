@@ -42,6 +42,9 @@ class Extension(_Base):  # type: ignore[misc]
     def rollq_prepare(self, folder: str) -> None:
         self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
 
+    def rollq_permutes_qk(self) -> bool:
+        return any(hasattr(module, "permute_qk_weight_for_rotary") for module in self.get_model().modules())
+
     def rollq_load(self, folder: str) -> Outcome:
         return reload(self, self._rollq_layout, read_files(Path(folder)), in_memory=False)
 

@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 
 from rollq_schemas.text import describe, listing
+from rollq_worker.control.sources import stamp_of
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.vllm.names import Names, Place
 from rollq_worker.tensors import read_json, read_tensors, weight_files
@@ -62,6 +63,7 @@ class Layout:
     def __init__(self, folder: Path, text_config: Any, *, tied: bool) -> None:
         self.folder = folder
         self.tensors = dict(read_tensors(folder))
+        self.stamp = stamp_of(folder)
         self.tied = tied
         self.names: Names | None = None
         self.groups: dict[str, Group] = {}
@@ -174,8 +176,10 @@ class Translation:
             untrained = layout.untrained(self._seen).intersection(absent) if absent else set()
             if missing := [name for name in absent if name not in untrained]:
                 raise Refused(f"the weights lack the tensor {listing(missing, 5)}; an update must hold all of them")
-        if untrained and not untrained <= dict(read_tensors(layout.folder)).keys():
-            raise Refused(f"the weights lack {listing(sorted(untrained), 2)}, and {layout.folder} no longer has them")
+        if untrained and (not layout.folder.is_dir() or stamp_of(layout.folder) != layout.stamp):
+            raise Refused(
+                f"the weights lack {listing(sorted(untrained), 2)}, and {layout.folder} is no longer as it was"
+            )
         if untrained and not self._dry_run:
             yield from read_files(layout.folder, untrained)
 

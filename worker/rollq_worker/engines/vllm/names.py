@@ -53,13 +53,17 @@ class Names:
 
     def in_memory(self, name: str) -> str | None:
         """This name in the whole model, if it is one of the model or of its text model alone."""
-        in_decoder = f"{self._decoder}.{name.removeprefix('model.')}"
-        return next((key for key in (name, in_decoder) if key in self.state), None)
+        return next((key for key in self._candidates(name) if key in self.state), None)
+
+    def _candidates(self, name: str) -> tuple[str, ...]:
+        if self._decoder is None:
+            return (name,)
+        return name, f"{self._decoder}.{name.removeprefix('model.')}", f"{self._decoder}.{name}"
 
     def place(self, name: str) -> Place | None:
         """None for a tensor that transformers would not load."""
         prefix = self._model.base_model_prefix
-        for candidate in (name, f"{self._decoder}.{name.removeprefix('model.')}"):
+        for candidate in self._candidates(name):
             key, pattern = rename_source_key(candidate, self._renamings, self._converters, prefix, self.state)
             if key in self.state:
                 return Place(key, pattern)

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 
+from rollq_schemas.control import MERGE
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.vllm.layout import Layout
 from rollq_worker.tensors import read_header, read_json
-
-MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
 
 _WEIGHTS, _CONFIG, _PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
@@ -25,7 +24,7 @@ _SCALING_OPTIONS = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_patt
 # These say where an adapter is put, how it trains or where it came from. Its tensors show all that matters of them.
 _HARMLESS_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
 }
 # The other ways to initialise an adapter also change the base weights, which the workers do not have.
@@ -50,7 +49,8 @@ class Module(NamedTuple):
 
 
 class AdapterFiles:
-    def __init__(self, layout: Layout, vllm_config: Any) -> None:
+    def __init__(self, layout: Layout, vllm_config: Any, *, permutes_qk: bool) -> None:
+        self._permutes_qk = permutes_qk
         self._layout = layout
         self._lora = vllm_config.lora_config
         self._absorbs_kv = vllm_config.model_config.use_mla
@@ -113,7 +113,8 @@ class AdapterFiles:
             raise Refused(f"{name} has the shapes {shapes}, which does not fit the rank {rank} in {_CONFIG}")
         if rank > self._lora.max_lora_rank:
             raise Refused(
-                f"the adapter has rank {rank}, above this worker's --max-lora-rank {self._lora.max_lora_rank}"
+                f"the adapter has rank {rank}, above this worker's --max-lora-rank {self._lora.max_lora_rank}; "
+                f"raise that, or {MERGE}"
             )
         alpha = _setting(config, "lora_alpha", "alpha_pattern", name)
         return Module(stored, factors, int(rank), alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
@@ -134,7 +135,11 @@ class AdapterFiles:
     def _check_applied(self, module: str) -> None:
         last, targets = module.rpartition(".")[2], self._lora.target_modules
         if targets and not {last, _FUSED.get(last)} & set(targets):
-            raise Refused(f"the adapter changes {module}, which this worker's --lora-target-modules leaves out")
+            raise Refused(
+                f"the adapter changes {module}, which this worker's --lora-target-modules leaves out; {MERGE}"
+            )
+        if self._permutes_qk and last in ("q_proj", "k_proj"):
+            raise Refused(f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {MERGE}")
         if self._absorbs_kv and last == "kv_b_proj":
             raise Refused(f"the adapter changes {module}, which vLLM folds into its attention kernel; {MERGE}")
 

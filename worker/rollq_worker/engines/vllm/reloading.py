@@ -18,10 +18,8 @@ Outcome = dict[str, Any]
 def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: bool) -> Outcome:
     errors: list[Exception] = []
     model, translation = worker.get_model(), Translation(layout, in_memory=in_memory)
-    if not isinstance(model.load_weights, LoadWatch):
-        # This load format builds the model in a way of its own, so there is no first load to compare with.
-        model.load_weights = LoadWatch(model)
-    watch = model.load_weights
+    # Some load formats build the model in a way of their own, and then there is no first load to compare with.
+    watch = getattr(model, "rollq_load_watch", None) or LoadWatch(model)
     watch.latest.clear()
     try:
         worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))

@@ -9,7 +9,7 @@ import contextlib
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -105,14 +105,21 @@ class Renderer:
         options = options | {"chat_template": template, "return_dict": False, "return_tensors": None}
         if self._flags.chat_template_content_format == "string":
             messages = [_with_plain_content(message) for message in messages]
+        render = partial(self._tokenizer.apply_chat_template, **options)
+        # Many templates cannot take OpenAI's forms of content and arguments, which have one plain meaning.
+        plain = [_with_parsed_arguments(_with_plain_content(message)) for message in messages]
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
+            ids = render(messages)
         except Exception:
-            # Many templates fail on OpenAI's forms of content and arguments, which have one plain meaning.
-            plain = [_with_parsed_arguments(_with_plain_content(message)) for message in messages]
             if plain == messages:
                 raise
-            return self._tokenizer.apply_chat_template(plain, **options)
+            return render(plain)
+        if any(map(_parts, messages)):
+            with contextlib.suppress(Exception):
+                if ids == render([{**m, "content": []} if _parts(m) else m for m in messages]):
+                    # The template has passed over the parts, so the model would never see their text.
+                    return render([_with_plain_content(message) for message in messages])
+        return ids
 
 
 def _parts(message: Message) -> list[Any]:

@@ -11,9 +11,11 @@ _DECIDING_FLAGS = (
     "chat_template_content_format",
     "default_chat_template_kwargs",
     "hf_overrides",
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "logits_processors",
     "max_logprobs",
     "mm_processor_kwargs",
-    "override_generation_config",
     "tokenizer_mode",
 )
 
@@ -24,8 +26,11 @@ def captures_experts(vllm_config: Any) -> bool:
     return bool(holder.enable_return_routed_experts)
 
 
-def deciding_settings(vllm_config: Any, flags: Any) -> dict[str, str]:
+def deciding_settings(vllm_config: Any, flags: Any, tokenizer: Any) -> dict[str, str]:
+    """Blocks."""
     model_config, template = vllm_config.model_config, operators_template(flags.chat_template)
+    ends = model_config.try_get_generation_config().get("eos_token_id")
+    generation = model_config.get_diff_sampling_param() | {"eos_token_id": ends}
     dtype, cache_dtype = str(model_config.dtype).removeprefix("torch."), vllm_config.cache_config.cache_dtype
     return {
         "--dtype": dtype,
@@ -33,9 +38,15 @@ def deciding_settings(vllm_config: Any, flags: Any) -> dict[str, str]:
         "--kv-cache-dtype": "auto" if cache_dtype == dtype else cache_dtype,
         "--runner": model_config.runner_type,
         "--load-format": "dummy" if flags.load_format == "dummy" else "real",
-        "--chat-template": hashlib.sha256(template.encode()).hexdigest()[:12] if template else "the model's",
+        "the tokenizer": _digest(None if tokenizer is None else tokenizer.get_vocab()),
+        "the chat template": _digest(template or getattr(tokenizer, "chat_template", None)),
+        "the generation config": _text(generation),
     } | {f"--{name.replace('_', '-')}": _text(getattr(flags, name)) for name in _DECIDING_FLAGS}
 
 
 def _text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value or None, sort_keys=True)
+    return value if isinstance(value, str) else json.dumps(value or None, sort_keys=True, default=str)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(_text(value).encode()).hexdigest()[:12] if value else "none"

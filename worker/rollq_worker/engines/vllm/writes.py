@@ -6,6 +6,7 @@ loader that skips a tensor, or copies into it directly, raises nothing and leave
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,13 +81,15 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
 
 
 class LoadWatch:
-    """Stands in for a model's `load_weights`."""
+    """Takes the place of a model's `load_weights`."""
 
     def __init__(self, model: Any) -> None:
         self.latest: Counter[Slot] = Counter()
         self._model = model
         self._load_weights = model.load_weights
         self._needs: list[tuple[list[Slot], int, bool]] | None = None
+        # vLLM may wrap the first of these in turn.
+        model.load_weights = model.rollq_load_watch = self
 
     def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         writes = Writes(self._model)
@@ -128,7 +131,11 @@ def watch_loads() -> None:
 
     def initialize_model(*args: Any, **kwargs: Any) -> Any:
         model = _initialize_model(*args, **kwargs)
-        model.load_weights = LoadWatch(model)
+        LoadWatch(model)
+        for parameter in model.parameters():
+            # A reload asks each weight loader for its name, and some models' loaders have none.
+            if isinstance(loader := getattr(parameter, "weight_loader", None), partial):
+                vars(loader).setdefault("__name__", "weight_loader")
         return model
 
     def get_numel_loaded(*args: Any) -> Any:

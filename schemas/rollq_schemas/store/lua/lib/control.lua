@@ -2,22 +2,23 @@
 local function epoch() return number(call('HGET', K.control, 'epoch'), 0) end
 local function live_workers() return call('ZRANGEBYSCORE', K.workers, now, '+inf') end
 
-local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
-
--- Whether some worker other than this one takes jobs, or will once the whole fleet does.
-local function another_serves(worker)
-  for _, other in ipairs(live_workers()) do
-    local fields = call('HMGET', K.worker .. other, 'state', 'refused')
-    local held = call('HMGET', K.control, 'paused:' .. other, 'asleep:' .. other)
-    local serves = fields[1] and not NOT_SERVING[fields[1]] and #fields[2] <= #'{}' and not (held[1] or held[2])
-    if serves and other ~= worker then return true end
-  end
-  return false
-end
-
 local function publication(record)
   local ok, parsed = pcall(cjson.decode, record or '')
   return ok and type(parsed) == 'table' and parsed or {}
+end
+
+local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
+
+-- Whether some other worker takes jobs of this adapter ('' for none), or will once the whole fleet does.
+local function another_serves(worker, adapter)
+  local adapter_id = publication(call('HGET', K.control, 'adapter:' .. adapter)).weights_id or ''
+  for _, other in ipairs(live_workers()) do
+    local fields = call('HMGET', K.worker .. other, 'state', 'refused')
+    local held = call('HMGET', K.control, 'paused:' .. other, 'asleep:' .. other)
+    local serves = fields[1] and not (NOT_SERVING[fields[1]] or held[1] or held[2])
+    if serves and other ~= worker and not publication(fields[2])[adapter_id] then return true end
+  end
+  return false
 end
 
 -- An empty record clears the slot.

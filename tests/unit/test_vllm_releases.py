@@ -1,0 +1,85 @@
+"""Decisions that depend on a release of vLLM or on a GPU, made on stand-ins for what this machine lacks."""
+
+import os
+import socket
+import tomllib
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from rollq.weights.sending import routable_host
+from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM
+from rollq_schemas.transfer import Hello, choose_backend
+from rollq_worker.engines.vllm import launch
+from rollq_worker.settings import StartupError
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture
+def vllm():
+    with mock.patch.dict(os.environ):
+        import vllm.platforms
+
+        yield vllm
+
+
+def test_the_gpu_extra_admits_the_releases_that_are_checked():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert f"vllm>={OLDEST_VLLM},<={NEWEST_VLLM}" in extras["gpu"]
+    checked = (ROOT / "Makefile").read_text().partition("VLLM_RELEASES := ")[2].splitlines()[0].split()
+    assert (checked[0], checked[-1]) == (OLDEST_VLLM, NEWEST_VLLM)
+
+
+@pytest.mark.parametrize(
+    ("release", "warns"), [("0.30.0+cpu", False), ("0.35.0", False), ("0.35.1", True), ("1.0", True)]
+)
+def test_a_worker_on_a_newer_release_says_so(vllm, monkeypatch, caplog, release, warns):
+    monkeypatch.setattr(vllm, "__version__", release)
+    launch.warn_of_an_untried_release()
+    assert ("rollq verify" in caplog.text) == warns
+
+
+def test_experts_of_an_fp8_model_are_not_captured_on_blackwell_before_0_32(vllm, monkeypatch):
+    def check(release, capability, quantization):
+        monkeypatch.setattr(vllm, "__version__", release)
+        platform = SimpleNamespace(has_device_capability=lambda least: capability >= least)
+        with mock.patch.object(vllm.platforms, "_current_platform", platform):
+            launch.check_capture_survives_updates(SimpleNamespace(quantization=quantization, hf_config=None))
+
+    for healthy in (("0.32.0", 100, "fp8"), ("0.31.0", 90, "fp8"), ("0.31.0", 100, None)):
+        check(*healthy)
+    with pytest.raises(StartupError, match="stale experts"):
+        check("0.31.0", 100, "fp8")
+
+
+def test_nccl_is_chosen_only_between_different_gpus_with_one_release_of_it():
+    def backend(*ranks):
+        return choose_backend(Hello(1, "a", "2.29"), [Hello(len(ranks), *rank) for rank in ranks])
+
+    assert backend(("b", "2.29"), ("c", "2.29")) == backend(("b",)) == "nccl"
+    assert backend(("b", "2.29"), ("c", "2.30")) == backend(("a", "2.29")) == backend((None,)) == "gloo"
+
+
+def test_a_trainer_does_not_offer_the_loopback_address_of_its_host_name(monkeypatch):
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.1.1")
+    with mock.patch("socket.socket") as route:
+        route.return_value.__enter__.return_value.getsockname.return_value = ("10.1.2.3", 5)
+        assert routable_host() == "10.1.2.3"
+        route.return_value.__enter__.return_value.connect.side_effect = OSError("no route")
+        assert routable_host() == "127.0.0.1"
+
+
+def test_a_group_stays_on_the_data_parallel_rank_that_was_least_busy(vllm):
+    from rollq_worker.engines.vllm.ranks import Ranks
+
+    ranks, running = Ranks(3), []
+    for name in "abcdef":
+        running.append(SimpleNamespace(rank=ranks.choose(name, running), is_running=True))
+    assert sorted(generation.rank for generation in running) == [0, 0, 1, 1, 2, 2]
+    assert [ranks.choose(name, running[:1]) for name in "abcdef"] == [generation.rank for generation in running]
+    assert ranks.choose(None, running) is None and Ranks(1).choose("a", []) is None
