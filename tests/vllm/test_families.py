@@ -24,9 +24,8 @@ ROUTED = {"qwen3-moe", "mixtral", "deepseek-v3", "glm4-moe", "granite-moe", "gpt
 ONLY_IN_BFLOAT16 = {("qwen3.5", "rebuild"), ("qwen3.5", "official"), ("gpt-oss", "rebuild")}
 WITHOUT_LORA = ROUTED | {"gpt2"}
 WITHOUT_PREFIX_CACHE = {("deepseek-v3", "official"), ("nemotron-h", "official")}
-
-
 CANNOT_RUN = {("minimax-m2", "rebuild")}
+
 PAIRS = [pair for pair in itertools.product(FAMILIES, ("rebuild", "official")) if pair not in CANNOT_RUN]
 
 

@@ -23,6 +23,7 @@ _STOP_SECONDS = 20.0
 _LONGEST_SOCKET_FOLDER = 70
 _LOG_TAIL_BYTES = 64 * 1024
 _COMPLAINT = re.compile(r"^(?:rollq worker: |[\d-]+ [\d:]+ ERROR )(.+)", re.MULTILINE)
+_ENGINE_ERROR = re.compile(r"^\(\w+ pid=\d+\) ERROR .*?\] (\w+Error: .+)", re.MULTILINE)
 # Runs a server until standard input closes, which needs no help from a parent that was killed.
 _KEEPER = 'folder=$1; shift; "$@" </dev/null & read -r _; kill -9 $!; wait; rm -rf "$folder"'
 
@@ -42,6 +43,8 @@ class LocalFleet:
             reason = f"it got {signal.Signals(-status).name}" + (", perhaps for lack of memory" if status == -9 else "")
         else:
             reason = (_COMPLAINT.findall(tail) or tail.splitlines() or [f"exit status {status}"])[-1]
+            if "root cause above" in reason:
+                reason = f"vLLM did not start: {(_ENGINE_ERROR.findall(tail) or [reason])[0]}"
         raise RollqError(f"the worker stopped: {reason} (its log is {self.keep_log()})")
 
     def keep_log(self) -> str:

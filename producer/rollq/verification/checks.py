@@ -110,7 +110,7 @@ class Checks:
             finally:
                 await client.resume(timeout=self._timeout)
             results = _completed(await batch.results(self._timeout))
-            if len(spans := results[0].rollouts[0].versions) == 2:
+            if len(spans := results[0].rollouts[0].versions) == 2 and spans[1].end - spans[1].start >= _TOKENS:
                 return await self._judge(results, other=self._variant_of[spans[0].version])
             length *= 4
         return Finding(skipped="the rollout ended before it could be interrupted")

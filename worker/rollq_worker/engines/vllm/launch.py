@@ -85,6 +85,9 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
     if current_platform.is_cpu() and flags.enforce_eager:
         # Otherwise small helpers are still compiled, which takes half a minute and a C++ compiler.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    if current_platform.is_cpu() and flags.kv_cache_memory_bytes == _CPU_KV_CACHE_BYTES and flags.max_model_len is None:
+        # vLLM then takes the model's whole context, or as much of it as fits this small cache.
+        flags.max_model_len = -1
     for name in _SERVER_ONLY:
         if getattr(flags, name) != parser.get_default(name):
             remedy = "load_adapter" if name == "lora_modules" else "`rollq gateway`"
