@@ -43,7 +43,7 @@ def verify(
     with (
         Progress("checks") as progress,
         tempfile.TemporaryDirectory(prefix="rollq-verify-") as folder,
-        local_fleet(None, _QUEUE, ["--model", model, "--", *flags]) as local,
+        local_fleet(None, _QUEUE, ["--engine", "vllm", "--model", model, "--", *flags]) as local,
     ):
         options = (local, Path(folder), progress, trusts_code)
         worker, limits, findings = on_queue(local.url, _QUEUE, lambda client: _verify(client, *options))
@@ -84,7 +84,7 @@ async def _verify(
 
     findings: list[Finding] = []
     await wait_for(joining := asyncio.create_task(client.wait_for_workers(timeout=2 * _STEP_SECONDS)))
-    (worker,) = await joining
+    worker = (await joining)[0]
     dtype, quantisation, cache = (worker.traits[flag] for flag in ("--dtype", "--quantization", "--kv-cache-dtype"))
     limits = limits_for(dtype, quantisation if quantisation != "none" else cache if "fp" in cache else None)
     await wait_for(asyncio.create_task(check()))

@@ -44,6 +44,7 @@ from rollq_worker.engines.vllm.front_end import FrontEnd
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
 from rollq_worker.engines.vllm.peft_files import AdapterFiles
 from rollq_worker.engines.vllm.ranks import Ranks
+from rollq_worker.engines.vllm.recording import RecordingClient
 from rollq_worker.engines.vllm.rendering import Renderer
 from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params, seed_apart
 from rollq_worker.engines.vllm.traits import captures_experts, deciding_settings
@@ -107,7 +108,8 @@ class VllmEngine:
         permutes_qk = any(await self._on_all_ranks("rollq_permutes_qk"))
         files = AdapterFiles(self._reference.layout, self._config, permutes_qk=permutes_qk)
         self._adapters = LoraAdapters(self.llm, files, self._on_all_ranks)
-        self._front_end = FrontEnd(self.llm, self._flags, self._adapters, self._cap_max_tokens, self._bounded_lists)
+        client = RecordingClient(self.llm, self._adapters, self._choose_rank, self._bounded_lists)
+        self._front_end = FrontEnd(self.llm, self._flags, client, self._cap_max_tokens)
         routing = None
         if captures_experts(self._config):
             moe_layers = sorted({layer for rank in await self._on_all_ranks("rollq_moe_layers") for layer in rank})
@@ -169,7 +171,7 @@ class VllmEngine:
             prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
         else:
             prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
-        rank = self._ranks.choose(request.affinity, self._generations)
+        rank = self._choose_rank(request.affinity)
         with translated(judging_a_job=True):
             params = sampling_params(request)
             seed_apart(params, self._config)
@@ -186,6 +188,9 @@ class VllmEngine:
             )
         self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
         return generation
+
+    def _choose_rank(self, affinity: str | None) -> int | None:
+        return self._ranks.choose(affinity, self._generations)
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]

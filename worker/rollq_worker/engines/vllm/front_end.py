@@ -11,7 +11,6 @@ from vllm.lora.request import LoRARequest
 from rollq_schemas.text import printable
 from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import Exchange, Rejected
-from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
@@ -38,10 +37,10 @@ def _modernised(body: dict[str, Any]) -> dict[str, Any]:
 
 
 class FrontEnd:
-    def __init__(self, llm: Any, flags: Any, adapters: LoraAdapters, cap_max_tokens: bool, bounded_lists: bool) -> None:
+    def __init__(self, llm: Any, flags: Any, client: RecordingClient, cap_max_tokens: bool) -> None:
         self._llm = llm
         self._flags = flags
-        self._client = RecordingClient(llm, adapters, bounded_lists)
+        self._client = client
         self._cap_max_tokens = cap_max_tokens
         self._starting: asyncio.Task[Any] | None = None
 

@@ -1,7 +1,7 @@
 """The engine as vLLM's serving code sees it: each request gets rollq's salt and adapter, and is recorded."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +61,10 @@ CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
 
 
 class RecordingClient:
-    def __init__(self, llm: Any, adapters: LoraAdapters, bounded_lists: bool) -> None:
+    def __init__(
+        self, llm: Any, adapters: LoraAdapters, choose_rank: Callable[[str | None], int | None], bounded_lists: bool
+    ) -> None:
+        self._choose_rank = choose_rank
         self.llm = llm
         self._adapters = adapters
         self._bounded_lists = bounded_lists
@@ -105,6 +108,9 @@ class RecordingClient:
             check_list_lengths(params, self.llm.renderer.tokenizer)
         params.routed_experts_prompt_start = 0
         seed_apart(params, self.llm.vllm_config)
+        if options.get("data_parallel_rank") is None:
+            job = call.exchange.job
+            options["data_parallel_rank"] = self._choose_rank(job.session or (job.id if params.n > 1 else None))
         if call.max_tokens is not None:
             room = self.llm.model_config.max_model_len - len(prompt.get("prompt_token_ids") or ())
             params.max_tokens = min(room, call.max_tokens)
