@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from openai.types.chat import ChatCompletionMessage
 
-from rollq import Job
+from rollq import InvalidJob, Job
 from rollq_schemas.codec.jobs import encode_job
 
 CALLS = [{"id": "1", "type": "function", "function": {"arguments": "{}", "name": "look"}}]
@@ -54,3 +54,12 @@ def test_a_message_of_openais_client():
 @pytest.mark.parametrize("held", [pd.Series, pa.array, lambda ids: pa.scalar(ids), lambda ids: np.array(ids, object)])
 def test_token_ids(held):
     assert encoded(prompt=held([3, 1, 2])) == encoded(prompt=[3, 1, 2])
+
+
+def test_what_pandas_fills_in_is_no_field():
+    chat = [{"role": "user", "content": "a", "name": "b"}, {"role": "user", "content": "c"}]
+    frame = pd.DataFrame(chat)
+    for held in (frame, frame.to_dict("records"), frame.convert_dtypes(), [row for _, row in frame.iterrows()]):
+        assert encoded(prompt=held) == encoded(prompt=chat)
+    with pytest.raises(InvalidJob, match="needs a content"):
+        encoded(prompt=[{"role": "user", "content": float("nan")}])

@@ -121,6 +121,7 @@ MERGED = {
     "output head": lora(target_modules=["embed_tokens", "q_proj"]),
     "trainable_token_indices": lora(trainable_token_indices=[int(PROMPT[-1])]),
     "peft_type='IA3'": peft.IA3Config(target_modules=["v_proj", "down_proj"], feedforward_modules=["down_proj"]),
+    "peft_type='VERA'": peft.VeraConfig(r=8, target_modules=["v_proj"]),
     "peft_type='LOHA'": peft.LoHaConfig(target_modules=["v_proj"]),
 }
 

@@ -28,7 +28,8 @@ async def test_two_tensor_parallel_ranks_load_and_receive_weights(own_rig, clien
 
 @pytest.mark.parametrize("build", ["rebuild", "official"])
 async def test_two_data_parallel_ranks_sample_apart_and_keep_a_session_together(own_rig, client, build):
-    rig = own_rig("dense", environment=environment_of(build))
+    # With this variable present, two ranks may share a NUMA node.
+    rig = own_rig("dense", environment=environment_of(build) | {"VLLM_CPU_SIM_MULTI_NUMA": "0"})
     await rig.start_worker("--data-parallel-size", "2")
     await client.send_weights(*rig.next_model(), host="127.0.0.1", timeout=120)
     sampling = Sampling(max_tokens=12, ignore_eos=True)

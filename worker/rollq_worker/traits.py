@@ -46,5 +46,5 @@ async def find_mismatch(
         return None
     return (
         f"{'; '.join(differences)}. Start it with the others' flags or, to make its settings the queue's, run "
-        f"`redis-cli HDEL '{connection.keys('control')}' traits`"
+        f"`HDEL '{connection.keys('control')}' traits` in its Redis"
     )

@@ -10,6 +10,7 @@ from rollq.controls import ControlCalls, checked_name
 from rollq.settling import Change, Reached
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq.weights.saving import Shelf
+from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
 from rollq_schemas.store import fleet
@@ -83,6 +84,11 @@ class WeightCalls(ControlCalls):
         `version` defaults to the next one, and is returned. A peft model is published as the LoRA `adapter` or,
         without that, merged into base weights. Call it on every rank if the model is sharded.
         """
+        if not hasattr(unwrap(model), "save_pretrained"):
+            raise TypeError(
+                f"publish_model takes a transformers or peft model first, not a {type(model).__name__}; "
+                "for tensors alone, use send_weights"
+            )
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))

@@ -51,7 +51,9 @@ class Export:
         """`state` stands in for the model's own state dict, where a framework has gathered that already."""
         self._model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
         if self._as_adapter and (what := beyond_one_adapter(self._model)):
-            raise ValueError(f"the model is more than one adapter: {what}; leave out `adapter` to publish it merged")
+            raise ValueError(
+                f"an adapter alone would not give this model: {what}; leave out `adapter` to publish it merged"
+            )
         given = model.state_dict() if state is None else state
         self._state: dict[str, Any] | None = plain_state(given)
         self._is_sharded = any(isinstance(tensor, DTensor) for tensor in given.values())

@@ -29,6 +29,8 @@ def without_peft(model: Any, state: Mapping[str, Any]) -> tuple[Any, Mapping[str
         if config.is_prompt_learning:
             raise ValueError(f"peft's {type(config).__name__} adds virtual tokens, which vLLM cannot serve; use LoRA")
     if hasattr(model, "peft_config") and hasattr(type(model), "get_base_model"):
-        inner = {name.removeprefix("base_model.model."): tensor for name, tensor in state.items()}
+        # The rest is what a tuner such as VeRA shares among its layers.
+        prefix = "base_model.model."
+        inner = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
         return unwrap(model.get_base_model()), inner
     return model, state

@@ -1,6 +1,7 @@
 """Chats and tools as data-set libraries hand them over, turned into plain lists and dicts."""
 
 import inspect
+import math
 from collections.abc import Collection, Mapping, Set
 from typing import Any
 
@@ -13,19 +14,24 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items() if not ("role" in value and _is_missing(item))}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if hasattr(value, "model_dump"):
         return plain(value.model_dump(exclude_unset=True))
     if hasattr(value, "iterrows"):
-        return [plain(row.dropna().to_dict()) for _, row in value.iterrows()]
+        return [plain(row.to_dict()) for _, row in value.iterrows()]
     if hasattr(value, "iloc") and "role" in value.index:
-        return plain(value.dropna().to_dict())
+        return plain(value.to_dict())
     for conversion in _CONVERSIONS:
         if hasattr(value, conversion):
             return plain(getattr(value, conversion)())
     return [plain(item) for item in value] if isinstance(value, Collection) and not isinstance(value, Set) else value
+
+
+def _is_missing(field: Any) -> bool:
+    """pandas fills in a field that only other messages have, and a template would print that as `nan`."""
+    return (isinstance(field, float) and math.isnan(field)) or type(field).__name__ in ("NAType", "NaTType")
 
 
 def plain_tools(tools: Any) -> Any:
