@@ -33,6 +33,8 @@ async def test_two_ranks_publish_through_every_wrapper(rig, tmp_path):
 
 async def test_a_model_that_accelerate_has_prepared_passes_its_probe(dense, tmp_path):
     await dense.serve()
+    # accelerate keeps one state for a whole process, which other tests' trainers share.
+    accelerate.state.AcceleratorState._reset_state(True)
     model = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(make_model("dense", 50))
     accelerate.state.AcceleratorState._reset_state(True)
     version = await dense.client.publish_model(model, tmp_path, version=dense.next_version(), probe=make_probe(model))
