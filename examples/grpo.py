@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from rollq import Job, Sampling, SyncClient, SyncRolloutStream, collate
-from rollq.cli.local import local_fleet
+from rollq.local.fleet import local_fleet
 
 ARROW = 10  # The tokens 0 to 9 are the digits.
 PROMPTS_PER_STEP, GROUP_SIZE, ANSWER_LENGTH = 16, 8, 3

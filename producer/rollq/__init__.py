@@ -1,12 +1,13 @@
 """A durable rollout queue for reinforcement learning on language models."""
 
-from rollq.batch import Batch
+from rollq import _moved  # noqa: F401 (importing it registers the old names)
 from rollq.client import Client
-from rollq.session import Session
-from rollq.settling import Reached
-from rollq.stream import RolloutStream, SyncRolloutStream
-from rollq.sync import SyncBatch, SyncClient
-from rollq.tensors import Tensors, collate
+from rollq.client.batch import Batch
+from rollq.client.convergence import Reached
+from rollq.client.sync import SyncBatch, SyncClient
+from rollq.training.collate import Tensors, collate
+from rollq.training.session import Session
+from rollq.training.stream import RolloutStream, SyncRolloutStream
 from rollq.weights.probe import make_probe
 from rollq_schemas.control import Probe
 from rollq_schemas.errors import (

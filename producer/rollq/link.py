@@ -6,11 +6,11 @@ import logging
 import time
 
 from rollq_schemas.errors import RollqError
-from rollq_schemas.store import fleet, submission
-from rollq_schemas.store.connection import Connection
-from rollq_schemas.store.growth import GrowthWatcher
-from rollq_schemas.store.server import check_server
-from rollq_schemas.store.watching import Watcher
+from rollq_schemas.queue import fleet, submission
+from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.growth import GrowthWatcher
+from rollq_schemas.queue.server import check_server
+from rollq_schemas.queue.watching import Watcher
 
 log = logging.getLogger("rollq")
 

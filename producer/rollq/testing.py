@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from rollq.cli.local import local_fleet
-from rollq.sync import SyncClient
+from rollq.client.sync import SyncClient
+from rollq.local.fleet import local_fleet
 from rollq_schemas.errors import WaitTimeout
 
 _QUEUE = "test"

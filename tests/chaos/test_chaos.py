@@ -13,7 +13,7 @@ async def test_a_short_storm_loses_nothing(tmp_path):
 
 async def test_the_audit_fails_without_the_owner_check(tmp_path):
     package = shutil.copytree(ROOT / "schemas" / "rollq_schemas", tmp_path / "mutant" / "rollq_schemas")
-    library = package / "store" / "lua" / "lib" / "jobs.lua"
+    library = package / "queue" / "lua" / "lib" / "jobs.lua"
     assert OWNER_CHECK in library.read_text()
     library.write_text(library.read_text().replace(OWNER_CHECK, "return job ~= nil"))
     environment = {"PYTHONPATH": str(package.parent)}

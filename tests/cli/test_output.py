@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from rollq import Failure, Result, Rollout, Span
-from rollq.files import FileError
-from rollq.files.output import Origin, make_output
-from rollq.files.rows import as_row, encode_row
+from rollq.bulk import FileError
+from rollq.bulk.output import Origin, make_output
+from rollq.bulk.rows import as_row, encode_row
 from rollq_schemas.results import TopLogprobs
 
 ORIGIN = Origin("tag", {"n": 1})

@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from rollq import Job
-from rollq.files import FileError, json_input
-from rollq.files.prompts import JobMaker
-from rollq.files.reading import read_records
-from rollq.files.records import BadRecord
+from rollq.bulk import FileError, json_input
+from rollq.bulk.prompts import JobMaker
+from rollq.bulk.reading import read_records
+from rollq.bulk.records import BadRecord
 
 ROWS = [
     {"id": 1, "prompt": 'Café, "au lait"; ]}\nwhy?', "gold": "a"},

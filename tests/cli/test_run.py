@@ -4,7 +4,7 @@ import signal
 import psutil
 import pytest
 
-from rollq_schemas.store import submission
+from rollq_schemas.queue import submission
 from tests.support.waiting import until, until_status
 
 RUN = ("run", "prompts.jsonl", "-o", "out.jsonl", "--max-tokens", 4)

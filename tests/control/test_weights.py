@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
-from rollq_worker.engines import sim_model
 from rollq_worker.engines.base import HalfLoaded
-from rollq_worker.engines.sim import SimEngine
+from rollq_worker.engines.sim import model
+from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import StartupError
 from tests.support.audit import audit, versions
 from tests.support.engines import Choosy, gated
@@ -171,7 +171,7 @@ async def test_a_worker_serves_older_jobs_while_it_fetches(client, fleet, checkp
 async def test_a_probe_passes_the_right_weights_and_stops_the_wrong_ones(client, fleet, checkpoint):
     def probe(version):
         return Probe(
-            token_ids=[list(range(50))], logprobs=[sim_model.score(np.arange(50, dtype=np.int32), version).tolist()]
+            token_ids=[list(range(50))], logprobs=[model.score(np.arange(50, dtype=np.int32), version).tolist()]
         )
 
     await fleet.start(**SLOW)

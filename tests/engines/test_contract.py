@@ -11,7 +11,7 @@ import pytest
 from rollq import Job, Sampling
 from rollq_schemas.control import Publication
 from rollq_worker.engines.base import Request
-from rollq_worker.model import fetch_model, start_engine
+from rollq_worker.host.model import fetch_model, start_engine
 from rollq_worker.settings import Settings, StartupError
 from tests.support.models import make_model, make_tokenizer, save_model
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT

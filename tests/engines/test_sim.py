@@ -3,9 +3,9 @@
 import numpy as np
 
 from rollq import Sampling
-from rollq_worker.engines import sim_model
 from rollq_worker.engines.base import Request
-from rollq_worker.engines.sim import SimEngine
+from rollq_worker.engines.sim import model
+from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import Settings
 from tests.support.waiting import until
 
@@ -27,8 +27,8 @@ async def test_a_cleared_cache_is_built_again_before_the_next_token():
 
 def test_a_token_depends_on_its_position_and_not_on_where_the_segment_began():
     key, alphabet = (1, 2, 3, 0), np.arange(100_000, dtype=np.int32)
-    tokens, logprobs = sim_model.sample(key, 0, 140_000, alphabet)
+    tokens, logprobs = model.sample(key, 0, 140_000, alphabet)
     for start in (1, 65_535, 70_000):
-        rest = sim_model.sample(key, start, 140_000, alphabet)
+        rest = model.sample(key, start, 140_000, alphabet)
         assert np.array_equal(rest[0], tokens[start:]) and np.array_equal(rest[1], logprobs[start:])
     assert tokens.max() > 90_000

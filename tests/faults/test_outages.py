@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from rollq import Client, Job, QueueFull, RedisUnavailable, Sampling, UnknownJob
-from rollq_schemas.store.scripts import _source
+from rollq_schemas.queue.scripts import _source
 from tests.support.audit import audit, versions
 from tests.support.servers import Proxy, RedisServer
 from tests.support.waiting import until, until_job, until_status

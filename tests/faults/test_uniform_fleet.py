@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollq import ControlError, Job, Sampling, WaitTimeout
 from rollq_worker.engines.base import Refused
-from rollq_worker.engines.sim import SimEngine
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.engines import POISON, with_outcome
 from tests.support.waiting import until, until_status
 

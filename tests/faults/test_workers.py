@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from rollq import Job, Sampling, StructuredOutputs
-from rollq_schemas.store import leases
-from rollq_schemas.store.connection import Connection
-from rollq_worker.engines.sim import SimEngine
+from rollq_schemas.queue import leases
+from rollq_schemas.queue.connection import Connection
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import audit, versions
 from tests.support.engines import POISON, Mortal, with_outcome
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
@@ -292,7 +292,7 @@ async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(cl
 
 
 async def test_a_result_too_large_for_redis_fails_alone(client, fleet, monkeypatch):
-    monkeypatch.setattr("rollq_worker.batching.outbox.MAX_RECORD_BYTES", 10_000)
+    monkeypatch.setattr("rollq_worker.jobs.outbox.MAX_RECORD_BYTES", 10_000)
     await fleet.start()
     large, small = await client.generate([range(5000), [1]], SHORT, timeout=30)
     assert (large.error.code, small.status) == ("result_too_large", "done") and "--store" in large.error.message

@@ -11,7 +11,7 @@ from arq.connections import RedisSettings
 
 from rollq import Job, RollqError, Sampling
 from rollq.integrations.arq import deserialize, queue_name, serialize
-from rollq_worker.replicas import gpu_sets
+from rollq_worker.host.replicas import gpu_sets
 from rollq_worker.settings import StartupError, load_settings
 from tests.support.audit import audit
 from tests.support.waiting import until, until_status

@@ -6,7 +6,7 @@ import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
 from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.store import submission
+from rollq_schemas.queue import submission
 from tests.support.audit import audit
 from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from rollq import ApiRequest, InvalidJob, Job, Result, Sampling, WaitTimeout
-from rollq_worker.engines.sim import SimEngine
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.gateway import gateway
 from tests.support.waiting import until, until_status
 from tests.support.workers import BIN

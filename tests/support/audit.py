@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rollq_worker.batching.sample import derive_seed
-from rollq_worker.engines import sim_model
 from rollq_worker.engines.base import Routing
+from rollq_worker.engines.sim import model
+from rollq_worker.jobs.sample import derive_seed
 
 
 def audit(result, seed, experts=None):
@@ -14,8 +14,8 @@ def audit(result, seed, experts=None):
         edges = [0, *(span.end for span in rollout.versions)]
         assert [span.start for span in rollout.versions] == edges[:-1] and edges[-1] == len(rollout.token_ids)
         for span in rollout.versions:
-            key = sim_model.stream(prompt, derive_seed(seed, index, "sample"), span.version, result.adapter_version)
-            tokens, logprobs = sim_model.sample(key, span.start, span.end)
+            key = model.stream(prompt, derive_seed(seed, index, "sample"), span.version, result.adapter_version)
+            tokens, logprobs = model.sample(key, span.start, span.end)
             where = f"job {result.id}, sample {index}, {span}"
             assert np.array_equal(rollout.token_ids[span.start : span.end], tokens), where
             assert np.array_equal(rollout.logprobs[span.start : span.end], logprobs), where
@@ -23,7 +23,7 @@ def audit(result, seed, experts=None):
                 rows, layers, top_k = rollout.experts.shape
                 assert rows == len(prompt) + len(rollout.token_ids) - 1, where
                 first, last = len(prompt) + span.start - 1 if span.start else 0, len(prompt) + span.end - 1
-                expected = sim_model.route(key, Routing(layers, top_k, experts, []), first, last)
+                expected = model.route(key, Routing(layers, top_k, experts, []), first, last)
                 assert np.array_equal(rollout.experts[first:last], expected), where
 
 

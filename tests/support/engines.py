@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from rollq_worker.engines.base import EngineDead, HalfLoaded, Refused
-from rollq_worker.engines.sim import SimEngine
+from rollq_worker.engines.sim.engine import SimEngine
 
 POISON = 666
 

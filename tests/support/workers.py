@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollq_worker.engines.sim import SimEngine
-from rollq_worker.service import Service
+from rollq_worker.engines.sim.engine import SimEngine
+from rollq_worker.host.worker import Service
 from rollq_worker.settings import Settings
 from tests.support.waiting import until
 

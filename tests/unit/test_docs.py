@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollq_schemas.store.keys import _NAMES
+from rollq_schemas.queue.keys import _NAMES
 from rollq_worker.settings import Settings
 
 ROOT = Path(__file__).parents[2]

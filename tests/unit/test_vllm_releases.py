@@ -11,7 +11,7 @@ import pytest
 
 from rollq.weights.sending import routable_host
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM
-from rollq_schemas.transfer import Hello, choose_backend
+from rollq_schemas.weights.transfer import Hello, choose_backend
 from rollq_worker.engines.vllm import launch
 from rollq_worker.settings import StartupError
 

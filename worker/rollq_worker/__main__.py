@@ -5,7 +5,7 @@ import sys
 
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe
-from rollq_worker.replicas import run_replicas, stop_with_parent
+from rollq_worker.host.replicas import run_replicas, stop_with_parent
 from rollq_worker.settings import StartupError, load_settings
 
 
@@ -20,7 +20,7 @@ def main() -> int:
             from arq.worker import Worker
         except ImportError:
             raise StartupError("a worker needs arq: install rollq with its `gpu`, `cpu` or `worker` extra") from None
-        from rollq_worker.arq_worker import build
+        from rollq_worker.host.arq_worker import build
 
         asyncio.set_event_loop(uvloop.new_event_loop())
         Worker(**build(settings)).run()

@@ -12,8 +12,8 @@ from msgspec import Meta
 
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.errors import RollqError
-from rollq_schemas.store.keys import Keys
-from rollq_schemas.store.urls import DEFAULT_URL
+from rollq_schemas.queue.keys import Keys
+from rollq_schemas.queue.urls import DEFAULT_URL
 from rollq_schemas.text import printable, redact
 
 _DAY = 86_400

@@ -11,7 +11,7 @@ import typer
 from redis.exceptions import RedisError
 
 from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit, verify
-from rollq.cli.session import Interrupted, raise_on_signals
+from rollq.cli.connecting import Interrupted, raise_on_signals
 from rollq.cli.terminal import complain, say, show_logs
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe

@@ -7,20 +7,20 @@ from typing import Annotated
 
 from typer import Argument
 
+from rollq.bulk import FileError
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.output import START_OVER, Origin, make_output
 from rollq.cli import submit_marks
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Json, Queue, Redis, on_queue
 from rollq.cli.intake import read_earlier
 from rollq.cli.outputs import Overwrite, ShardRows, Target, finish, resumable
 from rollq.cli.progress import Progress
 from rollq.cli.pump import Pump
-from rollq.cli.session import LONG_OUTAGE_SECONDS, Json, Queue, Redis, on_queue
 from rollq.cli.summary import Summary
 from rollq.client import Client
-from rollq.files import FileError
-from rollq.files.ledger import Entry, Ledger
-from rollq.files.output import START_OVER, Origin, make_output
 from rollq_schemas.errors import RollqError
+from rollq_schemas.queue import submission
 from rollq_schemas.status import JobStatus
-from rollq_schemas.store import submission
 
 
 def collect(

@@ -9,11 +9,11 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from rollq.cli.session import Json, Queue, Redis, on_queue
+from rollq.bulk.rows import encode_row
+from rollq.cli.connecting import Json, Queue, Redis, on_queue
 from rollq.cli.terminal import counted, out, print_json, say, table
 from rollq.client import Client
-from rollq.files.rows import encode_row
-from rollq.settling import Reached
+from rollq.client.convergence import Reached
 from rollq_schemas.errors import ControlError
 from rollq_schemas.status import QueueSettings
 from rollq_schemas.text import listing

@@ -13,14 +13,14 @@ from typing import Literal
 import typer
 from msgspec import Struct
 
+from rollq.cli.connecting import Json, Queue, Redis, on_queue
 from rollq.cli.progress import Progress
-from rollq.cli.session import Json, Queue, Redis, on_queue
 from rollq.cli.terminal import counted, out, plain, print_json, table
 from rollq.client import Client
 from rollq_schemas.errors import RollqError
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
+from rollq_schemas.queue.server import check_server, server_info
 from rollq_schemas.status import QueueStatus
-from rollq_schemas.store.server import check_server, server_info
 
 _IMPORT_SECONDS = 120
 _NEARLY_FULL = 0.9

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rollq.cli.session import LONG_OUTAGE_SECONDS, Queue, Redis, on_queue
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Queue, Redis, on_queue
 from rollq.cli.terminal import note
 from rollq.client import Client
 from rollq_schemas.errors import RollqError

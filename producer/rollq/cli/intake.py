@@ -6,14 +6,14 @@ from pathlib import Path
 
 import msgspec
 
+from rollq.bulk import FileError, openai_batch
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.output import START_OVER, Output
+from rollq.bulk.prompts import JobMaker
+from rollq.bulk.reading import read_records, source_name
+from rollq.bulk.records import BadRecord, Record
 from rollq.cli.progress import Progress
 from rollq.cli.summary import Summary
-from rollq.files import FileError, openai_batch
-from rollq.files.ledger import Entry, Ledger
-from rollq.files.output import START_OVER, Output
-from rollq.files.prompts import JobMaker
-from rollq.files.reading import read_records, source_name
-from rollq.files.records import BadRecord, Record
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.limits import MAX_NAME_BYTES
 from rollq_schemas.results import Ending, Failure

@@ -10,16 +10,16 @@ import numpy as np
 from msgspec.structs import asdict
 from typer import Argument, Option
 
+from rollq.bulk.rows import as_row, encode_row
+from rollq.cli.connecting import Json, Queue, Redis, on_queue
 from rollq.cli.progress import Progress
-from rollq.cli.session import Json, Queue, Redis, on_queue
 from rollq.cli.terminal import counted, note, out, print_json, say, table
 from rollq.client import Client
-from rollq.files.rows import as_row, encode_row
 from rollq_schemas.codec.jobs import decode_job
 from rollq_schemas.errors import CorruptRecord, UnknownJob
+from rollq_schemas.queue import reading, submission
 from rollq_schemas.results import Result
 from rollq_schemas.status import JobStatus
-from rollq_schemas.store import reading, submission
 from rollq_schemas.text import listing, printable
 
 _SHOWN_CHARS = 400

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from rollq.bulk.output import DEFAULT_SHARD_ROWS, Output
+from rollq.cli.connecting import Interrupted
 from rollq.cli.progress import Progress
-from rollq.cli.session import Interrupted
 from rollq.cli.summary import Summary
 from rollq.cli.terminal import counted, note
-from rollq.files.output import DEFAULT_SHARD_ROWS, Output
 
 Target = Annotated[
     str, Option("--output", "-o", metavar="PATH", help="A .jsonl or .parquet file, a folder/, an fsspec URL, or -.")

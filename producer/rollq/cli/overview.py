@@ -12,12 +12,12 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from rollq.cli.session import Json, Queue, Redis, on_queue
+from rollq.cli.connecting import Json, Queue, Redis, on_queue
 from rollq.cli.terminal import duration, out, plain, print_json, table
 from rollq.client import Client
+from rollq_schemas.queue import fleet
 from rollq_schemas.results import ENDINGS
 from rollq_schemas.status import QueueStatus, WorkerStatus
-from rollq_schemas.store import fleet
 
 _PACE_SECONDS = 60.0
 _SILENCE_SECONDS = 3.0

@@ -8,20 +8,20 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from rollq.cli.local import LocalFleet
+from rollq.bulk import FileError, openai_batch
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.output import START_OVER, Output
+from rollq.bulk.rows import as_row
 from rollq.cli.progress import Progress
 from rollq.cli.summary import Summary
-from rollq.files import FileError, openai_batch
-from rollq.files.ledger import Entry, Ledger
-from rollq.files.output import START_OVER, Output
-from rollq.files.rows import as_row
 from rollq.link import Link
+from rollq.local.fleet import LocalFleet
 from rollq_schemas.codec.jobs import decode_job, encode_job
+from rollq_schemas.queue import fleet, reading, submission
+from rollq_schemas.queue.connection import Connection, RedisFull
+from rollq_schemas.queue.scripts import BATCH_JOBS, batches
+from rollq_schemas.queue.watching import Watch
 from rollq_schemas.results import Failure, Result
-from rollq_schemas.store import fleet, reading, submission
-from rollq_schemas.store.connection import Connection, RedisFull
-from rollq_schemas.store.scripts import BATCH_JOBS, batches
-from rollq_schemas.store.watching import Watch
 
 _MIN_WINDOW = 1024
 _JOBS_PER_SLOT = 3

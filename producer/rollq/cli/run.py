@@ -10,19 +10,19 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from rollq.bulk import FileError
+from rollq.bulk.ledger import Ledger
+from rollq.bulk.output import START_OVER, Origin, make_output
+from rollq.bulk.prompts import JobMaker
 from rollq.cli import job_options as job
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Json, Queue, on_queue
 from rollq.cli.intake import make_tag, read_earlier, read_jobs
-from rollq.cli.local import local_fleet
 from rollq.cli.outputs import Overwrite, ShardRows, Target, finish, resumable
 from rollq.cli.progress import Progress
 from rollq.cli.pump import Pump, Sender
-from rollq.cli.session import LONG_OUTAGE_SECONDS, Json, Queue, on_queue
 from rollq.cli.summary import Summary
 from rollq.client import Client
-from rollq.files import FileError
-from rollq.files.ledger import Ledger
-from rollq.files.output import START_OVER, Origin, make_output
-from rollq.files.prompts import JobMaker
+from rollq.local.fleet import local_fleet
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import redact
 

@@ -8,19 +8,19 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.prompts import JobMaker
 from rollq.cli import job_options as job
 from rollq.cli import submit_marks
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Json, Queue, Redis, on_queue
 from rollq.cli.intake import MAX_TAG_BYTES, make_tag, read_jobs
 from rollq.cli.progress import Progress
 from rollq.cli.pump import Sender
-from rollq.cli.session import LONG_OUTAGE_SECONDS, Json, Queue, Redis, on_queue
 from rollq.cli.summary import Summary
 from rollq.cli.terminal import counted, note, print_json, say
 from rollq.client import Client
-from rollq.controls import checked_name
-from rollq.files.ledger import Entry, Ledger
-from rollq.files.prompts import JobMaker
-from rollq_schemas.store.scripts import BATCH_JOBS
+from rollq.client.controls import checked_name
+from rollq_schemas.queue.scripts import BATCH_JOBS
 
 
 def submit(

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rollq_schemas.store.connection import Connection
+from rollq_schemas.queue.connection import Connection
 
 _KEPT_SECONDS = 7 * 86_400
 _SILENCE_SECONDS = 15

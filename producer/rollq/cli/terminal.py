@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rollq.files.rows import encode_row
+from rollq.bulk.rows import encode_row
 from rollq_schemas.text import printable, redact
 
 out = Console(markup=False, emoji=False, highlight=False)

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from rollq.cli.local import LocalFleet, local_fleet
+from rollq.cli.connecting import Json, on_queue
 from rollq.cli.progress import Progress
-from rollq.cli.session import Json, on_queue
 from rollq.cli.terminal import counted, out, plain, print_json, say, table
 from rollq.client import Client
+from rollq.local.fleet import LocalFleet, local_fleet
 from rollq.verification.report import Finding, Limits, limits_for
 from rollq_schemas.errors import RollqError
 from rollq_schemas.status import WorkerStatus

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route as HttpRoute
 
 from rollq.client import Client
-from rollq.following import follow_batch
+from rollq.client.deltas import follow_batch
 from rollq.gateway.access import check_access
 from rollq.gateway.errors import ApiError, from_exception, from_result
 from rollq_schemas.errors import RollqError

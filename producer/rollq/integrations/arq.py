@@ -1,5 +1,5 @@
 """What an arq client needs to enqueue `rollout`: give `create_pool` this serializer and queue name."""
 
-from rollq_schemas.arq_codec import deserialize, queue_name, serialize
+from rollq_schemas.codec.arq import deserialize, queue_name, serialize
 
 __all__ = ["deserialize", "queue_name", "serialize"]

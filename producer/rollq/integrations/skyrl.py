@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn
 
 from rollq.integrations._shared import PortableClient, for_torch, sampling_from, session_name
-from rollq.trajectory import rollouts_of
+from rollq.training.trajectory import rollouts_of
 from rollq_schemas.control import WakeTag
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job

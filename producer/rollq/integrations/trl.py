@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from rollq.client.sync import SyncClient
 from rollq.integrations._shared import sampling_from
-from rollq.sync import SyncClient
-from rollq.trajectory import rollouts_of
+from rollq.training.trajectory import rollouts_of
 from rollq.weights.calls import Location
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import MERGE

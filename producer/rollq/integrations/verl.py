@@ -3,7 +3,7 @@
 from typing import Any
 
 from rollq.integrations._shared import PortableClient, for_torch, sampling_from, session_name
-from rollq.trajectory import rollouts_of
+from rollq.training.trajectory import rollouts_of
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from rollq.weights.merging import merged, tuned_layers
 from rollq.weights.wrappers import plain_name, plain_state, without_peft
-from rollq_schemas.transfer import ALIGNMENT, Header, TensorInfo, dtype_name
+from rollq_schemas.weights.transfer import ALIGNMENT, Header, TensorInfo, dtype_name
 
 
 def is_first_rank() -> bool:

@@ -6,15 +6,15 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any
 
-from rollq.controls import ControlCalls, checked_name
-from rollq.settling import Change, Reached
+from rollq.client.controls import ControlCalls, checked_name
+from rollq.client.convergence import Change, Reached
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq.weights.saving import Shelf
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
-from rollq_schemas.store import fleet
-from rollq_schemas.store.fleet import Snapshot
+from rollq_schemas.queue import fleet
+from rollq_schemas.queue.fleet import Snapshot
 
 Location = str | os.PathLike[str]
 

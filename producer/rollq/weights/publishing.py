@@ -7,14 +7,14 @@ from typing import get_args
 
 import msgspec
 
-from rollq import settling
+from rollq.client import convergence
+from rollq.client.convergence import Change, Progress, Reached
 from rollq.link import Link
-from rollq.settling import Change, Progress, Reached
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, Publication, Transfer, UpdateMode, scoped_field
 from rollq_schemas.errors import ControlError
+from rollq_schemas.queue.fleet import Snapshot
 from rollq_schemas.status import WorkerStatus
-from rollq_schemas.store.fleet import Snapshot
 from rollq_schemas.text import redact
 
 
@@ -65,7 +65,7 @@ async def publish(link: Link, update: Update, *, will_wait: bool) -> tuple[Snaps
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
         return Change(woken, (update.slot, made[-1]))
 
-    return await settling.change(link, plan), made[-1]
+    return await convergence.change(link, plan), made[-1]
 
 
 def _validated(publication: Publication) -> Publication:
@@ -103,21 +103,23 @@ async def await_loading(
         current, rejection = seen.control.published(update.slot), seen.control.rejections.get(update.slot)
         if rejection and rejection.weights_id == id:
             kept = f"stays at version {current.version}" if current else "goes on without it"
-            raise settling.refusal(f"no worker could load {update.name}, so the queue {kept}", rejection.reasons)
+            raise convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", rejection.reasons)
         if current is None or current.weights_id != id:
             raise ControlError(f"{update.name} was replaced, or lost by Redis, before every worker had loaded it")
         workers = [
             worker
-            for worker in settling.fit_ones(settling.engaged(seen))
+            for worker in convergence.fit_ones(convergence.engaged(seen))
             if worker.state != "stopping"
             and (transfer is None or worker.id in transfer.members)
             # One that sleeps on its own loads the weights when it wakes.
             and worker.id not in seen.control.sleeps
         ]
         reasons = {worker.id: worker.refused[id] for worker in workers if id in worker.refused}
-        reached, lagging, _ = settling.split([worker for worker in workers if worker.id not in reasons], has_loaded)
+        reached, lagging, _ = convergence.split([worker for worker in workers if worker.id not in reasons], has_loaded)
         if reasons and reached and not lagging:
-            raise settling.refusal(f"{update.name} stands, but some workers refused it and will not serve it", reasons)
+            raise convergence.refusal(
+                f"{update.name} stands, but some workers refused it and will not serve it", reasons
+            )
         return Progress(reached, lagging, None if reached else "no live worker has loaded it")
 
-    return await settling.settle(link, update.name, before, judge, timeout)
+    return await convergence.settle(link, update.name, before, judge, timeout)

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rollq_schemas.store.fleet import Snapshot
+from rollq_schemas.queue.fleet import Snapshot
 
 
 class Shelf:

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rollq import settling
+from rollq.client import convergence
+from rollq.client.convergence import Reached
 from rollq.link import Link
-from rollq.settling import Reached
 from rollq.weights.buckets import Tensors, is_first_rank
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq_schemas.control import Publication, Transfer
 from rollq_schemas.errors import ControlError, RollqError
-from rollq_schemas.store.fleet import Snapshot
+from rollq_schemas.queue.fleet import Snapshot
 from rollq_schemas.text import describe
-from rollq_schemas.transfer import (
+from rollq_schemas.weights.transfer import (
     COLLECTIVE_TIMEOUT,
     Backend,
     Channel,
@@ -114,7 +114,7 @@ def _send_buckets(members: list[_Member], tensors: Tensors, bucket_bytes: int) -
 
 
 async def _track(link: Link, members: list[_Member], weights_id: str) -> None:
-    async for seen in settling.looks(link):
+    async for seen in convergence.looks(link):
         able = {w.id for w in seen.status.workers if weights_id not in w.refused and w.state != "stopping"}
         for member in members:
             member.gone = member.gone or member.worker not in able
@@ -149,7 +149,7 @@ async def _lead(
 
     def transfer(seen: Snapshot) -> Transfer:
         asleep = {} if update.wake else seen.control.sleeps
-        able = [w.id for w in settling.engaged(seen) if w.state != "stopping" and w.id not in asleep]
+        able = [w.id for w in convergence.engaged(seen) if w.state != "stopping" and w.id not in asleep]
         if not able:
             raise ControlError("no worker is ready to receive weights; call wait_for_workers first")
         return Transfer(host, port, able, timeout)

@@ -2,7 +2,7 @@
 
 from rollq_schemas.control import Publication
 from rollq_worker.control.fetcher import Fetcher
-from rollq_worker.control.wanted import Wanted
+from rollq_worker.control.view import Wanted
 from rollq_worker.engines.base import Engine, EngineDead
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rollq_schemas.control import Command, Reply
-from rollq_schemas.store import fleet
-from rollq_schemas.store.connection import Connection
+from rollq_schemas.queue import fleet
+from rollq_schemas.queue.connection import Connection
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, Refused
 from rollq_worker.settings import Settings

@@ -8,13 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from rollq_schemas.control import Publication
-from rollq_schemas.store import fleet
-from rollq_schemas.store.connection import Connection
+from rollq_schemas.queue import fleet
+from rollq_schemas.queue.connection import Connection
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import redact
-from rollq_worker.concurrency import in_background
 from rollq_worker.control import sources
 from rollq_worker.control.sources import LocalCopy
-from rollq_worker.control.wanted import Wanted
+from rollq_worker.control.view import Wanted
 from rollq_worker.engines.base import Refused
 
 # A store may be down for a moment, and a checkpoint may still be on its way.

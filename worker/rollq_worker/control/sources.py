@@ -8,10 +8,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from rollq_schemas.offload import filesystem
+from rollq_schemas.blobs import filesystem
 from rollq_schemas.text import describe, redact
 from rollq_worker.engines.base import Refused
-from rollq_worker.tensors import read_header, shard_files
+from rollq_worker.engines.shards import read_header, shard_files
 
 # Never pickles, and code only for a starting model whose operator trusts it.
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")

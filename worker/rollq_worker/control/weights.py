@@ -6,12 +6,12 @@ import logging
 import numpy as np
 
 from rollq_schemas.control import Probe, Publication, probe_tolerance
-from rollq_worker.batching.faults import self_test
-from rollq_worker.batching.runner import Runner
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.sources import LocalCopy
-from rollq_worker.control.wanted import Wanted
+from rollq_worker.control.view import Wanted
 from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Refused
+from rollq_worker.jobs.faults import self_test
+from rollq_worker.jobs.runner import Runner
 
 log = logging.getLogger("rollq")
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from vllm.lora.request import LoRARequest
 
 from rollq_schemas.control import MERGE
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import listing
-from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import Refused, Rejected
 from rollq_worker.engines.vllm.generation import translated
 from rollq_worker.engines.vllm.peft_files import AdapterFiles

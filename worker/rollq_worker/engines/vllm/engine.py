@@ -24,8 +24,7 @@ from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Tokens
-from rollq_worker.batching.checks import check_fit
-from rollq_worker.concurrency import in_background
+from rollq_schemas.runtime.tasks import in_background
 from rollq_worker.engines.base import (
     EngineDead,
     EngineInfo,
@@ -37,6 +36,7 @@ from rollq_worker.engines.base import (
     Request,
     Routing,
 )
+from rollq_worker.engines.checks import check_fit
 from rollq_worker.engines.vllm import guard
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.fit import Reference

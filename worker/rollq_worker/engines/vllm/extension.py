@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 from rollq_schemas.control import Transfer
 from rollq_schemas.text import describe
-from rollq_schemas.transfer import Receiver
+from rollq_schemas.weights.transfer import Receiver
 from rollq_worker.engines.vllm.fit import starting_layout
 from rollq_worker.engines.vllm.launch import USER_EXTENSION
 from rollq_worker.engines.vllm.layout import read_files

@@ -6,8 +6,8 @@ from typing import Any
 from vllm.transformers_utils.config import get_config
 
 from rollq_worker.engines.base import Refused
+from rollq_worker.engines.shards import read_tensors
 from rollq_worker.engines.vllm.layout import Layout
-from rollq_worker.tensors import read_tensors
 
 # These change what a model computes without changing any tensor's shape.
 _BEHAVIOUR = (

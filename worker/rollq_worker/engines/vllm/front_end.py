@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from vllm.lora.request import LoRARequest
 
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import printable
-from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import Exchange, Rejected
 from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, redact
-from rollq_worker.batching.faults import self_test
-from rollq_worker.concurrency import in_background
 from rollq_worker.engines.base import Engine, EngineDead
 from rollq_worker.engines.vllm import guard
+from rollq_worker.jobs.faults import self_test
 from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")

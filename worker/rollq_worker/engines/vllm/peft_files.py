@@ -15,8 +15,8 @@ from safetensors.torch import load_file, save_file
 
 from rollq_schemas.control import MERGE
 from rollq_worker.engines.base import Refused
+from rollq_worker.engines.shards import read_header, read_json
 from rollq_worker.engines.vllm.layout import Layout
-from rollq_worker.tensors import read_header, read_json
 
 _WEIGHTS, _CONFIG, _PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")

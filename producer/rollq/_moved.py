@@ -1,0 +1,23 @@
+"""Modules that have moved keep their old names, because programs import them and pickles name them."""
+
+import sys
+
+from rollq.client import batch, convergence, sync
+from rollq.local import fleet
+from rollq.training import collate, session, stream, trajectory
+
+_BY_OLD_NAME = {
+    "batch": batch,
+    "cli.local": fleet,
+    "session": session,
+    "settling": convergence,
+    "stream": stream,
+    "sync": sync,
+    "tensors": collate,
+    "trajectory": trajectory,
+}
+for name, module in _BY_OLD_NAME.items():
+    sys.modules[f"rollq.{name}"] = module
+    # Python sets this attribute only for a module that it loads itself, and `import rollq.batch` relies on it.
+    if "." not in name:
+        setattr(sys.modules["rollq"], name, module)

@@ -1,0 +1,91 @@
+"""JSON Lines and JSON arrays, read one value at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from rollq.bulk.records import BadRecord, Record, clean_line
+from rollq.bulk.sources import NOT_UTF8, has_undecoded
+
+_CHUNK = 1 << 16
+_HEAD = 1 << 22
+# A string ends with its line at the latest, so that one lost quote does not turn the rest inside out.
+_STRING = r'"(?:[^"\\\n]++|\\.?)*+(?:"|\n|\Z)'
+_BETWEEN_VALUES = re.compile(_STRING + r"|[\[\]{},]")
+_WITHIN_A_VALUE = re.compile(_STRING + r"|[\[\]{}]")
+
+# Python and pandas write NaN for a missing value.
+_decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+
+
+def read_json(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]:
+    """A value that is no object is itself the prompt."""
+    values = _lines(text) if _is_one_value_a_line(text) else _items(text)
+    for where, source in values:
+        if has_undecoded(source):
+            yield BadRecord(where, NOT_UTF8)
+            continue
+        try:
+            value = _decode(source)
+        except json.JSONDecodeError as error:
+            yield BadRecord(where, f"it is not JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1})")
+        except (ValueError, RecursionError):
+            yield BadRecord(where, "it nests too deeply, or has a number that is too long")
+        else:
+            yield Record(where, value if isinstance(value, dict) else {prompt_column: value})
+
+
+def _is_one_value_a_line(text: IO[str]) -> bool:
+    lines = (clean_line(line).strip() for line in text.read(_HEAD).split("\n"))
+    head = [line for line in lines if line.startswith(("[", "{", '"'))][:2]
+    text.seek(0)
+    if not head or not head[0].startswith("["):
+        return head[:1] != ["{"]
+    return len(head) == 2 and head[0].endswith("]")
+
+
+def _lines(text: IO[str]) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text, 1):
+        if line := clean_line(line).strip():
+            yield f"line {number}", line.removesuffix(",")
+
+
+def _items(text: IO[str]) -> Iterator[tuple[str, str]]:
+    """The items of an array, or objects that follow each other, cut apart by their brackets alone."""
+    buffer, start, at = "", 0, 0
+    depth, in_array, line, count = 0, False, 1, 0
+
+    def cut(end: int, skip: int) -> Iterator[tuple[str, str]]:
+        nonlocal start, line, count
+        piece = buffer[start:end]
+        if item := clean_line(piece.strip()).strip():
+            count += 1
+            first_line = line + piece.count("\n", 0, piece.index(item[0]))
+            yield f"item {count} (line {first_line})", item
+        start, line = end + skip, line + piece.count("\n")
+
+    while True:
+        token = (_WITHIN_A_VALUE if depth else _BETWEEN_VALUES).search(buffer, at)
+        if token is None or token.end() == len(buffer):
+            if more := text.read(max(_CHUNK, len(buffer) - start)):
+                buffer, start, at = buffer[start:] + more, 0, at - start
+                continue
+            if token is None:
+                break
+        at, mark = token.end(), token[0][0]
+        if mark == "[" and not (depth or in_array):
+            in_array = True
+            yield from cut(token.start(), 1)
+        elif mark in "[{":
+            depth += 1
+        elif mark in "]}" and depth:
+            depth -= 1
+            if not depth:
+                yield from cut(at, 0)
+        elif mark in ",]":
+            in_array = in_array and mark == ","
+            yield from cut(token.start(), 1)
+    yield from cut(len(buffer), 0)
+    if in_array:
+        yield f"the end (line {line}), where the array should close", ""

@@ -1,0 +1,100 @@
+"""Parquet, in and out."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from rollq.bulk import FileError, optional
+from rollq.bulk.rows import Row
+from rollq_schemas.results import Timing
+from rollq_schemas.text import describe
+
+_GROUP_BYTES = 16 * 1024 * 1024
+_READ_ROWS = 256
+
+
+def library() -> tuple[Any, Any]:
+    return optional("pyarrow", "Parquet", "parquet"), optional("pyarrow.parquet", "Parquet", "parquet")
+
+
+def read_table(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    arrow, parquet = library()
+    try:
+        for batch in parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_READ_ROWS):
+            yield from batch.to_pylist()
+    except arrow.ArrowException as error:
+        raise FileError(f"the Parquet file is damaged or cut short ({describe(error)})") from None
+
+
+def read_rows(file: IO[bytes]) -> Iterator[Row]:
+    return (row | {"meta": msgspec.json.decode(row.get("meta") or "null")} for row in read_table(file))
+
+
+def convert(spool: Path, finished: Path) -> None:
+    arrow, parquet = library()
+    schema = _schema(arrow)
+    with spool.open("rb") as file, parquet.ParquetWriter(finished, schema, compression="zstd") as writer:
+        while lines := file.readlines(_GROUP_BYTES):
+            # Python objects are many times the size of their text, so they are made a few at a time.
+            pages = (lines[start : start + _READ_ROWS] for start in range(0, len(lines), _READ_ROWS))
+            tables = [arrow.Table.from_pylist([_row(line) for line in page], schema) for page in pages]
+            writer.write_table(arrow.concat_tables(tables))
+
+
+def _row(line: bytes) -> Row:
+    row: Row = msgspec.json.decode(line)
+    if "custom_id" in row:
+        raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
+    # As JSON text, because its type may differ from row to row.
+    return row | {"meta": None if row["meta"] is None else msgspec.json.encode(row["meta"]).decode()}
+
+
+def _schema(arrow: Any) -> Any:
+    text, whole, many = arrow.string(), arrow.int64(), arrow.list_
+    tokens, logprobs = many(arrow.int32()), many(arrow.float32())
+    top = arrow.struct({"token_ids": many(tokens), "logprobs": many(logprobs)})
+    rollout = {
+        "token_ids": tokens,
+        "logprobs": logprobs,
+        "experts": many(many(many(arrow.uint16()))),
+        "text": text,
+        "finish_reason": text,
+        "stop_reason": text,
+        "stop_token_id": arrow.int32(),
+        "versions": many(arrow.struct({"version": whole, "weights_id": text, "start": whole, "end": whole})),
+        "timing": arrow.struct(dict.fromkeys(Timing.__struct_fields__, arrow.float64())),
+        "cached_tokens": whole,
+        "continued": whole,
+        "restarted": whole,
+        "top_logprobs": top,
+        "sampling_mask": arrow.struct({"token_ids": tokens, "offsets": tokens}),
+        "prompt_logprobs": logprobs,
+        "prompt_top_logprobs": top,
+        "speculation": arrow.struct({"drafted": whole, "accepted": whole}),
+    }
+    return arrow.schema(
+        {
+            "id": text,
+            "status": text,
+            "error": arrow.struct({"code": text, "message": text}),
+            "prompt_ids": tokens,
+            "rollouts": many(arrow.struct(rollout)),
+            "meta": text,
+            "worker": text,
+            "attempts": whole,
+            "run": whole,
+            "model": text,
+            "logprobs_mode": text,
+            "moe_layers": many(whole),
+            "experts_start": whole,
+            "adapter": text,
+            "adapter_version": whole,
+            "session": text,
+            "tag": text,
+            "fingerprint": text,
+            "digest": text,
+            "format": whole,
+        }
+    )

@@ -1,0 +1,108 @@
+"""CSV and TSV, as spreadsheets and people write them."""
+
+import ast
+import contextlib
+import csv
+import itertools
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, NamedTuple
+
+from rollq.bulk import FileError
+from rollq.bulk.prompts import column_key
+from rollq.bulk.records import BadRecord, Record, clean_line
+from rollq.bulk.sources import NOT_UTF8, has_undecoded
+from rollq_schemas.limits import MAX_JOB_BYTES
+
+_DELIMITERS = ",\t;|"
+# One column has no delimiter, and people do not quote its commas.
+_NO_DELIMITER = "\x1f"
+_TITLE_LINES = 50
+_LONGEST_HEADER = 1 << 16
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+    padded: bool
+    """Whether a space follows each delimiter."""
+
+
+def headers(text: IO[str]) -> list[Header]:
+    """Each of the first lines that is not blank, read as a header."""
+    csv.field_size_limit(MAX_JOB_BYTES)
+    found = []
+    for number in range(1, _TITLE_LINES + 1):
+        line = clean_line(text.readline(_LONGEST_HEADER))
+        splits = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True), []) for d in _DELIMITERS}
+        delimiter = max(splits, key=lambda d: len(splits[d]))
+        if any(names := [name.strip() for name in splits[delimiter]]):
+            padded = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
+            found.append(Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, names, padded))
+    text.seek(0)
+    return found
+
+
+def names_a_prompt(header: Header, prompt_keys: Sequence[str]) -> bool:
+    return any(column_key(name) in prompt_keys for name in header.names)
+
+
+def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Iterator[Record | BadRecord]:
+    names = header.names
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise FileError(f"line {header.line} has two columns called {twice!r}; rename one")
+    prompts = [name for name in names if column_key(name) in prompt_keys]
+    for number, cells in _rows(text, header):
+        where = f"line {number}"
+        if cells is None:
+            yield BadRecord(where, 'a quote is not closed; quote the whole cell, and write "" for a quote in it')
+        elif not any(bare := [cell.strip() for cell in cells]) or bare == names:
+            continue
+        elif any(map(has_undecoded, cells)):
+            yield BadRecord(where, NOT_UTF8)
+        elif any(bare[len(names) :]) or (len(cells) > len(names) and names[-1]):
+            extra = f"it has {len(cells)} cells and the header {len(names)}"
+            yield BadRecord(where, f"{extra}; put quotes around a cell that contains {header.delimiter!r}")
+        else:
+            columns = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
+            fields: dict[str, Any] = {name or f"column {at}": cell for at, (name, cell) in columns if name or cell}
+            yield Record(where, fields | {name: _chat_or_text(fields[name]) for name in prompts})
+
+
+def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None]]:
+    """Each row's first line and cells. After a broken row, reading goes on at the very next line."""
+    fresh = enumerate(itertools.islice(text, header.line, None), header.line + 1)
+    again: deque[tuple[int, str]] = deque()
+    taken: list[tuple[int, str]] = []
+
+    def lines() -> Iterator[str]:
+        while line := again.popleft() if again else next(fresh, None):
+            taken.append(line)
+            yield line[1] if len(taken) > 1 else clean_line(line[1]) + "\n"
+
+    while True:
+        try:
+            for cells in csv.reader(lines(), delimiter=header.delimiter, skipinitialspace=header.padded, strict=True):
+                yield taken[0][0], cells
+                taken.clear()
+        except csv.Error:
+            (number, line), *rest = taken
+            # Much TSV is written with no quoting at all, so a quote may simply be text.
+            yield number, clean_line(line).split("\t") if header.delimiter == "\t" else None
+            again.extendleft(reversed(rest))
+            taken.clear()
+        else:
+            return
+
+
+def _chat_or_text(cell: str) -> Any:
+    if _CHAT.match(cell):
+        # pandas writes a list in Python's notation.
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return parse(cell)
+    return cell

@@ -1,0 +1,264 @@
+"""The calls of `Client` that watch and steer the fleet."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import msgspec
+
+from rollq.client import convergence
+from rollq.client.convergence import Change, Progress, Reached
+from rollq.link import Link
+from rollq_schemas.codec.jobs import check_name
+from rollq_schemas.control import (
+    SLEEP_REFUSAL,
+    WAKE_TAGS,
+    Command,
+    PauseMode,
+    Reply,
+    Sleep,
+    WakeTag,
+    adapter_pause_field,
+    scoped_field,
+)
+from rollq_schemas.errors import ControlError, ControlTimeout, WaitTimeout
+from rollq_schemas.jobs import new_id
+from rollq_schemas.queue import fleet
+from rollq_schemas.queue.fleet import Snapshot, as_json
+from rollq_schemas.status import QueueStatus, WorkerStatus
+from rollq_schemas.text import listing
+
+
+def checked_name(what: str, name: str) -> str:
+    check_name(what, name)
+    return name
+
+
+class ControlCalls:
+    """Calls that take `worker` act on that one alone, and otherwise on the whole fleet."""
+
+    _link: Link
+
+    async def status(self) -> QueueStatus:
+        return (await fleet.snapshot(await self._link.ready(), tags=True)).status
+
+    async def wait_for_workers(self, count: int = 1, *, timeout: float = 600) -> list[WorkerStatus]:
+        """Wait until `count` workers have an engine and have caught up with the wanted state."""
+        began, ready, unfit = time.monotonic(), [], ""
+        try:
+            async with asyncio.timeout(max(timeout, 0.05)):
+                async for seen in convergence.looks(self._link):
+                    ready = [w for w in seen.status.workers if w.state in ("serving", "paused", "asleep")]
+                    if len(ready) >= count:
+                        break
+                    unfit = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
+                    if time.monotonic() - began > 2:
+                        why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unfit}"
+                        self._link.notify(
+                            logging.INFO if seen.status.workers else logging.WARNING, f"{count} workers", why
+                        )
+        except TimeoutError:
+            why = unfit or await self._link.explanation()
+            raise WaitTimeout(f"{len(ready)} of {count} workers were ready after {timeout:g} s{why}") from None
+        return ready
+
+    async def pause(
+        self,
+        mode: PauseMode = "wait",
+        *,
+        clear_cache: bool = False,
+        worker: str | None = None,
+        adapter: str | None = None,
+        timeout: float = 600,
+        wait: bool = True,
+    ) -> Reached:
+        """Start no more jobs. Running ones finish (`wait`), stand still (`freeze`) or return to the
+        queue with their tokens (`handback`). With `adapter`, only that adapter's jobs are held.
+        """
+        if mode not in get_args(PauseMode):
+            raise ValueError(f"mode must be 'wait', 'freeze' or 'handback', not {mode!r}")
+        if adapter is not None:
+            if mode != "wait" or clear_cache or worker is not None:
+                raise ValueError("an adapter is paused on the whole fleet, and its running jobs finish")
+            plan = _setting(adapter_pause_field(checked_name("adapter", adapter)), "wait")
+            return await self._follow(
+                f"pausing {adapter!r}", plan, lambda w: adapter not in w.busy_adapters, None, timeout, wait
+            )
+        if clear_cache and not wait:
+            raise ValueError("clear_cache needs wait=True, because the cache is cleared once the workers have paused")
+
+        def has_paused(status: WorkerStatus) -> bool:
+            return status.jobs == 0 or (mode == "freeze" and status.frozen)
+
+        began = time.monotonic()
+        plan = _setting(scoped_field("paused", worker), mode, worker)
+        reached = await self._follow("the pause", plan, has_paused, worker, timeout, wait)
+        if clear_cache and reached.workers:
+            await self.reset_prefix_cache(worker=worker, timeout=max(1, timeout - (time.monotonic() - began)))
+        return reached
+
+    async def resume(
+        self,
+        *,
+        worker: str | None = None,
+        adapter: str | None = None,
+        timeout: float = 600,
+        wait: bool = True,
+    ) -> Reached:
+        """Undo the `pause` that had the same `worker` or `adapter`."""
+        if worker is not None and adapter is not None:
+            raise ValueError("give a worker or an adapter, not both")
+
+        def plan(seen: Snapshot) -> Change:
+            if worker not in seen.control.pauses:
+                convergence.require_worker(seen, worker)
+                if worker is not None and None in seen.control.pauses:
+                    raise ControlError("the whole queue is paused; resume it without naming a worker")
+            return Change({scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter): ""})
+
+        return await self._follow("resuming", plan, lambda _: True, worker, timeout, wait)
+
+    async def sleep(
+        self,
+        level: Literal[1, 2] = 1,
+        *,
+        mode: Literal["wait", "handback"] = "wait",
+        worker: str | None = None,
+        timeout: float = 600,
+        wait: bool = True,
+    ) -> Reached:
+        """Free GPU memory once running jobs are out. Level 1 moves the weights to the CPU; 2 drops them."""
+        if level not in (1, 2) or mode not in ("wait", "handback"):
+            raise ValueError(f"level must be 1 or 2 and mode 'wait' or 'handback', not {level!r} and {mode!r}")
+        plan = _setting(scoped_field("asleep", worker), as_json(Sleep(level, mode)), worker)
+        before = await convergence.change(self._link, plan)
+
+        def judge(seen: Snapshot) -> Progress:
+            # An engine that is still starting holds memory too.
+            workers = [w for w in seen.status.workers if worker in (None, w.id)]
+            if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
+                raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
+            return convergence.split(workers, lambda w: w.epoch >= before.control.epoch and w.state == "asleep")
+
+        return await convergence.settle(self._link, "the sleep", before, judge, timeout) if wait else Reached()
+
+    async def wake(
+        self,
+        tags: Iterable[WakeTag] | None = None,
+        *,
+        worker: str | None = None,
+        timeout: float = 600,
+        wait: bool = True,
+    ) -> Reached:
+        """Take back the memory for `weights`, `kv_cache` or both. Jobs start once both are awake."""
+        waking = WAKE_TAGS if tags is None else frozenset([tags] if isinstance(tags, str) else tags)
+        if not waking <= WAKE_TAGS:
+            raise ValueError(f"the tags are 'weights' and 'kv_cache', not {listing(map(repr, waking - WAKE_TAGS))}")
+
+        def plan(seen: Snapshot) -> Change:
+            sleeps, fields = seen.control.sleeps, {}
+            if worker not in sleeps:
+                convergence.require_worker(seen, worker)
+                if worker is not None and None in sleeps:
+                    raise ControlError("the whole fleet is asleep; wake it without naming a worker")
+            for scope in sleeps.keys() if worker is None else sleeps.keys() & {worker}:
+                awake = sleeps[scope].awake | waking
+                partly = as_json(msgspec.structs.replace(sleeps[scope], awake=awake))
+                fields[scoped_field("asleep", scope)] = "" if awake == WAKE_TAGS else partly
+            return Change(fields)
+
+        def is_up(status: WorkerStatus) -> bool:
+            return (
+                "weights" not in waking or status.weights_id is not None or status.state in ("needs_weights", "asleep")
+            )
+
+        reached = await self._follow("waking", plan, is_up, worker, timeout, wait)
+        stranded = [w for w in (await self.status()).workers if w.id in reached.workers and w.state == "needs_weights"]
+        if stranded:
+            raise convergence.refusal("some workers woke without weights", {w.id: w.detail or "" for w in stranded})
+        return reached
+
+    async def reset_prefix_cache(self, *, worker: str | None = None, timeout: float = 60) -> None:
+        await self._command(Command(new_id(), "reset_prefix_cache"), worker, timeout)
+
+    async def start_profile(self, *, worker: str | None = None, timeout: float = 60) -> None:
+        """Traces go where the worker's `--profiler-config` says."""
+        await self._command(Command(new_id(), "start_profile"), worker, timeout)
+
+    async def stop_profile(self, *, worker: str | None = None, timeout: float = 600) -> None:
+        await self._command(Command(new_id(), "stop_profile"), worker, timeout)
+
+    async def collective_rpc(
+        self,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        worker: str | None = None,
+        timeout: float = 60,
+    ) -> dict[str, list[Any]]:
+        """Call a method on every engine rank, if `--allow-rpc` lists it. Values travel as JSON."""
+        return await self._command(Command(new_id(), "rpc", method, list(args), dict(kwargs or {})), worker, timeout)
+
+    async def health(self, *, worker: str | None = None, timeout: float = 10) -> dict[str, str | None]:
+        """For each live worker, what is wrong with its engine or its settings, or None if nothing is."""
+        replies, silent = await self._ask(Command(new_id(), "health"), worker, timeout)
+        return {id: reply.error for id, reply in replies.items()} | dict.fromkeys(
+            silent, f"no answer within {timeout:g} s"
+        )
+
+    async def _follow(
+        self,
+        what: str,
+        plan: Callable[[Snapshot], Change],
+        has_reached: Callable[[WorkerStatus], bool],
+        worker: str | None,
+        timeout: float,
+        wait: bool,
+    ) -> Reached:
+        before = await convergence.change(self._link, plan)
+
+        def judge(seen: Snapshot) -> Progress:
+            return convergence.split(
+                convergence.engaged(seen, worker), lambda w: w.epoch >= before.control.epoch and has_reached(w)
+            )
+
+        return await convergence.settle(self._link, what, before, judge, timeout) if wait else Reached()
+
+    async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
+        replies, silent = await self._ask(command, worker, timeout)
+        if silent:
+            message = f"{listing(silent)} did not answer {command.name} within {timeout:g} s"
+            raise ControlTimeout(message, dict.fromkeys(silent, "no answer"))
+        if not replies:
+            raise ControlError(f"no live worker could run {command.name}; start one with `rollq worker`")
+        if errors := {id: reply.error for id, reply in replies.items() if reply.error}:
+            raise convergence.refusal(f"{command.name} failed", errors)
+        return {id: reply.value for id, reply in replies.items()}
+
+    async def _ask(self, command: Command, worker: str | None, timeout: float) -> tuple[dict[str, Reply], list[str]]:
+        """The replies, and the workers that gave none."""
+        connection, deadline = await self._link.ready(), time.monotonic() + timeout
+        before = await fleet.snapshot(connection)
+        convergence.require_worker(before, worker)
+        asked = [w.id for w in convergence.engaged(before, worker)]
+        await fleet.send_command(connection, asked, command)
+        try:
+            async for seen in convergence.looks(self._link):
+                replies = await fleet.read_replies(connection, command.id)
+                silent = [id for id in asked if id not in replies]
+                if time.monotonic() > deadline or not any(w.id in silent for w in seen.status.workers):
+                    break
+        finally:
+            await fleet.drop_command(connection, asked, command)
+        return replies, silent
+
+
+def _setting(field: str, value: str, worker: str | None = None) -> Callable[[Snapshot], Change]:
+    def plan(seen: Snapshot) -> Change:
+        convergence.require_worker(seen, worker)
+        return Change({field: value})
+
+    return plan

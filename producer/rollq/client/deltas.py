@@ -1,0 +1,117 @@
+"""Streaming a job's output: its checkpoints while it runs, and what they left out from its result."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollq.client.batch import Batch, submit_batch
+from rollq.link import Link
+from rollq_schemas import blobs
+from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
+from rollq_schemas.errors import RollqError, WaitTimeout
+from rollq_schemas.jobs import Job
+from rollq_schemas.queue import reading
+from rollq_schemas.results import Delta, Result, Rollout, Tokens
+
+_LOOK_SECONDS = 1.0
+
+
+class _Tokens:
+    """What has been passed on of each sample."""
+
+    def __init__(self) -> None:
+        self._chains: dict[int, str] = {}
+        self._sent: dict[int, Tokens] = {}
+
+    def from_checkpoint(self, payload: bytes) -> Iterator[Delta]:
+        for place, tail in decode_checkpoint(payload):
+            is_new_try = self._chains.get(place.sample) != place.chain
+            if not is_new_try or place.token_start == 0:
+                self._chains[place.sample] = place.chain
+                yield from self._extend(place.sample, place.token_start, tail, is_new_try)
+
+    def from_result(self, result: Result) -> Iterator[Delta]:
+        for sample, rollout in enumerate(result.rollouts):
+            sent = self._sent.get(sample, rollout.token_ids[:0])
+            yield from self._extend(sample, 0, rollout, not np.array_equal(sent, rollout.token_ids[: len(sent)]))
+
+    def _extend(self, sample: int, start: int, tail: Rollout, afresh: bool) -> Iterator[Delta]:
+        sent = self._sent.get(sample, tail.token_ids[:0])
+        restarted = afresh and len(sent) > 0
+        known = (0 if afresh else len(sent)) - start
+        # A tail that starts past what is known follows one that never reached Redis.
+        if known >= 0 and (restarted or known < len(tail.token_ids)):
+            self._sent[sample] = np.concatenate([sent[: start + known], tail.token_ids[known:]])
+            yield Delta(
+                sample=sample, token_ids=tail.token_ids[known:], logprobs=tail.logprobs[known:], restarted=restarted
+            )
+
+
+class _Bytes:
+    """How much has been passed on of an API response."""
+
+    def __init__(self) -> None:
+        self._sent = 0
+
+    def from_checkpoint(self, payload: bytes) -> Iterator[Delta]:
+        return self._extend(*decode_chunk(payload))
+
+    def from_result(self, result: Result) -> Iterator[Delta]:
+        streamed = result.status == "done" and result.response and "event-stream" in result.response.content_type
+        return self._extend(0, result.response.body if streamed and result.response else b"")
+
+    def _extend(self, offset: int, data: bytes) -> Iterator[Delta]:
+        if 0 <= (known := self._sent - offset) < len(data):
+            self._sent = offset + len(data)
+            yield Delta(data=data[known:])
+
+
+async def follow(link: Link, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
+    job = replace(job, stream=True) if isinstance(job, Job) and job.request is None else job
+    batch = await submit_batch(link, [job], 60 if timeout is None else timeout)
+    async with contextlib.aclosing(follow_batch(link, job, batch, timeout)) as items:
+        async for item in items:
+            yield item
+
+
+async def follow_batch(
+    link: Link, job: Job, batch: Batch, timeout: float | None
+) -> AsyncGenerator[Delta | Result, None]:
+    output = _Tokens() if job.request is None else _Bytes()
+    ending, position, heard_at = asyncio.create_task(batch.results()), 0, time.monotonic()
+    try:
+        with link.growth.watch(job.id) as grown:
+            ending.add_done_callback(lambda _: grown.set())
+            while not ending.done():
+                grown.clear()
+                for payload in await reading.load_checkpoints(link.connection, job.id, position):
+                    position += 1
+                    for delta in await _deltas(output, payload):
+                        yield delta
+                        heard_at = time.monotonic()
+                if timeout is not None and time.monotonic() - heard_at > timeout:
+                    why = await link.explanation()
+                    raise WaitTimeout(f"the job {job.id!r} gave no output for {timeout:g} s{why}", [job.id])
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(_LOOK_SECONDS, timeout or _LOOK_SECONDS)):
+                        await grown.wait()
+        (result,) = ending.result()
+    finally:
+        ending.cancel()
+    for delta in output.from_result(result):
+        yield delta
+    yield result
+
+
+async def _deltas(output: _Tokens | _Bytes, payload: bytes) -> list[Delta]:
+    """None from a checkpoint that has gone with the job's end, since the result holds it all."""
+    try:
+        if blobs.is_pointer(payload):
+            payload = await asyncio.to_thread(blobs.load, payload)
+        return list(output.from_checkpoint(payload))
+    except RollqError:
+        return []

@@ -1,0 +1,1 @@
+"""A worker and a Redis on this machine, for `rollq run`, `rollq verify` and users' tests."""

@@ -1,0 +1,155 @@
+"""Results as the padded arrays that a trainer's forward pass takes."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollq.training.session import Session
+from rollq.training.trajectory import NOT_SAMPLED, Trajectory, rollouts_of
+from rollq_schemas.errors import RollqError
+from rollq_schemas.results import Result
+
+Padding = Literal["right", "left", "split", "packed"]
+_Place = tuple[int, int]
+"""The row and column of a sequence's first token."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Tensors:
+    """numpy arrays or torch tensors. Those from `input_ids` to `experts_mask` line up token by token."""
+
+    input_ids: Any
+    attention_mask: Any
+    position_ids: Any
+    loss_mask: Any
+    """True for sampled tokens."""
+    logprobs: Any
+    """Of the token in the same column, which the logits one column earlier predict. 0 unless sampled."""
+    versions: Any
+    """Of the weights that sampled the token. -1 unless sampled."""
+    experts: Any
+    """`[rows, columns, layers, top_k]`, or None if the rollouts have none."""
+    experts_mask: Any
+    """True where the engine routed the token. Elsewhere `experts` holds 0 to top_k - 1."""
+    group: Any
+    """Per sequence, the index of its result or session."""
+    token_count: Any
+    """Per sequence, the number of sampled tokens."""
+    logprob_sum: Any
+    """Per sequence."""
+    offsets: Any
+    """The running total of the sequences' lengths, from 0: the `cu_seqlens` of a packed batch."""
+    response_width: int
+    """With `left` or `split` padding, the last so many columns hold every response."""
+
+
+def collate(
+    results: Iterable[Result | Session],
+    *,
+    pad_id: int,
+    padding: Padding = "right",
+    widths: tuple[int, int] | None = None,
+    device: Any = None,
+) -> Tensors:
+    """One sequence for each rollout or session: in numpy, or in torch if `device` is given.
+
+    `right` and `left` pad whole sequences. `split` pads prompts on the left and responses on the right,
+    to the longest of each or to `widths`. `packed` joins all sequences in one row.
+    """
+    if padding not in get_args(Padding):
+        raise ValueError(f"padding must be 'right', 'left', 'split' or 'packed', not {padding!r}")
+    if widths is not None and padding != "split":
+        raise ValueError("widths are those of prompts and responses, so they need padding='split'")
+    if isinstance(pad_id, bool) or not isinstance(pad_id, int | np.integer):
+        raise ValueError(f"pad_id must be a token id, not {pad_id!r}; without a pad token, use the end-of-text token")
+    grouped = [(index, sequence) for index, item in enumerate(results) for sequence in _sequences(item)]
+    if not grouped:
+        raise ValueError("there is nothing to collate; give at least one result or session")
+    sequences = [sequence for _, sequence in grouped]
+    lengths = [len(sequence.token_ids) for sequence in sequences]
+    offsets = np.cumsum([0, *lengths], dtype=np.int32)
+    prompt_width, response_width = _widths(sequences, widths)
+
+    if padding == "packed":
+        shape, places = (1, sum(lengths)), [(0, int(offset)) for offset in offsets[:-1]]
+    elif padding == "split":
+        shape = (len(sequences), prompt_width + response_width)
+        places = [(row, prompt_width - sequence.prompt_length) for row, sequence in enumerate(sequences)]
+    else:
+        shape = (len(sequences), max(lengths))
+        places = [(row, shape[1] - length if padding == "left" else 0) for row, length in enumerate(lengths)]
+
+    def pad(parts: Iterable[NDArray[Any]], filler: Any, dtype: type) -> NDArray[Any]:
+        return _scatter(np.full(shape, filler, dtype), places, parts)
+
+    versions = pad((sequence.versions for sequence in sequences), NOT_SAMPLED, np.int64)
+    experts, experts_mask = _pad_experts(sequences, shape, places)
+    arrays: dict[str, Any] = {
+        "input_ids": pad((sequence.token_ids for sequence in sequences), pad_id, np.int64),
+        "attention_mask": pad(map(np.ones, lengths), 0, np.int64),
+        "position_ids": pad(map(np.arange, lengths), 0, np.int64),
+        "loss_mask": versions != NOT_SAMPLED,
+        "logprobs": pad((sequence.logprobs for sequence in sequences), 0, np.float32),
+        "versions": versions,
+        "experts": experts,
+        "experts_mask": experts_mask,
+        "group": np.array([index for index, _ in grouped], np.int64),
+        "token_count": np.array([(sequence.versions != NOT_SAMPLED).sum() for sequence in sequences], np.int64),
+        "logprob_sum": np.array([sequence.logprobs.sum(dtype=np.float64) for sequence in sequences], np.float32),
+        "offsets": offsets,
+    }
+    if device is not None:
+        import torch
+
+        arrays = {name: None if array is None else torch.from_numpy(array).to(device) for name, array in arrays.items()}
+    return Tensors(**arrays, response_width=response_width)
+
+
+def _sequences(item: Result | Session) -> Iterator[Trajectory]:
+    if isinstance(item, Session):
+        yield item._trajectory()
+        return
+    if not isinstance(item, Result):
+        raise TypeError(f"collate takes results and sessions, not {type(item).__name__}")
+    prompt = Trajectory.begin(item.prompt_ids)
+    for rollout in rollouts_of(item):
+        if item.experts_start and rollout.experts is not None:
+            raise RollqError(f"job {item.id!r} lacks its first {item.experts_start} expert rows; collate its Session")
+        yield prompt.with_sampled(rollout)
+
+
+def _widths(sequences: list[Trajectory], wanted: tuple[int, int] | None) -> tuple[int, int]:
+    prompt = max(sequence.prompt_length for sequence in sequences)
+    response = max(len(sequence.token_ids) - sequence.prompt_length for sequence in sequences)
+    if wanted is not None and (prompt > wanted[0] or response > wanted[1]):
+        raise ValueError(f"widths={wanted} would cut tokens off; this batch needs ({prompt}, {response})")
+    return wanted or (prompt, response)
+
+
+def _scatter(padded: NDArray[Any], places: list[_Place], parts: Iterable[NDArray[Any]]) -> NDArray[Any]:
+    for (row, column), part in zip(places, parts, strict=True):
+        padded[row, column : column + len(part)] = part
+    return padded
+
+
+def _pad_experts(
+    sequences: list[Trajectory], shape: tuple[int, int], places: list[_Place]
+) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
+    routes = [sequence.experts for sequence in sequences if sequence.experts is not None]
+    if not routes:
+        return None, None
+    if len(routes) < len(sequences) or len({rows.shape[1:] for rows in routes}) > 1:
+        raise RollqError(
+            f"{len(routes)} of {len(sequences)} sequences have experts, but all need them in one shape; "
+            "set Job.experts to True or False, and collate one model's rollouts at a time"
+        )
+    layers, top_k = routes[0].shape[1:]
+    # torch can do little with uint16.
+    padded = np.empty((*shape, layers, top_k), np.uint8 if routes[0].dtype == np.uint8 else np.int16)
+    # Megatron's dispatcher counts on distinct experts in every row, padding included.
+    padded[:] = np.arange(top_k)
+    mask = _scatter(np.zeros(shape, bool), places, (np.ones(len(rows), bool) for rows in routes))
+    return _scatter(padded, places, routes), mask

@@ -1,0 +1,95 @@
+"""The Redis client that arq's own loop uses. With the stock one, an outage or a full Redis ends the worker."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from arq.connections import ArqRedis, RedisSettings
+from redis.asyncio.client import Pipeline
+from redis.exceptions import RedisError, ResponseError, WatchError
+
+from rollq_schemas.queue.connection import is_out_of_memory, is_passing
+from rollq_schemas.queue.urls import make_pool, parse
+
+_RETRY_SECONDS = 0.5
+_REPLY_TIMEOUT = 30.0
+_HEALTH_AT_MAXMEMORY = "#!lua flags=allow-oom\nreturn redis.call('PSETEX', KEYS[1], ARGV[1], ARGV[2])"
+
+
+def _can_wait_out(error: BaseException) -> bool:
+    return is_passing(error) or is_out_of_memory(error)
+
+
+class _PatientPipeline(Pipeline):
+    async def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
+        # arq takes None to mean that the job is gone, and tries again at its next poll.
+        try:
+            return await super().immediate_execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        except (RedisError, OSError) as error:
+            if not (is_passing(error) or isinstance(error, WatchError)):
+                raise
+            return None
+
+    async def execute(self, raise_on_error: bool = True) -> Any:
+        commands, watching = list(self.command_stack), self.watching
+        if commands and commands[0][0][0] == "INFO":
+            # arq only logs this at start-up, and neither fakeredis nor a strict ACL allows it.
+            await self.reset()  # type: ignore[no-untyped-call]
+            return [{}, {}, {}, "?"]
+        while True:
+            try:
+                return await super().execute(raise_on_error)
+            except (RedisError, OSError) as error:
+                if not _can_wait_out(error):
+                    raise
+                if watching:
+                    raise WatchError from error
+            await asyncio.sleep(_RETRY_SECONDS)
+            self.command_stack = list(commands)
+
+
+class PatientRedis(ArqRedis):
+    def pipeline(self, transaction: bool = True, shard_hint: str | None = None) -> Any:
+        return _PatientPipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        while True:
+            try:
+                return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+            except (RedisError, OSError) as error:
+                if args[0] == "DEL":
+                    return 0  # The health key at shutdown, which expires by itself.
+                if not _can_wait_out(error):
+                    raise
+                if args[0] == "PSETEX" and is_out_of_memory(error):
+                    args = ("EVAL", _HEALTH_AT_MAXMEMORY, 1, *args[1:])
+                    continue
+                if isinstance(error, ResponseError):
+                    with contextlib.suppress(RedisError, OSError):
+                        await self.connection_pool.disconnect(inuse_connections=False)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def patient_redis(url: str, **arq_options: Any) -> PatientRedis:
+    pool = make_pool(url)
+    pool.connection_kwargs["socket_timeout"] = _REPLY_TIMEOUT
+    return PatientRedis(pool, **arq_options)
+
+
+def redis_settings(url: str) -> RedisSettings:
+    """For `arq --check`, which makes a connection of its own."""
+    options, sentinel = parse(url)
+    tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
+    return RedisSettings(
+        host=sentinel.sentinels if sentinel else options.get("host", "localhost"),
+        port=options.get("port", 6379),
+        unix_socket_path=options.get("path"),
+        database=options.get("db", 0),
+        username=options.get("username"),
+        password=options.get("password"),
+        ssl=url.startswith("rediss"),
+        sentinel=sentinel is not None,
+        sentinel_master=sentinel.service if sentinel else "",
+        conn_retries=1,
+        **{name: value for name, value in tls.items() if name in RedisSettings.__dataclass_fields__},
+    )

@@ -1,0 +1,156 @@
+"""Talking to Redis through restarts, dropped connections and failovers.
+
+Every command sent here is safe to repeat, so a call whose reply is lost is simply sent again.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import hiredis
+from redis import exceptions
+from redis.asyncio import ConnectionPool
+
+from rollq_schemas.errors import RedisUnavailable, RollqError
+from rollq_schemas.queue.keys import Keys
+from rollq_schemas.queue.urls import make_pool
+from rollq_schemas.text import describe, redact
+
+log = logging.getLogger("rollq")
+
+Command = Sequence[str | bytes | int | float]
+
+_pack: Any = hiredis.pack_command
+# Older releases of redis-py need a command's name to hand out a connection, and newer ones warn if they get one.
+_NAME = inspect.signature(ConnectionPool.get_connection).parameters.get("command_name")
+_POOL_NEEDS_A_NAME = _NAME is not None and _NAME.default is _NAME.empty
+_REPLY_TIMEOUT = 5.0
+_SLOWEST_BYTES_PER_SECOND = 2_000_000
+_MAX_CALLS_AT_ONCE = 32
+_SECONDS_BETWEEN_WARNINGS = 30.0
+_PASSING_REPLIES = ("MASTERDOWN", "UNBLOCKED", "BUSY ", "NOREPLICAS", "MISCONF", "Link with MASTER")
+
+
+class RedisFull(RollqError):
+    """Redis is at `maxmemory` and refused a write."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, exceptions.ResponseError) and "'maxmemory'" in str(error)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Whether the same call may succeed once Redis is back."""
+    if isinstance(error, exceptions.AuthenticationError):
+        return False
+    if isinstance(error, exceptions.ResponseError):
+        return isinstance(error, exceptions.ReadOnlyError) or str(error).startswith(_PASSING_REPLIES)
+    return isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
+
+
+def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
+    """A reply that alternates names and values."""
+    texts = [item.decode(errors="replace") for item in flat]
+    return dict(zip(texts[::2], texts[1::2], strict=True))
+
+
+class Connection:
+    """One queue on one Redis. `patience` is how long an outage may last before a call raises."""
+
+    def __init__(self, url: str, queue: str, patience: float) -> None:
+        self.keys = Keys(queue)
+        self._pool = make_pool(url)
+        self.address = redact(url)
+        self.interruptions = 0
+        """Counts failed calls. When it moves, Redis may have lost writes."""
+        self.has_script_flags = True
+        """Whether the server accepts flags at the top of a script, as `check_server` found. fakeredis does not."""
+        self._patience = patience
+        self._idle: list[Any] = []
+        self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
+        self._reached = False
+        self._warned_at: float | None = None
+
+    async def call(self, *command: str | bytes | int | float, block: float = 0, size: int = 0) -> Any:
+        """The raw reply. `block` is how long the command may block, `size` the bytes it moves."""
+        return (await self.call_all([command], block=block, size=size))[0]
+
+    async def call_all(self, commands: Sequence[Command], *, block: float = 0, size: int = 0) -> list[Any]:
+        """Send the commands in one round trip."""
+        timeout = _REPLY_TIMEOUT + block + size / _SLOWEST_BYTES_PER_SECOND
+        failing_since: float | None = None
+        while True:
+            try:
+                async with contextlib.nullcontext() if block else self._room, asyncio.timeout(timeout):
+                    replies = await self._send(commands)
+            except (exceptions.RedisError, OSError) as error:
+                failing_since = failing_since or time.monotonic()
+                await self._wait_out(error, time.monotonic() - failing_since)
+                # The reply may just be larger than the caller knew.
+                timeout *= 1.5 if isinstance(error, TimeoutError) and timeout < 60 else 1
+            else:
+                self._reached = True
+                if failing_since and self._warned_at:
+                    self._warned_at = None
+                    log.warning("Redis at %s answers again", self.address)
+                return replies
+
+    async def close(self) -> None:
+        await self._pool.disconnect()
+        for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
+            await sentinel.aclose()
+
+    async def _send(self, commands: Sequence[Command]) -> list[Any]:
+        # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
+        link = self._idle.pop() if self._idle else await self._connect()
+        try:
+            await link.send_packed_command([_pack(tuple(command)) for command in commands], False)
+            replies = [await link.read_response() for _ in commands]
+        except BaseException as error:
+            if len(commands) == 1 and isinstance(error, exceptions.ResponseError) and not is_passing(error):
+                self._idle.append(link)
+            else:
+                await self._discard([link])
+            raise
+        self._idle.append(link)
+        return replies
+
+    async def _connect(self) -> Any:
+        pool: Any = self._pool
+        return await (pool.get_connection("_") if _POOL_NEEDS_A_NAME else pool.get_connection())
+
+    async def _discard(self, links: list[Any]) -> None:
+        for link in links:
+            await link.disconnect(nowait=True)
+            await self._pool.release(link)
+
+    async def _wait_out(self, error: Exception, lasted: float) -> None:
+        """Pause before the next try, or raise if there should be none."""
+        if is_out_of_memory(error):
+            raise RedisFull(f"Redis at {self.address} is at its maxmemory") from error
+        if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+            raise RedisUnavailable(
+                f"Redis at {self.address} refuses this user ({describe(error)}); check the URL's user and "
+                "password, and the user's ACL rules"
+            ) from error
+        if not is_passing(error):
+            raise error
+        self.interruptions += 1
+        loading = isinstance(error, exceptions.BusyLoadingError)
+        if lasted >= self._patience or not (self._reached or loading):
+            raise RedisUnavailable(
+                f"cannot reach Redis at {self.address} ({describe(error)}); start it or correct the URL"
+            ) from error
+        now = time.monotonic()
+        if lasted > 1 and (self._warned_at is None or now - self._warned_at > _SECONDS_BETWEEN_WARNINGS):
+            self._warned_at = now
+            log.warning("Redis at %s does not answer (%s); still trying", self.address, describe(error))
+        # After a restart or a failover, the idle connections are of no use either.
+        stale, self._idle = self._idle, []
+        await self._discard(stale)
+        await asyncio.sleep(min(0.02 + lasted / 4, 0.5) * random.uniform(0.5, 1))

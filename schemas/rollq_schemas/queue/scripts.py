@@ -1,0 +1,127 @@
+"""Assembling and running the Lua scripts.
+
+A script gets its arguments as one JSON object (`args`) and its payloads as further ARGV entries.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from redis.exceptions import NoScriptError
+
+from rollq_schemas.limits import FORMAT
+from rollq_schemas.queue.connection import Command, Connection, RedisFull
+from rollq_schemas.queue.keys import lua_table
+from rollq_schemas.status import QueueSettings
+
+T = TypeVar("T")
+
+# A script holds all of Redis, so its batches are bounded and large payloads go around it.
+BATCH_JOBS = 64
+BATCH_BYTES = 1024 * 1024
+INLINE_BYTES = 32 * 1024
+# Lua hashes every byte of a string, so staging pays sooner where it makes no extra key to fetch.
+INLINE_RESULT_BYTES = 4 * 1024
+
+_STAGED_SECONDS = 600
+_LIBRARIES = ("base", "lanes", "results", "jobs", "control")
+# All other scripts must work at maxmemory, because they are how the memory is freed.
+_GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
+# Redis undoes nothing after an error, so what was gathered until then must still be written.
+_EPILOGUE = """local ok, reply = pcall(main)
+flush_gathered()
+flush_lanes()
+flush_counts()
+if not ok then error(reply, 0) end
+return reply
+"""
+# Read at import, so that an upgrade on disk cannot hand a running worker scripts of another release.
+_TEXTS = {
+    prefix + file.name: file.read_text()
+    for prefix in ("", "lib/")
+    for file in (files(__package__) / "lua" / prefix).iterdir()
+    if file.name.endswith(".lua")
+}
+
+
+@cache
+def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
+    defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
+    flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
+    source = "".join(
+        [
+            flags if with_flags else "",
+            lua_table(),
+            f"local FORMAT, DEFAULTS = {FORMAT}, {{{defaults}}}\n",
+            f"local BATCH_JOBS, BATCH_BYTES, INLINE_BYTES = {BATCH_JOBS}, {BATCH_BYTES}, {INLINE_BYTES}\n",
+            *(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES),
+            f"local function main()\n{_TEXTS[f'{name}.lua']}end\n",
+            _EPILOGUE,
+        ]
+    )
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+class Payloads:
+    """The payloads of one script call."""
+
+    def __init__(self, *, past_the_limit: bool = False) -> None:
+        self.past_the_limit = past_the_limit
+        self.inline: list[bytes] = []
+        self.staged: dict[str, bytes] = {}
+
+    def add(self, payload: bytes, inline_limit: int = INLINE_BYTES) -> int | str:
+        """The reference under which the script's `adopt` finds it."""
+        if len(payload) <= inline_limit or self.past_the_limit:
+            self.inline.append(payload)
+            return len(self.inline) + 1
+        token = os.urandom(12).hex()
+        self.staged[token] = payload
+        return token
+
+
+async def run(connection: Connection, name: str, args: object, payloads: Payloads | None = None) -> Any:
+    return (await run_after(connection, [], name, args, payloads))[-1]
+
+
+async def run_after(
+    connection: Connection,
+    first: list[Command],
+    name: str,
+    args: object,
+    payloads: Payloads | None = None,
+    size: int = 0,
+) -> list[Any]:
+    """The replies to the commands `first` and then to the script, from one round trip."""
+    keys, payloads = connection.keys, payloads or Payloads()
+    source, sha = _source(name, connection.has_script_flags, payloads.past_the_limit)
+    operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
+    staging: list[Command] = [
+        ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
+    ]
+    size += sum(map(len, payloads.staged.values()))
+    try:
+        try:
+            return await connection.call_all([*first, *staging, ("EVALSHA", sha, *operands)], size=size)
+        except NoScriptError:
+            return await connection.call_all([*first, *staging, ("EVAL", source, *operands)], size=size)
+    except RedisFull:
+        if staging:
+            await connection.call("UNLINK", *(command[1] for command in staging))
+        raise
+
+
+def batches(
+    items: Sequence[T], size_of: Callable[[T], int] = lambda _: 0, max_bytes: int = BATCH_BYTES
+) -> Iterator[Sequence[T]]:
+    """Runs of at most `BATCH_JOBS` items that stop once they reach `max_bytes`."""
+    start = total = 0
+    for end, item in enumerate(items, 1):
+        total += size_of(item)
+        if total >= max_bytes or end - start == BATCH_JOBS or end == len(items):
+            yield items[start:end]
+            start, total = end, 0

@@ -1,0 +1,69 @@
+"""Whether a Redis server can hold a queue, and what its settings put at risk."""
+
+from typing import NamedTuple
+
+from redis.exceptions import NoPermissionError, ResponseError
+
+from rollq_schemas.errors import RedisUnavailable
+from rollq_schemas.queue.connection import Connection, as_dict
+
+
+class Finding(NamedTuple):
+    risky: bool
+    """False where the setting is only unknown."""
+    message: str
+
+
+async def check_server(connection: Connection) -> list[Finding]:
+    """Raises `RedisUnavailable` for a server that cannot work."""
+    await connection.call("PING")
+    info = await server_info(connection)
+    if info.get("cluster_enabled") == "1":
+        raise RedisUnavailable(
+            f"Redis at {connection.address} runs in Cluster mode, which rollq does not support because arq's "
+            "keys span slots; use one server or Sentinel, and spread queues over servers to scale"
+        )
+    if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+        raise RedisUnavailable(f"{connection.address} is a Sentinel; write redis+sentinel://HOST:PORT/SERVICE")
+    if int(info.get("redis_version", "7").partition(".")[0]) < 7:
+        raise RedisUnavailable(f"Redis at {connection.address} is {info['redis_version']}; rollq needs 7 or later")
+    connection.has_script_flags = await _knows_script_flags(connection)
+    return [*_eviction(info), *_persistence(info)]
+
+
+def _eviction(info: dict[str, str]) -> list[Finding]:
+    policy = info.get("maxmemory_policy")
+    if policy is None:
+        return [Finding(False, "Redis's eviction policy is unknown; make sure that it is noeviction")]
+    if policy != "noeviction":
+        return [Finding(True, f"Redis's policy {policy} may evict rollq's keys; set maxmemory-policy noeviction")]
+    return []
+
+
+def _persistence(info: dict[str, str]) -> list[Finding]:
+    if "aof_enabled" not in info:
+        return [Finding(False, "Redis's persistence is unknown; make sure that appendonly is on")]
+    if info["aof_enabled"] == "0":
+        return [Finding(True, "Redis has no append-only file, so a restart loses jobs; set appendonly yes")]
+    return []
+
+
+async def server_info(connection: Connection) -> dict[str, str]:
+    """Empty where the server hides it, as hosted ones and strict ACLs do."""
+    try:
+        text: bytes = await connection.call("INFO")
+    except ResponseError:
+        return {}
+    except RedisUnavailable as error:
+        if isinstance(error.__cause__, NoPermissionError):
+            return {}
+        raise
+    return as_dict([part for line in text.splitlines() if b":" in line for part in line.split(b":", 1)])
+
+
+async def _knows_script_flags(connection: Connection) -> bool:
+    try:
+        await connection.call("EVAL", "#!lua flags=no-writes\nreturn 1", 0)
+    except ResponseError:
+        return False
+    return True

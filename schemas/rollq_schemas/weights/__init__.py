@@ -1,0 +1,1 @@
+"""The formats and protocols that both ends of a weight update share."""

@@ -1,0 +1,1 @@
+"""The worker as a process: arq, replicas, engine restarts, logs and metrics."""

@@ -1,0 +1,178 @@
+"""One HTTP endpoint for Prometheus and for probes: /metrics, /healthz and /readyz."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any, get_args
+
+from prometheus_client import REGISTRY, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+from redis.exceptions import RedisError
+
+from rollq_schemas.errors import RollqError
+from rollq_schemas.queue import fleet
+from rollq_schemas.results import ENDINGS
+from rollq_schemas.status import QueueStatus, WorkerState, WorkerStatus, describe_state
+from rollq_worker.host.worker import Service
+from rollq_worker.settings import StartupError
+
+log = logging.getLogger("rollq")
+
+_REDIS_SECONDS = 2.0
+_LOOP_SECONDS = 8.0
+_NOT_READY: tuple[WorkerState, ...] = ("starting", "restarting", "needs_weights", "halted", "stopping")
+
+Answer = tuple[HTTPStatus, str]
+
+
+class _Sample(Collector):
+    """The metrics of one moment. `queue` is None while Redis does not answer."""
+
+    def __init__(self, name: str, worker: WorkerStatus, queue: QueueStatus | None) -> None:
+        self._name, self._worker, self._queue = name, worker, queue
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_worker(self._worker)
+        if self._queue is not None:
+            yield from self._of_queue(self._queue)
+
+    def _of_worker(self, worker: WorkerStatus) -> Iterator[Metric]:
+        labels = {"queue": self._name, "worker": worker.id}
+        states = {state: float(state == worker.state) for state in get_args(WorkerState)}
+        yield _by_state("worker_state", "1 for the state that the worker is in.", labels, states)
+        for name, meaning, value in (
+            ("redis_up", "Whether Redis answers this worker.", self._queue is not None),
+            ("slots", "Samples that the engine can run at once.", worker.slots),
+            ("running_samples", "Samples in the engine.", worker.running),
+            ("tokens_per_second", "Output tokens a second, smoothed.", worker.tokens_per_second),
+            ("kv_usage_ratio", "The share of the KV cache in use.", worker.kv_usage),
+            ("weights_version", "The version that the engine holds.", worker.version),
+        ):
+            yield _single(GaugeMetricFamily, f"worker_{name}", meaning, labels, value)
+
+    def _of_queue(self, queue: QueueStatus) -> Iterator[Metric]:
+        labels = {"queue": self._name}
+        counts = {state: getattr(queue, state) for state in ("queued", "running", *ENDINGS)}
+        yield _by_state("queue_jobs", "Jobs by state; ended ones for as long as they are retained.", labels, counts)
+        yield _single(CounterMetricFamily, "queue_tokens", "Output tokens of all results.", labels, queue.tokens)
+        # More workers would not move a queue that is held on purpose or by its readers.
+        is_held = queue.paused or queue.asleep or queue.unread_bytes > queue.settings.result_budget
+        backlog = queue.running + (0 if is_held else queue.queued)
+        for name, meaning, value in (
+            ("backlog_jobs", "Running jobs, and queued ones unless the queue is held. Scale on this.", backlog),
+            ("blocked", "Whether jobs wait and nothing can start.", bool(queue.queued and queue.obstacle)),
+            ("paused", "Whether the queue is paused or asleep.", queue.paused or queue.asleep),
+            ("workers", "Live workers.", len(queue.workers)),
+            ("weights_version", "The wanted version.", queue.version),
+            ("unread_bytes", "Results that nobody has read.", queue.unread_bytes),
+            ("result_budget_bytes", "Unread results past this stop claims.", queue.settings.result_budget),
+        ):
+            yield _single(GaugeMetricFamily, f"queue_{name}", meaning, labels, value)
+
+
+def _single(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    labels: dict[str, str],
+    value: float | None,
+) -> Metric:
+    family = kind(f"rollq_{name}", meaning, labels=list(labels))
+    if value is not None:
+        family.add_metric(list(labels.values()), float(value))
+    return family
+
+
+def _by_state(name: str, meaning: str, labels: dict[str, str], values: dict[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"rollq_{name}", meaning, labels=[*labels, "state"])
+    for state, value in values.items():
+        family.add_metric([*labels.values(), state], value)
+    return family
+
+
+class Endpoint:
+    """Serves from threads of its own, so that it can report an event loop that hangs."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._loop = asyncio.get_running_loop()
+        self._pages: dict[str, Callable[[], Coroutine[Any, Any, Answer]]] = {
+            "/metrics": self._metrics,
+            "/healthz": self._health,
+            "/readyz": self._readiness,
+        }
+        self._server = _listen(*service.settings.metrics_address, self._answer)
+        threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
+        log.info("metrics are on %s port %d", *self._server.server_address[:2])
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+    def _answer(self, path: str) -> Answer:
+        if path not in self._pages:
+            return HTTPStatus.NOT_FOUND, f"the pages are {', '.join(self._pages)}\n"
+        future = asyncio.run_coroutine_threadsafe(self._pages[path](), self._loop)
+        try:
+            status, text = future.result(_LOOP_SECONDS)
+        except TimeoutError:
+            future.cancel()
+            return HTTPStatus.SERVICE_UNAVAILABLE, f"the worker has not answered for {_LOOP_SECONDS:g} s\n"
+        # vLLM registers its metrics in the default registry.
+        return status, text + (generate_latest(REGISTRY).decode() if path == "/metrics" else "\n")
+
+    async def _metrics(self) -> Answer:
+        sample = _Sample(self._service.settings.queue, self._service.status(), await self._queue())
+        return HTTPStatus.OK, generate_latest(sample).decode()
+
+    async def _health(self) -> Answer:
+        """A restart would not cure a Redis outage, so Redis is no part of it."""
+        failed = self._service.failed
+        return (HTTPStatus.SERVICE_UNAVAILABLE, failed.result()) if failed.done() else (HTTPStatus.OK, "alive")
+
+    async def _readiness(self) -> Answer:
+        if await self._queue() is None:
+            return HTTPStatus.SERVICE_UNAVAILABLE, "Redis does not answer"
+        status = self._service.status()
+        return HTTPStatus.SERVICE_UNAVAILABLE if status.state in _NOT_READY else HTTPStatus.OK, describe_state(status)
+
+    async def _queue(self) -> QueueStatus | None:
+        with contextlib.suppress(RollqError, RedisError, TimeoutError):
+            async with asyncio.timeout(_REDIS_SECONDS):
+                return (await fleet.snapshot(self._service.connection)).status
+        return None
+
+
+def _listen(host: str, ports: range, answer: Callable[[str], Answer]) -> ThreadingHTTPServer:
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 30
+
+        def do_GET(self) -> None:
+            status, text = answer(self.path.partition("?")[0])
+            body = text.encode()
+            with contextlib.suppress(ConnectionError):
+                self.send_response(status)
+                self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """A line per probe would drown the log."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    reason = None
+    for port in ports:
+        try:
+            return Server((host, port), Handler)
+        except OSError as error:
+            reason = error.strerror
+    raise StartupError(f"--metrics cannot listen on {host} port {ports[-1]} ({reason}); give another, or a range")

@@ -1,0 +1,88 @@
+"""The model that a worker starts with: getting it, starting an engine on it, and joining a queue with it."""
+
+import hashlib
+from functools import partial
+from pathlib import Path
+
+from rollq_schemas.control import Control, Model, Publication
+from rollq_schemas.queue import fleet
+from rollq_schemas.queue.connection import Connection
+from rollq_schemas.runtime.tasks import in_background
+from rollq_schemas.text import redact
+from rollq_worker.control import sources
+from rollq_worker.control.sources import LocalCopy
+from rollq_worker.engines.base import Engine, Refused
+from rollq_worker.engines.sim.engine import SimEngine, model_name
+from rollq_worker.settings import Settings, StartupError
+
+
+class StartingModel:
+    def __init__(self, name: str, source: str | None, local: LocalCopy) -> None:
+        self.name = name
+        self.local = local
+        weights_id = local.fingerprint[:16]
+        self.publication = Publication(version=0, weights_id=weights_id, lineage=weights_id, source=source)
+        self._queue_model: Model | None = None
+
+    def check_may_join(self, control: Control, queue: str, logprobs_mode: str | None = None) -> None:
+        """A worker may start from the queue's first model, or from its present weights."""
+        model = control.model
+        if model is None or model == self._queue_model:
+            return
+        present = control.pins.get(control.weights.weights_id, "") if control.weights else ""
+        if self.local.fingerprint not in (model.fingerprint, present.partition("@")[0]):
+            raise StartupError(
+                f"the queue {queue!r} serves {model.name} (fingerprint {model.fingerprint[:12]}), and this worker "
+                f"has {self.name} ({self.local.fingerprint[:12]}); start it with that model, or on another --queue"
+            )
+        if logprobs_mode is None:
+            return
+        if logprobs_mode != model.logprobs_mode:
+            raise StartupError(
+                f"the queue {queue!r} returns {model.logprobs_mode}, and this worker {logprobs_mode}; "
+                "give it the same --logprobs-mode, or another --queue"
+            )
+        self._queue_model = model
+
+    async def join(self, connection: Connection, logprobs_mode: str) -> None:
+        model = Model(self.name, self.local.fingerprint, logprobs_mode)
+        await fleet.join(connection, model, self.publication, self.local.pin)
+
+
+async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
+    if settings.engine == "sim":
+        name, empty = model_name(settings), scratch / "simulated"
+        empty.mkdir()
+        pin = hashlib.sha256(name.encode()).hexdigest()[:32]
+        return StartingModel(name, None, sources.inspect(empty)._replace(pin=pin))
+    if not settings.model:
+        raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
+    from rollq_worker.engines.vllm import launch
+
+    # Before the download, so that a mistyped flag is reported at once.
+    flags = await in_background(partial(launch.parse_flags, settings))
+    source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
+    files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
+    try:
+        local = await in_background(partial(sources.fetch, source, None, scratch / "model", files))
+    except Refused as error:
+        raise StartupError(f"cannot get the model: {error}") from error
+    if not any(local.folder.glob("*.safetensors")) and flags.load_format != "dummy":
+        raise StartupError(f"{local.folder} has no safetensors files; save the model with save_pretrained")
+    on_disk = local.folder == Path(source).expanduser().absolute()
+    return StartingModel(redact(settings.model), str(local.folder) if on_disk else source, local)
+
+
+async def start_engine(settings: Settings, model: StartingModel) -> Engine:
+    if settings.engine == "sim":
+        return SimEngine(settings)
+    from rollq_worker.engines.vllm import launch
+
+    model.local.check_unchanged()
+    engine = await launch.start(settings, model.name, model.local.folder)
+    try:
+        model.local.check_unchanged()
+    except Refused:
+        await engine.close()
+        raise
+    return engine

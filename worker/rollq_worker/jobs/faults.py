@@ -1,0 +1,171 @@
+"""Tells a bad job from a broken worker, so that a worker's own faults cost no job."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import Sampling, new_id
+from rollq_schemas.limits import MAX_INT32
+from rollq_schemas.queue import fleet, leases
+from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.leases import Claim, Fault
+from rollq_schemas.text import describe, printable
+from rollq_worker.engines.base import Engine, EngineDead, Rejected, Request
+from rollq_worker.engines.checks import check_experts, check_logprobs
+from rollq_worker.jobs.outbox import Outbox
+from rollq_worker.settings import Settings
+
+log = logging.getLogger("rollq")
+
+_MAX_RETRY_DELAY = 300.0
+_TEST_PROMPT = np.arange(1, 9, dtype=np.int32)
+_TEST_TOKENS = 2
+# A worker rests if others completed this many of the jobs that it failed among its latest ones.
+_STRIKES, _LATEST_JOBS = 5, 100
+_REST_SECONDS = 60.0
+_REVIEW_SECONDS = 0.5
+
+
+async def self_test(engine: Engine) -> str | None:
+    """What is wrong with the engine's answer to a request that any model can serve. It must be awake and thawed."""
+    info = engine.info
+    if not info.generates:
+        return None
+    prompt = _TEST_PROMPT[: max(1, info.context - _TEST_TOKENS)]
+    # An engine that returns sampling masks needs a `top_k`.
+    sampling, experts_start = (
+        Sampling(ignore_eos=True, top_k=2 if info.sampling_masks else 0),
+        0 if info.routing else None,
+    )
+    first = -MAX_INT32 - 1
+    request = Request(prompt, prompt[:0], sampling, _TEST_TOKENS, None, False, experts_start, first, new_id(), None)
+    try:
+        generation = await engine.start(request)
+        try:
+            outcome = await generation.outcome()
+        except asyncio.CancelledError:
+            await engine.abort([generation])
+            raise
+        check_logprobs(outcome)
+        if info.routing:
+            check_experts(outcome.experts, len(prompt) + len(outcome.token_ids) - 1, info.routing)
+    except EngineDead:
+        raise
+    except Exception as error:
+        return describe(error)
+    return None if len(outcome.token_ids) else "the engine made no token"
+
+
+class Faults:
+    """A job that meets a fault is kept until a self-test has shown whether the engine is to blame."""
+
+    def __init__(
+        self,
+        worker: str,
+        settings: Settings,
+        engine: Engine,
+        connection: Connection,
+        outbox: Outbox,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._worker = worker
+        self._settings = settings
+        self._engine = engine
+        self._connection = connection
+        self._outbox = outbox
+        self._on_change = on_change
+        self._failed_test: str | None = None
+        self._rests_until: float | None = None
+        self._last_fault = ""
+        self._pending: list[tuple[Claim, Fault]] = []
+        self._testing: asyncio.Task[None] | None = None
+        self._latest: deque[str | None] = deque(maxlen=_LATEST_JOBS)
+        """The id of each job that met a fault, and None for each that did not."""
+
+    @property
+    def unfit(self) -> str | None:
+        """Why this worker should take no jobs."""
+        if self._failed_test is not None:
+            return f"its engine fails a self-test ({self._failed_test}); restart it, and check its hardware and log"
+        if self._rests_until is not None:
+            return f"other workers completed jobs that failed here ({self._last_fault}); check its flags and its log"
+        return None
+
+    def fault(self, claim: Claim, code: str, message: str, company: int) -> Fault:
+        settings = self._settings
+        delay = min(settings.retry_delay * 2 ** min(claim.attempt - 1, 20), _MAX_RETRY_DELAY)
+        delay *= 1 - settings.retry_jitter * random.random()
+        return Fault(code, message, settings.max_attempts, int(delay * 1000), company, code == "engine_died")
+
+    def note_success(self) -> None:
+        self._latest.append(None)
+
+    def report(self, claim: Claim, error: Exception) -> None:
+        log.warning("job %s hit a fault: %s", printable(claim.id), describe(error))
+        if self._failed_test is not None:
+            return self._outbox.release(claim)
+        if isinstance(error, Rejected):
+            fault = Fault(error.code, printable(str(error)), 1, 0, repeatable=True)
+        else:
+            fault = self.fault(claim, "engine_error", describe(error), 1)
+        self._latest.append(claim.id)
+        self._last_fault = fault.message
+        self._outbox.withhold(claim)
+        self._pending.append((claim, fault))
+        if self._testing is None or self._testing.done():
+            self._testing = asyncio.create_task(self._test_and_settle())
+        return None
+
+    def settle(self) -> None:
+        """Let the kept jobs go now. Unless a test has failed, each is charged with its fault."""
+        if self._testing is not None and self._testing is not asyncio.current_task():
+            self._testing.cancel()
+        self._testing = None
+        for claim, fault in self._pending:
+            self._outbox.release(claim, None if self._failed_test else fault)
+        self._pending.clear()
+
+    async def test_again(self) -> None:
+        """New weights, or time alone, may have cured the engine. It must be awake and thawed."""
+        if self._failed_test is not None:
+            self._failed_test = await self_test(self._engine)
+
+    async def review(self) -> None:
+        """Catches a worker that passes the self-test, and yet fails jobs that others complete."""
+        while True:
+            await asyncio.sleep(_REVIEW_SECONDS)
+            ids = list(set(filter(None, self._latest)))
+            if self._rests_until is not None:
+                if time.monotonic() > self._rests_until or not await self._another_serves():
+                    self._rests_until = None
+                    self._on_change()
+            elif len(ids) >= _STRIKES:
+                strikes = await leases.done_elsewhere(self._connection, self._worker, ids)
+                if strikes >= _STRIKES and await self._another_serves():
+                    self._latest.clear()
+                    self._rests_until = time.monotonic() + _REST_SECONDS
+                    log.error("taking no jobs for %g s: %s", _REST_SECONDS, self.unfit)
+                    self._on_change()
+
+    async def _another_serves(self) -> bool:
+        with contextlib.suppress(CorruptRecord):
+            workers = (await fleet.snapshot(self._connection)).status.workers
+            return any(worker.id != self._worker and not worker.unfit and worker.slots for worker in workers)
+        return False
+
+    async def _test_and_settle(self) -> None:
+        # A full engine may have no slot for the test, and a dead one is the watchdog's to find.
+        with contextlib.suppress(TimeoutError, EngineDead):
+            async with asyncio.timeout(self._settings.stall_timeout):
+                self._failed_test = await self_test(self._engine)
+        if self._failed_test is not None:
+            log.error("taking no jobs: %s", self.unfit)
+            self._on_change()
+        self.settle()

@@ -1,0 +1,241 @@
+"""A claimed job: what was stored of it, what may be continued, and the result that it makes."""
+
+import asyncio
+import time
+from typing import Any, Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollq_schemas.codec.checkpoints import decode_checkpoint, encode_checkpoint
+from rollq_schemas.codec.results import check_spans
+from rollq_schemas.control import Publication
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import Job
+from rollq_schemas.queue.leases import Claim
+from rollq_schemas.results import Failure, Result, Rollout, Tokens
+from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request
+from rollq_worker.engines.checks import check_experts, check_logprobs
+from rollq_worker.jobs.api_call import ApiCall
+from rollq_worker.jobs.sample import NOTHING, Sample, derive_seed, identity, rows_of, timed
+
+
+def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
+    if job.max_staleness is None or oldest is None or wanted_version - oldest <= job.max_staleness:
+        return None
+    return Failure(
+        "stale",
+        f"its oldest token is from version {oldest} and the queue is at {wanted_version}, "
+        f"past its max_staleness of {job.max_staleness}",
+    )
+
+
+class HeldJob:
+    job: Job
+
+    def __init__(self, claim: Claim, info: EngineInfo) -> None:
+        self.claim = claim
+        self.prompt: Tokens = NOTHING.token_ids
+        self.samples: list[Sample] = []
+        self.call: ApiCall | None = None
+        """Set for an API request, whose samples appear as vLLM's serving code starts them."""
+        self._media: Any = None
+        self.adapter: Publication | None = None
+        self.phase: Literal["preparing", "waiting", "running"] = "preparing"
+        self.task: asyncio.Task[None] | None = None
+        self.leaving = False
+        """Its samples are being cut short, for a handover or after an error."""
+        self.error: Exception | None = None
+        self.slots = 0
+        """Samples that it has in the engine."""
+        self.claimed_at = self.started_at = self.checkpointed_at = time.monotonic()
+        self._info = info
+
+    @property
+    def wants_experts(self) -> bool:
+        return self._info.routing is not None and self.job.experts is not False
+
+    def generations(self) -> list[Generation]:
+        return [sample.generation for sample in self.samples if sample.generation is not None]
+
+    def adopt(self, rendered: Rendered, checkpoints: list[bytes] | None) -> None:
+        """`checkpoints` is None if there are some that cannot be read."""
+        self.prompt, self._media = rendered
+        self.samples = [Sample(index) for index in range(self.claim.n)]
+        if checkpoints is None or (checkpoints and not self._restore(checkpoints)):
+            for sample in self.samples:
+                sample.restart()
+
+    def _restore(self, checkpoints: list[bytes]) -> bool:
+        try:
+            for payload in checkpoints:
+                for place, tail in decode_checkpoint(payload):
+                    self.samples[place.sample].restore(place, tail)
+            for sample in self.samples:
+                kept = sample.kept
+                check_spans(kept)
+                check_logprobs(kept)
+                if not 0 <= kept.token_ids.min(initial=0) <= kept.token_ids.max(initial=0) < self._info.vocab_size:
+                    return False
+        except (CorruptRecord, Rejected, IndexError, ValueError):
+            return False
+        return True
+
+    def restart_inexact_samples(self, weights: Publication, adapter: Publication | None) -> None:
+        """Drop the stored tokens from which this engine could not go on as the first one would have."""
+        self.adapter = adapter
+        for sample in self.samples:
+            if not len(sample.kept.token_ids):
+                continue
+            same_adapter = sample.adapter == identity(adapter)
+            if sample.is_finished:
+                exact = not self.wants_experts or not self.lacks_rows(sample)
+            else:
+                exact = self._can_continue(sample, weights)
+            if not (same_adapter and exact):
+                sample.restart()
+
+    def lacks_rows(self, sample: Sample) -> bool:
+        return rows_of(sample.kept) < self._rows_for(len(sample.kept.token_ids))
+
+    def _rows_for(self, tokens: int) -> int:
+        return len(self.prompt) + tokens - 1 - self.job.experts_start if tokens else 0
+
+    def _can_continue(self, sample: Sample, weights: Publication) -> bool:
+        sampling, kept = self.job.sampling, sample.kept
+        # These depend on which tokens were output, and a continuation passes them as prompt.
+        if (
+            sampling.structured_outputs
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.bad_words
+            or sampling.prompt_logprobs is not None
+            or self._info.sampling_masks
+            or self._media is not None
+        ):
+            return False
+        if sample.lineage != weights.lineage or len(kept.token_ids) >= self._max_tokens():
+            return False
+        if not self.wants_experts:
+            return kept.experts is None
+        # A missing row can be computed again only by the weights that first computed it.
+        rows = rows_of(kept)
+        return all(span.weights_id == weights.weights_id for span in kept.versions if self._rows_for(span.end) > rows)
+
+    def _max_tokens(self) -> int:
+        room = self._info.context - len(self.prompt)
+        return min(room, self.job.sampling.max_tokens or room)
+
+    def expiry(self, version: int, wanted_version: int) -> Failure | None:
+        """Why no further token may be made under `version`."""
+        job = self.job
+        if job.max_version is not None and version > job.max_version:
+            return Failure(
+                "max_version",
+                f"the weights are at version {version}, past its max_version of {job.max_version}",
+            )
+        if job.max_staleness is None:
+            return None
+        versions = [sample.oldest_version() for sample in self.samples]
+        return too_stale(job, min((v for v in versions if v is not None), default=None), wanted_version)
+
+    def can_switch_to(self, weights: Publication) -> bool:
+        """Whether its running samples may go on under `weights` where they stand."""
+        if (self.job.min_version or 0) > weights.version or self.expiry(weights.version, weights.version):
+            return False
+        # Rows that are still to be computed again would come from the wrong weights.
+        return (
+            self.call is not None
+            or not self.wants_experts
+            or not any(
+                sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
+                for sample in self.samples
+            )
+        )
+
+    def request(self, sample: Sample, weights: Publication) -> Request:
+        job, sampling = self.job, self.job.sampling
+        text = not isinstance(job.prompt, np.ndarray) if sampling.detokenize is None else sampling.detokenize
+        return Request(
+            prompt=self.prompt,
+            earlier=sample.kept.token_ids,
+            sampling=sampling,
+            max_tokens=self._max_tokens(),
+            seed=None if sampling.seed is None else derive_seed(sampling.seed, sample.index, "sample"),
+            text=text,
+            experts_start=job.experts_start + rows_of(sample.kept) if self.wants_experts else None,
+            priority=job.priority,
+            cache_salt=weights.weights_id,
+            adapter=self.adapter.weights_id if self.adapter else None,
+            media=self._media,
+            trace=job.trace,
+            # What a prefill engine holds can be fetched once.
+            kv_transfer_params=job.kv_transfer_params if sample.index == 0 and not self.claim.checkpoints else None,
+            affinity=job.session or (job.id if self.claim.n > 1 else None),
+        )
+
+    def absorb(self, sample: Sample, outcome: Rollout) -> None:
+        """Raises `Rejected` for output that must not become data."""
+        check_logprobs(outcome)
+        if len(outcome.token_ids) and self.wants_experts:
+            assert self._info.routing is not None
+            rows = self._rows_for(len(sample.kept.token_ids) + len(outcome.token_ids)) - rows_of(sample.kept)
+            check_experts(outcome.experts, rows, self._info.routing)
+        sample.absorb(timed(outcome, self.waited))
+
+    @property
+    def waited(self) -> float:
+        return self.claim.waited + self.started_at - self.claimed_at
+
+    def switch(self, weights: Publication) -> None:
+        for sample in self.samples:
+            sample.switch(weights)
+        if self.call is not None:
+            self.call.weights.append(weights)
+
+    def checkpoint(self) -> bytes | None:
+        self.checkpointed_at = time.monotonic()
+        if self.call is not None:
+            return self.call.unstored_chunk()
+        tails = [tail for sample in self.samples if (tail := sample.unstored_tail())]
+        return encode_checkpoint(tails, len(self.prompt) - self.job.experts_start) if tails else None
+
+    def forget_stored(self) -> None:
+        if self.call is not None:
+            self.call.forget_stored()
+        for sample in self.samples:
+            sample.forget_stored()
+
+    def result(self, worker: str, expired: Failure | None = None) -> Result:
+        adapter = next((sample.adapter for sample in self.samples if len(sample.kept.token_ids)), None)
+        rollouts = [self._remains(sample, adapter) if expired else sample.kept for sample in self.samples]
+        if self.job.best_of and not expired:
+            rollouts = sorted(rollouts, key=lambda rollout: -rollout.logprob_sum)[: self.job.n]
+        routing = self._info.routing
+        result = Result(
+            id=self.claim.id,
+            status="expired" if expired else "done",
+            error=expired,
+            prompt_ids=self.prompt,
+            rollouts=rollouts if any(len(rollout.token_ids) for rollout in rollouts) else [],
+            meta=self.job.meta,
+            worker=worker,
+            attempts=self.claim.attempt,
+            run=self.claim.run,
+            model=self._info.model,
+            logprobs_mode=self._info.logprobs_mode,
+            moe_layers=routing.moe_layers if routing and self.wants_experts else [],
+            experts_start=self.job.experts_start,
+            adapter=self.job.adapter,
+            adapter_version=adapter[1] if adapter else None,
+            session=self.job.session,
+            tag=self.job.tag,
+            fingerprint=self._info.fingerprint,
+        )
+        return result if self.call is None or expired else self.call.complete(result)
+
+    def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
+        """What an expired job keeps. A result names one adapter, and a crash leaves only some expert rows."""
+        if sample.adapter != adapter:
+            return NOTHING
+        return replace(sample.kept, experts=None) if self.lacks_rows(sample) else sample.kept

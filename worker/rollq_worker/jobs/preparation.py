@@ -1,0 +1,80 @@
+"""From a claim to a job that is ready for the engine: fetched, checked, tokenised and restored."""
+
+import logging
+
+import numpy as np
+
+from rollq_schemas.codec.jobs import decode_job
+from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.jobs import sample_count
+from rollq_schemas.queue import leases, reading
+from rollq_schemas.queue.connection import Connection
+from rollq_schemas.text import describe, printable
+from rollq_worker.engines.base import Engine, Rejected, Rendered
+from rollq_worker.engines.checks import check_fit
+from rollq_worker.jobs.api_call import ApiCall
+from rollq_worker.jobs.files import FileStore
+from rollq_worker.jobs.held_job import HeldJob
+
+log = logging.getLogger("rollq")
+
+
+class Preparer:
+    def __init__(self, connection: Connection, files: FileStore, engine: Engine) -> None:
+        self._connection = connection
+        self._files = files
+        self._engine = engine
+
+    def prepare_at_once(self, held: HeldJob) -> bool:
+        """Most jobs need no wait, and so no task. False if `prepare` has to do the rest. Raises as that does."""
+        if not held.claim.spec or held.claim.checkpoints:
+            return False
+        self._decode(held, held.claim.spec)
+        if not isinstance(held.job.prompt, np.ndarray):
+            return False
+        rendered = Rendered(np.asarray(held.job.prompt, np.int32))
+        check_fit(held.job, rendered.tokens, self._engine.info)
+        held.adopt(rendered, [])
+        return True
+
+    async def prepare(self, held: HeldJob) -> None:
+        """Raises `Rejected` for a job that can never run here."""
+        claim = held.claim
+        if not hasattr(held, "job"):
+            self._decode(held, claim.spec or await leases.load_spec(self._connection, claim.id))
+        await (self._prepare_rollout(held) if held.job.request is None else self._prepare_request(held))
+
+    def _decode(self, held: HeldJob, spec: bytes) -> None:
+        try:
+            job = decode_job(spec)
+        except CorruptRecord as error:
+            raise Rejected("corrupt_job", f"{error}; submit it again under a new id") from error
+        if job.id != held.claim.id or sample_count(job) != held.claim.n:
+            raise Rejected("corrupt_job", "the stored job belongs to another id; submit it again under a new id")
+        held.job, info = job, self._engine.info
+        if job.request is None and not info.generates:
+            raise Rejected("unsupported", f"{info.model} does not generate from prompts; send it API requests")
+
+    async def _prepare_rollout(self, held: HeldJob) -> None:
+        job = held.job
+        is_tokens = isinstance(job.prompt, np.ndarray)
+        rendered = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await self._engine.render(job)
+        check_fit(job, rendered.tokens, self._engine.info)
+        held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
+
+    async def _prepare_request(self, held: HeldJob) -> None:
+        if held.claim.checkpoints:
+            raise Rejected("stream_broken", "part of the response had been streamed when it was cut off; send it again")
+        if held.job.experts and self._engine.info.routing is None:
+            raise Rejected("no_experts", f"the job needs experts, but {self._engine.info.no_experts}")
+        held.call = ApiCall(held.job, self._engine.info)
+        held.samples = held.call.samples
+
+    async def _checkpoints(self, held: HeldJob) -> list[bytes] | None:
+        claim = held.claim
+        stored = await reading.load_checkpoints(self._connection, claim.id)
+        try:
+            return [await self._files.resolve(payload) for payload in stored]
+        except (RollqError, TimeoutError) as error:
+            log.warning("job %s starts again: %s", printable(claim.id), describe(error))
+            return None
