@@ -24,6 +24,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
 
 check-vllm: $(READY)
 	for release in $(VLLM_RELEASES); do $(BIN)/python scripts/check_vllm_api.py $$release || exit 1; done

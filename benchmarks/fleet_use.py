@@ -31,7 +31,7 @@ def heavy_tail(seed, count):
 
 def generating(fleet):
     """Read from the engines themselves, which is why these workers share this process."""
-    return sum(service.shift.engine.generating for service in fleet.services)
+    return sum(service.host.engine.generating for service in fleet.services)
 
 
 async def mean_of(read, seconds):
@@ -141,9 +141,9 @@ async def recovery():
         victim.signal(signal.SIGKILL)
         with Timer() as timer:
             before = count * (time.monotonic() - began) / step
-            await until(lambda: heir.shift.runner.running == count, 120)
+            await until(lambda: heir.host.runner.slots.running == count, 120)
         await batch.results()
-        return timer.seconds, before + heir.shift.runner.tokens() - count * tokens
+        return timer.seconds, before + heir.host.runner.tokens() - count * tokens
 
     async def with_arq(b):
         admin = b.server.admin

@@ -1,8 +1,10 @@
 import os
+import shutil
 
 import pytest
 
 from rollq import Client
+from tests.support.audit import CHECKPOINT
 from tests.support.servers import RedisServer
 from tests.support.workers import Fleet
 
@@ -44,7 +46,4 @@ async def fleet(server, queue, tmp_path):
 @pytest.fixture
 def checkpoint(tmp_path):
     """A folder that the simulated engine accepts as weights or as an adapter."""
-    folder = tmp_path / "checkpoint"
-    folder.mkdir()
-    (folder / "config.json").write_text("{}")
-    return folder
+    return shutil.copytree(CHECKPOINT, tmp_path / "checkpoint")

@@ -3,8 +3,8 @@
 from rollq import _moved  # noqa: F401 (importing it registers the old names)
 from rollq.client import Client
 from rollq.client.batch import Batch
-from rollq.client.convergence import Reached
 from rollq.client.sync import SyncBatch, SyncClient
+from rollq.convergence import Reached
 from rollq.training.collate import Tensors, collate
 from rollq.training.session import Session
 from rollq.training.stream import RolloutStream, SyncRolloutStream

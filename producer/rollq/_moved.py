@@ -2,7 +2,8 @@
 
 import sys
 
-from rollq.client import batch, convergence, sync
+from rollq import convergence
+from rollq.client import batch, sync
 from rollq.local import fleet
 from rollq.training import collate, session, stream, trajectory
 

@@ -116,7 +116,7 @@ class Reply(Struct, frozen=True):
     error: str | None = None
 
 
-class Control(Struct, kw_only=True):
+class ControlRecord(Struct, kw_only=True):
     """The record, parsed from its hash of plain-text fields."""
 
     epoch: int = 0
@@ -143,8 +143,8 @@ class Control(Struct, kw_only=True):
         return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(slot.partition(":")[2])
 
 
-def parse_control(fields: dict[str, str]) -> Control:
-    control = Control()
+def parse_control(fields: dict[str, str]) -> ControlRecord:
+    control = ControlRecord()
     for field, value in fields.items():
         try:
             _apply(control, field, value)
@@ -155,7 +155,7 @@ def parse_control(fields: dict[str, str]) -> Control:
     return control
 
 
-def _apply(control: Control, field: str, value: str) -> None:
+def _apply(control: ControlRecord, field: str, value: str) -> None:
     kind, _, name = field.partition(":")
     match kind:
         case "format" if int(value) > FORMAT:

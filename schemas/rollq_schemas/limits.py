@@ -23,3 +23,11 @@ OLDEST_VLLM, NEWEST_VLLM = "0.30.0", "0.35.0"
 
 def release_of(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def untried_vllm(version: str) -> str | None:
+    """A warning, if this release is not among those."""
+    if release_of(OLDEST_VLLM) <= release_of(version) <= release_of(NEWEST_VLLM):
+        return None
+    checked = f"rollq was checked with vLLM {OLDEST_VLLM} to {NEWEST_VLLM}, and this is {version}"
+    return f"{checked}; run `rollq verify` before you train on it"

@@ -14,6 +14,7 @@ ENDINGS: tuple[Ending, ...] = ("done", "failed", "cancelled", "expired")
 Tokens = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Experts = NDArray[np.unsignedinteger[Any]]
+NO_TOKENS: Tokens = np.frombuffer(b"", np.int32)
 
 
 class _WithArrays(Struct, frozen=True, eq=False):
@@ -131,7 +132,7 @@ class Delta(_WithArrays, frozen=True, kw_only=True):
     """New output of a streamed job: tokens of one sample or, for an API request, bytes of the response."""
 
     sample: int = 0
-    token_ids: Tokens = np.frombuffer(b"", np.int32)
+    token_ids: Tokens = NO_TOKENS
     logprobs: Logprobs = np.frombuffer(b"", np.float32)
     restarted: bool = False
     """The sample began again: discard what it had streamed before this."""

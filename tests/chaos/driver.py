@@ -14,6 +14,7 @@ from pathlib import Path
 
 from rollq import Client
 from tests.chaos.trainer import EXPERTS, read_lines
+from tests.support.audit import own_folder
 from tests.support.servers import Proxy, RedisServer
 from tests.support.waiting import until, until_status
 from tests.support.workers import Fleet, worker_command
@@ -42,7 +43,7 @@ class Storm:
         self.workers = [worker for worker in self.workers if worker.process.poll() is None]
         while len(self.workers) < WORKERS - min(1, len(self.frozen)):
             name = f"w{len(self.fleet.processes)}"
-            options = {"engine": "sim", "name": name, "slots": 32, "lease": LEASE, "grace": 0.2, "max_attempts": 100}
+            options = {"engine": "sim", "name": name, "slots": 32, "lease": LEASE, "grace": 0.2}
             options |= {"sim_step_ms": 1, "sim_experts": f"2x2x{EXPERTS}", "checkpoint_interval": 0.1}
             self.workers.append(self.fleet.run(worker_command(self.proxy.url, "chaos", **options), self.environment))
             self.workers[-1].name = name
@@ -104,9 +105,9 @@ class Storm:
     async def weight_update(self):
         self.version += 1
         mode = self.random.choice(["interrupt", "interrupt", "drain"])
-        await self.client.update_weights(self.version, self.folder / "weights", mode=mode, wait=False)
+        await self.client.update_weights(self.version, own_folder(self.folder, self.version), mode=mode, wait=False)
 
-    async def settle(self, jobs):
+    async def wait_for_the_end(self, jobs):
         """Wait for the last acknowledgement, or until nothing moves any more. The audit judges what is left."""
         last, moved_at = None, time.monotonic()
         while time.monotonic() - moved_at < 10 * LEASE:
@@ -156,7 +157,7 @@ async def audit(storm, jobs):
 
 
 async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
-    (folder / "weights").mkdir()
+    own_folder(folder, 0)
     with RedisServer(folder / "redis", "--save", "", "--appendonly", "yes", "--appendfsync", "always") as server:
         async with (
             Proxy(server.port) as proxy,
@@ -179,7 +180,7 @@ async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
                     print(f"{count} faults, {(await client.status()).done:,} jobs done", file=sys.stderr)
             await asyncio.gather(*storm.thawings)
 
-            await storm.settle(jobs)
+            await storm.wait_for_the_end(jobs)
             problems, figures = await audit(storm, jobs)
             return problems, {
                 "jobs": jobs,

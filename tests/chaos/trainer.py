@@ -6,10 +6,11 @@ import hashlib
 import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
 from rollq import Client, Job, Sampling, WaitTimeout
-from tests.support.audit import audit
+from tests.support.audit import audit, own_folder
 
 EXPERTS = 8
 GROUP = "trainer"
@@ -37,12 +38,12 @@ def read_lines(path):
     return [json.loads(line) for line in lines if line.endswith("}")]
 
 
-def verdict(result):
+def verdict(result, folder):
     wanted, problem = job(int(result.id)), None
     try:
         assert result.status == "done", result.error
         assert [len(r.token_ids) for r in result.rollouts] == [wanted.sampling.max_tokens] * wanted.n
-        audit(result, wanted.sampling.seed, EXPERTS if wanted.experts is None else None)
+        audit(result, wanted.sampling.seed, EXPERTS if wanted.experts is None else None, partial(own_folder, folder))
     except AssertionError as error:
         problem = str(error) or "wrong length"
     content = repr([(result.worker, result.attempts), *((r.token_ids.tobytes(), r.versions) for r in result.rollouts)])
@@ -76,7 +77,7 @@ async def main(url, folder):
                 unacknowledged = []
                 with contextlib.suppress(WaitTimeout):
                     async for result in client.consume(GROUP, timeout=0.5):
-                        output.write(json.dumps(verdict(result)) + "\n")
+                        output.write(json.dumps(verdict(result, folder)) + "\n")
                         seen.add(result.id)
                         unacknowledged.append(result.id)
                         if len(unacknowledged) == 50:

@@ -2,6 +2,7 @@ import json
 import signal
 
 from rollq import Job, Sampling
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.servers import RedisServer
 from tests.support.waiting import until_status
 
@@ -31,15 +32,16 @@ async def test_controls(rollq, client, fleet, checkpoint):
     assert "--allow-rpc" in (await rollq("rpc", "anything", "--args", "[1]", status=2)).err
 
 
-async def test_engine_commands_reach_the_worker_that_is_named(rollq, fleet, monkeypatch):
-    worker, calls = await fleet.start(), []
-    engine = worker.shift.engine
+async def test_engine_commands_reach_the_worker_that_is_named(rollq, fleet):
+    calls = []
 
-    async def note(*arguments, **options):
-        calls.append((arguments, options))
+    class Maintained(SimEngine):
+        async def note(self, *arguments, **options):
+            calls.append((arguments, options))
 
-    for name in [name for name in dir(engine) if "profile" in name or name == "reset_prefix_cache"]:
-        monkeypatch.setattr(engine, name, note)
+        reset_prefix_cache = profile = ping = rpc = note
+
+    worker = await fleet.start(Maintained)
     for command in (["reset-prefix-cache"], ["profile", "start"], ["profile", "stop"]):
         await rollq(*command, "--worker", worker.id)
     assert len(calls) == 3

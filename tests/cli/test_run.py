@@ -4,7 +4,6 @@ import signal
 import psutil
 import pytest
 
-from rollq_schemas.queue import submission
 from tests.support.waiting import until, until_status
 
 RUN = ("run", "prompts.jsonl", "-o", "out.jsonl", "--max-tokens", 4)
@@ -122,7 +121,7 @@ async def test_more_jobs_than_the_limits_of_the_queue_hold(rollq, client, fleet)
     await rollq("collect", "big", "-o", "out.jsonl")
     assert (await rollq.finish(submitting)).status == 0
     assert ids(rollq.rows()) == list(range(600))
-    await submission.sweep(client._link.connection, starved=True)
+    await client._queue.jobs.sweep(starved=True)
     lost = (await rollq("collect", "big", "-o", "second.jsonl", "--json", status=1)).json["causes"]["lost"]["count"]
     assert lost + len(rollq.rows("second.jsonl")) == 600
 

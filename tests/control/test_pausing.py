@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from rollq import ControlError, ControlTimeout, Job, Sampling
+from rollq_worker.engines.sim import model
 from tests.support.audit import audit, versions
 from tests.support.engines import gated
 from tests.support.waiting import freeze_after_progress, until, until_status
@@ -43,9 +44,9 @@ async def test_a_frozen_job_keeps_its_lease_and_makes_no_token(client, fleet, se
     first = await fleet.start(lease=1, stall_timeout=0.5, **SLOW)
     await client.submit(Job(id="a", prompt=[1], sampling=LONG))
     await freeze_after_progress(client, ["a"])
-    tokens = first.shift.runner.tokens()
+    tokens = first.host.runner.tokens()
     await heartbeats(server, queue, await fleet.start(lease=1), count=8)
-    assert first.shift.runner.tokens() == tokens
+    assert first.host.runner.tokens() == tokens
     await client.resume()
     result = await client.result("a", timeout=30)
     assert (result.worker, result.attempts, result.rollouts[0].continued) == (first.id, 1, 0)
@@ -77,10 +78,10 @@ async def test_a_job_between_claim_and_engine_does_not_slip_past_a_pause(client,
     await client.pause(timeout=30)
     engine.gate.set()
     assert (await client.jobs("a"))[0].state == "queued"
-    assert worker.shift.runner.tokens() == 0
+    assert worker.host.runner.tokens() == 0
     await client.resume()
     assert (await client.result("a", timeout=30)).attempts == 1
-    assert worker.shift.runner.tokens() == 8
+    assert worker.host.runner.tokens() == 8
 
 
 async def test_a_pause_set_by_hand_holds_and_lifts(client, fleet, server, queue):
@@ -187,4 +188,4 @@ async def test_a_running_job_keeps_the_adapter_that_it_began_with(client, fleet,
     assert (old.adapter_version, new.adapter_version) == (1, 2)
     for result in (old, new):
         audit(result, seed=1)
-    await until(lambda: list(worker.shift.engine.adapters.values()) == [2])
+    await until(lambda: list(worker.host.engine.adapters.values()) == [model.weights(2, checkpoint)])

@@ -1,31 +1,64 @@
 """Seeded mixes of every control, with each token recomputed from the version that it reports."""
 
 import asyncio
+import math
 import random
+from functools import partial
 
 import pytest
 
 from rollq import Job, Sampling
-from tests.support.audit import audit
-from tests.support.waiting import until_status
+from tests.support.audit import audit, own_folder
+from tests.support.waiting import until, until_status
 
 WORKER = {"sim_step_ms": 0.5, "sim_load_ms": 2, "sim_experts": "2x2x8", "slots": 8, "checkpoint_interval": 0.02}
 
 
 class History:
-    def __init__(self, seed, client, fleet, checkpoint):
+    def __init__(self, seed, client, fleet, checkpoint, admin):
         self.random = random.Random(seed)
         self.client, self.fleet, self.checkpoint = client, fleet, checkpoint
         self.jobs, self.cancelled = {}, set()
         self.version = self.adapter_version = 0
         self.asleep = False
+        self.folder_of = partial(own_folder, checkpoint.parent)
+        self.admin, self.prefix = admin, f"rollq:{{{client.queue}}}:"
+        self.updates = [(0, 0, 0)]
+        """Each version, with the number of jobs that had ended just before and just after it was published."""
+
+    def endings(self):
+        return [fields["id"] for _, fields in self.admin.xrange(self.prefix + "ended")]
+
+    async def publish(self, version, **options):
+        epoch, before = self.admin.hget(self.prefix + "control", "epoch"), len(self.endings())
+        updating = asyncio.create_task(self.client.update_weights(version, self.folder_of(version), **options))
+        await until(lambda: updating.done() or self.admin.hget(self.prefix + "control", "epoch") != epoch)
+        self.updates.append((version, before, len(self.endings())))
+        await updating
+
+    def check_staleness(self, job, result, place):
+        """`place` is how many jobs ended before this one, which tells the versions that can have been in force."""
+        oldest = min(span.version for rollout in result.rollouts for span in rollout.versions)
+        replaced_by = [*(after for _, _, after in self.updates[1:]), math.inf]
+        published = [(v, end) for (v, start, _), end in zip(self.updates, replaced_by, strict=True) if start <= place]
+        if result.status == "done":
+            assert any(v - oldest <= job.max_staleness for v, end in published if place < end), (job, result)
+        elif result.status == "expired":
+            # A worker may end a job for a version that has been rolled back since.
+            assert result.error.code == "stale" and any(v - oldest > job.max_staleness for v, _ in published)
 
     def options(self):
         return {"timeout": 30, "wait": self.random.random() < 0.5}
 
     async def submit(self):
         pick = self.random.choice
-        bounds = [{}, {}, {"min_version": self.version + 1}, {"max_version": self.version + 1}, {"max_staleness": 1}]
+        bounds = [
+            {},
+            {},
+            {"min_version": self.version + 1},
+            {"max_version": self.version + 1},
+            {"max_staleness": pick([0, 1])},
+        ]
         jobs = [
             Job(
                 prompt=[self.random.randrange(1000) for _ in range(3)],
@@ -53,9 +86,7 @@ class History:
         step = self.random.choice([1, 1, 1, -2])
         self.version = max(0, self.version + step)
         mode = self.random.choice(["drain", "interrupt", "interrupt"])
-        await self.client.update_weights(
-            self.version, self.checkpoint, mode=mode, rollback=step < 0, wake=True, **self.options()
-        )
+        await self.publish(self.version, mode=mode, rollback=step < 0, wake=True, **self.options())
         self.asleep = False
 
     async def replace_adapter(self):
@@ -79,8 +110,8 @@ class History:
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_every_token_is_right_and_every_job_ends(seed, client, fleet, checkpoint):
-    history = History(seed, client, fleet, checkpoint)
+async def test_every_token_is_right_and_every_job_ends(seed, client, fleet, checkpoint, server):
+    history = History(seed, client, fleet, checkpoint, server.admin)
     await history.join_or_leave()
     await history.replace_adapter()
     await history.submit()
@@ -89,15 +120,18 @@ async def test_every_token_is_right_and_every_job_ends(seed, client, fleet, chec
         await getattr(history, step)()
         await asyncio.sleep(history.random.random() * 0.01)
     await client.resume()
-    await client.update_weights(1000, checkpoint, mode="interrupt", wake=True, timeout=30)
+    await history.publish(1000, mode="interrupt", wake=True, timeout=30)
 
     results = await client.attach(history.jobs).results(60)
+    endings = history.endings()
     for result in results:
         job = history.jobs[result.id]
         may_expire = job.max_version is not None or job.max_staleness is not None
         allowed = {"cancelled"} if job.id in history.cancelled else {"done", "expired"} if may_expire else {"done"}
         assert result.status in allowed and result.attempts <= 1, (job, result)
-        audit(result, job.sampling.seed, experts=8)
+        audit(result, job.sampling.seed, experts=8, folder_of=history.folder_of)
+        if job.max_staleness is not None and result.rollouts:
+            history.check_staleness(job, result, endings.index(job.id))
         for rollout in result.rollouts:
             assert result.status != "done" or len(rollout.token_ids) == job.sampling.max_tokens
             for span in rollout.versions:

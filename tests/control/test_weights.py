@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import shutil
 import threading
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -15,7 +16,7 @@ from rollq_worker.engines.base import HalfLoaded
 from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import StartupError
-from tests.support.audit import audit, versions
+from tests.support.audit import CHECKPOINT, audit, own_folder, versions
 from tests.support.engines import Choosy, gated
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 
@@ -78,6 +79,23 @@ async def test_a_sample_starts_again_if_any_update_since_was_a_drain(client, fle
     audit(result, seed=1, experts=8)
 
 
+async def test_the_audit_catches_a_worker_that_loads_the_wrong_folder(client, fleet, tmp_path):
+    folder_of = partial(own_folder, tmp_path)
+
+    class Forgetful(SimEngine):
+        async def load_weights(self, folder, publication):
+            await super().load_weights(folder_of(1), publication)
+
+    await fleet.start(Forgetful)
+    await client.update_weights(1, folder_of(1))
+    audit((await client.generate([[1]], SHORT, timeout=30))[0], seed=1, folder_of=folder_of)
+    await client.update_weights(2, folder_of(2))
+    (mislabelled,) = await client.generate([[1]], SHORT, timeout=30)
+    assert versions(mislabelled.rollouts[0]) == [2]
+    with pytest.raises(AssertionError):
+        audit(mislabelled, seed=1, folder_of=folder_of)
+
+
 async def test_a_late_worker_has_the_current_weights_before_its_first_job(client, fleet, checkpoint):
     batch = await client.submit([Job(prompt=[index], sampling=SHORT) for index in range(20)])
     await client.update_weights(3, f"file://{checkpoint}", wait=False)
@@ -87,7 +105,7 @@ async def test_a_late_worker_has_the_current_weights_before_its_first_job(client
         audit(result, seed=1)
 
 
-async def test_versions_only_go_up_unless_rolled_back(client, fleet, checkpoint, server, queue):
+async def test_versions_only_go_up_unless_rolled_back(client, fleet, checkpoint, server, queue, tmp_path):
     await fleet.start()
     await client.update_weights(5, checkpoint)
     async with Client(server.url, queue) as restarted:
@@ -95,7 +113,7 @@ async def test_versions_only_go_up_unless_rolled_back(client, fleet, checkpoint,
             with pytest.raises(ControlError, match=r"not above the queue's 5.*rollback=True"):
                 await restarted.update_weights(version, checkpoint)
         assert (await restarted.status()).version == await served_version(restarted) == 5
-        await restarted.update_weights(0, checkpoint, rollback=True)
+        await restarted.update_weights(0, own_folder(tmp_path, 0), rollback=True)
     assert await served_version(client) == 0
     for bad in (6.0, "6", True, 10**13):
         with pytest.raises((ValueError, TypeError), match="version"):
@@ -170,9 +188,8 @@ async def test_a_worker_serves_older_jobs_while_it_fetches(client, fleet, checkp
 
 async def test_a_probe_passes_the_right_weights_and_stops_the_wrong_ones(client, fleet, checkpoint):
     def probe(version):
-        return Probe(
-            token_ids=[list(range(50))], logprobs=[model.score(np.arange(50, dtype=np.int32), version).tolist()]
-        )
+        scores = model.score(np.arange(50, dtype=np.int32), model.weights(version, checkpoint))
+        return Probe(token_ids=[list(range(50))], logprobs=[scores.tolist()])
 
     await fleet.start(**SLOW)
     await client.submit(Job(id="a", prompt=[1], sampling=LONG))
@@ -252,7 +269,7 @@ async def test_publishing_a_model_prunes_only_what_no_worker_needs(client, fleet
         fails = False
 
         def save_pretrained(self, folder):
-            (folder / "config.json").write_text("{}")
+            shutil.copy(CHECKPOINT / "config.json", folder)
             if self.fails:
                 raise OSError("the disk is full")
 

@@ -10,7 +10,7 @@ import pytest
 
 from rollq import Job, Sampling
 from rollq_schemas.control import Publication
-from rollq_worker.engines.base import Request
+from rollq_worker.engines.base import Maintenance, Request
 from rollq_worker.host.model import fetch_model, start_engine
 from rollq_worker.settings import Settings, StartupError
 from tests.support.models import make_model, make_tokenizer, save_model
@@ -132,7 +132,7 @@ async def test_nothing_is_generated_until_every_tag_is_awake(engine):
     await engine.sleep(1)
     generation = await engine.start(request(3))
     await engine.wake("weights")
-    await asyncio.gather(*(engine.ping() for _ in range(5)))
+    await asyncio.gather(*(engine.ping() if isinstance(engine, Maintenance) else asyncio.sleep(0.01) for _ in range(5)))
     assert generation.count() == 0
     await engine.wake("kv_cache")
     assert len((await generation.outcome()).token_ids) == 3

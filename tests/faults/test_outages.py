@@ -84,7 +84,7 @@ async def test_a_call_whose_reply_was_lost_is_harmless_to_repeat(fleet, server, 
             audit(result, seed=1)
         status = await client.status()
         assert (proxy.lost_replies, status.done, status.queued, status.running, status.unread_bytes) == (1, 2, 0, 0, 0)
-        assert worker.shift.runner.tokens() == 300
+        assert worker.host.runner.tokens() == 300
         await fleet.stop(worker)
 
 

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from rollq import Client, Job, RedisUnavailable, Sampling
-from tests.support.audit import audit
+from tests.support.audit import CHECKPOINT, audit
 from tests.support.servers import RedisServer, free_port
 from tests.support.tools import TOOLS, require
 from tests.support.waiting import until, until_job
@@ -18,10 +18,9 @@ PERSISTENT = ("--save", "", "--appendonly", "yes")
 
 async def round_trip(url, folder):
     """Through a worker process, so that arq's own connection and `arq --check` are tried too."""
-    (folder / "weights").mkdir()
     async with Client(url, "q") as client, Fleet(url, "q", folder) as fleet:
         worker = await fleet.spawn(client, sim_experts="4x2x8")
-        await client.update_weights(1, folder / "weights")
+        await client.update_weights(1, CHECKPOINT)
         for result in await client.generate([[1], range(20_000)], Sampling(max_tokens=5, seed=1), timeout=30):
             audit(result, seed=1, experts=8)
         assert await client.ack("g", (await anext(client.consume("g"))).id) == 1

@@ -115,7 +115,7 @@ async def test_a_job_that_two_workers_find_bad_fails_and_blames_neither(client, 
 
 
 async def test_a_lone_broken_worker_fails_no_job_and_comes_back_with_good_weights(client, fleet, checkpoint):
-    service = await fleet.start(spoiling(nan, lambda _: service.shift.engine.version == 0))
+    service = await fleet.start(spoiling(nan, lambda _: service.host.engine.version == 0))
     batch = await client.submit([Job(prompt=[at], sampling=SAMPLING) for at in range(2)])
     await until_status(client, lambda status: "self-test" in (status.obstacle or "") and status.queued == 2)
     await client.update_weights(1, checkpoint)
@@ -136,7 +136,7 @@ async def test_a_worker_that_takes_no_jobs_has_no_say_in_an_update(client, fleet
 
 
 async def test_weights_under_which_a_short_request_fails_are_refused(client, fleet, checkpoint):
-    service = await fleet.start(spoiling(nan, lambda _: service.shift.engine.version == 1))
+    service = await fleet.start(spoiling(nan, lambda _: service.host.engine.version == 1))
     with pytest.raises(ControlError, match=r"under these weights.*NaN"):
         await client.update_weights(1, checkpoint)
     (result,) = await client.generate([[1]], SAMPLING, timeout=30)

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from rollq import Job, Sampling, StructuredOutputs
-from rollq_schemas.queue import leases
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue import Queue, leases
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import audit, versions
 from tests.support.engines import POISON, Mortal, with_outcome
@@ -29,7 +28,7 @@ async def test_a_killed_workers_job_is_continued_elsewhere(client, fleet):
     (result,) = await batch.results(30)
     assert (result.worker, result.attempts) == (heir.id, 2)
     assert [(r.continued, r.restarted, len(r.text)) for r in result.rollouts] == [(1, 0, 3000)] * 2
-    assert heir.shift.runner.tokens() <= 6000 - 50
+    assert heir.host.runner.tokens() <= 6000 - 50
     audit(result, seed=1, experts=8)
     assert (await client.status()).done == 1
 
@@ -43,7 +42,7 @@ async def test_finished_samples_are_kept_and_inexact_ones_start_again(client, fl
     heir = await fleet.start()
     result = await client.result("a", timeout=30)
     assert [(r.continued, r.restarted) for r in result.rollouts] == [(0, 0), (0, 1), (0, 0)]
-    assert heir.shift.runner.tokens() == 800
+    assert heir.host.runner.tokens() == 800
     audit(result, seed=1)
 
 
@@ -81,14 +80,12 @@ async def test_no_write_gets_through_under_a_lost_lease(client, fleet, server, q
     await fleet.start(sim_step_ms=1)
     await client.submit(Job(id="a", prompt=[1], sampling=Sampling(max_tokens=100_000)))
     (before,) = [await until_job(client, "a", lambda job: job.state == "running")]
-    connection, stale = Connection(server.url, queue, 5), {"id": "a", "lease": "an older one"}
+    other, stale = Queue(server.url, queue, 5), {"id": "a", "lease": "an older one"}
     large = bytes(100_000)
-    assert await leases.finish(connection, [leases.Finish(**stale, state="done", payload=large)]) == [leases.NOT_OWNER]
-    assert await leases.checkpoint(connection, [leases.Checkpoint(**stale, payload=large, tokens=9)]) == [
-        leases.NOT_OWNER
-    ]
-    await leases.release(connection, [leases.Release(**stale)])
-    await connection.close()
+    assert await other.leases.finish([leases.Finish(**stale, state="done", payload=large)]) == [leases.NOT_OWNER]
+    assert await other.leases.checkpoint([leases.Checkpoint(**stale, payload=large, tokens=9)]) == [leases.NOT_OWNER]
+    await other.leases.release([leases.Release(**stale)])
+    await other.close()
     assert await client.jobs("a") == [before]
     assert not any(key.startswith(("staged", "blob", "result")) for key in server.keys(queue))
 
@@ -128,14 +125,14 @@ async def test_a_stalled_engine_is_restarted_and_its_jobs_move_on(client, fleet)
     worker = await fleet.start(**SLOW, stall_timeout=0.5)
     await client.submit(Job(id="a", prompt=[1], sampling=LONG))
     await until_job(client, "a", lambda job: job.tokens > 0)
-    stalled = worker.shift.engine
+    stalled = worker.host.engine
     await stalled.freeze(clear_cache=False)
     await client.pause(worker=worker.id, wait=False)
     other = await fleet.start()
     result = await client.result("a", timeout=30)
     assert (result.worker, result.attempts, result.rollouts[0].continued) == (other.id, 2, 1)
     audit(result, seed=1)
-    await until(lambda: worker.status().state == "paused" and worker.shift.engine is not stalled)
+    await until(lambda: worker.status().state == "paused" and worker.host.engine is not stalled)
 
 
 async def test_a_job_that_kills_engines_is_isolated_at_no_cost_to_its_neighbours(client, fleet):
@@ -286,7 +283,7 @@ async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(cl
     batch = await client.submit(Job(prompt=[1], sampling=Sampling(max_tokens=100_000)))
     await until(lambda: accepted)
     await client.cancel(batch.ids)
-    await until(lambda: not worker.shift.runner.jobs)
+    await until(lambda: not worker.host.runner.slots.jobs)
     gate.set()
     assert (await asyncio.wait_for(accepted[0].outcome(), 30)).finish_reason == "abort"
 

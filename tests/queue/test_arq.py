@@ -95,7 +95,7 @@ async def test_replicas_share_out_the_gpus_and_end_with_their_parent(client, fle
     parent = fleet.run(command, {"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
     workers = await client.wait_for_workers(2, timeout=60)
     assert [(worker.id[:7], worker.slots) for worker in workers] == [("node-0-", 3), ("node-1-", 3)]
-    children = psutil.Process(parent.process.pid).children()
+    children = [child for child in psutil.Process(parent.process.pid).children() if "rollq_worker" in child.cmdline()]
     assert sorted(child.environ()["CUDA_VISIBLE_DEVICES"] for child in children) == ["4,5", "6,7"]
     for replicas, status in ((2, 0), (3, 1)):
         node = {"ROLLQ_REDIS": server.url, "ROLLQ_QUEUE": queue, "ROLLQ_NAME": "node", "ROLLQ_REPLICAS": str(replicas)}

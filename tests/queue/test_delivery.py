@@ -6,7 +6,6 @@ import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
 from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.queue import submission
 from tests.support.audit import audit
 from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status
@@ -25,7 +24,7 @@ async def take(results, count):
 
 async def test_an_id_that_comes_twice_in_one_script_call_is_accepted_once(client, fleet):
     first, other = (encode_job(Job(id="a", prompt=[token], sampling=SHORT)) for token in (1, 2))
-    assert await submission.submit(await client._link.ready(), [first, first, other]) == ["new", "known", "conflict"]
+    assert await client._queue.jobs.submit([first, first, other]) == ["new", "known", "conflict"]
     assert (await client.status()).queued == 1
     await fleet.start()
     assert (await client.result("a", timeout=30)).prompt_ids.tolist() == [1]

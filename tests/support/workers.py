@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from rollq_worker.engines.sim.engine import SimEngine
-from rollq_worker.host.worker import Service
+from rollq_worker.host.worker import Worker
 from rollq_worker.settings import Settings
 from tests.support.waiting import until
 
@@ -75,7 +75,7 @@ class Fleet:
             return engine_class(settings)
 
         defaults = {"redis": self.url, "queue": self.queue, "engine": "sim", "grace": 0, "retry_delay": 0.01}
-        service = Service(Settings(**defaults | options), make_engine)
+        service = Worker(Settings(**defaults | options), make_engine)
         self.services.append(service)
         await service.start()
         await until(lambda: service.status().epoch >= 0 or service.failed.done())

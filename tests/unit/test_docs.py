@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rollq_schemas.queue.keys import _NAMES
+from rollq_schemas.queue.keys import NAMES
 from rollq_worker.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -40,4 +40,4 @@ def test_links_lead_somewhere(page):
 def test_every_worker_setting_and_every_key_is_documented():
     flags = [f"`--{name.replace('_', '-')}`" for name in Settings.__struct_fields__ if name != "engine_args"]
     assert [flag for flag in flags if flag not in (ROOT / "docs" / "worker.md").read_text()] == []
-    assert [name for name in _NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []
+    assert [name for name in NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []

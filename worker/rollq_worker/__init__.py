@@ -11,7 +11,7 @@ __all__ = ["WorkerSettings", "worker_settings"]
 
 
 def __getattr__(name: str) -> Any:
-    # Built on first use, because vLLM's own processes import this package too and must not read ROLLQ_*.
+    # They are built on first use, because vLLM's own processes import this package too and must not read ROLLQ_*.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from rollq_worker.host.arq_worker import worker_settings

@@ -5,14 +5,13 @@ import sys
 
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe
-from rollq_worker.host.replicas import run_replicas, stop_with_parent
+from rollq_worker.host.replicas import run_replicas
 from rollq_worker.settings import StartupError, load_settings
 
 
 def main() -> int:
     try:
         settings = load_settings(sys.argv[1:])
-        stop_with_parent()
         if settings.replicas > 1:
             return run_replicas(settings)
         try:

@@ -12,8 +12,7 @@ from msgspec import Meta
 
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.errors import RollqError
-from rollq_schemas.queue.keys import Keys
-from rollq_schemas.queue.urls import DEFAULT_URL
+from rollq_schemas.queue import DEFAULT_URL, check_queue_name
 from rollq_schemas.text import printable, redact
 
 _DAY = 86_400
@@ -137,7 +136,7 @@ def load_settings(argv: Sequence[str] = (), environment: Mapping[str, str] = os.
     try:
         engine_args = (*shlex.split(environment.get(_variable("engine_args"), "")), *argv[split + 1 :])
         settings = Settings(**values, engine_args=engine_args)
-        Keys(settings.queue)
+        check_queue_name(settings.queue)
         check_name("--name", settings.worker_name)
         if settings.metrics and len(settings.metrics_address[1]) < settings.replicas:
             raise ValueError("--metrics needs a port up to 65535 for each replica, such as 9400 or 9400-9407")

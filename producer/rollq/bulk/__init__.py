@@ -1,4 +1,4 @@
-"""The files that the command line reads and writes. Internal."""
+"""From a file of prompts to a file of results. It prints nothing itself. Internal."""
 
 import contextlib
 import importlib

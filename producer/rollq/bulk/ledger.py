@@ -9,6 +9,8 @@ class Entry(NamedTuple):
     id: str
     digest: str = ""
     payload: bytes = b""
+    problem: str | None = None
+    """Why a line of a Batch file cannot become a job. It still gets a line in the output."""
 
 
 class Ledger:
@@ -18,7 +20,7 @@ class Ledger:
         self._db.executescript(
             """
             PRAGMA journal_mode = OFF;
-            CREATE TABLE jobs (id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB);
+            CREATE TABLE jobs (id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT);
             CREATE INDEX by_rank ON jobs (rank);
             CREATE TABLE written (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
             """
@@ -29,8 +31,8 @@ class Ledger:
 
     def add(self, entry: Entry, rank: float, origin: str = "") -> str | None:
         """If the id is taken, adds nothing and returns the origin of the entry that has it."""
-        values = (entry.id, origin, rank, entry.digest, entry.payload)
-        if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?)", values).rowcount:
+        values = (entry.id, origin, rank, *entry[1:])
+        if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", values).rowcount:
             return None
         return str(self._db.execute("SELECT origin FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
 
@@ -47,8 +49,6 @@ class Ledger:
         return int(self._db.execute("SELECT count(*) FROM jobs WHERE id NOT IN (SELECT id FROM written)").fetchone()[0])
 
     def unwritten(self) -> Iterator[Entry]:
-        """In order of rank."""
-        rows = self._db.execute(
-            "SELECT id, digest, payload FROM jobs WHERE id NOT IN (SELECT id FROM written) ORDER BY rank, rowid"
-        )
-        return (Entry(*row) for row in rows)
+        """The entries that have no row yet, in order of rank."""
+        query = "SELECT id, digest, payload, problem FROM jobs WHERE id NOT IN (SELECT id FROM written)"
+        return (Entry(*row) for row in self._db.execute(f"{query} ORDER BY rank, rowid"))

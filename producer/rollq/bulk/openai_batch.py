@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import ApiRequest, Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
-from rollq_schemas.results import Failure, Result
+from rollq_schemas.results import NO_TOKENS, Failure, Result
 
 # As a job's meta, it tells whoever collects the result which form the row takes.
 MARK = "openai-batch"
@@ -27,9 +28,16 @@ def as_job(template: Job, id: str, fields: dict[str, Any]) -> Job:
     return replace(template, id=id, prompt=None, request=ApiRequest(fields.get("url", ""), whole), meta=[MARK])
 
 
-def doomed_job(id: str, problem: str) -> Job:
-    """Expires on arrival, before any worker can take it."""
-    return Job(id=id, prompt=[0], deadline=1e-9, min_version=MAX_VERSION, meta=[MARK, problem])
+def refusal(id: str, problem: str, tag: str) -> Result:
+    """The result of a line that cannot become a job."""
+    error = Failure("invalid_request", problem)
+    return Result(id=id, status="failed", error=error, prompt_ids=NO_TOKENS, meta=[MARK], tag=tag)
+
+
+def refusal_digest(id: str, problem: str, **fields: Any) -> str:
+    """Format 1 stood a job in for such a line. Outputs and tags hold that job's digest, so the digest stays."""
+    job = Job(id=id, prompt=[0], deadline=1e-9, min_version=MAX_VERSION, meta=[MARK, problem], **fields)
+    return encode_job(job).digest
 
 
 def is_marked(result: Result) -> bool:
@@ -37,7 +45,7 @@ def is_marked(result: Result) -> bool:
 
 
 def explained(result: Result) -> Result:
-    """A doomed job's result, with the reason for which its line was refused."""
+    """A queue may still hold a stand-in job of format 1, which has expired with its line's problem in its meta."""
     if is_marked(result) and len(result.meta) > 1:
         return replace(result, status="failed", error=Failure("invalid_request", str(result.meta[1])))
     return result

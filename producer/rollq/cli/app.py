@@ -8,12 +8,12 @@ from importlib import metadata
 from typing import Annotated
 
 import typer
-from redis.exceptions import RedisError
 
 from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit, verify
-from rollq.cli.connecting import Interrupted, raise_on_signals
+from rollq.cli.connecting import Interrupted, raise_on_signals, with_option_groups
 from rollq.cli.terminal import complain, say, show_logs
 from rollq_schemas.errors import RollqError
+from rollq_schemas.queue import RedisError
 from rollq_schemas.text import describe
 
 app = typer.Typer(
@@ -44,27 +44,23 @@ def _version(
     """A durable rollout queue for reinforcement learning on language models."""
 
 
-def _add(*commands: Callable[..., None]) -> None:
-    for command in commands:
-        app.command()(command)
+def _add(group: typer.Typer, *commands: Callable[..., None], **named: Callable[..., None]) -> None:
+    for name, command in ({command.__name__.replace("_", "-"): command for command in commands} | named).items():
+        group.command(name)(with_option_groups(command))
 
 
-_add(run.run, submit.submit, collect.collect, overview.status, overview.top, jobs.jobs, jobs.show)
-app.command("cancel", help="End jobs that are queued or running.")(jobs.cancel)
-app.command("retry", help="Run failed, cancelled or expired jobs again.")(jobs.retry)
-app.command("purge", help="Forget ended jobs and results, read or not.")(jobs.purge)
-_add(gateway.gateway, doctor.doctor, verify.verify)
-_add(controls.configure, controls.pause, controls.resume, controls.update_weights)
-_add(controls.sleep, controls.wake, controls.reset_prefix_cache, controls.health, controls.rpc)
+_add(app, run.run, submit.submit, collect.collect, overview.status, overview.top, jobs.jobs, jobs.show)
+_add(app, cancel=jobs.cancel, retry=jobs.retry, purge=jobs.purge)
+_add(app, gateway.gateway, doctor.doctor, verify.verify)
+_add(app, controls.configure, controls.pause, controls.resume, controls.update_weights)
+_add(app, controls.sleep, controls.wake, controls.reset_prefix_cache, controls.health, controls.rpc)
 
 adapter = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True, rich_markup_mode=None)
-adapter.command("load")(controls.load_adapter)
-adapter.command("unload")(controls.unload_adapter)
+_add(adapter, load=controls.load_adapter, unload=controls.unload_adapter)
 app.add_typer(adapter, name="adapter")
 
 profile = typer.Typer(help="Profile the engines.", no_args_is_help=True, rich_markup_mode=None)
-profile.command("start")(controls.start_profile)
-profile.command("stop")(controls.stop_profile)
+_add(profile, start=controls.start_profile, stop=controls.stop_profile)
 app.add_typer(profile, name="profile")
 
 

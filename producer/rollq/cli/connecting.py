@@ -1,21 +1,22 @@
 """Running a command's coroutine: the options that find the queue, and signals."""
 
 import asyncio
+import functools
+import inspect
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Annotated, NoReturn, TypeVar
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any, NoReturn, TypeVar
 
-import typer
+from typer import Option
 
 from rollq.client import Client
+from rollq_schemas.queue import DEFAULT_URL, Queue
 
 T = TypeVar("T")
 
-Redis = Annotated[
-    str | None, typer.Option("--redis", envvar="ROLLQ_REDIS", metavar="URL", help="By default a local server.")
-]
-Queue = Annotated[str, typer.Option("--queue", envvar="ROLLQ_QUEUE", metavar="NAME", help="The queue.")]
-Json = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+QueueName = Annotated[str, Option("--queue", envvar="ROLLQ_QUEUE", metavar="NAME", help="The queue.")]
+Json = Annotated[bool, Option("--json", help="Report as JSON.")]
 
 LONG_OUTAGE_SECONDS = 300.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -28,6 +29,50 @@ class Interrupted(BaseException):
         self.number = number
 
 
+@dataclass
+class Address:
+    """The options that say where the queue is."""
+
+    redis: Annotated[
+        str | None, Option("--redis", envvar="ROLLQ_REDIS", metavar="URL", help="By default a local server.")
+    ] = None
+    queue: QueueName = "default"
+
+    def on_client(self, work: Callable[[Client], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
+        async def connected() -> T:
+            async with Client(self.redis, self.queue, outage_timeout=outage_timeout) as client:
+                return await work(client)
+
+        return _run(connected)
+
+    def on_queue(self, work: Callable[[Queue], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
+        async def connected() -> T:
+            queue = Queue(self.redis or DEFAULT_URL, self.queue, outage_timeout)
+            try:
+                return await work(await queue.ready())
+            finally:
+                await queue.close()
+
+        return _run(connected)
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass stands for that class's fields, so that commands can share options."""
+    own = inspect.signature(command).parameters.values()
+    kinds: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    groups = {name: (kind, inspect.signature(kind).parameters) for name, kind in kinds.items()}
+
+    @functools.wraps(command)
+    def flattened(**given: Any) -> None:
+        built = {name: kind(**{field: given.pop(field) for field in fields}) for name, (kind, fields) in groups.items()}
+        command(**built, **given)
+
+    flat = [field for p in own for field in (groups[p.name][1].values() if p.name in groups else [p])]
+    vars(flattened)["__signature__"] = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    flattened.__annotations__ = {p.name: p.annotation for p in flat}
+    return flattened
+
+
 def raise_on_signals() -> None:
     def interrupt(number: int, _frame: object) -> NoReturn:
         raise Interrupted(number)
@@ -36,13 +81,11 @@ def raise_on_signals() -> None:
         signal.signal(number, interrupt)
 
 
-def on_queue(
-    redis: str | None, queue: str, work: Callable[[Client], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS
-) -> T:
+def _run(work: Callable[[], Awaitable[T]]) -> T:
     """A signal cancels `work` at an await, never in the middle of a write, and raises `Interrupted`."""
     received: list[int] = []
 
-    async def connected() -> T:
+    async def cancellable() -> T:
         task = asyncio.current_task()
         assert task is not None
 
@@ -52,11 +95,10 @@ def on_queue(
 
         for number in _SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, cancel, number)
-        async with Client(redis, queue, outage_timeout=outage_timeout) as client:
-            return await work(client)
+        return await work()
 
     try:
-        return asyncio.run(connected())
+        return asyncio.run(cancellable())
     except asyncio.CancelledError:
         raise Interrupted(received[0]) from None
     finally:

@@ -13,13 +13,12 @@ from typing import Literal
 import typer
 from msgspec import Struct
 
-from rollq.cli.connecting import Json, Queue, Redis, on_queue
+from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
 from rollq.cli.terminal import counted, out, plain, print_json, table
-from rollq.client import Client
 from rollq_schemas.errors import RollqError
-from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
-from rollq_schemas.queue.server import check_server, server_info
+from rollq_schemas.limits import untried_vllm
+from rollq_schemas.queue import Queue
 from rollq_schemas.status import QueueStatus
 
 _IMPORT_SECONDS = 120
@@ -36,14 +35,14 @@ class Check(Struct, frozen=True):
     message: str
 
 
-def doctor(redis: Redis = None, queue: Queue = "default", as_json: Json = False) -> None:
+def doctor(at: Address, as_json: Json = False) -> None:
     """Check the install, Redis and the workers."""
     # The client's own warnings would repeat the findings.
     logging.getLogger("rollq").setLevel(logging.ERROR)
     with Progress("checking"):
         checks = [*_packages(), _vllm()]
         try:
-            checks += on_queue(redis, queue, _server_and_fleet)
+            checks += at.on_queue(_server_and_fleet)
         except RollqError as error:
             checks.append(Check("redis", "problem", str(error)))
     if as_json:
@@ -94,19 +93,17 @@ def _vllm() -> Check:
         return Check("vllm", "problem", f"{version} finds no device; check the GPU driver, or use the `cpu` extra")
     if device == "cpu" and shutil.which("nvidia-smi"):
         return Check("vllm", "warning", f"{version} is a CPU build on a machine with a GPU; use the `gpu` extra")
-    if not release_of(OLDEST_VLLM) <= release_of(version) <= release_of(NEWEST_VLLM):
-        checked = f"rollq was checked with {OLDEST_VLLM} to {NEWEST_VLLM}"
-        return Check("vllm", "warning", f"{version} is untried: {checked}; run `rollq verify` before you train on it")
+    if warning := untried_vllm(version):
+        return Check("vllm", "warning", warning)
     return Check("vllm", "ok", f"{version} imports, and runs on {device}")
 
 
-async def _server_and_fleet(client: Client) -> list[Check]:
-    connection = client._link.connection
-    info = await server_info(connection)
-    checks = [Check("redis", "ok", f"{connection.address} answers (version {info.get('redis_version', 'unknown')})")]
-    checks += (Check("redis", "warning", finding.message) for finding in await check_server(connection))
+async def _server_and_fleet(queue: Queue) -> list[Check]:
+    info = await queue.server_info()
+    checks = [Check("redis", "ok", f"{queue.address} answers (version {info.get('redis_version', 'unknown')})")]
+    checks += (Check("redis", "warning", risk.message) for risk in queue.risks or ())
     try:
-        status = await client.status()
+        status = (await queue.control.snapshot()).status
     except RollqError as error:
         return [*checks, Check("queue", "problem", str(error))]
     return [*checks, *_memory(info, status), *_fleet(status)]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
-from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Queue, Redis, on_queue
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address
 from rollq.cli.terminal import note
 from rollq.client import Client
 from rollq_schemas.errors import RollqError
@@ -16,8 +16,7 @@ _SHUTDOWN_SECONDS = 10
 
 
 def gateway(
-    redis: Redis = None,
-    queue: Queue = "default",
+    at: Address,
     host: Annotated[str, Option(metavar="ADDRESS", help="Other than loopback, it needs an API key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65_535, metavar="N", help="The port to listen on.")] = 8000,
     api_key: Annotated[
@@ -46,10 +45,9 @@ def gateway(
     async def serve(client: Client) -> None:
         app = Gateway(client, api_key, timeout).app
         config = uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
-        note(
-            f"serving the queue {queue} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1"
-        )
+        name = f"[{host}]" if ":" in host else host
+        note(f"serving the queue {at.queue} at http://{name}:{listener.getsockname()[1]}/v1")
         await uvicorn.Server(config).serve([listener])
 
     with listener:
-        on_queue(redis, queue, serve, LONG_OUTAGE_SECONDS)
+        at.on_client(serve, LONG_OUTAGE_SECONDS)

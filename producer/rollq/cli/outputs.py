@@ -8,14 +8,15 @@ import typer
 from typer import Option
 
 from rollq.bulk.output import DEFAULT_SHARD_ROWS, Output
+from rollq.bulk.summary import Summary
 from rollq.cli.connecting import Interrupted
 from rollq.cli.progress import Progress
-from rollq.cli.summary import Summary
-from rollq.cli.terminal import counted, note
+from rollq.cli.terminal import counted, note, print_json
 
 Target = Annotated[
     str, Option("--output", "-o", metavar="PATH", help="A .jsonl or .parquet file, a folder/, an fsspec URL, or -.")
 ]
+_CAUSES_SHOWN = 8
 Overwrite = Annotated[bool, Option("--overwrite", help="Start over instead of going on with the output.")]
 ShardRows = Annotated[
     int | None, Option(min=1, metavar="N", help=f"Write a folder of shards. For a folder/, {DEFAULT_SHARD_ROWS:,}.")
@@ -36,5 +37,21 @@ def resumable(output: Output, summary: Summary, leaves_jobs: bool) -> Iterator[N
 def finish(output: Output, summary: Summary, as_json: bool) -> None:
     with Progress("saving"):
         output.finish()
-    summary.report(as_json)
+    if as_json:
+        print_json(summary)
+    else:
+        _report(summary)
     raise typer.Exit(0 if summary.is_clean else 1)
+
+
+def _report(summary: Summary) -> None:
+    parts = [f"{summary.endings['done']:,} done"]
+    parts += (f"{count:,} {status}" for status, count in summary.endings.items() if status != "done")
+    if summary.bad_rows:
+        parts.append(f"{counted(summary.bad_rows, 'bad row')} skipped")
+    before = f" ({summary.earlier:,} were there already)" if summary.earlier else ""
+    note(f"{summary.output}: {', '.join(parts)}{before}", "green" if summary.is_clean else "yellow")
+    for code, cause in sorted(summary.causes.items(), key=lambda item: -item[1].count)[:_CAUSES_SHOWN]:
+        note(f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}")
+    if summary.is_partial:
+        note("  `rollq submit` stopped before the end of its file; run it again, and then this command")

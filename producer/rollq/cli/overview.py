@@ -12,10 +12,9 @@ from rich.live import Live
 from rich.text import Text
 from typer import Option
 
-from rollq.cli.connecting import Json, Queue, Redis, on_queue
+from rollq.cli.connecting import Address, Json
 from rollq.cli.terminal import duration, out, plain, print_json, table
-from rollq.client import Client
-from rollq_schemas.queue import fleet
+from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS
 from rollq_schemas.status import QueueStatus, WorkerStatus
 
@@ -28,13 +27,13 @@ _STATE_STYLES = {"serving": "green", "needs_weights": "red", "halted": "red", "r
 class Overview:
     """Looks at a queue. Over several looks, the time left follows the recent pace."""
 
-    def __init__(self, client: Client) -> None:
-        self._connection = client._link.connection
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
         self._ended: deque[tuple[float, int]] = deque()
 
     async def look(self) -> tuple[QueueStatus, float | None]:
         """The status, and an estimate of the seconds until the queue is empty."""
-        seen = await fleet.snapshot(self._connection, tags=True)
+        seen = await self._queue.control.snapshot(tags=True)
         status, now = seen.status, time.monotonic()
         left = status.queued + status.running
         ended = seen.last_job - left
@@ -52,38 +51,38 @@ class Overview:
         return status, None
 
 
-def status(redis: Redis = None, queue: Queue = "default", as_json: Json = False) -> None:
+def status(at: Address, as_json: Json = False) -> None:
     """Show the backlog and the workers."""
-    _print(*on_queue(redis, queue, lambda client: Overview(client).look()), as_json)
+    _print(*at.on_queue(lambda queue: Overview(queue).look()), as_json)
 
 
 def top(
     interval: Annotated[float, Option(min=0.1, metavar="SECONDS", help="Between looks.")] = 1.0,
-    redis: Redis = None,
-    queue: Queue = "default",
+    *,
+    at: Address,
     as_json: Json = False,
 ) -> None:
     """Watch the backlog and the workers, live."""
 
-    async def stream(client: Client) -> None:
-        overview = Overview(client)
+    async def stream(queue: Queue) -> None:
+        overview = Overview(queue)
         while True:
             _print(*await overview.look(), as_json)
             await asyncio.sleep(interval)
 
-    async def watch(client: Client) -> None:
-        overview = Overview(client)
+    async def watch(queue: Queue) -> None:
+        overview = Overview(queue)
         with Live(console=out, screen=True, auto_refresh=False) as live:
             while True:
                 try:
                     async with asyncio.timeout(_SILENCE_SECONDS):
                         view = render(*await overview.look())
                 except TimeoutError:
-                    view = plain(f"Redis at {client._link.connection.address} does not answer; still trying", "red")
+                    view = plain(f"Redis at {queue.address} does not answer; still trying", "red")
                 live.update(Group(view, Text("\nCtrl-C quits", "dim")), refresh=True)
                 await asyncio.sleep(interval)
 
-    on_queue(redis, queue, watch if out.is_terminal and not as_json else stream, float("inf"))
+    at.on_queue(watch if out.is_terminal and not as_json else stream, float("inf"))
 
 
 def _print(status: QueueStatus, seconds_left: float | None, as_json: bool) -> None:

@@ -1,27 +1,25 @@
 """`run`: from a file of prompts to a file of results."""
 
 import contextlib
-import enum
 import logging
 import os
 import re
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from rollq.bulk import FileError
+from rollq.bulk.intake import make_tag, read_earlier, read_jobs
 from rollq.bulk.ledger import Ledger
 from rollq.bulk.output import START_OVER, Origin, make_output
 from rollq.bulk.prompts import JobMaker
-from rollq.cli import job_options as job
-from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Json, Queue, on_queue
-from rollq.cli.intake import make_tag, read_earlier, read_jobs
+from rollq.bulk.run import BulkRun
+from rollq.bulk.summary import Summary
+from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, Json, QueueName
+from rollq.cli.job_options import JobOptions, Prompts, settings_of
 from rollq.cli.outputs import Overwrite, ShardRows, Target, finish, resumable
 from rollq.cli.progress import Progress
-from rollq.cli.pump import Pump, Sender
-from rollq.cli.summary import Summary
-from rollq.client import Client
 from rollq.local.fleet import local_fleet
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import redact
@@ -31,34 +29,21 @@ _PRIVATE_OUTAGE_SECONDS = 15.0
 _SECRET_FLAG = re.compile(r" --hf[-_]token[ =](?!-)\S+")
 
 
-class Engine(enum.StrEnum):
-    vllm = "vllm"
-    sim = "sim"
+Engine = Literal["vllm", "sim"]
 
 
 def run(
-    prompts: job.Prompts,
+    prompts: Prompts,
     target: Target,
     engine_flags: Annotated[list[str] | None, Argument(metavar="[-- VLLM_FLAGS]", help="For the worker.")] = None,
     model: Annotated[str | None, Option("--model", metavar="MODEL", help="Start a worker with this model.")] = None,
-    engine: Annotated[Engine, Option(help="sim starts a simulated worker, which needs no model.")] = Engine.vllm,
+    engine: Annotated[Engine, Option(help="sim starts a simulated worker, which needs no model.")] = "vllm",
     redis: Annotated[
         str | None, Option(envvar="ROLLQ_REDIS", metavar="URL", help="A fleet's Redis. By default a private one.")
     ] = None,
-    queue: Queue = "default",
-    prompt_field: job.PromptField = None,
-    chat: job.Chat = False,
-    n: job.Samples = 1,
-    max_tokens: job.MaxTokens = None,
-    temperature: job.Temperature = None,
-    top_p: job.TopP = None,
-    top_k: job.TopK = None,
-    seed: job.Seed = None,
-    stop: job.Stop = None,
-    sampling: job.MoreSampling = "{}",
-    experts: job.Experts = None,
-    adapter: job.Adapter = None,
-    priority: job.Priority = 0,
+    queue: QueueName = "default",
+    *,
+    options: JobOptions,
     shard_rows: ShardRows = None,
     overwrite: Overwrite = False,
     as_json: Json = False,
@@ -72,19 +57,20 @@ def run(
         raise RollqError("give --model to start a worker here, or --redis to use a running fleet")
     if os.path.exists(target) and os.path.exists(prompts) and os.path.samefile(prompts, target):
         raise FileError("the output is the input file; write to another one")
-    flags = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-    template = job.job_template(n, experts, adapter, sampling, **flags, seed=seed, stop=stop)
-    settings = job.settings_of(template) | (
-        {"worker": _SECRET_FLAG.sub("", redact(" ".join(worker)))} if worker else {}
-    )
+    template = options.template()
+    settings = settings_of(template) | ({"worker": _SECRET_FLAG.sub("", redact(" ".join(worker)))} if worker else {})
     output = make_output(target, shard_rows)
     summary = Summary(output.name)
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(output):
-        read_jobs(prompts, maker := JobMaker(template, prompt_field, chat), ledger, summary)
+        with Progress("reading") as progress:
+            read_jobs(
+                prompts, maker := JobMaker(template, options.prompt_field, options.chat), ledger, summary, progress
+            )
         if maker.has_requests and target.rstrip("/").endswith(".parquet"):
             raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
-        tag = summary.tag = output.open(Origin(make_tag(prompts, os.urandom(4).hex()), settings), overwrite).tag
-        earlier_model = read_earlier(output, ledger, summary)
+        summary.tag = output.open(Origin(make_tag(prompts, os.urandom(4).hex()), settings), overwrite).tag
+        with Progress("resuming") as progress:
+            earlier_model = read_earlier(output, ledger, summary, progress)
         if (stray := ledger.stray(or_unknown=True)) is not None:
             raise FileError(f"{output.name} has a result for the id {stray!r} from another input row; {START_OVER}")
         if missing := ledger.count_unwritten():
@@ -93,26 +79,20 @@ def run(
                 Progress("rollouts", summary.earlier + missing, summary.earlier) as progress,
                 local_fleet(redis or None, queue, worker) if worker else contextlib.nullcontext() as local,
             ):
-
-                async def pump(client: Client) -> None:
-                    link, sender = client._link, Sender(client._link.connection, tag, priority)
-                    await Pump(
-                        link, tag, ledger, output, summary, progress, earlier_model, sender, local, not redis
-                    ).run()
-
                 if not redis:
                     # The output file is what lasts, so the private server's lack of persistence is no risk.
                     logging.getLogger("rollq").setLevel(logging.ERROR)
                 patience = LONG_OUTAGE_SECONDS if redis else _PRIVATE_OUTAGE_SECONDS
-                on_queue(local.url if local else redis, queue, pump, patience)
+                parts = (ledger, output, summary, progress, earlier_model, options.priority, local, not redis)
+                Address(local.url if local else redis, queue).on_queue(lambda q: BulkRun(q, *parts).run(), patience)
         finish(output, summary, as_json)
 
 
 def _worker_arguments(model: str | None, engine: Engine, flags: list[str]) -> list[str]:
     if flags and "--" not in sys.argv:
         raise RollqError(f"unexpected argument {flags[0]!r}: give one file, and put vLLM's flags after a lone --")
-    if model is None and engine is Engine.vllm:
+    if model is None and engine == "vllm":
         if flags:
             raise RollqError("vLLM's flags are for a worker that this command starts; add --model")
         return []
-    return ["--engine", engine.value, *(["--model", model] if model else []), *(["--", *flags] if flags else [])]
+    return ["--engine", engine, *(["--model", model] if model else []), *(["--", *flags] if flags else [])]

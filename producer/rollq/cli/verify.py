@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from rollq.cli.connecting import Json, on_queue
+from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
 from rollq.cli.terminal import counted, out, plain, print_json, say, table
 from rollq.client import Client
@@ -46,7 +46,7 @@ def verify(
         local_fleet(None, _QUEUE, ["--engine", "vllm", "--model", model, "--", *flags]) as local,
     ):
         options = (local, Path(folder), progress, trusts_code)
-        worker, limits, findings = on_queue(local.url, _QUEUE, lambda client: _verify(client, *options))
+        worker, limits, findings = Address(local.url, _QUEUE).on_client(lambda client: _verify(client, *options))
         log = local.keep_log() if any(finding.problem for finding in findings) else None
     if as_json:
         report = {"passed": log is None, "limits": limits._asdict(), "no_experts": worker.no_experts, "log": log}

@@ -2,21 +2,19 @@
 
 import math
 import os
+import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
 from rollq.client.batch import Batch, encode_all, submit_batch
-from rollq.client.consumer import consume
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
-from rollq.link import Link
-from rollq.weights.calls import WeightCalls
-from rollq_schemas.errors import InvalidJob
+from rollq.client.weight_calls import WeightCalls
+from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
-from rollq_schemas.queue import fleet, reading, submission
-from rollq_schemas.queue.urls import DEFAULT_URL
+from rollq_schemas.queue import DEFAULT_URL, Queue
 from rollq_schemas.results import ENDINGS, Delta, Result
 from rollq_schemas.status import JobStatus
 
@@ -34,14 +32,14 @@ class Client(WeightCalls):
 
     def __init__(self, url: str | None = None, queue: str | None = None, *, outage_timeout: float = 300) -> None:
         self.queue = (os.environ.get("ROLLQ_QUEUE") or "default") if queue is None else queue
-        self._link = Link(url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL, self.queue, outage_timeout)
+        self._queue = Queue(url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL, self.queue, outage_timeout)
 
     def __repr__(self) -> str:
-        return f"Client({self._link.connection.address!r}, queue={self.queue!r})"
+        return f"Client({self._queue.address!r}, queue={self.queue!r})"
 
     async def __aenter__(self) -> Self:
         try:
-            await self._link.ready()
+            await self._queue.ready()
         except BaseException:
             await self.close()
             raise
@@ -51,11 +49,11 @@ class Client(WeightCalls):
         await self.close()
 
     async def close(self) -> None:
-        await self._link.close()
+        await self._queue.close()
 
     async def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> Batch:
         """Put jobs in the queue. It is safe to repeat. `timeout` bounds the wait for room in a full one."""
-        return await submit_batch(self._link, [jobs] if isinstance(jobs, Job) else jobs, timeout)
+        return await submit_batch(self._queue, [jobs] if isinstance(jobs, Job) else jobs, timeout)
 
     async def generate(
         self,
@@ -78,7 +76,7 @@ class Client(WeightCalls):
             raise InvalidJob(f"{error}; sampling settings go in Sampling(...)") from None
         encoded = encode_all(jobs)
         # Results are read while the rest is submitted, so neither limit of the queue can block it.
-        return await Batch(self._link, [job.id for job in jobs], encoded).results(timeout)
+        return await Batch(self._queue, [job.id for job in jobs], encoded).results(timeout)
 
     def stream(self, job: Job, *, timeout: float | None = None) -> AsyncGenerator[Delta | Result, None]:
         """Submit `job`, and yield its output as it is stored, and last its result.
@@ -86,30 +84,30 @@ class Client(WeightCalls):
         No token comes twice or is left out when a worker dies. Raises `WaitTimeout` after `timeout`
         seconds without output. The job goes on if the caller stops reading.
         """
-        return follow(self._link, job, timeout)
+        return follow(self._queue, job, timeout)
 
     def attach(self, ids: Iterable[str]) -> Batch:
         """A batch of jobs that were submitted before, by any process."""
-        return Batch(self._link, _id_list(ids))
+        return Batch(self._queue, _id_list(ids))
 
     async def result(self, id: str, *, timeout: float | None = None) -> Result:
         return (await self.attach([id]).results(timeout))[0]
 
     async def cancel(self, ids: str | Iterable[str] = (), *, tag: str | None = None) -> list[str]:
         """End unfinished jobs, by id or by tag, and free their slots. Returns the cancelled ids."""
-        connection = await self._link.ready()
-        cancelled = await submission.cancel(connection, _id_list(ids))
+        queue = await self._queue.ready()
+        cancelled = await queue.jobs.cancel(_id_list(ids))
         if tag is not None:
-            cancelled += await submission.cancel_tag(connection, checked_name("tag", tag))
+            cancelled += await queue.jobs.cancel_tag(checked_name("tag", tag))
         return cancelled
 
     async def retry(self, ids: str | Iterable[str]) -> Batch:
         """Start a new run of those that failed, expired or were cancelled. The batch holds just those."""
-        return self.attach(await submission.retry(await self._link.ready(), _id_list(ids)))
+        return self.attach(await (await self._queue.ready()).jobs.retry(_id_list(ids)))
 
     async def purge(self, ids: str | Iterable[str] | None = None) -> int:
         """Forget ended jobs and their results now, read or not: those of `ids`, or all. Returns how many."""
-        return await submission.purge(await self._link.ready(), None if ids is None else _id_list(ids))
+        return await (await self._queue.ready()).jobs.purge(None if ids is None else _id_list(ids))
 
     async def jobs(
         self,
@@ -123,22 +121,11 @@ class Client(WeightCalls):
         """The jobs that match, sorted by age. Without `ids` it scans the queue, and stops at any `limit` matches."""
         if state not in (None, "queued", "running", *ENDINGS):
             raise ValueError(f"state must be queued, running or one of {', '.join(ENDINGS)}, not {state!r}")
-        connection = await self._link.ready()
-        found: dict[str, JobStatus] = {}
-
-        async def add(page: list[str]) -> None:
-            statuses = await submission.job_statuses(connection, page)
-            for job in statuses:
-                if state in (None, job.state) and tag in (None, job.tag) and session in (None, job.session):
-                    found[job.id] = job
-
-        if ids is not None:
-            await add(_id_list(ids))
-        else:
-            async for page in submission.scan_ids(connection):
-                await add(page)
-                if limit is not None and len(found) >= limit:
-                    break
+        queue, found = await self._queue.ready(), dict[str, JobStatus]()
+        async for page in queue.jobs.find(None if ids is None else _id_list(ids), state, tag, session):
+            found.update((job.id, job) for job in page)
+            if limit is not None and len(found) >= limit:
+                break
         return sorted(found.values(), key=lambda job: (job.submitted_at or 0, job.id))[:limit]
 
     def consume(self, group: str, *, timeout: float | None = None) -> AsyncGenerator[Result, None]:
@@ -146,15 +133,15 @@ class Client(WeightCalls):
 
         Raises `WaitTimeout` after `timeout` seconds without one.
         """
-        return consume(self._link, checked_name("group", group), timeout)
+        return _consume(self._queue, checked_name("group", group), timeout)
 
     async def ack(self, group: str, ids: str | Iterable[str]) -> int:
         """Release results that `consume` has delivered to `group`. Returns how many it still held."""
-        return await reading.ack(await self._link.ready(), checked_name("group", group), _id_list(ids))
+        return await (await self._queue.ready()).results.ack(checked_name("group", group), _id_list(ids))
 
     async def drop_group(self, group: str) -> None:
         """Delete a consumer group, so that it holds no more results."""
-        await reading.drop_group(await self._link.ready(), checked_name("group", group))
+        await (await self._queue.ready()).results.drop_group(checked_name("group", group))
 
     async def configure(
         self,
@@ -172,4 +159,18 @@ class Client(WeightCalls):
                 raise ValueError(
                     f"{name} must be a positive {'number' if name == 'retention' else 'integer'}, not {value!r}"
                 )
-        await fleet.configure(await self._link.ready(), changes)
+        await (await self._queue.ready()).control.configure(changes)
+
+
+async def _consume(queue: Queue, group: str, timeout: float | None) -> AsyncGenerator[Result, None]:
+    await queue.ready()
+    quiet_since = time.monotonic()
+    async for results in queue.results.consume(group, 1.0 if timeout is None else max(0.001, min(1.0, timeout))):
+        if results is not None:
+            for result in results:
+                yield result
+            quiet_since = time.monotonic()
+        elif timeout is not None and time.monotonic() - quiet_since >= timeout:
+            raise WaitTimeout(f"no result came within {timeout:g} s{await queue.explanation()}")
+        else:
+            await queue.still_waiting("results", quiet_since)

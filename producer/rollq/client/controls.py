@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from rollq.client import convergence
-from rollq.client.convergence import Change, Progress, Reached
-from rollq.link import Link
+from rollq import convergence
+from rollq.convergence import Progress, Reached
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.control import (
     SLEEP_REFUSAL,
@@ -25,8 +24,8 @@ from rollq_schemas.control import (
 )
 from rollq_schemas.errors import ControlError, ControlTimeout, WaitTimeout
 from rollq_schemas.jobs import new_id
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.fleet import Snapshot, as_json
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Change, Snapshot, as_json
 from rollq_schemas.status import QueueStatus, WorkerStatus
 from rollq_schemas.text import listing
 
@@ -39,28 +38,28 @@ def checked_name(what: str, name: str) -> str:
 class ControlCalls:
     """Calls that take `worker` act on that one alone, and otherwise on the whole fleet."""
 
-    _link: Link
+    _queue: Queue
 
     async def status(self) -> QueueStatus:
-        return (await fleet.snapshot(await self._link.ready(), tags=True)).status
+        return (await (await self._queue.ready()).control.snapshot(tags=True)).status
 
     async def wait_for_workers(self, count: int = 1, *, timeout: float = 600) -> list[WorkerStatus]:
         """Wait until `count` workers have an engine and have caught up with the wanted state."""
         began, ready, unfit = time.monotonic(), [], ""
         try:
             async with asyncio.timeout(max(timeout, 0.05)):
-                async for seen in convergence.looks(self._link):
+                async for seen in convergence.snapshots(self._queue):
                     ready = [w for w in seen.status.workers if w.state in ("serving", "paused", "asleep")]
                     if len(ready) >= count:
                         break
                     unfit = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
                     if time.monotonic() - began > 2:
                         why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unfit}"
-                        self._link.notify(
+                        self._queue.notify(
                             logging.INFO if seen.status.workers else logging.WARNING, f"{count} workers", why
                         )
         except TimeoutError:
-            why = unfit or await self._link.explanation()
+            why = unfit or await self._queue.explanation()
             raise WaitTimeout(f"{len(ready)} of {count} workers were ready after {timeout:g} s{why}") from None
         return ready
 
@@ -133,16 +132,17 @@ class ControlCalls:
         if level not in (1, 2) or mode not in ("wait", "handback"):
             raise ValueError(f"level must be 1 or 2 and mode 'wait' or 'handback', not {level!r} and {mode!r}")
         plan = _setting(scoped_field("asleep", worker), as_json(Sleep(level, mode)), worker)
-        before = await convergence.change(self._link, plan)
+        before = await convergence.change(self._queue, plan)
 
         def judge(seen: Snapshot) -> Progress:
             # An engine that is still starting holds memory too.
             workers = [w for w in seen.status.workers if worker in (None, w.id)]
             if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
                 raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
-            return convergence.split(workers, lambda w: w.epoch >= before.control.epoch and w.state == "asleep")
+            epoch = before.control.epoch
+            return convergence.split(workers, lambda w: w.epoch >= epoch and w.state == "asleep" and not w.jobs)
 
-        return await convergence.settle(self._link, "the sleep", before, judge, timeout) if wait else Reached()
+        return await convergence.wait_for(self._queue, "the sleep", before, judge, timeout) if wait else Reached()
 
     async def wake(
         self,
@@ -218,14 +218,14 @@ class ControlCalls:
         timeout: float,
         wait: bool,
     ) -> Reached:
-        before = await convergence.change(self._link, plan)
+        before = await convergence.change(self._queue, plan)
 
         def judge(seen: Snapshot) -> Progress:
             return convergence.split(
                 convergence.engaged(seen, worker), lambda w: w.epoch >= before.control.epoch and has_reached(w)
             )
 
-        return await convergence.settle(self._link, what, before, judge, timeout) if wait else Reached()
+        return await convergence.wait_for(self._queue, what, before, judge, timeout) if wait else Reached()
 
     async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
         replies, silent = await self._ask(command, worker, timeout)
@@ -240,19 +240,19 @@ class ControlCalls:
 
     async def _ask(self, command: Command, worker: str | None, timeout: float) -> tuple[dict[str, Reply], list[str]]:
         """The replies, and the workers that gave none."""
-        connection, deadline = await self._link.ready(), time.monotonic() + timeout
-        before = await fleet.snapshot(connection)
+        control, deadline = (await self._queue.ready()).control, time.monotonic() + timeout
+        before = await control.snapshot()
         convergence.require_worker(before, worker)
         asked = [w.id for w in convergence.engaged(before, worker)]
-        await fleet.send_command(connection, asked, command)
+        await control.send_command(asked, command)
         try:
-            async for seen in convergence.looks(self._link):
-                replies = await fleet.read_replies(connection, command.id)
+            async for seen in convergence.snapshots(self._queue):
+                replies = await control.read_replies(command.id)
                 silent = [id for id in asked if id not in replies]
                 if time.monotonic() > deadline or not any(w.id in silent for w in seen.status.workers):
                     break
         finally:
-            await fleet.drop_command(connection, asked, command)
+            await control.drop_command(asked, command)
         return replies, silent
 
 

@@ -9,13 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from rollq.client.batch import Batch, submit_batch
-from rollq.link import Link
 from rollq_schemas import blobs
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
 from rollq_schemas.errors import RollqError, WaitTimeout
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue import reading
+from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout, Tokens
+from rollq_schemas.runtime.tasks import wait_for_event
 
 _LOOK_SECONDS = 1.0
 
@@ -70,37 +70,41 @@ class _Bytes:
             yield Delta(data=data[known:])
 
 
-async def follow(link: Link, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
+async def follow(queue: Queue, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
     job = replace(job, stream=True) if isinstance(job, Job) and job.request is None else job
-    batch = await submit_batch(link, [job], 60 if timeout is None else timeout)
-    async with contextlib.aclosing(follow_batch(link, job, batch, timeout)) as items:
+    batch = await submit_batch(queue, [job], 60 if timeout is None else timeout)
+    async with contextlib.aclosing(follow_batch(job, batch, timeout)) as items:
         async for item in items:
             yield item
 
 
-async def follow_batch(
-    link: Link, job: Job, batch: Batch, timeout: float | None
-) -> AsyncGenerator[Delta | Result, None]:
+async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
+    """The batch holds just this job."""
     output = _Tokens() if job.request is None else _Bytes()
+    queue, grown = batch._queue, asyncio.Event()
     ending, position, heard_at = asyncio.create_task(batch.results()), 0, time.monotonic()
+
+    def look_again(_: object) -> None:
+        grown.set()
+
+    ending.add_done_callback(look_again)
+    queue.results.growth.subscribe(job.id, look_again)
     try:
-        with link.growth.watch(job.id) as grown:
-            ending.add_done_callback(lambda _: grown.set())
-            while not ending.done():
-                grown.clear()
-                for payload in await reading.load_checkpoints(link.connection, job.id, position):
-                    position += 1
-                    for delta in await _deltas(output, payload):
-                        yield delta
-                        heard_at = time.monotonic()
-                if timeout is not None and time.monotonic() - heard_at > timeout:
-                    why = await link.explanation()
-                    raise WaitTimeout(f"the job {job.id!r} gave no output for {timeout:g} s{why}", [job.id])
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(min(_LOOK_SECONDS, timeout or _LOOK_SECONDS)):
-                        await grown.wait()
+        await queue.results.growth.start()
+        while not ending.done():
+            grown.clear()
+            for payload in await queue.results.checkpoints(job.id, position):
+                position += 1
+                for delta in await _deltas(output, payload):
+                    yield delta
+                    heard_at = time.monotonic()
+            if timeout is not None and time.monotonic() - heard_at > timeout:
+                why = await queue.explanation()
+                raise WaitTimeout(f"the job {job.id!r} gave no output for {timeout:g} s{why}", [job.id])
+            await wait_for_event(grown, min(_LOOK_SECONDS, timeout or _LOOK_SECONDS))
         (result,) = ending.result()
     finally:
+        queue.results.growth.unsubscribe(job.id, look_again)
         ending.cancel()
     for delta in output.from_result(result):
         yield delta
@@ -108,7 +112,7 @@ async def follow_batch(
 
 
 async def _deltas(output: _Tokens | _Bytes, payload: bytes) -> list[Delta]:
-    """None from a checkpoint that has gone with the job's end, since the result holds it all."""
+    """A checkpoint may have been deleted as the job ended. That is harmless, since the result holds it all."""
     try:
         if blobs.is_pointer(payload):
             payload = await asyncio.to_thread(blobs.load, payload)

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollq.client.batch import Batch
 from rollq.client.client import Client
-from rollq.weights.calls import Location
+from rollq.client.weight_calls import Location
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Delta, Result

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any, get_args
 
@@ -20,6 +21,10 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Route, is_streamed, new_id
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.results import Delta, Result
+from rollq_schemas.runtime.tasks import Supervisor
+from rollq_schemas.text import describe
+
+log = logging.getLogger("rollq")
 
 Items = AsyncGenerator[Delta | Result, None]
 
@@ -29,7 +34,7 @@ class Gateway:
         self._client = client
         self._api_key = api_key
         self._timeout = timeout
-        self._cancellations: set[asyncio.Task[Any]] = set()
+        self._cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s", describe(error)))
         routes = [HttpRoute(path, self._guarded(self._forward), methods=["POST"]) for path in get_args(Route)]
         routes.append(HttpRoute("/v1/models", self._guarded(self._models)))
         self.app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
@@ -97,7 +102,7 @@ class Gateway:
                 ended = True
                 yield result
                 return
-            async with contextlib.aclosing(follow_batch(client._link, job, batch, None)) as items:
+            async with contextlib.aclosing(follow_batch(job, batch, None)) as items:
                 async for item in items:
                     ended = isinstance(item, Result)
                     yield item
@@ -106,9 +111,7 @@ class Gateway:
                 self._cancel(job)
 
     def _cancel(self, job: Job) -> None:
-        task = asyncio.create_task(self._client.cancel([job.id]))
-        self._cancellations.add(task)
-        task.add_done_callback(self._cancellations.discard)
+        self._cancellations.spawn(self._client.cancel([job.id]))
 
 
 class _EventStream(StreamingResponse):

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from rollq.client.sync import SyncClient
+from rollq.client.weight_calls import Location
 from rollq.integrations._shared import sampling_from
 from rollq.training.trajectory import rollouts_of
-from rollq.weights.calls import Location
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import MERGE
 from rollq_schemas.errors import ControlError, InvalidJob

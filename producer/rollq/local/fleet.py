@@ -17,6 +17,7 @@ from typing import IO
 from urllib.parse import quote
 
 from rollq_schemas.errors import RollqError
+from rollq_schemas.runtime.reaper import Reaper
 
 _START_SECONDS = 30.0
 _STOP_SECONDS = 20.0
@@ -24,8 +25,6 @@ _LONGEST_SOCKET_FOLDER = 70
 _LOG_TAIL_BYTES = 64 * 1024
 _COMPLAINT = re.compile(r"^(?:rollq worker: |[\d-]+ [\d:]+ ERROR )(.+)", re.MULTILINE)
 _ENGINE_ERROR = re.compile(r"^\(\w+ pid=\d+\) ERROR .*?\] (\w+Error: .+)", re.MULTILINE)
-# Runs a server until standard input closes, which needs no help from a parent that was killed.
-_KEEPER = 'folder=$1; shift; "$@" </dev/null & read -r _; kill -9 $!; wait; rm -rf "$folder"'
 
 
 class LocalFleet:
@@ -58,66 +57,31 @@ class LocalFleet:
 @contextlib.contextmanager
 def local_fleet(url: str | None, queue: str, worker_arguments: Sequence[str]) -> Iterator[LocalFleet]:
     """Start a worker on `url`, or without one on a Redis that only this user can reach."""
-    if importlib.util.find_spec("arq") is None:
+    if not all(map(importlib.util.find_spec, ("arq", "psutil"))):
         raise RollqError("starting a worker needs rollq's `gpu`, `cpu` or `worker` extra; or use a fleet with --redis")
     with contextlib.ExitStack() as stack:
-        # The worker holds the server's pipe too, so that it can sign off before the server goes.
-        inherited: list[int] = []
+        inherited = []
         if url is None:
-            url, lifeline = stack.enter_context(_private_redis())
-            inherited.append(lifeline)
+            url, redis_reaper = stack.enter_context(_private_redis())
+            # If this process is killed, Redis lives on until the worker has signed off.
+            inherited.append(redis_reaper.pipe)
         log = stack.enter_context(tempfile.TemporaryFile("a+b"))
-        reader, writer = os.pipe()
-        stack.callback(os.close, writer)
-        own = {"ROLLQ_REDIS": url, "ROLLQ_QUEUE": queue, "ROLLQ_PARENT_PIPE": str(reader), "ROLLQ_GRACE": "0"}
-        worker = subprocess.Popen(
-            [sys.executable, "-m", "rollq_worker", *worker_arguments],
-            env=os.environ | own | {"ROLLQ_LOG_FORMAT": "text"},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[reader, *inherited],
-            start_new_session=True,
-        )
-        os.close(reader)
-        stack.callback(_stop, worker)
+        reaper = stack.enter_context(contextlib.closing(Reaper(_STOP_SECONDS)))
+        own = {"ROLLQ_REDIS": url, "ROLLQ_QUEUE": queue, "ROLLQ_GRACE": "0", "ROLLQ_LOG_FORMAT": "text"}
+        command = [sys.executable, "-m", "rollq_worker", *worker_arguments]
+        worker = reaper.spawn(command, env=os.environ | own, stdout=log, stderr=log, pass_fds=inherited)
         yield LocalFleet(url, worker, log)
 
 
-def _stop(worker: subprocess.Popen[bytes]) -> None:
-    try:
-        worker.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            worker.wait(_STOP_SECONDS)
-    finally:
-        # The engine's processes are in the worker's group.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.wait()
-
-
 @contextlib.contextmanager
-def _private_redis() -> Iterator[tuple[str, int]]:
-    """Its URL, and the pipe that keeps it alive."""
+def _private_redis() -> Iterator[tuple[str, Reaper]]:
     too_long = len(tempfile.gettempdir()) > _LONGEST_SOCKET_FOLDER
-    folder = Path(tempfile.mkdtemp(prefix="rollq-", dir="/tmp" if too_long else None))
-    address = folder / "redis.sock"
-    with tempfile.TemporaryFile("a+b") as log:
-        keeper = subprocess.Popen(
-            ["/bin/sh", "-c", _KEEPER, "rollq-redis", folder, *_server_command(address)],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-        assert keeper.stdin is not None
-        try:
-            _await_socket(address, log)
-            yield f"unix://{quote(str(address))}", keeper.stdin.fileno()
-        finally:
-            keeper.stdin.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                keeper.wait(_STOP_SECONDS)
+    folder = tempfile.mkdtemp(prefix="rollq-", dir="/tmp" if too_long else None)
+    address = Path(folder, "redis.sock")
+    with tempfile.TemporaryFile("a+b") as log, contextlib.closing(Reaper(0, folder)) as reaper:
+        reaper.spawn(_server_command(address), stdout=log, stderr=log)
+        _await_socket(address, log)
+        yield f"unix://{quote(str(address))}", reaper
 
 
 def _server_command(address: Path) -> list[str]:

@@ -7,7 +7,6 @@ and the indices still open are all the state there is: a restore submits the sam
 import asyncio
 import itertools
 import logging
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -16,11 +15,11 @@ import msgspec
 from msgspec.structs import replace
 
 from rollq.client import Client
+from rollq.client.batch import encode_all
 from rollq.client.sync import SyncClient
-from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, WaitTimeout
+from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob, WaitTimeout
 from rollq_schemas.jobs import Job, new_id
-from rollq_schemas.queue import fleet, reading
-from rollq_schemas.queue.watching import Watch
+from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
 
 log = logging.getLogger("rollq")
@@ -65,17 +64,17 @@ class RolloutStream:
                 raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
         self.dropped: Counter[str] = Counter()
         """Groups by reason: `filtered`, `stale`, `surplus`, `failed`, `expired` or `cancelled`."""
-        self._client, self._link, self._source = client, client._link, iter(jobs)
+        self._client, self._queue, self._source = client, client._queue, iter(jobs)
         self._batch_size, self._max_staleness, self._oversample = batch_size, max_staleness, oversample
         self._keep, self._on_drop, self._timeout = keep, on_drop, timeout
         self._name = new_id()[:16]
         self._position = self._acked_below = self._failures_in_a_row = 0
         self._versions: dict[str, int] = {}
-        # Jobs that are neither yielded nor dropped, in the source's order, and what is known of some.
+        # A job is open until it is yielded or dropped. Some open ones have yet to be submitted, and some are ready.
         self._open: dict[str, Job] = {}
         self._unsent: set[str] = set()
         self._ready: dict[str, Result] = {}
-        self._inherited: set[str] = set()
+        self._tracker = Tracker(self._queue, marks_read=False)
         self._saved_versions: dict[str, int] | None = None
 
     def __aiter__(self) -> Self:
@@ -91,7 +90,7 @@ class RolloutStream:
                 raise
             raise WaitTimeout(
                 f"{len(self._ready)} of {self._batch_size} groups were ready after {self._timeout:g} s, "
-                f"with {dict(self.dropped - before) or 'none'} dropped{await self._link.explanation()}",
+                f"with {dict(self.dropped - before) or 'none'} dropped{await self._queue.explanation()}",
                 [id for id in self._open if id not in self._ready],
             ) from None
         if not self._ready:
@@ -105,7 +104,7 @@ class RolloutStream:
             self._drop(id, "surplus")
         batch = [self._ready[id] for id in self._open if id in chosen]
         for result in batch:
-            self._settle(result.id)
+            self._close(result.id)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -148,57 +147,51 @@ class RolloutStream:
         await self._client.cancel(list(self._open))
 
     async def _fill_batch(self) -> None:
-        connection = await self._link.ready()
-        quiet_since, dropped_before, warn_at = time.monotonic(), self.dropped.total(), 10 * self._batch_size
-        with self._link.watcher.watch(self._open.keys() - self._ready.keys() - self._unsent) as watch:
+        await self._queue.ready()
+        dropped_before, warn_at = self.dropped.total(), 10 * self._batch_size
+        with self._tracker:
             while True:
                 await self._read_versions()
-                await self._top_up(watch)
-                if len(self._ready) >= self._batch_size or not watch.pending:
-                    return
-                results, missing = await watch.next()
-                await self._run_again(missing)
-                for result in results:
-                    await self._judge(result)
-                await reading.mark_read(connection, [result.id for result in results])
-                if results:
-                    quiet_since = time.monotonic()
-                else:
-                    await self._link.still_waiting("a batch", quiet_since)
+                try:
+                    self._top_up()
+                    # The fleet must have its next jobs before the trainer goes off to step.
+                    await self._tracker.send()
+                    if len(self._ready) >= self._batch_size or not self._tracker:
+                        return
+                    results = await self._tracker.next("a batch")
+                except UnknownJob as dropped:
+                    await self._run_again(dropped.ids)
+                    continue
+                except JobConflict as error:
+                    self._unsent.update(error.ids)
+                    raise JobConflict(
+                        f"job {error.ids[0]} is not the one from before the restore; give the stream the same "
+                        "max_staleness and the same jobs in the same order, or start without the state",
+                        error.ids,
+                    ) from None
+                await self._judge_all(results)
                 if self.dropped.total() - dropped_before >= warn_at:
                     log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                     warn_at *= 2
 
     async def _read_versions(self) -> None:
-        control = await fleet.read_control(self._link.connection)
+        control = await self._queue.control.read()
         self._versions = {name: adapter.version for name, adapter in control.adapters.items()}
         self._versions[_BASE] = control.weights.version if control.weights else 0
         stale = [id for id, result in self._ready.items() if self._lag(result) > self._max_staleness]
-        await self._run_again([id for id in stale if id in self._inherited])
+        await self._run_again([id for id in stale if self._is_inherited(id)])
         for id in stale:
             if id in self._ready:
                 self._drop(id, "stale")
 
-    async def _top_up(self, watch: Watch) -> None:
+    def _top_up(self) -> None:
         # At one version a batch, a job that starts now can serve this batch and the next max_staleness.
         window = (self._max_staleness + 1) * self._batch_size + self._oversample
         for job in itertools.islice(self._source, max(0, window - len(self._open))):
             self._admit(job)
             self._position += 1
-        if not self._unsent:
-            return
-        try:
-            batch = await self._client.submit([job for id, job in self._open.items() if id in self._unsent])
-        except JobConflict as error:
-            raise JobConflict(
-                f"job {error.ids[0]} is not the one from before the restore; give the stream the same "
-                "max_staleness and the same jobs in the same order, or start without the state",
-                error.ids,
-            ) from None
+        self._tracker.add(encode_all(job for id, job in self._open.items() if id in self._unsent))
         self._unsent.clear()
-        if self._saved_versions is not None:
-            self._inherited.update(batch.already_there)
-        watch.add(batch.ids)
 
     def _admit(self, job: Job) -> None:
         if not isinstance(job, Job):
@@ -207,8 +200,17 @@ class RolloutStream:
         self._open[id] = replace(job, id=id, max_staleness=self._max_staleness)
         self._unsent.add(id)
 
+    async def _judge_all(self, results: list[Result]) -> None:
+        try:
+            for result in results:
+                await self._judge(result)
+        finally:
+            # After a timeout or an error in `keep`, the next call must fetch again what was not judged.
+            self._unsent.update(r.id for r in results if r.id in self._open and r.id not in self._ready)
+        await self._queue.results.mark_read(result.id for result in results)
+
     async def _judge(self, result: Result) -> None:
-        if result.id in self._inherited and not self._survives_restore(result):
+        if self._is_inherited(result.id) and not self._survives_restore(result):
             await self._run_again([result.id])
         elif result.status == "failed":
             self._fail(result)
@@ -221,6 +223,10 @@ class RolloutStream:
             else:
                 self._drop(result.id, "filtered")
 
+    def _is_inherited(self, id: str) -> bool:
+        """Whether the job was submitted before the restore."""
+        return self._saved_versions is not None and id in self._tracker.already_there
+
     def _survives_restore(self, result: Result) -> bool:
         """Weights newer than the saved state come from steps that the restore undid."""
         saved = self._saved_versions or {}
@@ -231,10 +237,10 @@ class RolloutStream:
 
     async def _run_again(self, ids: list[str]) -> None:
         await self._client.purge(ids)
-        self._inherited.difference_update(ids)
         self._unsent.update(ids)
         for id in ids:
             self._ready.pop(id, None)
+            self._tracker.already_there.pop(id, None)
 
     def _fail(self, result: Result) -> None:
         cause = f"{result.error.code}: {result.error.message}" if result.error else "no reason given"
@@ -246,14 +252,16 @@ class RolloutStream:
             raise RollqError(f"{self._batch_size} jobs in a row failed, the last with {cause}")
 
     def _drop(self, id: str, reason: str) -> None:
-        job = self._settle(id)
+        job = self._close(id)
         self.dropped[reason] += 1
         if self._on_drop is not None:
             self._on_drop(job, reason)
 
-    def _settle(self, id: str) -> Job:
+    def _close(self, id: str) -> Job:
         self._ready.pop(id, None)
-        self._inherited.discard(id)
+        self._unsent.discard(id)
+        self._tracker.discard([id])
+        self._tracker.already_there.pop(id, None)
         return self._open.pop(id)
 
     def _id(self, index: int) -> str:

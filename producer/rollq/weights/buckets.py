@@ -17,7 +17,7 @@ def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-class Tensors:
+class TensorSource:
     """Can be walked once. Every rank of a sharded model must walk it, because gathering is collective."""
 
     def __init__(self, source: Any, state: Mapping[str, Any] | None = None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rollq.weights.buckets import Tensors, is_first_rank
+from rollq.weights.buckets import TensorSource, is_first_rank
 from rollq.weights.merging import tuned_layers
 from rollq.weights.wrappers import plain_state, unwrap, without_peft
 from rollq_schemas.errors import ControlError
@@ -58,12 +58,12 @@ class Export:
         self._state: dict[str, Any] | None = plain_state(given)
         self._is_sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
         self._is_replicated = isinstance(model, DistributedDataParallel)
-        self._tensors = Tensors(())
+        self._tensors = TensorSource(())
         if self._as_adapter and self._is_sharded:
             names = self._model.peft_config.keys()
-            self._tensors = Tensors({name: t for name, t in self._state.items() if names & name.split(".")})
+            self._tensors = TensorSource({name: t for name, t in self._state.items() if names & name.split(".")})
         elif not self._as_adapter and (self._is_sharded or hasattr(self._model, "peft_config") or tuned_layers(model)):
-            self._tensors = Tensors(model, given)
+            self._tensors = TensorSource(model, given)
             self._model, self._state = without_peft(model, {})[0], {}
         elif state is None and list(given) == list(self._state):
             # Left to itself, transformers also saves what accelerate has offloaded.

@@ -7,13 +7,13 @@ from typing import get_args
 
 import msgspec
 
-from rollq.client import convergence
-from rollq.client.convergence import Change, Progress, Reached
-from rollq.link import Link
+from rollq import convergence
+from rollq.convergence import Progress, Reached
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, Publication, Transfer, UpdateMode, scoped_field
 from rollq_schemas.errors import ControlError
-from rollq_schemas.queue.fleet import Snapshot
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.status import WorkerStatus
 from rollq_schemas.text import redact
 
@@ -35,7 +35,7 @@ class Update:
         return f"version {self.version}" + (f" of the adapter {adapter!r}" if adapter else "")
 
 
-async def publish(link: Link, update: Update, *, will_wait: bool) -> tuple[Snapshot, Publication]:
+async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Snapshot, Publication]:
     if update.mode not in get_args(UpdateMode):
         raise ValueError(f"mode must be 'drain' or 'interrupt', not {update.mode!r}")
     source = None if update.source is None else os.fspath(update.source)
@@ -65,7 +65,7 @@ async def publish(link: Link, update: Update, *, will_wait: bool) -> tuple[Snaps
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
         return Change(woken, (update.slot, made[-1]))
 
-    return await convergence.change(link, plan), made[-1]
+    return await convergence.change(queue, plan), made[-1]
 
 
 def _validated(publication: Publication) -> Publication:
@@ -92,7 +92,7 @@ def _check(update: Update, seen: Snapshot, current: Publication | None, will_wai
 
 
 async def await_loading(
-    link: Link, update: Update, before: Snapshot, publication: Publication, timeout: float
+    queue: Queue, update: Update, before: Snapshot, publication: Publication, timeout: float
 ) -> Reached:
     id, transfer = publication.weights_id, publication.transfer
 
@@ -122,4 +122,4 @@ async def await_loading(
             )
         return Progress(reached, lagging, None if reached else "no live worker has loaded it")
 
-    return await convergence.settle(link, update.name, before, judge, timeout)
+    return await convergence.wait_for(queue, update.name, before, judge, timeout)

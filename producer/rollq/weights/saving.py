@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rollq_schemas.queue.fleet import Snapshot
+from rollq_schemas.queue.control import Snapshot
 
 
-class Shelf:
+class CheckpointFolder:
     """The checkpoints of one queue's base weights, or of one adapter, in a folder that may hold others."""
 
     def __init__(self, folder: str | os.PathLike[str], queue: str, slot: str) -> None:

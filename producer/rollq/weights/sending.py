@@ -10,14 +10,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rollq.client import convergence
-from rollq.client.convergence import Reached
-from rollq.link import Link
-from rollq.weights.buckets import Tensors, is_first_rank
+from rollq import convergence
+from rollq.convergence import Reached
+from rollq.weights.buckets import TensorSource, is_first_rank
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq_schemas.control import Publication, Transfer
 from rollq_schemas.errors import ControlError, RollqError
-from rollq_schemas.queue.fleet import Snapshot
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import describe
 from rollq_schemas.weights.transfer import (
     COLLECTIVE_TIMEOUT,
@@ -37,7 +37,7 @@ log = logging.getLogger("rollq")
 class _Member:
     """One worker's share of the transfer, on a thread of its own so that it holds up no other."""
 
-    def __init__(self, worker: str, publication: Publication, tensors: Tensors, join_by: float) -> None:
+    def __init__(self, worker: str, publication: Publication, tensors: TensorSource, join_by: float) -> None:
         self.worker = worker
         self.gone = False
         self._publication = publication
@@ -100,7 +100,7 @@ def _send_to_all(members: list[_Member], index: int, header: Header, bucket: Any
         wait(sending, timeout=0.1)
 
 
-def _send_buckets(members: list[_Member], tensors: Tensors, bucket_bytes: int) -> None:
+def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int) -> None:
     index, end = 0, Header()
     try:
         for header, bucket in tensors.buckets(bucket_bytes):
@@ -113,8 +113,8 @@ def _send_buckets(members: list[_Member], tensors: Tensors, bucket_bytes: int) -
         _send_to_all(members, index, end, None)
 
 
-async def _track(link: Link, members: list[_Member], weights_id: str) -> None:
-    async for seen in convergence.looks(link):
+async def _track(queue: Queue, members: list[_Member], weights_id: str) -> None:
+    async for seen in convergence.snapshots(queue):
         able = {w.id for w in seen.status.workers if weights_id not in w.refused and w.state != "stopping"}
         for member in members:
             member.gone = member.gone or member.worker not in able
@@ -133,9 +133,9 @@ def routable_host() -> str:
 
 
 async def _lead(
-    link: Link,
+    queue: Queue,
     update: Update,
-    tensors: Tensors,
+    tensors: TensorSource,
     address: tuple[str | None, int],
     bucket_bytes: int,
     timeout: float,
@@ -155,14 +155,14 @@ async def _lead(
         return Transfer(host, port, able, timeout)
 
     update.transfer = transfer
-    before, publication = await publish(link, update, will_wait=True)
+    before, publication = await publish(queue, update, will_wait=True)
     assert publication.transfer is not None
     # Half the time is for members to drain. One that needs more is left out, so that the rest get theirs.
     members = [_Member(id, publication, tensors, began + timeout / 2) for id in publication.transfer.members]
-    tracker = asyncio.create_task(_track(link, members, publication.weights_id))
+    tracker = asyncio.create_task(_track(queue, members, publication.weights_id))
     try:
         await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes)
-        return await await_loading(link, update, before, publication, timeout - (time.monotonic() - began))
+        return await await_loading(queue, update, before, publication, timeout - (time.monotonic() - began))
     finally:
         tracker.cancel()
         for member in members:
@@ -174,21 +174,21 @@ async def _lead(
 
 
 async def send(
-    link: Link,
+    queue: Queue,
     update: Update,
     source: Any,
     address: tuple[str | None, int],
     bucket_bytes: int,
     timeout: float,
 ) -> Reached:
-    tensors = Tensors(source)
+    tensors = TensorSource(source)
     if not is_first_rank():
         outcome = await asyncio.to_thread(tensors.agree, None)
         if isinstance(outcome, Reached):
             return outcome
         raise ControlError(outcome or "these tensors are not sharded, so call send_weights on rank 0 alone")
     try:
-        reached = await _lead(link, update, tensors, address, bucket_bytes, timeout)
+        reached = await _lead(queue, update, tensors, address, bucket_bytes, timeout)
     except Exception as error:
         if dist.is_initialized():
             await asyncio.to_thread(tensors.agree, describe(error))

@@ -9,18 +9,12 @@ from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.codec.results import decode_result, encode_result
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue.keys import Keys
 from rollq_schemas.results import Result
 from rollq_schemas.text import describe
 
 _JOB, _RESULT, _ERROR = 1, 2, 3
 # Pickle's first byte is also MessagePack's empty map, which arq never writes.
 _PICKLE_START = b"\x80"
-
-
-def queue_name(queue: str = "default") -> str:
-    """The arq queue of a rollq queue."""
-    return Keys(queue)("arq")
 
 
 def serialize(data: dict[str, Any]) -> bytes:

@@ -1,1 +1,92 @@
-"""The Redis schema: key names, one Lua file per transition, one typed function per script."""
+"""The Redis schema, as four typed objects. Keys, connections, batch sizes and Lua do not leave this folder."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import Self
+
+from redis.exceptions import RedisError
+
+from rollq_schemas.errors import RollqError
+from rollq_schemas.queue import server
+from rollq_schemas.queue.connection import Connection, RedisFull
+from rollq_schemas.queue.control import Control
+from rollq_schemas.queue.jobs import Jobs
+from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
+from rollq_schemas.queue.leases import Leases
+from rollq_schemas.queue.results import Results
+from rollq_schemas.queue.urls import DEFAULT_URL
+
+__all__ = ["DEFAULT_URL", "Queue", "RedisError", "RedisFull", "arq_queue_name", "check_queue_name"]
+
+log = logging.getLogger("rollq")
+
+_LOOK_SECONDS = 1.0
+_FIRST_NOTICE_SECONDS = 2.0
+_REPEAT_SECONDS = 30.0
+
+
+class Queue:
+    """One queue on one Redis. A call waits out an outage of up to `outage_timeout` seconds, and then raises."""
+
+    def __init__(self, url: str, name: str, outage_timeout: float) -> None:
+        self._connection = connection = Connection(url, name, outage_timeout)
+        self.name, self.address = name, connection.address
+        self.jobs = Jobs(connection)
+        self.results = Results(connection)
+        self.leases = Leases(connection)
+        self.control = Control(connection)
+        self.risks: list[server.Risk] | None = None
+        """What the server's settings put at risk, once `ready` has checked them."""
+        self._checking = asyncio.Lock()
+        self._looked_at = 0.0
+        self._notice: tuple[str, float] = ("", 0.0)
+
+    @property
+    def interruptions(self) -> int:
+        return self._connection.interruptions
+
+    async def ready(self) -> Self:
+        """The first call raises `RedisUnavailable` for a server that cannot hold a queue, and logs its risks."""
+        async with self._checking:
+            if self.risks is None:
+                self.risks = await server.check_server(self._connection)
+                for risk in self.risks:
+                    log.log(logging.WARNING if risk.is_certain else logging.INFO, "%s", risk.message)
+        return self
+
+    async def server_info(self) -> dict[str, str]:
+        return await server.server_info(self._connection)
+
+    async def close(self) -> None:
+        await self.results.close()
+        await self._connection.close()
+
+    async def still_waiting(self, what: str, quiet_since: float) -> None:
+        """Log why a wait has seen nothing since `quiet_since`. All waits share one look at the queue a second."""
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_SECONDS or now - quiet_since < _LOOK_SECONDS / 2:
+            return
+        self._looked_at = now
+        # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
+        await self.jobs.sweep()
+        obstacle = (await self.control.snapshot()).status.obstacle
+        if obstacle and now - quiet_since >= _FIRST_NOTICE_SECONDS:
+            self.notify(logging.WARNING, what, obstacle)
+        elif now - quiet_since >= _REPEAT_SECONDS:
+            self.notify(logging.INFO, what, "the workers are alive")
+
+    def notify(self, level: int, what: str, why: str) -> None:
+        said, when = self._notice
+        if why != said or time.monotonic() - when >= _REPEAT_SECONDS:
+            self._notice = why, time.monotonic()
+            log.log(level, "waiting for %s: %s", what, why)
+
+    async def explanation(self) -> str:
+        """Why jobs do not start, as a clause for the end of a timeout's message."""
+        with contextlib.suppress(RollqError, TimeoutError):
+            async with asyncio.timeout(1):
+                obstacle = (await self.control.snapshot()).status.obstacle
+            return f"; {obstacle}" if obstacle else ""
+        return f"; Redis at {self.address} does not answer"

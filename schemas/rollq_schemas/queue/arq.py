@@ -8,7 +8,9 @@ from arq.connections import ArqRedis, RedisSettings
 from redis.asyncio.client import Pipeline
 from redis.exceptions import RedisError, ResponseError, WatchError
 
+from rollq_schemas.codec.arq import deserialize, serialize
 from rollq_schemas.queue.connection import is_out_of_memory, is_passing
+from rollq_schemas.queue.keys import Keys
 from rollq_schemas.queue.urls import make_pool, parse
 
 _RETRY_SECONDS = 0.5
@@ -58,7 +60,7 @@ class PatientRedis(ArqRedis):
                 return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
             except (RedisError, OSError) as error:
                 if args[0] == "DEL":
-                    return 0  # The health key at shutdown, which expires by itself.
+                    return 0  # arq deletes its health key at shutdown, and that key expires anyway.
                 if not _can_wait_out(error):
                     raise
                 if args[0] == "PSETEX" and is_out_of_memory(error):
@@ -70,14 +72,21 @@ class PatientRedis(ArqRedis):
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-def patient_redis(url: str, **arq_options: Any) -> PatientRedis:
-    pool = make_pool(url)
+def arq_connection(url: str, queue: str, worker_name: str) -> dict[str, Any]:
+    """The arguments of `arq.Worker` that say where its keys are, and how its records are encoded."""
+    keys, pool = Keys(queue), make_pool(url)
     pool.connection_kwargs["socket_timeout"] = _REPLY_TIMEOUT
-    return PatientRedis(pool, **arq_options)
+    codec: dict[str, Any] = {"job_serializer": serialize, "job_deserializer": deserialize}
+    return codec | {
+        "queue_name": keys("arq"),
+        "health_check_key": keys("health", worker_name),
+        "redis_pool": PatientRedis(pool, default_queue_name=keys("arq"), **codec),
+        "redis_settings": _redis_settings(url),
+    }
 
 
-def redis_settings(url: str) -> RedisSettings:
-    """For `arq --check`, which makes a connection of its own."""
+def _redis_settings(url: str) -> RedisSettings:
+    """`arq --check` makes a connection of its own from these."""
     options, sentinel = parse(url)
     tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
     return RedisSettings(

@@ -23,7 +23,7 @@ from rollq_schemas.text import describe, redact
 
 log = logging.getLogger("rollq")
 
-Command = Sequence[str | bytes | int | float]
+RedisCommand = Sequence[str | bytes | int | float]
 
 _pack: Any = hiredis.pack_command
 # Older releases of redis-py need a command's name to hand out a connection, and newer ones warn if they get one.
@@ -67,7 +67,7 @@ class Connection:
         self._pool = make_pool(url)
         self.address = redact(url)
         self.interruptions = 0
-        """Counts failed calls. When it moves, Redis may have lost writes."""
+        """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
         self.has_script_flags = True
         """Whether the server accepts flags at the top of a script, as `check_server` found. fakeredis does not."""
         self._patience = patience
@@ -80,7 +80,7 @@ class Connection:
         """The raw reply. `block` is how long the command may block, `size` the bytes it moves."""
         return (await self.call_all([command], block=block, size=size))[0]
 
-    async def call_all(self, commands: Sequence[Command], *, block: float = 0, size: int = 0) -> list[Any]:
+    async def call_all(self, commands: Sequence[RedisCommand], *, block: float = 0, size: int = 0) -> list[Any]:
         """Send the commands in one round trip."""
         timeout = _REPLY_TIMEOUT + block + size / _SLOWEST_BYTES_PER_SECOND
         failing_since: float | None = None
@@ -91,7 +91,7 @@ class Connection:
             except (exceptions.RedisError, OSError) as error:
                 failing_since = failing_since or time.monotonic()
                 await self._wait_out(error, time.monotonic() - failing_since)
-                # The reply may just be larger than the caller knew.
+                # The reply may be larger than the caller expected, so the next try gets more time.
                 timeout *= 1.5 if isinstance(error, TimeoutError) and timeout < 60 else 1
             else:
                 self._reached = True
@@ -105,29 +105,29 @@ class Connection:
         for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
             await sentinel.aclose()
 
-    async def _send(self, commands: Sequence[Command]) -> list[Any]:
+    async def _send(self, commands: Sequence[RedisCommand]) -> list[Any]:
         # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
-        link = self._idle.pop() if self._idle else await self._connect()
+        socket = self._idle.pop() if self._idle else await self._connect()
         try:
-            await link.send_packed_command([_pack(tuple(command)) for command in commands], False)
-            replies = [await link.read_response() for _ in commands]
+            await socket.send_packed_command([_pack(tuple(command)) for command in commands], False)
+            replies = [await socket.read_response() for _ in commands]
         except BaseException as error:
             if len(commands) == 1 and isinstance(error, exceptions.ResponseError) and not is_passing(error):
-                self._idle.append(link)
+                self._idle.append(socket)
             else:
-                await self._discard([link])
+                await self._discard([socket])
             raise
-        self._idle.append(link)
+        self._idle.append(socket)
         return replies
 
     async def _connect(self) -> Any:
         pool: Any = self._pool
         return await (pool.get_connection("_") if _POOL_NEEDS_A_NAME else pool.get_connection())
 
-    async def _discard(self, links: list[Any]) -> None:
-        for link in links:
-            await link.disconnect(nowait=True)
-            await self._pool.release(link)
+    async def _discard(self, sockets: list[Any]) -> None:
+        for socket in sockets:
+            await socket.disconnect(nowait=True)
+            await self._pool.release(socket)
 
     async def _wait_out(self, error: Exception, lasted: float) -> None:
         """Pause before the next try, or raise if there should be none."""

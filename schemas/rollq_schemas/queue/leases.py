@@ -1,7 +1,7 @@
 """What workers do to jobs: claim, renew, checkpoint, finish and release them."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -9,15 +9,17 @@ from msgspec.structs import asdict
 
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.scripts import INLINE_RESULT_BYTES, Payloads, run
+from rollq_schemas.queue.scripts import BATCH_BYTES, INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, batches, run
 from rollq_schemas.results import Ending
 from rollq_schemas.status import WorkerStatus
 
 STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+Record = TypeVar("Record", "Checkpoint", "Finish")
+_STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
 
 
-class Terms(Struct, frozen=True, omit_defaults=True):
-    """What a worker has reached, and so what it may claim."""
+class ClaimFilter(Struct, frozen=True, omit_defaults=True):
+    """What a worker has reached, which decides the jobs that it may claim. claim.lua explains the fields."""
 
     epoch: int
     version: int
@@ -36,21 +38,23 @@ class Claim(NamedTuple):
     checkpoints: int
     waited: float
     spec: bytes
-    """Empty if it has to be fetched."""
+    """The encoded job. It is empty if the job is so large that it has to be fetched."""
 
 
-class Pulse(NamedTuple):
-    epoch: int
-    has_model: bool
-    pause: bytes
+class HeartbeatReply(NamedTuple):
+    """heartbeat.lua explains the fields."""
+
     lost: list[str]
-    work_ready: bool
-    listed: bool
-    idle_others: int
     sweep_in: float
+    epoch: int
+    has_model: int
+    pause: bytes
+    traits: bytes
+    work_ready: int
+    listed: int
+    idle_others: int
     commands: int
     trash: int
-    traits: bytes
 
 
 class Fault(Struct, frozen=True):
@@ -107,111 +111,106 @@ class _Ending(Struct, omit_defaults=True, gc=False):
     message: str | None = None
 
 
-async def claim(
-    connection: Connection, worker: str, terms: Terms, *, free: int, spare: int, load: int
-) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim]]:
-    lease = new_id()
-    args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
-    outcome, rows = await run(connection, "claim", args | msgspec.to_builtins(terms))
-    return outcome.decode(), [
-        Claim(id.decode(errors="replace"), lease, run_number, attempt, n, crowd, stored, waited / 1000, spec)
-        for id, run_number, attempt, n, crowd, stored, waited, spec in rows
-    ]
+def _cost(item: Checkpoint | Finish) -> int:
+    """Its share of a batch's bytes. Large payloads do not pass through Lua, so they count for less."""
+    size = len(item.payload or b"")
+    return size if size <= INLINE_BYTES else max(1, size * BATCH_BYTES // _STAGED_BYTES_AT_ONCE)
 
 
-async def heartbeat(
-    connection: Connection,
-    report: WorkerStatus,
-    *,
-    lease: float,
-    max_attempts: int,
-    held: Sequence[str],
-    hungry: bool,
-) -> Pulse:
-    args = {
-        "worker": report.id,
-        "lease_ms": int(lease * 1000),
-        "max_attempts": max_attempts,
-        "state": report.state,
-        "report": msgspec.json.encode(report).decode(),
-        "held": held,
-        "hungry": hungry,
-        # A publication must not stand on the word of a worker that serves nothing.
-        "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
-        "refused": report.refused,
-    }
-    if report.version is not None:
-        args["version"] = report.version
-    epoch, model, pause, lost, ready, listed, idle, due, *rest = await run(connection, "heartbeat", args)
-    lost_ids = [id.decode(errors="replace") for id in lost]
-    return Pulse(epoch, bool(model), pause, lost_ids, bool(ready), bool(listed), idle, due / 1000, *rest)
+class Leases:
+    def __init__(self, connection: Connection) -> None:
+        self._redis = connection
+        self._keys = connection.keys
 
+    async def claim(
+        self, worker: str, allowed: ClaimFilter, *, free: int, spare: int, load: int
+    ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim]]:
+        lease = new_id()
+        args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
+        outcome, rows = await run(self._redis, "claim", args | msgspec.to_builtins(allowed))
+        return outcome.decode(), [
+            Claim(id.decode(errors="replace"), lease, run_number, attempt, n, crowd, stored, waited / 1000, spec)
+            for id, run_number, attempt, n, crowd, stored, waited, spec in rows
+        ]
 
-async def finish(connection: Connection, batch: Sequence[Finish], *, past_the_limit: bool = False) -> list[int]:
-    """Per job: `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, or the version that it is too stale for."""
-    payloads = Payloads(past_the_limit=past_the_limit)
-    jobs = [
-        _Ending(
-            *(item.id, item.lease, item.state, str(item.tokens)),
-            None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
-            None if item.payload is None else str(len(item.payload)),
-            None if item.version is None else str(item.version),
-            *(item.oldest, item.file, item.code, item.message),
-        )
-        for item in batch
-    ]
-    outcomes: list[int] = await run(connection, "finish", {"jobs": jobs}, payloads)
-    return outcomes
+    async def heartbeat(
+        self, report: WorkerStatus, *, lease: float, max_attempts: int, held: Sequence[str], hungry: bool
+    ) -> HeartbeatReply:
+        args = {
+            "worker": report.id,
+            "lease_ms": int(lease * 1000),
+            "max_attempts": max_attempts,
+            "state": report.state,
+            "report": msgspec.json.encode(report).decode(),
+            "held": held,
+            "hungry": hungry,
+            # A worker that serves nothing must not be the one that confirms a publication.
+            "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
+            "refused": report.refused,
+        }
+        if report.version is not None:
+            args["version"] = report.version
+        lost, sweep_in_ms, *rest = await run(self._redis, "heartbeat", args)
+        return HeartbeatReply([id.decode(errors="replace") for id in lost], sweep_in_ms / 1000, *rest)
 
+    @staticmethod
+    def first_batch(records: Iterable[Record], *, redis_is_full: bool = False) -> list[Record]:
+        """As many of the first as one call can write. At maxmemory a few may fit where many do not."""
+        return next(batches(records, (lambda item: len(item.payload or b"")) if redis_is_full else _cost), [])
 
-async def finish_if_nothing_is_unread(connection: Connection, batch: Sequence[Finish]) -> list[int] | None:
-    """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua."""
-    if await connection.call("EXISTS", connection.keys("unread")):
-        return None
-    return await finish(connection, batch, past_the_limit=True)
+    async def finish(self, batch: Sequence[Finish], *, past_the_limit: bool = False) -> list[int]:
+        """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, or the version that it is too stale for."""
+        payloads = Payloads(past_the_limit=past_the_limit)
+        jobs = [
+            _Ending(
+                *(item.id, item.lease, item.state, str(item.tokens)),
+                None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
+                None if item.payload is None else str(len(item.payload)),
+                None if item.version is None else str(item.version),
+                *(item.oldest, item.file, item.code, item.message),
+            )
+            for item in batch
+        ]
+        outcomes: list[int] = await run(self._redis, "finish", {"jobs": jobs}, payloads)
+        return outcomes
 
+    async def finish_if_nothing_is_unread(self, batch: Sequence[Finish]) -> list[int] | None:
+        """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua."""
+        if await self._redis.call("EXISTS", self._keys("unread")):
+            return None
+        return await self.finish(batch, past_the_limit=True)
 
-async def checkpoint(connection: Connection, batch: Sequence[Checkpoint]) -> list[int]:
-    """Per job: `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
-    payloads = Payloads()
-    jobs = [
-        {name: value for name, value in asdict(item).items() if value is not None}
-        | {"payload": payloads.add(item.payload)}
-        for item in batch
-    ]
-    outcomes: list[int] = await run(connection, "checkpoint", {"jobs": jobs}, payloads)
-    return outcomes
+    async def checkpoint(self, batch: Sequence[Checkpoint]) -> list[int]:
+        """Returns for each job `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
+        payloads = Payloads()
+        jobs = [
+            {name: value for name, value in asdict(item).items() if value is not None}
+            | {"payload": payloads.add(item.payload)}
+            for item in batch
+        ]
+        outcomes: list[int] = await run(self._redis, "checkpoint", {"jobs": jobs}, payloads)
+        return outcomes
 
+    async def release(self, releases: Iterable[Release]) -> None:
+        for batch in batches(releases):
+            await run(self._redis, "release", {"jobs": batch})
 
-async def release(connection: Connection, batch: Sequence[Release]) -> None:
-    await run(connection, "release", {"jobs": batch})
+    async def leave(self, worker: str) -> None:
+        while await run(self._redis, "leave", {"worker": worker}):
+            pass
 
+    async def next_wake(self, worker: str, block: float) -> bytes | None:
+        """`work` asks for a claim and `look` for a heartbeat."""
+        reply = await self._redis.call("BLPOP", self._keys("wake", worker), block, block=block)
+        return reply[1] if reply else None
 
-async def leave(connection: Connection, worker: str) -> None:
-    while await run(connection, "leave", {"worker": worker}):
-        pass
+    async def done_elsewhere(self, worker: str, ids: Sequence[str]) -> int:
+        """How many of these jobs another worker has completed."""
+        replies = await self._redis.call_all([("HMGET", self._keys("job", id), "state", "worker") for id in ids])
+        return sum(state == b"done" and owner != worker.encode() for state, owner in replies)
 
+    async def trashed_files(self) -> list[str]:
+        return [url.decode(errors="replace") for url in await self._redis.call("SRANDMEMBER", self._keys("trash"), 256)]
 
-async def next_wake(connection: Connection, worker: str, block: float) -> bytes | None:
-    """`work` asks for a claim and `look` for a heartbeat."""
-    reply = await connection.call("BLPOP", connection.keys("wake", worker), block, block=block)
-    return reply[1] if reply else None
-
-
-async def load_spec(connection: Connection, id: str) -> bytes:
-    # MGET answers nil, not an error, for a key of another type.
-    return (await connection.call("MGET", connection.keys("spec", id)))[0] or b""
-
-
-async def done_elsewhere(connection: Connection, worker: str, ids: Sequence[str]) -> int:
-    """How many of these jobs another worker has completed."""
-    replies = await connection.call_all([("HMGET", connection.keys("job", id), "state", "worker") for id in ids])
-    return sum(state == b"done" and owner != worker.encode() for state, owner in replies)
-
-
-async def trashed_files(connection: Connection) -> list[str]:
-    return [url.decode(errors="replace") for url in await connection.call("SRANDMEMBER", connection.keys("trash"), 256)]
-
-
-async def forget_files(connection: Connection, urls: Sequence[str]) -> None:
-    await connection.call("SREM", connection.keys("trash"), *urls)
+    async def forget_files(self, urls: Sequence[str]) -> None:
+        await self._redis.call("SREM", self._keys("trash"), *urls)

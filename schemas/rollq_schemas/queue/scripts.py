@@ -5,7 +5,7 @@ A script gets its arguments as one JSON object (`args`) and its payloads as furt
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -14,17 +14,17 @@ import msgspec
 from redis.exceptions import NoScriptError
 
 from rollq_schemas.limits import FORMAT
-from rollq_schemas.queue.connection import Command, Connection, RedisFull
+from rollq_schemas.queue.connection import Connection, RedisCommand, RedisFull
 from rollq_schemas.queue.keys import lua_table
 from rollq_schemas.status import QueueSettings
 
 T = TypeVar("T")
 
-# A script holds all of Redis, so its batches are bounded and large payloads go around it.
+# Redis does nothing else while a script runs, so batches are bounded, and large payloads do not pass through Lua.
 BATCH_JOBS = 64
 BATCH_BYTES = 1024 * 1024
 INLINE_BYTES = 32 * 1024
-# Lua hashes every byte of a string, so staging pays sooner where it makes no extra key to fetch.
+# Lua hashes every byte of a string. A staged result costs no further fetch, so staging it pays at a smaller size.
 INLINE_RESULT_BYTES = 4 * 1024
 
 _STAGED_SECONDS = 600
@@ -39,7 +39,7 @@ flush_counts()
 if not ok then error(reply, 0) end
 return reply
 """
-# Read at import, so that an upgrade on disk cannot hand a running worker scripts of another release.
+# The scripts are read at import, so that an upgrade on disk cannot hand a running worker those of another release.
 _TEXTS = {
     prefix + file.name: file.read_text()
     for prefix in ("", "lib/")
@@ -75,7 +75,7 @@ class Payloads:
         self.staged: dict[str, bytes] = {}
 
     def add(self, payload: bytes, inline_limit: int = INLINE_BYTES) -> int | str:
-        """The reference under which the script's `adopt` finds it."""
+        """Returns the reference under which the script's `adopt` finds the payload."""
         if len(payload) <= inline_limit or self.past_the_limit:
             self.inline.append(payload)
             return len(self.inline) + 1
@@ -90,7 +90,7 @@ async def run(connection: Connection, name: str, args: object, payloads: Payload
 
 async def run_after(
     connection: Connection,
-    first: list[Command],
+    first: list[RedisCommand],
     name: str,
     args: object,
     payloads: Payloads | None = None,
@@ -99,8 +99,8 @@ async def run_after(
     """The replies to the commands `first` and then to the script, from one round trip."""
     keys, payloads = connection.keys, payloads or Payloads()
     source, sha = _source(name, connection.has_script_flags, payloads.past_the_limit)
-    operands: Command = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
-    staging: list[Command] = [
+    operands: RedisCommand = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
+    staging: list[RedisCommand] = [
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
     ]
     size += sum(map(len, payloads.staged.values()))
@@ -116,12 +116,15 @@ async def run_after(
 
 
 def batches(
-    items: Sequence[T], size_of: Callable[[T], int] = lambda _: 0, max_bytes: int = BATCH_BYTES
-) -> Iterator[Sequence[T]]:
+    items: Iterable[T], size_of: Callable[[T], int] = lambda _: 0, max_bytes: int = BATCH_BYTES
+) -> Iterator[list[T]]:
     """Runs of at most `BATCH_JOBS` items that stop once they reach `max_bytes`."""
-    start = total = 0
-    for end, item in enumerate(items, 1):
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
         total += size_of(item)
-        if total >= max_bytes or end - start == BATCH_JOBS or end == len(items):
-            yield items[start:end]
-            start, total = end, 0
+        if total >= max_bytes or len(batch) == BATCH_JOBS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch

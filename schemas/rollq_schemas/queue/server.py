@@ -8,13 +8,13 @@ from rollq_schemas.errors import RedisUnavailable
 from rollq_schemas.queue.connection import Connection, as_dict
 
 
-class Finding(NamedTuple):
-    risky: bool
-    """False where the setting is only unknown."""
+class Risk(NamedTuple):
+    is_certain: bool
+    """False if the server hides the setting, so that it may be fine."""
     message: str
 
 
-async def check_server(connection: Connection) -> list[Finding]:
+async def check_server(connection: Connection) -> list[Risk]:
     """Raises `RedisUnavailable` for a server that cannot work."""
     await connection.call("PING")
     info = await server_info(connection)
@@ -31,20 +31,20 @@ async def check_server(connection: Connection) -> list[Finding]:
     return [*_eviction(info), *_persistence(info)]
 
 
-def _eviction(info: dict[str, str]) -> list[Finding]:
+def _eviction(info: dict[str, str]) -> list[Risk]:
     policy = info.get("maxmemory_policy")
     if policy is None:
-        return [Finding(False, "Redis's eviction policy is unknown; make sure that it is noeviction")]
+        return [Risk(False, "Redis's eviction policy is unknown; make sure that it is noeviction")]
     if policy != "noeviction":
-        return [Finding(True, f"Redis's policy {policy} may evict rollq's keys; set maxmemory-policy noeviction")]
+        return [Risk(True, f"Redis's policy {policy} may evict rollq's keys; set maxmemory-policy noeviction")]
     return []
 
 
-def _persistence(info: dict[str, str]) -> list[Finding]:
+def _persistence(info: dict[str, str]) -> list[Risk]:
     if "aof_enabled" not in info:
-        return [Finding(False, "Redis's persistence is unknown; make sure that appendonly is on")]
+        return [Risk(False, "Redis's persistence is unknown; make sure that appendonly is on")]
     if info["aof_enabled"] == "0":
-        return [Finding(True, "Redis has no append-only file, so a restart loses jobs; set appendonly yes")]
+        return [Risk(True, "Redis has no append-only file, so a restart loses jobs; set appendonly yes")]
     return []
 
 

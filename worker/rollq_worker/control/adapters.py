@@ -2,46 +2,46 @@
 
 from rollq_schemas.control import Publication
 from rollq_worker.control.fetcher import Fetcher
-from rollq_worker.control.view import Wanted
-from rollq_worker.engines.base import Engine, EngineDead
+from rollq_worker.control.view import ControlView
+from rollq_worker.engines.base import Engine, EngineDead, Lora, Refused
 
 
 class Adapters:
-    def __init__(self, engine: Engine, wanted: Wanted, fetcher: Fetcher) -> None:
+    def __init__(self, engine: Engine, view: ControlView, fetcher: Fetcher) -> None:
         self.loaded: dict[str, str] = {}
-        """Names, by weights id."""
-        self._engine = engine
-        self._wanted = wanted
-        self._fetcher = fetcher
+        """The name of each loaded adapter, by its weights id."""
+        self._engine, self._view, self._fetcher = engine if isinstance(engine, Lora) else None, view, fetcher
 
     def current(self) -> dict[str, Publication]:
         """The wanted adapters that are loaded."""
-        adapters = self._wanted.control.adapters
+        adapters = self._view.control.adapters
         return {name: adapter for name, adapter in adapters.items() if adapter.weights_id in self.loaded}
 
     async def follow(self, in_use: set[str]) -> None:
         """The engine must be awake."""
-        wanted = self._wanted.control.adapters
+        wanted = self._view.control.adapters
         for name, adapter in wanted.items():
             id = adapter.weights_id
-            if id not in self.loaded and id not in self._wanted.given_up and adapter.source is not None:
+            if id not in self.loaded and id not in self._view.given_up and adapter.source is not None:
                 await self._load(name, adapter)
         for id, name in list(self.loaded.items()):
             # Until its replacement has loaded, the record may yet revert to it.
             replaced = name not in wanted or (wanted[name].weights_id != id and wanted[name].weights_id in self.loaded)
-            if replaced and id not in in_use:
+            if self._engine and replaced and id not in in_use:
                 await self._engine.remove_adapter(id)
                 del self.loaded[id]
 
     async def _load(self, name: str, adapter: Publication) -> None:
+        if self._engine is None:
+            return self._view.refuse(adapter.weights_id, Refused("this worker's engine has no adapters"), final=True)
         # vLLM reads the files again after an eviction or a base update, so it gets a copy of its own.
         local = self._fetcher.get(adapter, self._engine.check_adapter, copy=True)
         if local is None:
-            return
+            return None
         try:
             await self._engine.add_adapter(local.folder, adapter)
         except Exception as error:
-            self._wanted.refuse(adapter.weights_id, error, final=True)
+            self._view.refuse(adapter.weights_id, error, final=True)
             if isinstance(error, EngineDead):
                 raise
         else:

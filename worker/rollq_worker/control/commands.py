@@ -6,20 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from rollq_schemas.control import Command, Reply
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue import Queue
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, Refused
+from rollq_worker.engines.base import Engine, Maintenance, Refused
 from rollq_worker.settings import Settings
 
 _REMEMBERED = 64
 
 
 class Commands:
-    def __init__(self, connection: Connection, worker: str, settings: Settings) -> None:
+    def __init__(self, queue: Queue, worker: str, settings: Settings) -> None:
         self.waiting = asyncio.Event()
-        self._connection = connection
-        self._worker = worker
+        self._control, self._worker = queue.control, worker
         self._allowed = {name.strip() for name in settings.allow_rpc.split(",")} - {""}
         self._timeout = settings.load_timeout
         self._replies: OrderedDict[str, Reply] = OrderedDict()
@@ -28,14 +26,14 @@ class Commands:
         while True:
             await self.waiting.wait()
             self.waiting.clear()
-            while found := await fleet.next_command(self._connection, self._worker):
+            while found := await self._control.next_command(self._worker):
                 text, command = found
                 if command.id not in self._replies:
                     # If it kills the engine, the next engine must not run it again.
                     self._replies[command.id] = Reply(error="the engine died while it ran this command")
                     async with between_steps:
                         self._replies[command.id] = await self._answer(engine, command, unfit())
-                await fleet.send_reply(self._connection, self._worker, text, command.id, self._replies[command.id])
+                await self._control.send_reply(self._worker, text, command.id, self._replies[command.id])
                 if len(self._replies) > _REMEMBERED:
                     self._replies.popitem(last=False)
 
@@ -49,6 +47,13 @@ class Commands:
             return Reply(error=describe(error))
 
     async def _execute(self, engine: Engine, command: Command) -> Any:
+        if command.name == "rpc" and command.method not in self._allowed:
+            raise Refused(f"{command.method!r} is not allowed; start the worker with --allow-rpc and its name")
+        if not isinstance(engine, Maintenance):
+            # An engine without a cache has none to reset, and one without processes of its own has none to ping.
+            if command.name in ("reset_prefix_cache", "health"):
+                return None
+            raise Refused("this worker's engine has no profiler and no methods to call; use vLLM")
         match command.name:
             case "reset_prefix_cache":
                 await engine.reset_prefix_cache()
@@ -56,8 +61,6 @@ class Commands:
                 await engine.profile(running=command.name == "start_profile")
             case "health":
                 await engine.ping()
-            case "rpc" if command.method in self._allowed:
-                return await engine.rpc(command.method, command.args, command.kwargs)
             case "rpc":
-                raise Refused(f"{command.method!r} is not allowed; start the worker with --allow-rpc and its name")
+                return await engine.rpc(command.method, command.args, command.kwargs)
         return None

@@ -8,35 +8,32 @@ from functools import partial
 from pathlib import Path
 
 from rollq_schemas.control import Publication
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.connection import Connection
-from rollq_schemas.runtime.tasks import in_background
+from rollq_schemas.queue import Queue
+from rollq_schemas.runtime.tasks import Supervisor, in_background
 from rollq_schemas.text import redact
 from rollq_worker.control import sources
 from rollq_worker.control.sources import LocalCopy
-from rollq_worker.control.view import Wanted
+from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Refused
+from rollq_worker.engines.shards import WEIGHT_FILES
 
-# A store may be down for a moment, and a checkpoint may still be on its way.
+# A failed fetch is tried again, because a store may be down for a moment or a checkpoint still on its way.
 RETRY_SECONDS = 5.0
 
 
 class Fetcher:
-    def __init__(self, connection: Connection, wanted: Wanted, scratch: Path, timeout: float) -> None:
-        self._connection = connection
-        self._wanted = wanted
-        self._scratch = scratch
-        self._timeout = timeout
+    def __init__(self, queue: Queue, view: ControlView, scratch: Path, timeout: float, tasks: Supervisor) -> None:
+        self._queue, self._view, self._scratch, self._timeout, self._spawn = queue, view, scratch, timeout, tasks.spawn
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._ready: dict[str, LocalCopy] = {}
         self._failures: dict[str, tuple[int, float]] = {}
 
     def get(self, publication: Publication, check: Callable[[Path], None], *, copy: bool = False) -> LocalCopy | None:
-        """The local copy if it is ready. Otherwise it is fetched, and `Wanted` hears how that ends."""
+        """The local copy if it is ready. Otherwise it is fetched, and the view hears how that ends."""
         id = publication.weights_id
         due = self._failures.get(id, (0, 0.0))[1] <= time.monotonic()
         if id not in self._ready and id not in self._tasks and due:
-            self._tasks[id] = asyncio.create_task(self._fetch(publication, check, copy))
+            self._tasks[id] = self._spawn(self._fetch(publication, check, copy))
         return self._ready.get(id)
 
     def forget(self, weights_id: str) -> None:
@@ -45,14 +42,14 @@ class Fetcher:
         self._ready.pop(weights_id, None)
         self._failures.pop(weights_id, None)
         if (self._scratch / weights_id).exists():
-            asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, self._discard(weights_id), True)
+            self._spawn(asyncio.to_thread(shutil.rmtree, self._discard(weights_id), True))
 
     def keep_only(self, ids: Collection[str]) -> None:
         for id in {*self._tasks, *self._ready, *self._failures}.difference(ids):
             self.forget(id)
 
     def _discard(self, weights_id: str) -> Path:
-        # Renamed at once, because the same id may be fetched again before the files are gone.
+        # The folder is renamed at once, because the same id may be fetched again before the files are gone.
         return (self._scratch / weights_id).rename(self._scratch / f"old-{time.monotonic_ns()}")
 
     async def _fetch(self, publication: Publication, check: Callable[[Path], None], copy: bool) -> None:
@@ -64,22 +61,22 @@ class Fetcher:
             count = self._failures.get(id, (0, 0.0))[0]
             self._failures[id] = count + 1, time.monotonic() + RETRY_SECONDS * min(2**count, 60)
             late = Refused(f"fetching it took longer than --load-timeout ({self._timeout:g} s)")
-            self._wanted.refuse(id, late if isinstance(error, TimeoutError) else error, final=False)
+            self._view.refuse(id, late if isinstance(error, TimeoutError) else error, final=False)
         else:
-            self._wanted.refused.pop(id, None)
+            self._view.refused.pop(id, None)
         del self._tasks[id]
-        self._wanted.changed.set()
+        self._view.changed.set()
 
     async def _pinned(self, publication: Publication, check: Callable[[Path], None], copy: bool) -> LocalCopy:
         id, source = publication.weights_id, publication.source
         assert source is not None
-        fetch = partial(sources.fetch, source, into=self._scratch / id, files=sources.WEIGHT_FILES, copy=copy)
-        local = await in_background(partial(fetch, self._wanted.control.pins.get(id)))
-        await in_background(partial(check, local.folder))
-        pin = await fleet.pin_source(self._connection, id, local.pin)
+        fetch = partial(sources.fetch, source, into=self._scratch / id, files=WEIGHT_FILES, copy=copy)
+        local = await in_background(fetch, self._view.control.pins.get(id))
+        await in_background(check, local.folder)
+        pin = await self._queue.control.pin_source(id, local.pin)
         if pin != local.pin and "@" in pin:
             # The branch moved between another worker's download and this one.
-            local = await in_background(partial(fetch, pin))
+            local = await in_background(fetch, pin)
         if local.fingerprint != pin.partition("@")[0]:
             raise Refused(
                 f"{redact(source)} has changed since version {publication.version} was published from it; "

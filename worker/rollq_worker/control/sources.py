@@ -1,25 +1,20 @@
 """From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint. All of it blocks."""
 
-import hashlib
 import os
 import re
 import shutil
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
 from rollq_schemas.blobs import filesystem
 from rollq_schemas.text import describe, redact
 from rollq_worker.engines.base import Refused
-from rollq_worker.engines.shards import read_header, shard_files
+from rollq_worker.engines.shards import fingerprint, matches, stamp_of
 
-# Never pickles, and code only for a starting model whose operator trusts it.
-WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+# Pickles are never fetched. Code is fetched only for a starting model whose operator trusts it.
 MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
 
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\S+))?", re.ASCII)
-_HASH_WHOLE_BELOW = 64 * 1024 * 1024
-_SAMPLE_BYTES = 4096
 
 
 class LocalCopy(NamedTuple):
@@ -58,42 +53,9 @@ def needs_download(source: str) -> bool:
 
 def inspect(folder: Path, commit: str = "") -> LocalCopy:
     stamp = stamp_of(folder)
-    local = LocalCopy(folder, _fingerprint(folder) + commit, stamp)
+    local = LocalCopy(folder, fingerprint(folder) + commit, stamp)
     local.check_unchanged()
     return local
-
-
-def _wanted(name: str, files: tuple[str, ...]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in files)
-
-
-def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:
-    try:
-        found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if _wanted(file.name, WEIGHT_FILES)]
-    except OSError as error:
-        raise Refused(f"cannot read {folder} ({describe(error)})") from error
-    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
-
-
-def _fingerprint(folder: Path) -> str:
-    """Small files whole. Of a large shard, the start, middle and end of every tensor."""
-    digest = hashlib.sha256()
-    for file in [
-        *sorted(folder.glob("config.json")),
-        *folder.glob("adapter_config.json"),
-        *shard_files(folder),
-    ]:
-        digest.update(os.fsencode(file.name))
-        if file.stat().st_size < _HASH_WHOLE_BELOW:
-            digest.update(file.read_bytes())
-            continue
-        with file.open("rb", buffering=0) as stream:
-            for name, tensor in sorted(read_header(file).items()):
-                digest.update(f"{name}{tensor}".encode())
-                last = max(tensor.start, tensor.end - _SAMPLE_BYTES)
-                for at in (tensor.start, (tensor.start + last) // 2, last):
-                    digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, at))
-    return digest.hexdigest()[:32]
 
 
 def _fresh(folder: Path) -> Path:
@@ -105,7 +67,7 @@ def _fresh(folder: Path) -> Path:
 def _copy(folder: Path, into: Path, files: tuple[str, ...]) -> Path:
     _fresh(into)
     for file in folder.iterdir():
-        if _wanted(file.name, files):
+        if matches(file.name, files):
             shutil.copyfile(file, into / file.name)
     return into
 
@@ -115,7 +77,7 @@ def _download(url: str, into: Path, files: tuple[str, ...]) -> Path:
         system, path = filesystem(url)
         system.invalidate_cache()
         remote = {entry.rstrip("/").rpartition("/")[2]: entry for entry in system.ls(path, detail=False)}
-        names = [name for name in remote if _wanted(name, files)]
+        names = [name for name in remote if matches(name, files)]
         if not names:
             raise FileNotFoundError("it holds no checkpoint files")
         _fresh(into)

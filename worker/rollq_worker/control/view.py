@@ -4,27 +4,27 @@ import asyncio
 import logging
 from collections import deque
 
-from rollq_schemas.control import SLEEP_REFUSAL, Control
+from rollq_schemas.control import SLEEP_REFUSAL, ControlRecord
 from rollq_schemas.text import describe
 
 log = logging.getLogger("rollq")
 
 
-class Wanted:
+class ControlView:
     def __init__(self, worker: str) -> None:
         self.worker = worker
-        self.control = Control()
+        self.control = ControlRecord()
         self.halted: str | None = None
         """Why the record cannot be followed."""
         self.mismatch: str | None = None
         """How this worker's settings differ from those in the record."""
         self.refused: dict[str, str] = {}
         self.given_up: set[str] = set()
-        """Refusals that another try would not change."""
+        """The ids of refusals that another try would not change."""
         self.tried_transfers: deque[str] = deque(maxlen=256)
         self.changed = asyncio.Event()
 
-    def observe(self, control: Control) -> None:
+    def observe(self, control: ControlRecord) -> None:
         if control.epoch < self.control.epoch and self._essence(control) != self._essence(self.control):
             had = self.control.weights.version if self.control.weights else 0
             self.halt(
@@ -55,7 +55,7 @@ class Wanted:
             self.given_up.add(id)
         self.changed.set()
 
-    def _essence(self, control: Control) -> object:
+    def _essence(self, control: ControlRecord) -> object:
         return (
             control.weights and control.weights.weights_id,
             {name: adapter.weights_id for name, adapter in control.adapters.items()},

@@ -1,13 +1,15 @@
-"""The contract of an engine."""
+"""The contract of an engine: a core, and capabilities that an engine has if it has their methods."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rollq_schemas.control import Publication, WakeTag
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Sampling
+from rollq_schemas.jobs import ApiRequest, Job, Sampling, new_id
+from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Rollout, Tokens
 
 
@@ -72,7 +74,7 @@ class Request(NamedTuple):
     """Output tokens from before a crash or a handover."""
     sampling: Sampling
     max_tokens: int
-    """Counts `earlier` too, as `min_tokens` does."""
+    """This counts `earlier` too, as `min_tokens` does."""
     seed: int | None
     text: bool
     experts_start: int | None
@@ -85,7 +87,19 @@ class Request(NamedTuple):
     trace: Mapping[Any, str] | None = None
     kv_transfer_params: dict[str, Any] | None = None
     affinity: str | None = None
-    """Shared by requests that begin alike, and so should meet the same prefix cache."""
+    """Requests that begin alike share this, so that they meet the same prefix cache."""
+
+
+def urgent_request(prompt: Tokens, sampling: Sampling, max_tokens: int, experts_start: int | None = None) -> Request:
+    """A request of the worker's own. It goes ahead of all jobs, and shares no prefix cache with them."""
+    return Request(prompt, prompt[:0], sampling, max_tokens, None, False, experts_start, -MAX_INT32 - 1, new_id(), None)
+
+
+def derive_seed(seed: int, step: int, purpose: str) -> int:
+    """Step 0 keeps the seed. Others are hashed, since with `seed + step` neighbouring seeds would overlap."""
+    if step == 0:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{purpose} {seed} {step}".encode()).digest()[:8]) >> 1
 
 
 class Rendered(NamedTuple):
@@ -104,7 +118,7 @@ class Generation(Protocol):
         """The tokens from `start`, without experts or text, and never the one that ended the sample."""
 
     async def outcome(self) -> Rollout:
-        """All of it, once it has ended or been aborted."""
+        """The whole output, once the request has ended or been aborted."""
 
 
 class Exchange(Protocol):
@@ -125,11 +139,11 @@ class Exchange(Protocol):
         """A sample that is to be kept as a rollout has entered the engine."""
 
     def note_progress(self) -> None:
-        """For work that is no rollout, so that the engine is not taken for stalled."""
+        """Count work that is no rollout, so that the engine is not taken for stalled."""
 
 
 class Engine(Protocol):
-    """Any method may raise `EngineDead`."""
+    """What every engine does. The protocols below it are optional. Any method may raise `EngineDead`."""
 
     info: EngineInfo
 
@@ -139,13 +153,7 @@ class Engine(Protocol):
     def kv_usage(self) -> float | None: ...
 
     async def render(self, job: Job) -> Rendered:
-        """For a prompt of text or chat messages."""
-
-    async def serve(self, exchange: Exchange) -> None:
-        """Answer an API request. Cancelling this aborts it."""
-
-    async def decline(self, job: Job) -> None:
-        """The job will never enter the engine, so free what its `kv_transfer_params` hold elsewhere."""
+        """Tokenise a prompt of text or chat messages."""
 
     async def start(self, request: Request) -> Generation: ...
 
@@ -157,38 +165,61 @@ class Engine(Protocol):
     async def thaw(self) -> None: ...
 
     async def score(self, tokens: Tokens) -> Logprobs:
-        """The unprocessed logprob of each token after the first, ahead of all other work."""
+        """The unprocessed logprob of each token after the first. This goes ahead of all other work."""
 
     def check_weights(self, folder: Path) -> None:
-        """Raise `Refused` unless the checkpoint fits. Blocks, and leaves the engine alone."""
+        """Raise `Refused` unless the checkpoint fits. It blocks, and leaves the engine alone."""
 
     async def load_weights(self, folder: Path, publication: Publication) -> None:
-        """While frozen or asleep. Any error but `Refused` may leave the weights half loaded."""
+        """The engine is frozen or asleep. Any error but `Refused` may leave the weights half loaded."""
 
+    async def close(self) -> None: ...
+
+
+@runtime_checkable
+class ApiServer(Protocol):
+    async def serve(self, exchange: Exchange) -> None:
+        """Answer an API request. Cancelling this aborts it."""
+
+
+@runtime_checkable
+class KvTransfer(Protocol):
+    async def decline(self, job: Job) -> None:
+        """The job will never enter the engine, so free what its `kv_transfer_params` hold elsewhere."""
+
+
+@runtime_checkable
+class WeightTransfer(Protocol):
     async def receive_weights(self, publication: Publication, worker: str) -> None:
-        """As `load_weights`, from the trainer's memory."""
+        """Do as `load_weights` does, but from the trainer's memory."""
 
-    def check_adapter(self, folder: Path) -> None:
-        """As `check_weights`."""
+
+@runtime_checkable
+class Lora(Protocol):
+    def check_adapter(self, folder: Path) -> None: ...
 
     async def add_adapter(self, folder: Path, publication: Publication) -> None:
         """The folder must stay as it is until `remove_adapter`."""
 
     async def remove_adapter(self, weights_id: str) -> None: ...
 
+
+@runtime_checkable
+class SleepMode(Protocol):
     async def sleep(self, level: int) -> None:
-        """While empty. Level 2 discards the weights."""
+        """The engine is empty. Level 2 discards the weights."""
 
     async def wake(self, tag: WakeTag) -> None:
         """The engine runs again once every tag is awake."""
 
+
+@runtime_checkable
+class Maintenance(Protocol):
     async def reset_prefix_cache(self) -> None: ...
 
     async def profile(self, *, running: bool) -> None: ...
 
     async def ping(self) -> None:
-        """A round trip to every process of the engine."""
+        """Make a round trip to every process of the engine."""
 
     async def rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]: ...
-
-    async def close(self) -> None: ...

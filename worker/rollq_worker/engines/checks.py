@@ -1,12 +1,16 @@
 """What a job must satisfy before it enters the engine, and an output before it counts as data."""
 
+import asyncio
+
 import numpy as np
 
-from rollq_schemas.jobs import Job
+from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Experts, Rollout, Tokens
-from rollq_worker.engines.base import EngineInfo, Rejected, RejectedHere, Routing
+from rollq_schemas.text import describe
+from rollq_worker.engines.base import Engine, EngineDead, EngineInfo, Rejected, RejectedHere, Routing, urgent_request
 
 _ROWS_AT_ONCE = 2048
+_TEST_PROMPT, _TEST_TOKENS = np.arange(1, 9, dtype=np.int32), 2
 
 
 def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
@@ -66,3 +70,28 @@ def check_experts(experts: Experts | None, rows: int, routing: Routing) -> None:
                 f"a routed row does not hold {routing.top_k} distinct experts below {routing.experts}; the MoE "
                 "kernel may not report its routing, so choose another with vLLM's --moe-backend",
             )
+
+
+async def self_test(engine: Engine) -> str | None:
+    """What is wrong with the engine's answer to a request that any model can serve. It must be awake and thawed."""
+    info = engine.info
+    if not info.generates:
+        return None
+    prompt = _TEST_PROMPT[: max(1, info.context - _TEST_TOKENS)]
+    # An engine that returns sampling masks needs a `top_k`.
+    sampling = Sampling(ignore_eos=True, top_k=2 if info.sampling_masks else 0)
+    try:
+        generation = await engine.start(urgent_request(prompt, sampling, _TEST_TOKENS, 0 if info.routing else None))
+        try:
+            outcome = await generation.outcome()
+        except asyncio.CancelledError:
+            await engine.abort([generation])
+            raise
+        check_logprobs(outcome)
+        if info.routing:
+            check_experts(outcome.experts, len(prompt) + len(outcome.token_ids) - 1, info.routing)
+    except EngineDead:
+        raise
+    except Exception as error:
+        return describe(error)
+    return None if len(outcome.token_ids) else "the engine made no token"

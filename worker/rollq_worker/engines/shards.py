@@ -1,14 +1,21 @@
-"""What tensors the files of a checkpoint hold."""
+"""The files of a checkpoint: which tensors they hold, and whether they have changed."""
 
+import hashlib
 import json
+import os
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollq_schemas.text import describe, listing
 from rollq_worker.engines.base import Refused
 
+WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+NO_FILES = hashlib.sha256().hexdigest()[:32]
+"""The fingerprint of a folder that holds no checkpoint."""
 _INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100 * 1024 * 1024
+_HASH_WHOLE_BELOW, _SAMPLE_BYTES = 64 * 1024 * 1024, 4096
 
 
 class Tensor(NamedTuple):
@@ -62,3 +69,33 @@ def read_header(file: Path) -> dict[str, Tensor]:
 
 def read_tensors(folder: Path) -> list[tuple[str, Tensor]]:
     return [item for file in weight_files(folder) for item in read_header(file).items()]
+
+
+def fingerprint(folder: Path) -> str:
+    """It hashes small files whole, and of a large shard the start, middle and end of every tensor."""
+    digest = hashlib.sha256()
+    for file in [*folder.glob("config.json"), *folder.glob("adapter_config.json"), *shard_files(folder)]:
+        digest.update(os.fsencode(file.name))
+        if file.stat().st_size < _HASH_WHOLE_BELOW:
+            digest.update(file.read_bytes())
+            continue
+        with file.open("rb", buffering=0) as stream:
+            for name, tensor in sorted(read_header(file).items()):
+                digest.update(f"{name}{tensor}".encode())
+                last = max(tensor.start, tensor.end - _SAMPLE_BYTES)
+                for at in (tensor.start, (tensor.start + last) // 2, last):
+                    digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, at))
+    return digest.hexdigest()[:32]
+
+
+def matches(name: str, files: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in files)
+
+
+def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:
+    """Names, sizes and times, which change whenever the checkpoint does."""
+    try:
+        found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if matches(file.name, WEIGHT_FILES)]
+    except OSError as error:
+        raise Refused(f"cannot read {folder} ({describe(error)})") from error
+    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)

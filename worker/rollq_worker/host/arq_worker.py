@@ -11,21 +11,18 @@ import msgspec
 from arq.worker import func
 from msgspec.structs import replace
 
-from rollq_schemas.codec import arq as arq_codec
 from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError
+from rollq_schemas.errors import InvalidJob, RollqError
 from rollq_schemas.jobs import Job, Sampling
-from rollq_schemas.queue import reading, submission
-from rollq_schemas.queue.arq import patient_redis, redis_settings
-from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.keys import Keys
-from rollq_schemas.queue.watching import Watcher
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.arq import arq_connection
+from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
 from rollq_schemas.text import describe
-from rollq_worker.host.logs import JobLog, configure_logging
+from rollq_worker.host.logs import configure_logging
 from rollq_worker.host.metrics import Endpoint
 from rollq_worker.host.replicas import replica
-from rollq_worker.host.worker import Service
+from rollq_worker.host.worker import Worker
 from rollq_worker.settings import Settings, StartupError, load_settings
 
 log = logging.getLogger("rollq")
@@ -39,23 +36,12 @@ _HANDLE_SECONDS = 3600
 
 async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
     """Submit a `Job`, or a prompt and the job's other fields, under the arq job's id."""
-    watcher: Watcher = ctx["rollq_watcher"]
-    encoded = encode_job(_as_job(ctx["job_id"], given, fields))
-    with watcher.watch() as watch:
-        missing = [encoded.job.id]
-        while True:
-            if missing:
-                (outcome,) = await submission.submit(watcher.connection, [encoded])
-                if outcome == "conflict":
-                    raise JobConflict(f"the id {encoded.job.id!r} is taken by another job", missing)
-                if outcome == "full":
-                    raise QueueFull("the queue is at its max_queued; enqueue the job again later", missing)
-                watch.add(missing)
-            results, missing = await watch.next(as_read=True)
-            if results:
-                return results[0]
-            if missing and await reading.inspect(watcher.connection, missing) != [reading.UNKNOWN]:
-                raise RollqError(f"the result of {encoded.job.id!r} was read before and has been dropped")
+    with Tracker(ctx["rollq_worker"].queue) as tracker:
+        tracker.add([encode_job(_as_job(ctx["job_id"], given, fields))])
+        await tracker.submit(timeout=0)
+        while not (results := await tracker.next(waiting_for=None)):
+            pass
+        return results[0]
 
 
 def _as_job(id: str, given: tuple[Any, ...], fields: dict[str, Any]) -> Job:
@@ -97,12 +83,12 @@ def worker_settings(
 async def _least_healthy_replica(settings: Settings) -> Settings:
     """`arq --check` reads one key, and a node is healthy only if all its replicas are."""
     replicas = [replica(settings, index) for index in range(settings.replicas)]
-    connection = Connection(settings.redis, settings.queue, patience=0)
+    queue = Queue(settings.redis, settings.queue, outage_timeout=0)
     try:
-        health = await connection.call("MGET", *(connection.keys("health", one.worker_name) for one in replicas))
+        health = await queue.control.are_healthy([one.worker_name for one in replicas])
     finally:
-        await connection.close()
-    return replicas[health.index(None) if None in health else 0]
+        await queue.close()
+    return replicas[0 if all(health) else health.index(False)]
 
 
 def build(
@@ -115,51 +101,39 @@ def build(
 
     async def start(ctx: dict[str, Any]) -> None:
         configure_logging(settings)
-        job_log = JobLog(settings)
-        service = ctx["rollq_service"] = Service(settings, job_log.start_engine)
-        job_log.follow(service)
-        ctx["rollq_monitors"] = [job_log]
-        ctx["rollq_watcher"] = Watcher(service.connection)
+        worker = ctx["rollq_worker"] = Worker(settings)
         # A stock arq worker has no other way to be stopped with an exit status.
-        service.failed.add_done_callback(lambda _: ctx.get("rollq_stopping") or sys.exit(1))
+        worker.failed.add_done_callback(lambda _: ctx.get("rollq_stopping") or sys.exit(1))
         try:
             if settings.metrics:
-                ctx["rollq_monitors"].append(Endpoint(service))
-            await service.start()
+                ctx["rollq_metrics"] = Endpoint(worker)
+            await worker.start()
         except RollqError as error:
             log.error("%s", describe(error))
             sys.exit(1)
-        # What is alive now stays, and walking vLLM's heap would halt the loop at every full collection.
+        # vLLM's many objects live as long as the process, and walking them would halt the loop at every collection.
         gc.freeze()
-        # A batch in flight would set off many young collections. Full ones stay about as frequent as by default.
+        # These thresholds spare a batch many young collections, and keep full ones about as frequent as by default.
         gc.set_threshold(10_000, 2, 2)
         if on_startup is not None:
             await on_startup(ctx)
 
     async def stop(ctx: dict[str, Any]) -> None:
-        if "rollq_service" in ctx:
+        if "rollq_worker" in ctx:
             ctx["rollq_stopping"] = True
-            await ctx["rollq_watcher"].close()
-            await asyncio.shield(ctx["rollq_service"].stop())
-            gc.unfreeze()  # Or native libraries report their objects as leaked.
-            for monitor in ctx["rollq_monitors"]:
-                monitor.close()
+            await asyncio.shield(ctx["rollq_worker"].stop())
+            gc.unfreeze()  # Otherwise native libraries report their objects as leaked.
+            if "rollq_metrics" in ctx:
+                ctx["rollq_metrics"].close()
         if on_shutdown is not None:
             await on_shutdown(ctx)
 
-    keys = Keys(settings.queue)
-    codec = {"job_serializer": arq_codec.serialize, "job_deserializer": arq_codec.deserialize}
-    return {
+    return arq_connection(settings.redis, settings.queue, settings.worker_name) | {
         # Every shutdown cancels the handles that wait here, and arq counts each as a try.
         "functions": [func(rollout, name="rollout", timeout=_HANDLE_SECONDS, max_tries=1000), *functions],
         "on_startup": start,
         "on_shutdown": stop,
-        "queue_name": keys("arq"),
-        "redis_pool": patient_redis(settings.redis, default_queue_name=keys("arq"), **codec),
-        "redis_settings": redis_settings(settings.redis),
-        "health_check_key": keys("health", settings.worker_name),
         "health_check_interval": _HEALTH_SECONDS,
         "max_jobs": 1024,
         "log_results": False,
-        **codec,
     }

@@ -3,22 +3,24 @@
 import asyncio
 import contextlib
 import logging
+from typing import Any
 
-from rollq_schemas.queue.connection import Connection
-from rollq_schemas.runtime.tasks import cancel_all, first_of
+from rollq_schemas.queue import Queue
+from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
-from rollq_schemas.text import describe, redact
+from rollq_schemas.text import redact
 from rollq_worker.control.commands import Commands
-from rollq_worker.control.executor import Follower
+from rollq_worker.control.executor import Executor
 from rollq_worker.control.fetcher import Fetcher
-from rollq_worker.control.view import Wanted
-from rollq_worker.engines.base import Engine, EngineDead
+from rollq_worker.control.view import ControlView
+from rollq_worker.engines.base import Engine
 from rollq_worker.host.model import StartingModel
 from rollq_worker.host.uniformity import traits_of
 from rollq_worker.host.watchdog import Watchdog
 from rollq_worker.jobs.claims import Claims
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.files import FileStore
+from rollq_worker.jobs.job_log import log_slow_jobs
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.jobs.preparation import Preparer
 from rollq_worker.jobs.runner import Runner
@@ -29,92 +31,93 @@ log = logging.getLogger("rollq")
 _HANDOVER_SECONDS = 5.0
 
 
-class Shift:
+class EngineHost:
     def __init__(
         self,
         settings: Settings,
         engine: Engine,
         model: StartingModel,
-        connection: Connection,
-        wanted: Wanted,
+        queue: Queue,
+        view: ControlView,
         fetcher: Fetcher,
         files: FileStore,
         outbox: Outbox,
         claims: Claims,
         commands: Commands,
     ) -> None:
-        self.engine = engine
-        self._wanted = wanted
-        self._claims = claims
-        self._commands = commands
-        preparer = Preparer(connection, files, engine)
-        self.traits = traits_of(engine.info)
-        faults = self._faults = Faults(wanted.worker, settings, engine, connection, outbox, wanted.changed.set)
-        self.runner = Runner(
-            wanted.worker, settings, engine, preparer, outbox, faults, claims.room_changed, self._drained
+        self.engine, self.traits = engine, traits_of(engine.info)
+        self._settings, self._view, self._claims, self._commands = settings, view, claims, commands
+        preparer, worker, first = Preparer(queue, files, engine), view.worker, (model.publication, model.local)
+        self._faults = faults = Faults(worker, settings, engine, queue, outbox, view.changed.set, self._supervisor())
+        self.runner = runner = Runner(
+            worker, settings, engine, preparer, outbox, faults, claims.room_changed, self._drained
         )
-        first = (model.publication, model.local)
-        self._follower = Follower(
-            engine, self.runner, faults, wanted, fetcher, first, settings.load_timeout, claims.beat_now
-        )
-        self._watchdog = Watchdog(engine, self.runner, settings)
+        self._executor = Executor(engine, runner, faults, view, fetcher, first, settings.load_timeout, claims.beat_now)
+        self._watchdog = Watchdog(engine, runner, settings.stall_timeout)
+        # The loops of control end with `run`. Those that watch over jobs go on while the last ones finish.
+        self._control_loops, self._job_loops = self._supervisor(), self._supervisor()
+
+    def _supervisor(self) -> Supervisor:
+        """After any failure of a task the engine's state is unknown, so the engine counts as dead."""
+        return Supervisor(lambda error: self.runner.report_death(error))
 
     async def run(self) -> str:
         """Serve until the engine dies, then pass its jobs on and say why it died."""
-        follower = self._follower
-        commands = self._commands.run(self.engine, follower.stepping, lambda: follower.unfit)
-        loops = (follower.run(), self._watchdog.run(), self._faults.review(), commands)
-        tasks = [asyncio.create_task(loop) for loop in loops]
-        try:
-            await first_of(*tasks, self.runner.engine_died)
-            for task in tasks:
-                if task.done() and (error := task.exception()):
-                    if not isinstance(error, EngineDead):
-                        log.error("a control step failed", exc_info=error)
-                    self.runner.report_death(describe(error))
-        finally:
-            await cancel_all(tasks)
-        reason = self.runner.engine_died.result()
-        follower.weights.blame_for_death(reason)
+        runner, executor = self.runner, self._executor
+        commands = self._commands.run(self.engine, executor.stepping, lambda: executor.unfit)
+        for loop in (executor.run(), self._faults.review(), commands):
+            self._control_loops.spawn(loop)
+        for loop in (
+            self._watchdog.run(),
+            runner.checkpoints.run(),
+            log_slow_jobs(runner.slots, self._settings.slow_job),
+        ):
+            self._job_loops.spawn(loop)
+        reason = await asyncio.shield(runner.engine_died)
+        await self._control_loops.cancel()
+        await self._job_loops.cancel()
+        executor.weights.blame_for_death(reason)
         # Jobs are no suspects if the engine died under a change of weights.
-        self.runner.abandon(None if follower.weights.held is None else reason)
+        await runner.abandon(None if executor.weights.held is None else reason)
         return reason
 
     async def wind_down(self, grace: float) -> None:
-        """After `run` was cancelled, perhaps in the middle of a change of weights."""
+        """Call this after cancelling `run`, which may have been in the middle of a change of weights."""
         runner = self.runner
-        watchdog = asyncio.create_task(self._watchdog.run())
+        await self._control_loops.cancel()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(grace + _HANDOVER_SECONDS):
                 await runner.close()
-                tasks = [held.task for held in runner.in_engine() if held.task is not None]
-                if tasks and self._follower.weights.held and not runner.frozen:
+                tasks = [held.task for held in runner.slots.in_engine()]
+                if tasks and self._executor.weights.held and not runner.frozen:
                     log.info("stopping: %d running jobs have %g s to finish", len(tasks), grace)
-                    finished = asyncio.create_task(asyncio.wait(tasks))
-                    await first_of(finished, runner.engine_died, timeout=grace)
-                    finished.cancel()
+                    endings: list[asyncio.Future[Any]] = [
+                        self._job_loops.spawn(asyncio.wait(tasks)),
+                        runner.engine_died,
+                    ]
+                    await asyncio.wait(endings, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
                 if not runner.engine_died.done():
-                    await runner.hand_back()
-        await cancel_all([watchdog])
-        runner.abandon(None)
+                    await runner.hand_back(runner.slots.in_engine())
+        await self._job_loops.cancel()
+        await runner.abandon(None)
 
     def status(self, phase: WorkerState | None, detail: str | None, unwritten: int) -> WorkerStatus:
-        runner, follower, wanted, info = self.runner, self._follower, self._wanted, self.engine.info
-        held, target = follower.weights.held, wanted.control.weights
+        runner, executor, view, info = self.runner, self._executor, self._view, self.engine.info
+        held, target = executor.weights.held, view.control.weights
         return WorkerStatus(
-            id=wanted.worker,
-            state=phase or follower.state,
-            detail=wanted.halted or follower.unfit or (target and wanted.refused.get(target.weights_id)) or detail,
-            epoch=follower.epoch,
+            id=view.worker,
+            state=phase or executor.state,
+            detail=view.halted or executor.unfit or (target and view.refused.get(target.weights_id)) or detail,
+            epoch=executor.epoch,
             version=held.version if held else None,
             weights_id=held.weights_id if held else None,
-            adapters={name: adapter.weights_id for name, adapter in follower.adapters.current().items()},
-            busy_adapters=sorted({job.job.adapter for job in runner.in_engine() if job.job.adapter}),
-            refused=wanted.refused,
+            adapters={name: adapter.weights_id for name, adapter in executor.adapters.current().items()},
+            busy_adapters=sorted({job.job.adapter for job in runner.slots.in_engine() if job.job.adapter}),
+            refused=view.refused,
             sources=sorted({redact(weights.source) for weights in (held, target) if weights and weights.source}),
             slots=info.slots,
-            running=runner.running,
-            jobs=len(runner.jobs) + unwritten,
+            running=runner.slots.running,
+            jobs=len(runner.slots.jobs) + unwritten,
             frozen=runner.frozen,
             tokens_per_second=round(self._watchdog.tokens_per_second, 1),
             kv_usage=self.engine.kv_usage(),
@@ -122,13 +125,13 @@ class Shift:
             parallel=info.parallel,
             no_experts=info.no_experts,
             traits=self.traits,
-            unfit=follower.unfit,
+            unfit=executor.unfit,
         )
 
     def _drained(self) -> None:
-        """The worker or one of its adapters may have run empty."""
-        control, adapters = self._wanted.control, self._follower.adapters
-        if self.runner.offer is None or len(adapters.loaded) > len(adapters.current()):
-            self._wanted.changed.set()
+        """The worker or one of its adapters may have run empty, and a step or a pause may be waiting for that."""
+        control, adapters = self._view.control, self._executor.adapters
+        if self.runner.config is None or len(adapters.loaded) > len(adapters.current()):
+            self._view.changed.set()
         if control.paused_adapters:
             self._claims.beat_now()

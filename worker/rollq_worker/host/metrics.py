@@ -13,13 +13,12 @@ from typing import Any, get_args
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from redis.exceptions import RedisError
 
 from rollq_schemas.errors import RollqError
-from rollq_schemas.queue import fleet
+from rollq_schemas.queue import RedisError
 from rollq_schemas.results import ENDINGS
 from rollq_schemas.status import QueueStatus, WorkerState, WorkerStatus, describe_state
-from rollq_worker.host.worker import Service
+from rollq_worker.host.worker import Worker
 from rollq_worker.settings import StartupError
 
 log = logging.getLogger("rollq")
@@ -97,17 +96,17 @@ def _by_state(name: str, meaning: str, labels: dict[str, str], values: dict[str,
 
 
 class Endpoint:
-    """Serves from threads of its own, so that it can report an event loop that hangs."""
+    """It serves from threads of its own, so that it can report an event loop that hangs."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._pages: dict[str, Callable[[], Coroutine[Any, Any, Answer]]] = {
             "/metrics": self._metrics,
             "/healthz": self._health,
             "/readyz": self._readiness,
         }
-        self._server = _listen(*service.settings.metrics_address, self._answer)
+        self._server = _listen(*worker.settings.metrics_address, self._answer)
         threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
         log.info("metrics are on %s port %d", *self._server.server_address[:2])
 
@@ -128,24 +127,24 @@ class Endpoint:
         return status, text + (generate_latest(REGISTRY).decode() if path == "/metrics" else "\n")
 
     async def _metrics(self) -> Answer:
-        sample = _Sample(self._service.settings.queue, self._service.status(), await self._queue())
+        sample = _Sample(self._worker.settings.queue, self._worker.status(), await self._queue())
         return HTTPStatus.OK, generate_latest(sample).decode()
 
     async def _health(self) -> Answer:
         """A restart would not cure a Redis outage, so Redis is no part of it."""
-        failed = self._service.failed
+        failed = self._worker.failed
         return (HTTPStatus.SERVICE_UNAVAILABLE, failed.result()) if failed.done() else (HTTPStatus.OK, "alive")
 
     async def _readiness(self) -> Answer:
         if await self._queue() is None:
             return HTTPStatus.SERVICE_UNAVAILABLE, "Redis does not answer"
-        status = self._service.status()
+        status = self._worker.status()
         return HTTPStatus.SERVICE_UNAVAILABLE if status.state in _NOT_READY else HTTPStatus.OK, describe_state(status)
 
     async def _queue(self) -> QueueStatus | None:
         with contextlib.suppress(RollqError, RedisError, TimeoutError):
             async with asyncio.timeout(_REDIS_SECONDS):
-                return (await fleet.snapshot(self._service.connection)).status
+                return (await self._worker.queue.control.snapshot()).status
         return None
 
 

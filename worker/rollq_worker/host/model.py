@@ -1,12 +1,10 @@
 """The model that a worker starts with: getting it, starting an engine on it, and joining a queue with it."""
 
 import hashlib
-from functools import partial
 from pathlib import Path
 
-from rollq_schemas.control import Control, Model, Publication
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.control import ControlRecord, Model, Publication
+from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import redact
 from rollq_worker.control import sources
@@ -24,7 +22,7 @@ class StartingModel:
         self.publication = Publication(version=0, weights_id=weights_id, lineage=weights_id, source=source)
         self._queue_model: Model | None = None
 
-    def check_may_join(self, control: Control, queue: str, logprobs_mode: str | None = None) -> None:
+    def check_may_join(self, control: ControlRecord, queue: str, logprobs_mode: str | None = None) -> None:
         """A worker may start from the queue's first model, or from its present weights."""
         model = control.model
         if model is None or model == self._queue_model:
@@ -44,9 +42,9 @@ class StartingModel:
             )
         self._queue_model = model
 
-    async def join(self, connection: Connection, logprobs_mode: str) -> None:
+    async def join(self, queue: Queue, logprobs_mode: str) -> None:
         model = Model(self.name, self.local.fingerprint, logprobs_mode)
-        await fleet.join(connection, model, self.publication, self.local.pin)
+        await queue.control.join(model, self.publication, self.local.pin)
 
 
 async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
@@ -60,11 +58,11 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
     from rollq_worker.engines.vllm import launch
 
     # Before the download, so that a mistyped flag is reported at once.
-    flags = await in_background(partial(launch.parse_flags, settings))
+    flags = await in_background(launch.parse_flags, settings)
     source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
     files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
     try:
-        local = await in_background(partial(sources.fetch, source, None, scratch / "model", files))
+        local = await in_background(sources.fetch, source, None, scratch / "model", files)
     except Refused as error:
         raise StartupError(f"cannot get the model: {error}") from error
     if not any(local.folder.glob("*.safetensors")) and flags.load_format != "dummy":

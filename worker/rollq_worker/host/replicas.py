@@ -5,24 +5,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 
 from msgspec.structs import replace
 
+from rollq_schemas.runtime.reaper import Reaper
 from rollq_worker.settings import Settings, StartupError
 
-PARENT_PIPE = "ROLLQ_PARENT_PIPE"
-
-
-def stop_with_parent() -> None:
-    """A parent that started this worker holds the other end of a pipe, which closes however it dies."""
-    if descriptor := os.environ.pop(PARENT_PIPE, None):
-
-        def watch() -> None:
-            os.read(int(descriptor), 1)
-            os.kill(os.getpid(), signal.SIGTERM)
-
-        threading.Thread(target=watch, daemon=True).start()
+_SHUTDOWN_SECONDS = 60.0
 
 
 def gpu_sets(replicas: int) -> list[str | None]:
@@ -52,15 +41,12 @@ def replica(settings: Settings, index: int) -> Settings:
 
 def run_replicas(settings: Settings) -> int:
     """Returns when all have ended, non-zero if any failed. The others serve on when one fails."""
-    reader, _writer = os.pipe()
-    children = []
-    for index, gpus in enumerate(gpu_sets(settings.replicas)):
-        own = replica(settings, index)
-        environment = os.environ | own.as_environment() | {PARENT_PIPE: str(reader)}
+    shares, reaper, children = gpu_sets(settings.replicas), Reaper(settings.grace + _SHUTDOWN_SECONDS), []
+    for index, gpus in enumerate(shares):
+        environment = os.environ | replica(settings, index).as_environment()
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
-        command = [sys.executable, "-m", "rollq_worker"]
-        children.append(subprocess.Popen(command, env=environment, pass_fds=[reader], start_new_session=True))
+        children.append(reaper.spawn([sys.executable, "-m", "rollq_worker"], env=environment))
 
     def pass_on(number: int, _frame: object) -> None:
         for child in children:
@@ -68,4 +54,6 @@ def run_replicas(settings: Settings) -> int:
 
     signal.signal(signal.SIGTERM, pass_on)
     signal.signal(signal.SIGINT, pass_on)
-    return 1 if any([child.wait() for child in children]) else 0  # noqa: C419 (every child is waited for)
+    statuses = [child.wait() for child in children]
+    reaper.close()
+    return int(any(statuses))

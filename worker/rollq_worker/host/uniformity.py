@@ -1,8 +1,7 @@
 """Keeps a fleet uniform: a worker takes jobs only while its settings are those that the queue records."""
 
 from rollq_schemas.limits import FORMAT
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.control import Control
 from rollq_worker.engines.base import EngineInfo
 
 
@@ -28,23 +27,21 @@ def _differences(mine: dict[str, str], recorded: dict[str, str]) -> list[str]:
     ]
 
 
-async def find_mismatch(
-    connection: Connection, worker: str, mine: dict[str, str], recorded: dict[str, str]
-) -> str | None:
+async def find_mismatch(control: Control, worker: str, mine: dict[str, str], recorded: dict[str, str]) -> str | None:
     """How this worker differs from the queue. The first worker's traits stand until more workers agree on others."""
     if not recorded:
-        await fleet.record_traits(connection, mine, {})
-        recorded = (await fleet.read_control(connection)).traits
+        await control.record_traits(mine, {})
+        recorded = (await control.read()).traits
     if _differences(mine, recorded):
-        workers = (await fleet.snapshot(connection)).status.workers
+        workers = (await control.snapshot()).status.workers
         others = [other.traits for other in workers if other.id != worker and other.traits]
         like_mine = 1 + sum(not _differences(mine, traits) for traits in others)
         if like_mine > max(1, sum(not _differences(traits, recorded) for traits in others)):
-            await fleet.record_traits(connection, mine, recorded)
-            recorded = (await fleet.read_control(connection)).traits
+            await control.record_traits(mine, recorded)
+            recorded = (await control.read()).traits
     if not (differences := _differences(mine, recorded)):
         return None
     return (
         f"{'; '.join(differences)}. Start it with the others' flags or, to make its settings the queue's, run "
-        f"`HDEL '{connection.keys('control')}' traits` in its Redis"
+        f"`{control.forget_traits_command}` in its Redis"
     )

@@ -6,22 +6,20 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
 
 from rollq_schemas.errors import CorruptRecord, RollqError
-from rollq_schemas.queue import fleet, leases
-from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.server import check_server
-from rollq_schemas.runtime.tasks import cancel_all
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.leases import HeartbeatReply
+from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
 from rollq_schemas.text import describe
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.fetcher import Fetcher
-from rollq_worker.control.view import Wanted
+from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
-from rollq_worker.host.engine_host import Shift
+from rollq_worker.host.engine_host import EngineHost
 from rollq_worker.host.model import StartingModel, fetch_model, start_engine
 from rollq_worker.host.uniformity import find_mismatch
 from rollq_worker.jobs.claims import Claims
@@ -36,7 +34,7 @@ _MAX_RESTARTS_WITHOUT_A_RESULT = 10
 _GOODBYE_SECONDS = 8.0
 
 
-class Service:
+class Worker:
     def __init__(
         self,
         settings: Settings,
@@ -44,153 +42,146 @@ class Service:
     ) -> None:
         self.id = f"{settings.worker_name}-{os.urandom(3).hex()}"
         self.settings = settings
-        self.connection = Connection(settings.redis, settings.queue, patience=float("inf"))
-        self.shift: Shift | None = None
+        self.queue = Queue(settings.redis, settings.queue, outage_timeout=float("inf"))
+        self.host: EngineHost | None = None
         self.failed: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Set, with the reason, when the worker cannot go on."""
+        """This is set, with the reason, when the worker cannot go on."""
         self._make_engine = make_engine
         self._phase: WorkerState | None = "starting"
         self._scratch = Path(tempfile.mkdtemp(prefix="rollq-worker-"))
-        self._wanted = Wanted(self.id)
+        self._background, self._serving = Supervisor(self._give_up), Supervisor(self._give_up)
+        self._view = ControlView(self.id)
         self._files = FileStore(settings)
-        self._outbox = Outbox(self.connection, self._files, self._outbox_moved)
-        self._claims = Claims(self.connection, self.id, settings, self._outbox, self.status, self._on_pulse)
-        self._commands = Commands(self.connection, self.id, settings)
-        self._fetcher = Fetcher(self.connection, self._wanted, self._scratch, settings.load_timeout)
+        self._outbox = Outbox(self.queue, self._files, self._outbox_moved)
+        self._claims = Claims(self.queue, self.id, settings, self._outbox, self.status, self._on_heartbeat)
+        self._commands = Commands(self.queue, self.id, settings)
+        self._fetcher = Fetcher(self.queue, self._view, self._scratch, settings.load_timeout, self._background)
         self._model: StartingModel | None = None
         self._seen: object = None
-        self._background: list[asyncio.Task[None]] = []
-        self._serving: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
-        for finding in await check_server(self.connection):
-            log.log(logging.WARNING if finding.risky else logging.INFO, "%s", finding.message)
+        await self.queue.ready()
         await self._files.check()
-        loops = (
+        for loop in (
             self._claims.run(),
             self._claims.listen(),
             self._outbox.run(),
-            self._files.empty_trash(self.connection),
-        )
-        self._background = [self._spawn(loop) for loop in loops]
+            self._files.empty_trash(self.queue),
+        ):
+            self._background.spawn(loop)
         try:
             async with asyncio.timeout(self.settings.load_timeout):
                 self._model = await fetch_model(self.settings, self._scratch)
-                self._model.check_may_join(await fleet.read_control(self.connection), self.settings.queue)
-                await self._begin_shift()
+                self._model.check_may_join(await self.queue.control.read(), self.settings.queue)
+                await self._start_engine()
         except TimeoutError:
             raise StartupError(f"starting took longer than --load-timeout ({self.settings.load_timeout:g} s)") from None
-        self._serving = self._spawn(self._serve())
+        self._serving.spawn(self._serve())
 
     async def stop(self) -> None:
         """Let jobs finish for the grace period, hand the rest over, and sign off."""
         self._phase = "stopping"
         self._claims.beat_now()
-        await cancel_all([self._serving] if self._serving else [])
-        if (shift := self.shift) is not None:
-            await shift.wind_down(0 if self.failed.done() else self.settings.grace)
-        if self._background:
+        await self._serving.cancel()
+        if (host := self.host) is not None:
+            await host.wind_down(0 if self.failed.done() else self.settings.grace)
+        if self._background.is_busy:
             try:
                 await self._sign_off()
             except (RollqError, TimeoutError):
                 log.warning("could not sign off in Redis; this worker's jobs move on after one lease")
-        await cancel_all(self._background)
-        self._fetcher.keep_only(())
-        if shift is not None:
-            await shift.engine.close()
-        await self.connection.close()
+        await self._background.cancel()
+        if host is not None:
+            await host.engine.close()
+        await self.queue.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def status(self) -> WorkerStatus:
-        if self.shift is None:
-            return WorkerStatus(id=self.id, state=self._phase or "starting", refused=self._wanted.refused)
+        if self.host is None:
+            return WorkerStatus(id=self.id, state=self._phase or "starting", refused=self._view.refused)
         unwritten = 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
         detail = "Redis is at its maxmemory, so finished rollouts are held" if self._outbox.redis_is_full else None
-        return self.shift.status(self._phase, detail, unwritten)
+        return self.host.status(self._phase, detail, unwritten)
 
     async def _sign_off(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await self._outbox.flushed()
-        await cancel_all(self._background)
+        await self._background.cancel()
         async with asyncio.timeout(2):
-            await leases.leave(self.connection, self.id)
+            await self.queue.leases.leave(self.id)
 
-    async def _begin_shift(self) -> None:
+    async def _start_engine(self) -> None:
         assert self._model is not None
         engine = await self._make_engine(self.settings, self._model)
-        self.shift = Shift(
-            *(self.settings, engine, self._model, self.connection, self._wanted),
+        self.host = EngineHost(
+            *(self.settings, engine, self._model, self.queue, self._view),
             *(self._fetcher, self._files, self._outbox, self._claims, self._commands),
         )
         await self._read_control(has_model=False)
-        self._phase, self._claims.runner = None, self.shift.runner
+        self._phase, self._claims.runner = None, self.host.runner
         info = engine.info
         log.info("%s serves %s on the queue %s with %d slots", self.id, info.model, self.settings.queue, info.slots)
 
     async def _serve(self) -> None:
         restarts = 0
         while True:
-            assert self.shift is not None
-            shift = self.shift
-            reason = await shift.run()
-            restarts = 1 if shift.runner.completed else restarts + 1
+            assert self.host is not None
+            host = self.host
+            reason = await host.run()
+            restarts = 1 if host.runner.completed else restarts + 1
             if restarts > _MAX_RESTARTS_WITHOUT_A_RESULT:
                 raise RollqError(f"the engine died {restarts} times without finishing a job; last: {reason}")
             log.error("restarting the engine: %s", reason)
             self._phase = "restarting"
             self._claims.beat_now()
-            await shift.engine.close()
-            self.shift = self._claims.runner = None
+            await host.engine.close()
+            self.host = self._claims.runner = None
             async with asyncio.timeout(self.settings.load_timeout):
-                await self._begin_shift()
+                await self._start_engine()
 
-    async def _on_pulse(self, pulse: leases.Pulse) -> None:
-        if pulse.commands:
+    async def _on_heartbeat(self, reply: HeartbeatReply) -> None:
+        if reply.commands:
             self._commands.waiting.set()
-        if pulse.trash:
+        if reply.trash:
             self._files.trash_waiting.set()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
-        seen = (pulse.epoch, pulse.has_model, pulse.pause, pulse.traits)
-        if self._phase is None and (seen != self._seen or self._wanted.halted or self._wanted.mismatch):
+        seen = (reply.epoch, reply.has_model, reply.pause, reply.traits)
+        if self._phase is None and (seen != self._seen or self._view.halted or self._view.mismatch):
             self._seen = seen
-            await self._read_control(pulse.has_model)
+            await self._read_control(reply.has_model)
 
-    async def _read_control(self, has_model: bool) -> None:
-        shift, model = self.shift, self._model
-        assert shift is not None and model is not None
-        shift.runner.suspend()
-        mode = shift.engine.info.logprobs_mode
+    async def _read_control(self, has_model: int) -> None:
+        host, model = self.host, self._model
+        assert host is not None and model is not None
+        # No job may start under the old record once a new one is known to exist.
+        host.runner.config = None
+        mode = host.engine.info.logprobs_mode
         if not has_model:
-            await model.join(self.connection, mode)
+            await model.join(self.queue, mode)
         try:
-            control = await fleet.read_control(self.connection)
+            control = await self.queue.control.read()
             model.check_may_join(control, self.settings.queue, mode)
-            mismatch = await find_mismatch(self.connection, self.id, shift.traits, control.traits)
+            mismatch = await find_mismatch(self.queue.control, self.id, host.traits, control.traits)
         except CorruptRecord as error:
             if self._phase == "starting":
                 raise
-            self._wanted.halt(str(error))
+            self._view.halt(str(error))
         else:
-            if mismatch and mismatch != self._wanted.mismatch:
+            if mismatch and mismatch != self._view.mismatch:
                 log.error("taking no jobs: %s", mismatch)
-            self._wanted.mismatch = mismatch
-            shift.runner.suspend()
-            self._wanted.observe(control)
+            self._view.mismatch = mismatch
+            host.runner.config = None
+            self._view.observe(control)
 
     def _outbox_moved(self) -> None:
         self._claims.room_changed()
         # Whoever waits for a pause learns at once that the last result is in.
-        if self.shift is not None and self.shift.runner.offer is None and not self._outbox.redis_is_full:
+        if self.host is not None and self.host.runner.config is None and not self._outbox.redis_is_full:
             self._claims.beat_now()
 
-    def _spawn(self, loop: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(loop)
-        task.add_done_callback(self._ended)
-        return task
-
-    def _ended(self, task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()) and not self.failed.done():
-            log.error("giving up: %s", describe(error), exc_info=None if isinstance(error, RollqError) else error)
+    def _give_up(self, error: BaseException) -> None:
+        if not self.failed.done():
+            log.error("giving up: %s", describe(error))
             self.failed.set_result(describe(error))

@@ -12,7 +12,7 @@ from rollq_schemas.control import Publication
 from rollq_schemas.jobs import Job, is_streamed
 from rollq_schemas.results import ApiResponse, Failure, Result, Timing, Tokens
 from rollq_schemas.text import printable
-from rollq_worker.engines.base import EngineInfo, Generation
+from rollq_worker.engines.base import ApiServer, Engine, EngineInfo, Generation, Rejected
 from rollq_worker.engines.checks import check_experts, check_logprobs
 from rollq_worker.jobs.sample import Sample, timed
 
@@ -21,7 +21,7 @@ _STREAMED_ERROR = b'data: {"error"'
 
 
 class ApiCall:
-    """Implements the engine's `Exchange`."""
+    """This is the `Exchange` that the engine writes to."""
 
     def __init__(self, job: Job, info: EngineInfo) -> None:
         assert job.request is not None
@@ -74,8 +74,11 @@ class ApiCall:
     def forget_stored(self) -> None:
         self._stored = 0
 
-    async def collect(self, waited: float) -> int:
-        """Check the rollouts and label them with their versions. Returns the work done, in tokens."""
+    async def answer(self, engine: Engine, waited: float) -> int:
+        """Have the engine answer, then check and label the rollouts. Returns the work done, in tokens."""
+        if not isinstance(engine, ApiServer):
+            raise Rejected("unsupported", "this worker's engine answers no API requests; use vLLM")
+        await engine.serve(self)
         self._timing = Timing(redis_queue=waited, total=time.monotonic() - self._began)
         if self._status >= 500 and self._status != 501:
             raise RuntimeError(f"vLLM answered {self._status}: {self._message()}")

@@ -1,13 +1,12 @@
 """The loop that renews leases and claims jobs. One loop does both, so their answers never cross."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
-from rollq_schemas.queue import leases, submission
-from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.leases import Pulse
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.leases import ClaimFilter, HeartbeatReply
+from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerStatus
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.jobs.runner import Runner
@@ -21,40 +20,36 @@ _SWEEPS_PER_BEAT = 16
 class Claims:
     def __init__(
         self,
-        connection: Connection,
+        queue: Queue,
         worker: str,
         settings: Settings,
         outbox: Outbox,
         report: Callable[[], WorkerStatus],
-        on_pulse: Callable[[Pulse], Awaitable[None]],
+        on_heartbeat: Callable[[HeartbeatReply], Awaitable[None]],
     ) -> None:
         self.runner: Runner | None = None
-        self._connection = connection
-        self._worker = worker
-        self._settings = settings
-        self._outbox = outbox
-        self._report = report
-        self._on_pulse = on_pulse
+        self._queue, self._worker, self._settings, self._outbox = queue, worker, settings, outbox
+        self._report, self._on_heartbeat = report, on_heartbeat
         self._interval = min(1.0, settings.lease / 5)
         self._next_beat = 0.0
         self._nudged = asyncio.Event()
         self._worth_claiming = False
-        self._listed_under: leases.Terms | None = None
-        """Set while Redis has promised to wake this worker when there is work."""
+        self._listed_under: ClaimFilter | None = None
+        """This is set while Redis has promised to wake this worker when there is work."""
 
     def beat_now(self) -> None:
         self._next_beat = 0.0
         self._nudged.set()
 
     def room_changed(self) -> None:
-        offer = self.runner and self.runner.offer
-        if offer and offer.terms != self._listed_under:
+        config = self.runner and self.runner.config
+        if config and config.claim_filter != self._listed_under:
             self._worth_claiming = True
         self._nudged.set()
 
     async def listen(self) -> None:
         while True:
-            message = await leases.next_wake(self._connection, self._worker, _BLOCK_SECONDS)
+            message = await self._queue.leases.next_wake(self._worker, _BLOCK_SECONDS)
             if message == b"work":
                 self._listed_under, self._worth_claiming = None, True
                 self._nudged.set()
@@ -62,31 +57,29 @@ class Claims:
                 self.beat_now()
 
     async def run(self) -> None:
-        interruptions = self._connection.interruptions
+        interruptions = self._queue.interruptions
         while True:
             self._nudged.clear()
             # A lost reply may have hidden a claim, which the heartbeat puts right.
-            if time.monotonic() >= self._next_beat or interruptions != self._connection.interruptions:
-                interruptions = self._connection.interruptions
+            if time.monotonic() >= self._next_beat or interruptions != self._queue.interruptions:
+                interruptions = self._queue.interruptions
                 await self._beat()
             if self._worth_claiming and any(self._room()):
                 await self._claim()
                 continue
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._next_beat - time.monotonic()):
-                    await self._nudged.wait()
+            await wait_for_event(self._nudged, self._next_beat - time.monotonic())
 
     def _room(self) -> tuple[int, int]:
-        return (0, 0) if self.runner is None or self._outbox.is_congested else self.runner.room()
+        runner = self.runner
+        return (0, 0) if runner is None or runner.config is None or self._outbox.is_congested else runner.slots.room()
 
     async def _claim(self) -> None:
         runner = self.runner
-        assert runner is not None and runner.offer is not None
-        terms, (free, spare) = runner.offer.terms, self._room()
-        self._worth_claiming, self._listed_under = False, terms
-        outcome, claims = await leases.claim(
-            self._connection, self._worker, terms, free=free, spare=spare, load=len(runner.jobs)
-        )
+        assert runner is not None and runner.config is not None
+        allowed, (free, spare) = runner.config.claim_filter, self._room()
+        self._worth_claiming, self._listed_under = False, allowed
+        load = len(runner.slots.jobs)
+        outcome, claims = await self._queue.leases.claim(self._worker, allowed, free=free, spare=spare, load=load)
         # A wake-up that came meanwhile has cleared the promise already.
         if outcome != "listed":
             self._listed_under = None
@@ -94,32 +87,32 @@ class Claims:
             self._worth_claiming = True
         if outcome == "behind":
             self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)
-        runner.add(claims, terms)
+        runner.add(claims, allowed)
 
     async def _beat(self) -> None:
         runner, settings = self.runner, self._settings
         self._next_beat = time.monotonic() + self._interval
-        pulse = await leases.heartbeat(
-            self._connection,
+        reply = await self._queue.leases.heartbeat(
             self._report(),
             lease=settings.lease,
             max_attempts=settings.max_attempts,
-            held=[*(runner.jobs if runner else ()), *self._outbox.held_ids()],
+            held=[*(runner.slots.jobs if runner else ()), *self._outbox.held_ids()],
             hungry=self._room()[0] > 0,
         )
-        if not pulse.listed:
+        if not reply.listed:
             self._listed_under = None
-        if pulse.work_ready or (not pulse.listed and self._room()[0]):
+        if reply.work_ready or (not reply.listed and self._room()[0]):
             self._worth_claiming = True
         if runner is not None:
-            runner.drop(pulse.lost)
-            if pulse.idle_others and not pulse.work_ready:
-                runner.return_stuck_prefetch()
-        await self._on_pulse(pulse)
-        if pulse.sweep_in > 0:
-            self._next_beat = min(self._next_beat, time.monotonic() + max(pulse.sweep_in, _SHORTEST_BEAT))
+            runner.drop(reply.lost)
+            if reply.idle_others and not reply.work_ready:
+                # Another worker has empty slots, so jobs should not wait for one here.
+                runner.return_prefetch(runner.slots.waiting_for_a_slot())
+        await self._on_heartbeat(reply)
+        if reply.sweep_in > 0:
+            self._next_beat = min(self._next_beat, time.monotonic() + max(reply.sweep_in, _SHORTEST_BEAT))
             return
         for _ in range(_SWEEPS_PER_BEAT):
-            if not await submission.sweep(self._connection, self._worker):
+            if not await self._queue.jobs.sweep(self._worker):
                 return
         self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)

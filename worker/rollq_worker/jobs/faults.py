@@ -8,59 +8,23 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-import numpy as np
-
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.jobs import Sampling, new_id
-from rollq_schemas.limits import MAX_INT32
-from rollq_schemas.queue import fleet, leases
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import Claim, Fault
+from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import describe, printable
-from rollq_worker.engines.base import Engine, EngineDead, Rejected, Request
-from rollq_worker.engines.checks import check_experts, check_logprobs
+from rollq_worker.engines.base import Engine, EngineDead, Rejected
+from rollq_worker.engines.checks import self_test
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")
 
 _MAX_RETRY_DELAY = 300.0
-_TEST_PROMPT = np.arange(1, 9, dtype=np.int32)
-_TEST_TOKENS = 2
 # A worker rests if others completed this many of the jobs that it failed among its latest ones.
 _STRIKES, _LATEST_JOBS = 5, 100
 _REST_SECONDS = 60.0
 _REVIEW_SECONDS = 0.5
-
-
-async def self_test(engine: Engine) -> str | None:
-    """What is wrong with the engine's answer to a request that any model can serve. It must be awake and thawed."""
-    info = engine.info
-    if not info.generates:
-        return None
-    prompt = _TEST_PROMPT[: max(1, info.context - _TEST_TOKENS)]
-    # An engine that returns sampling masks needs a `top_k`.
-    sampling, experts_start = (
-        Sampling(ignore_eos=True, top_k=2 if info.sampling_masks else 0),
-        0 if info.routing else None,
-    )
-    first = -MAX_INT32 - 1
-    request = Request(prompt, prompt[:0], sampling, _TEST_TOKENS, None, False, experts_start, first, new_id(), None)
-    try:
-        generation = await engine.start(request)
-        try:
-            outcome = await generation.outcome()
-        except asyncio.CancelledError:
-            await engine.abort([generation])
-            raise
-        check_logprobs(outcome)
-        if info.routing:
-            check_experts(outcome.experts, len(prompt) + len(outcome.token_ids) - 1, info.routing)
-    except EngineDead:
-        raise
-    except Exception as error:
-        return describe(error)
-    return None if len(outcome.token_ids) else "the engine made no token"
 
 
 class Faults:
@@ -71,21 +35,17 @@ class Faults:
         worker: str,
         settings: Settings,
         engine: Engine,
-        connection: Connection,
+        queue: Queue,
         outbox: Outbox,
         on_change: Callable[[], None],
+        tests: Supervisor,
     ) -> None:
-        self._worker = worker
-        self._settings = settings
-        self._engine = engine
-        self._connection = connection
-        self._outbox = outbox
-        self._on_change = on_change
+        self._worker, self._settings, self._engine, self._queue = worker, settings, engine, queue
+        self._outbox, self._on_change, self._tests = outbox, on_change, tests
         self._failed_test: str | None = None
         self._rests_until: float | None = None
         self._last_fault = ""
         self._pending: list[tuple[Claim, Fault]] = []
-        self._testing: asyncio.Task[None] | None = None
         self._latest: deque[str | None] = deque(maxlen=_LATEST_JOBS)
         """The id of each job that met a fault, and None for each that did not."""
 
@@ -119,15 +79,20 @@ class Faults:
         self._last_fault = fault.message
         self._outbox.withhold(claim)
         self._pending.append((claim, fault))
-        if self._testing is None or self._testing.done():
-            self._testing = asyncio.create_task(self._test_and_settle())
+        if not self._tests.is_busy:
+            self._tests.spawn(self._test())
         return None
 
-    def settle(self) -> None:
-        """Let the kept jobs go now. Unless a test has failed, each is charged with its fault."""
-        if self._testing is not None and self._testing is not asyncio.current_task():
-            self._testing.cancel()
-        self._testing = None
+    @property
+    def is_testing(self) -> bool:
+        return bool(self._pending)
+
+    async def stop_testing(self) -> None:
+        await self._tests.cancel()
+        self._release_pending()
+
+    def _release_pending(self) -> None:
+        """Unless a test has failed, each job is charged with its fault."""
         for claim, fault in self._pending:
             self._outbox.release(claim, None if self._failed_test else fault)
         self._pending.clear()
@@ -138,7 +103,7 @@ class Faults:
             self._failed_test = await self_test(self._engine)
 
     async def review(self) -> None:
-        """Catches a worker that passes the self-test, and yet fails jobs that others complete."""
+        """Make the worker rest if it passes the self-test, and yet fails jobs that others complete."""
         while True:
             await asyncio.sleep(_REVIEW_SECONDS)
             ids = list(set(filter(None, self._latest)))
@@ -147,7 +112,7 @@ class Faults:
                     self._rests_until = None
                     self._on_change()
             elif len(ids) >= _STRIKES:
-                strikes = await leases.done_elsewhere(self._connection, self._worker, ids)
+                strikes = await self._queue.leases.done_elsewhere(self._worker, ids)
                 if strikes >= _STRIKES and await self._another_serves():
                     self._latest.clear()
                     self._rests_until = time.monotonic() + _REST_SECONDS
@@ -156,11 +121,11 @@ class Faults:
 
     async def _another_serves(self) -> bool:
         with contextlib.suppress(CorruptRecord):
-            workers = (await fleet.snapshot(self._connection)).status.workers
+            workers = (await self._queue.control.snapshot()).status.workers
             return any(worker.id != self._worker and not worker.unfit and worker.slots for worker in workers)
         return False
 
-    async def _test_and_settle(self) -> None:
+    async def _test(self) -> None:
         # A full engine may have no slot for the test, and a dead one is the watchdog's to find.
         with contextlib.suppress(TimeoutError, EngineDead):
             async with asyncio.timeout(self._settings.stall_timeout):
@@ -168,4 +133,4 @@ class Faults:
         if self._failed_test is not None:
             log.error("taking no jobs: %s", self.unfit)
             self._on_change()
-        self.settle()
+        self._release_pending()

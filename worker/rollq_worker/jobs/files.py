@@ -12,8 +12,7 @@ from urllib.parse import quote
 
 from rollq_schemas import blobs
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.queue import leases
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import Checkpoint, Finish
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, redact
@@ -67,16 +66,16 @@ class FileStore:
             except Exception as error:
                 log.warning("cannot delete %s: %s", redact(url), describe(error))
 
-    async def empty_trash(self, connection: Connection) -> None:
+    async def empty_trash(self, queue: Queue) -> None:
         while True:
             await self.trash_waiting.wait()
             self.trash_waiting.clear()
             while self._folder and (
-                mine := [url for url in await leases.trashed_files(connection) if blobs.is_within(url, self._folder)]
+                mine := [url for url in await queue.leases.trashed_files() if blobs.is_within(url, self._folder)]
             ):
                 for url in mine:
                     await self.delete(url)
-                await leases.forget_files(connection, mine)
+                await queue.leases.forget_files(mine)
 
     def _new_url(self) -> str:
         return f"{self._folder}/{os.urandom(16).hex()}"

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,12 +12,25 @@ from rollq_schemas.codec.results import check_spans
 from rollq_schemas.control import Publication
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue.leases import Claim
+from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Failure, Result, Rollout, Tokens
-from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request
+from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request, derive_seed
 from rollq_worker.engines.checks import check_experts, check_logprobs
 from rollq_worker.jobs.api_call import ApiCall
-from rollq_worker.jobs.sample import NOTHING, Sample, derive_seed, identity, rows_of, timed
+from rollq_worker.jobs.sample import NOTHING, Sample, identity, rows_of, timed
+from rollq_worker.jobs.states import TRANSITIONS, State
+
+_NOT_DECODED = Job(prompt=NOTHING.token_ids)
+
+
+class ServingConfig(NamedTuple):
+    """The conditions under which jobs may start."""
+
+    claim_filter: ClaimFilter
+    weights: Publication
+    wanted_version: int
+    adapters: dict[str, Publication | None]
+    """Every adapter of the queue. None stands for one that is paused or not loaded yet."""
 
 
 def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
@@ -31,25 +44,26 @@ def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | No
 
 
 class HeldJob:
-    job: Job
+    task: asyncio.Task[None]
 
     def __init__(self, claim: Claim, info: EngineInfo) -> None:
-        self.claim = claim
+        self.claim, self.job = claim, _NOT_DECODED
+        self.state: State = "preparing"
         self.prompt: Tokens = NOTHING.token_ids
         self.samples: list[Sample] = []
         self.call: ApiCall | None = None
-        """Set for an API request, whose samples appear as vLLM's serving code starts them."""
+        """This is set for an API request, whose samples appear as vLLM's serving code starts them."""
         self._media: Any = None
         self.adapter: Publication | None = None
-        self.phase: Literal["preparing", "waiting", "running"] = "preparing"
-        self.task: asyncio.Task[None] | None = None
-        self.leaving = False
-        """Its samples are being cut short, for a handover or after an error."""
-        self.error: Exception | None = None
+        self.admitted: asyncio.Future[ServingConfig] = asyncio.get_running_loop().create_future()
         self.slots = 0
-        """Samples that it has in the engine."""
+        """The number of its samples that are in the engine."""
         self.claimed_at = self.started_at = self.checkpointed_at = time.monotonic()
         self._info = info
+
+    @property
+    def is_gone(self) -> bool:
+        return self.state not in TRANSITIONS
 
     @property
     def wants_experts(self) -> bool:
@@ -81,13 +95,30 @@ class HeldJob:
             return False
         return True
 
-    def restart_inexact_samples(self, weights: Publication, adapter: Publication | None) -> None:
+    def take_on(self, config: ServingConfig) -> bool:
+        """Choose its adapter and the stored tokens to keep. Returns False if its weights are not there yet."""
+        if self.call is not None and self.job.adapter is None and self.call.model in config.adapters:
+            self.job = replace(self.job, adapter=self.call.model)
+        job, weights = self.job, config.weights
+        if job.adapter is not None and job.adapter not in config.adapters:
+            message = f"the queue has no adapter {job.adapter!r}; load it first with load_adapter"
+            raise Rejected("unknown_adapter", message)
+        self.adapter = None if job.adapter is None else config.adapters[job.adapter]
+        if (job.adapter is not None and self.adapter is None) or (job.min_version or 0) > weights.version:
+            return False
+        if job.max_version is None or weights.version <= job.max_version:
+            self._restart_inexact_samples(weights)
+        return True
+
+    def unfinished(self) -> list[Sample]:
+        return [sample for sample in self.samples if not sample.is_finished]
+
+    def _restart_inexact_samples(self, weights: Publication) -> None:
         """Drop the stored tokens from which this engine could not go on as the first one would have."""
-        self.adapter = adapter
         for sample in self.samples:
             if not len(sample.kept.token_ids):
                 continue
-            same_adapter = sample.adapter == identity(adapter)
+            same_adapter = sample.adapter == identity(self.adapter)
             if sample.is_finished:
                 exact = not self.wants_experts or not self.lacks_rows(sample)
             else:
@@ -103,7 +134,7 @@ class HeldJob:
 
     def _can_continue(self, sample: Sample, weights: Publication) -> bool:
         sampling, kept = self.job.sampling, sample.kept
-        # These depend on which tokens were output, and a continuation passes them as prompt.
+        # These settings tell output tokens from prompt tokens, and a continuation passes both as its prompt.
         if (
             sampling.structured_outputs
             or sampling.presence_penalty
@@ -127,7 +158,7 @@ class HeldJob:
         return min(room, self.job.sampling.max_tokens or room)
 
     def expiry(self, version: int, wanted_version: int) -> Failure | None:
-        """Why no further token may be made under `version`."""
+        """The reason, if there is one, why it may make no further token under `version`."""
         job = self.job
         if job.max_version is not None and version > job.max_version:
             return Failure(
@@ -169,7 +200,7 @@ class HeldJob:
             adapter=self.adapter.weights_id if self.adapter else None,
             media=self._media,
             trace=job.trace,
-            # What a prefill engine holds can be fetched once.
+            # The KV cache that a prefill engine holds can be fetched only once, so only one sample asks for it.
             kv_transfer_params=job.kv_transfer_params if sample.index == 0 and not self.claim.checkpoints else None,
             affinity=job.session or (job.id if self.claim.n > 1 else None),
         )
@@ -235,7 +266,7 @@ class HeldJob:
         return result if self.call is None or expired else self.call.complete(result)
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
-        """What an expired job keeps. A result names one adapter, and a crash leaves only some expert rows."""
+        """What an expired job keeps of a sample. A result names one adapter, and has all expert rows or none."""
         if sample.adapter != adapter:
             return NOTHING
         return replace(sample.kept, experts=None) if self.lacks_rows(sample) else sample.kept

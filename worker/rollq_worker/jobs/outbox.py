@@ -11,10 +11,8 @@ from msgspec.structs import replace
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_RECORD_BYTES
-from rollq_schemas.queue import leases, submission
-from rollq_schemas.queue.connection import Connection, RedisFull
-from rollq_schemas.queue.leases import Checkpoint, Claim, Fault, Finish, Release
-from rollq_schemas.queue.scripts import BATCH_JOBS, INLINE_BYTES, batches
+from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, Checkpoint, Claim, Fault, Finish, Release
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.text import printable
 from rollq_worker.jobs.files import FileStore
@@ -24,7 +22,7 @@ log = logging.getLogger("rollq")
 
 _TOO_LARGE = Failure("result_too_large", "the result is over the 512 MiB that Redis takes; give workers a --store")
 _SECONDS_BETWEEN_TRIES_WHEN_FULL = 0.2
-_STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
+_MOST_UNWRITTEN_JOBS = 128
 
 
 @dataclass(eq=False, slots=True)
@@ -32,21 +30,13 @@ class _Ending:
     finish: Finish
     job: Job | None = None
     result: Result | None = None
-    """Kept while staleness may still turn it from done to expired."""
-
-
-def _cost(payload: bytes | None) -> int:
-    """Of a batch's byte limit. Large payloads go around the script, so they count for less."""
-    size = len(payload or b"")
-    return size if size <= INLINE_BYTES else max(1, size * 1024 * 1024 // _STAGED_BYTES_AT_ONCE)
+    """This is kept if the job has a max_staleness, because Redis may still find the result too old."""
 
 
 class Outbox:
-    def __init__(self, connection: Connection, files: FileStore, on_progress: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, files: FileStore, on_progress: Callable[[], None]) -> None:
         self.redis_is_full = False
-        self._connection = connection
-        self._files = files
-        self._on_progress = on_progress
+        self._queue, self._leases, self._files, self._on_progress = queue, queue.leases, files, on_progress
         self._checkpoints: list[tuple[Checkpoint, Callable[[], None]]] = []
         self._endings: list[_Ending] = []
         self._releases: list[Release] = []
@@ -62,7 +52,7 @@ class Outbox:
     @property
     def is_congested(self) -> bool:
         """Whether claiming should wait, so that unwritten results cannot pile up."""
-        return self.redis_is_full or len(self._endings) + len(self._withheld) > 2 * BATCH_JOBS
+        return self.redis_is_full or len(self._endings) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
 
     @property
     def wants_checkpoints(self) -> bool:
@@ -108,8 +98,7 @@ class Outbox:
             # A job's checkpoint was added before its release, so it is written before it too.
             releases = self._releases[:]
             await self._write_checkpoints()
-            for batch in batches(releases):
-                await leases.release(self._connection, batch)
+            await self._leases.release(releases)
             del self._releases[: len(releases)]
             await self._write_endings()
             if self._endings:
@@ -119,28 +108,25 @@ class Outbox:
             self._on_progress()
 
     async def _write_checkpoints(self) -> None:
-        pending = self._checkpoints[:]
-        for batch in batches(pending, lambda item: _cost(item[0].payload)):
-            outcomes = [leases.NO_PAYLOAD] * len(batch)
-            for checkpoint, _ in batch:
+        pending, written = self._checkpoints[:], 0
+        while batch := self._leases.first_batch(checkpoint for checkpoint, _ in pending[written:]):
+            outcomes = [NO_PAYLOAD] * len(batch)
+            for checkpoint in batch:
                 await self._files.offload(checkpoint)
             # A checkpoint that does not fit only means more tokens to redo after a crash.
             with contextlib.suppress(RedisFull):
-                if not any(_is_too_large(checkpoint.payload) for checkpoint, _ in batch):
-                    outcomes = await leases.checkpoint(self._connection, [checkpoint for checkpoint, _ in batch])
-            for (checkpoint, on_lost), outcome in zip(batch, outcomes, strict=True):
-                if outcome != leases.STORED:
+                if not any(_is_too_large(checkpoint.payload) for checkpoint in batch):
+                    outcomes = await self._leases.checkpoint(batch)
+            for (checkpoint, on_lost), outcome in zip(pending[written:], outcomes, strict=False):
+                if outcome != STORED:
                     on_lost()
                     await self._files.delete(checkpoint.file)
-        del self._checkpoints[: len(pending)]
+            written += len(batch)
+        del self._checkpoints[:written]
 
     async def _write_endings(self) -> None:
-        batch = next(batches(self._endings[:BATCH_JOBS], lambda ending: _cost(ending.finish.payload)), ())
-        # At the limit, a few results may fit where a batch does not.
-        batch = (
-            next(batches(batch, lambda ending: len(ending.finish.payload or b"")), ()) if self.redis_is_full else batch
-        )
-        if not batch:
+        size = len(self._leases.first_batch((e.finish for e in self._endings), redis_is_full=self.redis_is_full))
+        if not (batch := self._endings[:size]):
             return
         for ending in batch:
             await self._files.offload(ending.finish)
@@ -148,37 +134,36 @@ class Outbox:
                 ending.finish = _failure(ending.finish.id, ending.finish.lease, _TOO_LARGE)
         finishes = [ending.finish for ending in batch]
         try:
-            outcomes = await leases.finish(self._connection, finishes)
+            outcomes = await self._leases.finish(finishes)
         except RedisFull:
             if (past_the_limit := await self._at_the_limit(finishes)) is None:
                 return
             outcomes = past_the_limit
-        unsettled = await self._settle(batch, outcomes)
-        self._endings[: len(batch)] = unsettled
+        self._endings[:size] = await self._to_write_again(batch, outcomes)
         if self.redis_is_full and not self._endings:
             log.warning("Redis has room again")
             self.redis_is_full = False
 
-    async def _settle(self, batch: Sequence[_Ending], outcomes: list[int]) -> list[_Ending]:
-        unsettled = []
+    async def _to_write_again(self, batch: Sequence[_Ending], outcomes: list[int]) -> list[_Ending]:
+        again = []
         for ending, outcome in zip(batch, outcomes, strict=True):
-            if outcome == leases.NO_PAYLOAD:
-                unsettled.append(ending)
-            elif outcome != leases.STORED:
+            if outcome == NO_PAYLOAD:
+                again.append(ending)
+            elif outcome != STORED:
                 await self._files.delete(ending.finish.file)
-                if outcome != leases.NOT_OWNER:
-                    unsettled.append(_expired(ending, outcome))
-        return unsettled
+                if outcome != NOT_OWNER:
+                    again.append(_expired(ending, outcome))
+        return again
 
     async def _at_the_limit(self, finishes: list[Finish]) -> list[int] | None:
         if not self.redis_is_full:
             log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
         self.redis_is_full = True
         self._on_progress()
-        if await submission.sweep(self._connection, starved=True):
+        if await self._queue.jobs.sweep(starved=True):
             return None
         # If waiting jobs alone fill the memory, no reader can ever make room.
-        if (outcomes := await leases.finish_if_nothing_is_unread(self._connection, finishes)) is None:
+        if (outcomes := await self._leases.finish_if_nothing_is_unread(finishes)) is None:
             await asyncio.sleep(_SECONDS_BETWEEN_TRIES_WHEN_FULL)
         return outcomes
 

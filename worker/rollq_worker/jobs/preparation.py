@@ -7,8 +7,7 @@ import numpy as np
 from rollq_schemas.codec.jobs import decode_job
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import sample_count
-from rollq_schemas.queue import leases, reading
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue import Queue
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Engine, Rejected, Rendered
 from rollq_worker.engines.checks import check_fit
@@ -20,28 +19,12 @@ log = logging.getLogger("rollq")
 
 
 class Preparer:
-    def __init__(self, connection: Connection, files: FileStore, engine: Engine) -> None:
-        self._connection = connection
-        self._files = files
-        self._engine = engine
-
-    def prepare_at_once(self, held: HeldJob) -> bool:
-        """Most jobs need no wait, and so no task. False if `prepare` has to do the rest. Raises as that does."""
-        if not held.claim.spec or held.claim.checkpoints:
-            return False
-        self._decode(held, held.claim.spec)
-        if not isinstance(held.job.prompt, np.ndarray):
-            return False
-        rendered = Rendered(np.asarray(held.job.prompt, np.int32))
-        check_fit(held.job, rendered.tokens, self._engine.info)
-        held.adopt(rendered, [])
-        return True
+    def __init__(self, queue: Queue, files: FileStore, engine: Engine) -> None:
+        self._queue, self._files, self._engine = queue, files, engine
 
     async def prepare(self, held: HeldJob) -> None:
         """Raises `Rejected` for a job that can never run here."""
-        claim = held.claim
-        if not hasattr(held, "job"):
-            self._decode(held, claim.spec or await leases.load_spec(self._connection, claim.id))
+        self._decode(held, held.claim.spec or await self._queue.jobs.payload(held.claim.id))
         await (self._prepare_rollout(held) if held.job.request is None else self._prepare_request(held))
 
     def _decode(self, held: HeldJob, spec: bytes) -> None:
@@ -72,7 +55,7 @@ class Preparer:
 
     async def _checkpoints(self, held: HeldJob) -> list[bytes] | None:
         claim = held.claim
-        stored = await reading.load_checkpoints(self._connection, claim.id)
+        stored = await self._queue.results.checkpoints(claim.id)
         try:
             return [await self._files.resolve(payload) for payload in stored]
         except (RollqError, TimeoutError) as error:

@@ -1,6 +1,5 @@
 """One sample of a job: a chain of segments, each made by one engine under one set of weights."""
 
-import hashlib
 import os
 from typing import Any
 
@@ -14,13 +13,6 @@ from rollq_schemas.results import Rollout, Span, TopLogprobs
 from rollq_worker.engines.base import Generation
 
 NOTHING = Rollout(token_ids=np.empty(0, np.int32), logprobs=np.empty(0, np.float32))
-
-
-def derive_seed(seed: int, step: int, purpose: str) -> int:
-    """Step 0 keeps the seed. Others are hashed, since with `seed + step` neighbouring seeds would overlap."""
-    if step == 0:
-        return seed
-    return int.from_bytes(hashlib.sha256(f"{purpose} {seed} {step}".encode()).digest()[:8]) >> 1
 
 
 def identity(adapter: Publication | None) -> tuple[str, int] | None:
@@ -76,7 +68,7 @@ class Sample:
     def __init__(self, index: int) -> None:
         self.index = index
         self.kept = NOTHING
-        """All of it that is not in the engine."""
+        """The part of the sample that is not in the engine."""
         self.lineage = ""
         self.adapter: tuple[str, int] | None = None
         self.generation: Generation | None = None
@@ -147,7 +139,7 @@ class Sample:
         return Place(self.index, self._chain, tokens, rows, self.lineage, self.adapter), tail
 
     def _labelled(self, rollout: Rollout, new_tokens: int) -> Rollout:
-        """With the spans of the kept tokens and of the generation's first `new_tokens`."""
+        """`rollout`, labelled with the spans of the kept tokens and of the generation's first `new_tokens`."""
         spans, offset = list(self.kept.versions), len(self.kept.token_ids)
         ends = [*(at for at, _ in self._switches[1:]), new_tokens]
         for (start, weights), next_switch in zip(self._switches, ends, strict=False):

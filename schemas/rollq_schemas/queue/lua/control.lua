@@ -11,7 +11,7 @@ for field, value in pairs(args.fields) do
   end
 end
 if args.slot then
-  -- What it replaces is kept until a worker has loaded it. See heartbeat.lua.
+  -- What it replaces is kept until a worker has loaded it. See lib/control.lua.
   call('HSETNX', K.pending, args.slot, call('HGET', K.control, args.slot) or '')
   set_slot(args.slot, args.record)
 end

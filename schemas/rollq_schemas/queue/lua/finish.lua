@@ -21,10 +21,7 @@ local function store(id, job, ending)
     end
   end
   if ending.payload then
-    gather('HSET', K.unread, id, ending.size)
-    local size = tonumber(ending.size)
-    count('stored_bytes', size)
-    count('unread_bytes', size)
+    count_result(id, ending.size)
     count('tokens', tonumber(ending.tokens))
   end
   end_job(id, job, ending.state, fields, ending.size)

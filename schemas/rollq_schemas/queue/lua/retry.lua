@@ -1,12 +1,12 @@
 -- failed, cancelled or expired -> queued, as the next run
 -- args: ids, token (the same when a call is repeated)
--- Returns the ids that this token has started again.
+-- Returns the ids that this token has started again. A rejected request has no job to run, so it stays failed.
 local retried = {}
 for _, id in ipairs(args.ids) do
   local job, key = load_job(id), K.job .. id
   if job and call('HGET', key, 'retry_token') == args.token then
     retried[#retried + 1] = id
-  elseif job and has_ended(job) and job.state ~= 'done' then
+  elseif job and has_ended(job) and job.state ~= 'done' and job.place then
     drop_ending(id, job)
     job.place = next_place()
     call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'started_at', 'finished_at', 'version',

@@ -14,7 +14,8 @@ import numpy as np
 from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Logprobs, Rollout, Timing, Tokens
-from rollq_worker.engines.base import EngineInfo, Exchange, Generation, Refused, Rejected, Rendered, Request, Routing
+from rollq_schemas.runtime.tasks import Supervisor
+from rollq_worker.engines.base import EngineInfo, Generation, Refused, Rejected, Rendered, Request, Routing
 from rollq_worker.engines.sim import model
 from rollq_worker.settings import Settings, StartupError
 
@@ -24,7 +25,7 @@ _NOTHING_PLANNED: tuple[Tokens, Logprobs] = np.empty(0, np.int32), np.empty(0, n
 
 
 class SimGeneration:
-    """Plans its whole output at once and reveals a token a step, so a step costs no work per sample."""
+    """It plans its whole output at once and reveals a token a step, so a step costs no work per sample."""
 
     def __init__(self, engine: "SimEngine", request: Request) -> None:
         self.request = request
@@ -44,7 +45,7 @@ class SimGeneration:
     def plan(self) -> None:
         """Lay out the tokens still to come, under the engine's present weights."""
         request, sampling, done = self.request, self.request.sampling, self.count()
-        key = model.stream(request.prompt, self._seed, self._engine.version, self._adapter)
+        key = model.stream(request.prompt, self._seed, self._engine.weights, self._adapter)
         self._streams = [stream for stream in self._streams if stream[0] < done] if done else []
         self._streams.append((done, key))
         alphabet = model.PRINTABLE
@@ -150,8 +151,7 @@ class SimEngine:
             routing=routing,
             no_experts=None if routing else "the simulated model is dense without --sim-experts",
         )
-        self.version = 0
-        self.steps = 0
+        self.version = self.weights = self.steps = 0
         self.adapters: dict[str, int] = {}
         self._settings = settings
         self._frozen = False
@@ -163,7 +163,8 @@ class SimEngine:
         self._running: set[SimGeneration] = set()
         self._endings: list[tuple[int, int, SimGeneration]] = []
         self._work = asyncio.Event()
-        self._stepper = asyncio.create_task(self._step_forever())
+        # If the loop fails, the watchdog learns of it from `failure`.
+        self._stepper = Supervisor(on_failure=lambda _: None).spawn(self._step_forever())
 
     @property
     def generating(self) -> int:
@@ -181,12 +182,6 @@ class SimEngine:
         if not isinstance(text, str):
             text = "".join(f"{message['role']}: {message.get('content')}\n" for message in text) + "assistant: "
         return Rendered(np.frombuffer(text.encode(), np.uint8).astype(np.int32))
-
-    async def serve(self, exchange: Exchange) -> None:
-        raise Rejected("unsupported", "the simulated engine answers no API requests; use vLLM")
-
-    async def decline(self, job: Job) -> None:
-        """It has no KV connector."""
 
     async def start(self, request: Request) -> Generation:
         if request.sampling.structured_outputs or request.sampling.logprobs or request.sampling.prompt_logprobs:
@@ -212,16 +207,16 @@ class SimEngine:
         self._work.set()
 
     async def score(self, tokens: Tokens) -> Logprobs:
-        return model.score(tokens, self.version)
+        return model.score(tokens, self.weights)
 
     def check_weights(self, folder: Path) -> None:
-        """Any folder will do: the version number alone decides the output."""
+        """Any folder will do."""
 
     check_adapter = check_weights
 
     async def load_weights(self, folder: Path, publication: Publication) -> None:
         await asyncio.sleep(self._settings.sim_load_ms / 1000)
-        self._adopt(publication.version)
+        self._adopt(publication.version, folder)
 
     async def receive_weights(self, publication: Publication, worker: str) -> None:
         self._adopt(_NO_WEIGHTS)
@@ -229,7 +224,7 @@ class SimEngine:
         self._adopt(publication.version)
 
     async def add_adapter(self, folder: Path, publication: Publication) -> None:
-        self.adapters[publication.weights_id] = publication.version
+        self.adapters[publication.weights_id] = model.weights(publication.version, folder)
 
     async def remove_adapter(self, weights_id: str) -> None:
         del self.adapters[weights_id]
@@ -246,24 +241,12 @@ class SimEngine:
         if not self._asleep:
             await self.thaw()
 
-    async def reset_prefix_cache(self) -> None:
-        """There is no cache."""
-
-    async def profile(self, *, running: bool) -> None:
-        raise Refused("the simulated engine has no profiler")
-
-    async def ping(self) -> None:
-        """It runs in this process."""
-
-    async def rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        raise Refused("the simulated engine has no methods to call")
-
     async def close(self) -> None:
         self._stepper.cancel()
-        await asyncio.gather(self._stepper, return_exceptions=True)
+        await asyncio.wait([self._stepper])
 
-    def _adopt(self, version: int) -> None:
-        self.version, self._endings = version, []
+    def _adopt(self, version: int, folder: Path | None = None) -> None:
+        self.version, self.weights, self._endings = version, model.weights(version, folder), []
         for generation in [*self._running, *(item[2] for item in self._waiting if not item[2].result.done())]:
             generation.plan()
         for generation in self._running:

@@ -1,13 +1,15 @@
-"""The simulated model: pure functions of prompt, seed, position and version, for audits to recompute."""
+"""The simulated model: pure functions of prompt, seed, position and weights, for audits to recompute."""
 
 import zlib
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollq_schemas.results import Experts, Logprobs, Tokens
 from rollq_worker.engines.base import Routing
+from rollq_worker.engines.shards import NO_FILES, fingerprint
 
 PRINTABLE = np.arange(32, 127, dtype=np.int32)
 
@@ -25,9 +27,15 @@ def _noise(key: tuple[int, ...], start: int, end: int) -> NDArray[np.uint32]:
     return (mixed >> np.uint64(32)).astype(np.uint32)
 
 
-def stream(prompt: Tokens, seed: int, version: int, adapter_version: int | None = None) -> tuple[int, ...]:
-    """Stands for one sample of one prompt under one set of weights."""
-    return zlib.crc32(prompt.tobytes()), seed, version, 0 if adapter_version is None else adapter_version + 1
+def weights(version: int, folder: Path | None = None) -> int:
+    """The number that stands for a set of weights. Without a checkpoint's files it is just the version."""
+    digest = NO_FILES if folder is None else fingerprint(folder)
+    return version if digest == NO_FILES else version + (int(digest[:6], 16) << 32)
+
+
+def stream(prompt: Tokens, seed: int, weights: int, adapter: int | None = None) -> tuple[int, ...]:
+    """The key of one sample of one prompt under one set of weights."""
+    return zlib.crc32(prompt.tobytes()), seed, weights, 0 if adapter is None else adapter + 1
 
 
 # A position's draw mixes one entry of each of two rings, entered at points that the key chooses. So an
@@ -65,6 +73,6 @@ def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Exper
     return _experts_from_first(routing.experts, routing.top_k).take(first.reshape(-1, routing.layers), 0)
 
 
-def score(tokens: Tokens, version: int) -> Logprobs:
+def score(tokens: Tokens, weights: int) -> Logprobs:
     """The logprob of each token after the first."""
-    return sample(stream(tokens, 0, version), 1, len(tokens))[1]
+    return sample(stream(tokens, 0, weights), 1, len(tokens))[1]

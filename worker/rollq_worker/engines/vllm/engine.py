@@ -1,4 +1,4 @@
-"""vLLM's `AsyncLLM` behind the engine contract."""
+"""vLLM's `AsyncLLM` behind the engine contract, with every capability."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import itertools
 import time
 import weakref
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,8 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
 
 from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job, Sampling, new_id
-from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Tokens
+from rollq_schemas.runtime.reaper import kill, with_descendants
 from rollq_schemas.runtime.tasks import in_background
 from rollq_worker.engines.base import (
     EngineDead,
@@ -35,9 +34,9 @@ from rollq_worker.engines.base import (
     Rendered,
     Request,
     Routing,
+    urgent_request,
 )
 from rollq_worker.engines.checks import check_fit
-from rollq_worker.engines.vllm import guard
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.fit import Reference
 from rollq_worker.engines.vllm.front_end import FrontEnd
@@ -101,8 +100,8 @@ class VllmEngine:
         """Reads now all that is needed of the starting folder, which a trainer may prune later."""
         model_config, parallel = self._config.model_config, self._config.parallel_config
         self._reference, self._renderer, _ = await asyncio.gather(
-            in_background(partial(Reference, self._folder, model_config)),
-            in_background(partial(Renderer, self.llm.renderer, self._flags, model_config)),
+            in_background(Reference, self._folder, model_config),
+            in_background(Renderer, self.llm.renderer, self._flags, model_config),
             self._on_all_ranks("rollq_prepare", str(self._folder)),
         )
         permutes_qk = any(await self._on_all_ranks("rollq_permutes_qk"))
@@ -140,9 +139,7 @@ class VllmEngine:
                 "pipeline": parallel.pipeline_parallel_size,
                 "data": parallel.data_parallel_size,
             },
-            settings=await in_background(
-                partial(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer)
-            ),
+            settings=await in_background(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer),
         )
 
     def failure(self) -> str | None:
@@ -220,8 +217,7 @@ class VllmEngine:
     async def score(self, tokens: Tokens) -> Logprobs:
         sampling = Sampling(max_tokens=1, prompt_logprobs=0, top_k=1)
         check_fit(Job(prompt=tokens), tokens, self.info)
-        request = Request(tokens, tokens[:0], sampling, 1, None, False, None, -MAX_INT32 - 1, new_id(), None)
-        scores = (await (await self.start(request)).outcome()).prompt_logprobs
+        scores = (await (await self.start(urgent_request(tokens, sampling, 1))).outcome()).prompt_logprobs
         assert scores is not None
         return scores
 
@@ -319,7 +315,7 @@ class VllmEngine:
         for process in getattr(self.llm.engine_core.resources.engine_manager, "processes", ()):
             with contextlib.suppress(psutil.Error):
                 roots.append(psutil.Process(process.pid))
-        processes = guard.with_descendants(roots)
+        processes = with_descendants(roots)
         # It would log the shutdown as a crash.
         if self.llm.output_handler is not None:
             self.llm.output_handler.cancel()
@@ -328,7 +324,7 @@ class VllmEngine:
                 async with asyncio.timeout(_SHUTDOWN_SECONDS):
                     await in_background(self.llm.shutdown)
         finally:
-            guard.kill(processes)
+            kill(processes)
             if hasattr(self, "_adapters"):
                 self._adapters.close()
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -64,7 +63,7 @@ class FrontEnd:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 
         tasks = await self._llm.get_supported_tasks()
-        app = await in_background(partial(_build_app, self._flags, tasks, self._llm.model_config))
+        app = await in_background(_build_app, self._flags, tasks, self._llm.model_config)
         await init_app_state(self._client, app.state, self._flags, tasks)
         return app
 

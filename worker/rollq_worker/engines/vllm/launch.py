@@ -6,16 +6,16 @@ import logging
 import os
 import random
 import re
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM, release_of
+from rollq_schemas.limits import release_of, untried_vllm
+from rollq_schemas.runtime.reaper import Reaper
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, redact
 from rollq_worker.engines.base import Engine, EngineDead
-from rollq_worker.engines.vllm import guard
-from rollq_worker.jobs.faults import self_test
+from rollq_worker.engines.checks import self_test
 from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")
@@ -190,25 +190,30 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
 def warn_of_an_untried_release() -> None:
     import vllm
 
-    if not release_of(OLDEST_VLLM) <= release_of(vllm.__version__) <= release_of(NEWEST_VLLM):
-        log.warning(
-            "rollq was checked with vLLM %s to %s, and this is %s; run `rollq verify` before you train on it",
-            *(OLDEST_VLLM, NEWEST_VLLM, vllm.__version__),
-        )
+    if warning := untried_vllm(vllm.__version__):
+        log.warning("%s", warning)
+
+
+@cache
+def _reaper() -> Reaper:
+    """vLLM's engine core does not watch its parent, and as an orphan it would keep its GPU memory."""
+    reaper = Reaper(grace=0)
+    reaper.watch(os.getpid())
+    return reaper
 
 
 async def start(settings: Settings, name: str, folder: Path) -> Engine:
-    guard.engine_is_starting()
+    _reaper().expect_new_processes(True)
     log.info("starting vLLM on %s", name)
     try:
-        llm, meter, no_experts = await in_background(partial(_build, settings, folder))
+        llm, meter, no_experts = await in_background(_build, settings, folder)
     except StartupError:
         raise
     except Exception as error:
         raise StartupError(f"vLLM did not start: {describe(error)}") from error
     from rollq_worker.engines.vllm.engine import VllmEngine
 
-    flags = await in_background(partial(parse_flags, settings))
+    flags = await in_background(parse_flags, settings)
     # vLLM's serving code reads the reasoning parser from the config that the engine has filled in.
     flags.model, flags.structured_outputs_config = str(folder), llm.vllm_config.structured_outputs_config
     engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
@@ -224,5 +229,5 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
         await engine.close()
         remedy = "without --enable-lora" if flags.enable_lora else "with another --dtype, or other flags"
         raise StartupError(f"vLLM started, but fails a first request ({problem}); try this model {remedy}")
-    guard.engine_has_started()
+    _reaper().expect_new_processes(False)
     return engine

@@ -16,9 +16,8 @@ import torch
 from safetensors import safe_open
 
 from rollq_schemas.text import describe, listing
-from rollq_worker.control.sources import stamp_of
 from rollq_worker.engines.base import Refused
-from rollq_worker.engines.shards import read_json, read_tensors, weight_files
+from rollq_worker.engines.shards import read_json, read_tensors, stamp_of, weight_files
 from rollq_worker.engines.vllm.names import Names, Place
 
 log = logging.getLogger("rollq")

@@ -7,8 +7,7 @@ from typing import Any
 from msgspec.structs import asdict
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-from rollq_worker.engines.base import Request
-from rollq_worker.jobs.sample import derive_seed
+from rollq_worker.engines.base import Request, derive_seed
 
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024

@@ -48,6 +48,34 @@ local function announce_change()
   return changed
 end
 
+local function reasons_if_all_refuse(weights_id)
+  local reasons = {}
+  for _, worker in ipairs(live_workers()) do
+    local fields = call('HMGET', K.worker .. worker, 'state', 'refused')
+    reasons[worker] = publication(fields[2])[weights_id]
+    local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping' and fields[1] ~= 'halted'
+      and call('HEXISTS', K.control, 'asleep:' .. worker) == 0
+    if will_try and not reasons[worker] then return nil end
+  end
+  return reasons
+end
+
+-- A publication stands once one worker has loaded it, and is taken back once all have refused it.
+local function confirm_or_revert_publications(loaded, refused)
+  for slot, previous in pairs(hash(K.pending)) do
+    local weights_id = publication(call('HGET', K.control, slot)).weights_id or ''
+    local reasons = refused[weights_id] and reasons_if_all_refuse(weights_id)
+    if loaded[weights_id] then
+      call('HDEL', K.pending, slot)
+    elseif reasons then
+      call('HDEL', K.pending, slot)
+      set_slot(slot, previous)
+      call('HSET', K.control, 'rejected:' .. slot, cjson.encode({weights_id = weights_id, reasons = reasons}))
+      announce_change()
+    end
+  end
+end
+
 local function remove_worker(worker)
   call('ZREM', K.workers, worker)
   call('ZREM', K.idle, worker)

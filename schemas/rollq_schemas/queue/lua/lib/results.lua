@@ -31,7 +31,13 @@ local function is_held(entry)
   return false
 end
 
--- K.unread has the size of each result that counts toward the budget.
+-- K.unread has the size of each result that counts toward the budget. `size` is text.
+local function count_result(id, size)
+  gather('HSET', K.unread, id, size)
+  count('stored_bytes', tonumber(size))
+  count('unread_bytes', tonumber(size))
+end
+
 local function forget_unread(ids)
   local found = {}
   if #ids == 0 then return found end

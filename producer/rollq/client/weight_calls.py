@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from rollq.client.controls import ControlCalls, checked_name
-from rollq.client.convergence import Change, Reached
+from rollq.convergence import Reached
 from rollq.weights.publishing import Update, await_loading, publish
-from rollq.weights.saving import Shelf
+from rollq.weights.saving import CheckpointFolder
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.fleet import Snapshot
+from rollq_schemas.queue.control import Change, Snapshot
 
 Location = str | os.PathLike[str]
 
@@ -64,7 +63,7 @@ class WeightCalls(ControlCalls):
         from rollq.weights.sending import send
 
         update = Update(version=version, source=checkpoint, mode=mode, probe=probe, rollback=rollback, wake=wake)
-        return await send(self._link, update, tensors, (host, port), bucket_bytes, timeout)
+        return await send(self._queue, update, tensors, (host, port), bucket_bytes, timeout)
 
     async def publish_model(
         self,
@@ -94,15 +93,15 @@ class WeightCalls(ControlCalls):
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
 
         async def save_and_publish(saveable: Any) -> int:
-            connection, number = await self._link.ready(), version
+            queue, number = await self._queue.ready(), version
             if number is None:
-                current = (await fleet.read_control(connection)).published(slot)
+                current = (await queue.control.read()).published(slot)
                 number = (current.version if current else 0) + 1
-            shelf = Shelf(folder, connection.keys.queue, slot)
-            saved = await asyncio.to_thread(shelf.save, saveable, number)
+            checkpoints = CheckpointFolder(folder, queue.name, slot)
+            saved = await asyncio.to_thread(checkpoints.save, saveable, number)
             update = Update(version=number, source=saved, slot=slot, mode=mode, probe=probe, wake=wake)
             await self._publish(update, timeout, wait=True)
-            await asyncio.to_thread(shelf.prune, await fleet.snapshot(connection), keep)
+            await asyncio.to_thread(checkpoints.prune, await queue.control.snapshot(), keep)
             return number
 
         if not hasattr(model, "named_modules"):
@@ -153,5 +152,5 @@ class WeightCalls(ControlCalls):
         )
 
     async def _publish(self, update: Update, timeout: float, wait: bool) -> Reached:
-        before, publication = await publish(self._link, update, will_wait=wait)
-        return await await_loading(self._link, update, before, publication, timeout) if wait else Reached()
+        before, publication = await publish(self._queue, update, will_wait=wait)
+        return await await_loading(self._queue, update, before, publication, timeout) if wait else Reached()

@@ -1,14 +1,16 @@
 """How a file's jobs ended, for the closing lines and the exit status."""
 
+import logging
 from collections import Counter
+from typing import Protocol
 
 from msgspec import Struct, field
 
-from rollq.cli.terminal import counted, note, print_json
 from rollq_schemas.results import Failure
 
+log = logging.getLogger("rollq")
+
 _BAD_ROWS_SHOWN = 20
-_CAUSES_SHOWN = 8
 
 
 class Cause(Struct):
@@ -38,9 +40,9 @@ class Summary(Struct):
     def reject(self, where: str, problem: str) -> None:
         self.bad_rows += 1
         if self.bad_rows <= _BAD_ROWS_SHOWN:
-            note(f"skipped {where}: {problem}", "yellow")
+            log.warning("skipped %s: %s", where, problem)
         elif self.bad_rows == _BAD_ROWS_SHOWN + 1:
-            note("further bad rows are only counted", "yellow")
+            log.warning("further bad rows are only counted")
 
     def count(self, id: str, status: str, error: Failure | None) -> None:
         self.endings[status] += 1
@@ -48,17 +50,12 @@ class Summary(Struct):
             error = error or Failure(status, "")
             self.causes.setdefault(error.code, Cause(0, id, error.message)).count += 1
 
-    def report(self, as_json: bool) -> None:
-        if as_json:
-            print_json(self)
-            return
-        parts = [f"{self.endings['done']:,} done"]
-        parts += (f"{count:,} {status}" for status, count in self.endings.items() if status != "done")
-        if self.bad_rows:
-            parts.append(f"{counted(self.bad_rows, 'bad row')} skipped")
-        before = f" ({self.earlier:,} were there already)" if self.earlier else ""
-        note(f"{self.output}: {', '.join(parts)}{before}", "green" if self.is_clean else "yellow")
-        for code, cause in sorted(self.causes.items(), key=lambda item: -item[1].count)[:_CAUSES_SHOWN]:
-            note(f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}")
-        if self.is_partial:
-            note("  `rollq submit` stopped before the end of its file; run it again, and then this command")
+
+class Progress(Protocol):
+    """How a long step tells its caller how far it has come."""
+
+    total: int | None
+
+    def advance(self, count: int = 1, tokens: int = 0, failed: int = 0) -> None: ...
+
+    def waiting(self, reason: str | None) -> None: ...

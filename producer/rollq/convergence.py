@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from rollq.link import Link
-from rollq_schemas.control import Publication
 from rollq_schemas.errors import ControlError, ControlTimeout
-from rollq_schemas.queue import fleet
-from rollq_schemas.queue.fleet import Snapshot
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.status import WorkerStatus, describe_state
 from rollq_schemas.text import listing
 
@@ -29,13 +27,8 @@ class Reached(Struct, frozen=True):
     """Workers that were live at some point of the call, and then left or fell silent."""
 
 
-class Change(NamedTuple):
-    fields: Mapping[str, str]
-    publish: tuple[str, Publication] | None = None
-
-
 class Progress(NamedTuple):
-    """A verdict on one look at the fleet."""
+    """How far the fleet has come, judged from one snapshot."""
 
     reached: list[WorkerStatus]
     lagging: list[WorkerStatus]
@@ -43,40 +36,41 @@ class Progress(NamedTuple):
     """What is missing, even if nobody lags."""
 
 
-async def change(link: Link, plan: Callable[[Snapshot], Change | None]) -> Snapshot:
+async def change(queue: Queue, plan: Callable[[Snapshot], Change | None]) -> Snapshot:
     """Apply `plan` to the record as it stands; None means it holds already. Returns the state it saw."""
-    connection = await link.ready()
+    await queue.ready()
     while True:
-        seen = await fleet.snapshot(connection)
+        seen = await queue.control.snapshot()
         if (planned := plan(seen)) is None:
             return seen
-        if (epoch := await fleet.change_control(connection, seen.control, *planned)) is not None:
+        if (epoch := await queue.control.change(seen.control, planned)) is not None:
             seen.control.epoch = epoch
             return seen
 
 
-async def looks(link: Link) -> AsyncIterator[Snapshot]:
-    connection, pause = await link.ready(), 0.002
+async def snapshots(queue: Queue) -> AsyncIterator[Snapshot]:
+    await queue.ready()
+    pause = 0.002
     while True:
-        yield await fleet.snapshot(connection)
+        yield await queue.control.snapshot()
         await asyncio.sleep(pause := min(pause * 1.3, 0.1))
 
 
-async def settle(
-    link: Link, what: str, before: Snapshot, judge: Callable[[Snapshot], Progress], timeout: float
+async def wait_for(
+    queue: Queue, what: str, before: Snapshot, judge: Callable[[Snapshot], Progress], timeout: float
 ) -> Reached:
     began, known = time.monotonic(), {worker.id for worker in before.status.workers}
     progress = Progress([], before.status.workers, "Redis did not answer")
     try:
         async with asyncio.timeout(max(timeout, 0.05)):
-            async for seen in looks(link):
+            async for seen in snapshots(queue):
                 live = {worker.id for worker in seen.status.workers}
                 known |= live
                 progress = judge(seen)
                 if not (progress.lagging or progress.lacking):
                     break
                 if time.monotonic() - began > (_NOTICE_SECONDS if live else 2):
-                    link.notify(logging.INFO if live else logging.WARNING, what, _shortfall(progress))
+                    queue.notify(logging.INFO if live else logging.WARNING, what, _shortfall(progress))
     except TimeoutError:
         raise ControlTimeout(
             f"{what} was not reached within {timeout:g} s, and stays in force: {_shortfall(progress)}",

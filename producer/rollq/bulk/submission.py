@@ -1,0 +1,49 @@
+"""Putting a ledger's jobs into the queue, where a row's id is TAG:ID."""
+
+import asyncio
+import itertools
+from collections import Counter
+
+from msgspec.structs import replace
+
+from rollq.bulk import openai_batch
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.summary import Progress, Summary
+from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
+from rollq_schemas.errors import JobConflict
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.tracker import Tracker
+
+PAGE_ROWS = 128
+
+
+def queued_job(entry: Entry, tag: str, priority: int) -> EncodedJob:
+    return encode_job(replace(decode_job(entry.payload), id=f"{tag}:{entry.id}", tag=tag, priority=priority))
+
+
+async def submit_all(queue: Queue, ledger: Ledger, priority: int, summary: Summary, progress: Progress) -> Counter[str]:
+    """Submit under the summary's tag, waiting for room as long as it takes. Counts the jobs that are new and known."""
+    tag, entries, counts = summary.tag, ledger.unwritten(), Counter[str]()
+    await queue.jobs.begin_submitting(tag)
+    while page := list(itertools.islice(entries, PAGE_ROWS)):
+        tracker, conflicts = Tracker(queue, waits_for_memory=True), []
+        tracker.add(queued_job(entry, tag, priority) for entry in page if entry.problem is None)
+        for id, problem in ((f"{tag}:{entry.id}", entry.problem) for entry in page if entry.problem is not None):
+            digest = openai_batch.refusal_digest(id, problem, tag=tag, priority=priority)
+            counts[outcome := await queue.jobs.reject(openai_batch.refusal(id, problem, tag), digest)] += 1
+            conflicts += [id] if outcome == "conflict" else []
+        while tracker.unsent:
+            await queue.jobs.still_submitting(tag)
+            try:
+                if not await tracker.send():
+                    why = (await queue.control.snapshot()).status.obstacle or tracker.obstacle
+                    progress.waiting(f"{why} (`rollq collect {tag}` can start now)")
+                    await asyncio.sleep(0.25)
+            except JobConflict as error:
+                conflicts += error.ids
+        for id in conflicts:
+            summary.reject(f"id {id.partition(':')[2]}", f"the tag {tag} has another job under it; use a new --tag")
+        counts.update(known=len(tracker.already_there), new=len(tracker) - len(tracker.already_there))
+        progress.advance(len(page))
+    await queue.jobs.end_submitting(tag)
+    return counts

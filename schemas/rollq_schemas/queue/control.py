@@ -1,0 +1,126 @@
+"""Reading and changing the control record, and the commands that go with it."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from rollq_schemas.control import Command, ControlRecord, Model, Publication, Reply, parse_control
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.scripts import run
+from rollq_schemas.results import ENDINGS
+from rollq_schemas.status import QueueSettings, QueueStatus, TagCounts, WorkerStatus
+
+_COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes")
+
+
+class Snapshot(NamedTuple):
+    control: ControlRecord
+    status: QueueStatus
+    last_job: int
+    fallbacks: list[Publication]
+    """What the record reverts to if a pending publication is refused."""
+
+
+class Change(NamedTuple):
+    fields: Mapping[str, str]
+    """An empty value removes its field."""
+    publish: tuple[str, Publication] | None = None
+
+
+def as_json(record: object) -> str:
+    return msgspec.json.encode(record).decode()
+
+
+class Control:
+    def __init__(self, connection: Connection) -> None:
+        self._redis = connection
+        self._keys = connection.keys
+
+    async def read(self) -> ControlRecord:
+        return parse_control(as_dict(await self._redis.call("HGETALL", self._keys("control"))))
+
+    async def snapshot(self, *, tags: bool = False) -> Snapshot:
+        reply = await run(self._redis, "status", {"tags": tags})
+        fields, flat_counts, flat_settings, reports, tagged, parked, pending, groups = reply
+        control, counts = parse_control(as_dict(fields)), as_dict(flat_counts)
+        try:
+            status = QueueStatus(
+                queue=self._keys.queue,
+                **{name: int(counts.get(name, 0)) for name in _COUNTS},
+                paused=None in control.pauses,
+                asleep=None in control.sleeps,
+                model=control.model.name if control.model else None,
+                version=control.weights.version if control.weights else None,
+                weights_id=control.weights.weights_id if control.weights else None,
+                adapters={name: adapter.version for name, adapter in control.adapters.items()},
+                paused_adapters=sorted(control.paused_adapters),
+                tags={tag.decode(): TagCounts(total - busy, busy) for tag, total, busy in sorted(tagged)},
+                workers=sorted((msgspec.json.decode(r, type=WorkerStatus) for r in reports), key=lambda w: w.id),
+                settings=msgspec.convert(as_dict(flat_settings), QueueSettings, strict=False),
+                held_back=parked > 0,
+                groups=sorted(group.decode() for group in groups),
+            )
+            fallbacks = [msgspec.json.decode(record, type=Publication) for record in pending if record]
+        except (msgspec.MsgspecError, ValueError) as error:
+            raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
+        return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks)
+
+    async def change(self, seen: ControlRecord, change: Change) -> int | None:
+        """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
+        args = {"epoch": seen.epoch, "fields": change.fields}
+        if change.publish is not None:
+            args |= {"slot": change.publish[0], "record": as_json(change.publish[1])}
+        epoch: int = await run(self._redis, "control", args)
+        return None if epoch < 0 else epoch
+
+    async def configure(self, changes: Mapping[str, float]) -> None:
+        await run(self._redis, "configure", {name: str(value) for name, value in changes.items()})
+
+    async def join(self, model: Model, first: Publication, pin: str) -> None:
+        args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id, "pin": pin}
+        await run(self._redis, "join", args)
+
+    async def record_traits(self, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
+        """This takes effect only if the queue has no traits yet, or still has `replaced`."""
+        await run(self._redis, "traits", {"traits": as_json(traits), "replaced": as_json(replaced)})
+
+    @property
+    def forget_traits_command(self) -> str:
+        """What an operator types into redis-cli to make the queue take a worker's traits anew."""
+        return f"HDEL '{self._keys('control')}' traits"
+
+    async def pin_source(self, weights_id: str, pin: str) -> str:
+        winner: bytes = await run(self._redis, "pin", {"weights_id": weights_id, "pin": pin})
+        return winner.decode(errors="replace")
+
+    async def send_command(self, workers: Sequence[str], command: Command) -> None:
+        await run(self._redis, "command", {"workers": workers, "command": as_json(command)})
+
+    async def next_command(self, worker: str) -> tuple[str, Command] | None:
+        """The oldest unanswered command, with the text that `send_reply` needs. Unreadable ones are dropped."""
+        key = self._keys("commands", worker)
+        while (text := await self._redis.call("LINDEX", key, 0)) is not None:
+            with contextlib.suppress(msgspec.MsgspecError, ValueError, RecursionError):
+                return text.decode(), msgspec.json.decode(text, type=Command)
+            await self._redis.call("LREM", key, 0, text)
+        return None
+
+    async def send_reply(self, worker: str, text: str, id: str, reply: Reply) -> None:
+        encoded = msgspec.json.encode(reply, enc_hook=repr).decode()
+        await run(self._redis, "reply", {"worker": worker, "command": text, "id": id, "reply": encoded})
+
+    async def read_replies(self, id: str) -> dict[str, Reply]:
+        replies = as_dict(await self._redis.call("HGETALL", self._keys("replies", id)))
+        return {worker: msgspec.json.decode(text, type=Reply) for worker, text in replies.items()}
+
+    async def drop_command(self, workers: Sequence[str], command: Command) -> None:
+        """Remove the replies, and the command itself where it has not been taken up."""
+        unsent = [("LREM", self._keys("commands", worker), 0, as_json(command)) for worker in workers]
+        await self._redis.call_all([*unsent, ("UNLINK", self._keys("replies", command.id))])
+
+    async def are_healthy(self, names: Sequence[str]) -> list[bool]:
+        """For each worker's name, whether the key that `arq --check` reads is there."""
+        return [key is not None for key in await self._redis.call("MGET", *(self._keys("health", n) for n in names))]

@@ -1,0 +1,169 @@
+"""What clients do to jobs: submit, cancel, retry, purge and list them."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from operator import attrgetter
+from typing import Any, Literal
+
+import msgspec
+
+from rollq_schemas.codec.jobs import EncodedJob, decode_job
+from rollq_schemas.codec.results import encode_result
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import Job, new_id, sample_count
+from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.scripts import Payloads, batches, run
+from rollq_schemas.results import Result
+from rollq_schemas.status import JobStatus
+
+Acceptance = Literal["new", "known", "conflict", "full"]
+"""A known id has a job of the same content, and a conflict one of other content."""
+
+# A submitter renews its mark with every batch. One that has been silent for longer has stopped.
+_MARK_SECONDS, _SILENCE_SECONDS = 7 * 86_400, 15
+
+
+class _Kind(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The fields of a job's hash that most jobs of a batch share, so that they are sent once."""
+
+    settings: str
+    n: str
+    priority: str
+    tag: str | None = None
+    adapter: str | None = None
+    session: str | None = None
+    min_version: str | None = None
+    max_staleness: str | None = None
+    deadline: str | None = None
+
+
+_options = attrgetter(*_Kind.__struct_fields__[2:])
+
+
+def _as_text(value: object) -> Any:
+    return value if value is None else f"{value:.14g}" if isinstance(value, float) else str(value)
+
+
+def parse_job_status(id: str, flat: Sequence[bytes]) -> JobStatus:
+    try:
+        return msgspec.convert({**as_dict(flat), "id": id}, JobStatus, strict=False)
+    except msgspec.ValidationError as error:
+        raise CorruptRecord(f"the hash of job {id!r} is not valid: {error}") from error
+
+
+class Jobs:
+    def __init__(self, connection: Connection) -> None:
+        self._redis = connection
+        self._keys = connection.keys
+
+    async def submit(self, jobs: Iterable[EncodedJob]) -> list[Acceptance]:
+        """Submit as many of the first jobs as one call can take, and return their outcomes. Raises `RedisFull`."""
+        batch = next(batches(jobs, lambda item: len(item.payload)))
+        payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
+        args = {
+            "ids": [item.job.id for item in batch],
+            "digests": [item.digest for item in batch],
+            "sizes": [str(len(item.payload)) for item in batch],
+            "payloads": [payloads.add(item.payload) for item in batch],
+            "kind_of": [
+                kinds.setdefault((item.settings, sample_count(item.job), *_options(item.job)), len(kinds) + 1)
+                for item in batch
+            ],
+            "kinds": [_Kind(*map(_as_text, kind)) for kind in kinds],
+        }
+        return [outcome.decode() for outcome in await run(self._redis, "submit", args, payloads)]
+
+    async def reject(self, failed: Result, digest: str) -> Acceptance:
+        """Store the result of a request that cannot become a job, so that readers find it among the others."""
+        args = {"id": failed.id, "tag": failed.tag, "error": failed.error, "digest": digest}
+        payloads = Payloads(past_the_limit=True)
+        outcome: Acceptance = (
+            await run(self._redis, "reject", args | {"payload": payloads.add(encode_result(failed))}, payloads)
+        ).decode()
+        return outcome
+
+    async def cancel(self, ids: Iterable[str]) -> list[str]:
+        return await self._changed("cancel", ids)
+
+    async def cancel_tag(self, tag: str) -> list[str]:
+        cancelled: list[str] = []
+        while batch := await run(self._redis, "cancel", {"tag": tag}):
+            cancelled += (id.decode() for id in batch)
+        return cancelled
+
+    async def retry(self, ids: Iterable[str]) -> list[str]:
+        return await self._changed("retry", ids, token=new_id())
+
+    async def _changed(self, script: str, ids: Iterable[str], **args: str) -> list[str]:
+        return [id.decode() for batch in batches(ids) for id in await run(self._redis, script, {"ids": batch, **args})]
+
+    async def purge(self, ids: Iterable[str] | None) -> int:
+        """Forget ended jobs: those of `ids`, or all."""
+        if ids is not None:
+            return sum([(await run(self._redis, "purge", {"ids": batch}))[0] for batch in batches(ids)])
+        total, seen = 0, 1
+        while seen:
+            purged, seen = await run(self._redis, "purge", {})
+            total += purged
+        return total
+
+    async def sweep(self, worker: str | None = None, *, starved: bool = False) -> bool:
+        """Handle a batch of what has fallen due. Returns whether more may be due."""
+        args = {"starved": starved} if worker is None else {"starved": starved, "worker": worker}
+        return bool(await run(self._redis, "sweep", args))
+
+    async def statuses(self, ids: Iterable[str]) -> list[JobStatus]:
+        """Ids that Redis does not know are left out."""
+        statuses = []
+        for batch in batches(ids):
+            hashes = await self._redis.call_all([("HGETALL", self._keys("job", id)) for id in batch])
+            statuses += [parse_job_status(id, flat) for id, flat in zip(batch, hashes, strict=True) if flat]
+        return statuses
+
+    async def find(
+        self, ids: list[str] | None, state: str | None, tag: str | None, session: str | None = None
+    ) -> AsyncIterator[list[JobStatus]]:
+        """Pages of the jobs that match all that is not None. Without `ids` it scans the queue."""
+        async for page in self.scan(ids):
+            found = await self.statuses(page)
+            yield [
+                j for j in found if state in (None, j.state) and tag in (None, j.tag) and session in (None, j.session)
+            ]
+
+    async def scan(self, ids: list[str] | None = None) -> AsyncIterator[list[str]]:
+        """The ids of all jobs, a page at a time, or else just `ids`. As with SCAN, one may come twice."""
+        if ids is not None:
+            yield ids
+            return
+        prefix, cursor = self._keys("job"), b"0"
+        while True:
+            cursor, keys = await self._redis.call("SCAN", cursor, "MATCH", prefix + "*", "COUNT", 2000)
+            yield [key.decode(errors="replace").removeprefix(prefix) for key in keys]
+            if int(cursor) == 0:
+                return
+
+    async def payload(self, id: str) -> bytes:
+        """The encoded job. It is empty once the job is done."""
+        # For a key of another type, MGET answers nil where GET would raise.
+        return (await self._redis.call("MGET", self._keys("spec", id)))[0] or b""
+
+    async def load(self, id: str) -> Job | None:
+        with contextlib.suppress(CorruptRecord):
+            return decode_job(await self.payload(id))
+        return None
+
+    async def begin_submitting(self, tag: str) -> None:
+        """Tell readers of `tag` that more jobs will come, until `end_submitting`."""
+        await self._redis.call("SET", self._keys("submitting", tag), 1, "EX", _MARK_SECONDS)
+
+    async def still_submitting(self, tag: str) -> None:
+        # Unlike SET, EXPIRE works at maxmemory.
+        await self._redis.call("EXPIRE", self._keys("submitting", tag), _MARK_SECONDS)
+
+    async def end_submitting(self, tag: str) -> None:
+        await self._redis.call("UNLINK", self._keys("submitting", tag))
+
+    async def submitter(self, tag: str) -> Literal["finished", "working", "stopped"]:
+        if (left := await self._redis.call("TTL", self._keys("submitting", tag))) < 0:
+            return "finished"
+        return "working" if _MARK_SECONDS - left <= _SILENCE_SECONDS else "stopped"

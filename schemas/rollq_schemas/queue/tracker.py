@@ -1,0 +1,241 @@
+"""The one loop that submits jobs, waits for them, fetches their results and recovers what Redis has lost.
+
+Batches, streams, bulk files and the gateway all use it. It lives here because the worker's arq task does too.
+"""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Iterable
+from typing import Self
+
+from rollq_schemas.codec.jobs import EncodedJob
+from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob
+from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue.listening import Notice
+from rollq_schemas.queue.scripts import BATCH_JOBS
+from rollq_schemas.results import Result
+from rollq_schemas.runtime.tasks import wait_for_event
+from rollq_schemas.text import listing
+
+log = logging.getLogger("rollq")
+
+_TICK_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
+_AUDITED_JOBS = 16
+
+
+class Tracker:
+    """Follows jobs until their results are in. To wait for them, call `next` inside `with tracker:`.
+
+    Without `marks_read`, the caller marks results as read once they are somewhere safe. With `retries_known`, a job
+    that the queue knows is run again unless it is done. A full Redis raises `QueueFull`, unless `waits_for_memory`.
+    The ids of a `JobConflict` or an `UnknownJob` are no longer tracked, and the caller may go on with the rest.
+    """
+
+    def __init__(
+        self, queue: Queue, *, marks_read: bool = True, retries_known: bool = False, waits_for_memory: bool = False
+    ) -> None:
+        self.unsent: dict[str, EncodedJob] = {}
+        self.already_there: dict[str, None] = {}
+        """The ids that the queue knew when they were last submitted."""
+        self.obstacle: str | None = None
+        """Why the unsent jobs found no room."""
+        self._queue, self._endings = queue, queue.results.endings
+        self._marks_read, self._retries_known, self._waits_for_memory = marks_read, retries_known, waits_for_memory
+        # A job is kept until its result is in, in case Redis loses it. One that was only attached is None.
+        self._jobs: dict[str, EncodedJob | None] = {}
+        self._is_waiting = False
+        self._unchecked: list[str] = []
+        self._ended: dict[str, Notice] = {}
+        self._missing: list[str] = []
+        self._news = asyncio.Event()
+        self._interruptions = 0
+        self._audited_at = self._quiet_since = 0.0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __enter__(self) -> Self:
+        self._is_waiting, self._unchecked = True, self._accepted()
+        self._interruptions = self._queue.interruptions
+        self._audited_at = self._quiet_since = time.monotonic()
+        for id in self._jobs:
+            self._endings.subscribe(id, self._note_ending)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_waiting, self._ended = False, {}
+        for id in self._jobs:
+            self._endings.unsubscribe(id, self._note_ending)
+
+    def add(self, jobs: Iterable[EncodedJob]) -> None:
+        """Track jobs that have yet to be submitted."""
+        for item in jobs:
+            self._track(item.job.id, item)
+            self.unsent[item.job.id] = item
+
+    def attach(self, ids: Iterable[str]) -> None:
+        """Track jobs that the queue has accepted before."""
+        for id in ids:
+            self._track(id, self.unsent.pop(id, None) or self._jobs.get(id))
+            if self._is_waiting:
+                self._unchecked.append(id)
+
+    def discard(self, ids: Iterable[str]) -> None:
+        """Stop tracking these jobs. They go on in the queue."""
+        for id in ids:
+            if self._is_waiting and id in self._jobs:
+                self._endings.unsubscribe(id, self._note_ending)
+            self._jobs.pop(id, None)
+            self.unsent.pop(id, None)
+            self._ended.pop(id, None)
+
+    async def next(self, waiting_for: str | None) -> list[Result]:
+        """One turn of the loop. It returns some results, or none after about a second.
+
+        A long wait is logged under the name `waiting_for`. Give None to show signs of life in another way.
+        """
+        await self._recover()
+        await self.send()
+        await self._check()
+        if self._jobs and not (self._ended or self._missing):
+            self._news.clear()
+            await wait_for_event(self._news, _RETRY_SECONDS if self.unsent else _TICK_SECONDS)
+        if results := await self._fetch():
+            self._quiet_since = time.monotonic()
+        elif waiting_for is not None:
+            await self._queue.still_waiting(waiting_for, self._quiet_since)
+        return results
+
+    async def submit(self, timeout: float | None) -> None:
+        """Submit all jobs. Raises `QueueFull` if some have found no room after `timeout` seconds."""
+        began, pause = time.monotonic(), 0.01
+        while not await self.send():
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise QueueFull(
+                    f"the backlog is at the queue's max_queued, and {len(self.unsent):,} jobs found no room within "
+                    f"{timeout:g} s; submit them later, or raise it with configure{await self._queue.explanation()}",
+                    list(self.unsent),
+                )
+            await self._queue.still_waiting("room in the queue", began)
+            await asyncio.sleep(pause := min(pause * 2, _RETRY_SECONDS))
+
+    async def send(self) -> bool:
+        """Submit jobs until the queue is full. Returns whether all are in."""
+        conflicts: list[str] = []
+        self.obstacle = None
+        # Walking a dict from its start grows slower with every key that is deleted there, so a copy is walked.
+        rest, sent = list(self.unsent.values()), 0
+        while sent < len(rest) and self.obstacle is None:
+            sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts)
+        if conflicts:
+            others = f"{len(self.unsent):,} jobs found no room" if self.unsent else "the other jobs were accepted"
+            message = f"the queue has other content under the id {listing(conflicts)}; use new ids ({others})"
+            raise JobConflict(message, conflicts)
+        return not self.unsent
+
+    async def _send_page(self, page: list[EncodedJob], conflicts: list[str]) -> int:
+        # The ending of a new job cannot be missed if the listener runs first, so nobody has to ask for it.
+        if self._is_waiting:
+            await self._listen()
+        try:
+            outcomes = await self._queue.jobs.submit(page)
+        except RedisFull as error:
+            if not self._waits_for_memory:
+                message = f"{error}, so {len(self.unsent):,} jobs were not accepted; read or purge results, or raise it"
+                raise QueueFull(message, list(self.unsent)) from error
+            self.obstacle = f"{error}; collect or purge results, or raise it"
+            return 0
+        known = []
+        for item, outcome in zip(page, outcomes, strict=False):
+            id = item.job.id
+            if outcome == "new":
+                del self.unsent[id]
+                self.already_there.pop(id, None)
+            elif outcome == "known":
+                known.append(id)
+            elif outcome == "conflict":
+                conflicts.append(id)
+                self.discard([id])
+            else:
+                self.obstacle = "the backlog is at max_queued; wait, or raise it with `rollq configure`"
+        if self._retries_known:
+            await self._queue.jobs.retry(known)
+        self.already_there.update(dict.fromkeys(known))
+        self.attach(known)
+        return len(outcomes)
+
+    def _track(self, id: str, job: EncodedJob | None) -> None:
+        if self._is_waiting and id not in self._jobs:
+            self._endings.subscribe(id, self._note_ending)
+        self._jobs[id] = job
+
+    def _accepted(self, ids: Iterable[str] | None = None) -> list[str]:
+        return [id for id in (self._jobs if ids is None else ids) if id in self._jobs and id not in self.unsent]
+
+    def _note_ending(self, notice: Notice) -> None:
+        self._ended[notice.id] = notice
+        self._news.set()
+
+    async def _listen(self) -> None:
+        if await self._endings.start():
+            self._unchecked = self._accepted()
+
+    async def _check(self) -> None:
+        """Ask after the jobs whose ending the listener may not bring."""
+        await self._listen()
+        if self._interruptions != self._queue.interruptions:
+            self._interruptions, self._unchecked = self._queue.interruptions, self._accepted()
+        elif time.monotonic() - self._audited_at > 2 * _TICK_SECONDS:
+            # Redis can lose jobs with no break in the connection. If it has, the oldest or the newest will show it.
+            self._audited_at, accepted = time.monotonic(), (id for id in reversed(self._jobs) if id not in self.unsent)
+            sample = [*itertools.islice(self._jobs, _AUDITED_JOBS), *itertools.islice(accepted, _AUDITED_JOBS)]
+            if await self._inspect(sample):
+                self._unchecked = self._accepted()
+        self._missing += await self._inspect(self._unchecked)
+        self._unchecked = []
+
+    async def _inspect(self, ids: list[str]) -> list[str]:
+        ended, unknown = await self._queue.results.inspect(self._accepted(dict.fromkeys(ids)))
+        self._ended.update((notice.id, notice) for notice in ended)
+        return unknown
+
+    async def _fetch(self) -> list[Result]:
+        # The id of an unsent job may still belong to another job, whose ending is not the one that is awaited.
+        if self.unsent:
+            self._ended = {id: notice for id, notice in self._ended.items() if id not in self.unsent}
+        if not self._ended:
+            return []
+        fetched, results, gone = await self._queue.results.fetch(self._ended.values(), as_read=self._marks_read)
+        for notice in fetched:
+            # A retried job may have ended again during the fetch, and that newer notice must stay.
+            if self._ended.get(notice.id) is notice:
+                del self._ended[notice.id]
+        self._missing += gone
+        self.discard(result.id for result in results)
+        return results
+
+    async def _recover(self) -> None:
+        """Submit again the jobs that Redis has lost, and raise `UnknownJob` for those that cannot be."""
+        ended, lost = await self._queue.results.inspect(self._accepted(dict.fromkeys(self._missing)))
+        self._missing = lost
+        if dropped := [notice.id for notice in ended if notice.size == 0]:
+            self.discard(dropped)
+            raise UnknownJob(
+                f"the results of {listing(dropped)} were read before, and dropped to stay within the "
+                "queue's result_budget; raise it with configure, or submit the jobs under new ids",
+                dropped,
+            )
+        if unknown := [id for id in lost if self._jobs[id] is None]:
+            self.discard(unknown)
+            raise UnknownJob(
+                f"the queue {self._queue.name!r} has no job {listing(unknown)}: it was never "
+                "submitted there, is past its retention, or Redis has lost it; submit it again",
+                unknown,
+            )
+        if lost:
+            log.warning("Redis has lost %d jobs (%s); submitting them again", len(lost), listing(lost, 3))
+            self.add(filter(None, map(self._jobs.get, lost)))
+        self._missing = []

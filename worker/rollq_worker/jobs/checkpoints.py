@@ -1,0 +1,35 @@
+"""Stores what running jobs have generated, so that a crash costs little and a stream's reader sees it."""
+
+import asyncio
+import time
+
+from rollq_schemas.jobs import is_streamed
+from rollq_schemas.runtime.tasks import wait_for_event
+from rollq_worker.jobs.held_job import HeldJob
+from rollq_worker.jobs.outbox import Outbox
+from rollq_worker.jobs.slots import Slots
+
+_STREAM_SECONDS = 0.05
+
+
+class Checkpointer:
+    def __init__(self, slots: Slots, outbox: Outbox, trusted: asyncio.Event, interval: float) -> None:
+        self.streaming = asyncio.Event()
+        self._slots, self._outbox, self._trusted, self._interval = slots, outbox, trusted, interval
+
+    async def run(self) -> None:
+        while True:
+            await wait_for_event(self.streaming, min(1.0, self._interval / 2))
+            await asyncio.sleep(_STREAM_SECONDS if self.streaming.is_set() else 0)
+            jobs, before = self._slots.in_engine(), time.monotonic() - self._interval
+            if self._outbox.wants_checkpoints:
+                self.save([held for held in jobs if held.checkpointed_at <= before or is_streamed(held.job)])
+            if not any(is_streamed(held.job) for held in jobs):
+                self.streaming.clear()
+
+    def save(self, jobs: list[HeldJob]) -> None:
+        """Tokens of unproven weights, and of a job that has met an error, may be wrong. They are never stored."""
+        for held in jobs:
+            if self._trusted.is_set() and held.state != "failing" and (payload := held.checkpoint()):
+                tokens, announce = sum(sample.count() for sample in held.samples), is_streamed(held.job)
+                self._outbox.checkpoint(held.claim, payload, tokens, held.forget_stored, announce=announce)
