@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from rollq_schemas.queue.keys import NAMES
+from rollq_worker.jobs.states import TRANSITIONS
 from rollq_worker.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
 EXAMPLES = {
     f"{page.name}:{number}": code
     for page in PAGES
@@ -41,3 +43,27 @@ def test_every_worker_setting_and_every_key_is_documented():
     flags = [f"`--{name.replace('_', '-')}`" for name in Settings.__struct_fields__ if name != "engine_args"]
     assert [flag for flag in flags if flag not in (ROOT / "docs" / "worker.md").read_text()] == []
     assert [name for name in NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []
+
+
+def test_the_diagram_of_a_jobs_states_is_the_table_in_the_code():
+    (diagram,) = re.findall(r"^```mermaid\nstateDiagram-v2\n(.*?)^```", ARCHITECTURE, re.M | re.S)
+    arrows = re.findall(r"(\w+) --> (\w+)", diagram)
+    # An arrow from the box around the held states stands for one from each of them.
+    drawn = {(state, end) for start, end in arrows for state in (TRANSITIONS if start == "held" else [start])}
+    assert drawn == {(state, next_state) for state, nexts in TRANSITIONS.items() for next_state in nexts}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    sources = [
+        path.as_posix() for folder in ("schemas", "producer", "worker", "tests") for path in (ROOT / folder).rglob("*")
+    ]
+    named = re.findall(r"`([\w/]+\.(?:py|lua))`", ARCHITECTURE)
+    assert named and [name for name in named if not any(path.endswith(f"/{name}") for path in sources)] == []
+
+
+def test_no_file_outside_the_queue_folder_spells_a_key_or_runs_a_script():
+    """import-linter keeps the key module and the connections private. This finds a key that is spelt by hand."""
+    for folder in ("schemas", "producer", "worker"):
+        for path in (ROOT / folder).rglob("*.py"):
+            found = re.search(r"rollq:\{|\bEVAL|\.lua\b|\._redis\b|\._connection\b", path.read_text())
+            assert not found or path.parent.name == "queue", path

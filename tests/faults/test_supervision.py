@@ -1,0 +1,109 @@
+"""A bug in any task is logged and ends its job, its engine or the worker. A process dies with its parent."""
+
+import signal
+import sys
+
+import psutil
+import pytest
+
+from rollq import Job, Sampling
+from rollq_worker.jobs.checkpoints import Checkpointer
+from rollq_worker.jobs.faults import Faults
+from rollq_worker.jobs.held_job import HeldJob
+from rollq_worker.jobs.outbox import Outbox
+from rollq_worker.jobs.preparation import Preparer
+from tests.support.audit import audit
+from tests.support.waiting import until
+
+SHORT = Sampling(max_tokens=8, seed=1)
+
+
+@pytest.fixture
+def inject(monkeypatch):
+    def inject(owner, name, when):
+        original = getattr(owner, name)
+
+        def buggy(*arguments, **options):
+            if when(*arguments):
+                raise ZeroDivisionError("an injected bug")
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, buggy)
+
+    return inject
+
+
+def once():
+    first = [True]
+    return lambda *_: first and first.pop()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "claim_of"),
+    [
+        (Preparer, "prepare", lambda _, held: held.claim),
+        (HeldJob, "take_on", lambda held, _: held.claim),
+        (HeldJob, "request", lambda held, *_: held.claim),
+        (HeldJob, "absorb", lambda held, *_: held.claim),
+        (HeldJob, "result", lambda held, *_: held.claim),
+        (Outbox, "deliver", lambda _, claim, *__: claim),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_bug_in_the_life_of_a_job_ends_that_job_alone(
+    client, fleet, checkpoint, caplog, inject, owner, name, claim_of
+):
+    inject(owner, name, lambda *arguments: claim_of(*arguments).id == "bad")
+    worker = await fleet.start()
+    batch = await client.submit([Job(id=id, prompt=[1], sampling=SHORT, n=2) for id in ("bad", "good")])
+    bad, good = await batch.results(30)
+    assert (bad.status, bad.attempts, good.status) == ("failed", 3, "done")
+    assert "an injected bug" in bad.error.message and "job bad hit a fault" in caplog.text
+    await client.update_weights(1, checkpoint, timeout=10)
+    assert (worker.status().running, worker.status().jobs) == (0, 0)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Checkpointer, "save"), (Faults, "report")])
+async def test_a_bug_beside_the_jobs_restarts_the_engine_and_loses_none(client, fleet, caplog, inject, owner, name):
+    await fleet.start(sim_step_ms=1, checkpoint_interval=0.02)
+    inject(HeldJob, "result", once())
+    inject(owner, name, once())
+    (result,) = await client.generate([[1]], Sampling(max_tokens=200, seed=1), timeout=30)
+    assert result.status == "done"
+    audit(result, seed=1)
+    assert "restarting the engine: ZeroDivisionError" in caplog.text and "Traceback" in caplog.text
+
+
+async def test_a_bug_in_the_outbox_ends_the_worker_and_its_job_moves_on(client, fleet, caplog, inject):
+    broken = await fleet.start(lease=0.5)
+    inject(Outbox, "_write_endings", once())
+    batch = await client.submit(Job(prompt=[1], sampling=SHORT))
+    assert "an injected bug" in await broken.failed
+    assert "giving up" in caplog.text and "Traceback" in caplog.text
+    await fleet.stop(broken)
+    await fleet.start()
+    assert (await batch.results(30))[0].status == "done"
+
+
+PARENT = """
+import signal
+from rollq_schemas.runtime.reaper import Reaper
+
+Reaper(grace=0.2).spawn(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! started; wait"])
+signal.pause()
+"""
+
+
+async def test_a_child_that_ignores_sigterm_dies_with_its_parent_and_so_does_its_own_child(fleet):
+    parent = fleet.run([sys.executable, "-c", PARENT])
+    await until(lambda: "started" in parent.log)
+    processes = [psutil.Process(int(id)) for id in parent.log.split()[:2]]
+    parent.signal(signal.SIGKILL)
+
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    await until(lambda: all(map(is_gone, processes)))

@@ -1,0 +1,201 @@
+"""The manual's ```py blocks, which are fragments. Each runs here with the names that its page takes for granted.
+
+Ray, SkyRL and verl are not installed, so stand-ins take the place of their classes. Everything else is real.
+"""
+
+import ast
+import asyncio
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import datasets
+import openai
+import pandas
+import polars
+import pytest
+import torch
+import trl
+from arq.connections import RedisSettings
+
+from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
+from rollq_worker.settings import load_settings
+from tests.support.gateway import gateway
+from tests.support.models import assert_matches, make_model, make_tokenizer
+from tests.support.workers import BIN
+
+ROOT = Path(__file__).parents[2]
+FRAGMENTS = {
+    page.stem.replace("-", "_").lower(): found
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    if (found := re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+class Page:
+    def __init__(self, name):
+        self.unrun = list(FRAGMENTS[name])
+
+    def next(self):
+        return self.unrun.pop(0)
+
+    async def run(self, replacing=(), **names):
+        """Run the next fragment and return its variables. `replacing` swaps what only a reader's machine has."""
+        source = self.next()
+        for theirs, ours in dict(replacing).items():
+            assert theirs in source
+            source = source.replace(theirs, str(ours))
+        code = compile(source, "fragment", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if (pending := await asyncio.to_thread(eval, code, names)) is not None:
+            await pending
+        return SimpleNamespace(**names)
+
+
+@pytest.fixture
+def page(request, tmp_path, monkeypatch):
+    """The page that the test is named after."""
+    monkeypatch.chdir(tmp_path)
+    yield (page := Page(request.node.name.removeprefix("test_")))
+    assert page.unrun == []
+
+
+def connect(fleet, monkeypatch):
+    monkeypatch.setenv("ROLLQ_REDIS", fleet.url)
+    monkeypatch.setenv("ROLLQ_QUEUE", fleet.queue)
+
+
+@pytest.fixture
+async def trainer(dense, monkeypatch):
+    """A blocking client of the dense worker, which is at version 0 for the length of the test."""
+    connect(dense.fleet, monkeypatch)
+    await dense.client.update_weights(0, dense.first_folder, rollback=True)
+    with SyncClient() as client:
+        yield client
+    await dense.client.wake()
+    await dense.serve()
+
+
+def test_every_page_with_fragments_has_a_test():
+    assert [name for name in FRAGMENTS if f"test_{name}" not in globals()] == []
+
+
+async def test_api(page, moe):
+    messages = [{"role": "user", "content": "hello"}]
+    async with gateway(moe.fleet) as api:
+        await page.run({"http://127.0.0.1:8000/v1": api.base_url}, openai=openai, messages=messages)
+    with SyncClient(moe.fleet.url, moe.fleet.queue) as client:
+        (turn,) = (await page.run(client=client)).turns
+        assert turn.session == "episode-7" and turn.rollouts[0].token_count > 0
+        direct = await page.run(client=client, Job=Job, ApiRequest=ApiRequest, messages=messages)
+    assert direct.result.response.json()["object"] == "chat.completion"
+
+
+async def test_control(page, dense, trainer, tmp_path):
+    async def assert_serves(version, model):
+        (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=8), timeout=60)
+        assert_matches(result, {version: model})
+
+    def train_step(model, _batch):
+        assert trainer.status().asleep
+        model.load_state_dict(make_model("dense", 9).state_dict())
+
+    model = make_model("dense", 7)
+    model.save_pretrained(tmp_path / "7")
+    recent = [list(range(1, 30))]
+    await page.run(client=dense.client, path=tmp_path / "7", model=model, make_probe=make_probe, recent_rollouts=recent)
+    await assert_serves(7, model)
+    await page.run(client=trainer, model=(model := make_model("dense", 8)), trainer_ip="127.0.0.1")
+    await assert_serves(8, model)
+    names = {"client": trainer, "model": model, "train_step": train_step, "batch": None, "torch": torch}
+    await page.run({"/dev/shm/weights": tmp_path / "weights"}, **names)
+    await assert_serves(9, model)
+
+
+async def test_deployment(page):
+    ray = SimpleNamespace(remote=lambda **_: lambda function: SimpleNamespace(remote=function))
+    await page.run(ray=ray, subprocess=(processes := mock.Mock()), MODEL="org/model")
+    (command,) = processes.run.call_args.args
+    settings = load_settings(command[2:], {})
+    assert (command[:2], settings.model, len(settings.engine_args)) == (["rollq", "worker"], "org/model", 2)
+
+
+async def test_files(page, fleet, tmp_path, monkeypatch):
+    connect(fleet, monkeypatch)
+    await fleet.start()
+    (tmp_path / "in.jsonl").write_text('{"id": "007", "prompt": "hi"}\n')
+    for output in ("out.jsonl", "out/"):
+        assert await fleet.run([BIN / "rollq", "run", "in.jsonl", "-o", output]).exit_status() == 0
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    libraries = {"pandas": pandas, "polars": polars, "datasets": datasets}
+    *frames, splits = [eval(line, libraries) for line in page.next().splitlines()]
+    assert [list(table["id"]) for table in (*frames, splits["train"])] == [["007"]] * 3
+
+
+async def test_rollouts(page, client, fleet):
+    await fleet.spawn(client)
+    made = await page.run({'"default"': repr(fleet.queue)}, settings=RedisSettings.from_dsn(fleet.url))
+    await made.pool.aclose()
+    assert [rollout.token_count for rollout in made.result.rollouts] == [64] * 8
+
+
+async def test_trainer_adapters(page, dense, trainer, client, fleet, tmp_path):
+    config = {"max_steps": 2, "per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 4}
+    config |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": "none"}
+    with mock.patch.dict("os.environ", TRL_EXPERIMENTAL_SILENCE="1"):
+        await page.run(
+            GRPOTrainer=trl.GRPOTrainer,
+            GRPOConfig=lambda _: trl.GRPOConfig(tmp_path, **config),
+            model=str(dense.first_folder),
+            dataset=datasets.Dataset.from_dict({"prompt": ["a", "b"]}),
+            reward=lambda completions, **_: [float(len(text)) for text in completions],
+        )
+    assert trainer.status().version == 2
+
+    await fleet.start(sim_experts="2x2x8")
+    names = {"url": fleet.url, "queue": fleet.queue, "SkyRLGymGenerator": mock.Mock(), "AgentLoopWorker": mock.Mock()}
+    names |= dict.fromkeys(["generator_config", "gym_config", "tokenizer", "config"])
+    engine = (await page.run(**names)).engine
+    output = await engine.generate({"prompt_token_ids": [[1]], "sampling_params": {"max_tokens": 3}})
+    assert len(output["rollout_expert_indices"][0]) == 3
+    await engine.teardown()
+    llm_client = (await page.run(**names)).llm_client
+    with mock.patch.dict(sys.modules, {"verl.workers.rollout.replica": SimpleNamespace(TokenOutput=SimpleNamespace)}):
+        assert len((await llm_client.generate("a", prompt_ids=[1], sampling_params={"max_tokens": 3})).token_ids) == 3
+    await llm_client.close()
+
+
+async def test_trainers(page, trainer, tmp_path):
+    batches = []
+    await page.run(
+        {'"cuda"': '"cpu"', "512": 4},
+        loader=[["a"], ["b"]],
+        model=make_model("dense", 1),
+        tokenizer=make_tokenizer(),
+        train_step=lambda _, batch: batches.append(batch),
+    )
+    assert [len(batch.input_ids) for batch in batches] == [8, 8] and trainer.status().version == 2
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        jobs = [Job(prompt=[1], sampling=Sampling(max_tokens=2)) for _ in range(3)]
+        made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [result.id for result in made.groups] == [job.id for job in jobs]
+
+    (tmp_path / "test_mine.py").write_text(page.next())
+    run = await asyncio.to_thread(subprocess.run, [BIN / "pytest", "-q"], capture_output=True, text=True)
+    assert "1 passed" in run.stdout, run.stdout
+
+
+async def test_worker(page, client, fleet, tmp_path, monkeypatch):
+    connect(fleet, monkeypatch)
+    own_code = "async def score(ctx): ...\nasync def load_judge(ctx): open('loaded', 'w').close()\n"
+    (tmp_path / "mymodule.py").write_text(own_code + page.next())
+    worker = fleet.run([BIN / "arq", "mymodule.WorkerSettings"], {"ROLLQ_ENGINE": "sim", "ROLLQ_NAME": "mine"})
+    await worker.joined(client, "mine")
+    assert (tmp_path / "loaded").exists()
