@@ -19,7 +19,7 @@ WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
 
 WEIGHTS_SLOT = "weights"
 SLEEP_REFUSAL = "sleep"
-# Ends the refusal of every adapter that merging would help. A trainer that can merge by itself looks for it.
+# The refusal of an adapter ends in these words if merging would help. A trainer that can merge looks for them.
 MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
 
 
@@ -72,7 +72,7 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: Version
     weights_id: WeightsId
     lineage: str
-    """Shared by publications that only `interrupt` updates separate. A sample stays within one."""
+    """Publications that only `interrupt` updates separate share a lineage. A sample stays within one."""
     source: str | None = None
     transfer: Transfer | None = None
     probe: Probe | None = None
@@ -130,7 +130,7 @@ class ControlRecord(Struct, kw_only=True):
     pauses: dict[str | None, PauseMode] = {}
     sleeps: dict[str | None, Sleep] = {}
     pins: dict[str, str] = {}
-    """By weights id: the fingerprint of the source, as the first worker to read it found it."""
+    """For each weights id, the fingerprint of its source as the first worker to read it found it."""
     rejections: dict[str, Rejection] = {}
 
     def pause_of(self, worker: str | None) -> PauseMode | None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer[Any]] | Sequence[Mapping[str, Any]]
     OptionalPrompt: TypeAlias = Prompt | None
 else:
-    # msgspec cannot tell these apart, so the job codec checks them.
+    # msgspec cannot tell the kinds of prompt apart, so the job codec checks them.
     Prompt = OptionalPrompt = Any
 
 
@@ -36,7 +36,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     """How to sample, under vLLM's `SamplingParams` names."""
 
     max_tokens: Annotated[int, Meta(ge=1, le=MAX_INT32)] | None = None
-    """Defaults to the context that is left, and is capped to it."""
+    """It defaults to the context that is left, and is capped to that."""
     min_tokens: Count = 0
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -103,7 +103,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     sampling: Sampling = Sampling()
     n: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] = 1
     priority: Annotated[int, Meta(ge=-MAX_INT32, le=MAX_INT32)] = 0
-    """Lower runs first."""
+    """A job with a lower number runs first."""
     adapter: str | None = None
     session: str | None = None
     """Jobs of one session prefer the worker that ran the last one."""
@@ -115,11 +115,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     deadline: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """Seconds from acceptance."""
     experts: bool | None = None
-    """None: when available. True: or fail. False: never."""
+    """With None, rollouts have experts if the model does. True fails the job without them; False leaves them out."""
     experts_start: Count = 0
     """Leading prompt positions whose expert rows the caller already has."""
     meta: Any = None
-    """Returned untouched."""
+    """The result returns this untouched."""
     best_of: Annotated[int, Meta(ge=1, le=MAX_SAMPLES)] | None = None
     """Sample this many, and return the `n` with the highest logprob sums."""
     tools: list[dict[str, Any]] | None = None

@@ -73,7 +73,7 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
 
     token_ids: Tokens
     logprobs: Logprobs
-    """One per token."""
+    """There is one logprob per token."""
     experts: Experts | None = None
     """`[prompt + output - 1 - experts_start, layers, top_k]`: the last token has no row."""
     text: str | None = None
@@ -96,7 +96,7 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     kv_transfer_params: dict[str, Any] | None = None
     prompt_ids: Tokens | None = None
-    """Set only where an API request had several prompts, and this one is not the result's."""
+    """This is set only where an API request had several prompts, and this one is not the result's."""
 
     @property
     def token_count(self) -> int:
@@ -151,7 +151,7 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     worker: str | None = None
     attempts: int = 0
     run: int = 1
-    """Counts up each time `retry` starts the id again."""
+    """This counts up each time `retry` starts the id again."""
     model: str | None = None
     logprobs_mode: str | None = None
     moe_layers: list[int] = []
@@ -162,5 +162,5 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     session: str | None = None
     tag: str | None = None
     fingerprint: str | None = None
-    """Of the engine: vLLM's release, its parallel sizes and a hash of its configuration."""
+    """It identifies the engine by vLLM's release, its parallel sizes and a hash of its configuration."""
     response: ApiResponse | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rollq_schemas.errors import RollqError
 from rollq_schemas.limits import MAX_ERROR_CHARS
 
-# Control characters, lone surrogates, line separators and the marks that reorder text.
+# These are control characters, lone surrogates, line separators and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LOGIN = re.compile(r"(?<=://)([^:/@\s]*):\S*@")
 _SECRET_PARAMETER = re.compile(r"([?&][\w-]*(?:password|secret|signature|token)=)[^&\s]*", re.IGNORECASE)

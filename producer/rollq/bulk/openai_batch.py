@@ -11,7 +11,7 @@ from rollq_schemas.jobs import ApiRequest, Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
 from rollq_schemas.results import NO_TOKENS, Failure, Result
 
-# As a job's meta, it tells whoever collects the result which form the row takes.
+# This mark is a job's meta. It tells whoever collects the result which form the row takes.
 MARK = "openai-batch"
 
 
@@ -35,7 +35,7 @@ def refusal(id: str, problem: str, tag: str) -> Result:
 
 
 def refusal_digest(id: str, problem: str, **fields: Any) -> str:
-    """Format 1 stood a job in for such a line. Outputs and tags hold that job's digest, so the digest stays."""
+    """The first release made a stand-in job of such a line. Its outputs hold that job's digest, so this is it."""
     job = Job(id=id, prompt=[0], deadline=1e-9, min_version=MAX_VERSION, meta=[MARK, problem], **fields)
     return encode_job(job).digest
 

@@ -30,7 +30,7 @@ _SHARD = re.compile(r"part-\d{5,}\.(jsonl|parquet)")
 
 class Origin(msgspec.Struct, frozen=True):
     tag: str
-    """Of the jobs in the queue."""
+    """The tag that the jobs have in the queue."""
     settings: dict[str, Any]
 
 
@@ -166,7 +166,7 @@ class FileOutput:
     def _spool(self) -> Path:
         if self._in_place:
             return self._folder.scratch / self._stem
-        # Numbered, so that one whose shard was stored just before a crash is not stored again.
+        # Spools are numbered, so that one whose shard was stored just before a crash is not stored again.
         return self._scratch(f"{self._next_shard}.partial" if self._shard_rows else "partial")
 
     def _scratch(self, kind: str) -> Path:

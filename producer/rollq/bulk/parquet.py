@@ -47,7 +47,7 @@ def _row(line: bytes) -> Row:
     row: Row = msgspec.json.decode(line)
     if "custom_id" in row:
         raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
-    # As JSON text, because its type may differ from row to row.
+    # The meta is stored as JSON text, because its type may differ from row to row.
     return row | {"meta": None if row["meta"] is None else msgspec.json.encode(row["meta"]).decode()}
 
 

@@ -13,7 +13,7 @@ from rollq.bulk.records import Record
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.text import listing
 
-# In order of precedence: a dataset that has token ids keeps the text only for people to read.
+# These are in order of precedence. A data set that has token ids keeps the text only for people to read.
 PROMPT_COLUMNS = ("prompt_token_ids", "messages", "prompt")
 
 

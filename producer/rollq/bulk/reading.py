@@ -53,7 +53,7 @@ def _read_text(text: IO[str], suffix: str, prompt_field: str | None) -> Iterator
 
 
 def _is_surely_a_header(header: tables.Header, is_first: bool, suffix: str) -> bool:
-    """In a file that may be plain text, where a sentence can have the word "prompt" between two commas."""
+    """The file may be plain text, where a sentence can have the word "prompt" between two commas."""
     if header.delimiter == "\t" or "id" in map(str.lower, header.names):
         return True
     return is_first and not header.padded and (len(header.names) > 1 or suffix != ".txt")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 class Record(NamedTuple):
     where: str
-    """Such as "line 7"."""
+    """Its place in the file, such as "line 7"."""
     fields: dict[str, Any]
 
 
@@ -15,5 +15,5 @@ class BadRecord(NamedTuple):
 
 
 def clean_line(line: str) -> str:
-    """Without its end, the byte-order mark of a file that was appended, or the end mark of DOS."""
+    """Strip the line's end, the byte-order mark of a file that was appended, and the end mark of DOS."""
     return line.removesuffix("\n").removeprefix("\ufeff").removesuffix("\x1a")

@@ -51,7 +51,7 @@ def peek(file: IO[bytes], size: int) -> bytes:
 
 @contextlib.contextmanager
 def open_bytes(source: str) -> Iterator[IO[bytes]]:
-    """Seekable, and no longer gzipped."""
+    """Open the file so that it is seekable, and unzip it if it is gzipped."""
     with contextlib.ExitStack() as stack:
         file: IO[bytes]
         if source == "-":

@@ -79,7 +79,7 @@ def _vllm() -> Check:
             "vllm", "warning", "not installed; a worker needs rollq's `gpu` or `cpu` extra, a trainer does not"
         )
     try:
-        # In a process of its own, because a broken install can crash the importer.
+        # This runs in a process of its own, because a broken install can crash the importer.
         probe = subprocess.run(
             [sys.executable, "-c", _VLLM_PROBE], capture_output=True, text=True, timeout=_IMPORT_SECONDS, check=False
         )

@@ -60,7 +60,7 @@ async def _verify(
     client: Client, local: LocalFleet, folder: Path, progress: Progress, trusts_code: bool
 ) -> tuple[WorkerStatus, Limits, list[Finding]]:
     async def wait_for(task: asyncio.Task[Any]) -> None:
-        """Or until the engine dies, which the worker would go on repairing for a long time."""
+        """The wait also ends if the engine dies, because the worker would go on repairing it for a long time."""
         try:
             while not (await asyncio.wait([task], timeout=0.5))[0]:
                 local.check()

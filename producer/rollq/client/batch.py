@@ -41,7 +41,7 @@ class Batch:
         """The ids in the order given. `Client.attach(ids)` makes the same batch in another process."""
         self.already_there: list[str] = []
         """The ids that the queue knew with the same content. Their results are those of that earlier job."""
-        self._queue = link
+        self._queue = link  # The argument keeps the name that it was released with.
         self._jobs = {item.job.id: item for item in jobs}
         self._is_submitted = not self._jobs
         self._results: dict[str, Result] = {}

@@ -38,7 +38,7 @@ class LoopThread:
         try:
             return future.result()
         finally:
-            future.cancel()  # After Ctrl-C.
+            future.cancel()  # This matters after Ctrl-C, which interrupts only the caller.
 
     def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
         async def step() -> list[T]:

@@ -56,7 +56,7 @@ class PortableClient:
         try:
             return await (await self.here.submit(jobs)).results(self.timeout)
         except (asyncio.CancelledError, WaitTimeout):
-            # The caller never learns the ids, so nobody else could free their slots.
+            # The jobs are cancelled here, because the caller never learns their ids.
             await self.here.cancel([job.id for job in jobs])
             raise
 

@@ -36,14 +36,14 @@ class RolloutFunc:
         self._adapter: str | None = _ADAPTER
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
-        # The trainer's own method, so that templates and tools are rendered as it would render them.
+        # This is the trainer's own method, so that templates and tools are rendered as it would render them.
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
             raise InvalidJob("this adapter takes no images; train this model with TRL's own generation")
         sampling = _sampling(trainer)
         if trainer.state.global_step != self._published_step:
             self._publish(trainer)
-        # TRL repeats each prompt. As one job, the repeats share a prefill.
+        # TRL repeats each prompt. The repeats become one job, so that they share a prefill.
         jobs = [
             Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=self._adapter, experts=False)
             for ids, repeats in itertools.groupby(prompt_ids)

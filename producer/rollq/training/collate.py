@@ -27,9 +27,9 @@ class Tensors:
     loss_mask: Any
     """True for sampled tokens."""
     logprobs: Any
-    """Of the token in the same column, which the logits one column earlier predict. 0 unless sampled."""
+    """The logprob of the token in the same column, which the logits one column earlier predict. 0 unless sampled."""
     versions: Any
-    """Of the weights that sampled the token. -1 unless sampled."""
+    """The version of the weights that sampled the token, or -1 if it was not sampled."""
     experts: Any
     """`[rows, columns, layers, top_k]`, or None if the rollouts have none."""
     experts_mask: Any
@@ -39,7 +39,7 @@ class Tensors:
     token_count: Any
     """Per sequence, the number of sampled tokens."""
     logprob_sum: Any
-    """Per sequence."""
+    """Per sequence, the sum of the sampled tokens' logprobs."""
     offsets: Any
     """The running total of the sequences' lengths, from 0: the `cu_seqlens` of a packed batch."""
     response_width: int

@@ -66,7 +66,7 @@ class Session:
         job = replace(self._first, id=new_id(), sampling=sampling)
         if self._so_far is None:
             return job
-        # Rows are of use only without gaps, so the first turn decides for all.
+        # Expert rows are of use only without gaps, so the first turn decides whether all turns have them.
         experts = self._so_far.experts is not None if self.turns else job.experts
         return replace(job, prompt=self._so_far.token_ids, experts=experts, experts_start=self._expert_rows())
 
@@ -94,5 +94,5 @@ class Session:
 
 
 def _checked(job: Job) -> Job:
-    """As a worker would see it, with token ids as an array."""
+    """The job as a worker would see it, with its token ids as an array."""
     return decode_job(encode_job(job).payload)

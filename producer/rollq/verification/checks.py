@@ -183,7 +183,7 @@ class Checks:
         return self._verdict(gaps, await asyncio.to_thread(self._measure, results, other))
 
     def _measure(self, results: list[Result], instead: int | None = None) -> list[Gaps]:
-        """Every span against its own weights. With `instead`, each rollout's last span against that variant."""
+        """Measure every span against its own weights or, with `instead`, each last span against that variant."""
         gaps = []
         for result in results:
             for rollout in result.rollouts:
@@ -225,7 +225,7 @@ def _completed(results: list[Result]) -> list[Result]:
 def _adapted(base: Any, layers: list[str]) -> Iterator[Any]:
     import peft
 
-    # Large enough to stand out from the noise of half precision.
+    # The adapter is large enough to stand out from the noise of half precision.
     model = peft.get_peft_model(
         base, peft.LoraConfig(r=4, lora_alpha=4, target_modules=layers, init_lora_weights=False)
     )

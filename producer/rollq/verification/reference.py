@@ -19,7 +19,7 @@ _OPENINGS = (
 
 
 def load_reference(source: str, dtype: str, *, trust_remote_code: bool) -> tuple[Any, list[list[int]]]:
-    """On the CPU, because the worker has the GPUs. Blocks."""
+    """Load the model on the CPU, because the worker has the GPUs. This blocks."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-# A prime, so that the changed values fall on every row and column.
+# This is a prime, so that the changed values fall on every row and column.
 _STRIDE = 17
 
 

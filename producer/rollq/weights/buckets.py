@@ -18,7 +18,7 @@ def is_first_rank() -> bool:
 
 
 class TensorSource:
-    """Can be walked once. Every rank of a sharded model must walk it, because gathering is collective."""
+    """It can be walked once. Every rank of a sharded model must walk it, because gathering is collective."""
 
     def __init__(self, source: Any, state: Mapping[str, Any] | None = None) -> None:
         """A peft model's adapters are merged on the way. `state` stands in for a model's own state dict."""
@@ -41,7 +41,7 @@ class TensorSource:
             if pending and size + tensor.nbytes > limit:
                 yield self._pack(pending, size)
                 pending, size = [], 0
-            # A copy, because an iterator may reuse its memory for the next tensor.
+            # The tensor is copied, because an iterator may reuse its memory for the next tensor.
             data = tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
             pending.append((TensorInfo(name, dtype_name(tensor), tuple(tensor.shape), size), data))
             size += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT

@@ -63,7 +63,7 @@ def _merge(layer: Any) -> Any:
 
 
 def _copy(module: Any, path: str, state: Mapping[str, Any], whole: Callable[[Any], Any]) -> Any:
-    """As `deepcopy`, which sharded modules refuse, but with whole tensors and without hooks."""
+    """Copy a module with whole tensors and without hooks. Sharded modules refuse `deepcopy`."""
     # FSDP2 gives a module a subclass of its own class.
     kind = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
     twin: Any = object.__new__(kind)

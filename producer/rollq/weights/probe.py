@@ -21,7 +21,7 @@ def make_probe(
     embeddings = model.get_input_embeddings().weight
     if token_ids is None:
         vocabulary = model.config.get_text_config().vocab_size
-        # Fixed, so that every rank of a sharded model runs the same passes. The top ids are often padding.
+        # The seed is fixed, so that all ranks run the same passes. The top ids are left out, as often padding.
         token_ids = np.random.default_rng(0).integers(0, vocabulary * 9 // 10, _DEFAULT_SHAPE).tolist()
     sequences = [[int(token) for token in sequence] for sequence in token_ids]
     modes = [(module, module.training) for module in model.modules()]

@@ -111,7 +111,7 @@ async def await_loading(
             for worker in convergence.fit_ones(convergence.engaged(seen))
             if worker.state != "stopping"
             and (transfer is None or worker.id in transfer.members)
-            # One that sleeps on its own loads the weights when it wakes.
+            # A worker that sleeps on its own is not waited for, because it loads the weights when it wakes.
             and worker.id not in seen.control.sleeps
         ]
         reasons = {worker.id: worker.refused[id] for worker in workers if id in worker.refused}

@@ -19,7 +19,7 @@ class CheckpointFolder:
         self._name = re.compile(rf"v\d+-{self._mark}[0-9a-f]{{6}}(\.partial)?")
 
     def save(self, model: Any, version: int) -> Path:
-        """Blocks."""
+        """This blocks, so call it on a thread."""
         final = self._folder / f"v{version}-{self._mark}{os.urandom(3).hex()}"
         partial = final.with_name(f"{final.name}.partial")
         partial.mkdir(parents=True)
@@ -35,7 +35,7 @@ class CheckpointFolder:
         return final
 
     def prune(self, seen: Snapshot, keep: int) -> None:
-        """Delete all but the newest `keep` and those in use. Blocks."""
+        """Delete all but the newest `keep` and those in use. This blocks."""
         control = seen.control
         sources = [item.source for item in (control.weights, *control.adapters.values(), *seen.fallbacks) if item]
         sources += [source for worker in seen.status.workers for source in worker.sources]

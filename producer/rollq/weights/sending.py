@@ -142,7 +142,7 @@ async def _lead(
 ) -> Reached:
     began = time.monotonic()
     host = address[0] or routable_host()
-    # Bound by hand, because torch would listen on every interface.
+    # The socket is bound by hand, because torch would listen on every interface.
     listener = socket.create_server((host, address[1]))
     port = listener.getsockname()[1]
     store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())

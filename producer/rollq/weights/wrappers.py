@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-# What torch.compile, activation checkpointing and FSDP1 add to names. DDP and DeepSpeed add a leading `module`.
+# torch.compile, activation checkpointing and FSDP1 add these to names. DDP and DeepSpeed add a leading `module`.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def unwrap(model: Any) -> Any:
-    """Without torch.compile, DDP or DeepSpeed around it. A peft model stays one."""
+    """The model without torch.compile, DDP or DeepSpeed around it. A peft model stays a peft model."""
     while list(children := getattr(model, "_modules", {})) in (["_orig_mod"], ["module"]):
         (model,) = children.values()
     return model

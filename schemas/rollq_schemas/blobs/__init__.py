@@ -31,7 +31,7 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def store(url: str, payload: bytes) -> bytes:
-    """Write `payload` to `url` and return the pointer. Blocks."""
+    """Write `payload` to `url` and return the pointer. This blocks."""
     system, path = filesystem(url)
     system.makedirs(path.rpartition("/")[0], exist_ok=True)
     system.pipe_file(path, payload)
@@ -49,7 +49,7 @@ def is_within(url: str, folder: str) -> bool:
 
 
 def load(pointer: bytes, only_within: str | None = None) -> bytes:
-    """The record that `pointer` stands for. Blocks."""
+    """The record that `pointer` stands for. This blocks."""
     target = unseal("pointer", pointer, msgspec.msgpack.Decoder(_Pointer).decode)
     if only_within is not None and not is_within(target.url, only_within):
         raise CorruptRecord(f"{redact(target.url)} is outside this worker's --store")

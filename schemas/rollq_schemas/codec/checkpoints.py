@@ -14,11 +14,11 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
 
     sample: Size
     chain: str
-    """New each time the sample starts from nothing, so tails of two tries are never joined."""
+    """A name that is new each time the sample starts from nothing, so that two tries are never joined."""
     token_start: Size
     row_start: Size
     lineage: str
-    """That of the weights which made the last token."""
+    """The lineage of the weights that made the last token."""
     adapter: tuple[str, int] | None = None
     """Its weights id and version."""
 

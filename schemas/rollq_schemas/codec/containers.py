@@ -5,12 +5,12 @@ import math
 from collections.abc import Collection, Mapping, Set
 from typing import Any
 
-# Of pyarrow's scalars and arrays, polars' frames and series, and the arrays of numpy, pandas and torch.
+# These methods turn the containers of pyarrow, polars, numpy, pandas and torch into plain Python values.
 _CONVERSIONS = ("as_py", "to_pylist", "to_dicts", "to_list", "tolist")
 
 
 def plain(value: Any) -> Any:
-    """What it does not know is left as it is, for the encoder to refuse."""
+    """Turn a library's containers into lists and dicts. Unknown types stay, for the encoder to refuse."""
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Mapping):

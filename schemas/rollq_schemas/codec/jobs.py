@@ -29,7 +29,7 @@ class EncodedJob(NamedTuple):
     job: Job
     payload: bytes
     digest: str
-    """Equal for jobs of equal content."""
+    """A hash that is equal for jobs of equal content."""
     settings: str
     """The sampling settings as JSON, for people who look at the job's hash."""
 

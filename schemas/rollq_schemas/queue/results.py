@@ -30,7 +30,7 @@ class Results:
     def __init__(self, connection: Connection) -> None:
         self.endings = Listener(connection, "ended")
         self.growth = Listener(connection, "grown")
-        """Announces checkpoints of streamed jobs. Notices expire, so a reader must also look now and then."""
+        """This announces checkpoints of streamed jobs. Notices expire, so a reader must also look now and then."""
         self._redis = connection
         self._keys = connection.keys
 

@@ -24,7 +24,7 @@ T = TypeVar("T")
 BATCH_JOBS = 64
 BATCH_BYTES = 1024 * 1024
 INLINE_BYTES = 32 * 1024
-# Lua hashes every byte of a string. A staged result costs no further fetch, so staging it pays at a smaller size.
+# Lua hashes every byte of a string that it gets. A staged result avoids that at no cost, so its limit is lower.
 INLINE_RESULT_BYTES = 4 * 1024
 
 _STAGED_SECONDS = 600

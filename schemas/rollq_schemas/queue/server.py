@@ -10,7 +10,7 @@ from rollq_schemas.queue.connection import Connection, as_dict
 
 class Risk(NamedTuple):
     is_certain: bool
-    """False if the server hides the setting, so that it may be fine."""
+    """This is False if the server hides the setting, which may then be fine."""
     message: str
 
 
@@ -49,7 +49,7 @@ def _persistence(info: dict[str, str]) -> list[Risk]:
 
 
 async def server_info(connection: Connection) -> dict[str, str]:
-    """Empty where the server hides it, as hosted ones and strict ACLs do."""
+    """The reply to INFO. It is empty where the server hides it, as hosted ones and strict ACLs do."""
     try:
         text: bytes = await connection.call("INFO")
     except ResponseError:

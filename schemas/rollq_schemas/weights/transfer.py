@@ -53,7 +53,7 @@ class Plan(msgspec.Struct):
 
 
 class Header(msgspec.Struct):
-    """Announces a bucket. One without tensors ends the transfer."""
+    """A header announces a bucket. One without tensors ends the transfer."""
 
     tensors: list[TensorInfo] = []
     size: int = 0

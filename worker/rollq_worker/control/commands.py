@@ -29,7 +29,7 @@ class Commands:
             while found := await self._control.next_command(self._worker):
                 text, command = found
                 if command.id not in self._replies:
-                    # If it kills the engine, the next engine must not run it again.
+                    # This reply stands if the command kills the engine, so that the next engine does not run it again.
                     self._replies[command.id] = Reply(error="the engine died while it ran this command")
                     async with between_steps:
                         self._replies[command.id] = await self._answer(engine, command, unfit())

@@ -75,7 +75,7 @@ class Fetcher:
         await in_background(check, local.folder)
         pin = await self._queue.control.pin_source(id, local.pin)
         if pin != local.pin and "@" in pin:
-            # The branch moved between another worker's download and this one.
+            # The Hub branch has moved since another worker's download, so fetch the commit that it got.
             local = await in_background(fetch, pin)
         if local.fingerprint != pin.partition("@")[0]:
             raise Refused(

@@ -103,7 +103,7 @@ class Weights:
         except Exception as error:
             self._attempt = None
             if isinstance(error, HalfLoaded) and id == self._first[0].weights_id:
-                # A new engine starts with these very weights.
+                # A new engine starts with these very weights, so a restart is the way to get them back.
                 raise EngineDead(f"the starting weights did not load again: {error}") from error
             self._refuse(publication, error, direct)
             if isinstance(error, Refused):

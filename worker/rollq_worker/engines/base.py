@@ -58,7 +58,7 @@ class EngineInfo:
     quantised: bool = False
     sampling_masks: bool = False
     generates: bool = True
-    """False for a model that only embeds, scores or transcribes."""
+    """This is False for a model that only embeds, scores or transcribes."""
     fingerprint: str | None = None
     model_names: list[str] = field(default_factory=list)
     parallel: dict[str, int] = field(default_factory=dict)

@@ -45,7 +45,7 @@ def shard_files(folder: Path) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Some authors put a second copy beside the one that transformers reads, under names of their own."""
+    """The files that transformers reads. Some authors add a `consolidated` copy with other tensor names."""
     return [file for file in shard_files(folder) if not file.name.startswith("consolidated")] or shard_files(folder)
 
 
@@ -93,7 +93,7 @@ def matches(name: str, files: tuple[str, ...]) -> bool:
 
 
 def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:
-    """Names, sizes and times, which change whenever the checkpoint does."""
+    """The files' names, sizes and times, which change whenever the checkpoint does."""
     try:
         found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if matches(file.name, WEIGHT_FILES)]
     except OSError as error:

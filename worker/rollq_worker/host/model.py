@@ -57,7 +57,7 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
     from rollq_worker.engines.vllm import launch
 
-    # Before the download, so that a mistyped flag is reported at once.
+    # The flags are parsed before the download, so that a mistyped one is reported at once.
     flags = await in_background(launch.parse_flags, settings)
     source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
     files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES

@@ -60,7 +60,7 @@ class Claims:
         interruptions = self._queue.interruptions
         while True:
             self._nudged.clear()
-            # A lost reply may have hidden a claim, which the heartbeat puts right.
+            # If a claim's reply was lost, Redis thinks that this worker holds those jobs. A heartbeat frees them.
             if time.monotonic() >= self._next_beat or interruptions != self._queue.interruptions:
                 interruptions = self._queue.interruptions
                 await self._beat()
@@ -80,7 +80,7 @@ class Claims:
         self._worth_claiming, self._listed_under = False, allowed
         load = len(runner.slots.jobs)
         outcome, claims = await self._queue.leases.claim(self._worker, allowed, free=free, spare=spare, load=load)
-        # A wake-up that came meanwhile has cleared the promise already.
+        # The promise was noted before the call, so that a wake-up during the call can clear it.
         if outcome != "listed":
             self._listed_under = None
         if outcome == "more" or (outcome == "none" and self._room()[0] > free):

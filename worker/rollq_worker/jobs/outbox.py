@@ -198,7 +198,7 @@ def _expired(ending: _Ending, wanted_version: int) -> _Ending:
     finish, job, result = ending.finish, ending.job, ending.result
     failure = job and result and too_stale(job, finish.oldest, wanted_version)
     if result is None or failure is None:
-        # Only a hand-edited hash disagrees with the job about its bound.
+        # Redis and the job disagree about the job's bound, which happens only if its hash was edited by hand.
         message = "the max_staleness in the job's hash is not the job's own"
         return _Ending(_failure(finish.id, finish.lease, Failure("corrupt_job", message)))
     return _Ending(_finish(finish.lease, replace(result, status="expired", error=failure)))

@@ -57,7 +57,7 @@ class Runner:
         self._job_tasks = Supervisor(self.report_death)
         self._chores = Supervisor(lambda error: log.warning("could not clean up after a job: %s", describe(error)))
 
-    # The life of a job
+    # These methods are the life of a job, in order.
 
     def add(self, claims: Sequence[Claim], claimed_under: ClaimFilter) -> None:
         self.drop(claim.id for claim in claims)
@@ -207,7 +207,7 @@ class Runner:
         except Exception as error:
             self.report_death(error)
 
-    # What the heartbeat and the watchdog call
+    # The heartbeat and the watchdog call the methods below.
 
     def tokens(self) -> int:
         """The number of tokens that this engine has generated."""
@@ -246,7 +246,7 @@ class Runner:
             self._outbox.release(held.claim, fault)
             self._leave(held, "returned" if fault is None else "faulted")
 
-    # What the control steps call
+    # The control steps call the methods below.
 
     def open(self, config: ServingConfig) -> None:
         if config != self.config and not self.engine_died.done():

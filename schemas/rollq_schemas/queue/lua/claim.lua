@@ -34,7 +34,7 @@ for _, name in ipairs(unblocked) do
   reindex(name)
 end
 
--- The most urgent lanes. Among too many equals, a window that moves with the clock.
+-- Takes the most urgent lanes. If too many are equally urgent, it takes a window of them that moves with the clock.
 local function lane_window()
   local flat = call('ZRANGE', K.lanes, 0, LANE_WINDOW, 'WITHSCORES')
   local horizon = flat[2 * LANE_WINDOW + 2]

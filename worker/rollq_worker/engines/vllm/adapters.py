@@ -49,12 +49,12 @@ class LoraAdapters:
     async def add(self, source: Path, weights_id: str) -> None:
         folder, number = tempfile.TemporaryDirectory(prefix="rollq-adapter-"), next(self._numbers)
         text_only = await in_background(partial(self._files.rewrite, source, Path(folder.name)))
-        # The prefix cache is keyed by this name, so a replaced adapter never meets its forerunner's.
+        # The prefix cache is keyed by this name, so a new adapter never meets the cache of the one it replaces.
         adapter = LoRARequest(lora_name=weights_id, lora_int_id=number, lora_path=folder.name)
         with translated():
             await self.llm.add_lora(adapter)
         self._loaded[weights_id] = _Loaded(adapter, folder, text_only)
-        # A pipeline's ranks each use their own layers' share.
+        # Each rank of a pipeline uses only its own layers, so a module counts as unused only if no rank uses it.
         if unused := set.intersection(*map(set, await self._on_all_ranks("rollq_unused_lora_modules", number))):
             await self.remove(weights_id)
             raise Refused(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {MERGE}")

@@ -16,7 +16,7 @@ _pack_linear = utils.dispatch_cpu_unquantized_gemm
 
 
 def keep_plain_weights() -> None:
-    """Before the model is built. It costs a second copy of the linear weights, and keeps the fast kernels."""
+    """Call this before the model is built. It keeps the fast kernels, and costs a second copy of linear weights."""
 
     def pack(layer: Any, remove_weight: bool) -> None:
         # vLLM 0.30 also packs a convolution in float32, for which it has no kernel.
@@ -48,11 +48,11 @@ def repair_interpreter() -> None:
     store = InterpreterBuilder.create_masked_store
 
     def store_by_any_mask(self: Any, pointers: Any, values: Any, mask: Any, *args: Any) -> Any:
-        # A grammar's mask comes as integers.
+        # A grammar's mask comes as integers, and the interpreter takes only booleans.
         return store(self, pointers, values, TensorHandle(mask.data.astype(bool), mask.dtype), *args)
 
     InterpreterBuilder.create_masked_store = store_by_any_mask
-    # vLLM also has top-k and top-p in plain torch.
+    # The other kernel is that of top-k and top-p. This switches to vLLM's version of it in plain torch.
     topk_topp_sampler.HAS_TRITON = False
 
 

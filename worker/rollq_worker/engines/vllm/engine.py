@@ -53,7 +53,7 @@ _HEALTH_SECONDS = 60.0
 
 
 def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float]]:
-    """The engine, and its KV cache use by data-parallel rank, kept up to date. Blocks."""
+    """The engine, and its KV cache use by data-parallel rank, kept up to date. This blocks."""
     usage: dict[int, float] = {}
 
     class Meter(StatLoggerBase):  # type: ignore[misc]
@@ -65,9 +65,9 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float
                 usage[self._index] = scheduler_stats.kv_cache_usage
 
         def log_engine_initialized(self) -> None:
-            """Nothing to log."""
+            """vLLM requires this method, and there is nothing to log."""
 
-    # As for vLLM's server, whose batch sizes follow the hardware.
+    # In this context vLLM chooses batch sizes that suit the hardware, as it does for its own server.
     context = UsageContext.OPENAI_API_SERVER
     llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[Meter])
     if not with_prometheus:
@@ -97,7 +97,7 @@ class VllmEngine:
         self._closed = False
 
     async def prepare(self, name: str, slots: int, no_experts: str | None) -> None:
-        """Reads now all that is needed of the starting folder, which a trainer may prune later."""
+        """Read all that is needed from the starting folder now, because a trainer may prune it later."""
         model_config, parallel = self._config.model_config, self._config.parallel_config
         self._reference, self._renderer, _ = await asyncio.gather(
             in_background(Reference, self._folder, model_config),
@@ -118,7 +118,7 @@ class VllmEngine:
                 model_config.get_num_experts(),
             )
             routing = Routing(*shape, moe_layers)
-        # Asked once here, so that no later `add_request` has to wait for the engine.
+        # The tasks are asked for once here, so that no later `add_request` has to wait for the engine.
         tasks = await self.llm.get_supported_tasks()
         self.info = EngineInfo(
             model=name,
@@ -254,7 +254,7 @@ class VllmEngine:
     async def sleep(self, level: int) -> None:
         if not current_platform.is_cpu() and not self._config.model_config.enable_sleep_mode:
             raise Refused("this worker cannot free its memory; start it with `-- --enable-sleep-mode`")
-        # Their buffers go with the weights.
+        # Sleeping frees the adapters' buffers together with the weights, so vLLM must load them again later.
         await self._adapters.evict_all()
         with translated():
             await self.llm.sleep(level=level, mode="keep")
@@ -267,7 +267,7 @@ class VllmEngine:
 
     async def reset_prefix_cache(self) -> None:
         if self._asleep:
-            return  # Going to sleep has emptied it.
+            return  # Going to sleep has emptied the cache.
         # vLLM's own call for this raises, or kills a busy engine, while experts are captured.
         with translated():
             was_paused = await self.llm.is_paused()
@@ -316,7 +316,7 @@ class VllmEngine:
             with contextlib.suppress(psutil.Error):
                 roots.append(psutil.Process(process.pid))
         processes = with_descendants(roots)
-        # It would log the shutdown as a crash.
+        # vLLM's output handler is stopped first, because it would log the shutdown as a crash.
         if self.llm.output_handler is not None:
             self.llm.output_handler.cancel()
         try:

@@ -29,12 +29,12 @@ def _behaviour(folder: Path) -> dict[str, Any] | None:
     try:
         config = get_config(str(folder), trust_remote_code=False).get_text_config()
     except Exception:
-        return None  # No config, or one that needs code of its own.
+        return None  # The folder has no config, or one that needs code of its own.
     return {name: getattr(config, name, None) for name in _BEHAVIOUR}
 
 
 def starting_layout(folder: Path, model_config: Any) -> Layout:
-    # vLLM clears the first for a tied checkpoint that stores its head as well.
+    # vLLM clears `tie_word_embeddings` for a tied checkpoint that stores its head as well, so both are asked.
     tied = (
         getattr(model_config.hf_text_config, "tie_word_embeddings", False)
         or model_config.word_embeddings_untied_by_checkpoint

@@ -21,7 +21,7 @@ _ROLLOUT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
     from vllm.entrypoints.launchers.app import build_app
 
-    # The gateway checks keys. With this one set, vLLM would refuse the worker's own calls.
+    # Checking API keys is the gateway's task. With this variable set, vLLM would refuse the worker's own calls.
     os.environ.pop("VLLM_API_KEY", None)
     return build_app(flags, tasks, model_config)
 
@@ -44,7 +44,7 @@ class FrontEnd:
         self._starting: asyncio.Task[Any] | None = None
 
     async def serve(self, exchange: Exchange) -> None:
-        # Built at the first request, because a fleet that only makes rollouts need not pay for it.
+        # The app is built at the first request, because a fleet that only makes rollouts need not pay for it.
         self._starting = self._starting or asyncio.create_task(self._start())
         app, request = await asyncio.shield(self._starting), exchange.request
         call, body = Call(exchange, records=False), request.body
@@ -76,12 +76,12 @@ class FrontEnd:
             asked = [body[name] for name in _LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
             if asked:
                 call.max_tokens = min(asked)
-                # The least that passes vLLM's check of the context. The client raises it again.
+                # Ask for few tokens, to pass vLLM's check of the context. `RecordingClient` restores the limit.
                 least = body["min_tokens"] if type(body.get("min_tokens")) is int else 1
                 body |= {name: min(max(least, 1), min(asked)) for name in _LENGTH_FIELDS if name in body}
         known = app.state.openai_serving_models.lora_requests
         if exchange.adapter is not None:
-            # Only so that vLLM accepts the name and echoes it. The client puts in the real adapter.
+            # This stub only makes vLLM accept the name and echo it. `RecordingClient` puts in the real adapter.
             name = body["model"] = exchange.adapter[0]
             known.setdefault(name, LoRARequest(lora_name=name, lora_int_id=1, lora_path=name))
         elif isinstance(body.get("model"), str):
@@ -90,7 +90,7 @@ class FrontEnd:
 
 
 async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
-    """One ASGI request. Returns its status, or None if the application has no such route."""
+    """Make one ASGI request. Returns its status, or None if the application has no such route."""
     job, request, status, unread = exchange.job, exchange.request, 0, [body]
     gone = asyncio.Event()
     headers = {"content-type": "application/json", "x-request-id": job.id, "x-session-id": job.session or ""}

@@ -24,7 +24,7 @@ from rollq_worker.engines.base import EngineDead, Rejected, Request
 
 @contextlib.contextmanager
 def translated(*, judging_a_job: bool = False) -> Iterator[None]:
-    """vLLM's errors as the engine contract's."""
+    """Turn vLLM's errors into those of the engine contract."""
     try:
         yield
     except EngineDeadError as error:
@@ -36,7 +36,7 @@ def translated(*, judging_a_job: bool = False) -> Iterator[None]:
 
 
 def read_logprobs(flat: Any, start: int, end: int, k: int) -> tuple[Logprobs, TopLogprobs | None]:
-    """Positions `start` to `end`. Each holds the chosen token, then the k likeliest."""
+    """Read the positions `start` to `end`. Each holds the chosen token, and then the k likeliest."""
     first, last = start * (k + 1), end * (k + 1)
     values = np.array(flat.logprobs[first:last], np.float32)
     if k == 0:
@@ -46,7 +46,7 @@ def read_logprobs(flat: Any, start: int, end: int, k: int) -> tuple[Logprobs, To
 
 
 def stop_at_the_first_match(detokenizer: Any) -> None:
-    """With several tokens a step, vLLM before 0.32 keeps those past a stop string. One at a time, it cannot."""
+    """Feed tokens one at a time. Given several in a step, vLLM before 0.32 keeps those past a stop string."""
     if hasattr(OutputProcessor, "_trim_surplus_tokens"):
         return
     update = detokenizer.update
@@ -78,7 +78,7 @@ class VllmGeneration:
             stop_at_the_first_match(self._state.detokenizer)
 
     def _resume_text(self, tokenizer: Any, params: Any) -> None:
-        """Replay the earlier tokens, so that text and stop strings run across the seam."""
+        """Replay the earlier tokens, so that the text is whole and a stop string may begin among them."""
         request, whole = self._request, copy.copy(params)
         whole.min_tokens = request.sampling.min_tokens
         origin = SimpleNamespace(

@@ -75,7 +75,7 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         allowed_media_domains=["none.invalid"],
     )
     if parser.get_default("gpu_memory_utilization") is None:
-        # From 0.34 vLLM would take all of it, and an update needs room for the tensors that are on their way.
+        # From 0.34 vLLM would take all GPU memory, and an update needs room for the tensors that are on their way.
         parser.set_defaults(gpu_memory_utilization=_GPU_MEMORY_SHARE)
     if current_platform.is_cpu():
         for name, value in _CPU_ENVIRONMENT.items():

@@ -66,7 +66,7 @@ class Layout:
         self.tied = tied
         self.names: Names | None = None
         self.groups: dict[str, Group] = {}
-        """By name in memory."""
+        """The groups are keyed by their name in memory."""
         self._layers = getattr(text_config, "num_hidden_layers", 0)
         self._draft_layers = getattr(text_config, "num_nextn_predict_layers", 0) or 0
         self._is_quantised = False
@@ -152,7 +152,7 @@ class Translation:
     def __init__(self, layout: Layout, *, in_memory: bool, dry_run: bool = False) -> None:
         self.head: Any = None
         self.embedding: Any = None
-        """Both are set for a tied model alone. Its head is the update's own, or else the embedding."""
+        """These two are set only for a tied model, whose head is the embedding unless the update has its own."""
         self._layout = layout
         self._in_memory = in_memory
         self._dry_run = dry_run

@@ -18,9 +18,9 @@ class Place(NamedTuple):
     """Where transformers loads a stored tensor."""
 
     key: str
-    """Its name in memory. Tensors that are converted together have the same."""
+    """Its name in memory. Tensors that are converted together share one name."""
     pattern: str | None
-    """What it is to its converter, or None if it is only renamed."""
+    """The converter's pattern that the tensor matches, or None if it is only renamed."""
 
 
 def _empty_model(folder: Path) -> Any:
@@ -52,7 +52,7 @@ class Names:
         self._decoder = paths.get(model.get_decoder()) if has_towers else None
 
     def in_memory(self, name: str) -> str | None:
-        """This name in the whole model, if it is one of the model or of its text model alone."""
+        """The whole model's name for a tensor that is named as in that model, or as in its text model alone."""
         return next((key for key in self._candidates(name) if key in self.state), None)
 
     def _candidates(self, name: str) -> tuple[str, ...]:
@@ -61,7 +61,7 @@ class Names:
         return name, f"{self._decoder}.{name.removeprefix('model.')}", f"{self._decoder}.{name}"
 
     def place(self, name: str) -> Place | None:
-        """None for a tensor that transformers would not load."""
+        """Returns None for a tensor that transformers would not load."""
         prefix = self._model.base_model_prefix
         for candidate in self._candidates(name):
             key, pattern = rename_source_key(candidate, self._renamings, self._converters, prefix, self.state)
@@ -99,7 +99,7 @@ class Names:
         for pattern, tensor in zip(patterns, tensors, strict=True):
             reverse.add_tensor("", pattern, pattern, tensor)
         for operation in reverse.operations:
-            # Such a step leaves alone what has the shape in memory, which on the way back is everything.
+            # With this check on, a step skips tensors that have the shape in memory, and here they all have it.
             operation.check_dims = False
         converted = reverse.convert("", model=self._model, config=self._model.config)
         return dict(zip(self.ordered(places), map(_single, converted.values()), strict=True))

@@ -21,7 +21,7 @@ from rollq_worker.engines.vllm.layout import Layout
 _WEIGHTS, _CONFIG, _PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _SCALING_OPTIONS = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
-# These say where an adapter is put, how it trains or where it came from. Its tensors show all that matters of them.
+# These options say where an adapter is put, how it trains or where it came from. Serving needs only its tensors.
 _HARMLESS_OPTIONS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
@@ -41,7 +41,7 @@ _FUSED = {
 
 class Module(NamedTuple):
     name: str
-    """As in the starting checkpoint."""
+    """The module's name in the starting checkpoint."""
     factors: dict[str, str]
     """The names of its tensors A and B in the adapter's file."""
     rank: int

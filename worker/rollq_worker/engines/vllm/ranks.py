@@ -14,7 +14,7 @@ class Ranks:
         self._homes: OrderedDict[str, int] = OrderedDict()
 
     def choose(self, affinity: str | None, generations: Iterable[VllmGeneration]) -> int | None:
-        """A newcomer gets the least busy rank. None leaves the choice to vLLM."""
+        """An affinity that is new gets the least busy rank. Returning None leaves the choice to vLLM."""
         if self._count == 1 or affinity is None:
             return None
         if affinity not in self._homes:

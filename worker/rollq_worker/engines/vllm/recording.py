@@ -94,7 +94,7 @@ class RecordingClient:
                 exchange.adapter[1], has_media=has_media
             )
         except Rejected as error:
-            # vLLM's serving code answers this kind with 400.
+            # vLLM's serving code answers a ValueError with the status 400.
             raise ValueError(str(error)) from error
         options["priority"] = exchange.job.priority or options.get("priority", 0)
         if isinstance(prompt, dict) and "prompt_token_ids" in prompt:
@@ -121,7 +121,7 @@ class RecordingClient:
                 if not call.records:
                     call.exchange.note_progress()
                 for output in final.outputs:
-                    # They are in the rollout, and as base64 they would be most of the response.
+                    # The experts are in the rollout, and as base64 they would be most of the response.
                     output.routed_experts = None
                     if output.finish_reason and (recording := call.recordings.get((request_id, output.index))):
                         recording.finish_reason, recording.stop_reason = output.finish_reason, output.stop_reason

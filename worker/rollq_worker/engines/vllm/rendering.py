@@ -28,7 +28,7 @@ Message = dict[str, Any]
 
 @lru_cache(maxsize=1)
 def operators_template(flag: str | None) -> Any:
-    # The function's own module differs between releases. This one has it in all.
+    # The function's own module differs between releases, but this module imports it in all of them.
     from vllm.entrypoints.launchers.api_server.app_state import load_chat_template
 
     return load_chat_template(flag)
@@ -36,7 +36,7 @@ def operators_template(flag: str | None) -> Any:
 
 class Renderer:
     def __init__(self, renderer: Any, flags: Any, model_config: Any) -> None:
-        """Blocks."""
+        """This blocks, so call it on a thread."""
         self._renderer = renderer
         self._flags = flags
         self._model_config = model_config

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollq_worker.engines.vllm.rendering import operators_template
 
-# Flags that change a prompt's tokens, a request's defaults or the model itself.
+# These flags change a prompt's tokens, a request's defaults or the model itself.
 _DECIDING_FLAGS = (
     "chat_template_content_format",
     "default_chat_template_kwargs",
@@ -21,13 +21,13 @@ _DECIDING_FLAGS = (
 
 
 def captures_experts(vllm_config: Any) -> bool:
-    # The setting moved in 0.31.
+    # The setting moved to another config in vLLM 0.31.
     holder = getattr(vllm_config, "aux_output_config", None) or vllm_config.model_config
     return bool(holder.enable_return_routed_experts)
 
 
 def deciding_settings(vllm_config: Any, flags: Any, tokenizer: Any) -> dict[str, str]:
-    """Blocks."""
+    """This blocks, so call it on a thread."""
     model_config, template = vllm_config.model_config, operators_template(flags.chat_template)
     ends = model_config.try_get_generation_config().get("eos_token_id")
     generation = model_config.get_diff_sampling_param() | {"eos_token_id": ends}

@@ -36,7 +36,7 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.counts: Counter[Slot] = Counter()
         self.slots: dict[int, list[Slot]] = defaultdict(list)
-        """Several have one storage if they share a tensor."""
+        """The slots by their storage. Several have the same one if they share a tensor."""
         self._tensors: dict[Slot, Any] = {}
         self._direct: list[tuple[Slot, Any, Any]] = []
         for module in model.modules():
@@ -81,14 +81,14 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
 
 
 class LoadWatch:
-    """Takes the place of a model's `load_weights`."""
+    """It takes the place of a model's `load_weights`, to count what each load writes."""
 
     def __init__(self, model: Any) -> None:
         self.latest: Counter[Slot] = Counter()
         self._model = model
         self._load_weights = model.load_weights
         self._needs: list[tuple[list[Slot], int, bool]] | None = None
-        # vLLM may wrap the first of these in turn.
+        # vLLM may wrap `load_weights` in turn, so the watch is also kept under a name of its own.
         model.load_weights = model.rollq_load_watch = self
 
     def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
@@ -127,7 +127,7 @@ def _holds_nan(tensor: Any) -> bool:
 
 
 def watch_loads() -> None:
-    """Before the model is built."""
+    """Call this before the model is built."""
 
     def initialize_model(*args: Any, **kwargs: Any) -> Any:
         model = _initialize_model(*args, **kwargs)

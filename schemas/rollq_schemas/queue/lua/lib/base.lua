@@ -6,7 +6,7 @@ local now = tonumber(clock[1]) * 1000 + math.floor(tonumber(clock[2]) / 1000)
 
 local function seconds(ms) return string.format('%.3f', ms / 1000) end
 local function whole(number) return string.format('%.0f', number) end
--- Redis formats a Lua number anew for every command, so what many commands share is text already.
+-- Redis formats a Lua number anew for every command, so values that many commands share are kept as text.
 local stamp, now_text = seconds(now), whole(now)
 
 local function hash(key)
@@ -83,7 +83,7 @@ local function discard(ref)
   if type(ref) == 'string' then call('UNLINK', K.staged .. ref) end
 end
 
--- False if the staged key is not there.
+-- Returns false if the staged key is not there.
 local function adopt(ref, key)
   if type(ref) ~= 'string' then
     gather('MSET', '', key, ARGV[ref])

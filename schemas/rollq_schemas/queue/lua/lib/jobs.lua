@@ -7,7 +7,7 @@ local JOB_FIELDS = {
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8
 
--- The hot scripts name the few fields that they need.
+-- The scripts that run most often name the few fields that they need, because reading all is slower.
 local function load_job(id, fields)
   fields = fields or JOB_FIELDS
   local values = redis.pcall('HMGET', K.job .. id, unpack(fields))

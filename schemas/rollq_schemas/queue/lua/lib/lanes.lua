@@ -3,7 +3,7 @@
 -- Jobs that may run under the same conditions share a lane, so blocked ones are set aside a lane
 -- at a time, however many they are. A lane is ordered by priority, then by `place`.
 local PLACE_WIDTH = 12
--- Workers beat at least once a second. One that is quieter than this gets no work set aside.
+-- Workers send a heartbeat at least once a second. No work is set aside for one that is silent for longer than this.
 local FRESH_MS = 3000
 
 -- `home` is the worker that the jobs prefer or, after a '!', the one that they avoid.
@@ -22,7 +22,7 @@ local function wake(worker, message)
   end
 end
 
--- One is enough: a claim that leaves work behind wakes the next.
+-- Waking one worker is enough, because a claim that leaves work behind wakes the next.
 local function wake_least_loaded()
   while true do
     local worker = call('ZPOPMIN', K.idle)[1]

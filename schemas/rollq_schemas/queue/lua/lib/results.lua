@@ -53,7 +53,7 @@ local function mark_read(ids)
   for id in pairs(forget_unread(ids)) do gather('ZADD', K.read, now_text, id) end
 end
 
--- For a result that the last consumer group has let go. A sweep may have passed it over until now.
+-- The last consumer group has let this result go, and sweeps may have passed it over until now.
 local function mark_released(id, job)
   if not job.bytes then return end
   forget_unread({id})
