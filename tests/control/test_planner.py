@@ -95,7 +95,7 @@ def is_right(answer, wanted, state):
         case Step.DISCARD:
             return closed and state.unfit
         case Step.HAND_BACK:
-            return closed and (wanted.pause in ("handback", "freeze") or wanted.sleep.mode == "handback")
+            return closed and (not proven or wanted.pause in ("handback", "freeze") or wanted.sleep.mode == "handback")
         case Step.WAKE_WEIGHTS | Step.WAKE_KV_CACHE:
             return ("weights" if answer is Step.WAKE_WEIGHTS else "kv_cache") in state.asleep
         case Step.CLOSE:
@@ -105,7 +105,7 @@ def is_right(answer, wanted, state):
         case "fetching":
             return state.wanted_weights in ("downloading", "checking") and (closed or may_serve)
         case "draining":
-            return closed and state.busy and not state.frozen
+            return closed and proven and state.busy and not state.frozen
         case "paused":
             return closed and is_held and (state.frozen if wanted.pause == "freeze" else not state.busy)
         case "asleep":

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
-from rollq_worker.engines.base import HalfLoaded
+from rollq_worker.engines.base import HalfLoaded, Refused
 from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import StartupError
@@ -135,6 +135,24 @@ async def test_the_record_reverts_when_every_worker_refuses(client, fleet, check
     result = await client.result("a", timeout=30)
     assert (versions(result.rollouts[0]), result.attempts, await served_version(client)) == ([1], 1, 1)
     audit(result, seed=1, experts=8)
+
+
+async def test_refused_weights_are_not_loaded_again_when_the_record_reverts_between_two_steps(
+    client, fleet, checkpoint
+):
+    loads = []
+
+    class Engine(gated("thaw")):
+        async def load_weights(self, folder, publication):
+            loads.append(publication.version)
+            raise Refused("this checkpoint does not fit")
+
+    worker = await fleet.start(Engine, lease=1)
+    with pytest.raises(ControlError, match="stays at version 0"):
+        await client.update_weights(1, checkpoint, timeout=30)
+    await until(lambda: worker._view.control.weights.version == 0)
+    Engine.gate.set()
+    assert (await served_version(client), loads, worker.status().refused) == (0, [1], {})
 
 
 async def test_the_record_reverts_with_no_caller_waiting(client, fleet, tmp_path):

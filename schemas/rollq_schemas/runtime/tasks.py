@@ -35,12 +35,12 @@ class Supervisor:
         while self.is_busy:
             await asyncio.wait(self._tasks)
 
-    async def cancel(self) -> None:
+    async def cancel(self, again_after: float = 0.1) -> None:
         # A library may swallow a cancellation that meets one of its own timeouts, so it is repeated.
         while self.is_busy:
             for task in self._tasks:
                 task.cancel()
-            await asyncio.wait(self._tasks, timeout=0.1)
+            await asyncio.wait(self._tasks, timeout=again_after)
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

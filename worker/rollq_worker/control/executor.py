@@ -67,6 +67,8 @@ class Executor:
         target = None if self._view.halted else control.weights
         wanted = Wanted(target is None, control.pause_of(worker), control.sleep_of(worker))
         if target is not None:
+            # This is not done when a record arrives, because the steps under way still need their refusals.
+            self._view.forget_old_refusals()
             adapter_ids = (adapter.weights_id for adapter in control.adapters.values())
             self._fetcher.keep_only({target.weights_id, *adapter_ids, *self.adapters.loaded})
         while isinstance(step := plan(wanted, self._observe(target, taken)), Step):

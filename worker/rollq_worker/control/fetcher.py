@@ -64,7 +64,7 @@ class Fetcher:
             self._view.refuse(id, late if isinstance(error, TimeoutError) else error, final=False)
         else:
             self._view.refused.pop(id, None)
-        del self._tasks[id]
+        self._tasks.pop(id, None)
         self._view.changed.set()
 
     async def _pinned(self, publication: Publication, check: Callable[[Path], None], copy: bool) -> LocalCopy:

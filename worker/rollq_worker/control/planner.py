@@ -71,8 +71,9 @@ def _make_way(wanted: Wanted, actual: Actual) -> Step | WorkerState | None:
     if actual.unfit:
         return Step.DISCARD
     must_empty = sleep is not None or (actual.wanted_weights == "ready" and not actual.same_lineage)
-    # Jobs under a freeze would never leave by themselves.
-    if pause == "handback" or (sleep and sleep.mode == "handback") or (must_empty and pause == "freeze"):
+    # Jobs under a freeze, or under unproven weights, would never leave by themselves.
+    are_stuck = pause == "freeze" or actual.weights != "proven"
+    if pause == "handback" or (sleep and sleep.mode == "handback") or (must_empty and are_stuck):
         return Step.HAND_BACK
     if must_empty:
         return Step.THAW if actual.frozen else "draining"

@@ -33,12 +33,15 @@ class ControlView:
             )
             return
         self.control, self.halted = control, None
+        self.changed.set()
+
+    def forget_old_refusals(self) -> None:
+        control = self.control
         ids = {item.weights_id for item in (control.weights, *control.adapters.values()) if item}
         if control.sleep_of(self.worker):
             ids.add(SLEEP_REFUSAL)
         self.refused = {id: reason for id, reason in self.refused.items() if id in ids}
         self.given_up &= ids
-        self.changed.set()
 
     def halt(self, reason: str) -> None:
         if reason != self.halted:

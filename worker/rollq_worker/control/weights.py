@@ -33,6 +33,9 @@ class Weights:
         self._engine, self._runner, self._view, self._fetcher, self._first = engine, runner, view, fetcher, first
         self._attempt: Publication | None = None
         self._attempt_is_direct = False
+        # This engine has started with these weights, whatever became of the one before.
+        view.refused.pop(first[0].weights_id, None)
+        view.given_up.discard(first[0].weights_id)
 
     @property
     def state(self) -> Literal["none", "needs_probe", "untested", "proven"]:

@@ -156,7 +156,7 @@ class Worker:
         host, model = self.host, self._model
         assert host is not None and model is not None
         # No job may start under the old record once a new one is known to exist.
-        host.runner.config = None
+        host.runner.suspend()
         mode = host.engine.info.logprobs_mode
         if not has_model:
             await model.join(self.queue, mode)
@@ -172,7 +172,7 @@ class Worker:
             if mismatch and mismatch != self._view.mismatch:
                 log.error("taking no jobs: %s", mismatch)
             self._view.mismatch = mismatch
-            host.runner.config = None
+            host.runner.suspend()
             self._view.observe(control)
 
     def _outbox_moved(self) -> None:

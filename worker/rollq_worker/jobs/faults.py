@@ -24,7 +24,7 @@ _MAX_RETRY_DELAY = 300.0
 # A worker rests if others completed this many of the jobs that it failed among its latest ones.
 _STRIKES, _LATEST_JOBS = 5, 100
 _REST_SECONDS = 60.0
-_REVIEW_SECONDS = 0.5
+_REVIEW_SECONDS, _ABORT_SECONDS = 0.5, 3.0
 
 
 class Faults:
@@ -88,7 +88,7 @@ class Faults:
         return bool(self._pending)
 
     async def stop_testing(self) -> None:
-        await self._tests.cancel()
+        await self._tests.cancel(again_after=_ABORT_SECONDS)
         self._release_pending()
 
     def _release_pending(self) -> None:

@@ -185,7 +185,7 @@ class Runner:
     def _leave(self, held: HeldJob, state: Gone) -> None:
         if held.task is not asyncio.current_task():
             if held.state == "starting":
-                # Its task must live on, to abort the sample that the engine may be about to accept.
+                # Its task lives on to abort a sample that the engine is just accepting, and `close` waits for that.
                 self._chores.spawn(asyncio.wait([held.task]))
             else:
                 held.task.cancel()
@@ -253,6 +253,9 @@ class Runner:
             self.config = config
             self._admit()
             self._on_room()
+
+    def suspend(self) -> None:
+        self.config = None
 
     @property
     def is_closed(self) -> bool:

@@ -216,7 +216,7 @@ class SimEngine:
 
     async def load_weights(self, folder: Path, publication: Publication) -> None:
         await asyncio.sleep(self._settings.sim_load_ms / 1000)
-        self._adopt(publication.version, folder)
+        self._adopt(publication.version, await asyncio.to_thread(model.weights, publication.version, folder))
 
     async def receive_weights(self, publication: Publication, worker: str) -> None:
         self._adopt(_NO_WEIGHTS)
@@ -245,8 +245,8 @@ class SimEngine:
         self._stepper.cancel()
         await asyncio.wait([self._stepper])
 
-    def _adopt(self, version: int, folder: Path | None = None) -> None:
-        self.version, self.weights, self._endings = version, model.weights(version, folder), []
+    def _adopt(self, version: int, weights: int | None = None) -> None:
+        self.version, self.weights, self._endings = version, weights or version, []
         for generation in [*self._running, *(item[2] for item in self._waiting if not item[2].result.done())]:
             generation.plan()
         for generation in self._running:
