@@ -4,12 +4,10 @@ import sys
 
 from rollq import convergence
 from rollq.client import batch, sync
-from rollq.local import fleet
 from rollq.training import collate, session, stream, trajectory
 
 _BY_OLD_NAME = {
     "batch": batch,
-    "cli.local": fleet,
     "session": session,
     "settling": convergence,
     "stream": stream,
@@ -20,5 +18,4 @@ _BY_OLD_NAME = {
 for name, module in _BY_OLD_NAME.items():
     sys.modules[f"rollq.{name}"] = module
     # Python sets this attribute only for a module that it loads itself, and `import rollq.batch` relies on it.
-    if "." not in name:
-        setattr(sys.modules["rollq"], name, module)
+    setattr(sys.modules["rollq"], name, module)

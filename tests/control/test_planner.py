@@ -23,12 +23,12 @@ def every_actual_state():
 
 
 def can_occur(state):
-    if bool(state.asleep) != bool(state.sleep_level) or (state.asleep and (state.busy or state.intake == "open")):
+    if bool(state.asleep) != bool(state.sleep_level) or (state.asleep and (state.busy or state.admission == "open")):
         return False
     if state.weights == "proven":
         return True
     has_nothing = state.weights == "none" and not state.busy and state.wanted_weights != "loaded"
-    return not state.same_lineage and state.intake != "open" and (state.weights != "none" or has_nothing)
+    return not state.same_lineage and state.admission != "open" and (state.weights != "none" or has_nothing)
 
 
 def without_weights(state):
@@ -41,7 +41,7 @@ def outcomes(step, wanted, state):
     state = state._replace(taken=state.taken | {step})
     match step:
         case Step.CLOSE | Step.OPEN:
-            return [state._replace(intake="closed" if step is Step.CLOSE else "open")]
+            return [state._replace(admission="closed" if step is Step.CLOSE else "open")]
         case Step.DISCARD | Step.HAND_BACK:
             return [state._replace(busy=False)]
         case Step.FREEZE | Step.THAW:
@@ -76,7 +76,7 @@ def outcomes(step, wanted, state):
 
 def is_right(answer, wanted, state):
     """Whether a step is safe to take, or a state true to report."""
-    closed, awake, proven = state.intake == "closed", not state.asleep, state.weights == "proven"
+    closed, awake, proven = state.admission == "closed", not state.asleep, state.weights == "proven"
     is_held = wanted.halted or wanted.pause or wanted.sleep
     may_serve = proven and awake and not (is_held or state.frozen or state.unfit)
     match answer:
@@ -85,7 +85,7 @@ def is_right(answer, wanted, state):
         case Step.SLEEP:
             return closed and awake and not state.busy
         case Step.OPEN:
-            return may_serve and (state.wanted_weights == "loaded" or state.intake == "open")
+            return may_serve and (state.wanted_weights == "loaded" or state.admission == "open")
         case Step.PROVE | Step.FREEZE | Step.THAW:
             return awake
         case Step.TRUST:
@@ -101,7 +101,7 @@ def is_right(answer, wanted, state):
         case Step.CLOSE:
             return not closed
         case "serving":
-            return may_serve and state.wanted_weights == "loaded" and state.intake == "open"
+            return may_serve and state.wanted_weights == "loaded" and state.admission == "open"
         case "fetching":
             return state.wanted_weights in ("downloading", "checking") and (closed or may_serve)
         case "draining":

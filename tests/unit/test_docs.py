@@ -4,11 +4,12 @@ import ast
 import asyncio
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from rollq_schemas.queue.keys import NAMES
-from rollq_worker.jobs.states import TRANSITIONS
+from rollq_worker.jobs.states import TRANSITIONS, Gone, Held
 from rollq_worker.settings import Settings
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +51,7 @@ def test_the_diagram_of_a_jobs_states_is_the_table_in_the_code():
     arrows = re.findall(r"(\w+) --> (\w+)", diagram)
     # An arrow from the box around the held states stands for one from each of them.
     drawn = {(state, end) for start, end in arrows for state in (TRANSITIONS if start == "held" else [start])}
+    assert {state for arrow in drawn for state in arrow} == {*get_args(Held), *get_args(Gone)}
     assert drawn == {(state, next_state) for state, nexts in TRANSITIONS.items() for next_state in nexts}
 
 

@@ -22,7 +22,7 @@ from rollq_schemas.results import Failure, Result
 _MIN_WINDOW = 1024
 _JOBS_PER_SLOT = 3
 _LOOK_SECONDS = 1.0
-_LOST = Failure("lost", "Redis no longer holds its result: it was purged, or read before and dropped")
+_LOST = Failure("lost", "Redis no longer holds its result: it was purged, read before and dropped, or lost")
 
 
 @dataclass

@@ -21,24 +21,30 @@ def queued_job(entry: Entry, tag: str, priority: int) -> EncodedJob:
     return encode_job(replace(decode_job(entry.payload), id=f"{tag}:{entry.id}", tag=tag, priority=priority))
 
 
+async def _reject(queue: Queue, id: str, problem: str, tag: str, priority: int) -> str:
+    digest = openai_batch.refusal_digest(id, problem, tag=tag, priority=priority)
+    return await queue.jobs.reject(openai_batch.refusal(id, problem, tag), digest)
+
+
 async def submit_all(queue: Queue, ledger: Ledger, priority: int, summary: Summary, progress: Progress) -> Counter[str]:
     """Submit under the summary's tag, waiting for room as long as it takes. Counts the jobs that are new and known."""
     tag, entries, counts = summary.tag, ledger.unwritten(), Counter[str]()
     await queue.jobs.begin_submitting(tag)
     while page := list(itertools.islice(entries, PAGE_ROWS)):
-        tracker, conflicts = Tracker(queue, waits_for_memory=True), []
+        await queue.jobs.still_submitting(tag)
+        tracker = Tracker(queue, waits_for_memory=True)
         tracker.add(queued_job(entry, tag, priority) for entry in page if entry.problem is None)
-        for id, problem in ((f"{tag}:{entry.id}", entry.problem) for entry in page if entry.problem is not None):
-            digest = openai_batch.refusal_digest(id, problem, tag=tag, priority=priority)
-            counts[outcome := await queue.jobs.reject(openai_batch.refusal(id, problem, tag), digest)] += 1
-            conflicts += [id] if outcome == "conflict" else []
+        bad = {f"{tag}:{entry.id}": entry.problem for entry in page if entry.problem is not None}
+        outcomes = await asyncio.gather(*(_reject(queue, id, problem, tag, priority) for id, problem in bad.items()))
+        counts.update(outcomes)
+        conflicts = [id for id, outcome in zip(bad, outcomes, strict=True) if outcome == "conflict"]
         while tracker.unsent:
-            await queue.jobs.still_submitting(tag)
             try:
                 if not await tracker.send():
                     why = (await queue.control.snapshot()).status.obstacle or tracker.obstacle
                     progress.waiting(f"{why} (`rollq collect {tag}` can start now)")
                     await asyncio.sleep(0.25)
+                    await queue.jobs.still_submitting(tag)
             except JobConflict as error:
                 conflicts += error.ids
         for id in conflicts:

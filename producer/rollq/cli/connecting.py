@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import os
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, is_dataclass
@@ -47,7 +48,7 @@ class Address:
 
     def on_queue(self, work: Callable[[Queue], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
         async def connected() -> T:
-            queue = Queue(self.redis or DEFAULT_URL, self.queue, outage_timeout)
+            queue = Queue(self.redis or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL, self.queue, outage_timeout)
             try:
                 return await work(await queue.ready())
             finally:

@@ -129,7 +129,10 @@ async def _retry(queue: Queue, ids: list[str]) -> int:
 
 cancel = _bulk("End jobs that are queued or running.", "cancelled", "only queued and running ones can be", _cancel)
 retry = _bulk(
-    "Run failed, cancelled or expired jobs again.", "retried", "only failed, cancelled and expired ones can be", _retry
+    "Run failed, cancelled or expired jobs again.",
+    "retried",
+    "only failed, cancelled and expired ones can be, and no refused Batch line",
+    _retry,
 )
 purge = _bulk(
     "Forget ended jobs and results, read or not.", "purged", "only ended ones can be", lambda q, ids: q.jobs.purge(ids)

@@ -72,7 +72,8 @@ def run(
         with Progress("resuming") as progress:
             earlier_model = read_earlier(output, ledger, summary, progress)
         if (stray := ledger.stray(or_unknown=True)) is not None:
-            raise FileError(f"{output.name} has a result for the id {stray!r} from another input row; {START_OVER}")
+            remedy = f"delete that result, or {START_OVER}"
+            raise FileError(f"{output.name} has a result for the id {stray!r} from another input row; {remedy}")
         if missing := ledger.count_unwritten():
             with (
                 resumable(output, summary, leaves_jobs=bool(redis)),

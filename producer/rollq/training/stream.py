@@ -24,6 +24,7 @@ from rollq_schemas.results import Result
 
 log = logging.getLogger("rollq")
 
+_ROOM_SECONDS = 60.0
 _BASE = ""
 """Stands for the base weights among the names of adapters."""
 
@@ -155,7 +156,7 @@ class RolloutStream:
                 try:
                     self._top_up()
                     # The fleet must have its next jobs before the trainer goes off to step.
-                    await self._tracker.send()
+                    await self._tracker.submit(_ROOM_SECONDS)
                     if len(self._ready) >= self._batch_size or not self._tracker:
                         return
                     results = await self._tracker.next("a batch")
@@ -206,7 +207,7 @@ class RolloutStream:
                 await self._judge(result)
         finally:
             # After a timeout or an error in `keep`, the next call must fetch again what was not judged.
-            self._unsent.update(r.id for r in results if r.id in self._open and r.id not in self._ready)
+            self._tracker.attach({r.id for r in results if r.id in self._open} - self._ready.keys() - self._unsent)
         await self._queue.results.mark_read(result.id for result in results)
 
     async def _judge(self, result: Result) -> None:
@@ -236,11 +237,11 @@ class RolloutStream:
         return max((self._versions.get(name, 0) - version for name, version in _made_by(result)), default=0)
 
     async def _run_again(self, ids: list[str]) -> None:
-        await self._client.purge(ids)
         self._unsent.update(ids)
         for id in ids:
             self._ready.pop(id, None)
             self._tracker.already_there.pop(id, None)
+        await self._client.purge(ids)
 
     def _fail(self, result: Result) -> None:
         cause = f"{result.error.code}: {result.error.message}" if result.error else "no reason given"

@@ -50,6 +50,7 @@ class Tracker:
         self._unchecked: list[str] = []
         self._ended: dict[str, Notice] = {}
         self._missing: list[str] = []
+        self._missed_once: set[str] = set()
         self._news = asyncio.Event()
         self._interruptions = 0
         self._audited_at = self._quiet_since = 0.0
@@ -91,6 +92,7 @@ class Tracker:
             self._jobs.pop(id, None)
             self.unsent.pop(id, None)
             self._ended.pop(id, None)
+            self._missed_once.discard(id)
 
     async def next(self, waiting_for: str | None) -> list[Result]:
         """One turn of the loop. It returns some results, or none after about a second.
@@ -131,7 +133,7 @@ class Tracker:
         while sent < len(rest) and self.obstacle is None:
             sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts)
         if conflicts:
-            others = f"{len(self.unsent):,} jobs found no room" if self.unsent else "the other jobs were accepted"
+            others = f"{len(self.unsent):,} jobs found no room" if self.unsent else "any other jobs were accepted"
             message = f"the queue has other content under the id {listing(conflicts)}; use new ids ({others})"
             raise JobConflict(message, conflicts)
         return not self.unsent
@@ -203,12 +205,13 @@ class Tracker:
         return unknown
 
     async def _fetch(self) -> list[Result]:
+        page = list(itertools.islice(self._ended.values(), BATCH_JOBS))
         # The id of an unsent job may still belong to another job, whose ending is not the one that is awaited.
-        if self.unsent:
-            self._ended = {id: notice for id, notice in self._ended.items() if id not in self.unsent}
-        if not self._ended:
+        for id in self.unsent.keys() & [notice.id for notice in page]:
+            del self._ended[id]
+        if not (page := [notice for notice in page if notice.id in self._ended]):
             return []
-        fetched, results, gone = await self._queue.results.fetch(self._ended.values(), as_read=self._marks_read)
+        fetched, results, gone = await self._queue.results.fetch(page, as_read=self._marks_read)
         for notice in fetched:
             # A retried job may have ended again during the fetch, and that newer notice must stay.
             if self._ended.get(notice.id) is notice:
@@ -221,11 +224,15 @@ class Tracker:
         """Submit again the jobs that Redis has lost, and raise `UnknownJob` for those that cannot be."""
         ended, lost = await self._queue.results.inspect(self._accepted(dict.fromkeys(self._missing)))
         self._missing = lost
-        if dropped := [notice.id for notice in ended if notice.size == 0]:
+        # A job may have been retried and have ended again since its result was missed, so it gets a second look.
+        dropped = [notice.id for notice in ended if notice.size == 0 or notice.id in self._missed_once]
+        self._missed_once.update(notice.id for notice in ended)
+        self._ended.update((notice.id, notice) for notice in ended)
+        if dropped:
             self.discard(dropped)
             raise UnknownJob(
-                f"the results of {listing(dropped)} were read before, and dropped to stay within the "
-                "queue's result_budget; raise it with configure, or submit the jobs under new ids",
+                f"the results of {listing(dropped)} were read before, and dropped to stay within the queue's "
+                "result_budget, or Redis has evicted them; raise it with configure, or submit the jobs under new ids",
                 dropped,
             )
         if unknown := [id for id in lost if self._jobs[id] is None]:

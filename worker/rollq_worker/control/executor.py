@@ -83,7 +83,7 @@ class Executor:
             wanted_weights="refused" if target is None else self.weights.progress(target),
             weights=self.weights.state,
             same_lineage=held is not None and target is not None and held.lineage == target.lineage,
-            intake="open" if self._is_open else "closed" if runner.is_closed else "closing",
+            admission="open" if self._is_open else "closed" if runner.is_closed else "closing",
             busy=bool(runner.slots.jobs),
             frozen=runner.frozen,
             unfit=self.unfit is not None,

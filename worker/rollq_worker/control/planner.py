@@ -41,7 +41,7 @@ class Actual(NamedTuple):
     """The state of whichever weights the engine holds."""
     same_lineage: bool
     """Whether running jobs may go on under the wanted weights."""
-    intake: Literal["open", "closing", "closed"]
+    admission: Literal["open", "closing", "closed"]
     busy: bool
     frozen: bool
     unfit: bool
@@ -55,7 +55,7 @@ class Actual(NamedTuple):
 def plan(wanted: Wanted, actual: Actual) -> Step | WorkerState:
     """The next step, or the state to report if there is nothing to do until something changes."""
     if wanted.halted:
-        return "halted" if actual.intake == "closed" else Step.CLOSE
+        return "halted" if actual.admission == "closed" else Step.CLOSE
     return _make_way(wanted, actual) or _sleep_or_load(wanted, actual) or _serve(wanted, actual)
 
 
@@ -63,8 +63,11 @@ def _make_way(wanted: Wanted, actual: Actual) -> Step | WorkerState | None:
     """Keep new jobs out, and see the running ones out, as far as the later steps need it."""
     pause, sleep = wanted.pause, wanted.sleep
     # A download can take minutes, so a worker that is serving goes on with the jobs from before the update.
-    may_serve = actual.wanted_weights == "loaded" or (actual.wanted_weights, actual.intake) == ("downloading", "open")
-    if (pause or sleep or actual.unfit or not may_serve) and actual.intake != "closed":
+    may_serve = actual.wanted_weights == "loaded" or (actual.wanted_weights, actual.admission) == (
+        "downloading",
+        "open",
+    )
+    if (pause or sleep or actual.unfit or not may_serve) and actual.admission != "closed":
         return Step.CLOSE
     if not actual.busy:
         return None
@@ -117,6 +120,6 @@ def _serve(wanted: Wanted, actual: Actual) -> Step | WorkerState:
     if actual.unfit:
         return "halted"
     is_current = actual.wanted_weights == "loaded"
-    if has_weights and (is_current or actual.intake == "open") and Step.OPEN not in actual.taken:
+    if has_weights and (is_current or actual.admission == "open") and Step.OPEN not in actual.taken:
         return Step.OPEN
     return "serving" if is_current else "fetching"

@@ -25,7 +25,7 @@ class ControlView:
         self.changed = asyncio.Event()
 
     def observe(self, control: ControlRecord) -> None:
-        if control.epoch < self.control.epoch and self._essence(control) != self._essence(self.control):
+        if control.epoch < self.control.epoch and self._demands(control) != self._demands(self.control):
             had = self.control.weights.version if self.control.weights else 0
             self.halt(
                 f"the control record went backwards, so Redis has lost writes; version {had} was wanted before. "
@@ -58,7 +58,8 @@ class ControlView:
             self.given_up.add(id)
         self.changed.set()
 
-    def _essence(self, control: ControlRecord) -> object:
+    def _demands(self, control: ControlRecord) -> object:
+        """All that the record asks of this worker. An older record that asks the same is no loss."""
         return (
             control.weights and control.weights.weights_id,
             {name: adapter.weights_id for name, adapter in control.adapters.items()},

@@ -31,7 +31,8 @@ class Preparer:
         try:
             job = decode_job(spec)
         except CorruptRecord as error:
-            raise Rejected("corrupt_job", f"{error}; submit it again under a new id") from error
+            remedy = "upgrade the workers if a newer rollq wrote it, and submit it again under a new id"
+            raise Rejected("corrupt_job", f"{error}; {remedy}") from error
         if job.id != held.claim.id or sample_count(job) != held.claim.n:
             raise Rejected("corrupt_job", "the stored job belongs to another id; submit it again under a new id")
         held.job, info = job, self._engine.info
