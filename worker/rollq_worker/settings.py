@@ -68,8 +68,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     sim_prefill_ms: Annotated[float, Meta(ge=0, le=1000, description="added to a step per token to prefill")] = 0.0
     sim_load_ms: Annotated[float, Meta(ge=0, le=1e7, description="simulated time to load weights")] = 0.0
     sim_experts: Annotated[
-        str,
-        Meta(pattern=r"^([1-9]\d*x[1-9]\d*x[1-9]\d*)?$", description="simulate a MoE: LAYERSxTOP_KxEXPERTS"),
+        str, Meta(pattern=r"^([1-9]\d*x[1-9]\d*x[1-9]\d*)?$", description="simulate a MoE: LAYERSxTOP_KxEXPERTS")
     ] = ""
     engine_args: tuple[str, ...] = ()
 

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import inspect
-import os
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, is_dataclass
@@ -12,7 +11,7 @@ from typing import Annotated, Any, NoReturn, TypeVar
 from typer import Option
 
 from rollq.client import Client
-from rollq_schemas.queue import DEFAULT_URL, Queue
+from rollq_schemas.queue import Queue
 
 T = TypeVar("T")
 
@@ -48,7 +47,7 @@ class Address:
 
     def on_queue(self, work: Callable[[Queue], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
         async def connected() -> T:
-            queue = Queue(self.redis or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL, self.queue, outage_timeout)
+            queue = Queue(self.redis, self.queue, outage_timeout)
             try:
                 return await work(await queue.ready())
             finally:

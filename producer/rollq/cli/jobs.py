@@ -57,10 +57,7 @@ def jobs(
 
 
 def show(
-    id: Annotated[str, Argument(metavar="ID", help="As `rollq jobs` shows it.")],
-    *,
-    at: Address,
-    as_json: Json = False,
+    id: Annotated[str, Argument(metavar="ID", help="As `rollq jobs` shows it.")], *, at: Address, as_json: Json = False
 ) -> None:
     """Show one job, its prompt and how it ended."""
 

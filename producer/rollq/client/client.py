@@ -14,7 +14,7 @@ from rollq.client.deltas import follow
 from rollq.client.weight_calls import WeightCalls
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
-from rollq_schemas.queue import DEFAULT_URL, Queue
+from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS, Delta, Result
 from rollq_schemas.status import JobStatus
 
@@ -32,7 +32,7 @@ class Client(WeightCalls):
 
     def __init__(self, url: str | None = None, queue: str | None = None, *, outage_timeout: float = 300) -> None:
         self.queue = (os.environ.get("ROLLQ_QUEUE") or "default") if queue is None else queue
-        self._queue = Queue(url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL, self.queue, outage_timeout)
+        self._queue = Queue(url, self.queue, outage_timeout)
 
     def __repr__(self) -> str:
         return f"Client({self._queue.address!r}, queue={self.queue!r})"
@@ -144,11 +144,7 @@ class Client(WeightCalls):
         await (await self._queue.ready()).results.drop_group(checked_name("group", group))
 
     async def configure(
-        self,
-        *,
-        retention: float | None = None,
-        max_queued: int | None = None,
-        result_budget: int | None = None,
+        self, *, retention: float | None = None, max_queued: int | None = None, result_budget: int | None = None
     ) -> None:
         """Change the queue's limits for all its clients and workers. `status().settings` shows them."""
         given = {"retention": retention, "max_queued": max_queued, "result_budget": result_budget}

@@ -99,12 +99,7 @@ class ControlCalls:
         return reached
 
     async def resume(
-        self,
-        *,
-        worker: str | None = None,
-        adapter: str | None = None,
-        timeout: float = 600,
-        wait: bool = True,
+        self, *, worker: str | None = None, adapter: str | None = None, timeout: float = 600, wait: bool = True
     ) -> Reached:
         """Undo the `pause` that had the same `worker` or `adapter`."""
         if worker is not None and adapter is not None:

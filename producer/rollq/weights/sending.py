@@ -174,12 +174,7 @@ async def _lead(
 
 
 async def send(
-    queue: Queue,
-    update: Update,
-    source: Any,
-    address: tuple[str | None, int],
-    bucket_bytes: int,
-    timeout: float,
+    queue: Queue, update: Update, source: Any, address: tuple[str | None, int], bucket_bytes: int, timeout: float
 ) -> Reached:
     tensors = TensorSource(source)
     if not is_first_rank():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 from typing import Self
 
@@ -30,7 +31,8 @@ _REPEAT_SECONDS = 30.0
 class Queue:
     """One queue on one Redis. A call waits out an outage of up to `outage_timeout` seconds, and then raises."""
 
-    def __init__(self, url: str, name: str, outage_timeout: float) -> None:
+    def __init__(self, url: str | None, name: str, outage_timeout: float) -> None:
+        url = url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL
         self._connection = connection = Connection(url, name, outage_timeout)
         self.name, self.address = name, connection.address
         self.jobs = Jobs(connection)

@@ -19,12 +19,7 @@ log = logging.getLogger("rollq")
 
 class Weights:
     def __init__(
-        self,
-        engine: Engine,
-        runner: Runner,
-        view: ControlView,
-        fetcher: Fetcher,
-        first: tuple[Publication, LocalCopy],
+        self, engine: Engine, runner: Runner, view: ControlView, fetcher: Fetcher, first: tuple[Publication, LocalCopy]
     ) -> None:
         self.held: Publication | None = first[0]
         """This is None while the engine's weights are gone, half loaded or unproven."""

@@ -36,9 +36,7 @@ _GOODBYE_SECONDS = 8.0
 
 class Worker:
     def __init__(
-        self,
-        settings: Settings,
-        make_engine: Callable[[Settings, StartingModel], Awaitable[Engine]] = start_engine,
+        self, settings: Settings, make_engine: Callable[[Settings, StartingModel], Awaitable[Engine]] = start_engine
     ) -> None:
         self.id = f"{settings.worker_name}-{os.urandom(3).hex()}"
         self.settings = settings

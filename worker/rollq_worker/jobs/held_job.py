@@ -162,8 +162,7 @@ class HeldJob:
         job = self.job
         if job.max_version is not None and version > job.max_version:
             return Failure(
-                "max_version",
-                f"the weights are at version {version}, past its max_version of {job.max_version}",
+                "max_version", f"the weights are at version {version}, past its max_version of {job.max_version}"
             )
         if job.max_staleness is None:
             return None

@@ -82,10 +82,7 @@ class VllmGeneration:
         request, whole = self._request, copy.copy(params)
         whole.min_tokens = request.sampling.min_tokens
         origin = SimpleNamespace(
-            request_id=self.id,
-            sampling_params=whole,
-            prompt_token_ids=request.prompt.tolist(),
-            prompt_embeds=None,
+            request_id=self.id, sampling_params=whole, prompt_token_ids=request.prompt.tolist(), prompt_embeds=None
         )
         detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, origin)
         for token in [*request.earlier.tolist(), *self._state.detokenizer.output_token_ids]:
