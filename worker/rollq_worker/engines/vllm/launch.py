@@ -22,7 +22,12 @@ log = logging.getLogger("rollq")
 
 USER_EXTENSION = "ROLLQ_WORKER_EXTENSION"
 
-_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
+_ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Python frees a dead engine's shared memory after the worker exits, and its warnings would bury the cause.
+    "PYTHONWARNINGS": "ignore:::multiprocessing.resource_tracker",
+}
 _CPU_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _SERVER_ONLY = ("host", "port", "uds", "api_key", "ssl_keyfile", "ssl_certfile", "root_path", "lora_modules")
 _CPU_KV_CACHE_BYTES = 2 * 1024**3
