@@ -41,7 +41,8 @@ install_for_cpu() {
 install_servers() {
     local conda
     if conda=$(command -v micromamba || command -v mamba || command -v conda); then
-        for tool in redis7:redis-server=7 redis8:redis-server=8 valkey:valkey-server compose:docker-compose; do
+        for tool in redis7:redis-server=7 redis8:redis-server=8 valkey:valkey-server compose:docker-compose \
+            seaweedfs:seaweedfs; do
             local prefix="$PWD/.venv/tools/${tool%%:*}"
             [ -d "$prefix/bin" ] ||
                 "$conda" create -q -y -p "$prefix" -c conda-forge --override-channels "${tool#*:}" >/dev/null ||

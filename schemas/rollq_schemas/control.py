@@ -139,6 +139,13 @@ class ControlRecord(Struct, kw_only=True):
     def sleep_of(self, worker: str | None) -> Sleep | None:
         return self.sleeps.get(worker) or self.sleeps.get(None)
 
+    def fields_of(self, worker: str) -> dict[str, str]:
+        """The fields of the hash that hold for this worker alone."""
+        fields = {scoped_field("paused", worker): str(self.pauses[worker])} if worker in self.pauses else {}
+        if worker in self.sleeps:
+            fields[scoped_field("asleep", worker)] = msgspec.json.encode(self.sleeps[worker]).decode()
+        return fields
+
     def published(self, slot: str) -> Publication | None:
         return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(slot.partition(":")[2])
 

@@ -11,6 +11,8 @@ MAX_META_BYTES = 64 * 1024
 MAX_JOB_BYTES = 64 * 1024 * 1024
 MAX_RECORD_BYTES = 512 * 1024 * 1024 - 1024
 MAX_NESTING = 64
+MAX_JSON_PARTS = 500_000
+MAX_JSON_VALUES = 4_000_000
 MAX_ERROR_CHARS = 2_000
 
 # Lua prints 14 significant digits, so larger versions would not survive a script.

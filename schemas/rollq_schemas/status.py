@@ -28,7 +28,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     id: str
     state: WorkerState
     detail: str | None = None
-    """Why it takes no jobs, where the state alone does not say."""
+    """Why it takes no jobs or, if it is `hampered`, fewer than it could, where the state alone does not say."""
     epoch: int = -1
     """The change of the control record that it has acted on."""
     version: int | None = None
@@ -59,6 +59,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Its settings that decide what a rollout holds, which must be the queue's."""
     unfit: str | None = None
     """Why its rollouts would differ from those of the other workers, or be wrong. It takes no jobs meanwhile."""
+    hampered: bool = False
+    """Whether it takes jobs in spite of its `detail`."""
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):
@@ -69,7 +71,11 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     max_queued: int = 2_000_000
     """Jobs that may wait before `submit` does."""
     result_budget: int = 2 * 1024**3
-    """Bytes of results in Redis. Past it, read results are dropped and unread ones stop claims."""
+    """Bytes that ended jobs hold in Redis and the store. Past it, read ones are dropped and unread ones stop claims."""
+    backlog_budget: int = 4 * 1024**3
+    """Bytes of unfinished jobs and their checkpoints, past which `submit` waits."""
+    max_retained: int = 100_000
+    """Jobs that are remembered after their results were read."""
 
 
 class TagCounts(Struct, frozen=True):
@@ -106,6 +112,11 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     settings: QueueSettings = QueueSettings()
     held_back: bool = False
     """Whether some waiting jobs need a later version or a paused adapter."""
+    kept_bytes: int = 0
+    """The part of `unread_bytes` that was read, and stays only for a consumer group."""
+    stored_bytes: int = 0
+    """All that ended jobs hold, read or not."""
+    backlog_bytes: int = 0
 
     @property
     def obstacle(self) -> str | None:
@@ -117,15 +128,34 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
         if not self.workers:
             return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
         holders = f" (the consumer groups {listing(self.groups, 3)} hold results)" if self.groups else ""
-        if not any(worker.state in ("serving", "fetching") and not worker.detail for worker in self.workers):
+        if not any(map(_takes_jobs, self.workers)):
             states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
             return f"no worker is taking jobs: {listing(states, 3, '; ')}{holders}"
+        if self.groups and min(self.kept_bytes, self.unread_bytes) > self.settings.result_budget:
+            kept = (
+                f"results that stay only for the consumer groups {listing(self.groups, 3)} ({self.kept_bytes:,} bytes)"
+            )
+            return f"{kept} are over the budget; acknowledge them, or delete an idle group with drop_group"
         if self.unread_bytes > self.settings.result_budget:
-            unread = f"unread results ({self.unread_bytes:,} bytes)"
-            return f"{unread} are over the budget; read, acknowledge or purge them{holders}"
+            unread = f"unread results ({self.unread_bytes:,} bytes) are over the budget"
+            return f"{unread}, so only jobs that a reader waits for start; read, acknowledge or purge them{holders}"
         if self.held_back and not self.running:
             return f"jobs wait for a paused adapter or for a version above {self.version}"
         return None
+
+    @property
+    def why_full(self) -> str | None:
+        """In one line, why `submit` waits, or None if there is room."""
+        if self.queued >= self.settings.max_queued:
+            return "the backlog is at the queue's max_queued; wait, or raise it with configure"
+        if self.backlog_bytes >= self.settings.backlog_budget and self.queued + self.running:
+            backlog = f"unfinished jobs and their checkpoints ({self.backlog_bytes:,} bytes)"
+            return f"{backlog} fill the queue's backlog_budget; wait, or raise it with configure"
+        return None
+
+
+def _takes_jobs(worker: WorkerStatus) -> bool:
+    return worker.state in ("serving", "fetching") and (worker.hampered or not worker.detail)
 
 
 def describe_state(worker: WorkerStatus) -> str:

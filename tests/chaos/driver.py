@@ -1,7 +1,8 @@
-"""`make chaos`: real processes and a real Redis under a storm of faults, then an audit. The engine is simulated."""
+"""`make chaos`: a storm of faults, then an audit. Processes, Redis Cluster and S3 are real; the engine is simulated."""
 
 import argparse
 import asyncio
+import contextlib
 import json
 import logging
 import random
@@ -15,7 +16,9 @@ from pathlib import Path
 from rollq import Client
 from tests.chaos.trainer import EXPERTS, read_lines
 from tests.support.audit import own_folder
-from tests.support.servers import Proxy, RedisServer
+from tests.support.cluster import Cluster, cluster
+from tests.support.servers import Proxy, free_port
+from tests.support.stores import BUCKET, S3Server
 from tests.support.waiting import until, until_status
 from tests.support.workers import Fleet, worker_command
 
@@ -24,12 +27,18 @@ LEASE = 1.5
 WORKERS = 3
 LASTING_KEYS = {"control", "counts", "settings", "ended", "groups"}
 FAULTS = ("sigkill", "sigstop", "sigterm", "redis_restart", "cut_connections", "trainer_restart", "weight_update")
+FAULTS += ("slow_link", "store_failure", "failover")
+BUDGET = 500_000
+# A process that starts during an outage is right to refuse.
+REFUSALS = ("cannot reach Redis", "cannot write to --store")
 
 
 class Storm:
-    def __init__(self, seed, folder, server, proxy, client, fleet, environment):
+    def __init__(self, seed, folder, shard, links, s3, client, fleet, environment):
         self.random = random.Random(seed)
-        self.folder, self.server, self.proxy, self.client, self.fleet = folder, server, proxy, client, fleet
+        self.folder, self.shard, self.s3, self.client, self.fleet = folder, shard, s3, client, fleet
+        *self.links, self.store_link = links
+        self.server, self.replica = shard.nodes
         self.environment = environment
         self.workers, self.frozen, self.leaving, self.thawings = [], [], [], []
         self.trainer, self.version, self.crashes = None, 0, []
@@ -37,19 +46,19 @@ class Storm:
     async def replenish(self):
         """Replace the processes that faults took, and note any that died by itself."""
         for process in [*self.workers, *filter(None, [self.trainer])]:
-            # One that starts during an outage is right to refuse.
-            if process.process.poll() is not None and "cannot reach Redis" not in process.log:
+            if process.process.poll() is not None and not any(words in process.log for words in REFUSALS):
                 self.crashes.append(process.log[-2000:])
         self.workers = [worker for worker in self.workers if worker.process.poll() is None]
         while len(self.workers) < WORKERS - min(1, len(self.frozen)):
             name = f"w{len(self.fleet.processes)}"
-            options = {"engine": "sim", "name": name, "slots": 32, "lease": LEASE, "grace": 0.2}
+            options = {"engine": "sim", "name": name, "slots": 64, "lease": LEASE, "grace": 0.2}
             options |= {"sim_step_ms": 1, "sim_experts": f"2x2x{EXPERTS}", "checkpoint_interval": 0.1}
-            self.workers.append(self.fleet.run(worker_command(self.proxy.url, "chaos", **options), self.environment))
+            options |= {"store": f"s3://{BUCKET}", "store_above": 12_000}
+            self.workers.append(self.fleet.run(worker_command(self.links[0].url, "chaos", **options), self.environment))
             self.workers[-1].name = name
         if self.trainer is None or self.trainer.process.poll() is not None:
-            command = [sys.executable, "-m", "tests.chaos.trainer", self.proxy.url, self.folder]
-            self.trainer = self.fleet.run(command, {"PYTHONPATH": str(ROOT)})
+            command = [sys.executable, "-m", "tests.chaos.trainer", self.links[0].url, self.folder]
+            self.trainer = self.fleet.run(command, self.environment | {"PYTHONPATH": str(ROOT)})
 
     async def victim(self):
         """A worker that has joined, and by preference one that holds jobs."""
@@ -96,7 +105,51 @@ class Storm:
         await asyncio.to_thread(self.server.start)
 
     async def cut_connections(self):
-        self.proxy.cut()
+        for link in self.links:
+            link.cut()
+
+    def for_a_while(self, longest, undo):
+        async def wait_then_undo():
+            await asyncio.sleep(self.random.uniform(0.2, 1) * longest)
+            undo()
+
+        self.thawings.append(asyncio.create_task(wait_then_undo()))
+
+    async def slow_link(self):
+        for link in self.links:
+            link.bytes_per_second = self.random.choice([100_000, 500_000])
+            self.for_a_while(2 * LEASE, lambda link=link: setattr(link, "bytes_per_second", None))
+
+    async def store_failure(self):
+        """The store hangs, or refuses connections."""
+        if self.random.random() < 0.5:
+            self.s3.process.send_signal(signal.SIGSTOP)
+            self.for_a_while(3 * LEASE, lambda: self.s3.process.send_signal(signal.SIGCONT))
+        else:
+            self.store_link.is_down = True
+            self.store_link.cut()
+            self.for_a_while(3 * LEASE, lambda: setattr(self.store_link, "is_down", False))
+
+    async def failover(self):
+        """The master steps down, or is killed. Its replica has every write by then, as the guarantee presumes."""
+        old, new = self.server, self.replica
+
+        def offset(node):
+            return node.admin.info("replication")["master_repl_offset"]
+
+        for link in self.links:
+            link.bytes_per_second = None
+        await self.shard.settled(replicas=1)
+        if self.random.random() < 0.5:
+            cluster(new, "FAILOVER")
+        else:
+            old.admin.client_pause(60_000, all=False)
+            await until(lambda: offset(new) == offset(old), 60)
+            old.kill()
+            cluster(new, "FAILOVER", "TAKEOVER")
+            await asyncio.to_thread(old.start)
+        await until(lambda: old.admin.info("replication")["role"] == "slave", 60)
+        self.server, self.replica = new, old
 
     async def trainer_restart(self):
         self.trainer.signal(signal.SIGKILL)
@@ -110,13 +163,21 @@ class Storm:
     async def wait_for_the_end(self, jobs):
         """Wait for the last acknowledgement, or until nothing moves any more. The audit judges what is left."""
         last, moved_at = None, time.monotonic()
-        while time.monotonic() - moved_at < 10 * LEASE:
+        while time.monotonic() - moved_at < 30 * LEASE:
             await self.replenish()
             status = await self.client.status()
             now = (status.done, status.queued, status.running, status.unread_bytes, sum(w.jobs for w in status.workers))
             if now == (jobs, 0, 0, 0, 0):
                 return
             last, moved_at = now, moved_at if now == last else time.monotonic()
+            await asyncio.sleep(0.1)
+
+    async def keep_pace(self, done):
+        """Faults wait for the jobs, for a while, so that they are spread over all of them."""
+        for _ in range(100):
+            await self.replenish()
+            if (await self.client.status()).done >= done:
+                return
             await asyncio.sleep(0.1)
 
     def release(self, jobs):
@@ -143,9 +204,16 @@ async def audit(storm, jobs):
 
     if not problems:
         await client.configure(retention=0.01)
-        await until_status(client, lambda status: not status.done, 120)
+        await until_status(client, lambda status: not status.done, 300)
+        await until(lambda: not server.admin.exists("rollq:{chaos}:trash"), 300)
+        # A worker that leaves makes the search for files without an owner due.
+        (await storm.victim()).signal(signal.SIGKILL)
+        with contextlib.suppress(AssertionError):
+            await until(lambda: not storm.s3.names("chaos"), 60)
+        problems += [f"the file {name} leaked" for name in storm.s3.names("chaos")]
         await until(lambda: server.admin.zcard("rollq:{chaos}:workers") == len(storm.workers), 60)
         for worker in storm.workers:
+            await worker.joined(client, worker.name)
             worker.signal(signal.SIGTERM)
             await worker.exit_status()
         # A killed worker's health key lasts a few seconds.
@@ -158,41 +226,44 @@ async def audit(storm, jobs):
 
 async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
     own_folder(folder, 0)
-    with RedisServer(folder / "redis", "--save", "", "--appendonly", "yes", "--appendfsync", "always") as server:
-        async with (
-            Proxy(server.port) as proxy,
-            Client(server.url, "chaos") as client,
-            Fleet(proxy.url, "chaos", folder) as fleet,
-        ):
-            storm, began = Storm(seed, folder, server, proxy, client, fleet, environment), time.monotonic()
-            plan = [kinds[index % len(kinds)] for index in range(faults)]
-            storm.random.shuffle(plan)
-            storm.release(0)
+    durable = ("--appendonly", "yes", "--appendfsync", "always", "--cluster-node-timeout", 30_000)
+    async with contextlib.AsyncExitStack() as stack:
+        shard, s3 = stack.enter_context(Cluster(folder, *durable)), stack.enter_context(S3Server(folder / "s3"))
+        # Each node gives clients the port of its proxy as its own, so that they cannot get round it.
+        ports = [free_port(), free_port()]
+        links = [await stack.enter_async_context(Proxy(shard.add_node(port).port, port)) for port in ports]
+        links.append(await stack.enter_async_context(Proxy(s3.port)))
+        await shard.form(masters=1)
+        client = await stack.enter_async_context(Client(links[0].url, "chaos"))
+        fleet = await stack.enter_async_context(Fleet(links[0].url, "chaos", folder))
+        await client.configure(result_budget=BUDGET, max_retained=jobs)
+        environment = (environment or {}) | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{links[-1].port}"}
+        storm, began = Storm(seed, folder, shard, links, s3, client, fleet, environment), time.monotonic()
+        plan = [kinds[index % len(kinds)] for index in range(faults)]
+        storm.random.shuffle(plan)
+        storm.release(0)
+        await storm.replenish()
+        await client.wait_for_workers(WORKERS, timeout=120)
+        for count, fault in enumerate(plan, 1):
+            # Jobs are let in as faults go by, so that every fault meets work.
+            await storm.keep_pace(jobs * (count - 4) // faults)
+            storm.release(jobs * count // faults)
+            await asyncio.sleep(storm.random.uniform(0.2, 1.2))
+            await getattr(storm, fault)()
             await storm.replenish()
-            await client.wait_for_workers(WORKERS, timeout=120)
-            for count, fault in enumerate(plan, 1):
-                # Jobs are let in as faults go by, so that every fault meets work.
-                storm.release(jobs * count // faults)
-                await asyncio.sleep(storm.random.uniform(0.2, 1.2))
-                await getattr(storm, fault)()
-                await storm.replenish()
-                if count % 20 == 0:
-                    print(f"{count} faults, {(await client.status()).done:,} jobs done", file=sys.stderr)
-            await asyncio.gather(*storm.thawings)
+            if count % 20 == 0:
+                done, seconds = (await client.status()).done, time.monotonic() - began
+                print(f"{count} faults, {done:,} jobs done, {seconds:.0f} s", file=sys.stderr)
+        await asyncio.gather(*storm.thawings)
 
-            await storm.wait_for_the_end(jobs)
-            problems, figures = await audit(storm, jobs)
-            return problems, {
-                "jobs": jobs,
-                "faults": Counter(plan),
-                **figures,
-                "seconds": round(time.monotonic() - began),
-            }
+        await storm.wait_for_the_end(jobs)
+        problems, figures = await audit(storm, jobs)
+        return problems, {"jobs": jobs, "faults": Counter(plan), **figures, "seconds": round(time.monotonic() - began)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in (("--jobs", 20_000), ("--faults", 105), ("--seed", 0)):
+    for name, default in (("--jobs", 200_000), ("--faults", 500), ("--seed", 0)):
         parser.add_argument(name, type=int, default=default)
     options = parser.parse_args()
     logging.getLogger("rollq").setLevel(logging.ERROR)

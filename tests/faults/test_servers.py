@@ -86,16 +86,6 @@ async def test_risky_settings_are_warned_of(tmp_path, caplog, options, warnings)
             assert len(caplog.records) == len(warnings) and all(words in caplog.text for words in warnings)
 
 
-async def test_cluster_mode_is_refused_at_start_up(tmp_path):
-    with RedisServer(tmp_path, "--cluster-enabled", "yes", "--cluster-port", free_port()) as server:
-        with pytest.raises(RedisUnavailable, match="Cluster mode"):
-            await Client(server.url).status()
-        async with Fleet(server.url, "q", tmp_path) as fleet:
-            worker = fleet.run([BIN / "rollq", "worker", "--engine", "sim", "--redis", server.url])
-            assert await worker.exit_status() == 1
-            assert "Cluster mode" in worker.log and "Traceback" not in worker.log
-
-
 async def test_a_sentinel_failover(tmp_path):
     with (
         RedisServer(tmp_path / "master", *PERSISTENT, "--repl-diskless-sync-delay", 0) as master,

@@ -12,6 +12,7 @@ from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.jobs.preparation import Preparer
+from rollq_worker.jobs.writer import Writer
 from tests.support.audit import audit
 from tests.support.waiting import until
 
@@ -76,7 +77,7 @@ async def test_a_bug_beside_the_jobs_restarts_the_engine_and_loses_none(client, 
 
 async def test_a_bug_in_the_outbox_ends_the_worker_and_its_job_moves_on(client, fleet, caplog, inject):
     broken = await fleet.start(lease=0.5)
-    inject(Outbox, "_write_endings", once())
+    inject(Writer, "_write_endings", once())
     batch = await client.submit(Job(prompt=[1], sampling=SHORT))
     assert "an injected bug" in await broken.failed
     assert "giving up" in caplog.text and "Traceback" in caplog.text

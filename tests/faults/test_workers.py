@@ -83,7 +83,9 @@ async def test_no_write_gets_through_under_a_lost_lease(client, fleet, server, q
     other, stale = Queue(server.url, queue, 5), {"id": "a", "lease": "an older one"}
     large = bytes(100_000)
     assert await other.leases.finish([leases.Finish(**stale, state="done", payload=large)]) == [leases.NOT_OWNER]
-    assert await other.leases.checkpoint([leases.Checkpoint(**stale, payload=large, tokens=9)]) == [leases.NOT_OWNER]
+    assert await other.leases.checkpoint([leases.Checkpoint(**stale, payload=large, size=len(large), tokens=9)]) == [
+        leases.NOT_OWNER
+    ]
     await other.leases.release([leases.Release(**stale)])
     await other.close()
     assert await client.jobs("a") == [before]

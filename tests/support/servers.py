@@ -1,4 +1,4 @@
-"""Real Redis servers on loopback, and a proxy that breaks connections to them."""
+"""Real Redis servers on loopback, and a proxy that breaks or slows connections."""
 
 import asyncio
 import contextlib
@@ -66,18 +66,23 @@ class RedisServer:
 
 
 class Proxy:
-    """Forwards to a Redis on loopback. It can cut all connections, or lose the reply to one request."""
+    """Forwards to a server on loopback. It can cut, refuse or slow connections, or lose one request's reply."""
 
-    def __init__(self, target_port):
-        self._target_port = target_port
+    def __init__(self, target_port, port=0):
+        self._target_port, self.port = target_port, port
+        self.bytes_per_second = None
+        self.is_down = False
+        self.sent = 0
+        self._free_at = {True: 0, False: 0}
         self._writers = set()
         self._doomed = None
         self.lost_replies = 0
         self.requests = 0
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        self.url = f"redis://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self._server = await asyncio.start_server(self._serve, "127.0.0.1", self.port)
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
         return self
 
     async def __aexit__(self, *_):
@@ -101,8 +106,15 @@ class Proxy:
                     if is_request:
                         last_request = data
                         self.requests += 1
+                        self.sent += len(data)
                     elif self._doomed and self._doomed[0] in last_request and self._doomed[1] in data:
                         self._doomed, self.lost_replies = None, self.lost_replies + 1
+                        break
+                    if rate := self.bytes_per_second:
+                        # All connections share each direction of the link.
+                        self._free_at[is_request] = max(self._free_at[is_request], time.monotonic()) + len(data) / rate
+                        await asyncio.sleep(self._free_at[is_request] - time.monotonic())
+                    if target.is_closing():
                         break
                     target.write(data)
                     await target.drain()
@@ -110,6 +122,8 @@ class Proxy:
                 end.transport.abort()
 
         try:
+            if self.is_down:
+                raise ConnectionRefusedError
             upstream_reader, upstream = await asyncio.open_connection("127.0.0.1", self._target_port)
         except OSError:
             writer.transport.abort()

@@ -46,8 +46,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     load_timeout: Annotated[
         float, Meta(ge=0.1, le=_DAY, description="seconds that starting, downloading or loading may take")
     ] = 1800.0
-    store: Annotated[str, Meta(description="an fsspec URL for large results and handovers")] = ""
-    store_above: Annotated[int, Meta(ge=0, description="bytes from which a record goes to the store")] = 1 << 20
+    store: Annotated[str, Meta(description="an fsspec URL for large results and checkpoints")] = ""
+    store_above: Annotated[int, Meta(ge=0, description="bytes from which a record goes to the store")] = 1 << 16
     allow_rpc: Annotated[str, Meta(description="engine methods that clients may call, comma-separated")] = ""
     metrics: Annotated[
         str,

@@ -5,8 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from rollq.bulk import FileError
 from rollq.bulk.records import BadRecord, Record, clean_line
-from rollq.bulk.sources import NOT_UTF8, has_undecoded
+from rollq.bulk.sources import MAX_LINE_CHARS, NOT_UTF8, TOO_LONG, has_undecoded, lines_of
+from rollq_schemas.codec.json_limits import check_json
+from rollq_schemas.limits import MAX_JSON_PARTS
 
 _CHUNK = 1 << 16
 _HEAD = 1 << 22
@@ -25,6 +28,11 @@ def read_json(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]
     for where, source in values:
         if has_undecoded(source):
             yield BadRecord(where, NOT_UTF8)
+            continue
+        try:
+            check_json(source.encode(errors="replace"))
+        except ValueError as error:
+            yield BadRecord(where, str(error))
             continue
         try:
             value = _decode(source)
@@ -46,7 +54,7 @@ def _is_one_value_a_line(text: IO[str]) -> bool:
 
 
 def _lines(text: IO[str]) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(text, 1):
+    for number, line in enumerate(lines_of(text), 1):
         if line := clean_line(line).strip():
             yield f"line {number}", line.removesuffix(",")
 
@@ -54,7 +62,7 @@ def _lines(text: IO[str]) -> Iterator[tuple[str, str]]:
 def _items(text: IO[str]) -> Iterator[tuple[str, str]]:
     """The items of an array, or objects that follow each other, cut apart by their brackets alone."""
     buffer, start, at = "", 0, 0
-    depth, in_array, line, count = 0, False, 1, 0
+    depth, opened, in_array, line, count = 0, 0, False, 1, 0
 
     def cut(end: int, skip: int) -> Iterator[tuple[str, str]]:
         nonlocal start, line, count
@@ -68,7 +76,9 @@ def _items(text: IO[str]) -> Iterator[tuple[str, str]]:
     while True:
         token = (_WITHIN_A_VALUE if depth else _BETWEEN_VALUES).search(buffer, at)
         if token is None or token.end() == len(buffer):
-            if more := text.read(max(_CHUNK, len(buffer) - start)):
+            if len(buffer) - start > MAX_LINE_CHARS:
+                raise FileError(f"item {count + 1} (line {line}) {TOO_LONG}")
+            if more := text.read(max(_CHUNK, min(len(buffer) - start, MAX_LINE_CHARS + 1 - len(buffer) + start))):
                 buffer, start, at = buffer[start:] + more, 0, at - start
                 continue
             if token is None:
@@ -78,7 +88,11 @@ def _items(text: IO[str]) -> Iterator[tuple[str, str]]:
             in_array = True
             yield from cut(token.start(), 1)
         elif mark in "[{":
-            depth += 1
+            depth, opened = depth + 1, opened + 1 if depth else 1
+            if opened > MAX_JSON_PARTS:
+                raise FileError(
+                    f"item {count + 1} (line {line}) has over {MAX_JSON_PARTS:,} lists and objects; split it"
+                )
         elif mark in "]}" and depth:
             depth -= 1
             if not depth:

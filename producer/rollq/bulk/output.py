@@ -50,6 +50,18 @@ def make_output(target: str, shard_rows: int | None) -> Output:
     return StandardOutput() if target == "-" else FileOutput(target, shard_rows)
 
 
+@contextlib.contextmanager
+def _writing(name: str) -> Iterator[None]:
+    """An error of a write, unlike one of an open, does not name its file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        remedy = "make room or raise the limit, and run the same command again"
+        raise FileError(f"cannot write {name} ({error.strerror or error}); {remedy}") from None
+
+
 class StandardOutput:
     name = "standard output"
 
@@ -60,8 +72,9 @@ class StandardOutput:
         return iter(())
 
     def write(self, rows: Sequence[Row]) -> None:
-        sys.stdout.buffer.writelines(encode_row(row) + b"\n" for row in rows)
-        sys.stdout.buffer.flush()
+        with _writing(self.name):
+            sys.stdout.buffer.writelines(encode_row(row) + b"\n" for row in rows)
+            sys.stdout.buffer.flush()
 
     def finish(self) -> None:
         """Every row was flushed as it came."""
@@ -109,8 +122,9 @@ class FileOutput:
         self._spool.unlink(missing_ok=True)
         while self._parts:
             self._folder.remove(self._parts.pop())
-        self._scratch("new").write_bytes(msgspec.json.encode(origin))
-        self._folder.put(self._scratch("new"), self._note)
+        with _writing(self.name):
+            self._scratch("new").write_bytes(msgspec.json.encode(origin))
+            self._folder.put(self._scratch("new"), self._note)
         self._spool.write_bytes(b"")
         return origin
 
@@ -126,6 +140,14 @@ class FileOutput:
             raise FileError(f"{self.name} has a damaged row ({error}); delete that row, or add --overwrite") from None
 
     def write(self, rows: Sequence[Row]) -> None:
+        with _writing(self.name):
+            self._write(rows)
+
+    def finish(self) -> None:
+        with _writing(self.name):
+            self._finish()
+
+    def _write(self, rows: Sequence[Row]) -> None:
         if not self._shard_rows and self._parts and not self._spool.exists():
             with self._folder.open(self._stem) as file, self._scratch("new").open("wb") as copy:
                 copy.writelines(encode_row(row) + b"\n" for row in self._format.read_rows(file))
@@ -137,9 +159,9 @@ class FileOutput:
                 spool.writelines(encode_row(row) + b"\n" for row in now)
             self._spooled += len(now)
             if self._shard_rows and self._spooled >= self._shard_rows:
-                self.finish()
+                self._finish()
 
-    def finish(self) -> None:
+    def _finish(self) -> None:
         spool = self._spool
         if spool.exists() and spool.stat().st_size:
             part = self._stem

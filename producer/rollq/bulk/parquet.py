@@ -1,5 +1,6 @@
 """Parquet, in and out."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -8,28 +9,44 @@ import msgspec
 
 from rollq.bulk import FileError, optional
 from rollq.bulk.rows import Row
+from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.results import Timing
 from rollq_schemas.text import describe
 
 _GROUP_BYTES = 16 * 1024 * 1024
-_READ_ROWS = 256
+_READ_ROWS, _READ_BYTES = 256, 512 * 1024 * 1024
 
 
 def library() -> tuple[Any, Any]:
     return optional("pyarrow", "Parquet", "parquet"), optional("pyarrow.parquet", "Parquet", "parquet")
 
 
-def read_table(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+def read_input(file: IO[bytes]) -> Iterator[dict[str, Any]]:
+    return _read_table(file, MAX_JOB_BYTES)
+
+
+def _read_table(file: IO[bytes], row_limit: float = math.inf) -> Iterator[dict[str, Any]]:
     arrow, parquet = library()
     try:
-        for batch in parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False).iter_batches(_READ_ROWS):
-            yield from batch.to_pylist()
+        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for index in range(table.num_row_groups):
+            group = table.metadata.row_group(index)
+            values = max((group.column(at).num_values for at in range(group.num_columns)), default=0)
+            # A run of equal values takes no room in the file, and each becomes an object of 8 bytes or more.
+            size = max(group.total_byte_size, 8 * values, 1)
+            if size > row_limit * max(group.num_rows, 1):
+                raise FileError(f"the rows of its row group {index + 1} unpack to over the limit of 64 MiB each")
+            # One value can be as large as its whole group, and a dictionary can give it to every row.
+            for batch in table.iter_batches(max(1, min(_READ_ROWS, _READ_BYTES // size)), row_groups=[index]):
+                if batch.nbytes > row_limit * batch.num_rows:
+                    raise FileError(f"a row of its row group {index + 1} unpacks to over the limit of 64 MiB")
+                yield from batch.to_pylist()
     except arrow.ArrowException as error:
         raise FileError(f"the Parquet file is damaged or cut short ({describe(error)})") from None
 
 
 def read_rows(file: IO[bytes]) -> Iterator[Row]:
-    return (row | {"meta": msgspec.json.decode(row.get("meta") or "null")} for row in read_table(file))
+    return (row | {"meta": msgspec.json.decode(row.get("meta") or "null")} for row in _read_table(file))
 
 
 def convert(spool: Path, finished: Path) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rollq.bulk import FileError, openai_batch
 from rollq.bulk.records import Record
+from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.text import listing
 
@@ -81,6 +82,7 @@ class JobMaker:
     def _prompt(self, key: str, value: Any) -> Any:
         if isinstance(value, str) and key in ("messages", "prompt_token_ids"):
             # A table holds a list as JSON text.
+            check_json(value.encode(errors="replace"))
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 return msgspec.json.decode(value, type=list)
             raise ValueError(f"{key} must be a JSON list; put plain text in a column called prompt")

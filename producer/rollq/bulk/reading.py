@@ -9,7 +9,7 @@ from rollq.bulk import FileError, parquet, tables
 from rollq.bulk.json_input import read_json
 from rollq.bulk.prompts import no_prompt_column, prompt_keys
 from rollq.bulk.records import BadRecord, Record, clean_line
-from rollq.bulk.sources import NOT_UTF8, has_undecoded, open_bytes, open_text, peek
+from rollq.bulk.sources import NOT_UTF8, has_undecoded, lines_of, open_bytes, open_text, peek
 from rollq_schemas.text import redact
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -27,7 +27,7 @@ def read_records(source: str, prompt_field: str | None) -> Iterator[Record | Bad
     try:
         with open_bytes(source) as file:
             if peek(file, 4) == b"PAR1" or suffix == ".parquet":
-                yield from (Record(f"row {at}", row) for at, row in enumerate(parquet.read_table(file), 1))
+                yield from (Record(f"row {at}", row) for at, row in enumerate(parquet.read_input(file), 1))
             else:
                 yield from _read_text(open_text(file, suffix not in _JSON_SUFFIXES), suffix, prompt_field)
     except UnicodeError as error:
@@ -60,7 +60,7 @@ def _is_surely_a_header(header: tables.Header, is_first: bool, suffix: str) -> b
 
 
 def _plain_lines(text: IO[str]) -> Iterator[Record | BadRecord]:
-    for number, line in enumerate(map(clean_line, text), 1):
+    for number, line in enumerate(map(clean_line, lines_of(text)), 1):
         if has_undecoded(line):
             yield BadRecord(f"line {number}", NOT_UTF8)
         elif line.strip():

@@ -62,7 +62,7 @@ class BulkRun:
         entries = self.ledger.unwritten()
         looked_at = moved_at = time.monotonic()
         # An interrupted run may have left jobs that were cancelled since, and those must run again.
-        with Tracker(self.queue, marks_read=False, retries_known=True, waits_for_memory=True) as tracker:
+        with Tracker(self.queue, retries_known=True, waits_for_memory=True) as tracker:
             while self._fill_window(entries, tracker):
                 try:
                     results = await tracker.next(None)

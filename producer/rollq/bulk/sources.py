@@ -14,9 +14,14 @@ from collections.abc import Iterator
 from typing import IO, cast
 
 from rollq.bulk import FileError, optional, reaching
+from rollq_schemas.limits import MAX_JOB_BYTES
 
 log = logging.getLogger("rollq")
 
+MAX_LINE_CHARS = MAX_JOB_BYTES
+TOO_LONG = f"is over the limit of {MAX_LINE_CHARS:,} characters, which no job could hold; give one prompt a row"
+# Prompts shrink to a tenth or so, and to a hundredth if they mostly repeat one another.
+_MAX_EXPANSION, _ANY_EXPANSION_BELOW = 200, 256 * 1024 * 1024
 _CHUNK = 1 << 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -70,10 +75,26 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
             file = copy
         try:
             if peek(file, 2) == b"\x1f\x8b":
-                file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
+                packed, file = file, cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
+                _check_expansion(packed, file)
             yield file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise FileError(f"the gzip data is damaged or cut short ({error}); fetch the file again") from None
+
+
+def _check_expansion(packed: IO[bytes], unpacked: IO[bytes]) -> None:
+    while unpacked.read(_CHUNK):
+        if unpacked.tell() > max(_ANY_EXPANSION_BELOW, _MAX_EXPANSION * packed.tell()):
+            limit = f"the limit of 256 MiB and {_MAX_EXPANSION} times its size"
+            raise FileError(f"it unpacks to more than {limit}; if that is meant, unpack it first")
+    unpacked.seek(0)
+
+
+def lines_of(text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARS + 1), ""), 1):
+        if len(line) > MAX_LINE_CHARS:
+            raise FileError(f"line {number} {TOO_LONG}")
+        yield line
 
 
 def open_text(file: IO[bytes], may_be_legacy: bool) -> IO[str]:

@@ -13,8 +13,9 @@ from typing import IO, Any, NamedTuple
 from rollq.bulk import FileError
 from rollq.bulk.prompts import column_key
 from rollq.bulk.records import BadRecord, Record, clean_line
-from rollq.bulk.sources import NOT_UTF8, has_undecoded
-from rollq_schemas.limits import MAX_JOB_BYTES
+from rollq.bulk.sources import MAX_LINE_CHARS, NOT_UTF8, has_undecoded, lines_of
+from rollq_schemas.codec.json_limits import check_json
+from rollq_schemas.limits import MAX_JOB_BYTES, MAX_JSON_VALUES
 
 _DELIMITERS = ",\t;|"
 # One column has no delimiter, and people do not quote its commas.
@@ -75,13 +76,20 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
 
 def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None]]:
     """Each row's first line and cells. After a broken row, reading goes on at the very next line."""
-    fresh = enumerate(itertools.islice(text, header.line, None), header.line + 1)
+    fresh = enumerate(itertools.islice(lines_of(text), header.line, None), header.line + 1)
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
 
     def lines() -> Iterator[str]:
+        chars = delimiters = 0
         while line := again.popleft() if again else next(fresh, None):
+            chars = len(line[1]) + (chars if taken else 0)
+            delimiters = line[1].count(header.delimiter) + (delimiters if taken else 0)
             taken.append(line)
+            if chars > MAX_LINE_CHARS or delimiters > MAX_JSON_VALUES:
+                if len(taken) > 1:
+                    raise csv.Error("a quote that is not closed has swallowed the rows after it")
+                raise FileError(f"line {line[0]} has over {MAX_JSON_VALUES:,} delimiters; give one prompt a row")
             yield line[1] if len(taken) > 1 else clean_line(line[1]) + "\n"
 
     while True:
@@ -104,5 +112,6 @@ def _chat_or_text(cell: str) -> Any:
         # pandas writes a list in Python's notation.
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                check_json(cell.encode(errors="replace"))
                 return parse(cell)
     return cell

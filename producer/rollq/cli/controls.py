@@ -165,17 +165,21 @@ def rpc(
 def configure(
     retention: Annotated[float | None, Option(metavar="SECONDS", help="How long ended jobs are kept.")] = None,
     max_queued: Annotated[int | None, Option(metavar="N", help="Jobs that may wait.")] = None,
-    result_budget: Annotated[str | None, Option(metavar="SIZE", help="Of results in Redis, such as 8GiB.")] = None,
+    result_budget: Annotated[str | None, Option(metavar="SIZE", help="Of ended jobs' results, such as 8GiB.")] = None,
+    backlog_budget: Annotated[str | None, Option(metavar="SIZE", help="Of unfinished jobs and checkpoints.")] = None,
+    max_retained: Annotated[int | None, Option(metavar="N", help="Jobs remembered after they were read.")] = None,
     *,
     at: Address,
     as_json: Json = False,
 ) -> None:
     """Show or change the queue's limits."""
-    budget = None if result_budget is None else _bytes(result_budget)
+    changes: dict[str, Any] = {"retention": retention, "max_queued": max_queued, "max_retained": max_retained}
+    changes["result_budget"] = None if result_budget is None else _bytes("--result-budget", result_budget)
+    changes["backlog_budget"] = None if backlog_budget is None else _bytes("--backlog-budget", backlog_budget)
 
     async def call(client: Client) -> QueueSettings:
-        if (retention, max_queued, budget) != (None, None, None):
-            await client.configure(retention=retention, max_queued=max_queued, result_budget=budget)
+        if any(value is not None for value in changes.values()):
+            await client.configure(**changes)
         return (await client.status()).settings
 
     limits = at.on_client(call)
@@ -185,6 +189,8 @@ def configure(
         say(f"retention      {limits.retention:,.10g} s")
         say(f"max-queued     {limits.max_queued:,} jobs")
         say(f"result-budget  {limits.result_budget:,} bytes")
+        say(f"backlog-budget {limits.backlog_budget:,} bytes")
+        say(f"max-retained   {limits.max_retained:,} jobs")
 
 
 def _parse(option: str, text: str, kind: type) -> Any:
@@ -194,8 +200,8 @@ def _parse(option: str, text: str, kind: type) -> Any:
         raise ValueError(f"{option} must be a JSON {'list' if kind is list else 'object'}: {error}") from None
 
 
-def _bytes(size: str) -> int:
+def _bytes(option: str, size: str) -> int:
     if not (match := _SIZE.fullmatch(size)):
-        raise ValueError(f"--result-budget cannot be {size!r}; write bytes, or a size such as 500MB or 8GiB")
+        raise ValueError(f"{option} cannot be {size!r}; write bytes, or a size such as 500MB or 8GiB")
     number, unit, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** ("KMGT".index(unit.upper()) + 1 if unit else 0))

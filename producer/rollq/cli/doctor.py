@@ -129,6 +129,10 @@ def _fleet(status: QueueStatus) -> Iterator[Check]:
         elif worker.state in ("needs_weights", "halted"):
             remedy = "see its log" if worker.state == "halted" else "run `rollq update-weights` with a new version"
             yield Check("workers", "problem", f"{worker.id} takes no jobs ({worker.detail or worker.state}); {remedy}")
+        elif worker.hampered:
+            yield Check("workers", "warning", f"{worker.id}: {worker.detail}")
+    if status.why_full:
+        yield Check("queue", "warning", status.why_full)
     if status.obstacle:
         yield Check("queue", "problem" if status.queued else "warning", status.obstacle)
     if status.failed:

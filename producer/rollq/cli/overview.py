@@ -87,8 +87,8 @@ def top(
 
 def _print(status: QueueStatus, seconds_left: float | None, as_json: bool) -> None:
     if as_json:
-        derived = {"obstacle": status.obstacle, "tokens_per_second": _speed(status), "seconds_left": seconds_left}
-        print_json(asdict(status) | derived)
+        derived = {"tokens_per_second": _speed(status), "seconds_left": seconds_left}
+        print_json(asdict(status) | {"obstacle": status.obstacle, "why_full": status.why_full} | derived)
     else:
         out.print(render(status, seconds_left))
 
@@ -114,6 +114,8 @@ def render(status: QueueStatus, seconds_left: float | None) -> RenderableType:
         parts.append(plain(status.obstacle, "bold yellow"))
     elif not (status.queued or status.running):
         parts.append(plain("idle: there are no jobs to run", "dim"))
+    if status.why_full:
+        parts.append(plain(status.why_full, "bold yellow"))
     if status.workers:
         headers = ("WORKER", "STATE", "VERSION", "SLOTS", "KV", "TOKENS/S", "PARALLEL")
         parts += ["", table(headers, map(_worker_row, status.workers), numbers=headers[2:6])]

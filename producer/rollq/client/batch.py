@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 
@@ -9,25 +10,32 @@ from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.readers import Reader
+from rollq_schemas.queue.results import ARRIVING_SECONDS
 from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
 from rollq_schemas.text import listing
 
 log = logging.getLogger("rollq")
 
+_TURN_SECONDS = 0.02
 
-def encode_all(jobs: Iterable[Job]) -> list[EncodedJob]:
+
+async def encode_all(jobs: Iterable[Job]) -> list[EncodedJob]:
     """Raises one `InvalidJob` that names every bad job."""
-    encoded, problems = [], []
+    encoded, problems, digests = [], [], dict[str, str]()
+    turn_began = time.monotonic()
     for job in jobs:
         try:
-            encoded.append(encode_job(job))
+            encoded.append(item := encode_job(job))
         except InvalidJob as error:
             problems.append(str(error))
-    digests: dict[str, str] = {}
-    for item in encoded:
-        if digests.setdefault(item.job.id, item.digest) != item.digest:
-            problems.append(f"job {item.job.id!r}: two different jobs have this id")
+        else:
+            if digests.setdefault(item.job.id, item.digest) != item.digest:
+                problems.append(f"job {item.job.id!r}: two different jobs have this id")
+        if time.monotonic() - turn_began > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            turn_began = time.monotonic()
     if problems:
         raise InvalidJob(f"nothing was submitted: {listing(problems, 5, '; ')}")
     return encoded
@@ -45,6 +53,7 @@ class Batch:
         self._jobs = {item.job.id: item for item in jobs}
         self._is_submitted = not self._jobs
         self._results: dict[str, Result] = {}
+        self._reader: Reader | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -63,9 +72,9 @@ class Batch:
         """The results in the order of `ids`. A job that failed has one too, with its `status` and `error`."""
         tracker = None
         try:
-            # Even a timeout of 0 finds the results that are there.
-            async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)):
+            async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
                 with await self._tracker() as tracker:
+                    await self._take_what_is_there(tracker, limit)
                     while tracker:
                         await self._next(tracker)
         except TimeoutError:
@@ -79,9 +88,20 @@ class Batch:
                 ) from None
         return [self._results[id] for id in self.ids]
 
+    async def _take_what_is_there(self, tracker: Tracker, limit: asyncio.Timeout) -> None:
+        """Even a timeout of 0 gets the results of jobs that had ended, however large, as long as they keep coming."""
+        deadline, clock = limit.when(), asyncio.get_running_loop().time
+        if deadline is None or not self._is_submitted:
+            return
+        there = await tracker.ended_already()
+        while there:
+            limit.reschedule(max(deadline, clock() + tracker.moved_at + ARRIVING_SECONDS - time.monotonic()))
+            there.difference_update(result.id for result in await self._next(tracker))
+        limit.reschedule(deadline)
+
     async def _tracker(self) -> Tracker:
         """Each wait has a tracker of its own, so that several tasks can wait for one batch."""
-        tracker = Tracker(await self._queue.ready())
+        tracker = Tracker(await self._queue.ready(), self._reader)
         tracker.add(self._jobs.values())
         if self._is_submitted:
             tracker.attach(id for id in self.ids if id not in self._results)
@@ -93,11 +113,29 @@ class Batch:
         for result in results:
             self._jobs.pop(result.id, None)
             self._results[result.id] = result
+        await tracker.mark_read(result.id for result in results)
         return results
 
 
-async def submit_batch(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> Batch:
-    encoded = encode_all(jobs)
+async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+    """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
+    encoded = await encode_all(jobs)
+    batch, readers = Batch(queue, [item.job.id for item in encoded], encoded), queue.results.readers
+    batch._reader = reader = readers.new()
+    try:
+        # Results are read while the rest is submitted, so neither limit of the queue can block it.
+        return await batch.results(timeout)
+    except WaitTimeout:
+        # The error names the unfinished jobs, so the caller can come back for them.
+        readers.disown(reader)
+        await readers.flush()
+        raise
+    except BaseException:
+        await readers.abandon(reader)
+        raise
+
+
+async def submit_batch(queue: Queue, encoded: list[EncodedJob], timeout: float | None) -> Batch:
     batch = Batch(queue, [item.job.id for item in encoded], encoded)
     tracker = await batch._tracker()
     await tracker.submit(timeout)

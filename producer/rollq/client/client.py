@@ -1,5 +1,6 @@
 """The asynchronous client."""
 
+import contextlib
 import math
 import os
 import time
@@ -8,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollq.client.batch import Batch, encode_all, submit_batch
+from rollq.client.batch import Batch, encode_all, run_privately, submit_batch
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
 from rollq.client.weight_calls import WeightCalls
@@ -53,7 +54,7 @@ class Client(WeightCalls):
 
     async def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> Batch:
         """Put jobs in the queue. It is safe to repeat. `timeout` bounds the wait for room in a full one."""
-        return await submit_batch(self._queue, [jobs] if isinstance(jobs, Job) else jobs, timeout)
+        return await submit_batch(self._queue, await encode_all([jobs] if isinstance(jobs, Job) else jobs), timeout)
 
     async def generate(
         self,
@@ -65,18 +66,27 @@ class Client(WeightCalls):
         timeout: float | None = None,
         **job_fields: Any,
     ) -> list[Result]:
-        """A result with `n` rollouts for each prompt, in order. Other `Job` fields apply to every prompt."""
+        """A result with `n` rollouts for each prompt, in order. Other `Job` fields apply to every prompt.
+
+        If the call is interrupted or its process dies, its jobs are cancelled. After a `WaitTimeout` they go on.
+        """
         listed: list[Any] = [prompts] if isinstance(prompts, str | bytes | Mapping) else list(prompts)
         if isinstance(prompts, str) or (listed and isinstance(listed[0], int | np.integer | Mapping)):
             raise InvalidJob("generate takes a list of prompts; write [prompt] for a single one")
-        try:
-            sampling = Sampling() if sampling is None else sampling
-            jobs = [Job(prompt=prompt, sampling=sampling, n=n, **job_fields) for prompt in listed]
-        except TypeError as error:
-            raise InvalidJob(f"{error}; sampling settings go in Sampling(...)") from None
-        encoded = encode_all(jobs)
-        # Results are read while the rest is submitted, so neither limit of the queue can block it.
-        return await Batch(self._queue, [job.id for job in jobs], encoded).results(timeout)
+
+        def job_for(prompt: Any) -> Job:
+            try:
+                return Job(prompt=prompt, sampling=Sampling() if sampling is None else sampling, n=n, **job_fields)
+            except TypeError as error:
+                raise InvalidJob(f"{error}; sampling settings go in Sampling(...)") from None
+
+        if "id" not in job_fields:
+            return await self._run_privately(map(job_for, listed), timeout)
+        encoded = await encode_all(map(job_for, listed))
+        return await Batch(self._queue, [item.job.id for item in encoded], encoded).results(timeout)
+
+    async def _run_privately(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+        return await run_privately(self._queue, jobs, timeout)
 
     def stream(self, job: Job, *, timeout: float | None = None) -> AsyncGenerator[Delta | Result, None]:
         """Submit `job`, and yield its output as it is stored, and last its result.
@@ -144,10 +154,17 @@ class Client(WeightCalls):
         await (await self._queue.ready()).results.drop_group(checked_name("group", group))
 
     async def configure(
-        self, *, retention: float | None = None, max_queued: int | None = None, result_budget: int | None = None
+        self,
+        *,
+        retention: float | None = None,
+        max_queued: int | None = None,
+        result_budget: int | None = None,
+        backlog_budget: int | None = None,
+        max_retained: int | None = None,
     ) -> None:
         """Change the queue's limits for all its clients and workers. `status().settings` shows them."""
         given = {"retention": retention, "max_queued": max_queued, "result_budget": result_budget}
+        given |= {"backlog_budget": backlog_budget, "max_retained": max_retained}
         changes = {name: value for name, value in given.items() if value is not None}
         for name, value in changes.items():
             kinds = int | float if name == "retention" else int
@@ -161,12 +178,14 @@ class Client(WeightCalls):
 async def _consume(queue: Queue, group: str, timeout: float | None) -> AsyncGenerator[Result, None]:
     await queue.ready()
     quiet_since = time.monotonic()
-    async for results in queue.results.consume(group, 1.0 if timeout is None else max(0.001, min(1.0, timeout))):
-        if results is not None:
-            for result in results:
-                yield result
-            quiet_since = time.monotonic()
-        elif timeout is not None and time.monotonic() - quiet_since >= timeout:
-            raise WaitTimeout(f"no result came within {timeout:g} s{await queue.explanation()}")
-        else:
-            await queue.still_waiting("results", quiet_since)
+    block = 1.0 if timeout is None else max(0.001, min(1.0, timeout))
+    async with contextlib.aclosing(queue.results.consume(group, block)) as pages:
+        async for results in pages:
+            if results is not None:
+                for result in results:
+                    yield result
+                quiet_since = time.monotonic()
+            elif timeout is not None and time.monotonic() - quiet_since >= timeout:
+                raise WaitTimeout(f"no result came within {timeout:g} s{await queue.explanation()}")
+            else:
+                await queue.still_waiting("results", quiet_since)

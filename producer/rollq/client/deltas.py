@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncGenerator, Iterator
 
 import numpy as np
 from msgspec.structs import replace
 
-from rollq.client.batch import Batch, submit_batch
+from rollq.client.batch import Batch, encode_all, submit_batch
 from rollq_schemas import blobs
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
-from rollq_schemas.errors import RollqError, WaitTimeout
+from rollq_schemas.codec.parts import Buffer
+from rollq_schemas.errors import WaitTimeout
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout, Tokens
-from rollq_schemas.runtime.tasks import wait_for_event
+from rollq_schemas.runtime.tasks import Pulse, off_loop, wait_for_event
+
+log = logging.getLogger("rollq")
 
 _LOOK_SECONDS = 1.0
 
@@ -27,7 +31,7 @@ class _Tokens:
         self._chains: dict[int, str] = {}
         self._sent: dict[int, Tokens] = {}
 
-    def from_checkpoint(self, payload: bytes) -> Iterator[Delta]:
+    def from_checkpoint(self, payload: Buffer) -> Iterator[Delta]:
         for place, tail in decode_checkpoint(payload):
             is_new_try = self._chains.get(place.sample) != place.chain
             if not is_new_try or place.token_start == 0:
@@ -57,7 +61,7 @@ class _Bytes:
     def __init__(self) -> None:
         self._sent = 0
 
-    def from_checkpoint(self, payload: bytes) -> Iterator[Delta]:
+    def from_checkpoint(self, payload: Buffer) -> Iterator[Delta]:
         return self._extend(*decode_chunk(payload))
 
     def from_result(self, result: Result) -> Iterator[Delta]:
@@ -72,7 +76,7 @@ class _Bytes:
 
 async def follow(queue: Queue, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
     job = replace(job, stream=True) if isinstance(job, Job) and job.request is None else job
-    batch = await submit_batch(queue, [job], 60 if timeout is None else timeout)
+    batch = await submit_batch(queue, await encode_all([job]), 60 if timeout is None else timeout)
     async with contextlib.aclosing(follow_batch(job, batch, timeout)) as items:
         async for item in items:
             yield item
@@ -111,11 +115,12 @@ async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGe
     yield result
 
 
-async def _deltas(output: _Tokens | _Bytes, payload: bytes) -> list[Delta]:
-    """A checkpoint may have been deleted as the job ended. That is harmless, since the result holds it all."""
+async def _deltas(output: _Tokens | _Bytes, payload: Buffer) -> list[Delta]:
+    """A checkpoint may be unreadable, or deleted as the job ended. That is harmless, since the result holds it all."""
     try:
         if blobs.is_pointer(payload):
-            payload = await asyncio.to_thread(blobs.load, payload)
-        return list(output.from_checkpoint(payload))
-    except RollqError:
+            payload = await blobs.read(blobs.decode_pointer(payload), Pulse())
+        return await off_loop(len(payload), lambda: list(output.from_checkpoint(payload)))
+    except Exception as error:
+        log.debug("skipping a checkpoint: %s", error)
         return []

@@ -1,6 +1,7 @@
 """The blocking client: `Client` on an event loop of its own, so it works inside a running loop too."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -18,6 +19,8 @@ from rollq_schemas.results import Delta, Result
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_CLEAN_UP_SECONDS = 5.0
+
 
 class LoopThread:
     def __init__(self) -> None:
@@ -25,6 +28,7 @@ class LoopThread:
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollq", daemon=True)
         self._thread.start()
         self._process = os.getpid()
+        self._calls: set[asyncio.Task[Any]] = set()
 
     @property
     def is_running(self) -> bool:
@@ -34,11 +38,38 @@ class LoopThread:
         if not self.is_running:
             work.close()
             raise RollqError("this SyncClient is closed, or was made before a fork; make a new one")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        has_ended = threading.Event()
+
+        async def call() -> T:
+            task = asyncio.current_task()
+            assert task is not None
+            self._calls.add(task)
+            try:
+                return await work
+            finally:
+                self._calls.discard(task)
+                has_ended.set()
+
+        future = asyncio.run_coroutine_threadsafe(call(), self._loop)
         try:
             return future.result()
+        except concurrent.futures.CancelledError:
+            raise RollqError("this SyncClient was closed while the call waited; close it after its last call") from None
         finally:
-            future.cancel()  # This matters after Ctrl-C, which interrupts only the caller.
+            # Ctrl-C interrupts only the caller, and the process may end next, so the call gets time to clean up.
+            if future.cancel():
+                has_ended.wait(_CLEAN_UP_SECONDS)
+
+    def end_calls(self) -> None:
+        """Interrupt the calls of other threads, while the client that they clean up with is still open."""
+
+        async def cancel() -> None:
+            if calls := self._calls - {asyncio.current_task()}:
+                for task in calls:
+                    task.cancel()
+                await asyncio.wait(calls, timeout=_CLEAN_UP_SECONDS)
+
+        self.run(cancel())
 
     def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
         async def step() -> list[T]:
@@ -54,7 +85,8 @@ class LoopThread:
                 yield found[0]
         finally:
             if self.is_running and threading.current_thread() is not self._thread:
-                self.run(close())
+                with contextlib.suppress(RollqError):
+                    self.run(close())
 
     def stop(self) -> None:
         async def cancel_others() -> None:
@@ -122,6 +154,7 @@ class SyncClient:
 
     def close(self) -> None:
         if self._thread.is_running:
+            self._thread.end_calls()
             self._thread.run(self._client.close())
             self._thread.stop()
 
@@ -148,6 +181,7 @@ class SyncClient:
         self._thread.run(cycle.__aexit__(None, None, None))
 
     generate = _blocking(Client.generate)
+    _run_privately = _blocking(Client._run_privately)
     result = _blocking(Client.result)
     cancel = _blocking(Client.cancel)
     purge = _blocking(Client.purge)

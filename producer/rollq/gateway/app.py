@@ -14,12 +14,14 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route as HttpRoute
 
 from rollq.client import Client
+from rollq.client.batch import submit_batch
 from rollq.client.deltas import follow_batch
 from rollq.gateway.access import check_access
 from rollq.gateway.errors import ApiError, from_exception, from_result
+from rollq.gateway.requests import read_job
+from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Route, is_streamed, new_id
-from rollq_schemas.limits import MAX_JOB_BYTES
+from rollq_schemas.jobs import Job, Route, is_streamed
 from rollq_schemas.results import Delta, Result
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import describe
@@ -65,8 +67,8 @@ class Gateway:
         )
 
     async def _forward(self, request: Request) -> Response:
-        job = _job(request, await _read_body(request), self._timeout)
-        items = self._run(job)
+        encoded = await read_job(request, self._timeout)
+        job, items = encoded.job, self._run(encoded)
         first, gone = asyncio.ensure_future(anext(items)), asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
@@ -84,11 +86,11 @@ class Gateway:
         headers["x-rollq-versions"] = ",".join(str(version) for version, _ in item.response.versions)
         return Response(item.response.body, item.response.status, headers, item.response.content_type)
 
-    async def _run(self, job: Job) -> Items:
+    async def _run(self, encoded: EncodedJob) -> Items:
         """A job that nobody listens to any more is cancelled."""
-        client, ended = self._client, False
+        client, job, ended = self._client, encoded.job, False
         try:
-            batch = await client.submit(job, timeout=0)
+            batch = await submit_batch(client._queue, [encoded], timeout=0)
         except RollqError:
             raise
         except BaseException:
@@ -142,41 +144,6 @@ async def _events(first: Delta, items: Items) -> AsyncIterator[bytes]:
         except (ApiError, RollqError) as error:
             failure = error if isinstance(error, ApiError) else from_exception(error)
             yield b"data: " + msgspec.json.encode(failure.body()) + b"\n\n"
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_JOB_BYTES:
-            raise ApiError(413, "request_too_large", "the request is over the limit of 64 MiB")
-    return bytes(body)
-
-
-def _job(request: Request, data: bytes, timeout: float) -> Job:
-    headers: Any = request.headers
-    is_form = headers.get("content-type", "").startswith("multipart/form-data")
-    try:
-        fields: dict[str, Any] = {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
-        priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
-    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
-        raise ApiError(
-            400, "invalid_request", f"the body must be a JSON object, and a priority an integer: {error}"
-        ) from None
-    passed: Any = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
-    trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    path: Any = request.scope["route"].path
-    return Job(
-        id=headers.get("x-request-id") or new_id(),
-        request=ApiRequest(
-            path, data if is_form else fields, {name: headers[name] for name in passed if name in headers}
-        ),
-        priority=priority,
-        session=fields.get("session_id") or headers.get("x-session-id") or None,
-        tag=headers.get("x-rollq-tag") or None,
-        deadline=timeout,
-        trace=trace or None,
-    )
 
 
 async def _unknown_route(request: Request, error: Exception) -> Response:

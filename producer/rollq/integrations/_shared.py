@@ -54,8 +54,8 @@ class PortableClient:
 
     async def run(self, jobs: list[Job]) -> list[Result]:
         try:
-            return await (await self.here.submit(jobs)).results(self.timeout)
-        except (asyncio.CancelledError, WaitTimeout):
+            return await self.here._run_privately(jobs, self.timeout)
+        except WaitTimeout:
             # The jobs are cancelled here, because the caller never learns their ids.
             await self.here.cancel([job.id for job in jobs])
             raise

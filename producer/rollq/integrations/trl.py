@@ -48,7 +48,7 @@ class RolloutFunc:
             Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=self._adapter, experts=False)
             for ids, repeats in itertools.groupby(prompt_ids)
         ]
-        results = self._client.submit(jobs).results(self._timeout)
+        results = self._client._run_privately(jobs, self._timeout)
         rollouts = [rollout for result in results for rollout in rollouts_of(result)]
         return {
             "prompt_ids": prompt_ids,

@@ -55,8 +55,8 @@ class Session:
         self, client: Client, sampling: Sampling | None = None, *, timeout: float | None = None
     ) -> Rollout:
         """Run the model's next turn and append it."""
-        batch = await client.submit(self.next_job(sampling))
-        return self.record((await batch.results(timeout))[0])
+        (result,) = await client._run_privately([self.next_job(sampling)], timeout)
+        return self.record(result)
 
     def next_job(self, sampling: Sampling | None = None) -> Job:
         """The model's next turn, to submit with any client. Give its result to `record`."""

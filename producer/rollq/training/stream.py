@@ -7,6 +7,7 @@ and the indices still open are all the state there is: a restore submits the sam
 import asyncio
 import itertools
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -75,7 +76,10 @@ class RolloutStream:
         self._open: dict[str, Job] = {}
         self._unsent: set[str] = set()
         self._ready: dict[str, Result] = {}
-        self._tracker = Tracker(self._queue, marks_read=False)
+        # Until a state is saved, nobody could ever restore this stream, so its jobs end with its process.
+        self._readers = self._queue.results.readers
+        self._reader = self._readers.new()
+        self._tracker = Tracker(self._queue, self._reader, resumed=True)
         self._saved_versions: dict[str, int] | None = None
 
     def __aiter__(self) -> Self:
@@ -101,6 +105,7 @@ class RolloutStream:
         rest = sorted((id for id in self._open if id not in chosen), key=lambda id: id not in self._ready)
         surplus = rest[self._max_staleness * self._batch_size :]
         await self._client.cancel(surplus)
+        await self._tracker.mark_read(surplus)
         for id in surplus:
             self._drop(id, "surplus")
         batch = [self._ready[id] for id in self._open if id in chosen]
@@ -110,6 +115,7 @@ class RolloutStream:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
+        self._readers.disown(self._reader)
         indices = [int(id.rpartition("-")[2]) for id in self._open]
         state = _State(self._name, self._position, indices, dict(self._versions), dict(self.dropped))
         return msgspec.structs.asdict(state)
@@ -119,6 +125,8 @@ class RolloutStream:
         saved = _parse(state)
         if self._position:
             raise RollqError("this stream has begun; load the state into a new one")
+        self._readers.disown(self._reader)
+        self._tracker.reader = None
         self._name, self.dropped = saved.stream, Counter(saved.dropped)
         self._versions = self._saved_versions = saved.versions
         self._acked_below = min(saved.open, default=saved.position)
@@ -134,18 +142,22 @@ class RolloutStream:
             )
 
     async def ack(self, state: Mapping[str, Any]) -> int:
-        """Purge the results that `state` covers, once it is safely stored. Returns how many."""
+        """Purge the results that `state` covers, once it is safely stored. Returns how many.
+
+        Those that a consumer group has yet to acknowledge stay for it.
+        """
         saved = _parse(state)
         if saved.stream != self._name:
             raise ValueError("this state is another stream's; give one from this stream's state_dict()")
         covered = set(range(self._acked_below, saved.position)) - set(saved.open)
-        purged = await self._client.purge([self._id(index) for index in covered])
+        purged = await (await self._queue.ready()).jobs.purge(map(self._id, covered), unless_held=True)
         self._acked_below = min(saved.open, default=saved.position)
         return purged
 
     async def close(self) -> None:
         """Cancel the jobs under way. A stream restored from a saved state runs them again."""
         await self._client.cancel(list(self._open))
+        await self._readers.abandon(self._reader)
 
     async def _fill_batch(self) -> None:
         await self._queue.ready()
@@ -154,11 +166,14 @@ class RolloutStream:
             while True:
                 await self._read_versions()
                 try:
-                    self._top_up()
+                    await self._top_up()
                     # The fleet must have its next jobs before the trainer goes off to step.
-                    await self._tracker.submit(_ROOM_SECONDS)
+                    await self._tracker.send()
                     if len(self._ready) >= self._batch_size or not self._tracker:
                         return
+                    # Reading results may be what makes room, so only a wait in which none has come is given up.
+                    if self._tracker.unsent and time.monotonic() - self._tracker.moved_at > _ROOM_SECONDS:
+                        await self._tracker.submit(_ROOM_SECONDS, self._tracker.moved_at)
                     results = await self._tracker.next("a batch")
                 except UnknownJob as dropped:
                     await self._run_again(dropped.ids)
@@ -185,13 +200,13 @@ class RolloutStream:
             if id in self._ready:
                 self._drop(id, "stale")
 
-    def _top_up(self) -> None:
+    async def _top_up(self) -> None:
         # At one version a batch, a job that starts now can serve this batch and the next max_staleness.
         window = (self._max_staleness + 1) * self._batch_size + self._oversample
         for job in itertools.islice(self._source, max(0, window - len(self._open))):
             self._admit(job)
             self._position += 1
-        self._tracker.add(encode_all(job for id, job in self._open.items() if id in self._unsent))
+        self._tracker.add(await encode_all([job for id, job in self._open.items() if id in self._unsent]))
         self._unsent.clear()
 
     def _admit(self, job: Job) -> None:
@@ -208,7 +223,7 @@ class RolloutStream:
         finally:
             # After a timeout or an error in `keep`, the next call must fetch again what was not judged.
             self._tracker.attach({r.id for r in results if r.id in self._open} - self._ready.keys() - self._unsent)
-        await self._queue.results.mark_read(result.id for result in results)
+        await self._tracker.mark_read(result.id for result in results)
 
     async def _judge(self, result: Result) -> None:
         if self._is_inherited(result.id) and not self._survives_restore(result):

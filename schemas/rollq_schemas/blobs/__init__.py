@@ -1,17 +1,25 @@
 """Large records kept in an fsspec store, with a pointer to them in Redis."""
 
+import contextlib
 import hashlib
 import importlib
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from rollq_schemas.codec.envelope import seal, unseal
+from rollq_schemas.codec.parts import Buffer, Payload, chunks
 from rollq_schemas.errors import CorruptRecord, RollqError
-from rollq_schemas.text import describe, redact
+from rollq_schemas.runtime.tasks import Pulse
+from rollq_schemas.text import redact
+
+SILENCE_SECONDS = 20.0
+# Files move a piece at a time, so that no library copies a whole record. S3 takes no parts under 5 MiB.
+_CHUNK_BYTES = 8 * 1024 * 1024
 
 
-class _Pointer(msgspec.Struct):
+class Pointer(msgspec.Struct):
     url: str
     size: int
     sha256: str
@@ -30,16 +38,12 @@ def filesystem(url: str) -> tuple[Any, str]:
     return system, path
 
 
-def store(url: str, payload: bytes) -> bytes:
-    """Write `payload` to `url` and return the pointer. This blocks."""
-    system, path = filesystem(url)
-    system.makedirs(path.rpartition("/")[0], exist_ok=True)
-    system.pipe_file(path, payload)
-    return seal("pointer", _Pointer(url, len(payload), hashlib.sha256(payload).hexdigest()))
+def is_pointer(payload: Buffer) -> bool:
+    return payload[: len(_POINTER_START)] == _POINTER_START
 
 
-def is_pointer(payload: bytes) -> bool:
-    return payload.startswith(_POINTER_START)
+def decode_pointer(payload: Buffer) -> Pointer:
+    return unseal("pointer", payload, msgspec.msgpack.Decoder(Pointer).decode)
 
 
 def is_within(url: str, folder: str) -> bool:
@@ -48,18 +52,79 @@ def is_within(url: str, folder: str) -> bool:
     return parent == folder and name.isalnum()
 
 
-def load(pointer: bytes, only_within: str | None = None) -> bytes:
-    """The record that `pointer` stands for. This blocks."""
-    target = unseal("pointer", pointer, msgspec.msgpack.Decoder(_Pointer).decode)
-    if only_within is not None and not is_within(target.url, only_within):
-        raise CorruptRecord(f"{redact(target.url)} is outside this worker's --store")
+async def write(url: str, payload: Payload, pulse: Pulse, *, make_folder: bool) -> bytes:
+    """One try, which returns the encoded pointer. Each of fsspec's file systems has exceptions of its own."""
+    return await pulse.watch(SILENCE_SECONDS, _write, url, payload, pulse, make_folder)
+
+
+async def read(pointer: Pointer, pulse: Pulse, silence: float = SILENCE_SECONDS) -> Buffer:
+    """One try. Raises `CorruptRecord` if the file is not the one that was written."""
+    return await pulse.watch(silence, _read, pointer, pulse)
+
+
+async def remove(url: str) -> None:
+    await Pulse().watch(SILENCE_SECONDS, _remove, url)
+
+
+async def names_in(folder: str, timeout: float) -> list[str]:
+    return await Pulse().watch(timeout, _names_in, folder)
+
+
+async def has_place_for(url: str) -> bool:
+    """Whether this process sees the folder or the bucket of `url`, be the file there or not."""
+    return await Pulse().watch(SILENCE_SECONDS, _has_place_for, url)
+
+
+def _write(url: str, payload: Payload, pulse: Pulse, make_folder: bool) -> bytes:
+    system, path = filesystem(url)
+    if make_folder:
+        system.makedirs(path.rpartition("/")[0], exist_ok=True)
+    if len(payload) <= _CHUNK_BYTES:
+        digest = hashlib.sha256(data := bytes(payload))
+        system.pipe_file(path, data)
+    else:
+        digest = hashlib.sha256()
+        with system.open(path, "wb", block_size=_CHUNK_BYTES) as file:
+            for chunk in chunks(payload, _CHUNK_BYTES):
+                digest.update(chunk)
+                file.write(chunk)
+                pulse.beat()
+    return seal("pointer", Pointer(url, len(payload), digest.hexdigest()))
+
+
+def _read(pointer: Pointer, pulse: Pulse) -> Buffer:
+    system, path = filesystem(pointer.url)
+    record, digest = np.empty(pointer.size, np.uint8), hashlib.sha256()
+    for start in range(0, pointer.size, _CHUNK_BYTES):
+        end = min(start + _CHUNK_BYTES, pointer.size)
+        if len(chunk := system.cat_file(path, start=start, end=end)) != end - start:
+            break
+        digest.update(chunk)
+        record[start:end] = np.frombuffer(chunk, np.uint8)
+        pulse.beat()
+    if digest.hexdigest() != pointer.sha256:
+        raise CorruptRecord(f"{redact(pointer.url)} is not the record that was written there")
+    return record.data.toreadonly()
+
+
+def _remove(url: str) -> None:
+    system, path = filesystem(url)
+    with contextlib.suppress(FileNotFoundError):
+        system.rm_file(path)
+
+
+def _names_in(folder: str) -> list[str]:
+    system, path = filesystem(folder)
     try:
-        system, path = filesystem(target.url)
-        payload: bytes = system.cat_file(path, end=target.size)
-    except Exception as error:
-        raise RollqError(
-            f"cannot read {redact(target.url)} ({describe(error)}); readers need access to the workers' --store"
-        ) from error
-    if hashlib.sha256(payload).hexdigest() != target.sha256:
-        raise CorruptRecord(f"{redact(target.url)} is not the record that was written there")
-    return payload
+        return [name.rpartition("/")[2] for name in system.ls(path, detail=False)]
+    except FileNotFoundError:
+        return []
+    finally:
+        system.invalidate_cache(path)
+
+
+def _has_place_for(url: str) -> bool:
+    system, path = filesystem(url)
+    # A folder in a bucket exists only while it has files.
+    folder, bucket = path.rpartition("/")[0], path.partition("/")[0]
+    return bool(system.exists(bucket or folder))

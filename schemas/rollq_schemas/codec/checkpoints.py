@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rollq_schemas.codec.envelope import seal, unseal
+from rollq_schemas.codec.envelope import seal, seal_in_parts, unseal
+from rollq_schemas.codec.parts import Buffer, Payload
 from rollq_schemas.codec.rollouts import Size, StoredRollout, pack_rollouts, unpack_rollouts
 from rollq_schemas.results import Rollout
 
@@ -35,12 +36,12 @@ class _StoredCheckpoint(msgspec.Struct):
 _decode = msgspec.msgpack.Decoder(_StoredCheckpoint).decode
 
 
-def encode_checkpoint(tails: Sequence[Tail], prompt_rows: int) -> bytes:
+def encode_checkpoint(tails: Sequence[Tail], prompt_rows: int) -> Payload:
     stored = pack_rollouts([rollout for _, rollout in tails], prompt_rows)
-    return seal("checkpoint", _StoredCheckpoint([place for place, _ in tails], stored))
+    return seal_in_parts("checkpoint", _StoredCheckpoint([place for place, _ in tails], stored))
 
 
-def decode_checkpoint(payload: bytes) -> list[Tail]:
+def decode_checkpoint(payload: Buffer) -> list[Tail]:
     return unseal("checkpoint", payload, _unpack)
 
 
@@ -57,5 +58,5 @@ def encode_chunk(offset: int, data: bytes) -> bytes:
     return seal("chunk", (offset, data))
 
 
-def decode_chunk(payload: bytes) -> tuple[int, bytes]:
+def decode_chunk(payload: Buffer) -> tuple[int, bytes]:
     return unseal("chunk", payload, _decode_chunk)

@@ -1,16 +1,29 @@
 """The frame around every stored record: a MessagePack array of format, kind and body."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
+from rollq_schemas.codec.parts import Buffer, Parts, Payload
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.text import printable
 
 T = TypeVar("T")
+
+# This stands for a bulk array while a record is encoded. It never leaves the process, so no other data can hold it.
+_MARK = os.urandom(16)
+_BIN8, _BIN32 = b"\xc4", b"\xc6"
+
+
+class Bulk:
+    """The bytes of an array that `seal_in_parts` leaves where they are."""
+
+    def __init__(self, data: memoryview) -> None:
+        self.data = data
 
 
 def _plain(value: object) -> Any:
@@ -27,7 +40,28 @@ def seal(kind: str, body: object) -> bytes:
     return encode((FORMAT, kind, body))
 
 
-def unseal(kind: str, data: bytes, decode_body: Callable[[msgspec.Raw], T]) -> T:
+def seal_in_parts(kind: str, body: object) -> Payload:
+    """The record that `seal` would make, for a body that may hold `Bulk` arrays."""
+    arrays: list[memoryview] = []
+
+    def mark(value: object) -> Any:
+        if not isinstance(value, Bulk):
+            return _plain(value)
+        arrays.append(value.data)
+        return _MARK
+
+    outline = msgspec.msgpack.encode((FORMAT, kind, body), enc_hook=mark)
+    if not arrays:
+        return outline
+    # MessagePack counts the items of a container and not its bytes, so one value can be swapped for a longer one.
+    *before, last = outline.split(_BIN8 + bytes([len(_MARK)]) + _MARK)
+    buffers: list[Buffer] = []
+    for text, array in zip(before, arrays, strict=True):
+        buffers += (text + _BIN32 + len(array).to_bytes(4), array)
+    return Parts([*buffers, last])
+
+
+def unseal(kind: str, data: Buffer, decode_body: Callable[[msgspec.Raw], T]) -> T:
     """Decode a record of `kind`. Whatever is wrong with it becomes a `CorruptRecord`."""
     try:
         version, found, body = _decode_frame(data)

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, astuple, replace
 from rollq_schemas import limits
 from rollq_schemas.codec.containers import plain, plain_tools
 from rollq_schemas.codec.envelope import encode, seal, unseal
+from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.text import is_printable, printable
@@ -56,7 +57,7 @@ def encode_job(job: Job) -> EncodedJob:
     return EncodedJob(checked, payload, hashlib.sha256(payload).hexdigest()[:32], settings)
 
 
-def decode_job(payload: bytes) -> Job:
+def decode_job(payload: Buffer) -> Job:
     """The job, checked as at submit. Token ids come back as an array."""
     try:
         _check_size(payload)
@@ -224,7 +225,7 @@ def _check_nesting(what: str, value: object) -> None:
     raise ValueError(f"{what} nests deeper than {limits.MAX_NESTING} levels; flatten it")
 
 
-def _check_size(payload: bytes) -> None:
+def _check_size(payload: Buffer) -> None:
     if len(payload) > limits.MAX_JOB_BYTES:
         raise ValueError(f"it is {len(payload):,} bytes, over the limit of 64 MiB")
 

@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from rollq_schemas.codec.envelope import seal, unseal
-from rollq_schemas.codec.rollouts import StoredRollout, pack_rollouts, packed, unpack_rollouts
+from rollq_schemas.codec.envelope import seal_in_parts, unseal
+from rollq_schemas.codec.parts import Buffer, Payload
+from rollq_schemas.codec.rollouts import StoredRollout, detached, pack_rollouts, packed, unpack_rollouts
 from rollq_schemas.results import ApiResponse, Ending, Failure, Result, Rollout
 
 
@@ -36,19 +37,31 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode
 
 
+class PackedResult:
+    """A result that is ready to be written. It keeps only the arrays that the record needs."""
+
+    def __init__(self, result: Result) -> None:
+        fields = asdict(result)
+        fields["prompt_ids"] = packed(result.prompt_ids, "<i4")
+        fields["rollouts"] = pack_rollouts(result.rollouts, len(result.prompt_ids) - result.experts_start)
+        self._stored = _StoredResult(**fields)
+        self.payload = seal_in_parts("result", self._stored)
+
+    def as_expired(self, error: Failure) -> Payload:
+        return seal_in_parts("result", replace(self._stored, status="expired", error=error))
+
+
 def encode_result(result: Result) -> bytes:
-    fields = asdict(result)
-    fields["prompt_ids"] = packed(result.prompt_ids, "<i4")
-    fields["rollouts"] = pack_rollouts(result.rollouts, len(result.prompt_ids) - result.experts_start)
-    return seal("result", _StoredResult(**fields))
+    return bytes(PackedResult(result).payload)
 
 
-def decode_result(payload: bytes) -> Result:
+def decode_result(payload: Buffer) -> Result:
     return unseal("result", payload, _unpack)
 
 
 def _unpack(body: msgspec.Raw) -> Result:
     stored = _decode(body)
+    stored = detached(stored, stored.rollouts)
     fields = asdict(stored)
     fields["prompt_ids"] = np.frombuffer(stored.prompt_ids, "<i4")
     fields["rollouts"] = unpack_rollouts(stored.rollouts)

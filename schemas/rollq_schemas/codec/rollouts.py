@@ -1,20 +1,28 @@
 """Rollouts as they are stored, in results and in checkpoints."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
+from rollq_schemas.codec.envelope import Bulk
 from rollq_schemas.results import Experts, Rollout, SamplingMask, Span, Speculation, Timing, TopLogprobs
+
+T = TypeVar("T")
 
 Size = Annotated[int, Meta(ge=0)]
 Width = Annotated[int, Meta(ge=1, le=65_536)]
 
 # A group has one distinct prompt routing per weight version in it, so a few candidates are enough.
 _MAX_ROW_SOURCES = 4
-_CHEAPER_TO_COPY = 4096
+_BULK_BYTES = 64 * 1024
+_LARGE_BYTES = 1024 * 1024
+# Shared rows make the reader copy the whole array, which does not pay if it saves less than this share of a large one.
+_LEAST_SAVING = 1 / 16
+_ROWS_AT_ONCE = 4096
 
 
 class _Top(Struct):
@@ -54,9 +62,39 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True):
 
 
 def packed(array: NDArray[Any], dtype: str) -> memoryview:
-    if array.size <= _CHEAPER_TO_COPY:
-        return memoryview(np.asarray(array, dtype).tobytes())
-    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data
+    """The array as a field of a record that `seal_in_parts` will encode."""
+    array = np.asarray(array, dtype)
+    if array.nbytes < _BULK_BYTES:
+        return memoryview(array.tobytes())
+    return cast(memoryview, Bulk(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
+
+
+def size_of(rollout: Rollout) -> int:
+    """The bytes of its arrays, which tell how much work it is to check or encode."""
+    size = 2 * rollout.token_ids.nbytes + (0 if rollout.experts is None else rollout.experts.nbytes)
+    for top in (rollout.top_logprobs, rollout.prompt_top_logprobs):
+        size += 0 if top is None else 2 * top.token_ids.nbytes
+    return size
+
+
+def detached(record: T, rollouts: Sequence[StoredRollout]) -> T:
+    """If shared rows will be copied out of a large record, the rest is too, so that nothing keeps the record alive."""
+    routes = [rollout.experts for rollout in rollouts if rollout.experts]
+    is_copied = any(experts.shared for experts in routes) and sum(len(e.rows) for e in routes) > _LARGE_BYTES
+    return cast(T, _copied(record)) if is_copied else record
+
+
+def _copied(value: object) -> object:
+    match value:
+        case memoryview():
+            return np.array(value).data.toreadonly()
+        case _Experts(shared=(_, _)):
+            return value
+        case Struct():
+            return type(value)(**{name: _copied(field) for name, field in asdict(value).items()})
+        case list() | tuple():
+            return type(value)(map(_copied, value))
+    return value
 
 
 def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredRollout]:
@@ -141,20 +179,28 @@ def _pack_experts(
     if experts is None:
         return None
     prompt = experts[:prompt_rows]
-    count, source = max(((_equal_rows(prompt, rows), at) for at, rows in sources.items()), default=(0, 0))
+    count, source = max(((equal_rows(prompt, rows), at) for at, rows in sources.items()), default=(0, 0))
     if count < len(prompt) and len(sources) < _MAX_ROW_SOURCES:
         sources[index] = prompt
-    _, layers, top_k = experts.shape
+    total, layers, top_k = experts.shape
+    if experts.nbytes > _LARGE_BYTES and count < _LEAST_SAVING * total:
+        count = 0
+    # A view of the last few rows would keep all the others in memory until the record is written.
+    rows = experts[count:].copy() if count > total / 2 else experts[count:]
     shared = (source, count) if count else None
     if experts.dtype == np.uint8:
-        return _Experts("uint8", layers, top_k, packed(experts[count:], "u1"), shared)
-    return _Experts("uint16", layers, top_k, packed(experts[count:], "<u2"), shared)
+        return _Experts("uint8", layers, top_k, packed(rows, "u1"), shared)
+    return _Experts("uint16", layers, top_k, packed(rows, "<u2"), shared)
 
 
-def _equal_rows(a: Experts, b: Experts) -> int:
+def equal_rows(a: Experts, b: Experts) -> int:
+    """How many leading rows are the same in both."""
     length = min(len(a), len(b))
-    differs = (a[:length] != b[:length]).any(axis=(1, 2))
-    return int(differs.argmax()) if differs.any() else length
+    for start in range(0, length, _ROWS_AT_ONCE):
+        end = min(start + _ROWS_AT_ONCE, length)
+        if (differs := a[start:end] != b[start:end]).any():
+            return start + int(differs.any(axis=(1, 2)).argmax())
+    return length
 
 
 def _unpack_experts(stored: _Experts, earlier: Sequence[Rollout]) -> Experts:

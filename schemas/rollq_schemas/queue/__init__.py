@@ -1,4 +1,4 @@
-"""The Redis schema, as four typed objects. Keys, connections, batch sizes and Lua do not leave this folder."""
+"""The Redis schema, as typed objects. Keys, connections, batch sizes and Lua do not leave this folder."""
 
 import asyncio
 import contextlib
@@ -13,6 +13,7 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import server
 from rollq_schemas.queue.connection import Connection, RedisFull
 from rollq_schemas.queue.control import Control
+from rollq_schemas.queue.files import Files
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
 from rollq_schemas.queue.leases import Leases
@@ -39,6 +40,7 @@ class Queue:
         self.results = Results(connection)
         self.leases = Leases(connection)
         self.control = Control(connection)
+        self.files = Files(connection)
         self.risks: list[server.Risk] | None = None
         """What the server's settings put at risk, once `ready` has checked them."""
         self._checking = asyncio.Lock()
@@ -61,6 +63,9 @@ class Queue:
     async def server_info(self) -> dict[str, str]:
         return await server.server_info(self._connection)
 
+    async def free_memory(self) -> int | None:
+        return await server.free_memory(self._connection)
+
     async def close(self) -> None:
         await self.results.close()
         await self._connection.close()
@@ -73,8 +78,8 @@ class Queue:
         self._looked_at = now
         # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
         await self.jobs.sweep()
-        obstacle = (await self.control.snapshot()).status.obstacle
-        if obstacle and now - quiet_since >= _FIRST_NOTICE_SECONDS:
+        status = (await self.control.snapshot()).status
+        if (obstacle := status.obstacle or status.why_full) and now - quiet_since >= _FIRST_NOTICE_SECONDS:
             self.notify(logging.WARNING, what, obstacle)
         elif now - quiet_since >= _REPEAT_SECONDS:
             self.notify(logging.INFO, what, "the workers are alive")

@@ -9,9 +9,9 @@ from redis.asyncio.client import Pipeline
 from redis.exceptions import RedisError, ResponseError, WatchError
 
 from rollq_schemas.codec.arq import deserialize, serialize
-from rollq_schemas.queue.connection import is_out_of_memory, is_passing
+from rollq_schemas.queue.connection import Connection, is_out_of_memory, is_passing
 from rollq_schemas.queue.keys import Keys
-from rollq_schemas.queue.urls import make_pool, parse
+from rollq_schemas.queue.urls import make_pool, parse, shard_of
 
 _RETRY_SECONDS = 0.5
 _REPLY_TIMEOUT = 30.0
@@ -74,7 +74,8 @@ class PatientRedis(ArqRedis):
 
 def arq_connection(url: str, queue: str, worker_name: str) -> dict[str, Any]:
     """The arguments of `arq.Worker` that say where its keys are, and how its records are encoded."""
-    keys, pool = Keys(queue), make_pool(url)
+    keys = Keys(queue)
+    pool = make_pool(url, shard_of(url, keys))
     pool.connection_kwargs["socket_timeout"] = _REPLY_TIMEOUT
     codec: dict[str, Any] = {"job_serializer": serialize, "job_deserializer": deserialize}
     return codec | {
@@ -83,6 +84,18 @@ def arq_connection(url: str, queue: str, worker_name: str) -> dict[str, Any]:
         "redis_pool": PatientRedis(pool, default_queue_name=keys("arq"), **codec),
         "redis_settings": _redis_settings(url),
     }
+
+
+async def settings_for_checking(url: str, queue: str) -> RedisSettings:
+    """`arq --check` follows no redirection, so on a Cluster it is given the node that serves the queue."""
+    settings, connection = _redis_settings(url), Connection(url, queue, patience=0)
+    try:
+        await connection.call("PING")
+    finally:
+        await connection.close()
+    if connection.shard.is_cluster:
+        settings.host, settings.port = connection.shard.nodes[0]
+    return settings
 
 
 def _redis_settings(url: str) -> RedisSettings:

@@ -9,21 +9,29 @@ import inspect
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import hiredis
+import numpy as np
 from redis import exceptions
 from redis.asyncio import ConnectionPool
 
+from rollq_schemas.codec.parts import Buffer, Parts, Payload, chunks
 from rollq_schemas.errors import RedisUnavailable, RollqError
+from rollq_schemas.queue.cluster import Shard
 from rollq_schemas.queue.keys import Keys
-from rollq_schemas.queue.urls import make_pool
+from rollq_schemas.queue.urls import make_pool, shard_of
+from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact
 
 log = logging.getLogger("rollq")
 
-RedisCommand = Sequence[str | bytes | int | float]
+RedisCommand = Sequence[str | Payload | int | float]
+
+# Larger values are sent and fetched in pieces, so that they are not copied whole and do not hold the event loop.
+WRITE_BYTES = 1024 * 1024
+READ_BYTES = 4 * 1024 * 1024
 
 _pack: Any = hiredis.pack_command
 # Older releases of redis-py need a command's name to hand out a connection, and newer ones warn if they get one.
@@ -31,6 +39,7 @@ _NAME = inspect.signature(ConnectionPool.get_connection).parameters.get("command
 _POOL_NEEDS_A_NAME = _NAME is not None and _NAME.default is _NAME.empty
 _REPLY_TIMEOUT = 5.0
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
+_MOST_BYTES_UNDER_WAY = 16 * 1024 * 1024
 _MAX_CALLS_AT_ONCE = 32
 _SECONDS_BETWEEN_WARNINGS = 30.0
 _PASSING_REPLIES = ("MASTERDOWN", "UNBLOCKED", "BUSY ", "NOREPLICAS", "MISCONF", "Link with MASTER")
@@ -46,7 +55,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def is_passing(error: BaseException) -> bool:
     """Whether the same call may succeed once Redis is back."""
-    if isinstance(error, exceptions.AuthenticationError):
+    if isinstance(error, exceptions.AuthenticationError | RollqError):
         return False
     if isinstance(error, exceptions.ResponseError):
         return isinstance(error, exceptions.ReadOnlyError) or str(error).startswith(_PASSING_REPLIES)
@@ -59,22 +68,45 @@ def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
     return dict(zip(texts[::2], texts[1::2], strict=True))
 
 
+def _buffers(commands: Sequence[RedisCommand]) -> Iterator[Buffer]:
+    """The commands in Redis's protocol, with their payloads left where they are."""
+    for command in commands:
+        yield b"*%d\r\n" % len(command)
+        for operand in command:
+            data = operand if isinstance(operand, bytes | Parts) else str(operand).encode()
+            yield b"$%d\r\n" % len(data)
+            yield from data.buffers if isinstance(data, Parts) else [data]
+            yield b"\r\n"
+
+
+def _renewal(limit: asyncio.Timeout, seconds: float) -> Callable[[], None]:
+    """A large write may take any time on a slow link, as long as it keeps moving."""
+    return lambda: limit.reschedule(asyncio.get_running_loop().time() + seconds)
+
+
 class Connection:
     """One queue on one Redis. `patience` is how long an outage may last before a call raises."""
 
-    def __init__(self, url: str, queue: str, patience: float) -> None:
+    def __init__(self, url: str, queue: str, patience: float, shard: Shard | None = None) -> None:
         self.keys = Keys(queue)
-        self._pool = make_pool(url)
+        self.shard = shard or shard_of(url, self.keys)
+        self._url, self._pool = url, make_pool(url, self.shard)
         self.address = redact(url)
         self.interruptions = 0
         """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
         self.has_script_flags = True
         """Whether the server accepts flags at the top of a script, as `check_server` found. fakeredis does not."""
-        self._patience = patience
+        self.patience = patience
         self._idle: list[Any] = []
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._reached = False
         self._warned_at: float | None = None
+
+    def twin(self) -> "Connection":
+        """A connection to the same queue for another event loop. It waits out no outage."""
+        twin = Connection(self._url, self.keys.queue, 0, self.shard)
+        twin.has_script_flags = self.has_script_flags
+        return twin
 
     async def call(self, *command: str | bytes | int | float, block: float = 0, size: int = 0) -> Any:
         """The raw reply. `block` is how long the command may block, `size` the bytes it moves."""
@@ -82,12 +114,12 @@ class Connection:
 
     async def call_all(self, commands: Sequence[RedisCommand], *, block: float = 0, size: int = 0) -> list[Any]:
         """Send the commands in one round trip."""
-        timeout = _REPLY_TIMEOUT + block + size / _SLOWEST_BYTES_PER_SECOND
+        timeout = _REPLY_TIMEOUT + block + min(size, _MOST_BYTES_UNDER_WAY) / _SLOWEST_BYTES_PER_SECOND
         failing_since: float | None = None
         while True:
             try:
-                async with contextlib.nullcontext() if block else self._room, asyncio.timeout(timeout):
-                    replies = await self._send(commands)
+                async with contextlib.nullcontext() if block else self._room, asyncio.timeout(timeout) as limit:
+                    replies = await self._send(commands, _renewal(limit, timeout) if size > WRITE_BYTES else None)
             except (exceptions.RedisError, OSError) as error:
                 failing_since = failing_since or time.monotonic()
                 await self._wait_out(error, time.monotonic() - failing_since)
@@ -100,16 +132,44 @@ class Connection:
                     log.warning("Redis at %s answers again", self.address)
                 return replies
 
+    async def read_string(self, key: str, pulse: Pulse | None = None) -> Buffer:
+        """A value of any size, which must not change meanwhile. It is empty if the key is or goes missing."""
+        try:
+            first, size = await self.call_all([("GETRANGE", key, 0, READ_BYTES - 1), ("STRLEN", key)], size=READ_BYTES)
+        except exceptions.ResponseError as error:
+            if str(error).startswith("WRONGTYPE"):
+                return b""
+            raise
+        if size == len(first):
+            return bytes(first)
+        value = np.empty(size, np.uint8)
+        for start in range(0, size, READ_BYTES):
+            end = min(start + READ_BYTES, size)
+            piece = await self.call("GETRANGE", key, start, end - 1, size=READ_BYTES) if start else first
+            if len(piece) != end - start:
+                return b""
+            value[start:end] = np.frombuffer(piece, np.uint8)
+            if pulse is not None:
+                pulse.beat()
+        return value.data.toreadonly()
+
     async def close(self) -> None:
         await self._pool.disconnect()
         for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
             await sentinel.aclose()
 
-    async def _send(self, commands: Sequence[RedisCommand]) -> list[Any]:
+    async def _send(self, commands: Sequence[RedisCommand], on_piece: Callable[[], None] | None) -> list[Any]:
         # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
         socket = self._idle.pop() if self._idle else await self._connect()
         try:
-            await socket.send_packed_command([_pack(tuple(command)) for command in commands], False)
+            if on_piece is None:
+                await socket.send_packed_command([_pack(tuple(command)) for command in commands], False)
+            else:
+                for piece in chunks(Parts(list(_buffers(commands))), WRITE_BYTES):
+                    await socket.send_packed_command([piece], False)
+                    on_piece()
+                    # A socket that takes all it is given never makes its writer wait.
+                    await asyncio.sleep(0)
             replies = [await socket.read_response() for _ in commands]
         except BaseException as error:
             if len(commands) == 1 and isinstance(error, exceptions.ResponseError) and not is_passing(error):
@@ -142,7 +202,7 @@ class Connection:
             raise error
         self.interruptions += 1
         loading = isinstance(error, exceptions.BusyLoadingError)
-        if lasted >= self._patience or not (self._reached or loading):
+        if lasted >= self.patience or not (self._reached or loading or self.shard.is_cluster):
             raise RedisUnavailable(
                 f"cannot reach Redis at {self.address} ({describe(error)}); start it or correct the URL"
             ) from error

@@ -13,7 +13,7 @@ from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import ENDINGS
 from rollq_schemas.status import QueueSettings, QueueStatus, TagCounts, WorkerStatus
 
-_COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes")
+_COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 
 
 class Snapshot(NamedTuple):
@@ -61,6 +61,7 @@ class Control:
                 workers=sorted((msgspec.json.decode(r, type=WorkerStatus) for r in reports), key=lambda w: w.id),
                 settings=msgspec.convert(as_dict(flat_settings), QueueSettings, strict=False),
                 held_back=parked > 0,
+                stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("retriable_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
             )
             fallbacks = [msgspec.json.decode(record, type=Publication) for record in pending if record]

@@ -8,10 +8,12 @@ from typing import Any, Literal
 import msgspec
 
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
+from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job, new_id, sample_count
 from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import Payloads, batches, run
 from rollq_schemas.results import Result
 from rollq_schemas.status import JobStatus
@@ -56,11 +58,14 @@ class Jobs:
         self._redis = connection
         self._keys = connection.keys
 
-    async def submit(self, jobs: Iterable[EncodedJob]) -> list[Acceptance]:
+    async def submit(
+        self, jobs: Iterable[EncodedJob], reader: Reader | None = None, *, awaited: bool = False
+    ) -> list[Acceptance]:
         """Submit as many of the first jobs as one call can take, and return their outcomes. Raises `RedisFull`."""
         batch = next(batches(jobs, lambda item: len(item.payload)))
         payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
-        args = {
+        args: dict[str, object] = {
+            "awaited": awaited,
             "ids": [item.job.id for item in batch],
             "digests": [item.digest for item in batch],
             "sizes": [str(len(item.payload)) for item in batch],
@@ -71,6 +76,8 @@ class Jobs:
             ],
             "kinds": [_Kind(*map(_as_text, kind)) for kind in kinds],
         }
+        if reader is not None and reader.is_owner:
+            args["reader"] = {"name": reader.name, "lease_ms": reader.lease_ms}
         return [outcome.decode() for outcome in await run(self._redis, "submit", args, payloads)]
 
     async def reject(self, failed: Result, digest: str) -> Acceptance:
@@ -97,10 +104,11 @@ class Jobs:
     async def _changed(self, script: str, ids: Iterable[str], **args: str) -> list[str]:
         return [id.decode() for batch in batches(ids) for id in await run(self._redis, script, {"ids": batch, **args})]
 
-    async def purge(self, ids: Iterable[str] | None) -> int:
-        """Forget ended jobs: those of `ids`, or all."""
+    async def purge(self, ids: Iterable[str] | None, *, unless_held: bool = False) -> int:
+        """Forget ended jobs: those of `ids`, or all. `unless_held` spares those of `ids` that a group holds."""
         if ids is not None:
-            return sum([(await run(self._redis, "purge", {"ids": batch}))[0] for batch in batches(ids)])
+            calls = ({"ids": batch, "unless_held": unless_held} for batch in batches(ids))
+            return sum([(await run(self._redis, "purge", args))[0] for args in calls])
         total, seen = 0, 1
         while seen:
             purged, seen = await run(self._redis, "purge", {})
@@ -135,17 +143,22 @@ class Jobs:
         if ids is not None:
             yield ids
             return
-        prefix, cursor = self._keys("job"), b"0"
+        prefix, cursor, interruptions = self._keys("job"), b"0", self._redis.interruptions
         while True:
-            cursor, keys = await self._redis.call("SCAN", cursor, "MATCH", prefix + "*", "COUNT", 2000)
+            # SCAN names no key, so only the second command finds out that a Cluster has moved the queue.
+            page = ("SCAN", cursor, "MATCH", prefix + "*", "COUNT", 2000)
+            (cursor, keys), _ = await self._redis.call_all([page, ("EXISTS", self._keys("absent"))])
+            if interruptions != self._redis.interruptions:
+                # A cursor means nothing to another server.
+                interruptions, cursor = self._redis.interruptions, b"0"
+                continue
             yield [key.decode(errors="replace").removeprefix(prefix) for key in keys]
             if int(cursor) == 0:
                 return
 
-    async def payload(self, id: str) -> bytes:
+    async def payload(self, id: str) -> Buffer:
         """The encoded job. It is empty once the job is done."""
-        # For a key of another type, MGET answers nil where GET would raise.
-        return (await self._redis.call("MGET", self._keys("spec", id)))[0] or b""
+        return await self._redis.read_string(self._keys("spec", id))
 
     async def load(self, id: str) -> Job | None:
         with contextlib.suppress(CorruptRecord):

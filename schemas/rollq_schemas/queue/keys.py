@@ -9,6 +9,7 @@ NAMES = (
     *("job:", "spec:", "result:", "progress:", "blob:", "staged:"),
     *("lane:", "lanes", "parked", "delayed", "deadlines", "counts", "busy", "tags", "tagged:", "session:"),
     *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:"),
+    *("kept", "dropped", "retriable", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("control", "pending", "workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "arq", "health:"),
 )
 

@@ -1,12 +1,13 @@
 """What workers do to jobs: claim, renew, checkpoint, finish and release them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from rollq_schemas.codec.parts import Payload
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.scripts import BATCH_BYTES, INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, batches, run
@@ -35,6 +36,8 @@ class Claim(NamedTuple):
     n: int
     crowd: int
     """How many jobs may share the engine with it, itself included. 0 is no limit."""
+    suspicions: int
+    """How often it has been suspected of ending an engine or a worker."""
     checkpoints: int
     waited: float
     spec: bytes
@@ -54,7 +57,8 @@ class HeartbeatReply(NamedTuple):
     listed: int
     idle_others: int
     commands: int
-    trash: int
+    trash: list[bytes]
+    sweeps_store: int
 
 
 class Fault(Struct, frozen=True):
@@ -66,6 +70,8 @@ class Fault(Struct, frozen=True):
     spares_crowd: bool = False
     repeatable: bool = False
     """Whether this worker would find it again, so that only another one is worth a try."""
+    cleared: bool = False
+    """Whether the job was a suspect, and had run for long enough to be one no more."""
 
 
 class Release(Struct, omit_defaults=True):
@@ -78,7 +84,9 @@ class Release(Struct, omit_defaults=True):
 class Checkpoint(Struct, kw_only=True):
     id: str
     lease: str
-    payload: bytes
+    payload: Payload
+    size: int
+    """The bytes of the record, of which the payload may be only a pointer."""
     tokens: int
     file: str | None = None
     announce: bool = False
@@ -88,7 +96,8 @@ class Finish(Struct, kw_only=True):
     id: str
     lease: str
     state: Ending
-    payload: bytes | None = None
+    payload: Payload | None = None
+    size: int = 0
     file: str | None = None
     tokens: int = 0
     version: int | None = None
@@ -129,12 +138,21 @@ class Leases:
         args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
         outcome, rows = await run(self._redis, "claim", args | msgspec.to_builtins(allowed))
         return outcome.decode(), [
-            Claim(id.decode(errors="replace"), lease, run_number, attempt, n, crowd, stored, waited / 1000, spec)
-            for id, run_number, attempt, n, crowd, stored, waited, spec in rows
+            Claim(id.decode(errors="replace"), lease, run, attempt, n, crowd, suspicions, stored, waited / 1000, spec)
+            for id, run, attempt, n, crowd, suspicions, stored, waited, spec in rows
         ]
 
     async def heartbeat(
-        self, report: WorkerStatus, *, lease: float, max_attempts: int, held: Sequence[str], hungry: bool
+        self,
+        report: WorkerStatus,
+        *,
+        lease: float,
+        max_attempts: int,
+        held: Sequence[str],
+        hungry: bool,
+        own_fields: Mapping[str, str],
+        uploads: str,
+        takes_trash: bool,
     ) -> HeartbeatReply:
         args = {
             "worker": report.id,
@@ -147,6 +165,10 @@ class Leases:
             # A worker that serves nothing must not be the one that confirms a publication.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,
+            "slots": report.slots,
+            "own_fields": own_fields,
+            "uploads": uploads,
+            "takes_trash": takes_trash,
         }
         if report.version is not None:
             args["version"] = report.version
@@ -165,7 +187,7 @@ class Leases:
             _Ending(
                 *(item.id, item.lease, item.state, str(item.tokens)),
                 None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
-                None if item.payload is None else str(len(item.payload)),
+                None if item.payload is None else str(item.size),
                 None if item.version is None else str(item.version),
                 *(item.oldest, item.file, item.code, item.message),
             )
@@ -208,9 +230,3 @@ class Leases:
         """How many of these jobs another worker has completed."""
         replies = await self._redis.call_all([("HMGET", self._keys("job", id), "state", "worker") for id in ids])
         return sum(state == b"done" and owner != worker.encode() for state, owner in replies)
-
-    async def trashed_files(self) -> list[str]:
-        return [url.decode(errors="replace") for url in await self._redis.call("SRANDMEMBER", self._keys("trash"), 256)]
-
-    async def forget_files(self, urls: Sequence[str]) -> None:
-        await self._redis.call("SREM", self._keys("trash"), *urls)

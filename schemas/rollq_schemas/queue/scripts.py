@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 import msgspec
 from redis.exceptions import NoScriptError
 
+from rollq_schemas.codec.parts import Payload
 from rollq_schemas.limits import FORMAT
-from rollq_schemas.queue.connection import Connection, RedisCommand, RedisFull
+from rollq_schemas.queue.connection import WRITE_BYTES, Connection, RedisCommand, RedisFull
 from rollq_schemas.queue.keys import lua_table
 from rollq_schemas.status import QueueSettings
 
@@ -28,7 +29,7 @@ INLINE_BYTES = 32 * 1024
 INLINE_RESULT_BYTES = 4 * 1024
 
 _STAGED_SECONDS = 600
-_LIBRARIES = ("base", "lanes", "results", "jobs", "control")
+_LIBRARIES = ("base", "lanes", "results", "jobs", "control", "demand")
 # All other scripts must work at maxmemory, because they are how the memory is freed.
 _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
 # Redis undoes nothing after an error, so what was gathered until then must still be written.
@@ -71,11 +72,12 @@ class Payloads:
 
     def __init__(self, *, past_the_limit: bool = False) -> None:
         self.past_the_limit = past_the_limit
-        self.inline: list[bytes] = []
-        self.staged: dict[str, bytes] = {}
+        self.inline: list[Payload] = []
+        self.staged: dict[str, Payload] = {}
 
-    def add(self, payload: bytes, inline_limit: int = INLINE_BYTES) -> int | str:
+    def add(self, payload: Payload, inline_limit: int = INLINE_BYTES) -> int | str:
         """Returns the reference under which the script's `adopt` finds the payload."""
+        payload = bytes(payload) if len(payload) <= WRITE_BYTES else payload
         if len(payload) <= inline_limit or self.past_the_limit:
             self.inline.append(payload)
             return len(self.inline) + 1
@@ -85,33 +87,23 @@ class Payloads:
 
 
 async def run(connection: Connection, name: str, args: object, payloads: Payloads | None = None) -> Any:
-    return (await run_after(connection, [], name, args, payloads))[-1]
-
-
-async def run_after(
-    connection: Connection,
-    first: list[RedisCommand],
-    name: str,
-    args: object,
-    payloads: Payloads | None = None,
-    size: int = 0,
-) -> list[Any]:
-    """The replies to the commands `first` and then to the script, from one round trip."""
     keys, payloads = connection.keys, payloads or Payloads()
     source, sha = _source(name, connection.has_script_flags, payloads.past_the_limit)
-    operands: RedisCommand = (1, keys("control"), msgspec.json.encode(args), *payloads.inline)
+    # A Cluster refuses a script with a missing key while the slot moves. It would otherwise stop it halfway.
+    operands: RedisCommand = (2, keys("control"), keys("absent"), msgspec.json.encode(args), *payloads.inline)
     staging: list[RedisCommand] = [
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
     ]
-    size += sum(map(len, payloads.staged.values()))
+    size = sum(map(len, [*payloads.staged.values(), *payloads.inline]))
     try:
         try:
-            return await connection.call_all([*first, *staging, ("EVALSHA", sha, *operands)], size=size)
+            return (await connection.call_all([*staging, ("EVALSHA", sha, *operands)], size=size))[-1]
         except NoScriptError:
-            return await connection.call_all([*first, *staging, ("EVAL", source, *operands)], size=size)
+            # The script came last, so the payloads are staged already.
+            return (await connection.call_all([("EVAL", source, *operands)], size=size))[-1]
     except RedisFull:
         if staging:
-            await connection.call("UNLINK", *(command[1] for command in staging))
+            await connection.call("UNLINK", *(keys("staged", token) for token in payloads.staged))
         raise
 
 

@@ -1,5 +1,6 @@
 """Whether a Redis server can hold a queue, and what its settings put at risk."""
 
+import sys
 from typing import NamedTuple
 
 from redis.exceptions import NoPermissionError, ResponseError
@@ -18,11 +19,6 @@ async def check_server(connection: Connection) -> list[Risk]:
     """Raises `RedisUnavailable` for a server that cannot work."""
     await connection.call("PING")
     info = await server_info(connection)
-    if info.get("cluster_enabled") == "1":
-        raise RedisUnavailable(
-            f"Redis at {connection.address} runs in Cluster mode, which rollq does not support because arq's "
-            "keys span slots; use one server or Sentinel, and spread queues over servers to scale"
-        )
     if info.get("redis_mode", info.get("server_mode")) == "sentinel":
         raise RedisUnavailable(f"{connection.address} is a Sentinel; write redis+sentinel://HOST:PORT/SERVICE")
     if int(info.get("redis_version", "7").partition(".")[0]) < 7:
@@ -59,6 +55,15 @@ async def server_info(connection: Connection) -> dict[str, str]:
             return {}
         raise
     return as_dict([part for line in text.splitlines() if b":" in line for part in line.split(b":", 1)])
+
+
+async def free_memory(connection: Connection) -> int | None:
+    """The bytes left under `maxmemory`, or None if the server does not say."""
+    info = await server_info(connection)
+    if "maxmemory" not in info:
+        return None
+    used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+    return (int(info["maxmemory"]) or sys.maxsize) - used
 
 
 async def _knows_script_flags(connection: Connection) -> bool:

@@ -13,9 +13,11 @@ from typing import Self
 from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob
 from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue.inbox import without_rollouts
 from rollq_schemas.queue.listening import Notice
+from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import BATCH_JOBS
-from rollq_schemas.results import Result
+from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.text import listing
 
@@ -24,26 +26,38 @@ log = logging.getLogger("rollq")
 _TICK_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
 _AUDITED_JOBS = 16
+# Asking for jobs past the budget takes at most a fifth of a reader's time.
+_REST_PER_DEMAND = 4
+_FULL = "the backlog is at the queue's max_queued or backlog_budget"
+_PURGED = Failure("cancelled", "a client cancelled and purged it")
 
 
 class Tracker:
     """Follows jobs until their results are in. To wait for them, call `next` inside `with tracker:`.
 
-    Without `marks_read`, the caller marks results as read once they are somewhere safe. With `retries_known`, a job
-    that the queue knows is run again unless it is done. A full Redis raises `QueueFull`, unless `waits_for_memory`.
+    The caller calls `mark_read` once results are somewhere safe. With a `reader`, the jobs are private to it. With
+    `retries_known`, a job that the queue knows is run again unless it is done. A full Redis raises `QueueFull`, unless
+    `waits_for_memory`. Downloads end with the `with` block, unless it is `resumed` later.
     The ids of a `JobConflict` or an `UnknownJob` are no longer tracked, and the caller may go on with the rest.
     """
 
     def __init__(
-        self, queue: Queue, *, marks_read: bool = True, retries_known: bool = False, waits_for_memory: bool = False
+        self,
+        queue: Queue,
+        reader: Reader | None = None,
+        *,
+        retries_known: bool = False,
+        waits_for_memory: bool = False,
+        resumed: bool = False,
     ) -> None:
+        self.reader = reader
         self.unsent: dict[str, EncodedJob] = {}
         self.already_there: dict[str, None] = {}
         """The ids that the queue knew when they were last submitted."""
         self.obstacle: str | None = None
         """Why the unsent jobs found no room."""
         self._queue, self._endings = queue, queue.results.endings
-        self._marks_read, self._retries_known, self._waits_for_memory = marks_read, retries_known, waits_for_memory
+        self._retries_known, self._waits_for_memory, self._resumed = retries_known, waits_for_memory, resumed
         # A job is kept until its result is in, in case Redis loses it. One that was only attached is None.
         self._jobs: dict[str, EncodedJob | None] = {}
         self._is_waiting = False
@@ -51,9 +65,11 @@ class Tracker:
         self._ended: dict[str, Notice] = {}
         self._missing: list[str] = []
         self._missed_once: set[str] = set()
+        self._given_up: list[str] = []
         self._news = asyncio.Event()
+        self._inbox = queue.results.inbox(self._news)
         self._interruptions = 0
-        self._audited_at = self._quiet_since = 0.0
+        self._audited_at = self._quiet_since = self._next_demand = 0.0
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -68,13 +84,21 @@ class Tracker:
 
     def __exit__(self, *_: object) -> None:
         self._is_waiting, self._ended = False, {}
+        if not self._resumed:
+            self._inbox.clear()
         for id in self._jobs:
             self._endings.unsubscribe(id, self._note_ending)
+
+    @property
+    def moved_at(self) -> float:
+        """When the last result, or the last piece of one, came in."""
+        return max(self._quiet_since, self._inbox.moved_at)
 
     def add(self, jobs: Iterable[EncodedJob]) -> None:
         """Track jobs that have yet to be submitted."""
         for item in jobs:
             self._track(item.job.id, item)
+            self._inbox.discard(item.job.id)
             self.unsent[item.job.id] = item
 
     def attach(self, ids: Iterable[str]) -> None:
@@ -93,31 +117,40 @@ class Tracker:
             self.unsent.pop(id, None)
             self._ended.pop(id, None)
             self._missed_once.discard(id)
+            self._inbox.discard(id)
 
     async def next(self, waiting_for: str | None) -> list[Result]:
         """One turn of the loop. It returns some results, or none after about a second.
 
         A long wait is logged under the name `waiting_for`. Give None to show signs of life in another way.
         """
-        await self._recover()
+        if purged := await self._recover():
+            return purged
         await self.send()
         await self._check()
-        if self._jobs and not (self._ended or self._missing):
+        if self._jobs and not (self._ended or self._missing or self._given_up or self._inbox.has_arrivals):
             self._news.clear()
-            await wait_for_event(self._news, _RETRY_SECONDS if self.unsent else _TICK_SECONDS)
+            await wait_for_event(self._news, await self._demand())
         if results := await self._fetch():
             self._quiet_since = time.monotonic()
         elif waiting_for is not None:
-            await self._queue.still_waiting(waiting_for, self._quiet_since)
+            await self._queue.still_waiting(waiting_for, self.moved_at)
         return results
 
-    async def submit(self, timeout: float | None) -> None:
-        """Submit all jobs. Raises `QueueFull` if some have found no room after `timeout` seconds."""
-        began, pause = time.monotonic(), 0.01
+    async def ended_already(self) -> set[str]:
+        await self._check()
+        return set(self._ended)
+
+    async def mark_read(self, ids: Iterable[str]) -> None:
+        await self._queue.results.mark_read(ids, self.reader)
+
+    async def submit(self, timeout: float | None, began: float | None = None) -> None:
+        """Submit all jobs. Raises `QueueFull` if some have found no room `timeout` seconds after the wait `began`."""
+        began, pause = began or time.monotonic(), 0.01
         while not await self.send():
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise QueueFull(
-                    f"the backlog is at the queue's max_queued, and {len(self.unsent):,} jobs found no room within "
+                    f"{_FULL}, and {len(self.unsent):,} jobs found no room within "
                     f"{timeout:g} s; submit them later, or raise it with configure{await self._queue.explanation()}",
                     list(self.unsent),
                 )
@@ -143,7 +176,9 @@ class Tracker:
         if self._is_waiting:
             await self._listen()
         try:
-            outcomes = await self._queue.jobs.submit(page)
+            outcomes = await self._queue.jobs.submit(
+                page, self.reader, awaited=self._is_waiting and len(self.unsent) == len(self._jobs)
+            )
         except RedisFull as error:
             if not self._waits_for_memory:
                 message = f"{error}, so {len(self.unsent):,} jobs were not accepted; read or purge results, or raise it"
@@ -162,7 +197,7 @@ class Tracker:
                 conflicts.append(id)
                 self.discard([id])
             else:
-                self.obstacle = "the backlog is at max_queued; wait, or raise it with `rollq configure`"
+                self.obstacle = f"{_FULL}; wait, or raise it with `rollq configure`"
         if self._retries_known:
             await self._queue.jobs.retry(known)
         self.already_there.update(dict.fromkeys(known))
@@ -200,49 +235,91 @@ class Tracker:
         self._unchecked = []
 
     async def _inspect(self, ids: list[str]) -> list[str]:
-        ended, unknown = await self._queue.results.inspect(self._accepted(dict.fromkeys(ids)))
+        asked = (id for id in dict.fromkeys(ids) if id not in self._inbox)
+        ended, unknown, purged = await self._queue.results.inspect(self._accepted(asked))
         self._ended.update((notice.id, notice) for notice in ended)
-        return unknown
+        return unknown + purged
+
+    async def _demand(self) -> float:
+        """Keep other readers' unread results from stopping these jobs. Returns how long to wait for news."""
+        pause = _RETRY_SECONDS if self.unsent or self._inbox else _TICK_SECONDS
+        if self._inbox.is_receiving or not await self._queue.results.is_over_budget():
+            return pause
+        if (began := time.monotonic()) >= self._next_demand:
+            await self._queue.results.demand(id for id in self._jobs if id not in self.unsent)
+            self._next_demand = time.monotonic() + _REST_PER_DEMAND * (time.monotonic() - began)
+            return pause
+        return min(pause, self._next_demand - began)
 
     async def _fetch(self) -> list[Result]:
         page = list(itertools.islice(self._ended.values(), BATCH_JOBS))
         # The id of an unsent job may still belong to another job, whose ending is not the one that is awaited.
         for id in self.unsent.keys() & [notice.id for notice in page]:
             del self._ended[id]
-        if not (page := [notice for notice in page if notice.id in self._ended]):
-            return []
-        fetched, results, gone = await self._queue.results.fetch(page, as_read=self._marks_read)
-        for notice in fetched:
+        for notice in await self._inbox.order(notice for notice in page if notice.id in self._ended):
             # A retried job may have ended again during the fetch, and that newer notice must stay.
             if self._ended.get(notice.id) is notice:
                 del self._ended[notice.id]
+        arrived, gone = self._inbox.take()
         self._missing += gone
+        results = []
+        for result in arrived:
+            if self._owns(result.id) and result.error and result.error.code == "abandoned":
+                self._given_up.append(result.id)
+            else:
+                results.append(result)
         self.discard(result.id for result in results)
         return results
 
-    async def _recover(self) -> None:
-        """Submit again the jobs that Redis has lost, and raise `UnknownJob` for those that cannot be."""
-        ended, lost = await self._queue.results.inspect(self._accepted(dict.fromkeys(self._missing)))
-        self._missing = lost
+    def _owns(self, id: str) -> bool:
+        return self.reader is not None and self._jobs.get(id) is not None
+
+    async def _recover(self) -> list[Result]:
+        """Submit again the jobs that Redis has lost, and raise `UnknownJob` for those that cannot be.
+
+        Returns results for the jobs that were cancelled and then purged.
+        """
+        if not (self._missing or self._given_up):
+            return []
+        ended, lost, purged = await self._queue.results.inspect(self._accepted(dict.fromkeys(self._missing)))
+        self._missing = lost + purged
         # A job may have been retried and have ended again since its result was missed, so it gets a second look.
         dropped = [notice.id for notice in ended if notice.size == 0 or notice.id in self._missed_once]
         self._missed_once.update(notice.id for notice in ended)
         self._ended.update((notice.id, notice) for notice in ended)
-        if dropped:
+        self._given_up += filter(self._owns, dropped)
+        await self._run_again()
+        if dropped := [id for id in dropped if not self._owns(id)]:
             self.discard(dropped)
             raise UnknownJob(
                 f"the results of {listing(dropped)} were read before, and dropped to stay within the queue's "
                 "result_budget, or Redis has evicted them; raise it with configure, or submit the jobs under new ids",
                 dropped,
             )
-        if unknown := [id for id in lost if self._jobs[id] is None]:
+        if unknown := [id for id in lost + purged if self._jobs[id] is None]:
             self.discard(unknown)
             raise UnknownJob(
-                f"the queue {self._queue.name!r} has no job {listing(unknown)}: it was never "
-                "submitted there, is past its retention, or Redis has lost it; submit it again",
+                f"the queue {self._queue.name!r} has no job {listing(unknown)}: it was never submitted there, "
+                "was purged, is past its retention or max_retained, or Redis has lost it; submit it again",
                 unknown,
             )
         if lost:
             log.warning("Redis has lost %d jobs (%s); submitting them again", len(lost), listing(lost, 3))
             self.add(filter(None, map(self._jobs.get, lost)))
-        self._missing = []
+        self._missing, results = [], list(map(_cancelled, filter(None, map(self._jobs.get, purged))))
+        self.discard(purged)
+        return results
+
+    async def _run_again(self) -> None:
+        """The queue took this reader for dead, and has given up these private jobs."""
+        if ids := self._accepted(dict.fromkeys(self._given_up)):
+            log.warning("%d jobs were given up while their reader was out of reach; submitting them again", len(ids))
+            await self._queue.jobs.purge(ids)
+            self._missed_once.difference_update(ids)
+            self.add(filter(None, map(self._jobs.get, ids)))
+        self._given_up = []
+
+
+def _cancelled(item: EncodedJob) -> Result:
+    fields: dict[str, object] = {name: getattr(item.job, name) for name in ("adapter", "session", "tag")}
+    return without_rollouts(item.job.id, "cancelled", _PURGED, item.payload, fields)

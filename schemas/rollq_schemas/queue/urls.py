@@ -1,13 +1,15 @@
-"""From a URL to a redis-py connection pool, Sentinel included."""
+"""From a URL to a redis-py connection pool, Sentinel and Cluster included."""
 
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from redis.asyncio import ConnectionPool
+from redis.asyncio import Connection, ConnectionPool
 from redis.asyncio.connection import parse_url
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 
 from rollq_schemas.errors import RedisUnavailable
+from rollq_schemas.queue.cluster import Shard, following_the_slot
+from rollq_schemas.queue.keys import Keys
 from rollq_schemas.text import printable, redact
 
 DEFAULT_URL = "redis://localhost:6379"
@@ -51,12 +53,19 @@ def parse(url: str) -> tuple[dict[str, Any], SentinelAddress | None]:
         raise RedisUnavailable(f"{shown} is not a Redis URL; write {_FORMS}") from None
 
 
-def make_pool(url: str) -> ConnectionPool:
+def shard_of(url: str, keys: Keys) -> Shard:
+    options, _ = parse(url)
+    return Shard((options.get("host", "localhost"), options.get("port", 6379)), keys)
+
+
+def make_pool(url: str, shard: Shard) -> ConnectionPool:
     options, address = parse(url)
     # Replies are read raw, in the shapes of protocol 2, and the caller sets each deadline.
     options |= {"protocol": 2, "decode_responses": False, "socket_timeout": None, "max_connections": 1 << 20}
     options.setdefault("socket_connect_timeout", _CONNECT_TIMEOUT)
     if address is None:
+        if "path" not in options:
+            options["connection_class"] = following_the_slot(options.get("connection_class", Connection), shard)
         return ConnectionPool(**options)
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
     sentinel_options = {"password": address.password, "socket_timeout": 1.0, "protocol": 2, **tls}

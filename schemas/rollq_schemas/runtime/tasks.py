@@ -3,8 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import logging
+import os
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -13,6 +16,10 @@ from rollq_schemas.errors import RollqError
 log = logging.getLogger("rollq")
 
 T = TypeVar("T")
+
+_SMALL_WORK_BYTES = 64 * 1024
+# More threads would only make the event loop wait longer for its turn at the interpreter.
+_COMPUTING_THREADS = 2
 
 
 class Supervisor:
@@ -64,6 +71,45 @@ async def in_background(work: Callable[..., T], *args: Any) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(future)
+
+
+async def off_loop(size: int, work: Callable[..., T], *args: Any) -> T:
+    """Compute on `size` bytes without holding the event loop. Small work is done at once, which costs less."""
+    if size < _SMALL_WORK_BYTES:
+        return work(*args)
+    return await asyncio.get_running_loop().run_in_executor(_computing_threads(os.getpid()), work, *args)
+
+
+@functools.cache
+def _computing_threads(_process: int) -> concurrent.futures.Executor:
+    """A forked process inherits no threads, so each process has a pool of its own."""
+    return concurrent.futures.ThreadPoolExecutor(_COMPUTING_THREADS, "rollq")
+
+
+class Pulse:
+    """The signs of life of a transfer, which may take any time as long as it keeps moving."""
+
+    def __init__(self) -> None:
+        self.at = time.monotonic()
+        self._is_abandoned = False
+
+    def beat(self) -> None:
+        """The work calls this after each step. It raises once nobody waits for the work any more."""
+        if self._is_abandoned:
+            raise RollqError("the transfer was abandoned")
+        self.at = time.monotonic()
+
+    async def watch(self, silence: float, work: Callable[..., T], *args: Any) -> T:
+        """Run `work` on a thread. Raises `TimeoutError` after `silence` seconds without a beat."""
+        self.at, task = time.monotonic(), asyncio.ensure_future(in_background(work, *args))
+        try:
+            while not task.done():
+                if (left := self.at + silence - time.monotonic()) <= 0:
+                    raise TimeoutError(f"no answer for {silence:g} s")
+                await asyncio.wait([task], timeout=left)
+            return task.result()
+        finally:
+            self._is_abandoned = task.cancel()
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float) -> None:

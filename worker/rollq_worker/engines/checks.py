@@ -4,6 +4,7 @@ import asyncio
 
 import numpy as np
 
+from rollq_schemas.codec.rollouts import equal_rows
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Experts, Rollout, Tokens
 from rollq_schemas.text import describe
@@ -56,12 +57,13 @@ def check_logprobs(rollout: Rollout) -> None:
         )
 
 
-def check_experts(experts: Experts | None, rows: int, routing: Routing) -> None:
+def check_experts(experts: Experts | None, rows: int, routing: Routing, passed: Experts | None = None) -> None:
+    """Rows that equal those of an array that has `passed`, as a group's prompt rows do, need no second check."""
     expected = (rows, routing.layers, routing.top_k)
     if experts is None or experts.shape != expected:
         found = "no experts" if experts is None else f"experts of shape {list(experts.shape)}"
         raise RejectedHere("bad_experts", f"the engine gave {found} instead of {list(expected)}")
-    for start in range(0, rows, _ROWS_AT_ONCE):
+    for start in range(0 if passed is None else equal_rows(passed, experts), rows, _ROWS_AT_ONCE):
         chosen = np.ascontiguousarray(np.moveaxis(experts[start : start + _ROWS_AT_ONCE, routing.moe_layers], 2, 0))
         repeated = any((chosen[:rank] == chosen[rank]).any() for rank in range(1, routing.top_k))
         if repeated or int(chosen.max(initial=0)) >= routing.experts:

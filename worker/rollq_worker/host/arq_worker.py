@@ -15,9 +15,10 @@ from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.errors import InvalidJob, RollqError
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.arq import arq_connection
+from rollq_schemas.queue.arq import arq_connection, settings_for_checking
 from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
+from rollq_schemas.runtime.reaper import Reaper
 from rollq_schemas.text import describe
 from rollq_worker.host.logs import configure_logging
 from rollq_worker.host.metrics import Endpoint
@@ -41,6 +42,7 @@ async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
         await tracker.submit(timeout=0)
         while not (results := await tracker.next(waiting_for=None)):
             pass
+        await tracker.mark_read([results[0].id])
         return results[0]
 
 
@@ -75,7 +77,10 @@ def worker_settings(
             if "--check" not in sys.argv:
                 raise StartupError("arq runs one worker in a process; start replicas with `rollq worker`")
             settings = asyncio.run(_least_healthy_replica(settings))
-        return type("WorkerSettings", (), build(settings, functions, on_startup, on_shutdown) | arq_options)
+        options = build(settings, functions, on_startup, on_shutdown)
+        if "--check" in sys.argv:
+            options["redis_settings"] = asyncio.run(settings_for_checking(settings.redis, settings.queue))
+        return type("WorkerSettings", (), options | arq_options)
     except RollqError as error:
         sys.exit(f"rollq worker: {describe(error)}")
 
@@ -102,6 +107,8 @@ def build(
     async def start(ctx: dict[str, Any]) -> None:
         configure_logging(settings)
         worker = ctx["rollq_worker"] = Worker(settings)
+        # It watches no process, and is there to remove the folder after a SIGKILL.
+        ctx["rollq_reaper"] = Reaper(0, str(worker.scratch))
         # A stock arq worker has no other way to be stopped with an exit status.
         worker.failed.add_done_callback(lambda _: ctx.get("rollq_stopping") or sys.exit(1))
         try:
@@ -122,6 +129,7 @@ def build(
         if "rollq_worker" in ctx:
             ctx["rollq_stopping"] = True
             await asyncio.shield(ctx["rollq_worker"].stop())
+            ctx["rollq_reaper"].close()
             gc.unfreeze()  # Otherwise native libraries report their objects as leaked.
             if "rollq_metrics" in ctx:
                 ctx["rollq_metrics"].close()

@@ -28,7 +28,7 @@ from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")
 
-_HANDOVER_SECONDS = 5.0
+_HANDOVER_SECONDS = 8.0
 
 
 class EngineHost:
@@ -47,6 +47,7 @@ class EngineHost:
     ) -> None:
         self.engine, self.traits = engine, traits_of(engine.info)
         self._settings, self._view, self._claims, self._commands = settings, view, claims, commands
+        self._files = files
         preparer, worker, first = Preparer(queue, files, engine), view.worker, (model.publication, model.local)
         self._faults = faults = Faults(worker, settings, engine, queue, outbox, view.changed.set, self._supervisor())
         self.runner = runner = Runner(
@@ -64,7 +65,7 @@ class EngineHost:
     async def run(self) -> str:
         """Serve until the engine dies, then pass its jobs on and say why it died."""
         runner, executor = self.runner, self._executor
-        commands = self._commands.run(self.engine, executor.stepping, lambda: executor.unfit)
+        commands = self._commands.run(self.engine, executor.stepping, lambda: executor.unfit or self._files.problem)
         for loop in (executor.run(), self._faults.review(), commands):
             self._control_loops.spawn(loop)
         for loop in (

@@ -70,6 +70,7 @@ class _Sample(Collector):
             ("workers", "Live workers.", len(queue.workers)),
             ("weights_version", "The wanted version.", queue.version),
             ("unread_bytes", "Results that nobody has read.", queue.unread_bytes),
+            ("backlog_bytes", "Unfinished jobs and their checkpoints.", queue.backlog_bytes),
             ("result_budget_bytes", "Unread results past this stop claims.", queue.settings.result_budget),
         ):
             yield _single(GaugeMetricFamily, f"queue_{name}", meaning, labels, value)

@@ -20,6 +20,7 @@ class Watchdog:
             await asyncio.sleep(tick)
             if failure := self._engine.failure():
                 raise EngineDead(failure)
+            runner.clear_suspects()
             before, tokens = tokens, runner.tokens()
             rate = max(0, tokens - before) / (time.monotonic() - began)
             self.tokens_per_second += (rate - self.tokens_per_second) * tick / 3

@@ -1,13 +1,16 @@
 """A worker's life: joining a queue, serving it through engine restarts, and leaving it in good order."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue import Queue
@@ -24,6 +27,7 @@ from rollq_worker.host.model import StartingModel, fetch_model, start_engine
 from rollq_worker.host.uniformity import find_mismatch
 from rollq_worker.jobs.claims import Claims
 from rollq_worker.jobs.files import FileStore
+from rollq_worker.jobs.janitor import Janitor
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.settings import Settings, StartupError
 
@@ -31,7 +35,8 @@ log = logging.getLogger("rollq")
 
 # Isolating one job that kills engines takes about seven restarts among 512 others.
 _MAX_RESTARTS_WITHOUT_A_RESULT = 10
-_GOODBYE_SECONDS = 8.0
+# After the grace period there is this much time to hand jobs over and write what is left.
+_GOODBYE_SECONDS, _LAST_TRY_SECONDS = 15.0, 5.0
 
 
 class Worker:
@@ -46,31 +51,31 @@ class Worker:
         """This is set, with the reason, when the worker cannot go on."""
         self._make_engine = make_engine
         self._phase: WorkerState | None = "starting"
-        self._scratch = Path(tempfile.mkdtemp(prefix="rollq-worker-"))
+        self.scratch = Path(tempfile.mkdtemp(prefix="rollq-worker-"))
         self._background, self._serving = Supervisor(self._give_up), Supervisor(self._give_up)
         self._view = ControlView(self.id)
         self._files = FileStore(settings)
-        self._outbox = Outbox(self.queue, self._files, self._outbox_moved)
-        self._claims = Claims(self.queue, self.id, settings, self._outbox, self.status, self._on_heartbeat)
+        self._janitor = Janitor(self.queue, self._files)
+        self._outbox = Outbox(self.queue, self._files, self._background, self._outbox_moved)
+        self._claims = Claims(
+            *(self.queue, self.id, settings, self._outbox, self._files, self._janitor),
+            *(lambda: self._view.control, self.status, self._on_heartbeat),
+        )
         self._commands = Commands(self.queue, self.id, settings)
-        self._fetcher = Fetcher(self.queue, self._view, self._scratch, settings.load_timeout, self._background)
+        self._fetcher = Fetcher(self.queue, self._view, self.scratch, settings.load_timeout, self._background)
         self._model: StartingModel | None = None
         self._seen: object = None
 
     async def start(self) -> None:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
         await self.queue.ready()
-        await self._files.check()
-        for loop in (
-            self._claims.run(),
-            self._claims.listen(),
-            self._outbox.run(),
-            self._files.empty_trash(self.queue),
-        ):
+        await self._files.check(self.queue)
+        self._outbox.start()
+        for loop in (self._claims.run(), self._claims.listen(), self._janitor.run()):
             self._background.spawn(loop)
         try:
             async with asyncio.timeout(self.settings.load_timeout):
-                self._model = await fetch_model(self.settings, self._scratch)
+                self._model = await fetch_model(self.settings, self.scratch)
                 self._model.check_may_join(await self.queue.control.read(), self.settings.queue)
                 await self._start_engine()
         except TimeoutError:
@@ -79,33 +84,39 @@ class Worker:
 
     async def stop(self) -> None:
         """Let jobs finish for the grace period, hand the rest over, and sign off."""
-        self._phase = "stopping"
+        grace = 0 if self.failed.done() else self.settings.grace
+        self._phase, deadline = "stopping", time.monotonic() + grace + _GOODBYE_SECONDS
         self._claims.beat_now()
         await self._serving.cancel()
         if (host := self.host) is not None:
-            await host.wind_down(0 if self.failed.done() else self.settings.grace)
+            await host.wind_down(grace)
         if self._background.is_busy:
             try:
-                await self._sign_off()
+                await self._sign_off(deadline)
             except (RollqError, TimeoutError):
                 log.warning("could not sign off in Redis; this worker's jobs move on after one lease")
         await self._background.cancel()
         if host is not None:
             await host.engine.close()
         await self.queue.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def status(self) -> WorkerStatus:
         if self.host is None:
             return WorkerStatus(id=self.id, state=self._phase or "starting", refused=self._view.refused)
-        unwritten = 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
-        detail = "Redis is at its maxmemory, so finished rollouts are held" if self._outbox.redis_is_full else None
-        return self.host.status(self._phase, detail, unwritten)
+        slots, unwritten = self.host.runner.slots, 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
+        status = self.host.status(self._phase, self._outbox.obstacle(slots.capacity), unwritten)
+        if hindrance := self._files.problem or slots.isolation:
+            return replace(
+                status, detail="; ".join(filter(None, [status.detail, hindrance])), hampered=not status.detail
+            )
+        return status
 
-    async def _sign_off(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_GOODBYE_SECONDS):
-                await self._outbox.flushed()
+    async def _sign_off(self, deadline: float) -> None:
+        # A worker that has given up may have lost the very task that writes.
+        await self._outbox.flush(
+            min(deadline - time.monotonic(), _LAST_TRY_SECONDS if self.failed.done() else math.inf)
+        )
         await self._background.cancel()
         async with asyncio.timeout(2):
             await self.queue.leases.leave(self.id)
@@ -142,8 +153,6 @@ class Worker:
     async def _on_heartbeat(self, reply: HeartbeatReply) -> None:
         if reply.commands:
             self._commands.waiting.set()
-        if reply.trash:
-            self._files.trash_waiting.set()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
         seen = (reply.epoch, reply.has_model, reply.pause, reply.traits)
         if self._phase is None and (seen != self._seen or self._view.halted or self._view.mismatch):

@@ -8,9 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import encode_chunk
+from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.control import Publication
 from rollq_schemas.jobs import Job, is_streamed
 from rollq_schemas.results import ApiResponse, Failure, Result, Timing, Tokens
+from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import printable
 from rollq_worker.engines.base import ApiServer, Engine, EngineInfo, Generation, Rejected
 from rollq_worker.engines.checks import check_experts, check_logprobs
@@ -92,9 +94,10 @@ class ApiCall:
                 raise RuntimeError("the engine aborted a sample unasked")
             check_logprobs(outcome)
             if self.wants_experts and self._info.routing:
-                check_experts(outcome.experts, len(prompt) + len(outcome.token_ids) - 1, self._info.routing)
+                rows = len(prompt) + len(outcome.token_ids) - 1
+                await off_loop(size_of(outcome), check_experts, outcome.experts, rows, self._info.routing)
             own_prompt = None if np.array_equal(prompt, self._prompts[0]) else prompt
-            sample.absorb(replace(timed(outcome, waited), prompt_ids=own_prompt))
+            sample.absorb(replace(timed(outcome, waited), prompt_ids=own_prompt), len(outcome.token_ids))
         return max(1, self.steps + sum(sample.count() for sample in self.samples))
 
     def complete(self, result: Result) -> Result:

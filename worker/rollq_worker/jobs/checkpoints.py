@@ -22,14 +22,13 @@ class Checkpointer:
             await wait_for_event(self.streaming, min(1.0, self._interval / 2))
             await asyncio.sleep(_STREAM_SECONDS if self.streaming.is_set() else 0)
             jobs, before = self._slots.in_engine(), time.monotonic() - self._interval
-            if self._outbox.wants_checkpoints:
-                self.save([held for held in jobs if held.checkpointed_at <= before or is_streamed(held.job)])
+            due = (held for held in jobs if held.checkpointed_at <= before or is_streamed(held.job))
+            self.save([held for held in due if held.slots and self._outbox.takes_a_checkpoint(held.claim.id)])
             if not any(is_streamed(held.job) for held in jobs):
                 self.streaming.clear()
 
     def save(self, jobs: list[HeldJob]) -> None:
         """Tokens of unproven weights, and of a job that has met an error, may be wrong. They are never stored."""
         for held in jobs:
-            if self._trusted.is_set() and held.state != "failing" and (payload := held.checkpoint()):
-                tokens, announce = sum(sample.count() for sample in held.samples), is_streamed(held.job)
-                self._outbox.checkpoint(held.claim, payload, tokens, held.forget_stored, announce=announce)
+            if self._trusted.is_set() and held.state != "failing" and (unstored := held.checkpoint()):
+                self._outbox.checkpoint(held.claim, unstored, announce=is_streamed(held.job))

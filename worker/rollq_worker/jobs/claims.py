@@ -4,10 +4,13 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from rollq_schemas.control import ControlRecord
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import ClaimFilter, HeartbeatReply
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerStatus
+from rollq_worker.jobs.files import FileStore
+from rollq_worker.jobs.janitor import Janitor
 from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.jobs.runner import Runner
 from rollq_worker.settings import Settings
@@ -24,11 +27,15 @@ class Claims:
         worker: str,
         settings: Settings,
         outbox: Outbox,
+        files: FileStore,
+        janitor: Janitor,
+        control: Callable[[], ControlRecord],
         report: Callable[[], WorkerStatus],
         on_heartbeat: Callable[[HeartbeatReply], Awaitable[None]],
     ) -> None:
         self.runner: Runner | None = None
         self._queue, self._worker, self._settings, self._outbox = queue, worker, settings, outbox
+        self._files, self._janitor, self._control = files, janitor, control
         self._report, self._on_heartbeat = report, on_heartbeat
         self._interval = min(1.0, settings.lease / 5)
         self._next_beat = 0.0
@@ -71,7 +78,9 @@ class Claims:
 
     def _room(self) -> tuple[int, int]:
         runner = self.runner
-        return (0, 0) if runner is None or runner.config is None or self._outbox.is_congested else runner.slots.room()
+        if runner is None or runner.config is None or self._outbox.is_congested(runner.slots.capacity):
+            return 0, 0
+        return runner.slots.room()
 
     async def _claim(self) -> None:
         runner = self.runner
@@ -98,7 +107,11 @@ class Claims:
             max_attempts=settings.max_attempts,
             held=[*(runner.slots.jobs if runner else ()), *self._outbox.held_ids()],
             hungry=self._room()[0] > 0,
+            own_fields=self._control().fields_of(self._worker),
+            uploads=self._files.oldest_upload,
+            takes_trash=self._janitor.is_free,
         )
+        self._janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:
             self._listed_under = None
         if reply.work_ready or (not reply.listed and self._room()[0]):

@@ -1,92 +1,140 @@
-"""The worker's side of the fsspec store: writing large records there, and deleting them in their time."""
+"""The worker's side of the fsspec store: writing large records there, and reading checkpoints back."""
 
 import asyncio
-import contextlib
 import logging
 import os
-from collections.abc import Callable
-from functools import partial
+import time
 from pathlib import Path
-from typing import TypeVar
 from urllib.parse import quote
 
 from rollq_schemas import blobs
-from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.codec.parts import Buffer, Payload
+from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.leases import Checkpoint, Finish
-from rollq_schemas.runtime.tasks import in_background
+from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact
 from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")
 
-T = TypeVar("T")
-
-_TIMEOUT = 120.0
+# A file's name is in hexadecimal digits: the queue's prefix, a tag of its worker, and that worker's count of files.
+PREFIX_DIGITS, TAG_DIGITS, COUNT_DIGITS = 10, 12, 10
+_TRANSFERS_AT_ONCE = 8
+_PAUSES_BETWEEN_TRIES = (0.1, 0.5, 1.5)
+_SUSPECT_SECONDS = 5.0
 
 
 class FileStore:
     def __init__(self, settings: Settings) -> None:
         root = settings.store.rstrip("/")
         root = root if "://" in root or not root else f"file://{Path(root).expanduser().absolute()}"
-        self._folder = root and f"{root}/{quote(settings.queue, safe='').replace('%', '_')}"
+        self.folder = root and f"{root}/{quote(settings.queue, safe='').replace('%', '_')}"
+        self.prefix, self._tag = os.urandom(PREFIX_DIGITS // 2).hex(), os.urandom(TAG_DIGITS // 2).hex()
+        self.failure: str | None = None
+        """Why the store cannot be written. Records go to Redis until `probe` has succeeded."""
         self._threshold = settings.store_above
-        self.trash_waiting = asyncio.Event()
+        self._count = 0
+        self._unsettled: dict[str, None] = {}
+        self._writing: set[Pulse] = set()
+        self._room = asyncio.Semaphore(_TRANSFERS_AT_ONCE)
 
-    async def check(self) -> None:
-        if self._folder:
-            url = self._new_url()
+    @property
+    def problem(self) -> str | None:
+        if self.failure is not None:
+            cause = f"fails ({self.failure}), so large records go through Redis"
+        elif any(time.monotonic() - pulse.at > _SUSPECT_SECONDS for pulse in self._writing):
+            cause = "does not answer, so large records wait"
+        else:
+            return None
+        return f"its store {redact(self.folder)} {cause}; check the store and its credentials"
+
+    @property
+    def oldest_upload(self) -> str:
+        """Every earlier file of this worker is recorded in Redis, or never will be."""
+        return next(iter(self._unsettled), self._url(self._count)).rpartition("/")[2] if self.folder else ""
+
+    def takes(self, size: int) -> bool:
+        return bool(self.folder) and size >= self._threshold
+
+    async def check(self, queue: Queue) -> None:
+        if self.folder:
+            self.prefix = await queue.files.prefix(self.prefix)
             try:
-                await _bounded(partial(blobs.store, url, b"rollq"))
+                await self.probe()
             except Exception as error:
-                raise StartupError(f"cannot write to --store {redact(self._folder)}: {describe(error)}") from error
-            await self.delete(url)
+                raise StartupError(f"cannot write to --store {redact(self.folder)}: {describe(error)}") from error
 
-    async def offload(self, record: Checkpoint | Finish) -> None:
-        """Swap a large payload for a pointer. If the store fails, the payload goes to Redis after all."""
-        if self._folder and record.file is None and record.payload and len(record.payload) >= self._threshold:
-            url = self._new_url()
-            try:
-                record.payload, record.file = await _bounded(partial(blobs.store, url, record.payload)), url
-            except Exception as error:
-                log.warning("cannot write to the store, so using Redis: %s", describe(error))
+    async def probe(self) -> None:
+        _, url = await self._write(b"rollq", make_folder=True)
+        if self.failure is not None:
+            log.warning("the store works again")
+        self.failure = None
+        await self.delete(url)
 
-    async def resolve(self, payload: bytes) -> bytes:
+    async def offload(self, payload: Payload) -> tuple[Payload, str | None]:
+        """A pointer and its file, to `settle` or `delete` later. If the store fails, the payload itself and None."""
+        if not self.takes(len(payload)):
+            return payload, None
+        async with self._room:
+            for tries, pause in enumerate([*_PAUSES_BETWEEN_TRIES, None]):
+                if self.failure is not None:
+                    break
+                try:
+                    return await self._write(payload, make_folder=tries > 0)
+                except Exception as error:
+                    if pause is not None and not isinstance(error, TimeoutError):
+                        await asyncio.sleep(pause)
+                    elif self.failure is None:
+                        self.failure = describe(error)
+                        log.warning("%s", self.problem)
+        return payload, None
+
+    def settle(self, url: str | None) -> None:
+        self._unsettled.pop(url or "", None)
+
+    async def delete(self, url: str) -> bool:
+        """Anyone can write to Redis, so a worker deletes only what a worker could have written."""
+        self.settle(url)
+        if not blobs.is_within(url, self.folder):
+            return False
+        try:
+            await blobs.remove(url)
+        except Exception as error:
+            log.warning("cannot delete %s: %s", redact(url), describe(error))
+            return False
+        return True
+
+    async def resolve(self, payload: Buffer) -> Buffer:
         if not blobs.is_pointer(payload):
             return payload
-        if not self._folder:
-            raise CorruptRecord("a checkpoint is in a store, and this worker has no --store")
-        return await _bounded(partial(blobs.load, payload, self._folder))
+        pointer = blobs.decode_pointer(payload)
+        if not blobs.is_within(pointer.url, self.folder):
+            raise CorruptRecord(f"{redact(pointer.url)} is outside this worker's --store")
+        async with self._room:
+            for pause in _PAUSES_BETWEEN_TRIES:
+                try:
+                    return await blobs.read(pointer, Pulse())
+                except RollqError:
+                    raise
+                except Exception as error:
+                    cause = describe(error)
+                    if isinstance(error, TimeoutError):
+                        break
+                await asyncio.sleep(pause)
+        raise RollqError(f"cannot read {redact(pointer.url)} ({cause})")
 
-    async def delete(self, url: str | None) -> None:
-        # Anyone can write to Redis, so a worker deletes only what a worker could have written.
-        if url is not None and blobs.is_within(url, self._folder):
-            try:
-                await _bounded(partial(_remove, url))
-            except Exception as error:
-                log.warning("cannot delete %s: %s", redact(url), describe(error))
+    async def _write(self, payload: Payload, *, make_folder: bool) -> tuple[bytes, str]:
+        # Each try has a new name, because one that timed out may still be writing.
+        url, self._count = self._url(self._count), self._count + 1
+        self._unsettled[url] = None
+        self._writing.add(pulse := Pulse())
+        try:
+            return await blobs.write(url, payload, pulse, make_folder=make_folder), url
+        except BaseException:
+            self.settle(url)
+            raise
+        finally:
+            self._writing.remove(pulse)
 
-    async def empty_trash(self, queue: Queue) -> None:
-        while True:
-            await self.trash_waiting.wait()
-            self.trash_waiting.clear()
-            while self._folder and (
-                mine := [url for url in await queue.leases.trashed_files() if blobs.is_within(url, self._folder)]
-            ):
-                for url in mine:
-                    await self.delete(url)
-                await queue.leases.forget_files(mine)
-
-    def _new_url(self) -> str:
-        return f"{self._folder}/{os.urandom(16).hex()}"
-
-
-async def _bounded(work: Callable[[], T]) -> T:
-    async with asyncio.timeout(_TIMEOUT):
-        return await in_background(work)
-
-
-def _remove(url: str) -> None:
-    system, path = blobs.filesystem(url)
-    with contextlib.suppress(FileNotFoundError):
-        system.rm_file(path)
+    def _url(self, count: int) -> str:
+        return f"{self.folder}/{self.prefix}{self._tag}{count:0{COUNT_DIGITS}x}"

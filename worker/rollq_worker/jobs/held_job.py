@@ -2,18 +2,23 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import decode_checkpoint, encode_checkpoint
+from rollq_schemas.codec.parts import Buffer, Payload
 from rollq_schemas.codec.results import check_spans
+from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.control import Publication
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue.leases import Claim, ClaimFilter
-from rollq_schemas.results import Failure, Result, Rollout, Tokens
+from rollq_schemas.results import Experts, Failure, Result, Rollout, Tokens
+from rollq_schemas.runtime.tasks import off_loop
 from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request, derive_seed
 from rollq_worker.engines.checks import check_experts, check_logprobs
 from rollq_worker.jobs.api_call import ApiCall
@@ -31,6 +36,15 @@ class ServingConfig(NamedTuple):
     wanted_version: int
     adapters: dict[str, Publication | None]
     """Every adapter of the queue. None stands for one that is paused or not loaded yet."""
+
+
+class Unstored(NamedTuple):
+    """A checkpoint that has yet to be encoded, which may be much work."""
+
+    encode: Callable[[], Payload]
+    size: int
+    tokens: int
+    on_lost: Callable[[], None]
 
 
 def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
@@ -54,11 +68,12 @@ class HeldJob:
         self.call: ApiCall | None = None
         """This is set for an API request, whose samples appear as vLLM's serving code starts them."""
         self._media: Any = None
+        self._checked_experts: Experts | None = None
         self.adapter: Publication | None = None
         self.admitted: asyncio.Future[ServingConfig] = asyncio.get_running_loop().create_future()
         self.slots = 0
         """The number of its samples that are in the engine."""
-        self.claimed_at = self.started_at = self.checkpointed_at = time.monotonic()
+        self.claimed_at = self.started_at = self.checkpointed_at = self.proving_since = time.monotonic()
         self._info = info
 
     @property
@@ -72,20 +87,21 @@ class HeldJob:
     def generations(self) -> list[Generation]:
         return [sample.generation for sample in self.samples if sample.generation is not None]
 
-    def adopt(self, rendered: Rendered, checkpoints: list[bytes] | None) -> None:
+    async def adopt(self, rendered: Rendered, checkpoints: list[Buffer] | None) -> None:
         """`checkpoints` is None if there are some that cannot be read."""
         self.prompt, self._media = rendered
-        self.samples = [Sample(index) for index in range(self.claim.n)]
-        if checkpoints is None or (checkpoints and not self._restore(checkpoints)):
-            for sample in self.samples:
+        samples, size = [Sample(index) for index in range(self.claim.n)], sum(map(len, checkpoints or ()))
+        if checkpoints is None or (checkpoints and not await off_loop(size, self._restore, samples, checkpoints)):
+            for sample in samples:
                 sample.restart()
+        self.samples = samples
 
-    def _restore(self, checkpoints: list[bytes]) -> bool:
+    def _restore(self, samples: list[Sample], checkpoints: list[Buffer]) -> bool:
         try:
             for payload in checkpoints:
                 for place, tail in decode_checkpoint(payload):
-                    self.samples[place.sample].restore(place, tail)
-            for sample in self.samples:
+                    samples[place.sample].restore(place, tail)
+            for sample in samples:
                 kept = sample.kept
                 check_spans(kept)
                 check_logprobs(kept)
@@ -204,14 +220,20 @@ class HeldJob:
             affinity=job.session or (job.id if self.claim.n > 1 else None),
         )
 
-    def absorb(self, sample: Sample, outcome: Rollout) -> None:
+    async def absorb(self, sample: Sample, outcome: Rollout) -> None:
         """Raises `Rejected` for output that must not become data."""
+        whole = await off_loop(size_of(sample.kept) + size_of(outcome), self._checked, sample, outcome)
+        sample.absorb(whole, len(outcome.token_ids))
+
+    def _checked(self, sample: Sample, outcome: Rollout) -> Rollout:
+        """The whole sample. This may run on a thread, so it changes nothing that the event loop reads."""
         check_logprobs(outcome)
         if len(outcome.token_ids) and self.wants_experts:
             assert self._info.routing is not None
             rows = self._rows_for(len(sample.kept.token_ids) + len(outcome.token_ids)) - rows_of(sample.kept)
-            check_experts(outcome.experts, rows, self._info.routing)
-        sample.absorb(timed(outcome, self.waited))
+            check_experts(outcome.experts, rows, self._info.routing, self._checked_experts)
+            self._checked_experts = outcome.experts
+        return sample.joined(timed(outcome, self.waited))
 
     @property
     def waited(self) -> float:
@@ -223,12 +245,15 @@ class HeldJob:
         if self.call is not None:
             self.call.weights.append(weights)
 
-    def checkpoint(self) -> bytes | None:
-        self.checkpointed_at = time.monotonic()
+    def checkpoint(self) -> Unstored | None:
+        self.checkpointed_at, tokens = time.monotonic(), sum(sample.count() for sample in self.samples)
         if self.call is not None:
-            return self.call.unstored_chunk()
-        tails = [tail for sample in self.samples if (tail := sample.unstored_tail())]
-        return encode_checkpoint(tails, len(self.prompt) - self.job.experts_start) if tails else None
+            chunk = self.call.unstored_chunk()
+            return None if chunk is None else Unstored(partial(bytes, chunk), 0, tokens, self.forget_stored)
+        if not (tails := [tail for sample in self.samples if (tail := sample.unstored_tail())]):
+            return None
+        encode = partial(encode_checkpoint, tails, len(self.prompt) - self.job.experts_start)
+        return Unstored(encode, sum(size_of(rollout) for _, rollout in tails), tokens, self.forget_stored)
 
     def forget_stored(self) -> None:
         if self.call is not None:

@@ -1,82 +1,124 @@
-"""Writes checkpoints, results and releases to Redis in batches, so that the engine never waits for them."""
+"""What a worker has yet to write: checkpoints, results and releases. The engine never waits for any of it."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
-from rollq_schemas.codec.results import encode_result
+from rollq_schemas.codec.parts import Payload
+from rollq_schemas.codec.results import PackedResult
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_RECORD_BYTES
-from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, Checkpoint, Claim, Fault, Finish, Release
 from rollq_schemas.results import Failure, Result
+from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import printable
 from rollq_worker.jobs.files import FileStore
-from rollq_worker.jobs.held_job import too_stale
+from rollq_worker.jobs.held_job import Unstored, too_stale
+from rollq_worker.jobs.writer import Writer
 
 log = logging.getLogger("rollq")
 
 _TOO_LARGE = Failure("result_too_large", "the result is over the 512 MiB that Redis takes; give workers a --store")
-_SECONDS_BETWEEN_TRIES_WHEN_FULL = 0.2
+_LARGE_BYTES = 1024 * 1024
 _MOST_UNWRITTEN_JOBS = 128
+# Claims wait past the larger size, and past the smaller one if the results come from more samples than there are slots.
+_SOME_UNWRITTEN_BYTES, _MOST_UNWRITTEN_BYTES = 16 * 1024**2, 2 * 1024**3
+_SLOW_SECONDS = 2.0
+_WITHDRAWN = 0
 
 
 @dataclass(eq=False, slots=True)
 class _Ending:
+    claim: Claim
     finish: Finish
     job: Job | None = None
-    result: Result | None = None
+    packed: PackedResult | None = None
     """This is kept if the job has a max_staleness, because Redis may still find the result too old."""
+    since: float = field(default_factory=time.monotonic)
+
+
+@dataclass(eq=False, slots=True)
+class _Checkpoints:
+    """Those of one job are written in order, and before its release."""
+
+    last: asyncio.Task[None] | None = None
+    outcome: asyncio.Future[int] | None = None
+    are_superseded: bool = False
 
 
 class Outbox:
-    def __init__(self, queue: Queue, files: FileStore, on_progress: Callable[[], None]) -> None:
-        self.redis_is_full = False
-        self._queue, self._leases, self._files, self._on_progress = queue, queue.leases, files, on_progress
-        self._checkpoints: list[tuple[Checkpoint, Callable[[], None]]] = []
-        self._endings: list[_Ending] = []
-        self._releases: list[Release] = []
+    def __init__(self, queue: Queue, files: FileStore, tasks: Supervisor, on_progress: Callable[[], None]) -> None:
+        self._files, self._spawn = files, tasks.spawn
+        # Large records have a writer of their own, so that on a slow link small ones do not wait behind them.
+        self._small, self._large = Writer(queue, on_progress), Writer(queue, on_progress)
+        self._checkpoints: dict[str, _Checkpoints] = {}
+        self._endings: dict[_Ending, int] = {}
+        self._unwritten_bytes = self._unwritten_samples = 0
+        self._releases: list[str] = []
         self._withheld: set[str] = set()
-        self._filled = asyncio.Event()
         self._emptied = asyncio.Event()
-        self._emptied.set()
+
+    def start(self) -> None:
+        self._spawn(self._small.run())
+        self._spawn(self._large.run())
 
     def held_ids(self) -> list[str]:
-        unwritten = [*(ending.finish.id for ending in self._endings), *(release.id for release in self._releases)]
-        return [*unwritten, *self._withheld]
+        return [*(ending.claim.id for ending in self._endings), *self._releases, *self._withheld]
 
     @property
-    def is_congested(self) -> bool:
+    def redis_is_full(self) -> bool:
+        return self._small.redis_is_full or self._large.redis_is_full
+
+    def is_congested(self, slots: int) -> bool:
         """Whether claiming should wait, so that unwritten results cannot pile up."""
-        return self.redis_is_full or len(self._endings) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
+        limit = _SOME_UNWRITTEN_BYTES if self._unwritten_samples > slots else _MOST_UNWRITTEN_BYTES
+        too_many = len(self._endings) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
+        return self.redis_is_full or too_many or self._unwritten_bytes > limit
 
-    @property
-    def wants_checkpoints(self) -> bool:
-        return not self._checkpoints and not self.redis_is_full
-
-    async def flushed(self) -> None:
-        await self._emptied.wait()
-
-    def checkpoint(
-        self, claim: Claim, payload: bytes, tokens: int, on_lost: Callable[[], None], *, announce: bool
-    ) -> None:
-        self._checkpoints.append(
-            (Checkpoint(id=claim.id, lease=claim.lease, payload=payload, tokens=tokens, announce=announce), on_lost)
+    def obstacle(self, slots: int) -> str | None:
+        if self.redis_is_full:
+            return "Redis is at its maxmemory, so finished rollouts are held; read or purge results, or raise it"
+        oldest = next(iter(self._endings), None)
+        if oldest is None or time.monotonic() - oldest.since < _SLOW_SECONDS or not self.is_congested(slots):
+            return None
+        remedy = (
+            "check its link to the store" if self._files.folder else "check its link to Redis, or give it a --store"
         )
-        self._fill()
+        return f"{len(self._endings)} results ({self._unwritten_bytes:,} bytes) wait to be written; {remedy}"
 
-    def deliver(self, claim: Claim, job: Job, result: Result) -> None:
+    def takes_a_checkpoint(self, id: str) -> bool:
+        return id not in self._checkpoints and not self.redis_is_full
+
+    async def flush(self, seconds: float) -> None:
+        """Write all that there is within `seconds`, and log what is lost."""
+        try:
+            async with asyncio.timeout(seconds):
+                while self._endings or self._releases or self._checkpoints:
+                    self._emptied.clear()
+                    await self._emptied.wait()
+        except TimeoutError:
+            log.warning(
+                "the time to stop is up, so %d results (%s bytes) and the last checkpoints of %d jobs are lost. Those "
+                "jobs go on from what was stored before; raise --grace, or give workers a faster link or a --store",
+                *(len(self._endings), f"{self._unwritten_bytes:,}", len(self._checkpoints)),
+            )
+
+    def checkpoint(self, claim: Claim, unstored: Unstored, *, announce: bool) -> None:
+        chain = self._checkpoints.setdefault(claim.id, _Checkpoints())
+        chain.last = self._spawn(self._store_checkpoint(claim, unstored, announce, chain, chain.last))
+
+    def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult) -> None:
         may_expire = job.max_staleness is not None
-        self._endings.append(_Ending(_finish(claim.lease, result), job, result if may_expire else None))
-        self._fill()
+        self._add(_Ending(claim, _finish(claim.lease, result, packed.payload), job, packed if may_expire else None))
 
     def fail(self, claim: Claim, failure: Failure) -> None:
-        self._endings.append(_Ending(_failure(claim.id, claim.lease, failure)))
-        self._fill()
+        self._add(_Ending(claim, _failure(claim, failure)))
 
     def withhold(self, claim: Claim) -> None:
         """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
@@ -84,108 +126,112 @@ class Outbox:
 
     def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0) -> None:
         self._withheld.discard(claim.id)
-        self._releases.append(Release(claim.id, claim.lease, fault, delay_ms))
-        self._fill()
+        self._releases.append(claim.id)
+        send = partial(
+            self._small.release, Release(claim.id, claim.lease, fault, delay_ms), partial(self._released, claim)
+        )
+        if (chain := self._checkpoints.get(claim.id)) and chain.last:
+            chain.last.add_done_callback(lambda _: send())
+        else:
+            send()
 
-    def _fill(self) -> None:
-        self._emptied.clear()
-        self._filled.set()
+    def _released(self, claim: Claim) -> None:
+        self._releases.remove(claim.id)
+        self._emptied.set()
 
-    async def run(self) -> None:
-        while True:
-            await self._filled.wait()
-            self._filled.clear()
-            # A job's checkpoint was added before its release, so it is written before it too.
-            releases = self._releases[:]
-            await self._write_checkpoints()
-            await self._leases.release(releases)
-            del self._releases[: len(releases)]
-            await self._write_endings()
-            if self._endings:
-                self._filled.set()
-            elif not self._filled.is_set():
-                self._emptied.set()
-            self._on_progress()
+    async def _store_checkpoint(
+        self, claim: Claim, unstored: Unstored, announce: bool, chain: _Checkpoints, before: asyncio.Task[None] | None
+    ) -> None:
+        if before is not None:
+            await asyncio.wait([before])
+        file, outcome = None, _WITHDRAWN
+        if not chain.are_superseded:
+            payload = await off_loop(unstored.size, unstored.encode)
+            sent, file = (payload, None) if chain.are_superseded else await self._files.offload(payload)
+            if not chain.are_superseded and len(sent) <= MAX_RECORD_BYTES:
+                record = Checkpoint(
+                    id=claim.id,
+                    lease=claim.lease,
+                    payload=sent,
+                    size=len(payload),
+                    tokens=unstored.tokens,
+                    file=file,
+                    announce=announce,
+                )
+                chain.outcome = asyncio.get_running_loop().create_future()
+                self._writer_for(sent).checkpoint(record, chain.outcome)
+                outcome = await chain.outcome
+        if outcome != STORED:
+            unstored.on_lost()
+        self._settle(file, is_recorded=outcome == STORED)
+        if chain.last is asyncio.current_task() and self._checkpoints.get(claim.id) is chain:
+            del self._checkpoints[claim.id]
+            self._emptied.set()
 
-    async def _write_checkpoints(self) -> None:
-        pending, written = self._checkpoints[:], 0
-        while batch := self._leases.first_batch(checkpoint for checkpoint, _ in pending[written:]):
-            outcomes = [NO_PAYLOAD] * len(batch)
-            for checkpoint in batch:
-                await self._files.offload(checkpoint)
-            # A checkpoint that does not fit only means more tokens to redo after a crash.
-            with contextlib.suppress(RedisFull):
-                if not any(_is_too_large(checkpoint.payload) for checkpoint in batch):
-                    outcomes = await self._leases.checkpoint(batch)
-            for (checkpoint, on_lost), outcome in zip(pending[written:], outcomes, strict=False):
-                if outcome != STORED:
-                    on_lost()
-                    await self._files.delete(checkpoint.file)
-            written += len(batch)
-        del self._checkpoints[:written]
+    def _add(self, ending: _Ending) -> None:
+        if chain := self._checkpoints.pop(ending.claim.id, None):
+            chain.are_superseded = True
+            if chain.outcome is not None and not chain.outcome.done():
+                chain.outcome.set_result(_WITHDRAWN)
+        self._endings[ending] = ending.finish.size
+        self._unwritten_bytes += ending.finish.size
+        self._unwritten_samples += ending.claim.n
+        self._send(ending)
 
-    async def _write_endings(self) -> None:
-        size = len(self._leases.first_batch((e.finish for e in self._endings), redis_is_full=self.redis_is_full))
-        if not (batch := self._endings[:size]):
-            return
-        for ending in batch:
-            await self._files.offload(ending.finish)
-            if _is_too_large(ending.finish.payload):
-                ending.finish = _failure(ending.finish.id, ending.finish.lease, _TOO_LARGE)
-        finishes = [ending.finish for ending in batch]
-        try:
-            outcomes = await self._leases.finish(finishes)
-        except RedisFull:
-            if (past_the_limit := await self._at_the_limit(finishes)) is None:
-                return
-            outcomes = past_the_limit
-        self._endings[:size] = await self._to_write_again(batch, outcomes)
-        if self.redis_is_full and not self._endings:
-            log.warning("Redis has room again")
-            self.redis_is_full = False
+    def _send(self, ending: _Ending) -> None:
+        if ending.finish.payload is not None and self._files.takes(ending.finish.size):
+            self._spawn(self._upload(ending, ending.finish.payload))
+        else:
+            self._write(ending)
 
-    async def _to_write_again(self, batch: Sequence[_Ending], outcomes: list[int]) -> list[_Ending]:
-        again = []
-        for ending, outcome in zip(batch, outcomes, strict=True):
-            if outcome == NO_PAYLOAD:
-                again.append(ending)
-            elif outcome != STORED:
-                await self._files.delete(ending.finish.file)
-                if outcome != NOT_OWNER:
-                    again.append(_expired(ending, outcome))
-        return again
+    async def _upload(self, ending: _Ending, payload: Payload) -> None:
+        ending.finish.payload, ending.finish.file = await self._files.offload(payload)
+        # Redis cannot stand in for the store here, so the result waits until the store is back.
+        while ending.finish.file is None and len(payload) > MAX_RECORD_BYTES:
+            await asyncio.sleep(_SLOW_SECONDS)
+            ending.finish.payload, ending.finish.file = await self._files.offload(payload)
+        self._write(ending)
 
-    async def _at_the_limit(self, finishes: list[Finish]) -> list[int] | None:
-        if not self.redis_is_full:
-            log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
-        self.redis_is_full = True
-        self._on_progress()
-        if await self._queue.jobs.sweep(starved=True):
-            return None
-        # If waiting jobs alone fill the memory, no reader can ever make room.
-        if (outcomes := await self._leases.finish_if_nothing_is_unread(finishes)) is None:
-            await asyncio.sleep(_SECONDS_BETWEEN_TRIES_WHEN_FULL)
-        return outcomes
+    def _write(self, ending: _Ending) -> None:
+        if len(ending.finish.payload or b"") > MAX_RECORD_BYTES:
+            ending.finish = _failure(ending.claim, _TOO_LARGE)
+        self._writer_for(ending.finish.payload or b"").finish(ending.finish, partial(self._written, ending))
 
+    def _written(self, ending: _Ending, outcome: int) -> None:
+        if outcome == NO_PAYLOAD:
+            return self._write(ending)
+        self._settle(ending.finish.file, is_recorded=outcome == STORED)
+        if outcome not in (STORED, NOT_OWNER):
+            ending.finish = _expired(ending, outcome)
+            return self._send(ending)
+        self._unwritten_bytes -= self._endings.pop(ending)
+        self._unwritten_samples -= ending.claim.n
+        return self._emptied.set()
 
-def _is_too_large(payload: bytes | None) -> bool:
-    return len(payload or b"") > MAX_RECORD_BYTES
+    def _settle(self, file: str | None, *, is_recorded: bool) -> None:
+        if file is not None and not is_recorded:
+            self._spawn(self._files.delete(file))
+        self._files.settle(file)
+
+    def _writer_for(self, payload: Payload) -> Writer:
+        return self._large if len(payload) > _LARGE_BYTES else self._small
 
 
-def _failure(id: str, lease: str, failure: Failure) -> Finish:
+def _failure(claim: Claim, failure: Failure) -> Finish:
     message = printable(failure.message)
-    log.warning("job %s failed (%s): %s", printable(id), failure.code, message)
-    return Finish(id=id, lease=lease, state="failed", code=failure.code, message=message)
+    log.warning("job %s failed (%s): %s", printable(claim.id), failure.code, message)
+    return Finish(id=claim.id, lease=claim.lease, state="failed", code=failure.code, message=message)
 
 
-def _finish(lease: str, result: Result) -> Finish:
+def _finish(lease: str, result: Result, payload: Payload) -> Finish:
     versions = [span.version for rollout in result.rollouts for span in rollout.versions]
     versions += [version for version, _ in result.response.versions] if result.response and not versions else []
     return Finish(
         id=result.id,
         lease=lease,
         state=result.status,
-        payload=encode_result(result),
+        payload=payload,
+        size=len(payload),
         tokens=sum(len(rollout.token_ids) for rollout in result.rollouts),
         version=max(versions, default=None),
         oldest=min(versions, default=None),
@@ -194,11 +240,12 @@ def _finish(lease: str, result: Result) -> Finish:
     )
 
 
-def _expired(ending: _Ending, wanted_version: int) -> _Ending:
-    finish, job, result = ending.finish, ending.job, ending.result
-    failure = job and result and too_stale(job, finish.oldest, wanted_version)
-    if result is None or failure is None:
+def _expired(ending: _Ending, wanted_version: int) -> Finish:
+    failure = None if ending.job is None else too_stale(ending.job, ending.finish.oldest, wanted_version)
+    if ending.packed is None or failure is None:
         # Redis and the job disagree about the job's bound, which happens only if its hash was edited by hand.
         message = "the max_staleness in the job's hash is not the job's own"
-        return _Ending(_failure(finish.id, finish.lease, Failure("corrupt_job", message)))
-    return _Ending(_finish(finish.lease, replace(result, status="expired", error=failure)))
+        return _failure(ending.claim, Failure("corrupt_job", message))
+    payload = ending.packed.as_expired(failure)
+    changes = {"state": "expired", "code": failure.code, "message": failure.message, "file": None}
+    return replace(ending.finish, payload=payload, size=len(payload), **changes)

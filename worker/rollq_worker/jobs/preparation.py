@@ -1,13 +1,16 @@
 """From a claim to a job that is ready for the engine: fetched, checked, tokenised and restored."""
 
+import asyncio
 import logging
 
 import numpy as np
 
 from rollq_schemas.codec.jobs import decode_job
+from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import sample_count
 from rollq_schemas.queue import Queue
+from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Engine, Rejected, Rendered
 from rollq_worker.engines.checks import check_fit
@@ -24,12 +27,12 @@ class Preparer:
 
     async def prepare(self, held: HeldJob) -> None:
         """Raises `Rejected` for a job that can never run here."""
-        self._decode(held, held.claim.spec or await self._queue.jobs.payload(held.claim.id))
+        await self._decode(held, held.claim.spec or await self._queue.jobs.payload(held.claim.id))
         await (self._prepare_rollout(held) if held.job.request is None else self._prepare_request(held))
 
-    def _decode(self, held: HeldJob, spec: bytes) -> None:
+    async def _decode(self, held: HeldJob, spec: Buffer) -> None:
         try:
-            job = decode_job(spec)
+            job = await off_loop(len(spec), decode_job, spec)
         except CorruptRecord as error:
             remedy = "upgrade the workers if a newer rollq wrote it, and submit it again under a new id"
             raise Rejected("corrupt_job", f"{error}; {remedy}") from error
@@ -44,7 +47,7 @@ class Preparer:
         is_tokens = isinstance(job.prompt, np.ndarray)
         rendered = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await self._engine.render(job)
         check_fit(job, rendered.tokens, self._engine.info)
-        held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
+        await held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
 
     async def _prepare_request(self, held: HeldJob) -> None:
         if held.claim.checkpoints:
@@ -54,11 +57,11 @@ class Preparer:
         held.call = ApiCall(held.job, self._engine.info)
         held.samples = held.call.samples
 
-    async def _checkpoints(self, held: HeldJob) -> list[bytes] | None:
+    async def _checkpoints(self, held: HeldJob) -> list[Buffer] | None:
         claim = held.claim
         stored = await self._queue.results.checkpoints(claim.id)
         try:
-            return [await self._files.resolve(payload) for payload in stored]
-        except (RollqError, TimeoutError) as error:
+            return await asyncio.gather(*map(self._files.resolve, stored))
+        except RollqError as error:
             log.warning("job %s starts again: %s", printable(claim.id), describe(error))
             return None

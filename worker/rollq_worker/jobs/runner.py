@@ -5,11 +5,15 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
+from rollq_schemas.codec.results import PackedResult
+from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.control import Publication
 from rollq_schemas.jobs import is_streamed
 from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Failure
-from rollq_schemas.runtime.tasks import Supervisor
+from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, KvTransfer, Rejected, RejectedHere
 from rollq_worker.jobs.api_call import ApiCall
@@ -84,7 +88,7 @@ class Runner:
                 expired := held.expiry(config.weights.version, config.wanted_version)
             ):
                 self._decline(held)
-                self._deliver(held, expired)
+                await self._deliver(held, expired)
             else:
                 held.started_at = held.checkpointed_at = time.monotonic()
                 if is_streamed(held.job):
@@ -92,7 +96,7 @@ class Runner:
                 weights = config.weights
                 await (self._generate(held, weights) if held.call is None else self._answer(held, held.call, weights))
                 await self.trusted.wait()
-                self._finish(held)
+                await self._finish(held)
         except Exception as error:
             await self._end_in_error(held, error)
 
@@ -126,7 +130,7 @@ class Runner:
     async def _collect(self, held: HeldJob, sample: Sample) -> None:
         assert sample.generation is not None
         outcome = await sample.generation.outcome()
-        held.absorb(sample, outcome)
+        await held.absorb(sample, outcome)
         self._absorbed_tokens += len(outcome.token_ids)
         if not held.is_gone:
             self.slots.occupy(held, held.slots - 1)
@@ -138,11 +142,11 @@ class Runner:
         self.slots.move(held, "running")
         self._absorbed_tokens += await call.answer(self._engine, held.waited)
 
-    def _finish(self, held: HeldJob) -> None:
+    async def _finish(self, held: HeldJob) -> None:
         if held.is_gone:
             return
         if not held.unfinished():
-            self._deliver(held)
+            await self._deliver(held)
             self.completed += 1
             self._faults.note_success()
         elif held.state == "stopping":
@@ -173,9 +177,12 @@ class Runner:
             self._faults.report(held.claim, error)
             self._leave(held, "faulted")
 
-    def _deliver(self, held: HeldJob, expired: Failure | None = None) -> None:
-        self._outbox.deliver(held.claim, held.job, held.result(self._worker, expired))
-        self._leave(held, "finished")
+    async def _deliver(self, held: HeldJob, expired: Failure | None = None) -> None:
+        result = held.result(self._worker, expired)
+        packed = await off_loop(sum(map(size_of, result.rollouts)), PackedResult, result)
+        if not held.is_gone:
+            self._outbox.deliver(held.claim, held.job, result, packed)
+            self._leave(held, "finished")
 
     def _give_back(self, jobs: list[HeldJob], delay_ms: int = 0) -> None:
         for held in jobs:
@@ -215,6 +222,11 @@ class Runner:
         live = sum(generation.count() for held in jobs for generation in held.generations())
         return self._absorbed_tokens + live + sum(held.call.steps for held in jobs if held.call)
 
+    def clear_suspects(self) -> None:
+        if self.slots.clear_suspects(time.monotonic()):
+            self._admit()
+            self._on_room()
+
     def drop(self, ids: Iterable[str]) -> None:
         """These jobs were cancelled or have gone to another worker."""
         if jobs := [self.slots.jobs[id] for id in ids if id in self.slots.jobs]:
@@ -243,7 +255,7 @@ class Runner:
         self.checkpoints.save(jobs)
         for held in jobs:
             fault = None if reason is None else self._faults.fault(held.claim, "engine_died", reason, len(jobs))
-            self._outbox.release(held.claim, fault)
+            self._outbox.release(held.claim, fault and replace(fault, cleared=self.slots.is_cleared(held)))
             self._leave(held, "returned" if fault is None else "faulted")
 
     # The control steps call the methods below.
@@ -283,6 +295,8 @@ class Runner:
         """Cut running jobs at a token and return them with all that they have. It costs them no attempt."""
         if not self.trusted.is_set():
             return await self.discard()
+        # The tokens go first and alone, so that they are saved even if there is no time for the far larger experts.
+        self.checkpoints.save([held for held in jobs if held.wants_experts and held.call is None and held.slots])
         for held in jobs:
             if held.state == "running":
                 self.slots.move(held, "stopping")

@@ -117,10 +117,11 @@ class Sample:
         if self.generation is not None:
             self._switches.append((self.generation.count(), weights))
 
-    def absorb(self, outcome: Rollout) -> None:
-        kept = self.kept
-        whole = _join(kept, len(kept.token_ids), rows_of(kept), outcome)
-        self.kept = self._labelled(whole, len(outcome.token_ids))
+    def joined(self, outcome: Rollout) -> Rollout:
+        return _join(self.kept, len(self.kept.token_ids), rows_of(self.kept), outcome)
+
+    def absorb(self, whole: Rollout, new_tokens: int) -> None:
+        self.kept = self._labelled(whole, new_tokens)
         self.generation, self._switches = None, []
 
     def unstored_tail(self) -> Tail | None:

@@ -7,6 +7,8 @@ from rollq_worker.jobs.held_job import HeldJob
 from rollq_worker.jobs.states import TRANSITIONS, UNSTARTED, State
 
 _SLOTS_PER_PREFETCHED_SAMPLE = 8
+# A suspect is cleared once it has made tokens for this long. Each further suspicion multiplies the time.
+_PROBATION_SECONDS, _PROBATION_FACTOR = 1.0, 4
 
 
 class Slots:
@@ -16,12 +18,14 @@ class Slots:
         """The number of samples in the engine."""
         self.none_starting = asyncio.Event()
         self.none_starting.set()
-        self._slots = slots
+        self.capacity = slots
         self._prefetch = slots // _SLOTS_PER_PREFETCHED_SAMPLE
         self._unstarted: dict[str, HeldJob] = {}
         self._unstarted_samples = self._starting = 0
         self._waiting: list[HeldJob] = []
         self._crowds: dict[str, int] = {}
+        """For each job that may have killed an engine, how many jobs may run with it."""
+        self._cleared: set[str] = set()
 
     def add(self, held: HeldJob) -> None:
         claim = held.claim
@@ -48,6 +52,7 @@ class Slots:
         if held.is_gone:
             del self.jobs[claim.id]
             self._crowds.pop(claim.id, None)
+            self._cleared.discard(claim.id)
             self.occupy(held, 0)
 
     def occupy(self, held: HeldJob, slots: int) -> None:
@@ -65,10 +70,34 @@ class Slots:
 
     def room(self) -> tuple[int, int]:
         """How many samples to claim for empty slots, and how many more to prefetch."""
-        free = self._slots - self.running - self._unstarted_samples
+        free = self.capacity - self.running - self._unstarted_samples
         if self._crowds:
-            return max(0, min(free, min(self._crowds.values()) - len(self.jobs))), 0
+            return max(0, min(free, min(self._crowds.values()) - self._company(len(self.jobs)))), 0
         return max(0, free), max(0, self._prefetch + min(0, free))
+
+    @property
+    def isolation(self) -> str | None:
+        if not self._crowds:
+            return None
+        return (
+            f"it tries {len(self._crowds)} jobs that were in a crash, {min(self._crowds.values())} at a time, "
+            "until each has run for a while; this ends by itself"
+        )
+
+    def is_cleared(self, held: HeldJob) -> bool:
+        return held.claim.id in self._cleared
+
+    def clear_suspects(self, now: float) -> bool:
+        """Returns whether any has passed its probation."""
+        passed = [id for id in self._crowds if _has_passed(self.jobs[id], now)]
+        for id in passed:
+            del self._crowds[id]
+        self._cleared.update(passed)
+        return bool(passed)
+
+    def _company(self, jobs: int) -> int:
+        """Cleared jobs do not count, unless a suspect must be alone, as it must be before it can be failed."""
+        return jobs if min(self._crowds.values()) == 1 else jobs - len(self._cleared)
 
     def crowded_out(self) -> list[HeldJob]:
         """A job that may have killed an engine runs in a small crowd only. These jobs would be too many for it."""
@@ -79,7 +108,7 @@ class Slots:
 
     def surplus(self) -> list[HeldJob]:
         """The jobs that wait inside the engine because it has had no slot for them, newest first."""
-        excess, found = self.running - self._slots, []
+        excess, found = self.running - self.capacity, []
         for held in reversed(self.in_engine()):
             untouched = held.call is None and not any(generation.count() for generation in held.generations())
             if untouched and 0 < held.slots <= excess:
@@ -89,10 +118,17 @@ class Slots:
 
     def next_to_start(self) -> HeldJob | None:
         """Prefetched jobs wait inside the engine, which can then refill a slot in the very step that frees it."""
-        if not self._waiting or self.running >= self._slots + self._prefetch:
+        if not self._waiting or self.running >= self.capacity + self._prefetch:
             return None
-        if self._crowds and len(self.jobs) - len(self._unstarted) >= min(self._crowds.values()):
+        if self._crowds and self._company(len(self.jobs) - len(self._unstarted)) >= min(self._crowds.values()):
             return None
         held = min(self._waiting, key=lambda held: held.job.priority)
         # An API request could not be taken back from the engine unnoticed, so it waits here for a real slot.
-        return None if held.call is not None and self.running >= self._slots else held
+        return None if held.call is not None and self.running >= self.capacity else held
+
+
+def _has_passed(held: HeldJob, now: float) -> bool:
+    if held.state != "running" or not all(generation.count() for generation in held.generations()):
+        held.proving_since = now
+    probation = _PROBATION_SECONDS * _PROBATION_FACTOR ** min(held.claim.suspicions - 1, 10)
+    return bool(now - max(held.proving_since, held.started_at) >= probation)

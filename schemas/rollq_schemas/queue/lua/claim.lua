@@ -4,11 +4,11 @@
 --       last_job? (while it fetches new weights, it may take only jobs accepted up to this one)
 -- Returns {outcome, jobs}. The outcome is 'behind' (look at the control record first), 'more' (work
 -- is left), 'listed' (the worker will be woken) or 'none'. A job is {id, run, attempt, n, crowd,
--- checkpoints, ms waited, spec or '' if it is large}.
+-- suspicions, checkpoints, ms waited, spec or '' if it is large}.
 local LANE_WINDOW, PEER_WINDOW = 64, 64
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
-  'spec_bytes',
+  'spec_bytes', 'suspicions',
 }
 local me = args.worker
 
@@ -17,10 +17,78 @@ local paused = call('HMGET', K.control, 'paused', 'paused:' .. me)
 if epoch() ~= args.epoch or paused[1] or paused[2] or call('EXISTS', K.worker .. me) == 0 then
   return {'behind', {}}
 end
-if counted('unread_bytes') > setting('result_budget') then
-  if args.free <= 0 then return {'none', {}} end
-  call('ZADD', K.idle, args.load, me)
-  return {'listed', {}}
+
+local without = as_set(args.without)
+local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
+local inline, spec_keys = {}, {}
+
+local function take(id, job)
+  local attempt = number(job.faults, 0) + 1
+  call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
+    'attempts', job.faults and attempt or '1')
+  count('queued', -1)
+  count_running(job, 1)
+  if job.session then
+    call('SET', K.session .. job.session, me, 'PX', whole(math.min(3600, setting('retention')) * 1000 + 1))
+  end
+  local size = number(job.spec_bytes, math.huge)
+  if size <= INLINE_BYTES then
+    inline[#inline + 1], spec_keys[#inline + 1], bytes = #jobs + 1, K.spec .. id, bytes + size
+  end
+  local waited = math.floor(now - number(job.submitted_at, 0) * 1000 + 0.5)
+  ids[#ids + 1] = id
+  jobs[#jobs + 1] = {
+    id, number(job.run, 1), attempt, number(job.n, 1), number(job.crowd, 0), number(job.suspicions, 1),
+    number(job.checkpoints, 0), waited, '',
+  }
+end
+
+local function hand_over()
+  for id, job in pairs(overdue) do expire_job(id, job) end
+  if #ids > 0 then call('SADD', K.held .. me, unpack(ids)) end
+  for i, spec in ipairs(#inline > 0 and call('MGET', unpack(spec_keys)) or {}) do jobs[inline[i]][9] = spec or '' end
+end
+
+local function is_overdue(job) return number(job.deadline_at, math.huge) * 1000 <= now end
+
+local function is_for_others(adapter, home)
+  return without[adapter] or (home == '!' .. me and another_serves(me, adapter))
+end
+
+-- Takes jobs out of turn, for empty slots only. Returns whether some were passed over.
+local function take_awaited()
+  call('ZREMRANGEBYSCORE', K.awaited, '-inf', now)
+  local passed_over = false
+  for _, id in ipairs(call('ZRANGE', K.awaited, 0, BATCH_JOBS - 1)) do
+    if samples >= args.free or bytes >= BATCH_BYTES then break end
+    local job = load_job(id, {'state', 'lane', 'place'})
+    local _, adapter, _, home = lane_parts(job and job.lane or '')
+    if not job or job.state ~= 'queued' then
+      call('ZREM', K.awaited, id)
+    elseif not is_ready(id, job, args.version) or is_for_others(adapter, home)
+      or tonumber(job.place) > (args.last_job or math.huge) then
+      passed_over = true
+    else
+      call('ZREM', K.awaited, id)
+      dequeue(id, job)
+      job = load_job(id, FIELDS)
+      if is_overdue(job) then overdue[id] = load_job(id) else take(id, job) end
+      samples = samples + number(job.n, 1)
+    end
+  end
+  hand_over()
+  return passed_over
+end
+
+local allowed = claimable()
+if allowed ~= 'all' then
+  local passed_over = allowed == 'awaited' and take_awaited()
+  local left = allowed == 'awaited' and call('EXISTS', K.awaited) == 1
+  if left and samples < args.free and not passed_over then return {'more', jobs} end
+  if left then wake_least_loaded() end
+  if samples >= args.free or passed_over then return {'none', jobs} end
+  call('ZADD', K.idle, args.load + #jobs, me)
+  return {'listed', jobs}
 end
 
 local function reindex(name)
@@ -50,7 +118,7 @@ end
 
 local names, horizon = lane_window()
 local lanes, ready, passed_over, parked = {}, 0, false, false
-local without, busy = as_set(args.without), {}
+local busy = {}
 
 -- Sets the lane's `place`, `id` and `priority` to its next job, or `id` to nil.
 local function advance(lane)
@@ -67,15 +135,15 @@ local function advance(lane)
 end
 
 for _, name in ipairs(names) do
-  local min_version, adapter, tag, home = name:match('^(%d+)\t([^\t]*)\t([^\t]*)\t([^\t]*)$')
-  local adapter_paused = adapter and adapter ~= '' and call('HEXISTS', K.control, 'paused_adapter:' .. adapter) == 1
+  local min_version, adapter, tag, home = lane_parts(name)
+  local adapter_paused = adapter and is_paused(adapter)
   if not min_version then
     call('ZREM', K.lanes, name)
   elseif adapter_paused or tonumber(min_version) > args.version then
     call('ZREM', K.lanes, name)
     call('ZADD', K.parked, adapter_paused and '+inf' or min_version, name)
     parked = true
-  elseif without[adapter] or (home == '!' .. me and another_serves(me, adapter)) then
+  elseif is_for_others(adapter, home) then
     passed_over = true
   elseif home == '' or not (call('ZSCORE', K.idle, home) and is_fresh(home)) then
     local lane = {name = name, key = K.lane .. name, tag = tag, mine = home == me, buffer = {}, at = 0, taken = 0}
@@ -105,29 +173,6 @@ if #peers > 0 then
   room, share = args.free, math.max(1, math.ceil(total / workers) - args.load)
 end
 
-local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
-local inline, spec_keys = {}, {}
-
-local function take(id, job)
-  local attempt = number(job.faults, 0) + 1
-  call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
-    'attempts', job.faults and attempt or '1')
-  count('queued', -1)
-  count_running(job, 1)
-  if job.session then
-    call('SET', K.session .. job.session, me, 'PX', whole(math.min(3600, setting('retention')) * 1000 + 1))
-  end
-  local size = number(job.spec_bytes, math.huge)
-  if size <= INLINE_BYTES then
-    inline[#inline + 1], spec_keys[#inline + 1], bytes = #jobs + 1, K.spec .. id, bytes + size
-  end
-  local waited = math.floor(now - number(job.submitted_at, 0) * 1000 + 0.5)
-  ids[#ids + 1] = id
-  jobs[#jobs + 1] = {
-    id, number(job.run, 1), attempt, number(job.n, 1), number(job.crowd, 0), number(job.checkpoints, 0), waited, '',
-  }
-end
-
 local function next_lane(only_mine)
   local best
   for _, lane in ipairs(lanes) do
@@ -142,7 +187,7 @@ for _ = 1, BATCH_JOBS do
   local id, job = lane.id, load_job(lane.id, FIELDS)
   if not job then
     count('queued', -1)
-  elseif job.state == 'queued' and number(job.deadline_at, math.huge) * 1000 <= now then
+  elseif job.state == 'queued' and is_overdue(job) then
     overdue[id] = load_job(id)
   elseif job.state == 'queued' then
     take(id, job)
@@ -159,9 +204,7 @@ for _, lane in ipairs(lanes) do
   moved = moved or lane.taken > 0
   reindex(lane.name)
 end
-for id, job in pairs(overdue) do expire_job(id, job) end
-if #ids > 0 then call('SADD', K.held .. me, unpack(ids)) end
-for i, spec in ipairs(#inline > 0 and call('MGET', unpack(spec_keys)) or {}) do jobs[inline[i]][8] = spec or '' end
+hand_over()
 
 local left = next_lane(false) ~= nil or (moved and (horizon < math.huge or #unblocked == BATCH_JOBS))
 if left and share > 0 and samples < room then return {'more', jobs} end

@@ -6,13 +6,13 @@
 local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
-  'checkpoint_files',
+  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes',
 }
 local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
 local wanted = number(call('HGET', K.control, 'version'), 0)
 
 local function store(id, job, ending)
-  local fields = ending.size and {'tokens', ending.tokens, 'bytes', ending.size} or {'tokens', ending.tokens}
+  local fields = {'tokens', ending.tokens}
   for i = 1, #OPTIONAL, 2 do
     local value = ending[OPTIONAL[i + 1]]
     if value then
@@ -20,10 +20,8 @@ local function store(id, job, ending)
       fields[#fields + 1] = value
     end
   end
-  if ending.payload then
-    count_result(id, ending.size)
-    count('tokens', tonumber(ending.tokens))
-  end
+  if ending.payload then count('tokens', tonumber(ending.tokens)) end
+  if ending.file then gather('SADD', K.files, ending.file) end
   end_job(id, job, ending.state, fields, ending.size)
   -- The other endings keep the job, for `retry`.
   if ending.state == 'done' then

@@ -1,17 +1,23 @@
 -- A worker's one regular call. It is made of parts so that it costs one round trip.
 -- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), hungry,
---       loaded (weights ids), refused (reason by weights id)
+--       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
+--       record), and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
 -- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the queue's traits,
---          work is ready, is listed as idle, other idle workers, commands waiting, files to delete}
+--          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
+--          whether it should search the store for files that nobody owns}
+local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
 local me = args.worker
 
 -- One deadline stands for all of a worker's leases. `steady_ms` starts an unbroken run of heartbeats, for sweep.lua.
 local function renew_leases()
   local key = K.worker .. me
-  if now - number(call('HGET', key, 'seen_ms'), 0) > args.lease_ms / 2 then call('HSET', key, 'steady_ms', now_text) end
+  local seen = number(call('HGET', key, 'seen_ms'))
+  if now - (seen or 0) > args.lease_ms / 2 then call('HSET', key, 'steady_ms', now_text) end
+  -- A worker that was taken for dead has lost its own pause and sleep, and must not serve because of that.
+  for field, value in pairs(seen and {} or args.own_fields) do call('HSETNX', K.control, field, value) end
   call('HSET', key, 'seen_ms', now_text, 'lease_ms', args.lease_ms, 'max_attempts', args.max_attempts,
     'state', args.state, 'version', args.version and whole(args.version) or '', 'report', args.report,
-    'refused', cjson.encode(args.refused))
+    'refused', cjson.encode(args.refused), 'slots', args.slots, 'uploads', args.uploads or '')
   call('HDEL', key, 'company')
   call('ZADD', K.workers, now + args.lease_ms, me)
   if not args.hungry then call('ZREM', K.idle, me) end
@@ -37,10 +43,19 @@ local function first_score(zset)
 end
 
 local function ms_until_a_sweep()
-  local has_results_to_drop = first_score(K.retained) + setting('retention') * 1000 <= now
-    or (counted('stored_bytes') > setting('result_budget') and call('EXISTS', K.read) == 1)
-  local due_at = math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers))
-  return has_results_to_drop and 0 or math.max(0, due_at - now)
+  local due_at = math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers),
+    first_score(K.readers), math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000)
+  local has_too_many = excess_jobs() > 0
+  if has_too_many then due_at = math.min(due_at, first_score(K.dropped)) end
+  if has_too_many or excess_bytes() > 0 then due_at = math.min(due_at, first_score(K.read) + READ_GRACE_MS) end
+  return math.max(0, due_at - now)
+end
+
+local function store_chores()
+  if not args.takes_trash then return {}, 0 end
+  local is_due = number(call('HGET', K.control, 'store_swept_ms'), 0) + STORE_SWEEP_MS <= now
+  if is_due then call('HSET', K.control, 'store_swept_ms', now_text) end
+  return call('SPOP', K.trash, TRASH_AT_ONCE), is_due and 1 or 0
 end
 
 -- The rest of the reply tells the worker when to read the control record, to claim, or to do a chore.
@@ -50,7 +65,7 @@ local function news()
   local listed = call('ZSCORE', K.idle, me) and 1 or 0
   return epoch(), call('HEXISTS', K.control, 'model'), (own_pause or pause) and '=' .. (own_pause or pause) or '',
     traits or '', ready and 1 or 0, listed, call('ZCARD', K.idle) - listed, call('LLEN', K.commands .. me),
-    call('SCARD', K.trash)
+    store_chores()
 end
 
 renew_leases()

@@ -7,5 +7,4 @@ for _, id in ipairs(call('SPOP', K.held .. args.worker, BATCH_JOBS)) do
 end
 if call('EXISTS', K.held .. args.worker) == 1 then return 1 end
 remove_worker(args.worker)
-call('HDEL', K.control, 'paused:' .. args.worker, 'asleep:' .. args.worker)
 return 0

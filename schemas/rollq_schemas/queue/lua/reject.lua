@@ -5,11 +5,10 @@ local key, size = K.job .. args.id, tostring(#ARGV[args.payload])
 local digest = redis.pcall('HGET', key, 'digest')
 if digest then return digest == args.digest and 'known' or 'conflict' end
 adopt(args.payload, K.result .. args.id)
-count_result(args.id, size)
 count('accepted', 1)
 count('queued', 1)
 end_job(args.id, {state = 'queued'}, 'failed', {
   'format', tostring(FORMAT), 'digest', args.digest, 'tag', args.tag, 'lane', lane_name(nil, nil, args.tag),
-  'submitted_at', stamp, 'bytes', size, 'error_code', args.error.code, 'error', args.error.message,
+  'submitted_at', stamp, 'error_code', args.error.code, 'error', args.error.message,
 }, size)
 return 'new'

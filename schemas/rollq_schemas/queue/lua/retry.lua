@@ -9,8 +9,8 @@ for _, id in ipairs(args.ids) do
   elseif job and has_ended(job) and job.state ~= 'done' and job.place then
     drop_ending(id, job)
     job.place = next_place()
-    call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'started_at', 'finished_at', 'version',
-      'tokens', 'error_code', 'error', 'entry', 'dropped_at', 'doubted')
+    call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'suspicions', 'started_at', 'finished_at',
+      'version', 'tokens', 'error_code', 'error', 'entry', 'dropped_at', 'doubted')
     call('HSET', key, 'state', 'queued', 'run', number(job.run, 1) + 1, 'attempts', 0, 'place', job.place,
       'submitted_at', stamp, 'retry_token', args.token)
     admit(id, job)

@@ -2,13 +2,28 @@
 -- args.kinds: what jobs share, as text: {settings, n, priority, tag?, adapter?, session?, min_version?,
 --             max_staleness?, deadline?}
 -- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`)
+-- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'.
-local OPTIONAL = {'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline'}
-local room = setting('max_queued') - counted('queued')
+local OPTIONAL = {'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'reader', 'settings_bytes'}
+-- Longer settings, such as a grammar, are counted toward the budgets by their own size.
+local SHORT_SETTINGS = 512
+local queued, backlog = counted('queued'), counted('backlog_bytes')
+if backlog > 0 and queued + counted('running') == 0 then
+  -- Workers of the first release end jobs without counting their bytes off.
+  count('backlog_bytes', -backlog)
+  backlog = 0
+end
+local room, free_bytes = setting('max_queued') - queued, setting('backlog_budget') - backlog
+-- A full backlog that cannot move must not shut out a reader whose own jobs could.
+if args.awaited and (room <= 0 or free_bytes <= 0) and claimable() == 'awaited' then
+  room, free_bytes = #args.ids, math.huge
+end
 
 for _, kind in ipairs(args.kinds) do
   local home = kind.session and call('GET', K.session .. kind.session) or nil
   kind.lane = lane_name(kind.min_version, kind.adapter, kind.tag, home)
+  kind.reader = args.reader and args.reader.name
+  kind.settings_bytes = #kind.settings > SHORT_SETTINGS and whole(#kind.settings) or nil
   local fields = {
     'format', tostring(FORMAT), 'run', '1', 'attempts', '0', 'submitted_at', stamp, 'n', kind.n,
     'priority', kind.priority, 'settings', kind.settings, 'lane', kind.lane,
@@ -25,17 +40,20 @@ end
 local keys, accepted, outcomes = {}, {}, {}
 for i, id in ipairs(args.ids) do keys[i] = K.job .. id end
 local some_are_known = call('EXISTS', unpack(keys)) > 0
+local some_were_purged = call('EXISTS', K.purged) == 1
 
 for i, id in ipairs(args.ids) do
   local digest = accepted[id] or (some_are_known and redis.pcall('HGET', keys[i], 'digest'))
   if digest then
     outcomes[i] = digest == args.digests[i] and 'known' or 'conflict'
-  elseif room > 0 and adopt(args.payloads[i], K.spec .. id) then
+  elseif room > 0 and free_bytes > 0 and adopt(args.payloads[i], K.spec .. id) then
     local job = args.kinds[args.kind_of[i]]
-    job.place = next_place()
+    job.place, job.spec_bytes, free_bytes = next_place(), args.sizes[i], free_bytes - args.sizes[i]
     call('HSET', keys[i], 'state', 'queued', 'digest', args.digests[i], 'place', job.place,
       'spec_bytes', args.sizes[i], unpack(job.fields))
     admit(id, job)
+    if some_were_purged then gather('ZREM', K.purged, id) end
+    if job.reader then gather('SADD', K.reader .. job.reader, id) end
     outcomes[i], accepted[id], room = 'new', args.digests[i], room - 1
   else
     -- Later jobs wait too, so that the order of acceptance is the caller's.
@@ -43,4 +61,5 @@ for i, id in ipairs(args.ids) do
   end
   if outcomes[i] ~= 'new' then discard(args.payloads[i]) end
 end
+if args.reader and next(accepted) then call('ZADD', K.readers, now + args.reader.lease_ms, args.reader.name) end
 return outcomes

@@ -1,7 +1,7 @@
--- All that falls due with time: lost leases, retries, deadlines and retention.
+-- All that falls due with time: lost leases and readers, retries, deadlines, retention and the limits on memory.
 -- args: worker? (only a live worker requeues a lease), starved? (Redis is at maxmemory)
 -- Returns 1 if a full batch was handled, so that more may be due; otherwise 0.
-local READ_GRACE_MS = 10000
+local READER_STEADY_MS = 10000
 local more = false
 
 local function each_due(key, limit, action)
@@ -37,14 +37,36 @@ local function reap(worker, steady_for)
 end
 
 local mine = args.worker and call('HMGET', K.worker .. args.worker, 'steady_ms', 'seen_ms')
+local steady_for = 0
 if mine and mine[1] and is_fresh(args.worker) then
-  local steady_for = number(mine[2], 0) - number(mine[1], now)
+  steady_for = number(mine[2], 0) - number(mine[1], now)
   for _, worker in ipairs(due(K.workers, number(mine[2], 0))) do
     if reap(worker, steady_for) then
       more = true
       break
     end
   end
+end
+
+-- Nobody else knows the ids of these jobs. A reader that has given up has the score 0. The jobs of one that has
+-- fallen silent go on if there is a consumer group, which can read their results.
+local function reap_reader(reader, gave_up)
+  local ids = call('SPOP', K.reader .. reader, BATCH_JOBS)
+  if call('EXISTS', K.reader .. reader) == 0 then call('ZREM', K.readers, reader) end
+  if gave_up or not next(consumer_groups()) then
+    cancel_jobs(ids, 'abandoned', 'the call that waited for it was interrupted, or its process is gone')
+  end
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if job and has_ended(job) and not is_held(job.entry) then mark_released(id, job) end
+  end
+end
+
+local lapsed_by = steady_for >= READER_STEADY_MS and now or 0
+local gone = call('ZRANGEBYSCORE', K.readers, '-inf', lapsed_by, 'WITHSCORES', 'LIMIT', 0, 1)
+if gone[1] then
+  reap_reader(gone[1], gone[2] == '0')
+  more = true
 end
 
 each_due(K.deadlines, now, function(id, job)
@@ -61,17 +83,49 @@ each_due(K.retained, now - setting('retention') * 1000, function(id, job)
 end)
 wake_if_back_in_budget()
 
--- Results that were read make room, oldest first. The grace is for a second reader of the same id.
-local excess = args.starved and math.huge or counted('stored_bytes') - setting('result_budget')
-local droppable = excess > 0 and due(K.read, args.starved and now or now - READ_GRACE_MS) or {}
-for _, id in ipairs(droppable) do
-  if excess <= 0 then break end
-  call('ZREM', K.read, id)
-  local job = load_job(id)
-  if job and job.bytes and not is_held(job.entry) then
-    excess = excess - number(job.bytes, 0)
-    drop_result(id, job)
-    call('HSET', K.job .. id, 'dropped_at', stamp)
+call('ZREMRANGEBYSCORE', K.purged, '-inf', now - setting('retention') * 1000)
+call('ZREMRANGEBYRANK', K.purged, 0, -1 - setting('max_retained'))
+
+-- Takes the oldest jobs out of a sorted set, for as long as `is_needed` says so.
+local function shrink(key, limit, is_needed, action)
+  if not is_needed() then return end
+  flush_gathered()
+  local ids = due(key, limit)
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if job and has_ended(job) then action(id, job) end
+    call('ZREM', key, id)
+    if not is_needed() then return end
   end
+  more = more or #ids == BATCH_JOBS
 end
-return (more or (excess > 0 and #droppable == BATCH_JOBS)) and 1 or 0
+
+local function has_too_many() return excess_jobs() > 0 end
+
+-- A read result makes room. Its job is remembered for a while longer, so that its id is still known, or for `retry`.
+local function retire(id, job)
+  if not job.bytes then return end
+  if is_held(job.entry) then
+    -- A consumer group has come since it was read.
+    count('unread_bytes', tonumber(job.bytes) * call('HSETNX', K.unread, id, job.bytes))
+    return keep_for_groups(id)
+  end
+  if job.state == 'done' and (job.settings_bytes or has_too_many()) then return forget(id, job) end
+  if drop_result(id, job) then call('HSET', K.job .. id, 'dropped_at', stamp) end
+  if job.state == 'done' then return call('ZADD', K.dropped, now_text, id) end
+  count('retriable_bytes', record_bytes(job) * call('ZADD', K.retriable, now_text, id))
+end
+
+-- Scripts of the first release take jobs out of these sets without counting their bytes off.
+for field, key in pairs({retriable_bytes = K.retriable, kept_bytes = K.kept}) do
+  if call('EXISTS', key) == 0 then count(field, -counted(field)) end
+end
+
+shrink(K.dropped, now, has_too_many, forget)
+shrink(K.read, args.starved and now or now - READ_GRACE_MS, function()
+  return args.starved or excess_bytes() > 0 or (has_too_many() and call('EXISTS', K.dropped) == 0)
+end, retire)
+shrink(K.retriable, now, function()
+  return counted('retriable_bytes') > setting('result_budget') / 2 or (args.starved and call('EXISTS', K.read) == 0)
+end, forget_early)
+return more and 1 or 0

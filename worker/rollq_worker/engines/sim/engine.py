@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job
-from rollq_schemas.results import Logprobs, Rollout, Timing, Tokens
-from rollq_schemas.runtime.tasks import Supervisor
+from rollq_schemas.results import Experts, Logprobs, Rollout, Timing, Tokens
+from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_worker.engines.base import EngineInfo, Generation, Refused, Rejected, Rendered, Request, Routing
 from rollq_worker.engines.sim import model
 from rollq_worker.settings import Settings, StartupError
@@ -75,7 +76,13 @@ class SimGeneration:
         return Rollout(token_ids=self._tokens[start:end], logprobs=self._logprobs[start:end])
 
     async def outcome(self) -> Rollout:
-        return await self.result
+        rollout, routing, start = await self.result, self._engine.info.routing, self.request.experts_start
+        if routing is None or start is None or not len(rollout.token_ids):
+            return rollout
+        size = (self.context() - start) * routing.layers * routing.top_k
+        # One at a time, so that the worker's own work on earlier samples does not wait behind all of the engine's.
+        async with self._engine.routing_turn:
+            return replace(rollout, experts=await off_loop(size, self._experts, routing, start))
 
     def end(self) -> None:
         count = self._final_count = self.count()
@@ -84,7 +91,6 @@ class SimGeneration:
         rollout = Rollout(
             token_ids=self._tokens[:count],
             logprobs=self._logprobs[:count],
-            experts=self._experts(count),
             text=self._text(count) if self.request.text and complete else None,
             finish_reason="abort" if not complete else "stop" if self._stopped else "length",
             stop_reason=self._stop_reason if complete else None,
@@ -117,13 +123,11 @@ class SimGeneration:
             data = data[: -len(stop.encode()) if isinstance(stop, str) else -1]
         return data.decode(errors="replace")
 
-    def _experts(self, count: int) -> Any:
-        routing, row = self._engine.info.routing, self.request.experts_start
-        if routing is None or row is None or count == 0:
-            return None
+    def _experts(self, routing: Routing, row: int) -> Experts:
         # The pass that makes a token computes the row of the position before it.
-        given, pieces = len(self.request.prompt) + len(self.request.earlier), []
-        ends = [*(at for at, _ in self._streams[1:]), count]
+        given, count = len(self.request.prompt) + len(self.request.earlier), self.count()
+        pieces = [model.route_prompt(self._streams[0][1], routing, row, max(row, given - 1))]
+        row, ends = max(row, given - 1), [*(at for at, _ in self._streams[1:]), count]
         for (_, key), end in zip(self._streams, ends, strict=True):
             last = max(row, given + min(end, count) - 1)
             pieces.append(model.route(key, routing, row, last))
@@ -163,6 +167,7 @@ class SimEngine:
         self._running: set[SimGeneration] = set()
         self._endings: list[tuple[int, int, SimGeneration]] = []
         self._work = asyncio.Event()
+        self.routing_turn = asyncio.Lock()
         # If the loop fails, the watchdog learns of it from `failure`.
         self._stepper = Supervisor(on_failure=lambda _: None).spawn(self._step_forever())
 

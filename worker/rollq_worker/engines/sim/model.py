@@ -1,7 +1,7 @@
 """The simulated model: pure functions of prompt, seed, position and weights, for audits to recompute."""
 
 import zlib
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ PRINTABLE = np.arange(32, 127, dtype=np.int32)
 
 _ODD = 0x9E3779B97F4A7C15
 _DRAWS = 2048
+_ROWS_AT_ONCE = 4096
 
 
 def _noise(key: tuple[int, ...], start: int, end: int) -> NDArray[np.uint32]:
@@ -69,8 +70,24 @@ def _experts_from_first(experts: int, top_k: int) -> Experts:
 
 def route(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:
     """Expert rows `start` to `end`. They ignore the seed, so a group's prompt rows are equal."""
-    first = _noise((key[0], *key[2:]), start * routing.layers, end * routing.layers) % routing.experts
-    return _experts_from_first(routing.experts, routing.top_k).take(first.reshape(-1, routing.layers), 0)
+    return _route((key[0], *key[2:]), *routing[:3], start, end)
+
+
+def route_prompt(key: tuple[int, ...], routing: Routing, start: int, end: int) -> Experts:
+    """As `route`, but the samples of a group, which end one after another, compute these rows once."""
+    return _last_routes((key[0], *key[2:]), *routing[:3], start, end)
+
+
+def _route(key: tuple[int, ...], layers: int, top_k: int, experts: int, start: int, end: int) -> Experts:
+    choices = _experts_from_first(experts, top_k)
+    rows = np.empty((max(0, end - start), layers, top_k), choices.dtype)
+    for at in range(start, end, _ROWS_AT_ONCE):
+        first = _noise(key, at * layers, min(at + _ROWS_AT_ONCE, end) * layers) % experts
+        rows[at - start : at - start + _ROWS_AT_ONCE] = choices.take(first.reshape(-1, layers), 0)
+    return rows
+
+
+_last_routes = lru_cache(maxsize=1)(_route)
 
 
 def score(tokens: Tokens, weights: int) -> Logprobs:

@@ -9,6 +9,8 @@ local function whole(number) return string.format('%.0f', number) end
 -- Redis formats a Lua number anew for every command, so values that many commands share are kept as text.
 local stamp, now_text = seconds(now), whole(now)
 
+local function number(text, default) return tonumber(text or '') or default end
+
 local function hash(key)
   local flat, fields = call('HGETALL', key), {}
   for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end

@@ -2,7 +2,8 @@
 local JOB_FIELDS = {
   'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
   'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
-  'checkpoint_files', 'entry', 'bytes', 'result_file',
+  'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
+  'reader', 'error_code',
 }
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8
@@ -19,7 +20,6 @@ local function load_job(id, fields)
   return job
 end
 
-local function number(text, default) return tonumber(text or '') or default end
 local function has_ended(job) return job.state ~= 'queued' and job.state ~= 'running' end
 
 local function is_owned(job, lease)
@@ -28,6 +28,7 @@ end
 
 local function admit(id, job)
   count('queued', 1)
+  count('backlog_bytes', number(job.spec_bytes, 0) + number(job.settings_bytes, 0))
   enqueue(id, job)
   if job.deadline then
     local deadline = now + math.ceil(number(job.deadline, 0) * 1000)
@@ -63,12 +64,16 @@ local function drop_progress(id, job)
   if not job.checkpoints then return end
   for _, blob in ipairs(call('LRANGE', K.blob .. 'list:' .. id, 0, -1)) do call('UNLINK', K.blob .. blob) end
   call('UNLINK', K.progress .. id, K.blob .. 'list:' .. id)
-  call('HDEL', K.job .. id, 'checkpoints')
+  call('HDEL', K.job .. id, 'checkpoints', 'checkpoint_bytes')
+  count('backlog_bytes', -number(job.checkpoint_bytes, 0))
   trash_files(id, job, 'checkpoint_files')
 end
 
--- `fields` are further names and values for the hash; `bytes` is the size of the stored result.
-local function end_job(id, job, state, fields, bytes)
+-- `fields` are further names and values for the hash; `size` is that of the stored result, if there is one.
+local function end_job(id, job, state, fields, size)
+  local bytes = whole(number(size, 0) + record_bytes(job, state))
+  count_result(id, bytes)
+  count('backlog_bytes', -number(job.spec_bytes, 0) - number(job.settings_bytes, 0))
   if job.state == 'running' then
     stop_running(id, job)
   else
@@ -82,8 +87,8 @@ local function end_job(id, job, state, fields, bytes)
     call('SREM', K.tagged .. job.tag, id)
     if call('EXISTS', K.tagged .. job.tag) == 0 then call('SREM', K.tags, job.tag) end
   end
-  local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes or '0')
-  call('HSET', K.job .. id, 'state', state, 'finished_at', stamp, 'entry', entry, unpack(fields))
+  local entry = call('XADD', K.ended, '*', 'id', id, 'state', state, 'bytes', bytes)
+  call('HSET', K.job .. id, 'state', state, 'finished_at', stamp, 'entry', entry, 'bytes', bytes, unpack(fields))
   gather('ZADD', K.retained, now_text, id)
 end
 
@@ -94,6 +99,19 @@ local function abort_job(id, job, state, code, message)
     call('HDEL', K.job .. id, 'lease')
     wake(job.worker or '', 'look')
   end
+end
+
+-- Nobody may ever ask for the result of a cancelled job, so it counts as read from the start.
+local function cancel_jobs(ids, code, message)
+  local cancelled = {}
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if job and not has_ended(job) then abort_job(id, job, 'cancelled', code, message) end
+    if job and (job.state == 'cancelled' or not has_ended(job)) then cancelled[#cancelled + 1] = id end
+  end
+  flush_gathered()
+  mark_read(cancelled)
+  return cancelled
 end
 
 local function expire_job(id, job)
@@ -113,7 +131,7 @@ local function requeue(id, job, delay_ms)
   end
 end
 
--- fault = {code, message, max_attempts, delay_ms, company, spares_crowd}. `company` is the number of
+-- fault = {code, message, max_attempts, delay_ms, company, spares_crowd, cleared}. `company` is the number of
 -- jobs that the fault hit. Any of them may be the cause, so only a job that was alone can be failed.
 local function fault_job(id, job, fault)
   local faults = number(job.faults, 0)
@@ -130,7 +148,12 @@ local function fault_job(id, job, fault)
     suspect = job.crashes ~= nil
   end
   if fault.company <= 1 or not (fault.spares_crowd or out_of_attempts) then set('faults', faults + 1) end
-  if suspect then set('crowd', math.max(1, math.floor(fault.company / CROWD_DIVISOR))) end
+  if suspect then
+    -- Jobs that the worker had cleared of suspicion run beside the crowd, so the company can be the larger.
+    local company = fault.cleared and fault.company or math.min(fault.company, number(job.crowd, math.huge))
+    set('crowd', math.max(1, math.floor(company / CROWD_DIVISOR)))
+    call('HINCRBY', K.job .. id, 'suspicions', 1)
+  end
   call('HSET', K.job .. id, unpack(fields))
   requeue(id, job, fault.delay_ms)
 end

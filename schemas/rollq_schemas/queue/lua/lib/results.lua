@@ -1,4 +1,14 @@
--- Stored results: who still holds them, and what they cost.
+-- What ended jobs store: who still holds it, and what it costs.
+--
+-- A job's `bytes` are its result (in Redis or in the store), its hash, and its spec if it can be retried.
+-- They go from unread to read, and are dropped when room is needed. See sweep.lua.
+local RECORD_BYTES = 900
+-- A result that was read stays this long in any case, for a second reader of the same id.
+local READ_GRACE_MS = 10000
+
+local function excess_bytes() return counted('stored_bytes') + counted('retriable_bytes') - setting('result_budget') end
+local function excess_jobs() return call('ZCARD', K.read) + call('ZCARD', K.dropped) - setting('max_retained') end
+
 local function is_after(a, b)
   local a_time, a_count = a:match('(%d+)-(%d+)')
   local b_time, b_count = b:match('(%d+)-(%d+)')
@@ -45,17 +55,34 @@ local function forget_unread(ids)
     if bytes then found[ids[i]] = tonumber(bytes) or 0 end
   end
   for _, bytes in pairs(found) do count('unread_bytes', -bytes) end
-  if next(found) then call('HDEL', K.unread, unpack(ids)) end
+  if not next(found) then return found end
+  call('HDEL', K.unread, unpack(ids))
+  for id, bytes in pairs(call('EXISTS', K.kept) == 1 and found or {}) do
+    count('kept_bytes', -bytes * call('SREM', K.kept, id))
+  end
   return found
 end
 
-local function mark_read(ids)
-  for id in pairs(forget_unread(ids)) do gather('ZADD', K.read, now_text, id) end
+-- Someone is done with this result, and it stays only for a consumer group. It still counts as unread.
+local function keep_for_groups(id)
+  local bytes = number(call('HGET', K.unread, id))
+  if bytes then count('kept_bytes', bytes * call('SADD', K.kept, id)) end
 end
 
--- The last consumer group has let this result go, and sweeps may have passed it over until now.
+local function mark_read(ids)
+  local free = ids
+  if next(consumer_groups()) then
+    free = {}
+    for _, id in ipairs(ids) do
+      if is_held(call('HGET', K.job .. id, 'entry')) then keep_for_groups(id) else free[#free + 1] = id end
+    end
+  end
+  for id in pairs(forget_unread(free)) do gather('ZADD', K.read, now_text, id) end
+end
+
+-- No consumer group holds this result any more. If the job has a reader of its own, it waits for that one too.
 local function mark_released(id, job)
-  if not job.bytes then return end
+  if not job.bytes or (job.reader and call('SISMEMBER', K.reader .. job.reader, id) == 1) then return end
   forget_unread({id})
   call('ZADD', K.read, 'NX', now_text, id)
 end
@@ -70,25 +97,36 @@ end
 -- Workers delete files, because a script cannot.
 local function trash_files(id, job, field)
   if not job[field] then return end
-  for url in job[field]:gmatch('[^\n]+') do call('SADD', K.trash, url) end
+  for url in job[field]:gmatch('[^\n]+') do
+    call('SREM', K.files, url)
+    call('SADD', K.trash, url)
+  end
   call('HDEL', K.job .. id, field)
 end
 
+-- Returns whether there was a stored result.
 local function drop_result(id, job)
-  local bytes = tonumber(job.bytes or '')
-  if not bytes then return end
-  call('UNLINK', K.result .. id)
+  local bytes = number(job.bytes)
+  if not bytes then return false end
+  job.bytes = nil
   call('ZREM', K.read, id)
   call('HDEL', K.job .. id, 'bytes')
   count('stored_bytes', -bytes)
   forget_unread({id})
   trash_files(id, job, 'result_file')
+  return call('UNLINK', K.result .. id) == 1
+end
+
+local function record_bytes(job, state)
+  return RECORD_BYTES + number(job.settings_bytes, 0) + (state == 'done' and 0 or number(job.spec_bytes, 0))
 end
 
 -- Undo all that ending a job recorded, except its hash.
 local function drop_ending(id, job)
   drop_result(id, job)
   call('ZREM', K.retained, id)
+  call('ZREM', K.dropped, id)
+  count('retriable_bytes', -record_bytes(job) * call('ZREM', K.retriable, id))
   count(job.state, -1)
   if not job.entry then return end
   for name in pairs(consumer_groups()) do call('XACK', K.ended, name, job.entry) end
@@ -98,4 +136,10 @@ end
 local function forget(id, job)
   drop_ending(id, job)
   call('UNLINK', K.job .. id, K.spec .. id)
+end
+
+-- Whoever still waits for a cancelled job must not take it for one that Redis has lost, and submit it again.
+local function forget_early(id, job)
+  forget(id, job)
+  if job.state == 'cancelled' and job.error_code ~= 'abandoned' then call('ZADD', K.purged, now_text, id) end
 end

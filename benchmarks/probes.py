@@ -1,0 +1,77 @@
+"""A worker and a client that measure their own event loops and memory, each as a process of its own."""
+
+import asyncio
+import json
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import uvloop
+from arq.worker import Worker
+
+from rollq import Client, Job, Sampling
+from rollq_worker.host.arq_worker import build
+from rollq_worker.settings import load_settings
+
+_TICK = 0.002
+
+
+class Probe:
+    """The longest stall of the event loop, and the peak of memory above what the process had at `reset`."""
+
+    def __init__(self):
+        self._watching = asyncio.create_task(self._watch())
+        self.reset()
+
+    def reset(self):
+        Path("/proc/self/clear_refs").write_text("5")
+        self._stall, self._idle, self._cpu = 0.0, _memory("VmRSS"), time.process_time()
+
+    def report(self, **more):
+        figures = {"stall": self._stall, "peak": _memory("VmHWM") - self._idle, "cpu": time.process_time() - self._cpu}
+        print("figures", json.dumps(figures | more), flush=True)
+
+    async def _watch(self):
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(_TICK)
+            self._stall = max(self._stall, time.perf_counter() - before - _TICK)
+
+
+def _memory(field):
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def worker(flags):
+    """SIGUSR2 makes it report, and begin anew."""
+
+    async def start(_):
+        probe = Probe()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, lambda: (probe.report(), probe.reset()))
+
+    asyncio.set_event_loop(uvloop.new_event_loop())
+    Worker(**build(load_settings(flags), on_startup=start)).run()
+
+
+async def client(url, groups, n, prompt, tokens, keeps):
+    """The jobs are submitted to a paused queue, so that they start, and end, in one step."""
+    async with Client(url, "bench") as client:
+        await client.generate([range(1000)], Sampling(max_tokens=1))
+        probe, began, kept, size = Probe(), time.monotonic(), [], 0
+        await client.pause()
+        sampling = Sampling(max_tokens=tokens)
+        batch = await client.submit([Job(prompt=range(i, i + prompt), sampling=sampling, n=n) for i in range(groups)])
+        await client.resume()
+        async for result in batch:
+            assert (result.status, result.attempts) == ("done", 1), result.error
+            size += sum(r.experts.nbytes + r.token_ids.nbytes + r.logprobs.nbytes for r in result.rollouts)
+            kept += [result] * keeps
+        probe.report(size=size, seconds=time.monotonic() - began)
+        await client.purge()
+
+
+if __name__ == "__main__":
+    role, *arguments = sys.argv[1:]
+    worker(arguments) if role == "worker" else asyncio.run(client(arguments[0], *map(int, arguments[1:])))

@@ -1,0 +1,135 @@
+"""Real sizes: long prompts, large groups, many workers and many jobs. The engine is simulated."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+import time
+
+import numpy as np
+
+from benchmarks.harness import ROOT, bench, spread
+from benchmarks.queue_speed import prompts
+from rollq import Job, Sampling
+from rollq_worker.settings import Settings
+from tests.support.stores import BUCKET, S3Server
+from tests.support.waiting import until, until_status
+
+PROBES = (sys.executable, "-m", "benchmarks.probes")
+TOKENS_A_SECOND, FLEET = 20_000, 256
+
+
+def _figures(process):
+    return [json.loads(line.partition(" ")[2]) for line in process.log.splitlines() if line.startswith("figures")]
+
+
+async def _probe(store, groups, n, prompt, tokens, *, keeps):
+    """The figures of one worker and one client, for groups with 48 x 8 experts that end in one step."""
+    async with bench() as b, contextlib.AsyncExitStack() as stack:
+        flags = ["--redis", b.server.url, "--queue", "bench", "--engine", "sim", "--sim-experts", "48x8x128"]
+        # Steps that take time let all samples start before the first ends.
+        flags += ["--slots", groups * n, "--sim-step-ms", 2000 / tokens]
+        if store == "S3":
+            stack.enter_context(S3Server(b.folder / "s3"))
+        flags += {"Redis": [], "S3": ["--store", f"s3://{BUCKET}"], "a folder": ["--store", b.folder / "store"]}[store]
+        worker = b.fleet.run([*PROBES, "worker", *flags], {"PYTHONPATH": str(ROOT)})
+        await b.client.wait_for_workers(timeout=120)
+        client = b.fleet.run(
+            [*PROBES, "client", b.server.url, groups, n, prompt, tokens, int(keeps)], {"PYTHONPATH": str(ROOT)}
+        )
+        assert await client.exit_status(1800) == 0, client.log + worker.log
+        worker.signal(signal.SIGUSR2)
+        return (await until(lambda: _figures(worker)))[0], _figures(client)[0]
+
+
+async def stall():
+    """The longest stall of an event loop, when groups of 16 with 100,000-token prompts end in one step."""
+    for store, groups, rounds in (("Redis", 16, 3), ("S3", 16, 3), ("a folder", 16, 1), ("a folder", 160, 1)):
+        runs = [await _probe(store, groups, 16, 100_000, 100, keeps=False) for _ in range(rounds)]
+        worker, client = ([1000 * run[side]["stall"] for run in runs] for side in (0, 1))
+        label = f"{groups} groups through {store}"
+        yield f"{label}: ms", f"worker {spread(worker)}; client {spread(client)}"
+        yield f"{label}: the default lease over the worker's longest", f"{1000 * Settings().lease / max(worker):.0f}"
+        yield f"{label}: seconds in all", spread([run[1]["seconds"] for run in runs])
+        yield f"{label}: the worker's peak, GB", spread([run[0]["peak"] / 1e9 for run in runs])
+
+
+async def peak():
+    """Peak memory above idle over the bytes of the rollouts' arrays, for four groups of 32,000 tokens a sample."""
+    for store, n, prompt in (
+        *((store, 16, 512) for store in ("Redis", "S3", "a folder")),
+        ("Redis", 16, 8000),
+        ("a folder", 160, 512),
+    ):
+        runs = [await _probe(store, 4, n, prompt, 32_000 - prompt, keeps=True) for _ in range(3 if n == 16 else 1)]
+        size = runs[0][1]["size"]
+        worker, client = ([run[side]["peak"] / size for run in runs] for side in (0, 1))
+        seconds = spread([run[1]["seconds"] for run in runs])
+        label = f"4 x {size / 4e6:,.0f} MB with {prompt:,}-token prompts through {store}"
+        yield label, f"worker {spread(worker)}; client {spread(client)}; {seconds} s"
+
+
+async def _redis_share(workers, experts, store_above):
+    """Redis's share of a core for each 20,000 tokens a second, above its idle share, and the rate that was reached."""
+    async with bench() as b:
+        before = b.redis_cpu()
+        await asyncio.sleep(5)
+        idle = (b.redis_cpu() - before) / 5
+        options = {"store": b.folder / "store", "store_above": store_above, "sim_experts": experts}
+        await b.workers(workers, slots=512, sim_step_ms=25.6, **options)
+        lengths, some = np.random.default_rng(0), prompts(64)
+
+        async def train():
+            """Submitting, reading and dropping results are part of Redis's work."""
+            while True:
+                jobs = [Job(prompt=p, sampling=Sampling(max_tokens=int(lengths.integers(20, 1000))), n=8) for p in some]
+                async for _ in await b.client.submit(jobs):
+                    pass
+
+        await b.client.configure(result_budget=100_000_000)
+        trainers = [asyncio.create_task(train()) for _ in range(3 * workers)]
+        await asyncio.sleep(40)
+        shares, rates = [], []
+        for _ in range(3):
+            before = np.array([time.monotonic(), b.redis_cpu(), (await b.client.status()).tokens])
+            b.server.admin.config_resetstat()
+            await asyncio.sleep(10)
+            seconds, cpu, tokens = (
+                np.array([time.monotonic(), b.redis_cpu(), (await b.client.status()).tokens]) - before
+            )
+            shares.append((cpu / seconds - idle) / (tokens / seconds / TOKENS_A_SECOND))
+            rates.append(tokens / seconds / workers)
+        scripts = b.server.admin.info("commandstats")["cmdstat_evalsha"]
+        for trainer in trainers:
+            trainer.cancel()
+        await asyncio.wait(trainers)
+    return shares, rates, idle, scripts["calls"] / seconds / workers, scripts["usec"] / 1e6 / cpu
+
+
+async def redis_cpu():
+    """Redis's CPU for workers with a store that each make 20,000 tokens a second, in groups of 8."""
+    # Redis sees only pointers, so smaller experts with a threshold to match give it the same work.
+    for workers, experts, store_above in (
+        (4, "48x8x128", Settings().store_above),
+        (4, "8x4x128", 14_000),
+        (32, "8x4x128", 14_000),
+    ):
+        shares, rates, idle, calls, in_scripts = await _redis_share(workers, experts, store_above)
+        label = f"{workers} workers, experts {experts}"
+        yield f"{label}: tokens a second each", spread(rates)
+        yield f"{label}: % of a core each", spread([100 * share for share in shares])
+        yield f"{label}: script calls a second each, and their share of that", f"{calls:.1f}; {in_scripts:.0%}"
+        yield f"{label}: cores for {FLEET} workers", spread([idle + FLEET * share for share in shares])
+
+
+async def records():
+    """Redis's memory at the default limits, after 100,000 and 1,000,000 consumed jobs."""
+    async with bench("--appendonly", "no") as b:
+        await b.workers(1, slots=256)
+        done, batch = 0, [prompt[:16] for prompt in prompts(5000)]
+        for target in (100_000, 200_000, 500_000, 1_000_000):
+            while done < target:
+                done += len(await b.client.generate(batch, Sampling(max_tokens=16)))
+            await until_status(b.client, lambda status: status.done <= status.settings.max_retained, 120)
+            yield f"{target:,} jobs, MB", f"{b.server.admin.info()['used_memory'] / 1e6:.1f}"

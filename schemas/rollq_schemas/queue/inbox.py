@@ -1,0 +1,264 @@
+"""Fetching the results of ended jobs: small ones a page at a time, and large ones side by side.
+
+A download that is slow, or fails and is tried again, keeps no other result waiting.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollq_schemas import blobs
+from rollq_schemas.codec.jobs import decode_job
+from rollq_schemas.codec.parts import Buffer
+from rollq_schemas.codec.results import decode_result
+from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.queue.connection import READ_BYTES, Connection
+from rollq_schemas.queue.jobs import parse_job_status
+from rollq_schemas.queue.listening import Notice
+from rollq_schemas.queue.scripts import batches
+from rollq_schemas.results import ENDINGS, NO_TOKENS, Ending, Failure, Result
+from rollq_schemas.runtime.tasks import Pulse, Supervisor, off_loop
+from rollq_schemas.text import describe, listing, redact
+
+log = logging.getLogger("rollq")
+
+_LONGEST_POINTER = 8192
+# From Redis and from the store each, a few downloads run whatever their size, and more if they are small.
+_FEW, _MANY, _BYTES_OF_MANY = 4, 32, 16 * 1024 * 1024
+_TRIES_OF_A_MISSING_FILE = 4
+_FIRST_PAUSE, _LONGEST_PAUSE, _WARNING_SECONDS = 0.2, 5.0, 30.0
+
+
+class UnreadableStore(RollqError):
+    """This process cannot read the workers' store. The results under `ids` stay there, unread."""
+
+    def __init__(self, message: str, ids: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.ids = list(ids)
+
+
+@dataclass(eq=False)
+class _Download:
+    notice: Notice
+    pointer: blobs.Pointer | None
+    """This is None for a result that is in Redis itself."""
+    pulse: Pulse = field(default_factory=Pulse)
+    task: asyncio.Task[Result | Exception | None] | None = None
+    failures: int = 0
+    failing_since: float = 0.0
+    due: float = 0.0
+
+
+class Inbox:
+    """`news` is set whenever a download has ended. Nothing here marks a result as read."""
+
+    def __init__(self, connection: Connection, tasks: Supervisor, news: asyncio.Event) -> None:
+        self._redis, self._keys, self._tasks, self._news = connection, connection.keys, tasks, news
+        self._waiting: tuple[dict[str, _Download], dict[str, _Download]] = {}, {}
+        """The downloads from Redis, and those from the store, that have yet to begin."""
+        self._running: dict[str, _Download] = {}
+        self._arrived: dict[str, Result | None] = {}
+        self._warned_at = -_WARNING_SECONDS
+
+    def __len__(self) -> int:
+        return len(self._running) + len(self._arrived) + sum(map(len, self._waiting))
+
+    def __contains__(self, id: str) -> bool:
+        return any(id in held for held in (self._running, self._arrived, *self._waiting))
+
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arrived) or any(item.task and item.task.done() for item in self._running.values())
+
+    @property
+    def is_receiving(self) -> bool:
+        """Whether results are on their way that have met no trouble."""
+        return bool(self._arrived) or any(not item.failures for item in self._running.values())
+
+    @property
+    def moved_at(self) -> float:
+        return max((item.pulse.at for item in self._running.values() if not item.failures), default=0.0)
+
+    def discard(self, id: str) -> None:
+        self._arrived.pop(id, None)
+        for waiting in self._waiting:
+            waiting.pop(id, None)
+        if (item := self._running.pop(id, None)) and item.task:
+            item.task.cancel()
+
+    def clear(self) -> None:
+        for id in [*self._running, *self._arrived, *self._waiting[0], *self._waiting[1]]:
+            self.discard(id)
+
+    async def order(self, ended: Iterable[Notice]) -> list[Notice]:
+        """Begin to fetch as many of the first as one call can, and return those."""
+        page = next(batches(ended, lambda item: item.size, READ_BYTES), [])
+        small, large = [item for item in page if item.size <= READ_BYTES], [i for i in page if i.size > READ_BYTES]
+        commands = [("GETRANGE", self._keys("result", item.id), 0, _LONGEST_POINTER) for item in large]
+        gets = [("MGET", *(self._keys("result", item.id) for item in small))] if small else []
+        replies = await self._redis.call_all([*commands, *gets], size=sum(item.size for item in small)) if page else []
+        found: dict[str, Result | _Download | None] = {}
+        for item, payload in zip(
+            [*large, *small], [*replies[: len(large)], *(replies[-1] if small else ())], strict=True
+        ):
+            try:
+                if payload and blobs.is_pointer(payload):
+                    found[item.id] = _Download(item, blobs.decode_pointer(payload))
+                elif payload and item.size > READ_BYTES:
+                    found[item.id] = _Download(item, None)
+                elif payload:
+                    found[item.id] = await off_loop(len(payload), decode_result, payload)
+            except CorruptRecord as error:
+                found[item.id] = _failed(item.id, "corrupt_result", str(error))
+        found |= await self._without_payloads([item for item in page if item.id not in found])
+        for item in page:
+            self.discard(item.id)
+            if isinstance(outcome := found.get(item.id), _Download):
+                self._waiting[outcome.pointer is not None][item.id] = outcome
+            elif item.id in found:
+                self._arrived[item.id] = outcome
+        return page
+
+    def take(self) -> tuple[list[Result], list[str]]:
+        """The results that have arrived, and the ids whose result is gone. Raises `UnreadableStore`."""
+        for id, item in list(self._running.items()):
+            if item.task is None or not item.task.done():
+                continue
+            outcome = OSError("the client was closed") if item.task.cancelled() else item.task.result()
+            item.task = None
+            del self._running[id]
+            if not isinstance(outcome, Exception):
+                self._arrived[id] = outcome
+                continue
+            self._waiting[item.pointer is not None][id] = item
+            if isinstance(outcome, RollqError):
+                item.failures, ids = 0, [*self._waiting[1], *self._running]
+                raise UnreadableStore(f"{outcome} (jobs: {listing(ids)})", ids) if item.pointer else outcome
+        self._begin_downloads()
+        arrived, self._arrived = self._arrived, {}
+        return [r for r in arrived.values() if r is not None], [id for id, r in arrived.items() if r is None]
+
+    def _begin_downloads(self) -> None:
+        for from_store, waiting in enumerate(self._waiting):
+            sizes = [item.notice.size for item in self._running.values() if (item.pointer is not None) == from_store]
+            begun = []
+            for item in waiting.values():
+                if len(sizes) >= _MANY or (len(sizes) >= _FEW and sum(sizes) >= _BYTES_OF_MANY):
+                    break
+                if item.due <= time.monotonic():
+                    sizes.append(item.notice.size)
+                    begun.append(item)
+            for item in begun:
+                self._running[item.notice.id] = waiting.pop(item.notice.id)
+                item.pulse = Pulse()
+                item.task = self._tasks.spawn(self._download(item))
+                item.task.add_done_callback(lambda _: self._news.set())
+
+    async def _download(self, item: _Download) -> Result | Exception | None:
+        """None stands for a result that is gone. A `RollqError` is for the caller, and any other asks for a new try."""
+        id = item.notice.id
+        try:
+            payload = await (self._from_redis(item) if item.pointer is None else self._from_store(item, item.pointer))
+            return await off_loop(len(payload), decode_result, payload) if payload else None
+        except CorruptRecord as error:
+            # Raising would keep the reader from every result behind this one.
+            return _failed(id, "corrupt_result", str(error))
+        except RollqError as error:
+            return error
+        except Exception as error:
+            if item.pointer is None:
+                return RollqError(f"cannot fetch the result of {id!r}: {describe(error)}")
+            return await self._after_failure(item, item.pointer, error)
+
+    async def _from_redis(self, item: _Download) -> Buffer:
+        """The job may be retried and end again between two pieces, and then the pieces would not belong together."""
+        ending = ("HGET", self._keys("job", item.notice.id), "entry")
+        while True:
+            before = await self._redis.call(*ending)
+            payload = await self._redis.read_string(self._keys("result", item.notice.id), item.pulse)
+            if await self._redis.call(*ending) == before:
+                break
+        if blobs.is_pointer(payload):
+            item.pointer = blobs.decode_pointer(payload)
+            return await self._from_store(item, item.pointer)
+        return payload
+
+    async def _from_store(self, item: _Download, pointer: blobs.Pointer) -> Buffer:
+        return await blobs.read(pointer, item.pulse, blobs.SILENCE_SECONDS * min(1 + item.failures, 4))
+
+    async def _after_failure(
+        self, item: _Download, pointer: blobs.Pointer, error: Exception
+    ) -> Result | Exception | None:
+        now, id = time.monotonic(), item.notice.id
+        item.failing_since = item.failing_since if item.failures else now
+        item.due = now + min(_FIRST_PAUSE * 2 ** min(item.failures, 10), _LONGEST_PAUSE)
+        item.failures += 1
+        problem = f"cannot read {redact(pointer.url)} ({describe(error)})"
+        is_lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
+        if item.failures < _TRIES_OF_A_MISSING_FILE or not (
+            is_lasting or now - item.failing_since >= self._redis.patience
+        ):
+            if now - item.failing_since >= 1 and now - self._warned_at >= _WARNING_SECONDS:
+                self._warned_at = now
+                log.warning("%s; still trying", problem)
+            return OSError(problem)
+        try:
+            if await self._redis.call("HGET", self._keys("job", id), "result_file") != pointer.url.encode():
+                return None
+            # A reader without the store must not take every result for lost, and so give them all up.
+            if not isinstance(error, PermissionError | ImportError) and await blobs.has_place_for(pointer.url):
+                return _failed(id, "lost_result", f"{problem}; submit the job again under a new id")
+        except Exception as cause:
+            problem += f", nor look at its folder ({describe(cause)})"
+        return RollqError(f"{problem}; readers need access to the workers' --store")
+
+    async def _without_payloads(self, ended: list[Notice]) -> dict[str, Result | _Download | None]:
+        """A job that ended without its worker's word has no stored result, so one is made from its hash."""
+        found: dict[str, Result | _Download | None] = {}
+        if not ended:
+            return found
+        hashes = [("HGETALL", self._keys("job", item.id)) for item in ended]
+        records = [("MGET", self._keys("spec", item.id)) for item in ended]
+        results = [("EXISTS", self._keys("result", item.id)) for item in ended]
+        replies = await self._redis.call_all([*hashes, *records, *results], size=sum(item.size for item in ended))
+        for index, item in enumerate(ended):
+            flat, (spec,), has_result = replies[index :: len(ended)]
+            status = parse_job_status(item.id, flat) if flat else None
+            if status is not None and status.state not in ENDINGS:
+                continue
+            if status is not None and has_result:
+                # It was retried, and has ended again since the notice.
+                found[item.id] = _Download(item, None)
+            elif status is None or status.state == "done" or b"dropped_at" in flat[::2]:
+                found[item.id] = None
+            else:
+                error = Failure(status.error_code or status.state, status.error or "")
+                fields = {
+                    name: getattr(status, name) for name in ("worker", "attempts", "run", "adapter", "session", "tag")
+                }
+                ending = cast(Ending, status.state)
+                found[item.id] = await off_loop(
+                    len(spec or b""), without_rollouts, item.id, ending, error, spec, fields
+                )
+        return found
+
+
+def without_rollouts(id: str, ending: Ending, error: Failure, spec: bytes | None, fields: dict[str, object]) -> Result:
+    try:
+        job = decode_job(spec or b"")
+    except CorruptRecord:
+        job = None
+    prompt = np.asarray(job.prompt, np.int32) if job and isinstance(job.prompt, np.ndarray) else NO_TOKENS
+    return replace(
+        Result(id=id, status=ending, error=error, prompt_ids=prompt, meta=job.meta if job else None), **fields
+    )
+
+
+def _failed(id: str, code: str, message: str) -> Result:
+    return Result(id=id, status="failed", error=Failure(code, message), prompt_ids=NO_TOKENS)

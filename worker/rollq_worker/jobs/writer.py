@@ -1,0 +1,116 @@
+"""Writes checkpoints, releases and results to Redis in batches, and waits when it is at its maxmemory."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue.leases import NO_PAYLOAD, Checkpoint, Finish, Release
+from rollq_schemas.runtime.tasks import wait_for_event
+
+log = logging.getLogger("rollq")
+
+_LOOK_SECONDS = 0.2
+_LONGEST_PAUSE = 60.0
+# What Redis refuses has crossed the network all the same, so on average no more than this is sent in vain.
+_REFUSED_BYTES_PER_SECOND = 1_000_000
+
+
+class Writer:
+    """Each record comes with a callback, which gets the outcome of its script."""
+
+    def __init__(self, queue: Queue, on_progress: Callable[[], None]) -> None:
+        self.redis_is_full = False
+        self._queue, self._leases, self._on_progress = queue, queue.leases, on_progress
+        self._checkpoints: list[tuple[Checkpoint, asyncio.Future[int]]] = []
+        self._releases: list[tuple[Release, Callable[[], None]]] = []
+        self._endings: list[tuple[Finish, Callable[[int], None]]] = []
+        self._filled = asyncio.Event()
+        self._tries_at = self._pause = 0.0
+        self._saw_no_room = False
+
+    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int]) -> None:
+        """Whoever settles `outcome` before the record is sent withdraws it."""
+        self._checkpoints.append((record, outcome))
+        self._filled.set()
+
+    def release(self, record: Release, done: Callable[[], None]) -> None:
+        self._releases.append((record, done))
+        self._filled.set()
+
+    def finish(self, record: Finish, done: Callable[[int], None]) -> None:
+        self._endings.append((record, done))
+        self._filled.set()
+
+    async def run(self) -> None:
+        while True:
+            if self.redis_is_full:
+                await wait_for_event(self._filled, _LOOK_SECONDS)
+            elif not (self._checkpoints or self._releases or self._endings):
+                await self._filled.wait()
+            self._filled.clear()
+            await self._write_releases()
+            await self._write_endings()
+            await self._write_checkpoints()
+            self._on_progress()
+
+    async def _write_releases(self) -> None:
+        pending, self._releases = self._releases, []
+        await self._leases.release(record for record, _ in pending)
+        for _, done in pending:
+            done()
+
+    async def _write_checkpoints(self) -> None:
+        self._checkpoints = [(record, outcome) for record, outcome in self._checkpoints if not outcome.done()]
+        if not (batch := self._leases.first_batch(record for record, _ in self._checkpoints)):
+            return
+        outcomes = [NO_PAYLOAD] * len(batch)
+        # A checkpoint that does not fit only means more tokens to redo after a crash.
+        with contextlib.suppress(RedisFull):
+            if not self.redis_is_full:
+                outcomes = await self._leases.checkpoint(batch)
+        for (_, future), outcome in zip(self._checkpoints, outcomes, strict=False):
+            if not future.done():
+                future.set_result(outcome)
+        del self._checkpoints[: len(batch)]
+
+    async def _write_endings(self) -> None:
+        batch = self._leases.first_batch((record for record, _ in self._endings), redis_is_full=self.redis_is_full)
+        if not batch or (outcomes := await self._send(batch)) is None:
+            return
+        written, self._endings[: len(batch)] = self._endings[: len(batch)], []
+        for (_, done), outcome in zip(written, outcomes, strict=True):
+            done(outcome)
+        self._tries_at = self._pause = 0.0
+        if self.redis_is_full and not self._endings:
+            log.warning("Redis has room again")
+            self.redis_is_full = False
+        self._filled.set()
+
+    async def _send(self, batch: list[Finish]) -> list[int] | None:
+        size = sum(len(record.payload or b"") for record in batch)
+        if not self.redis_is_full or await self._may_fit(size):
+            try:
+                return await self._leases.finish(batch)
+            except RedisFull:
+                if not self.redis_is_full:
+                    log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
+                self.redis_is_full, self._saw_no_room = True, False
+                self._pause = min(max(size / _REFUSED_BYTES_PER_SECOND, 2 * self._pause), _LONGEST_PAUSE)
+                self._tries_at = time.monotonic() + self._pause
+                self._on_progress()
+        if await self._queue.jobs.sweep(starved=True):
+            self._filled.set()
+            return None
+        # If waiting jobs alone fill the memory, no reader can ever make room.
+        return await self._leases.finish_if_nothing_is_unread(batch)
+
+    async def _may_fit(self, size: int) -> bool:
+        """The pause is cut short only when room has appeared, since Redis may need more than it seems to."""
+        free = await self._queue.free_memory()
+        if free is not None and free < size:
+            self._saw_no_room = True
+            return False
+        return self._saw_no_room or time.monotonic() >= self._tries_at
