@@ -1,6 +1,11 @@
 # REDIS_PASSWORD=$(openssl rand -hex 16) docker compose up            workers on this node's GPUs
 # REDIS_PASSWORD=... docker compose --profile cpu up worker-cpu        without a GPU
+# ROLLQ_STORE=s3://rollq REDIS_PASSWORD=... docker compose --profile store up        with an S3 server
 # docs/deployment.md lists the variables.
+
+x-store-keys: &store-keys
+  AWS_ACCESS_KEY_ID: ${STORE_KEY:-rollq}
+  AWS_SECRET_ACCESS_KEY: ${STORE_SECRET:-${REDIS_PASSWORD}}
 
 x-worker: &worker
   init: true
@@ -11,7 +16,13 @@ x-worker: &worker
   depends_on:
     redis:
       condition: service_healthy
+    store:
+      condition: service_healthy
+      required: false
   environment:
+    <<: *store-keys
+    AWS_ENDPOINT_URL: ${STORE_ENDPOINT:-http://store:8333}
+    ROLLQ_STORE: ${ROLLQ_STORE:-}
     ROLLQ_REDIS: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379
     ROLLQ_QUEUE: ${ROLLQ_QUEUE:-default}
     ROLLQ_MODEL: ${ROLLQ_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -54,6 +65,21 @@ services:
       interval: 5s
       retries: 60
 
+  store:
+    image: chrislusf/seaweedfs:4.18
+    profiles: [store]
+    restart: unless-stopped
+    command: [server, -s3, -dir=/data, -ip.bind=0.0.0.0, -volume.max=0, -master.volumeSizeLimitMB=2000, -master.telemetry=false]
+    environment: *store-keys
+    ports:
+      - 127.0.0.1:8333:8333
+    volumes:
+      - store:/data
+    healthcheck:
+      test: [CMD, wget, -qO-, "http://127.0.0.1:8333/healthz"]
+      interval: 5s
+      retries: 60
+
   # Compose gives every copy of a service the same GPUs, so scale on a node with ROLLQ_REPLICAS.
   worker:
     <<: *worker
@@ -77,4 +103,5 @@ services:
 
 volumes:
   redis:
+  store:
   models:

@@ -13,6 +13,7 @@ from arq.worker import Worker
 
 from rollq import Client, Job, Sampling
 from rollq_worker.host.arq_worker import build
+from rollq_worker.jobs.outbox import Outbox
 from rollq_worker.settings import load_settings
 
 _TICK = 0.002
@@ -44,8 +45,22 @@ def _memory(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def worker(flags):
+def hold_results(count):
+    """The simulated engine makes experts a sample at a time. A real one may hand over all groups at once."""
+    held, send = [], Outbox._send
+
+    def send_together(outbox, ending):
+        held.append(ending)
+        if len(held) == count or ending.claim.n == 1:
+            while held:
+                send(outbox, held.pop(0))
+
+    Outbox._send = send_together
+
+
+def worker(together, *flags):
     """SIGUSR2 makes it report, and begin anew."""
+    hold_results(int(together))
 
     async def start(_):
         probe = Probe()
@@ -74,4 +89,4 @@ async def client(url, groups, n, prompt, tokens, keeps):
 
 if __name__ == "__main__":
     role, *arguments = sys.argv[1:]
-    worker(arguments) if role == "worker" else asyncio.run(client(arguments[0], *map(int, arguments[1:])))
+    worker(*arguments) if role == "worker" else asyncio.run(client(arguments[0], *map(int, arguments[1:])))

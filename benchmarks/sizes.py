@@ -8,6 +8,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 
 from benchmarks.harness import ROOT, bench, spread
 from benchmarks.queue_speed import prompts
@@ -21,7 +22,7 @@ TOKENS_A_SECOND, FLEET = 20_000, 256
 
 
 def _figures(process):
-    return [json.loads(line.partition(" ")[2]) for line in process.log.splitlines() if line.startswith("figures")]
+    return [json.loads(line.partition(" ")[2]) for line in process.log.split("\n")[:-1] if line.startswith("figures")]
 
 
 async def _probe(store, groups, n, prompt, tokens, *, keeps):
@@ -33,7 +34,7 @@ async def _probe(store, groups, n, prompt, tokens, *, keeps):
         if store == "S3":
             stack.enter_context(S3Server(b.folder / "s3"))
         flags += {"Redis": [], "S3": ["--store", f"s3://{BUCKET}"], "a folder": ["--store", b.folder / "store"]}[store]
-        worker = b.fleet.run([*PROBES, "worker", *flags], {"PYTHONPATH": str(ROOT)})
+        worker = b.fleet.run([*PROBES, "worker", groups if keeps else 1, *flags], {"PYTHONPATH": str(ROOT)})
         await b.client.wait_for_workers(timeout=120)
         client = b.fleet.run(
             [*PROBES, "client", b.server.url, groups, n, prompt, tokens, int(keeps)], {"PYTHONPATH": str(ROOT)}
@@ -70,57 +71,59 @@ async def peak():
         yield label, f"worker {spread(worker)}; client {spread(client)}; {seconds} s"
 
 
-async def _redis_share(workers, experts, store_above):
-    """Redis's share of a core for each 20,000 tokens a second, above its idle share, and the rate that was reached."""
+async def _redis_share(workers, longest, options):
+    """Redis's share of a core above idle, for each 20,000 tokens a second that are really made."""
     async with bench() as b:
         before = b.redis_cpu()
         await asyncio.sleep(5)
         idle = (b.redis_cpu() - before) / 5
-        options = {"store": b.folder / "store", "store_above": store_above, "sim_experts": experts}
-        await b.workers(workers, slots=512, sim_step_ms=25.6, **options)
-        lengths, some = np.random.default_rng(0), prompts(64)
+        for worker in await b.workers(workers, slots=512, sim_step_ms=25.6, store=b.folder / "store", **options):
+            # On a small machine the workers would otherwise starve Redis and the trainers.
+            psutil.Process(worker.process.pid).nice(10)
+        lengths, some = np.random.default_rng(0), prompts(64 * workers)
 
         async def train():
             """Submitting, reading and dropping results are part of Redis's work."""
             while True:
-                jobs = [Job(prompt=p, sampling=Sampling(max_tokens=int(lengths.integers(20, 1000))), n=8) for p in some]
+                samplings = (Sampling(max_tokens=int(length)) for length in lengths.integers(20, longest, len(some)))
+                jobs = [
+                    Job(prompt=prompt, sampling=sampling, n=8) for prompt, sampling in zip(some, samplings, strict=True)
+                ]
                 async for _ in await b.client.submit(jobs):
                     pass
 
+        async def counters():
+            status, scripts = await b.client.status(), b.server.admin.info("commandstats")["cmdstat_evalsha"]
+            return np.array([time.monotonic(), b.redis_cpu(), status.tokens, scripts["calls"]])
+
         await b.client.configure(result_budget=100_000_000)
-        trainers = [asyncio.create_task(train()) for _ in range(3 * workers)]
-        await asyncio.sleep(40)
-        shares, rates = [], []
+        trainers = [asyncio.create_task(train()) for _ in range(3)]
+        # By then all the first jobs have ended, so jobs end at a steady rate.
+        await asyncio.sleep(15 + longest * 0.0256)
+        windows = []
         for _ in range(3):
-            before = np.array([time.monotonic(), b.redis_cpu(), (await b.client.status()).tokens])
-            b.server.admin.config_resetstat()
-            await asyncio.sleep(10)
-            seconds, cpu, tokens = (
-                np.array([time.monotonic(), b.redis_cpu(), (await b.client.status()).tokens]) - before
-            )
-            shares.append((cpu / seconds - idle) / (tokens / seconds / TOKENS_A_SECOND))
-            rates.append(tokens / seconds / workers)
-        scripts = b.server.admin.info("commandstats")["cmdstat_evalsha"]
+            before = await counters()
+            await asyncio.sleep(15)
+            change = await counters() - before
+            windows.append(change[1:] / change[0])
         for trainer in trainers:
             trainer.cancel()
         await asyncio.wait(trainers)
-    return shares, rates, idle, scripts["calls"] / seconds / workers, scripts["usec"] / 1e6 / cpu
+    cpu, tokens, calls = np.array(windows).T
+    return idle, (cpu - idle) / (tokens / TOKENS_A_SECOND), tokens / workers, calls / workers
 
 
 async def redis_cpu():
     """Redis's CPU for workers with a store that each make 20,000 tokens a second, in groups of 8."""
-    # Redis sees only pointers, so smaller experts with a threshold to match give it the same work.
-    for workers, experts, store_above in (
-        (4, "48x8x128", Settings().store_above),
-        (4, "8x4x128", 14_000),
-        (32, "8x4x128", 14_000),
-    ):
-        shares, rates, idle, calls, in_scripts = await _redis_share(workers, experts, store_above)
-        label = f"{workers} workers, experts {experts}"
-        yield f"{label}: tokens a second each", spread(rates)
-        yield f"{label}: % of a core each", spread([100 * share for share in shares])
-        yield f"{label}: script calls a second each, and their share of that", f"{calls:.1f}; {in_scripts:.0%}"
-        yield f"{label}: cores for {FLEET} workers", spread([idle + FLEET * share for share in shares])
+    # Two cores cannot make the experts of 32 workers. Redis sees only pointers, so workers without experts give it
+    # the same work if their results go to the store and their checkpoints of tokens do not.
+    real, light = {"sim_experts": "48x8x128"}, {"store_above": 14_000}
+    for workers, longest, options in ((4, 1000, real), (4, 1000, light), (32, 1000, light), (32, 8000, light)):
+        idle, shares, rates, calls = await _redis_share(workers, longest, options)
+        label = f"{workers} workers {'with' if options is real else 'without'} experts, up to {longest:,} tokens"
+        yield f"{label}: tokens and script calls a second each", f"{spread(rates)}; {spread(calls)}"
+        yield f"{label}: % of a core each", spread(100 * shares)
+        yield f"{label}: cores for {FLEET} workers", spread(idle + FLEET * shares)
 
 
 async def records():

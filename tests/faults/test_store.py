@@ -155,6 +155,37 @@ async def test_a_file_that_keeps_failing_keeps_no_other_waiting(fleet, server, q
         assert [result.status async for result in batch] == ["done"] * 5 + ["failed"] * 5
 
 
+async def test_a_store_that_fails_every_read_for_long_costs_generate_no_result(fleet, server, queue, flaky):
+    await fleet.start(store=flaky.url, **MOE)
+
+    def fail(operation, _path):
+        if operation == "read":
+            raise OSError("503 SlowDown")
+
+    flaky.before(fail)
+    async with Client(server.url, queue, outage_timeout=1) as client:
+        with pytest.raises(RollqError, match="SlowDown") as caught:
+            await client.generate([[1], [2], [3]], LARGE, timeout=30)
+        await client._queue.jobs.sweep(starved=True)
+        flaky.before(lambda *_: None)
+        assert [result.status for result in await client.attach(caught.value.ids).results(30)] == ["done"] * 3
+
+
+async def test_a_job_gets_past_a_checkpoint_whose_file_is_lost(client, fleet, flaky):
+    worker = await fleet.start(store=flaky.url, sim_step_ms=1, **MOE)
+    batch = await client.submit(Job(prompt=range(1000), sampling=Sampling(max_tokens=1500, seed=1)))
+    for lose in (True, False):
+        before = worker.host.runner.tokens()
+        await until(lambda before=before: worker.host.runner.tokens() > before + 10)
+        await client.pause("handback")
+        for path in flaky.files() * lose:
+            path.unlink()
+        await client.resume()
+    (result,) = await batch.results(30)
+    audit(result, seed=1, experts=128)
+    assert (result.rollouts[0].continued, result.rollouts[0].restarted) == (2, 0)
+
+
 async def test_a_reader_without_the_store_is_told_so_and_gives_up_no_result(client, fleet, tmp_path):
     await fleet.start(store=str(tmp_path / "store"), **MOE)
     batch = await client.submit(jobs(2))

@@ -107,3 +107,13 @@ def test_the_compose_file_is_valid_and_keeps_redis_private():
     assert [port["host_ip"] for port in redis["ports"]] == ["127.0.0.1"]
     assert set(services) == {"worker", "worker-cpu"}
     assert all("--check" in worker["healthcheck"]["test"] and "ports" not in worker for worker in services.values())
+
+
+def test_the_compose_file_offers_a_private_store_whose_keys_the_workers_have():
+    command = (require(TOOLS / "compose/bin/docker-compose"), "--profile", "store", "config", "--format", "json")
+    variables = {"REDIS_PASSWORD": "secret", "ROLLQ_STORE": "s3://rollq"}
+    services = json.loads(run(*command, cwd=ROOT, env=os.environ | variables))["services"]
+    store, worker = services["store"], services["worker"]["environment"]
+    assert [port["host_ip"] for port in store["ports"]] == ["127.0.0.1"]
+    assert store["environment"] == {"AWS_ACCESS_KEY_ID": "rollq", "AWS_SECRET_ACCESS_KEY": "secret"}
+    assert store["environment"].items() <= worker.items() and worker["ROLLQ_STORE"] == "s3://rollq"

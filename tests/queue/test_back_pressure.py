@@ -159,6 +159,7 @@ async def test_a_backlog_that_is_full_and_stuck_does_not_shut_a_reader_out(clien
     await fleet.start(slots=2)
     await client.configure(max_queued=(await fill_the_budget(client)).queued)
     assert len(await client.generate([[1]] * 100, LONG, timeout=30)) == 100
+    assert [item async for item in client.stream(Job(prompt=[1]), timeout=30)][-1].status == "done"
 
 
 async def test_a_consumer_can_gather_a_step_larger_than_the_budget_before_it_acknowledges(client, fleet):
@@ -304,6 +305,32 @@ async def test_waiting_jobs_and_checkpoints_are_bounded_by_their_bytes(client, f
     assert (await client.status()).backlog_bytes > 384_000
     await client.cancel("a")
     assert (await client.status()).backlog_bytes == 0
+
+
+async def test_a_count_of_the_backlog_that_has_drifted_is_corrected(client, server, queue):
+    await client.submit(Job(prompt=[1], min_version=9))
+    before = (await client.status()).backlog_bytes
+    server.admin.hset(f"rollq:{{{queue}}}:counts", "backlog_bytes", 2**40)
+    await client.submit(Job(prompt=[2], min_version=9), timeout=0)
+    assert (await client.status()).backlog_bytes == 2 * before
+
+
+async def test_long_settings_count_and_their_job_is_still_known_without_its_result(client, fleet, server, queue):
+    await fleet.start()
+    sampling = Sampling(max_tokens=4000, allowed_token_ids=list(range(1000)))
+    await (await client.submit(jobs(1, sampling=sampling))).results(30)
+    age(server, queue, "read")
+    status = await until_status(client, lambda status: status.stored_bytes <= BUDGET)
+    assert status.stored_bytes > 3800 and (await client.submit(jobs(1, sampling=sampling))).already_there == ["job0"]
+
+
+async def test_a_timeout_of_zero_finds_what_has_ended_in_a_large_batch(client, fleet):
+    await fleet.start()
+    batch = await client.submit([*jobs(10_000, "blocked", min_version=9), *jobs(2)])
+    await until_status(client, lambda status: status.done == 2)
+    with pytest.raises(WaitTimeout) as caught:
+        await batch.results(0)
+    assert len(caught.value.results) == 2
 
 
 async def test_only_so_many_consumed_jobs_are_remembered(client, fleet, server, queue):

@@ -1,6 +1,5 @@
 """A real S3 server on loopback, and a local store that fails on demand."""
 
-import json
 import os
 import subprocess
 import time
@@ -17,16 +16,14 @@ _KEY, _SECRET = "tester", "not-a-real-secret"
 
 
 class S3Server:
-    """SeaweedFS. While it runs, s3fs finds it through the environment, in this process and in those it starts."""
+    """SeaweedFS. It takes its keys from the environment, where s3fs finds them too, in every process of a test."""
 
     def __init__(self, folder):
         self.folder, self.port = Path(folder), free_port()
         self.folder.mkdir(parents=True, exist_ok=True)
-        user = {"name": _KEY, "credentials": [{"accessKey": _KEY, "secretKey": _SECRET}], "actions": ["Admin"]}
-        (self.folder / "s3.json").write_text(json.dumps({"identities": [user]}))
         ports = {f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer") for kind in ("", ".grpc")}
         options = ports | {"s3.port": self.port, "s3.port.grpc": free_port(), "s3.port.iceberg": 0}
-        options |= {"dir": ".", "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": "s3.json"}
+        options |= {"dir": ".", "ip": "127.0.0.1", "ip.bind": "127.0.0.1"}
         options |= {"master.telemetry": "false", "master.volumeSizeLimitMB": 2000, "volume.max": 100}
         options |= {"volume.minFreeSpace": 0, "master.electionTimeout": "100ms"}
         flags = [f"-{name}={value}" for name, value in options.items()]

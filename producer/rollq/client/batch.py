@@ -1,6 +1,7 @@
 """Jobs that were submitted together, and waiting for their results."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections import Counter
@@ -10,6 +11,7 @@ from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.inbox import UnreadableStore
 from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.results import ARRIVING_SECONDS
 from rollq_schemas.queue.tracker import Tracker
@@ -19,6 +21,8 @@ from rollq_schemas.text import listing
 log = logging.getLogger("rollq")
 
 _TURN_SECONDS = 0.02
+# However short its timeout, a wait has this long to ask which of its jobs have ended.
+_LOOK_SECONDS, _LOOK_SECONDS_PER_JOB = 1.0, 0.001
 
 
 async def encode_all(jobs: Iterable[Job]) -> list[EncodedJob]:
@@ -73,8 +77,15 @@ class Batch:
         tracker = None
         try:
             async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
+                deadline = limit.when() if self._is_submitted else None
+                _extend(limit, deadline, time.monotonic() + _LOOK_SECONDS + _LOOK_SECONDS_PER_JOB * len(self.ids))
                 with await self._tracker() as tracker:
-                    await self._take_what_is_there(tracker, limit)
+                    # Even a timeout of 0 gets the results that are there, however large, as long as they keep coming.
+                    there = set() if deadline is None else await tracker.ended_already()
+                    while there:
+                        _extend(limit, deadline, tracker.moved_at + ARRIVING_SECONDS)
+                        there.difference_update(result.id for result in await self._next(tracker))
+                    _extend(limit, deadline, 0)
                     while tracker:
                         await self._next(tracker)
         except TimeoutError:
@@ -87,17 +98,6 @@ class Batch:
                     [self._results[id] for id in self.ids if id in self._results],
                 ) from None
         return [self._results[id] for id in self.ids]
-
-    async def _take_what_is_there(self, tracker: Tracker, limit: asyncio.Timeout) -> None:
-        """Even a timeout of 0 gets the results of jobs that had ended, however large, as long as they keep coming."""
-        deadline, clock = limit.when(), asyncio.get_running_loop().time
-        if deadline is None or not self._is_submitted:
-            return
-        there = await tracker.ended_already()
-        while there:
-            limit.reschedule(max(deadline, clock() + tracker.moved_at + ARRIVING_SECONDS - time.monotonic()))
-            there.difference_update(result.id for result in await self._next(tracker))
-        limit.reschedule(deadline)
 
     async def _tracker(self) -> Tracker:
         """Each wait has a tracker of its own, so that several tasks can wait for one batch."""
@@ -125,8 +125,10 @@ async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None
     try:
         # Results are read while the rest is submitted, so neither limit of the queue can block it.
         return await batch.results(timeout)
-    except WaitTimeout:
-        # The error names the unfinished jobs, so the caller can come back for them.
+    except (WaitTimeout, UnreadableStore) as error:
+        # The error names the jobs, so the caller can come back for them.
+        if isinstance(error, UnreadableStore):
+            error.ids = batch.ids
         readers.disown(reader)
         await readers.flush()
         raise
@@ -135,12 +137,22 @@ async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None
         raise
 
 
-async def submit_batch(queue: Queue, encoded: list[EncodedJob], timeout: float | None) -> Batch:
+async def submit_batch(
+    queue: Queue, encoded: list[EncodedJob], timeout: float | None, *, awaited: bool = False
+) -> Batch:
+    """With `awaited`, the caller will wait for the results at once, so a backlog that is stuck lets the jobs in."""
     batch = Batch(queue, [item.job.id for item in encoded], encoded)
     tracker = await batch._tracker()
-    await tracker.submit(timeout)
+    with tracker if awaited else contextlib.nullcontext():
+        await tracker.submit(timeout)
     batch.already_there, batch._is_submitted = list(tracker.already_there), True
     return batch
+
+
+def _extend(limit: asyncio.Timeout, deadline: float | None, until: float) -> None:
+    """Set the limit to the later of the two. `deadline` is on the event loop's clock, and `until` is not."""
+    if deadline is not None:
+        limit.reschedule(max(deadline, asyncio.get_running_loop().time() + until - time.monotonic()))
 
 
 def _warn_of_failures(results: list[Result]) -> None:

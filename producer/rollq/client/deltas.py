@@ -76,7 +76,7 @@ class _Bytes:
 
 async def follow(queue: Queue, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
     job = replace(job, stream=True) if isinstance(job, Job) and job.request is None else job
-    batch = await submit_batch(queue, await encode_all([job]), 60 if timeout is None else timeout)
+    batch = await submit_batch(queue, await encode_all([job]), 60 if timeout is None else timeout, awaited=True)
     async with contextlib.aclosing(follow_batch(job, batch, timeout)) as items:
         async for item in items:
             yield item

@@ -75,6 +75,11 @@ async def has_place_for(url: str) -> bool:
     return await Pulse().watch(SILENCE_SECONDS, _has_place_for, url)
 
 
+async def is_readable(url: str) -> bool:
+    system, path = filesystem(url)
+    return bool(await Pulse().watch(SILENCE_SECONDS, lambda: system.cat_file(path, start=0, end=1)))
+
+
 def _write(url: str, payload: Payload, pulse: Pulse, make_folder: bool) -> bytes:
     system, path = filesystem(url)
     if make_folder:

@@ -97,7 +97,7 @@ def _pack_prompt(prompt: Any) -> object:
     if len(prompt) == 0:
         return b""
     is_numeric = isinstance(prompt, np.ndarray) and prompt.dtype != object
-    if not is_numeric and not (isinstance(prompt, list | tuple) and isinstance(prompt[0], int | np.integer)):
+    if not is_numeric and not (isinstance(prompt, list | tuple | range) and isinstance(prompt[0], int | np.integer)):
         prompt = plain(prompt)
     if isinstance(prompt, list):
         if isinstance(prompt[0], dict):

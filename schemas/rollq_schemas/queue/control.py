@@ -61,7 +61,7 @@ class Control:
                 workers=sorted((msgspec.json.decode(r, type=WorkerStatus) for r in reports), key=lambda w: w.id),
                 settings=msgspec.convert(as_dict(flat_settings), QueueSettings, strict=False),
                 held_back=parked > 0,
-                stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("retriable_bytes", 0)),
+                stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("bulky_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
             )
             fallbacks = [msgspec.json.decode(record, type=Publication) for record in pending if record]

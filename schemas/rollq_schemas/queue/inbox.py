@@ -65,6 +65,9 @@ class Inbox:
         self._running: dict[str, _Download] = {}
         self._arrived: dict[str, Result | None] = {}
         self._warned_at = -_WARNING_SECONDS
+        self._last_read: blobs.Pointer | None = None
+        # Decoding may copy a record, so it takes turns.
+        self._decoding = asyncio.Lock()
 
     def __len__(self) -> int:
         return len(self._running) + len(self._arrived) + sum(map(len, self._waiting))
@@ -165,7 +168,9 @@ class Inbox:
         id = item.notice.id
         try:
             payload = await (self._from_redis(item) if item.pointer is None else self._from_store(item, item.pointer))
-            return await off_loop(len(payload), decode_result, payload) if payload else None
+            self._last_read = item.pointer or self._last_read
+            async with self._decoding:
+                return await off_loop(len(payload), decode_result, payload) if payload else None
         except CorruptRecord as error:
             # Raising would keep the reader from every result behind this one.
             return _failed(id, "corrupt_result", str(error))
@@ -212,11 +217,16 @@ class Inbox:
             if await self._redis.call("HGET", self._keys("job", id), "result_file") != pointer.url.encode():
                 return None
             # A reader without the store must not take every result for lost, and so give them all up.
-            if not isinstance(error, PermissionError | ImportError) and await blobs.has_place_for(pointer.url):
+            if await self._is_alone_to_blame(pointer, error):
                 return _failed(id, "lost_result", f"{problem}; submit the job again under a new id")
         except Exception as cause:
-            problem += f", nor look at its folder ({describe(cause)})"
+            problem += f", nor anything else there ({describe(cause)})"
         return RollqError(f"{problem}; readers need access to the workers' --store")
+
+    async def _is_alone_to_blame(self, pointer: blobs.Pointer, error: Exception) -> bool:
+        if isinstance(error, FileNotFoundError):
+            return await blobs.has_place_for(pointer.url)
+        return self._last_read is not None and await blobs.is_readable(self._last_read.url)
 
     async def _without_payloads(self, ended: list[Notice]) -> dict[str, Result | _Download | None]:
         """A job that ended without its worker's word has no stored result, so one is made from its hash."""

@@ -9,7 +9,7 @@ NAMES = (
     *("job:", "spec:", "result:", "progress:", "blob:", "staged:"),
     *("lane:", "lanes", "parked", "delayed", "deadlines", "counts", "busy", "tags", "tagged:", "session:"),
     *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:"),
-    *("kept", "dropped", "retriable", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
+    *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("control", "pending", "workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "arq", "health:"),
 )
 
@@ -34,7 +34,8 @@ def arq_queue_name(queue: str = "default") -> str:
     return Keys(queue)("arq")
 
 
-def lua_table() -> str:
-    """Lua that defines `K` from KEYS[1], which is the control key."""
-    entries = ", ".join(f"{name.rstrip(':')} = prefix .. '{name}'" for name in NAMES)
+def lua_table(code: str) -> str:
+    """Lua that defines `K` from KEYS[1], which is the control key, with the keys that `code` names."""
+    used = set(re.findall(r"\bK\.(\w+)", code))
+    entries = ", ".join(f"{name.rstrip(':')} = prefix .. '{name}'" for name in NAMES if name.rstrip(":") in used)
     return f"local prefix = KEYS[1]:sub(1, -#'control' - 1)\nlocal K = {{{entries}}}\n"

@@ -16,13 +16,15 @@ from rollq_schemas.queue.scripts import BATCH_JOBS, batches, run
 from rollq_schemas.results import Result
 from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.status import QueueSettings
+from rollq_schemas.text import printable
 
 log = logging.getLogger("rollq")
 
 _UNKNOWN, _PURGED = -2, -3
 _BLOB_MARK = b"@"
 _PROGRESS_PAGE = 256
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _WARNING_SECONDS = 0.25, 600.0
+_PAST_THE_BUDGET = "the consumer group %s asks for results past the result_budget; acknowledge sooner, or raise it"
 ARRIVING_SECONDS = 3.0
 """A result counts as on its way, and holds off a timeout, until no piece of it has come for this long."""
 # Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
@@ -112,7 +114,7 @@ class Results:
         """Pages of results, first those that the group has not acknowledged. None follows a quiet while."""
         await run(self._redis, "group", {"group": group, "exists": True})
         last, catching_up, ended = b"0-0", True, list[Notice]()
-        inbox = self.inbox(news := asyncio.Event())
+        inbox, warned_at = self.inbox(news := asyncio.Event()), -_WARNING_SECONDS
         try:
             while True:
                 del ended[: len(await inbox.order(ended))]
@@ -130,6 +132,9 @@ class Results:
                         continue
                 if not (catching_up or inbox.is_receiving) and await self.is_over_budget():
                     await run(self._redis, "demand", {"group": group})
+                    if time.monotonic() - warned_at > _WARNING_SECONDS:
+                        warned_at = time.monotonic()
+                        log.warning(_PAST_THE_BUDGET, printable(group))
                 interruptions = self._redis.interruptions
                 ended = await self._deliver(group, last if catching_up else b">", 0.001 if inbox else block)
                 if not catching_up and interruptions != self._redis.interruptions:

@@ -5,6 +5,8 @@ A script gets its arguments as one JSON object (`args`) and its payloads as furt
 
 import hashlib
 import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from importlib.resources import files
@@ -40,6 +42,8 @@ flush_counts()
 if not ok then error(reply, 0) end
 return reply
 """
+_COMMENT = re.compile(r"^ *--.*\n", re.MULTILINE)
+_FUNCTION = re.compile(r"^local function (\w+)(?:.* end\n|.*\n(?:.*\n)*?end\n)", re.MULTILINE)
 # The scripts are read at import, so that an upgrade on disk cannot hand a running worker those of another release.
 _TEXTS = {
     prefix + file.name: file.read_text()
@@ -49,19 +53,32 @@ _TEXTS = {
 }
 
 
+def _without_unused_functions(code: str) -> str:
+    """Lua builds every function anew at each call, which for a small batch costs more than the work."""
+    code = _COMMENT.sub("", code)
+    head, main, rest = code.partition("local function main()")
+    while True:
+        uses = Counter(re.findall(r"\w+", head + rest))
+        unused = [match[0] for match in _FUNCTION.finditer(head) if uses[match[1]] == 1]
+        if not unused:
+            return head + main + rest
+        for function in unused:
+            head = head.replace(function, "")
+
+
 @cache
 def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
     defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
     flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
+    libraries = "".join(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES)
+    code = _without_unused_functions(f"{libraries}local function main()\n{_TEXTS[f'{name}.lua']}end\n{_EPILOGUE}")
     source = "".join(
         [
             flags if with_flags else "",
-            lua_table(),
+            lua_table(code),
             f"local FORMAT, DEFAULTS = {FORMAT}, {{{defaults}}}\n",
             f"local BATCH_JOBS, BATCH_BYTES, INLINE_BYTES = {BATCH_JOBS}, {BATCH_BYTES}, {INLINE_BYTES}\n",
-            *(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES),
-            f"local function main()\n{_TEXTS[f'{name}.lua']}end\n",
-            _EPILOGUE,
+            code,
         ]
     )
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

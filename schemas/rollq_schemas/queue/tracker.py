@@ -139,6 +139,9 @@ class Tracker:
 
     async def ended_already(self) -> set[str]:
         await self._check()
+        if not self._ended:
+            await self._demand()
+        self._quiet_since = time.monotonic()
         return set(self._ended)
 
     async def mark_read(self, ids: Iterable[str]) -> None:

@@ -23,12 +23,14 @@ class Checkpointer:
             await asyncio.sleep(_STREAM_SECONDS if self.streaming.is_set() else 0)
             jobs, before = self._slots.in_engine(), time.monotonic() - self._interval
             due = (held for held in jobs if held.checkpointed_at <= before or is_streamed(held.job))
-            self.save([held for held in due if held.slots and self._outbox.takes_a_checkpoint(held.claim.id)])
+            jobs_to_save = [held for held in due if held.slots and self._outbox.takes_a_checkpoint(held.claim.id)]
+            self.save(jobs_to_save, patience=min(1.0, self._interval / 5))
             if not any(is_streamed(held.job) for held in jobs):
                 self.streaming.clear()
 
-    def save(self, jobs: list[HeldJob]) -> None:
+    def save(self, jobs: list[HeldJob], patience: float = 0.0) -> None:
         """Tokens of unproven weights, and of a job that has met an error, may be wrong. They are never stored."""
         for held in jobs:
             if self._trusted.is_set() and held.state != "failing" and (unstored := held.checkpoint()):
-                self._outbox.checkpoint(held.claim, unstored, announce=is_streamed(held.job))
+                streams = is_streamed(held.job)
+                self._outbox.checkpoint(held.claim, unstored, announce=streams, patience=0 if streams else patience)

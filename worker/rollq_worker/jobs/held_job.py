@@ -87,12 +87,13 @@ class HeldJob:
     def generations(self) -> list[Generation]:
         return [sample.generation for sample in self.samples if sample.generation is not None]
 
-    async def adopt(self, rendered: Rendered, checkpoints: list[Buffer] | None) -> None:
-        """`checkpoints` is None if there are some that cannot be read."""
+    async def adopt(self, rendered: Rendered, checkpoints: list[Buffer | None]) -> None:
+        """None stands for a checkpoint that cannot be read."""
         self.prompt, self._media = rendered
-        samples, size = [Sample(index) for index in range(self.claim.n)], sum(map(len, checkpoints or ()))
-        if checkpoints is None or (checkpoints and not await off_loop(size, self._restore, samples, checkpoints)):
-            for sample in samples:
+        samples, readable = [Sample(index) for index in range(self.claim.n)], [*filter(None, checkpoints)]
+        is_sound = not readable or await off_loop(sum(map(len, readable)), self._restore, samples, readable)
+        for sample in samples:
+            if not is_sound or (len(readable) < len(checkpoints) and not sample.count()):
                 sample.restart()
         self.samples = samples
 

@@ -40,6 +40,7 @@ class _Ending:
     job: Job | None = None
     packed: PackedResult | None = None
     """This is kept if the job has a max_staleness, because Redis may still find the result too old."""
+    patience: float = 0.0
     since: float = field(default_factory=time.monotonic)
 
 
@@ -49,6 +50,7 @@ class _Checkpoints:
 
     last: asyncio.Task[None] | None = None
     outcome: asyncio.Future[int] | None = None
+    patience: float = 0.0
     are_superseded: bool = False
 
 
@@ -95,8 +97,13 @@ class Outbox:
     def takes_a_checkpoint(self, id: str) -> bool:
         return id not in self._checkpoints and not self.redis_is_full
 
+    def hurry(self) -> None:
+        self._small.write_within(0)
+        self._large.write_within(0)
+
     async def flush(self, seconds: float) -> None:
         """Write all that there is within `seconds`, and log what is lost."""
+        self.hurry()
         try:
             async with asyncio.timeout(seconds):
                 while self._endings or self._releases or self._checkpoints:
@@ -109,13 +116,19 @@ class Outbox:
                 *(len(self._endings), f"{self._unwritten_bytes:,}", len(self._checkpoints)),
             )
 
-    def checkpoint(self, claim: Claim, unstored: Unstored, *, announce: bool) -> None:
+    def checkpoint(self, claim: Claim, unstored: Unstored, *, announce: bool, patience: float) -> None:
+        """For `patience` seconds it may wait for other records, since a call costs Redis more than a record does."""
         chain = self._checkpoints.setdefault(claim.id, _Checkpoints())
+        chain.patience = patience
+        if not patience:
+            self.hurry()
         chain.last = self._spawn(self._store_checkpoint(claim, unstored, announce, chain, chain.last))
 
-    def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult) -> None:
+    def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult, patience: float) -> None:
         may_expire = job.max_staleness is not None
-        self._add(_Ending(claim, _finish(claim.lease, result, packed.payload), job, packed if may_expire else None))
+        self._add(
+            _Ending(claim, _finish(claim.lease, result, packed.payload), job, packed if may_expire else None, patience)
+        )
 
     def fail(self, claim: Claim, failure: Failure) -> None:
         self._add(_Ending(claim, _failure(claim, failure)))
@@ -131,7 +144,9 @@ class Outbox:
             self._small.release, Release(claim.id, claim.lease, fault, delay_ms), partial(self._released, claim)
         )
         if (chain := self._checkpoints.get(claim.id)) and chain.last:
+            chain.patience = 0
             chain.last.add_done_callback(lambda _: send())
+            self.hurry()
         else:
             send()
 
@@ -144,7 +159,7 @@ class Outbox:
     ) -> None:
         if before is not None:
             await asyncio.wait([before])
-        file, outcome = None, _WITHDRAWN
+        file, outcome, is_handed_over = None, _WITHDRAWN, False
         if not chain.are_superseded:
             payload = await off_loop(unstored.size, unstored.encode)
             sent, file = (payload, None) if chain.are_superseded else await self._files.offload(payload)
@@ -158,12 +173,13 @@ class Outbox:
                     file=file,
                     announce=announce,
                 )
-                chain.outcome = asyncio.get_running_loop().create_future()
-                self._writer_for(sent).checkpoint(record, chain.outcome)
+                chain.outcome, is_handed_over = asyncio.get_running_loop().create_future(), True
+                self._writer_for(sent).checkpoint(record, chain.outcome, chain.patience)
                 outcome = await chain.outcome
         if outcome != STORED:
             unstored.on_lost()
-        self._settle(file, is_recorded=outcome == STORED)
+        # One that went to the writer may be in Redis whatever the outcome, so its file is left to the janitor.
+        self._settle(file, may_be_recorded=is_handed_over)
         if chain.last is asyncio.current_task() and self._checkpoints.get(claim.id) is chain:
             del self._checkpoints[claim.id]
             self._emptied.set()
@@ -195,12 +211,13 @@ class Outbox:
     def _write(self, ending: _Ending) -> None:
         if len(ending.finish.payload or b"") > MAX_RECORD_BYTES:
             ending.finish = _failure(ending.claim, _TOO_LARGE)
-        self._writer_for(ending.finish.payload or b"").finish(ending.finish, partial(self._written, ending))
+        patience = ending.since + ending.patience - time.monotonic()
+        self._writer_for(ending.finish.payload or b"").finish(ending.finish, partial(self._written, ending), patience)
 
     def _written(self, ending: _Ending, outcome: int) -> None:
         if outcome == NO_PAYLOAD:
             return self._write(ending)
-        self._settle(ending.finish.file, is_recorded=outcome == STORED)
+        self._settle(ending.finish.file, may_be_recorded=outcome == STORED)
         if outcome not in (STORED, NOT_OWNER):
             ending.finish = _expired(ending, outcome)
             return self._send(ending)
@@ -208,8 +225,8 @@ class Outbox:
         self._unwritten_samples -= ending.claim.n
         return self._emptied.set()
 
-    def _settle(self, file: str | None, *, is_recorded: bool) -> None:
-        if file is not None and not is_recorded:
+    def _settle(self, file: str | None, *, may_be_recorded: bool) -> None:
+        if file is not None and not may_be_recorded:
             self._spawn(self._files.delete(file))
         self._files.settle(file)
 

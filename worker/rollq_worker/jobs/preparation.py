@@ -57,11 +57,14 @@ class Preparer:
         held.call = ApiCall(held.job, self._engine.info)
         held.samples = held.call.samples
 
-    async def _checkpoints(self, held: HeldJob) -> list[Buffer] | None:
-        claim = held.claim
-        stored = await self._queue.results.checkpoints(claim.id)
-        try:
-            return await asyncio.gather(*map(self._files.resolve, stored))
-        except RollqError as error:
-            log.warning("job %s starts again: %s", printable(claim.id), describe(error))
-            return None
+    async def _checkpoints(self, held: HeldJob) -> list[Buffer | None]:
+        """None stands for one that cannot be read. Those after it still count, or the job could never get past it."""
+
+        async def resolve(payload: Buffer) -> Buffer | None:
+            try:
+                return await self._files.resolve(payload) or None
+            except RollqError as error:
+                log.warning("job %s has lost a checkpoint: %s", printable(held.claim.id), describe(error))
+                return None
+
+        return await asyncio.gather(*map(resolve, await self._queue.results.checkpoints(held.claim.id)))

@@ -31,6 +31,7 @@ from rollq_worker.settings import Settings
 log = logging.getLogger("rollq")
 
 _PAUSED_ADAPTER_MS = 1000
+_LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
 
 
 class Runner:
@@ -181,7 +182,12 @@ class Runner:
         result = held.result(self._worker, expired)
         packed = await off_loop(sum(map(size_of, result.rollouts)), PackedResult, result)
         if not held.is_gone:
-            self._outbox.deliver(held.claim, held.job, result, packed)
+            # With every slot busy there is more work than workers, so a result may wait a little to share a call.
+            is_busy = (
+                self.config is not None and self.slots.running >= self.slots.capacity and not is_streamed(held.job)
+            )
+            patience = min(_LONGEST_LINGER, _LINGER_SHARE * (time.monotonic() - held.started_at)) if is_busy else 0
+            self._outbox.deliver(held.claim, held.job, result, packed, patience)
             self._leave(held, "finished")
 
     def _give_back(self, jobs: list[HeldJob], delay_ms: int = 0) -> None:
@@ -277,6 +283,7 @@ class Runner:
     async def close(self) -> None:
         """Start nothing more and return the prefetch. Afterwards no sample is on its way into the engine."""
         self.config = None
+        self._outbox.hurry()
         self.return_prefetch(self.slots.unstarted())
         await self.slots.none_starting.wait()
         await self._chores.join()

@@ -73,7 +73,9 @@ class Slots:
         free = self.capacity - self.running - self._unstarted_samples
         if self._crowds:
             return max(0, min(free, min(self._crowds.values()) - self._company(len(self.jobs)))), 0
-        return max(0, free), max(0, self._prefetch + min(0, free))
+        spare = self._prefetch + min(0, free)
+        # A claim costs Redis more than a job in it does, so the prefetch is refilled only when half of it is gone.
+        return max(0, free), spare if 2 * spare >= self._prefetch else 0
 
     @property
     def isolation(self) -> str | None:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -19,7 +20,7 @@ _REFUSED_BYTES_PER_SECOND = 1_000_000
 
 
 class Writer:
-    """Each record comes with a callback, which gets the outcome of its script."""
+    """Each record comes with a way to report the outcome of its script, and the seconds that it may wait for others."""
 
     def __init__(self, queue: Queue, on_progress: Callable[[], None]) -> None:
         self.redis_is_full = False
@@ -28,32 +29,39 @@ class Writer:
         self._releases: list[tuple[Release, Callable[[], None]]] = []
         self._endings: list[tuple[Finish, Callable[[int], None]]] = []
         self._filled = asyncio.Event()
+        self._due = math.inf
         self._tries_at = self._pause = 0.0
         self._saw_no_room = False
 
-    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int]) -> None:
+    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int], patience: float) -> None:
         """Whoever settles `outcome` before the record is sent withdraws it."""
         self._checkpoints.append((record, outcome))
-        self._filled.set()
+        self.write_within(patience)
 
     def release(self, record: Release, done: Callable[[], None]) -> None:
         self._releases.append((record, done))
-        self._filled.set()
+        self.write_within(0)
 
-    def finish(self, record: Finish, done: Callable[[int], None]) -> None:
+    def finish(self, record: Finish, done: Callable[[int], None], patience: float) -> None:
         self._endings.append((record, done))
-        self._filled.set()
+        self.write_within(patience)
+
+    def write_within(self, seconds: float) -> None:
+        if (due := time.monotonic() + seconds) < self._due:
+            self._due = due
+            self._filled.set()
 
     async def run(self) -> None:
         while True:
-            if self.redis_is_full:
-                await wait_for_event(self._filled, _LOOK_SECONDS)
-            elif not (self._checkpoints or self._releases or self._endings):
-                await self._filled.wait()
-            self._filled.clear()
+            while (left := self._due - time.monotonic()) > 0:
+                self._filled.clear()
+                await (self._filled.wait() if left == math.inf else wait_for_event(self._filled, left))
+            self._due = math.inf
             await self._write_releases()
             await self._write_endings()
             await self._write_checkpoints()
+            if self._endings or self._checkpoints:
+                self.write_within(_LOOK_SECONDS if self.redis_is_full else 0)
             self._on_progress()
 
     async def _write_releases(self) -> None:
@@ -84,10 +92,11 @@ class Writer:
         for (_, done), outcome in zip(written, outcomes, strict=True):
             done(outcome)
         self._tries_at = self._pause = 0.0
-        if self.redis_is_full and not self._endings:
+        if self._endings:
+            self.write_within(0)
+        elif self.redis_is_full:
             log.warning("Redis has room again")
             self.redis_is_full = False
-        self._filled.set()
 
     async def _send(self, batch: list[Finish]) -> list[int] | None:
         size = sum(len(record.payload or b"") for record in batch)
@@ -102,7 +111,7 @@ class Writer:
                 self._tries_at = time.monotonic() + self._pause
                 self._on_progress()
         if await self._queue.jobs.sweep(starved=True):
-            self._filled.set()
+            self.write_within(0)
             return None
         # If waiting jobs alone fill the memory, no reader can ever make room.
         return await self._leases.finish_if_nothing_is_unread(batch)

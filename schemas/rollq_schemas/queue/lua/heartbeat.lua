@@ -5,7 +5,7 @@
 -- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the queue's traits,
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
-local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
+local TRASH_AT_ONCE, STORE_SWEEP_MS, GATHERING_MS = 256, 300000, 200
 local me = args.worker
 
 -- One deadline stands for all of a worker's leases. `steady_ms` starts an unbroken run of heartbeats, for sweep.lua.
@@ -42,13 +42,20 @@ local function first_score(zset)
   return number(call('ZRANGE', zset, 0, 0, 'WITHSCORES')[2], math.huge)
 end
 
-local function ms_until_a_sweep()
-  local due_at = math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers),
-    first_score(K.readers), math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000)
+-- Making room is never urgent. It waits until a batch has gathered, or every worker would sweep at every beat.
+local function has_room_to_make()
+  local gathered_by = now - GATHERING_MS
+  if math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000 <= gathered_by then
+    return true
+  end
   local has_too_many = excess_jobs() > 0
-  if has_too_many then due_at = math.min(due_at, first_score(K.dropped)) end
-  if has_too_many or excess_bytes() > 0 then due_at = math.min(due_at, first_score(K.read) + READ_GRACE_MS) end
-  return math.max(0, due_at - now)
+  if has_too_many and first_score(K.dropped) <= gathered_by then return true end
+  return (has_too_many or excess_bytes() > 0) and first_score(K.read) + READ_GRACE_MS <= gathered_by
+end
+
+local function ms_until_a_sweep()
+  if has_room_to_make() or first_score(K.readers) <= now then return 0 end
+  return math.max(0, math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers)) - now)
 end
 
 local function store_chores()

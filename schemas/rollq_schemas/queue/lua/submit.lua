@@ -8,10 +8,28 @@ local OPTIONAL = {'tag', 'adapter', 'session', 'min_version', 'max_staleness', '
 -- Longer settings, such as a grammar, are counted toward the budgets by their own size.
 local SHORT_SETTINGS = 512
 local queued, backlog = counted('queued'), counted('backlog_bytes')
-if backlog > 0 and queued + counted('running') == 0 then
-  -- Workers of the first release end jobs without counting their bytes off.
-  count('backlog_bytes', -backlog)
-  backlog = 0
+
+-- Workers of the first release end jobs without counting their bytes off, so a few jobs that seem too large are
+-- counted again.
+local MOST_TO_RECOUNT = 512
+local function recount_backlog()
+  local ids, bytes = call('ZRANGE', K.delayed, 0, -1), 0
+  for _, lane in ipairs(call('ZUNION', 2, K.lanes, K.parked)) do
+    for _, member in ipairs(call('ZRANGE', K.lane .. lane, 0, -1)) do ids[#ids + 1] = member:sub(PLACE_WIDTH + 1) end
+  end
+  for _, worker in ipairs(call('ZRANGE', K.workers, 0, -1)) do
+    for _, id in ipairs(call('SMEMBERS', K.held .. worker)) do ids[#ids + 1] = id end
+  end
+  for _, id in ipairs(ids) do
+    local sizes = call('HMGET', K.job .. id, 'spec_bytes', 'settings_bytes', 'checkpoint_bytes')
+    bytes = bytes + number(sizes[1], 0) + number(sizes[2], 0) + number(sizes[3], 0)
+  end
+  count('backlog_bytes', bytes - backlog)
+  return bytes
+end
+
+if backlog >= setting('backlog_budget') and queued + counted('running') <= MOST_TO_RECOUNT then
+  backlog = recount_backlog()
 end
 local room, free_bytes = setting('max_queued') - queued, setting('backlog_budget') - backlog
 -- A full backlog that cannot move must not shut out a reader whose own jobs could.

@@ -110,14 +110,16 @@ local function retire(id, job)
     count('unread_bytes', tonumber(job.bytes) * call('HSETNX', K.unread, id, job.bytes))
     return keep_for_groups(id)
   end
-  if job.state == 'done' and (job.settings_bytes or has_too_many()) then return forget(id, job) end
+  if job.state == 'done' and has_too_many() then return forget(id, job) end
   if drop_result(id, job) then call('HSET', K.job .. id, 'dropped_at', stamp) end
-  if job.state == 'done' then return call('ZADD', K.dropped, now_text, id) end
-  count('retriable_bytes', record_bytes(job) * call('ZADD', K.retriable, now_text, id))
+  if job.state == 'done' then call('ZADD', K.dropped, now_text, id) end
+  if job.state ~= 'done' or job.settings_bytes then
+    count('bulky_bytes', record_bytes(job, job.state) * call('ZADD', K.bulky, now_text, id))
+  end
 end
 
 -- Scripts of the first release take jobs out of these sets without counting their bytes off.
-for field, key in pairs({retriable_bytes = K.retriable, kept_bytes = K.kept}) do
+for field, key in pairs({bulky_bytes = K.bulky, kept_bytes = K.kept}) do
   if call('EXISTS', key) == 0 then count(field, -counted(field)) end
 end
 
@@ -125,7 +127,7 @@ shrink(K.dropped, now, has_too_many, forget)
 shrink(K.read, args.starved and now or now - READ_GRACE_MS, function()
   return args.starved or excess_bytes() > 0 or (has_too_many() and call('EXISTS', K.dropped) == 0)
 end, retire)
-shrink(K.retriable, now, function()
-  return counted('retriable_bytes') > setting('result_budget') / 2 or (args.starved and call('EXISTS', K.read) == 0)
+shrink(K.bulky, now, function()
+  return counted('bulky_bytes') > setting('result_budget') / 2 or (args.starved and call('EXISTS', K.read) == 0)
 end, forget_early)
 return more and 1 or 0

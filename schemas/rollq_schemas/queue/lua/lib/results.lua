@@ -6,7 +6,7 @@ local RECORD_BYTES = 900
 -- A result that was read stays this long in any case, for a second reader of the same id.
 local READ_GRACE_MS = 10000
 
-local function excess_bytes() return counted('stored_bytes') + counted('retriable_bytes') - setting('result_budget') end
+local function excess_bytes() return counted('stored_bytes') + counted('bulky_bytes') - setting('result_budget') end
 local function excess_jobs() return call('ZCARD', K.read) + call('ZCARD', K.dropped) - setting('max_retained') end
 
 local function is_after(a, b)
@@ -126,7 +126,7 @@ local function drop_ending(id, job)
   drop_result(id, job)
   call('ZREM', K.retained, id)
   call('ZREM', K.dropped, id)
-  count('retriable_bytes', -record_bytes(job) * call('ZREM', K.retriable, id))
+  count('bulky_bytes', -record_bytes(job, job.state) * call('ZREM', K.bulky, id))
   count(job.state, -1)
   if not job.entry then return end
   for name in pairs(consumer_groups()) do call('XACK', K.ended, name, job.entry) end
