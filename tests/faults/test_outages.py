@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from rollq import Client, Job, QueueFull, RedisUnavailable, Sampling, UnknownJob
+from rollq_schemas.queue.arq import arq_connection
 from rollq_schemas.queue.scripts import _source
 from tests.support.audit import audit, versions
 from tests.support.servers import Proxy, RedisServer
@@ -181,6 +182,25 @@ async def test_a_worker_stops_in_good_time_while_redis_is_down(client, fleet, se
     worker.signal(signal.SIGTERM)
     assert await worker.exit_status() == 0
     assert "could not sign off" in worker.log
+
+
+@pytest.mark.parametrize("in_a_pipeline", [False, True])
+async def test_arqs_loop_is_cancelled_whenever_the_signal_comes(server, in_a_pipeline):
+    redis = arq_connection(server.url, "q", "w")["redis_pool"]
+
+    async def poll():
+        while True:
+            await (redis.pipeline().exists("key").execute() if in_a_pipeline else redis.exists("key"))
+
+    # arq cancels its loop once, so a cancellation that is swallowed leaves the worker running after SIGTERM.
+    for turns in range(60):
+        task = asyncio.create_task(poll())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task], timeout=10)
+        assert task.cancelled(), f"it went on after a signal at turn {turns}"
+    await redis.connection_pool.disconnect()
 
 
 async def test_a_backlog_that_fills_the_memory_still_drains(client, fleet, server):

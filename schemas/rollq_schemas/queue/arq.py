@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
 from typing import Any
 
 from arq.connections import ArqRedis, RedisSettings
@@ -22,11 +23,26 @@ def _can_wait_out(error: BaseException) -> bool:
     return is_passing(error) or is_out_of_memory(error)
 
 
+async def _cancellably(command: Awaitable[Any]) -> Any:
+    """redis-py sends with `asyncio.wait_for`, which on Python 3.11 swallows a cancellation that comes as it ends.
+
+    arq cancels its loop just once, so the worker would run on after SIGTERM.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    before = task.cancelling()
+    try:
+        return await command
+    finally:
+        if task.cancelling() > before:
+            raise asyncio.CancelledError
+
+
 class _PatientPipeline(Pipeline):
     async def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
         # arq takes None to mean that the job is gone, and tries again at its next poll.
         try:
-            return await super().immediate_execute_command(*args, **options)  # type: ignore[no-untyped-call]
+            return await _cancellably(super().immediate_execute_command(*args, **options))  # type: ignore[no-untyped-call]
         except (RedisError, OSError) as error:
             if not (is_passing(error) or isinstance(error, WatchError)):
                 raise
@@ -40,7 +56,7 @@ class _PatientPipeline(Pipeline):
             return [{}, {}, {}, "?"]
         while True:
             try:
-                return await super().execute(raise_on_error)
+                return await _cancellably(super().execute(raise_on_error))
             except (RedisError, OSError) as error:
                 if not _can_wait_out(error):
                     raise
@@ -57,7 +73,7 @@ class PatientRedis(ArqRedis):
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         while True:
             try:
-                return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+                return await _cancellably(super().execute_command(*args, **options))  # type: ignore[no-untyped-call]
             except (RedisError, OSError) as error:
                 if args[0] == "DEL":
                     return 0  # arq deletes its health key at shutdown, and that key expires anyway.
