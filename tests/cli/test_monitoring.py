@@ -88,7 +88,8 @@ async def test_logs_are_quiet_and_other_output_can_go_to_a_file(client, fleet, t
     worker = await fleet.spawn(client, engine_log=tmp_path / "engine.log", environment={"PYTHONPATH": str(tmp_path)})
     await client.generate(["secret"] * 20, timeout=30)
     worker.stop()
-    assert (tmp_path / "engine.log").read_text() == "outerr"
+    # The reaper ends first. It has no standard output, so it adds only to the errors.
+    assert (tmp_path / "engine.log").read_text() == "err" + "outerr"
     (line,) = worker.log.splitlines()
     assert "serves simulated" in line
 

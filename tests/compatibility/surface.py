@@ -7,6 +7,7 @@ import json
 import re
 import typing
 
+import msgspec
 import typer
 
 from rollq import Client
@@ -35,8 +36,21 @@ def of_signature(path, function):
             yield f"{path} takes {name} at position {position}"
         if kind != parameter.POSITIONAL_ONLY:
             yield f"{path} takes {name} by name"
-        default = re.sub(r" at 0x\w+", "", repr(parameter.default))
-        yield f"{path} requires {name}" if parameter.default is parameter.empty else f"{path} has {name}={default}"
+        if parameter.default is parameter.empty:
+            yield f"{path} requires {name}"
+        else:
+            yield from (f"{path} has {default}" for default in of_default(name, parameter.default))
+
+
+def of_default(name, value):
+    """A record's fields are facts of their own, since a record may gain fields."""
+    if not isinstance(value, msgspec.Struct):
+        return [re.sub(r" at 0x\w+", "", f"{name}={value!r}")]
+    fields = msgspec.structs.asdict(value).items()
+    return [
+        f"{name}={type(value).__name__}",
+        *(fact for key, one in fields for fact in of_default(f"{name}.{key}", one)),
+    ]
 
 
 def of_object(path, value):

@@ -17,6 +17,8 @@ from tests.support.audit import audit, own_folder
 
 SURFACE = Path(__file__).with_name("surface.py")
 SHORT = Sampling(max_tokens=8, seed=1)
+# This decides only where a record lies, and a release reads records from either place.
+RETUNED = ["rollq worker has store_above=1048576"]
 
 
 async def test_every_name_argument_flag_and_route_is_still_there(release, present):
@@ -26,7 +28,7 @@ async def test_every_name_argument_flag_and_route_is_still_there(release, presen
         "rollq run requires --output",
         "the gateway serves GET /v1/models",
     } < old
-    assert sorted(fact for fact in old - new if " requires " not in fact) == []
+    assert sorted(fact for fact in old - new if " requires " not in fact) == RETUNED
     demands = [fact for fact in new - old if " requires " in fact]
     assert [fact for fact in demands if f"{fact.partition(' requires ')[0]} exists" in old] == []
 

@@ -8,6 +8,7 @@ import pytest
 
 from rollq import Job, RolloutStream, Sampling
 from tests.support.audit import audit, own_folder, versions
+from tests.support.waiting import until, until_status
 
 FIRST_DAY = """
 import asyncio, pickle, sys
@@ -119,3 +120,37 @@ async def test_a_batch_file_that_a_release_submitted_is_collected_whole(release,
         await code.rollq("collect", "batch", "-o", output, status=1)
         rows.append({row["custom_id"]: row["error"] for row in read_rows(output)})
     assert rows[0] == rows[1] and "/nowhere" in rows[1]["bad"]["message"]
+
+
+@pytest.mark.parametrize("first", ["release", "present"])
+async def test_files_in_a_store_pass_between_a_release_and_the_present(
+    release, present, client, fleet, tmp_path, first
+):
+    writer, taker = (release, present) if first == "release" else (present, release)
+    empty, store = own_folder(tmp_path, 0), tmp_path / "store"
+    options = {"sim_step_ms": 1, "sim_experts": "2x2x8", "store": store, "store_above": 0, "checkpoint_interval": 0.05}
+    worker = await fleet.spawn(client, environment=writer.environment, grace=0, **options)
+    await client.submit(Job(id="ended", prompt=[1], sampling=Sampling(max_tokens=8, seed=1)))
+    await until_status(client, lambda status: status.done)
+    await client.submit(Job(id="begun", prompt=[2], sampling=Sampling(max_tokens=3000, seed=1), n=2))
+
+    async def has_begun():
+        return (await client.jobs("begun"))[0].tokens
+
+    await until(has_begun)
+    worker.stop()
+    assert len([path for path in store.rglob("*") if path.is_file()]) >= 2
+
+    await fleet.spawn(client, environment=taker.environment, **options)
+    ended, begun = pickle.loads(
+        await taker.run("""
+import pickle, sys
+from rollq import Client
+
+async with Client() as client:
+    sys.stdout.buffer.write(pickle.dumps(await client.attach(["ended", "begun"]).results(30)))
+""")
+    )
+    assert [(rollout.continued, rollout.restarted) for rollout in begun.rollouts] == [(1, 0)] * 2
+    for result in (ended, begun):
+        audit(result, seed=1, experts=8, folder_of=lambda _: empty)
