@@ -24,6 +24,7 @@ from tests.support.workers import Fleet, worker_command
 
 ROOT = Path(__file__).parents[2]
 LEASE = 1.5
+NODE_TIMEOUT = 30
 WORKERS = 3
 LASTING_KEYS = {"control", "counts", "settings", "ended", "groups"}
 FAULTS = ("sigkill", "sigstop", "sigterm", "redis_restart", "cut_connections", "trainer_restart", "weight_update")
@@ -39,6 +40,7 @@ class Storm:
         self.folder, self.shard, self.s3, self.client, self.fleet = folder, shard, s3, client, fleet
         *self.links, self.store_link = links
         self.server, self.replica = shard.nodes
+        self.may_step_down_at = defaultdict(float)
         self.environment = environment
         self.workers, self.frozen, self.leaving, self.thawings = [], [], [], []
         self.trainer, self.version, self.crashes = None, 0, []
@@ -140,8 +142,10 @@ class Storm:
         for link in self.links:
             link.bytes_per_second = None
         await self.shard.settled(replicas=1)
-        if self.random.random() < 0.5:
+        # Redis refuses a second vote on the same master within twice the node timeout.
+        if self.random.random() < 0.5 and time.monotonic() > self.may_step_down_at[old]:
             cluster(new, "FAILOVER")
+            self.may_step_down_at[old] = time.monotonic() + 3 * NODE_TIMEOUT
         else:
             old.admin.client_pause(60_000, all=False)
             await until(lambda: offset(new) == offset(old), 60)
@@ -226,7 +230,7 @@ async def audit(storm, jobs):
 
 async def run(folder, jobs, faults, seed, kinds=FAULTS, environment=None):
     own_folder(folder, 0)
-    durable = ("--appendonly", "yes", "--appendfsync", "always", "--cluster-node-timeout", 30_000)
+    durable = ("--appendonly", "yes", "--appendfsync", "always", "--cluster-node-timeout", 1000 * NODE_TIMEOUT)
     async with contextlib.AsyncExitStack() as stack:
         shard, s3 = stack.enter_context(Cluster(folder, *durable)), stack.enter_context(S3Server(folder / "s3"))
         # Each node gives clients the port of its proxy as its own, so that they cannot get round it.
