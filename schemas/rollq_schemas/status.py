@@ -127,21 +127,23 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             return "the fleet is asleep; wake it to go on"
         if not self.workers:
             return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
-        holders = f" (the consumer groups {listing(self.groups, 3)} hold results)" if self.groups else ""
+        groups = f"the consumer groups {listing(map(repr, self.groups), 3)}"
+        holders = f" ({groups} hold results)" if self.groups else ""
         if not any(map(_takes_jobs, self.workers)):
             states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
             return f"no worker is taking jobs: {listing(states, 3, '; ')}{holders}"
         if self.groups and min(self.kept_bytes, self.unread_bytes) > self.settings.result_budget:
-            kept = (
-                f"results that stay only for the consumer groups {listing(self.groups, 3)} ({self.kept_bytes:,} bytes)"
-            )
-            return f"{kept} are over the budget; acknowledge them, or delete an idle group with drop_group"
-        if self.unread_bytes > self.settings.result_budget:
-            unread = f"unread results ({self.unread_bytes:,} bytes) are over the budget"
-            return f"{unread}, so only jobs that a reader waits for start; read, acknowledge or purge them{holders}"
+            kept = f"results that stay only for {groups} ({self.kept_bytes:,} bytes)"
+            return f"{kept} are over the budget; acknowledge them, or delete an idle group with Client.drop_group"
+        causes = []
         if self.held_back and not self.running:
-            return f"jobs wait for a paused adapter or for a version above {self.version}"
-        return None
+            causes.append(f"jobs wait for a paused adapter or for a version above {self.version}")
+        if self.unread_bytes > self.settings.result_budget:
+            causes.append(
+                f"unread results ({self.unread_bytes:,} bytes) are over the budget, so only jobs that a reader waits "
+                f"for start; read, acknowledge or purge them{holders}"
+            )
+        return "; also, ".join(causes) or None
 
     @property
     def why_full(self) -> str | None:

@@ -50,16 +50,24 @@ def packed(path, head, filler, megabytes, tail=b""):
         ("a.txt.gz", b"hello\n", b"a", 200, b"", "line 2 is over the limit"),
         ("a.csv.gz", b"id,prompt\n1,", b"a", 200, b"", "line 2 is over the limit"),
         ("a.csv.gz", b"id,prompt\n1,", b",", 60, b"", "over 4,000,000 delimiters"),
+        ("a.csv.gz", b"id,prompt\n", b'a","b\n', 1, b"", "one of many on which a quote is not closed"),
         ("a.jsonl.gz", b'{"prompt": [', b"[],", 60, b"[]]}\n", "over 500,000 lists"),
         ("a.json.gz", b'[\n{"prompt": [', b"[],", 60, b"[]]}]", "over 500,000 lists"),
         ("a.jsonl.gz", b'{"prompt": [', b"0,", 60, b"0]}\n", "over 4,000,000 values"),
         ("a.jsonl.gz", b'{"prompt": ', b"[", 60, b"\n", "nests deeper than 64"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 async def test_a_file_past_a_limit_is_refused(rollq, tmp_path, name, head, filler, megabytes, tail, words):
     done = capped(rollq, "submit", packed(tmp_path / name, head, filler, megabytes, tail))
     assert done.returncode == 2 and words in done.stderr and name in done.stderr
+
+
+async def test_an_unclosed_quote_does_not_gather_the_rest_of_a_table(rollq, client, tmp_path):
+    name = packed(tmp_path / "a.csv.gz", b'prompt\n"open\n', b"\n", 3, b"last\n")
+    done = capped(rollq, "submit", name, caps=CAPS | {resource.RLIMIT_DATA: 300 * MIB})
+    assert "line 2" in done.stderr and "a quote is not closed" in done.stderr
+    assert (await client.status()).queued == 1
 
 
 async def test_a_parquet_file_that_repeats_one_huge_value_is_refused(rollq, tmp_path):
@@ -98,6 +106,7 @@ async def test_the_gateway_refuses_a_body_past_a_limit_and_serves_on(client, fle
         (b'{"prompt": [' + b'"",' * 5_000_000 + b'""]}', "application/json", "500,000 lists"),
         (b'{"prompt": [' + b"0," * 7_000_000 + b"0]}", "application/json", "4,000,000 values"),
         (b'{"prompt": ' + b"[" * 15_000_000, "application/json", "nests deeper"),
+        (b'{"prompt": ' + b"[" * 64 + b"]" * 64 + b"}", "application/json", "nests deeper"),
         (b" " * (65 * MIB), "application/json", "64 MiB"),
         (form, "multipart/form-data; boundary=b", "1,000 parts"),
     ]

@@ -11,6 +11,7 @@ from rollq import Client, Job, RollqError, Sampling, WaitTimeout
 from rollq_schemas import blobs
 from rollq_schemas.queue.leases import Leases
 from rollq_worker.jobs import files as worker_files
+from rollq_worker.settings import Settings
 from tests.support.audit import audit
 from tests.support.servers import Proxy
 from tests.support.stores import BUCKET, FlakyFileSystem, S3Server
@@ -238,3 +239,10 @@ async def test_files_that_nobody_owns_are_swept_and_no_others(client, fleet, ser
 
     server.admin.delete(*(f"rollq:{{{queue}}}:{key}" for key in server.keys(queue)))
     await until(lambda: flaky.files() == [foreign])
+
+
+@pytest.mark.parametrize("name", ["..", ".", "a/../.."])
+def test_a_queue_has_a_folder_of_its_own_that_any_process_can_find(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = worker_files.FileStore(Settings(store="file://store", queue=name)).folder
+    assert os.path.dirname(os.path.normpath(folder.removeprefix("file://"))) == str(tmp_path / "store")

@@ -6,11 +6,13 @@ import sys
 import threading
 import time
 
+import openai
 import pytest
 
 from rollq import Client, Job, QueueFull, RolloutStream, RollqError, Sampling, SyncClient, WaitTimeout
 from rollq_schemas.queue import readers
 from tests.support.audit import audit
+from tests.support.gateway import gateway
 from tests.support.servers import Proxy
 from tests.support.waiting import until, until_status
 
@@ -160,6 +162,17 @@ async def test_a_backlog_that_is_full_and_stuck_does_not_shut_a_reader_out(clien
     await client.configure(max_queued=(await fill_the_budget(client)).queued)
     assert len(await client.generate([[1]] * 100, LONG, timeout=30)) == 100
     assert [item async for item in client.stream(Job(prompt=[1]), timeout=30)][-1].status == "done"
+    async with gateway(fleet) as api:
+        # The simulated engine has no routes, so this answer can only be a worker's.
+        with pytest.raises(openai.NotFoundError):
+            await api.completions.create(model="simulated", prompt="hi")
+
+
+async def test_a_wait_for_a_later_version_is_not_blamed_on_the_budget_alone(client, fleet):
+    await fleet.start(slots=2)
+    await fill_the_budget(client)
+    with pytest.raises(WaitTimeout, match=r"a version above 0; also, unread results"):
+        await client.generate([[1]], min_version=5, timeout=0.5)
 
 
 async def test_a_consumer_can_gather_a_step_larger_than_the_budget_before_it_acknowledges(client, fleet):

@@ -3,6 +3,7 @@
 import contextlib
 
 from redis.crc import key_slot
+from redis.exceptions import BusyLoadingError
 
 from tests.support.servers import RedisServer, free_port
 from tests.support.waiting import until
@@ -49,7 +50,11 @@ class Cluster(contextlib.ExitStack):
             knows_replicas = cluster(node, "NODES").count("slave") == replicas
             return is_linked and knows_replicas and "cluster_state:ok" in cluster(node, "INFO")
 
-        await until(lambda: all(map(is_settled, self.nodes)), 60)
+        def are_settled():
+            with contextlib.suppress(BusyLoadingError):
+                return all(map(is_settled, self.nodes))
+
+        await until(are_settled, 60)
 
     def owner(self, queue):
         slot = key_slot(queue.encode())

@@ -130,5 +130,7 @@ class Proxy:
             return
         writers.append(upstream)
         self._writers.update(writers)
-        await asyncio.gather(pump(reader, upstream, True), pump(upstream_reader, writer, False))
+        # Python 3.11 prints a traceback for a handler that is cancelled as the loop closes.
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.gather(pump(reader, upstream, True), pump(upstream_reader, writer, False))
         self._writers.difference_update(writers)

@@ -22,6 +22,10 @@ _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES = 50
 _LONGEST_HEADER = 1 << 16
+_MAX_ROW_LINES = 500_000
+# The lines after an unclosed quote are read twice. Only quotes that swallow one another make it more often than this.
+_MAX_READINGS = 10
+_UNCLOSED = 'a quote is not closed; quote the whole cell, and write "" for a quote in it'
 _CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -60,7 +64,7 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
     for number, cells in _rows(text, header):
         where = f"line {number}"
         if cells is None:
-            yield BadRecord(where, 'a quote is not closed; quote the whole cell, and write "" for a quote in it')
+            yield BadRecord(where, _UNCLOSED)
         elif not any(bare := [cell.strip() for cell in cells]) or bare == names:
             continue
         elif any(map(has_undecoded, cells)):
@@ -79,6 +83,7 @@ def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None
     fresh = enumerate(itertools.islice(lines_of(text), header.line, None), header.line + 1)
     again: deque[tuple[int, str]] = deque()
     taken: list[tuple[int, str]] = []
+    reread = 0
 
     def lines() -> Iterator[str]:
         chars = delimiters = 0
@@ -86,7 +91,7 @@ def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None
             chars = len(line[1]) + (chars if taken else 0)
             delimiters = line[1].count(header.delimiter) + (delimiters if taken else 0)
             taken.append(line)
-            if chars > MAX_LINE_CHARS or delimiters > MAX_JSON_VALUES:
+            if chars > MAX_LINE_CHARS or delimiters > MAX_JSON_VALUES or len(taken) > _MAX_ROW_LINES:
                 if len(taken) > 1:
                     raise csv.Error("a quote that is not closed has swallowed the rows after it")
                 raise FileError(f"line {line[0]} has over {MAX_JSON_VALUES:,} delimiters; give one prompt a row")
@@ -99,6 +104,8 @@ def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None
                 taken.clear()
         except csv.Error:
             (number, line), *rest = taken
+            if (reread := reread + len(rest)) > _MAX_ROW_LINES + _MAX_READINGS * (number + len(rest)):
+                raise FileError(f"line {number} is one of many on which {_UNCLOSED}") from None
             # Much TSV is written with no quoting at all, so a quote may simply be text.
             yield number, clean_line(line).split("\t") if header.delimiter == "\t" else None
             again.extendleft(reversed(rest))

@@ -77,6 +77,8 @@ def show(
         for name, value in asdict(job).items()
         if value is not None
     ]
+    if result and result.error and job.state == "done":
+        rows.append(("result", f"{result.error.code}: {result.error.message}"))
     rows.append(("prompt", None if prompt is None else _excerpt(prompt)))
     rollouts = result.rollouts if result else []
     for index, rollout in enumerate(rollouts[:_SHOWN_ROLLOUTS]):

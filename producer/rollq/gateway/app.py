@@ -90,7 +90,7 @@ class Gateway:
         """A job that nobody listens to any more is cancelled."""
         client, job, ended = self._client, encoded.job, False
         try:
-            batch = await submit_batch(client._queue, [encoded], timeout=0)
+            batch = await submit_batch(client._queue, [encoded], timeout=0, awaited=True)
         except RollqError:
             raise
         except BaseException:

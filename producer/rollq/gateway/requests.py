@@ -56,11 +56,12 @@ def _job(request: Request, data: bytes, timeout: float) -> Job:
     _check_shape(data, headers.get("content-type", ""), is_form)
     try:
         fields: dict[str, Any] = {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid_request", f"the body must be a JSON object in UTF-8: {error}") from None
+    try:
         priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
-    except (msgspec.DecodeError, ValueError, TypeError, RecursionError) as error:
-        raise ApiError(
-            400, "invalid_request", f"the body must be a JSON object, and a priority an integer: {error}"
-        ) from None
+    except (ValueError, TypeError) as error:
+        raise ApiError(400, "invalid_request", f"a priority must be an integer: {error}") from None
     passed: Any = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
     trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
     path: Any = request.scope["route"].path

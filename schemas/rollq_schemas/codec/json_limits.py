@@ -4,8 +4,8 @@ import numpy as np
 
 from rollq_schemas.limits import MAX_JSON_PARTS, MAX_JSON_VALUES, MAX_NESTING
 
-SURELY_HARMLESS_BYTES = 256 * 1024
-"""Shorter text cannot pass the limits on parts and values, and a job's own checks find its nesting."""
+# Shorter text cannot pass the limits on parts and values.
+_SHORT_BYTES = 256 * 1024
 _BYTES_AT_ONCE = 1024 * 1024
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -13,7 +13,7 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 def check_json(data: bytes) -> None:
     """Raises `ValueError` past a limit. Whether it is JSON at all is for the decoder to say."""
-    if len(data) <= SURELY_HARMLESS_BYTES:
+    if len(data) <= _SHORT_BYTES and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return
     codes = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
     quotes = containers = commas = depth = 0

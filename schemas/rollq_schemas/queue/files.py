@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.scripts import batches, run
+from rollq_schemas.queue.scripts import BATCH_JOBS, batches, run
 
 
 class Files:
@@ -15,6 +15,14 @@ class Files:
         """What the names of this queue's files begin with. A queue of the same name on another Redis has another."""
         prefix: bytes = await run(self._redis, "files", {"prefix": proposed})
         return prefix.decode(errors="replace")
+
+    async def peek_at_trash(self) -> list[str]:
+        """Some files that are due for deletion. They stay listed until `forget_trash`."""
+        urls = await self._redis.call("SRANDMEMBER", self._keys("trash"), BATCH_JOBS)
+        return [url.decode(errors="replace") for url in urls]
+
+    async def forget_trash(self, urls: Sequence[str]) -> None:
+        await self._redis.call("SREM", self._keys("trash"), *urls)
 
     async def return_to_trash(self, urls: Sequence[str]) -> None:
         for batch in batches(urls):

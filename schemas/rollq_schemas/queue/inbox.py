@@ -218,7 +218,7 @@ class Inbox:
                 return None
             # A reader without the store must not take every result for lost, and so give them all up.
             if await self._is_alone_to_blame(pointer, error):
-                return _failed(id, "lost_result", f"{problem}; submit the job again under a new id")
+                return _failed(id, "lost_result", f"{problem}; purge the job, and submit it again")
         except Exception as cause:
             problem += f", nor anything else there ({describe(cause)})"
         return RollqError(f"{problem}; readers need access to the workers' --store")

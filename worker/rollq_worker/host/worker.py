@@ -120,6 +120,7 @@ class Worker:
         await self._background.cancel()
         async with asyncio.timeout(2):
             await self.queue.leases.leave(self.id)
+        await self._janitor.last_round(min(deadline - time.monotonic(), _LAST_TRY_SECONDS))
 
     async def _start_engine(self) -> None:
         assert self._model is not None

@@ -24,11 +24,17 @@ _PAUSES_BETWEEN_TRIES = (0.1, 0.5, 1.5)
 _SUSPECT_SECONDS = 5.0
 
 
+def _folder(store: str, queue: str) -> str:
+    root = store.removeprefix("file://").rstrip("/")
+    root = root if "://" in root or not root else f"file://{Path(root).expanduser().absolute()}"
+    # The names . and .. would lead out of a folder of their own.
+    name = queue.replace(".", "%2E") if queue in (".", "..") else quote(queue, safe="")
+    return root and f"{root}/{name.replace('%', '_')}"
+
+
 class FileStore:
     def __init__(self, settings: Settings) -> None:
-        root = settings.store.rstrip("/")
-        root = root if "://" in root or not root else f"file://{Path(root).expanduser().absolute()}"
-        self.folder = root and f"{root}/{quote(settings.queue, safe='').replace('%', '_')}"
+        self.folder = _folder(settings.store, settings.queue)
         self.prefix, self._tag = os.urandom(PREFIX_DIGITS // 2).hex(), os.urandom(TAG_DIGITS // 2).hex()
         self.failure: str | None = None
         """Why the store cannot be written. Records go to Redis until `probe` has succeeded."""

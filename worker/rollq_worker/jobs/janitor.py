@@ -5,6 +5,7 @@ import contextlib
 import logging
 
 from rollq_schemas import blobs
+from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.text import describe
@@ -45,9 +46,20 @@ class Janitor:
                     await self._files.probe()
             if self._called.is_set():
                 await self._queue.files.return_to_trash(await self._delete(self._trash))
+                self._trash = []
                 if self._should_sweep:
                     await self._delete(await self._orphans())
                 self._called.clear()
+
+    async def last_round(self, seconds: float) -> None:
+        """Empty the trash before leaving, since no worker may come after this one."""
+        with contextlib.suppress(RollqError, TimeoutError):
+            async with asyncio.timeout(seconds if self._files.failure is None else 0):
+                await self._delete(self._trash)
+                while self._files.folder and (urls := await self._queue.files.peek_at_trash()):
+                    if not (deleted := {*urls}.difference(await self._delete(urls))):
+                        break
+                    await self._queue.files.forget_trash(list(deleted))
 
     async def _delete(self, urls: list[str]) -> list[str]:
         """Returns those that are still there."""

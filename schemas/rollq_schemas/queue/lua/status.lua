@@ -1,8 +1,19 @@
 -- Changes nothing.
 -- args.tags: whether to count jobs by tag
--- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., parked lanes,
+-- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., lanes held back,
 --          the records that pending publications would revert to, consumer groups}.
-local MAX_TAGS = 1000
+local MAX_TAGS, MAX_LANES = 1000, 64
+
+-- A claim parks the lanes that must wait, but over the budget no claim looks at them.
+local function lanes_held_back()
+  local held, version = call('ZCARD', K.parked), number(call('HGET', K.control, 'version'), 0)
+  for _, name in ipairs(held == 0 and claimable() ~= 'all' and call('ZRANGE', K.lanes, 0, MAX_LANES - 1) or {}) do
+    local min_version, adapter = lane_parts(name)
+    if min_version and (tonumber(min_version) > version or is_paused(adapter)) then held = held + 1 end
+  end
+  return held
+end
+
 local reports, tags = {}, {}
 for _, worker in ipairs(live_workers()) do
   reports[#reports + 1] = call('HGET', K.worker .. worker, 'report') or nil
@@ -12,5 +23,5 @@ for _, tag in ipairs(args.tags and call('SRANDMEMBER', K.tags, MAX_TAGS) or {}) 
 end
 return {
   call('HGETALL', K.control), call('HGETALL', K.counts), call('HGETALL', K.settings), reports, tags,
-  call('ZCARD', K.parked), call('HVALS', K.pending), call('SMEMBERS', K.groups),
+  lanes_held_back(), call('HVALS', K.pending), call('SMEMBERS', K.groups),
 }
