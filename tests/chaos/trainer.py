@@ -22,7 +22,8 @@ def job(index):
     choose = random.Random(index)
     length = choose.randrange(300, 1500) if choose.random() < 0.08 else choose.randrange(1, 60)
     sampling = Sampling(max_tokens=length, seed=index, presence_penalty=choose.choice([0, 0, 0, 1]))
-    prompt = [index] * (10_000 if choose.random() < 0.01 else 4)
+    # The index is split in two, because a long run has more jobs than the vocabulary has ids.
+    prompt = list(divmod(index, 1000)) * (5000 if choose.random() < 0.01 else 2)
     return Job(
         id=str(index),
         prompt=prompt,
