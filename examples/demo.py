@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 QUESTIONS = ["What is the capital of France?", "Name a fruit that is yellow.", "Why is the sky blue?"]
 
 

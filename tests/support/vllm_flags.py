@@ -19,6 +19,8 @@ ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+
 
 def environment_of(build):
     """`rebuild` is the CPU rebuild in the virtual environment, and `official` is what set-up lays out beside it."""

@@ -7,6 +7,7 @@ import io
 import re
 import threading
 import wave
+from functools import partial
 
 import numpy as np
 import openai
@@ -16,7 +17,7 @@ import transformers
 
 from rollq import ControlError, Sampling, make_probe
 from tests.support.gateway import gateway
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM
 
 pytestmark = pytest.mark.extra_models
 
@@ -55,7 +56,7 @@ async def test_scores_and_ranks_match_transformers(client, fleet):
 
 
 async def test_a_transcription_runs(client, fleet):
-    name, file = "openai/whisper-tiny", io.BytesIO()
+    name, file = "openai/whisper-tiny@169d4a4341b33bc18d8881c4b69c2e104e1cc0af", io.BytesIO()
     samples = (8000 * np.sin(np.arange(32_000) * 2 * np.pi * 440 / 16_000)).astype("<i2")
     with wave.open(file, "wb") as sound:
         sound.setparams((1, 2, 16_000, 0, "NONE", ""))
@@ -107,7 +108,9 @@ async def test_an_inline_image_is_seen_and_a_url_is_not_fetched(client, fleet, t
 
 
 async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catches_wrong_ones(client, fleet):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name = SMOLLM
+    repository, _, commit = name.partition("@")
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, repository, revision=commit)
     await serve(fleet, client, name, "--dtype", "bfloat16", "--max-model-len", "512")
     question = [{"role": "user", "content": "Tell a story."}]
     (result,) = await client.generate([question], Sampling(max_tokens=64, ignore_eos=True, seed=0), n=4, timeout=120)
@@ -122,8 +125,8 @@ async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catche
             with contextlib.nullcontext() if passes else pytest.raises(ControlError, match="probe failed"):
                 await client.update_weights(next(versions), name, probe=make_probe(model, token_ids))
 
-    await judge("bfloat16", transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), True)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    await judge("bfloat16", load(dtype=torch.bfloat16), True)
+    model = load(dtype=torch.float32)
     await judge("float32", model, True)
     model.model.layers[15].mlp.down_proj.weight.data.zero_()
     await judge("one matrix zeroed", model, False)

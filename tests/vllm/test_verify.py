@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import make_model, save_model
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM
 from tests.support.workers import BIN
 
 
@@ -50,7 +50,7 @@ def test_what_cannot_be_checked_is_an_error(arguments, words, tmp_path):
 
 @pytest.mark.extra_models
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize("model", [SMOLLM, "ibm-granite/granite-3.1-1b-a400m-instruct"])
 def test_it_passes_on_trained_models_with_default_flags(model):
     done = verify("--model", model)
     print(done.stdout)
