@@ -241,6 +241,25 @@ async def test_files_that_nobody_owns_are_swept_and_no_others(client, fleet, ser
     await until(lambda: flaky.files() == [foreign])
 
 
+async def test_a_worker_that_stops_in_a_heartbeat_deletes_the_files_that_it_took(client, fleet, flaky, monkeypatch):
+    worker = await fleet.start(store=flaky.url, store_above=0)
+    await (await client.submit(jobs(3, SMALL))).results(30)
+    heartbeat, taken = Leases.heartbeat, asyncio.Event()
+
+    async def lose_the_reply_with_trash(*arguments, **options):
+        if (reply := await heartbeat(*arguments, **options)).trash:
+            taken.set()
+            await asyncio.Event().wait()
+        return reply
+
+    monkeypatch.setattr(Leases, "heartbeat", lose_the_reply_with_trash)
+    await client.purge()
+    await asyncio.wait_for(taken.wait(), 30)
+    assert flaky.files()
+    await worker.stop()
+    assert flaky.files() == []
+
+
 @pytest.mark.parametrize("name", ["..", ".", "a/../.."])
 def test_a_queue_has_a_folder_of_its_own_that_any_process_can_find(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -12,6 +12,7 @@ from tests.support.servers import free_port
 from tests.support.tools import TOOLS, require
 
 BUCKET = "rollq"
+_FIRST_VOLUMES = 7
 _KEY, _SECRET = "tester", "not-a-real-secret"
 
 
@@ -47,6 +48,8 @@ class S3Server:
             try:
                 self.files.makedirs(BUCKET, exist_ok=True)
                 self.files.pipe_file(f"{BUCKET}/ready", b"ready" * 1000)
+                # Until a bucket has all its volumes, a write that was given up can still land, after its deletion.
+                assert len(list(self.folder.glob(f"{BUCKET}_*.dat"))) >= _FIRST_VOLUMES
                 return self
             except Exception:
                 if self.process.poll() is not None or time.monotonic() > deadline:

@@ -109,7 +109,7 @@ class Claims:
             hungry=self._room()[0] > 0,
             own_fields=self._control().fields_of(self._worker),
             uploads=self._files.oldest_upload,
-            takes_trash=self._janitor.is_free,
+            takes_trash=self._janitor.volunteer(),
         )
         self._janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:

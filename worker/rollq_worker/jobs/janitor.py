@@ -25,14 +25,16 @@ class Janitor:
     def __init__(self, queue: Queue, files: FileStore) -> None:
         self._queue, self._files = queue, files
         self._trash: list[str] = []
-        self._should_sweep = False
+        self._should_sweep = self._awaits_chores = False
         self._called = asyncio.Event()
 
-    @property
-    def is_free(self) -> bool:
-        return bool(self._files.folder) and self._files.failure is None and not self._called.is_set()
+    def volunteer(self) -> bool:
+        """Whether the next heartbeat should ask for chores. `assign` takes its answer."""
+        self._awaits_chores = bool(self._files.folder) and self._files.failure is None and not self._called.is_set()
+        return self._awaits_chores
 
     def assign(self, trash: list[bytes], sweep: bool) -> None:
+        self._awaits_chores = False
         if trash or sweep:
             self._trash, self._should_sweep = [url.decode(errors="replace") for url in trash], sweep
             self._called.set()
@@ -60,6 +62,9 @@ class Janitor:
                     if not (deleted := {*urls}.difference(await self._delete(urls))):
                         break
                     await self._queue.files.forget_trash(list(deleted))
+                # A heartbeat that was cut short may have taken files off the list, and only a search finds those.
+                if self._awaits_chores:
+                    await self._delete(await self._orphans())
 
     async def _delete(self, urls: list[str]) -> list[str]:
         """Returns those that are still there."""
