@@ -5,9 +5,11 @@ import hashlib
 import signal
 
 import pytest
+import uvloop
 
 from rollq import Client, Job, QueueFull, RedisUnavailable, Sampling, UnknownJob
 from rollq_schemas.queue.arq import arq_connection
+from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.scripts import _source
 from tests.support.audit import audit, versions
 from tests.support.servers import Proxy, RedisServer
@@ -20,6 +22,19 @@ SHORT = Sampling(max_tokens=8, seed=1)
 def server(tmp_path):
     with RedisServer(tmp_path / "redis", "--save", "", "--appendonly", "yes", "--appendfsync", "always") as server:
         yield server
+
+
+async def test_a_socket_that_was_reset_under_uvloop_is_an_outage_like_any_other(server):
+    async def call_after_a_reset():
+        connection = Connection(server.url, "queue", patience=10)
+        await connection.call("PING")
+        connection._idle[0]._writer.transport.abort()
+        await connection._idle[0]._writer.wait_closed()
+        reply = await connection.call("ECHO", "again")
+        await connection.close()
+        return reply, connection.interruptions
+
+    assert await asyncio.to_thread(uvloop.run, call_after_a_reset()) == (b"again", 1)
 
 
 async def test_workers_and_clients_ride_out_an_outage_longer_than_a_lease(client, fleet, server, caplog):

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool
 from redis.asyncio.connection import parse_url
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
@@ -66,8 +67,27 @@ def make_pool(url: str, shard: Shard) -> ConnectionPool:
     if address is None:
         if "path" not in options:
             options["connection_class"] = following_the_slot(options.get("connection_class", Connection), shard)
-        return ConnectionPool(**options)
+        return _surviving_resets(ConnectionPool(**options))
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
     sentinel_options = {"password": address.password, "socket_timeout": 1.0, "protocol": 2, **tls}
     manager = Sentinel(address.sentinels, sentinel_kwargs=sentinel_options)  # type: ignore[no-untyped-call]
-    return SentinelConnectionPool(address.service, manager, **options)  # type: ignore[no-untyped-call]
+    for sentinel in manager.sentinels:
+        _surviving_resets(sentinel.connection_pool)
+    return _surviving_resets(SentinelConnectionPool(address.service, manager, **options))  # type: ignore[no-untyped-call]
+
+
+def _surviving_resets(pool: ConnectionPool) -> ConnectionPool:
+    """uvloop raises a RuntimeError at a write to a socket that its peer has reset, and redis-py lets that through."""
+    base: Any = pool.connection_class
+
+    class ResettableConnection(base):  # type: ignore[misc]
+        async def send_packed_command(self, *args: Any, **options: Any) -> None:
+            try:
+                await super().send_packed_command(*args, **options)
+            except RuntimeError as error:
+                if "the handler is closed" not in str(error):
+                    raise
+                raise exceptions.ConnectionError("the connection was reset") from error
+
+    pool.connection_class = ResettableConnection
+    return pool
