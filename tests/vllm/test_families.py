@@ -38,7 +38,7 @@ async def test_a_family_is_right_when_fresh_and_after_every_kind_of_update(clien
     flags += ["--enable-lora"] if adapter else []
     flags += ["--no-enable-prefix-caching"] if (family, build) in WITHOUT_PREFIX_CACHE else []
     # On a CPU with AMX, vLLM would choose an attention kernel that takes no float32.
-    flags += ["--attention-backend", "CPU_MLA"] if (family, build) == ("deepseek-v3", "official") else []
+    flags += ["--attention-backend", "CPU_MLA"] if family == "deepseek-v3" else []
     worker = await fleet.spawn(client, *flags, engine="vllm", model=start, slots=8, environment=environment_of(build))
     # The official release captures experts only with a prefix cache.
     experts = family in ROUTED and (family, build) not in WITHOUT_PREFIX_CACHE
