@@ -72,6 +72,21 @@ async def test_ctrl_c_in_generate_stops_its_jobs_at_once(client, fleet, server, 
     assert (status.queued, status.running, status.unread_bytes) == (0, 0, 0) and status.cancelled > 100
 
 
+async def test_a_late_renewal_does_not_revive_a_reader_that_has_given_up(client, monkeypatch):
+    tell = readers._tell
+
+    async def renew_afterwards(connection, **names):
+        await tell(connection, **names)
+        await tell(connection, alive=names.get("abandoned", ()))
+
+    monkeypatch.setattr(readers, "_tell", renew_afterwards)
+    waiting = asyncio.create_task(client.generate([[1]], LONG))
+    await until_status(client, lambda status: status.queued)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    assert (await client.status()).cancelled == 1
+
+
 @pytest.mark.parametrize("kind", ["async", "stream"])
 async def test_the_jobs_of_a_killed_trainer_end_and_its_results_stall_nothing(client, fleet, server, queue, kind):
     worker = await fleet.start(slots=2, sim_step_ms=0.1, lease=2)
