@@ -220,8 +220,8 @@ async def audit(storm, jobs):
             await worker.joined(client, worker.name)
             worker.signal(signal.SIGTERM)
             await worker.exit_status()
-        # A killed worker's health key lasts a few seconds.
-        await until(lambda: not any(key.startswith("health") for key in server.keys("chaos")))
+        # A killed worker's health key lasts a few seconds, and so does the trainer's request for results.
+        await until(lambda: not any(key.startswith(("health", "hungry")) for key in server.keys("chaos")))
         problems += [f"the key {key} leaked" for key in sorted(server.keys("chaos") - LASTING_KEYS)]
     unique = {line["id"]: line for line in deliveries}.values()
     figures = {name: sum(line[name] for line in unique) for name in ("continued", "restarted", "mixed")}

@@ -21,10 +21,12 @@ LONG = Sampling(max_tokens=1000, seed=1)
 """A result has 8 kB, so the budget holds three."""
 
 TRAINER = """
-import asyncio, sys
+import asyncio, signal, sys
 from rollq import Client, Job, RolloutStream, Sampling, SyncClient
 from rollq_schemas.queue import readers
 
+# Tests that a shell started in the background have SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 readers.LEASE_MS = 1000
 url, queue, kind = sys.argv[1:]
 prompts, sampling = [[index] for index in range(200)], Sampling(max_tokens=1000)
