@@ -6,6 +6,7 @@ import torch
 
 from rollq import Sampling, Session, collate
 from tests.support.models import EOS, TOLERANCE, long_prompt
+from tests.support.waiting import until
 
 
 def replayed(model, experts, layers):
@@ -64,7 +65,7 @@ async def test_a_sessions_joined_expert_rows_replay(moe):
     assert logprob_gap(replayed(model, batch.experts, [0, 2]), batch) < TOLERANCE
 
 
-async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense):
+async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense, server):
     client, sampling = dense.client, Sampling(max_tokens=8, ignore_eos=True)
     # A checkpoint, which a worker that joins late can load whatever earlier tests have published.
     await client.update_weights(*dense.next_checkpoint(), rollback=True)
@@ -72,18 +73,27 @@ async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense):
     try:
         await client.wait_for_workers(2, timeout=120)
         sessions = [Session(long_prompt(9000 + index)) for index in range(6)]
-        homes = []
-        for turn in range(3):
-            results = await (await client.submit(session.next_job(sampling) for session in sessions)).results(120)
-            homes.append([result.worker for result in results])
-            for session, result in zip(sessions, results, strict=True):
-                session.record(result)
-                session.extend(long_prompt(turn, 130))
+        homes = [dense.worker.id] * 3 + [second.id] * 3
+
+        async def take_turn(session, waiting_workers):
+            # A job goes to its session's worker only while that one asks for work.
+            await until(lambda: server.admin.zcard(f"rollq:{{{client.queue}}}:idle") == waiting_workers)
+            (result,) = await (await client.submit(session.next_job(sampling))).results(120)
+            session.record(result)
+            session.extend(long_prompt(len(session.turns), 130))
+            return result.worker
+
+        for away, share in ((second.id, sessions[:3]), (dense.worker.id, sessions[3:])):
+            await client.pause(worker=away)
+            for session in share:
+                await take_turn(session, 1)
+            await client.resume(worker=away)
+        later = [await take_turn(session, 2) for session in sessions * 2]
     finally:
         second.stop()
     cached = np.array([[turn.cached_tokens for turn in session.turns] for session in sessions])
     print("cached tokens by session and turn:", cached.tolist())
-    assert len(set(homes[0])) == 2 and homes[0] == homes[1] == homes[2]
+    assert later == homes * 2
     # Whole blocks of 128 tokens, out of the 308 and 446 that earlier turns computed.
     assert (cached == [0, 256, 384]).all()
     model = dense.models[(await client.status()).version]
