@@ -6,7 +6,7 @@ COPY pyproject.toml README.md LICENSE /opt/rollq/
 COPY schemas /opt/rollq/schemas
 COPY producer /opt/rollq/producer
 COPY worker /opt/rollq/worker
-RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/rollq[worker,storage]' s3fs
+RUN uv pip install --no-cache --python "$(command -v python3)" '/opt/rollq[worker]' s3fs
 
 HEALTHCHECK --interval=15s --timeout=10s --start-period=30m CMD ["arq", "rollq_worker.WorkerSettings", "--check"]
 ENTRYPOINT ["rollq", "worker"]

@@ -1,5 +1,6 @@
 """The control record: the state that every worker of a queue should be in."""
 
+import os
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -66,6 +67,42 @@ class Transfer(Struct, frozen=True):
     timeout: float
 
 
+class Link(Struct, frozen=True, array_like=True):
+    """A checkpoint's folder or a delta's file, within a chain's folder."""
+
+    name: Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z")]
+    checksum: str
+
+
+class Chain(Struct, frozen=True, kw_only=True):
+    """A whole checkpoint, and the deltas that lead from it to a publication's weights."""
+
+    folder: str
+    whole: Link
+    deltas: list[Link] = []
+    included: int = 0
+    """The first so many deltas are in `whole` already. They spare a worker that is a little behind its download."""
+    origin: str
+    """The checksum of the link that the first delta follows."""
+
+
+class Rollback(Struct, frozen=True, array_like=True):
+    """It undid the publications before `place` whose version is `floor` or higher."""
+
+    place: int
+    floor: int
+
+
+def new_weights_id(place: int) -> str:
+    """Every token carries this id, so it tells where its weights stand among all publications."""
+    return f"{place:012x}{os.urandom(6).hex()}"
+
+
+def place_of(weights_id: str) -> int:
+    """The starting model and the publications of earlier releases have shorter ids, and come before all others."""
+    return int(weights_id[:12], 16) if len(weights_id) == 24 else 0
+
+
 class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One set of base or adapter weights."""
 
@@ -78,6 +115,28 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
     probe: Probe | None = None
     last_job: int = 0
     """The sequence number of the newest job at publication."""
+    checksum: str | None = None
+    """Of the files at `source`, if rollq wrote them."""
+    chain: Chain | None = None
+    """It takes the place of `source`, so that a worker that knows no deltas cannot load the wrong weights."""
+    keep_cache: bool = False
+    rollbacks: list[Rollback] = []
+    """Those up to this publication. They travel with it, so a rollback that is refused undoes nothing."""
+
+    @property
+    def has_files(self) -> bool:
+        return self.source is not None or self.chain is not None
+
+    def locations(self) -> list[str]:
+        """The folders and files that a worker may read for it."""
+        if (chain := self.chain) is None:
+            return [self.source] if self.source else []
+        return [f"{chain.folder}/{link.name}" for link in (chain.whole, *chain.deltas)]
+
+    def undoes(self, version: int, weights_id: str) -> bool:
+        """Whether these earlier weights were taken back on the way to this publication. finish.lua asks the same."""
+        place = place_of(weights_id)
+        return version > self.version or any(place < back.place and version >= back.floor for back in self.rollbacks)
 
 
 class Rejection(Struct, frozen=True):

@@ -27,13 +27,15 @@ class _WithArrays(Struct, frozen=True, eq=False):
         )
 
 
-class Span(Struct, frozen=True, gc=False):
+class Span(Struct, frozen=True, omit_defaults=True, gc=False):
     """Output tokens `start` to `end` (half-open) were sampled from these weights."""
 
     version: int
     weights_id: str
     start: int
     end: int
+    stale_cache: bool = False
+    """They went on over a KV cache that older weights had built, so no plain forward pass gives their logprobs."""
 
 
 class Timing(Struct, frozen=True, kw_only=True, omit_defaults=True, gc=False):
@@ -164,3 +166,4 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     fingerprint: str | None = None
     """It identifies the engine by vLLM's release, its parallel sizes and a hash of its configuration."""
     response: ApiResponse | None = None
+    adapter_weights_id: str | None = None

@@ -20,6 +20,36 @@ WorkerState = Literal[
     "halted",
     "stopping",
 ]
+Fate = Literal["pending", "in_force", "refused", "replaced", "undone"]
+
+
+class UpdateCost(Struct, frozen=True, kw_only=True):
+    """What it took to get a publication into an engine."""
+
+    bytes: int = 0
+    fetch_seconds: float = 0.0
+    """Downloading, patching and checking, while the engine runs on."""
+    wait_seconds: float = 0.0
+    """From then until the engine could stop, which is mostly draining."""
+    load_seconds: float = 0.0
+    """The engine stood still."""
+
+
+class PublicationStatus(UpdateCost, frozen=True, kw_only=True):
+    """An entry of a queue's history. The bytes are those of all its `workers`, and each time is the slowest one's."""
+
+    version: int
+    weights_id: str
+    adapter: str | None = None
+    fate: Fate
+    kind: Literal["start", "checkpoint", "delta", "transfer"]
+    published_at: float = 0.0
+    source: str | None = None
+    checksum: str | None = None
+    workers: int = 0
+    """How many have loaded it."""
+    reasons: dict[str, str] = {}
+    """Why some of the workers refused it, if all did."""
 
 
 class WorkerStatus(Struct, frozen=True, kw_only=True):
@@ -40,7 +70,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     refused: dict[str, str] = {}
     """Why it would not load a weights id."""
     sources: list[str] = []
-    """The checkpoints that it holds or is about to load."""
+    """The checkpoints that it holds or is about to load, and the one that its engine would restart from."""
     slots: int = 0
     running: int = 0
     """Samples in the engine."""
@@ -61,6 +91,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Why its rollouts would differ from those of the other workers, or be wrong. It takes no jobs meanwhile."""
     hampered: bool = False
     """Whether it takes jobs in spite of its `detail`."""
+    last_update: UpdateCost | None = None
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):
@@ -117,6 +148,15 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     stored_bytes: int = 0
     """All that ended jobs hold, read or not."""
     backlog_bytes: int = 0
+    publications: list[PublicationStatus] = []
+    """The recent ones, newest first."""
+
+    @property
+    def refusal(self) -> str | None:
+        """In one line, why the newest base weights, or the newest of some adapter, are not served."""
+        newest = {entry.adapter: entry for entry in reversed(self.publications)}
+        refused = (entry for entry in newest.values() if entry.fate == "refused")
+        return listing(map(_describe_refusal, refused), 3, "; ") or None
 
     @property
     def obstacle(self) -> str | None:
@@ -138,6 +178,7 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
         causes = []
         if self.held_back and not self.running:
             causes.append(f"jobs wait for a paused adapter or for a version above {self.version}")
+            causes += filter(None, [self.refusal])
         if self.unread_bytes > self.settings.result_budget:
             causes.append(
                 f"unread results ({self.unread_bytes:,} bytes) are over the budget, so only jobs that a reader waits "
@@ -154,6 +195,15 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             backlog = f"unfinished jobs and their checkpoints ({self.backlog_bytes:,} bytes)"
             return f"{backlog} fill the queue's backlog_budget; wait, or raise it with configure"
         return None
+
+
+def name_version(version: int, adapter: str | None) -> str:
+    return f"version {version}" + (f" of the adapter {adapter!r}" if adapter else "")
+
+
+def _describe_refusal(entry: PublicationStatus) -> str:
+    reasons = listing(dict.fromkeys(entry.reasons.values()), 2, "; ")
+    return f"every worker refused {name_version(entry.version, entry.adapter)}: {reasons}"
 
 
 def _takes_jobs(worker: WorkerStatus) -> bool:

@@ -25,6 +25,8 @@ class History:
         self.admin, self.prefix = admin, f"rollq:{{{client.queue}}}:"
         self.updates = [(0, 0, 0)]
         """Each version, with the number of jobs that had ended just before and just after it was published."""
+        self.ids = [None]
+        """The weights id of each update."""
 
     def endings(self):
         return [fields["id"] for _, fields in self.admin.xrange(self.prefix + "ended")]
@@ -34,18 +36,28 @@ class History:
         updating = asyncio.create_task(self.client.update_weights(version, self.folder_of(version), **options))
         await until(lambda: updating.done() or self.admin.hget(self.prefix + "control", "epoch") != epoch)
         self.updates.append((version, before, len(self.endings())))
+        self.ids.append((await self.client.status()).weights_id)
         await updating
+
+    def is_undone(self, span, by):
+        """Each version has one folder, so only the starting model is undone by an update of its own number."""
+        made = self.ids.index(span.weights_id) if span.weights_id in self.ids else 0
+        return any(version < span.version + (made == 0) for version, *_ in self.updates[made + 1 : by + 1])
 
     def check_staleness(self, job, result, place):
         """`place` is how many jobs ended before this one, which tells the versions that can have been in force."""
-        oldest = min(span.version for rollout in result.rollouts for span in rollout.versions)
+        spans = [span for rollout in result.rollouts for span in rollout.versions]
+
+        def is_stale(at):
+            return any(self.updates[at][0] - s.version > job.max_staleness or self.is_undone(s, at) for s in spans)
+
         replaced_by = [*(after for _, _, after in self.updates[1:]), math.inf]
-        published = [(v, end) for (v, start, _), end in zip(self.updates, replaced_by, strict=True) if start <= place]
+        published = [at for at, (_, start, _) in enumerate(self.updates) if start <= place]
         if result.status == "done":
-            assert any(v - oldest <= job.max_staleness for v, end in published if place < end), (job, result)
+            assert any(not is_stale(at) for at in published if place < replaced_by[at]), (job, result)
         elif result.status == "expired":
             # A worker may end a job for a version that has been rolled back since.
-            assert result.error.code == "stale" and any(v - oldest > job.max_staleness for v, _ in published)
+            assert result.error.code == "stale" and any(map(is_stale, published))
 
     def options(self):
         return {"timeout": 30, "wait": self.random.random() < 0.5}
@@ -86,7 +98,10 @@ class History:
         step = self.random.choice([1, 1, 1, -2])
         self.version = max(0, self.version + step)
         mode = self.random.choice(["drain", "interrupt", "interrupt"])
-        await self.publish(self.version, mode=mode, rollback=step < 0, wake=True, **self.options())
+        keep_cache = mode == "interrupt" and self.version % 2 == 0
+        await self.publish(
+            self.version, mode=mode, keep_cache=keep_cache, rollback=step < 0, wake=True, **self.options()
+        )
         self.asleep = False
 
     async def replace_adapter(self):

@@ -1,12 +1,17 @@
 """Direct transfer over gloo to simulated workers, where members can be lost cheaply."""
 
+import dataclasses
 import signal
 
 import pytest
 import torch
 
 from rollq import ControlError, Sampling
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import versions
+from tests.support.models import make_model
+from tests.support.servers import free_port
+from tests.support.updates import freeze_a_trainer
 from tests.support.waiting import until, until_status
 
 OPTIONS = {"host": "127.0.0.1", "bucket_bytes": 4096, "timeout": 120}
@@ -58,3 +63,41 @@ async def test_sent_weights_do_not_come_back_from_a_deep_sleep_until_they_are_se
     await client.sleep(2)
     await client.send_weights(2, TENSORS, wake=True, **OPTIONS)
     await until_status(client, lambda status: (status.workers[0].state, status.workers[0].version) == ("serving", 2))
+
+
+async def test_a_version_that_a_worker_missed_can_be_sent_again_from_the_port_of_a_refused_call(client, fleet):
+    options = OPTIONS | {"port": free_port()}
+    await fleet.start()
+    await client.send_weights(1, TENSORS, **options)
+    with pytest.raises(ControlError, match="not above") as refused:
+        await client.send_weights(1, TENSORS, **options)
+    late = await fleet.start()
+    await until_status(client, lambda status: any("send it again" in (w.detail or "") for w in status.workers))
+    assert late.id in (await client.send_weights(1, TENSORS, **options)).workers and refused.traceback
+    assert [entry.fate for entry in (await client.status()).publications] == ["in_force", "replaced", "replaced"]
+
+
+@pytest.mark.parametrize("newer", ["checkpoint", "transfer"])
+async def test_a_newer_update_wins_over_a_trainer_that_froze_in_its_transfer(client, fleet, checkpoint, newer):
+    await fleet.spawn(client)
+    trainer = await freeze_a_trainer(fleet, "dense", 1)
+    try:
+        if newer == "checkpoint":
+            await client.update_weights(2, checkpoint, timeout=10)
+        else:
+            await client.send_weights(2, TENSORS, **OPTIONS | {"timeout": 20})
+    finally:
+        trainer.kill()
+    assert versions((await client.generate([[1]], Sampling(max_tokens=2), timeout=30))[0].rollouts[0]) == [2]
+
+
+@pytest.mark.parametrize("as_state_dict", [False, True])
+async def test_float32_master_weights_go_once_each_and_in_the_served_dtype(client, fleet, as_state_dict):
+    class InHalfPrecision(SimEngine):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.info = dataclasses.replace(self.info, settings={"--dtype": "bfloat16"})
+
+    worker, model = await fleet.start(InHalfPrecision), make_model("dense", 0)
+    await client.send_weights(1, model.state_dict() if as_state_dict else model, **OPTIONS)
+    assert worker.status().last_update.bytes == sum(p.numel() * (2 if p.ndim > 1 else 4) for p in model.parameters())

@@ -75,6 +75,7 @@ class Fleet:
             return engine_class(settings)
 
         defaults = {"redis": self.url, "queue": self.queue, "engine": "sim", "grace": 0, "retry_delay": 0.01}
+        defaults["fetch_patience"] = 0.1
         service = Worker(Settings(**defaults | options), make_engine)
         self.services.append(service)
         await service.start()

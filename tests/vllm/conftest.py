@@ -29,7 +29,9 @@ class Rig:
 
     async def start_worker(self, *flags, **options):
         options = {"engine": "vllm", "model": self.first_folder, "slots": 16, "checkpoint_interval": 0.1} | options
-        return await self.fleet.spawn(self.client, *self.flags, *flags, environment=self.environment, **options)
+        options = {"fetch_patience": 0.2, "allow_rpc": "rollq_moe_layers,weight_digests,computed_tokens"} | options
+        flags = (*self.flags, *flags, "--worker-extension-cls", "tests.vllm.engine_weights.Extension")
+        return await self.fleet.spawn(self.client, *flags, environment=self.environment, **options)
 
     def next_model(self):
         version = next(self._versions)
@@ -64,7 +66,7 @@ async def dense(shared_server, tmp_path_factory):
     profiler = ("--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces")
     flags = ("--enable-lora", "--max-loras", "2", *profiler, "--trust-request-chat-template")
     flags += ("--reasoning-parser", "deepseek_r1", "--structured-outputs-config.enable_in_reasoning", "true")
-    async for rig in _rig("dense", shared_server, folder, *flags, allow_rpc="rollq_moe_layers"):
+    async for rig in _rig("dense", shared_server, folder, *flags):
         yield rig
 
 

@@ -16,6 +16,7 @@ from rollq_schemas.limits import NEWEST_VLLM
 from tests.support.audit import versions
 from tests.support.gateway import gateway
 from tests.support.models import adapted, assert_matches, long_prompt, output_logits
+from tests.support.updates import assert_a_kept_cache_is_marked_and_reproducible
 from tests.support.verification import assert_checks_pass
 from tests.support.vllm_flags import environment_of
 from tests.support.waiting import freeze_after_progress, until_status
@@ -45,6 +46,10 @@ async def test_every_kind_of_update(request, official_moe, official_dense, kind,
     await rig.client.update_weights(0, rig.first_folder, rollback=True)
     model, is_moe = copy.deepcopy(rig.models[0]), kind == "moe"
     await assert_checks_pass(rig.client, model, rig.first_folder, tmp_path, experts=is_moe, adapter=not is_moe)
+
+
+async def test_a_kept_cache_is_marked_and_reproducible(official_moe):
+    await assert_a_kept_cache_is_marked_and_reproducible(official_moe, 120)
 
 
 async def test_the_cache_is_reset_and_health_is_checked_while_experts_are_captured(official_moe):

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from rollq import ControlError, Sampling, SyncClient, make_probe
 from tests.support.models import adapted, assert_matches, long_prompt, make_model
+from tests.support.updates import served
 
 
 def sharded(model):
@@ -58,6 +59,12 @@ def main(rank, rendezvous, url, queue, kind, folder):
         check(client, "sharded", base := make_model(kind, seed))
         with pytest.raises(ControlError, match="is not above"):
             client.publish_model(model, folder, version=version)
+
+        for _ in range(2):
+            client.publish_model(sharded(make_model(kind, seed := next(seeds))), folder, delta=True, dtype="bfloat16")
+        assert client.status().publications[0].kind == "delta"
+        check(client, "sharded delta", served(make_model(kind, seed)))
+        client.publish_model(model, folder)
 
         unmergeable = adapted(base, 1, target_modules=["q_proj"], alora_invocation_tokens=[1], task_type="CAUSAL_LM")
         with pytest.raises(ValueError, match="cannot merge"):

@@ -46,6 +46,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     load_timeout: Annotated[
         float, Meta(ge=0.1, le=_DAY, description="seconds that starting, downloading or loading may take")
     ] = 1800.0
+    fetch_patience: Annotated[
+        float, Meta(ge=0, le=_DAY, description="seconds for which missing or damaged weights are fetched again")
+    ] = 10.0
+    weights_dir: Annotated[
+        str, Meta(description="a local folder for downloaded weights, which a node's workers share and keep")
+    ] = ""
     store: Annotated[str, Meta(description="an fsspec URL for large results and checkpoints")] = ""
     store_above: Annotated[int, Meta(ge=0, description="bytes from which a record goes to the store")] = 1 << 16
     allow_rpc: Annotated[str, Meta(description="engine methods that clients may call, comma-separated")] = ""

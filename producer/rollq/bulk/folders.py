@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import IO, Protocol
 
-from rollq.bulk import FileError, optional, reaching
+from rollq.bulk import FileError, reaching
+from rollq_schemas.blobs import filesystem
 from rollq_schemas.text import redact
 
 
@@ -49,7 +50,7 @@ class RemoteFolder:
     def __init__(self, url: str) -> None:
         self._url = url
         with reaching(url):
-            self._files, self._root = optional("fsspec", "a URL", "storage").url_to_fs(url)
+            self._files, self._root = filesystem(url)
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self.scratch = cache / "rollq" / hashlib.sha256(url.encode()).hexdigest()[:16]
 

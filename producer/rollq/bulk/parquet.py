@@ -72,6 +72,7 @@ def _schema(arrow: Any) -> Any:
     text, whole, many = arrow.string(), arrow.int64(), arrow.list_
     tokens, logprobs = many(arrow.int32()), many(arrow.float32())
     top = arrow.struct({"token_ids": many(tokens), "logprobs": many(logprobs)})
+    span = {"version": whole, "weights_id": text, "start": whole, "end": whole, "stale_cache": arrow.bool_()}
     rollout = {
         "token_ids": tokens,
         "logprobs": logprobs,
@@ -80,7 +81,7 @@ def _schema(arrow: Any) -> Any:
         "finish_reason": text,
         "stop_reason": text,
         "stop_token_id": arrow.int32(),
-        "versions": many(arrow.struct({"version": whole, "weights_id": text, "start": whole, "end": whole})),
+        "versions": many(arrow.struct(span)),
         "timing": arrow.struct(dict.fromkeys(Timing.__struct_fields__, arrow.float64())),
         "cached_tokens": whole,
         "continued": whole,
@@ -108,6 +109,7 @@ def _schema(arrow: Any) -> Any:
             "experts_start": whole,
             "adapter": text,
             "adapter_version": whole,
+            "adapter_weights_id": text,
             "session": text,
             "tag": text,
             "fingerprint": text,

@@ -52,5 +52,6 @@ def _rollout(rollout: Rollout) -> Row:
         **fields,
         "stop_reason": reason if isinstance(reason, str) else None,
         "stop_token_id": reason if isinstance(reason, int) else None,
+        "versions": [asdict(span) for span in rollout.versions],
         "timing": asdict(rollout.timing),
     }

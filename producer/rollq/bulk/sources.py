@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from rollq.bulk import FileError, optional, reaching
+from rollq.bulk import FileError, reaching
 from rollq_schemas.limits import MAX_JOB_BYTES
 
 log = logging.getLogger("rollq")
@@ -64,8 +64,10 @@ def open_bytes(source: str) -> Iterator[IO[bytes]]:
                 log.info("reading prompts from the terminal, one a line; Ctrl-D ends them")
             file = sys.stdin.buffer
         elif "://" in source:
+            import fsspec
+
             with reaching(source):
-                file = stack.enter_context(optional("fsspec", "a URL", "storage").open(source, "rb"))
+                file = stack.enter_context(fsspec.open(source, "rb"))
         else:
             file = stack.enter_context(open(source, "rb"))
         if source == "-" or "://" in source or not file.seekable():

@@ -72,12 +72,16 @@ def update_weights(
     mode: Annotated[
         UpdateMode, Option(help="Running rollouts finish on the old weights, or go on under the new.")
     ] = "drain",
+    keep_cache: Annotated[
+        bool, Option("--keep-cache", help="With interrupt: they go on over their old KV cache, and are marked.")
+    ] = False,
     rollback: Rollback = False,
     wake: Annotated[bool, Option("--wake", help="End a sleep in the same step.")] = False,
     fleet: Waiting,
 ) -> None:
     """Move the fleet to a checkpoint."""
-    fleet.reach(f"version {version}", Client.update_weights, version, source, mode=mode, rollback=rollback, wake=wake)
+    options = {"mode": mode, "keep_cache": keep_cache, "rollback": rollback, "wake": wake}
+    fleet.reach(f"version {version}", Client.update_weights, version, source, **options)
 
 
 def load_adapter(name: Name, version: Version, source: Source, *, rollback: Rollback = False, fleet: Waiting) -> None:

@@ -16,11 +16,12 @@ from rollq.cli.connecting import Address, Json
 from rollq.cli.terminal import duration, out, plain, print_json, table
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS
-from rollq_schemas.status import QueueStatus, WorkerStatus
+from rollq_schemas.status import PublicationStatus, QueueStatus, WorkerStatus
 
 _PACE_SECONDS = 60.0
 _SILENCE_SECONDS = 3.0
-_TAGS_SHOWN = 5
+_TAGS_SHOWN = _UPDATES_SHOWN = 5
+_FATE_STYLES = {"in_force": "green", "pending": "yellow", "refused": "red"}
 _STATE_STYLES = {"serving": "green", "needs_weights": "red", "halted": "red", "restarting": "red"}
 
 
@@ -88,7 +89,8 @@ def top(
 def _print(status: QueueStatus, seconds_left: float | None, as_json: bool) -> None:
     if as_json:
         derived = {"tokens_per_second": _speed(status), "seconds_left": seconds_left}
-        print_json(asdict(status) | {"obstacle": status.obstacle, "why_full": status.why_full} | derived)
+        remarks = {"obstacle": status.obstacle, "why_full": status.why_full, "refusal": status.refusal}
+        print_json(asdict(status) | remarks | derived)
     else:
         out.print(render(status, seconds_left))
 
@@ -116,10 +118,15 @@ def render(status: QueueStatus, seconds_left: float | None) -> RenderableType:
         parts.append(plain("idle: there are no jobs to run", "dim"))
     if status.why_full:
         parts.append(plain(status.why_full, "bold yellow"))
+    if status.refusal and status.refusal not in (status.obstacle or ""):
+        parts.append(plain(status.refusal, "bold red"))
     if status.workers:
         headers = ("WORKER", "STATE", "VERSION", "SLOTS", "KV", "TOKENS/S", "PARALLEL")
         parts += ["", table(headers, map(_worker_row, status.workers), numbers=headers[2:6])]
         parts += (plain(f"{worker.id}: {worker.detail}", "yellow") for worker in status.workers if worker.detail)
+    if updates := [entry for entry in status.publications if entry.kind != "start"][:_UPDATES_SHOWN]:
+        columns = ("UPDATE", "FATE", "SENT AS", "WORKERS", "MOVED", "FETCH", "WAIT", "LOAD")
+        parts += ["", table(columns, map(_update_row, updates), numbers=columns[3:])]
     if status.tags:
         largest = sorted(status.tags.items(), key=lambda item: -item[1].queued - item[1].running)[:_TAGS_SHOWN]
         rows = [(tag, f"{counts.queued:,}", f"{counts.running:,}") for tag, counts in largest]
@@ -136,6 +143,18 @@ def _speed(status: QueueStatus) -> float:
 
 def _worker_speed(worker: WorkerStatus) -> float:
     return worker.tokens_per_second if worker.jobs and not worker.frozen else 0.0
+
+
+def _update_row(entry: PublicationStatus) -> tuple[object, ...]:
+    seconds = (entry.fetch_seconds, entry.wait_seconds, entry.load_seconds)
+    costs = (decimal(entry.bytes), *(f"{part:.2f} s" for part in seconds))
+    return (
+        f"{entry.adapter} v{entry.version}" if entry.adapter else f"v{entry.version}",
+        plain(entry.fate.replace("_", " "), _FATE_STYLES.get(entry.fate, "dim")),
+        entry.kind,
+        entry.workers,
+        *(cost if entry.workers else None for cost in costs),
+    )
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[object, ...]:

@@ -50,6 +50,9 @@ class Client(WeightCalls):
         await self.close()
 
     async def close(self) -> None:
+        if self._chain is not None:
+            await self._chain.close()
+            self._chain = None
         await self._queue.close()
 
     async def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> Batch:

@@ -15,6 +15,7 @@ from rollq_schemas.control import (
     SLEEP_REFUSAL,
     WAKE_TAGS,
     Command,
+    ControlRecord,
     PauseMode,
     Reply,
     Sleep,
@@ -83,7 +84,13 @@ class ControlCalls:
                 raise ValueError("an adapter is paused on the whole fleet, and its running jobs finish")
             plan = _setting(adapter_pause_field(checked_name("adapter", adapter)), "wait")
             return await self._follow(
-                f"pausing {adapter!r}", plan, lambda w: adapter not in w.busy_adapters, None, timeout, wait
+                f"pausing {adapter!r}",
+                plan,
+                lambda c: adapter in c.paused_adapters,
+                lambda w: adapter not in w.busy_adapters,
+                None,
+                timeout,
+                wait,
             )
         if clear_cache and not wait:
             raise ValueError("clear_cache needs wait=True, because the cache is cleared once the workers have paused")
@@ -93,7 +100,7 @@ class ControlCalls:
 
         began = time.monotonic()
         plan = _setting(scoped_field("paused", worker), mode, worker)
-        reached = await self._follow("the pause", plan, has_paused, worker, timeout, wait)
+        reached = await self._follow("the pause", plan, lambda c: worker in c.pauses, has_paused, worker, timeout, wait)
         if clear_cache and reached.workers:
             await self.reset_prefix_cache(worker=worker, timeout=max(1, timeout - (time.monotonic() - began)))
         return reached
@@ -112,7 +119,10 @@ class ControlCalls:
                     raise ControlError("the whole queue is paused; resume it without naming a worker")
             return Change({scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter): ""})
 
-        return await self._follow("resuming", plan, lambda _: True, worker, timeout, wait)
+        def holds(control: ControlRecord) -> bool:
+            return worker not in control.pauses if adapter is None else adapter not in control.paused_adapters
+
+        return await self._follow("resuming", plan, holds, lambda _: True, worker, timeout, wait)
 
     async def sleep(
         self,
@@ -130,6 +140,8 @@ class ControlCalls:
         before = await convergence.change(self._queue, plan)
 
         def judge(seen: Snapshot) -> Progress:
+            asleep = seen.control.sleeps.get(worker)
+            _require("the sleep", asleep is not None and not asleep.awake, seen, worker)
             # An engine that is still starting holds memory too.
             workers = [w for w in seen.status.workers if worker in (None, w.id)]
             if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
@@ -169,7 +181,10 @@ class ControlCalls:
                 "weights" not in waking or status.weights_id is not None or status.state in ("needs_weights", "asleep")
             )
 
-        reached = await self._follow("waking", plan, is_up, worker, timeout, wait)
+        def holds(control: ControlRecord) -> bool:
+            return (asleep := control.sleeps.get(worker)) is None or waking <= asleep.awake
+
+        reached = await self._follow("waking", plan, holds, is_up, worker, timeout, wait)
         stranded = [w for w in (await self.status()).workers if w.id in reached.workers and w.state == "needs_weights"]
         if stranded:
             raise convergence.refusal("some workers woke without weights", {w.id: w.detail or "" for w in stranded})
@@ -208,6 +223,7 @@ class ControlCalls:
         self,
         what: str,
         plan: Callable[[Snapshot], Change],
+        holds: Callable[[ControlRecord], bool],
         has_reached: Callable[[WorkerStatus], bool],
         worker: str | None,
         timeout: float,
@@ -216,6 +232,7 @@ class ControlCalls:
         before = await convergence.change(self._queue, plan)
 
         def judge(seen: Snapshot) -> Progress:
+            _require(what, holds(seen.control), seen, worker)
             return convergence.split(
                 convergence.engaged(seen, worker), lambda w: w.epoch >= before.control.epoch and has_reached(w)
             )
@@ -249,6 +266,12 @@ class ControlCalls:
         finally:
             await control.drop_command(asked, command)
         return replies, silent
+
+
+def _require(what: str, still_holds: bool, seen: Snapshot, worker: str | None) -> None:
+    # A worker's own pause and sleep leave the record together with the worker, which then counts as vanished.
+    if not still_holds and (worker is None or any(status.id == worker for status in seen.status.workers)):
+        raise ControlError(f"{what} was undone by another client, or lost by Redis; status() shows what holds now")
 
 
 def _setting(field: str, value: str, worker: str | None = None) -> Callable[[Snapshot], Change]:

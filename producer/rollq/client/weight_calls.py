@@ -1,13 +1,14 @@
 """The calls of `Client` that change weights and adapters."""
 
-import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from rollq.client.controls import ControlCalls, checked_name
 from rollq.convergence import Reached
+from rollq.weights.models import Publishing
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq.weights.saving import CheckpointFolder
 from rollq.weights.wrappers import unwrap
@@ -15,16 +16,22 @@ from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue.control import Change, Snapshot
 
+if TYPE_CHECKING:
+    from rollq.weights.chain import ChainWriter
+
 Location = str | os.PathLike[str]
 
 
 class WeightCalls(ControlCalls):
+    _chain: "ChainWriter | None" = None
+
     async def update_weights(
         self,
         version: int,
         source: Location,
         *,
         mode: UpdateMode = "drain",
+        keep_cache: bool = False,
         probe: Probe | None = None,
         rollback: bool = False,
         wake: bool = False,
@@ -34,9 +41,18 @@ class WeightCalls(ControlCalls):
         """Move the fleet to a checkpoint: a folder as the workers see it, a Hub id or an fsspec URL.
 
         With `drain`, running rollouts finish on the old weights; with `interrupt` they go on under the
-        new ones. `wake` ends a sleep in the same step, so that the old weights are never restored.
+        new ones, and with `keep_cache` over their old KV cache. `wake` ends a sleep in the same step, so
+        that the old weights are never restored.
         """
-        update = Update(version=version, source=os.fspath(source), mode=mode, probe=probe, rollback=rollback, wake=wake)
+        update = Update(
+            version=version,
+            source=os.fspath(source),
+            mode=mode,
+            keep_cache=keep_cache,
+            probe=probe,
+            rollback=rollback,
+            wake=wake,
+        )
         return await self._publish(update, timeout, wait)
 
     async def send_weights(
@@ -45,6 +61,7 @@ class WeightCalls(ControlCalls):
         tensors: Any,
         *,
         mode: UpdateMode = "drain",
+        keep_cache: bool = False,
         checkpoint: Location | None = None,
         probe: Probe | None = None,
         rollback: bool = False,
@@ -62,7 +79,15 @@ class WeightCalls(ControlCalls):
         """
         from rollq.weights.sending import send
 
-        update = Update(version=version, source=checkpoint, mode=mode, probe=probe, rollback=rollback, wake=wake)
+        update = Update(
+            version=version,
+            source=checkpoint,
+            mode=mode,
+            keep_cache=keep_cache,
+            probe=probe,
+            rollback=rollback,
+            wake=wake,
+        )
         return await send(self._queue, update, tensors, (host, port), bucket_bytes, timeout)
 
     async def publish_model(
@@ -72,16 +97,23 @@ class WeightCalls(ControlCalls):
         *,
         version: int | None = None,
         adapter: str | None = None,
+        delta: bool = False,
+        dtype: Any = None,
         mode: UpdateMode = "drain",
+        keep_cache: bool = False,
         probe: Probe | None = None,
+        rollback: bool = False,
         wake: bool = False,
         keep: int = 2,
         timeout: float = 600,
+        wait: bool = True,
     ) -> int:
-        """Save `model` atomically under `folder`, move the fleet to it, and prune what no worker needs.
+        """Save `model` under `folder`, a path or an fsspec URL, move the fleet to it, and prune what no worker needs.
 
-        `version` defaults to the next one, and is returned. A peft model is published as the LoRA `adapter` or,
-        without that, merged into base weights. Call it on every rank if the model is sharded.
+        With `delta`, only the values that have changed since this client's last publication are written. `dtype`
+        is what they are rounded to; for deltas it defaults to the fleet's. `version` defaults to the next one, and
+        is returned. A peft model is published as the LoRA `adapter` or, without that, merged into base weights.
+        Call it on every rank if the model is sharded.
         """
         if not hasattr(unwrap(model), "save_pretrained"):
             raise TypeError(
@@ -90,25 +122,45 @@ class WeightCalls(ControlCalls):
             )
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
+        by_tensor = delta or dtype is not None
+        if by_tensor and (adapter is not None or not hasattr(model, "named_modules")):
+            raise ValueError("delta and dtype are for the base weights of a torch model; an adapter is published whole")
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
-
-        async def save_and_publish(saveable: Any) -> int:
-            queue, number = await self._queue.ready(), version
-            if number is None:
-                current = (await queue.control.read()).published(slot)
-                number = (current.version if current else 0) + 1
-            checkpoints = CheckpointFolder(folder, queue.name, slot)
-            saved = await asyncio.to_thread(checkpoints.save, saveable, number)
-            update = Update(version=number, source=saved, slot=slot, mode=mode, probe=probe, wake=wake)
-            await self._publish(update, timeout, wait=True)
-            await asyncio.to_thread(checkpoints.prune, await queue.control.snapshot(), keep)
-            return number
-
+        update = Update(
+            version=0,
+            source=None,
+            slot=slot,
+            mode=mode,
+            keep_cache=keep_cache,
+            probe=probe,
+            rollback=rollback,
+            wake=wake,
+        )
+        publishing = Publishing(
+            update=update,
+            version=version,
+            folder=CheckpointFolder(folder, self._queue.name, slot),
+            dtype=dtype,
+            chain=self._chain_writer(delta) if by_tensor else None,
+            keep=keep,
+            timeout=timeout,
+            wait=wait,
+        )
         if not hasattr(model, "named_modules"):
-            return await save_and_publish(model)
+            return await publishing.lead(self._queue, model)
         from rollq.weights.export import Export
 
-        return await Export(model, as_adapter=adapter is not None).publish(save_and_publish)
+        export = Export(model, as_adapter=adapter is not None, by_tensor=by_tensor)
+        return await export.publish(partial(publishing.lead, self._queue))
+
+    def _chain_writer(self, is_kept: bool) -> "ChainWriter":
+        """A new one has nothing to compare with, so it writes a whole checkpoint."""
+        from rollq.weights.chain import ChainWriter
+
+        if not is_kept:
+            return ChainWriter()
+        self._chain = self._chain or ChainWriter()
+        return self._chain
 
     @contextlib.asynccontextmanager
     async def sharing_gpus(self, model: Any, folder: Location, *, timeout: float = 600) -> AsyncIterator[None]:
@@ -148,7 +200,13 @@ class WeightCalls(ControlCalls):
             return Change({slot: "", f"rejected:{slot}": "", adapter_pause_field(name): ""})
 
         return await self._follow(
-            f"unloading {name!r}", plan, lambda w: name not in w.busy_adapters, None, timeout, wait
+            f"unloading {name!r}",
+            plan,
+            lambda c: name not in c.adapters,
+            lambda w: name not in w.busy_adapters,
+            None,
+            timeout,
+            wait,
         )
 
     async def _publish(self, update: Update, timeout: float, wait: bool) -> Reached:

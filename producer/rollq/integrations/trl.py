@@ -2,13 +2,13 @@
 
 import itertools
 import logging
-from pathlib import Path
 from typing import Any
 
 from rollq.client.sync import SyncClient
 from rollq.client.weight_calls import Location
 from rollq.integrations._shared import sampling_from
 from rollq.training.trajectory import rollouts_of
+from rollq.weights.saving import location
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import MERGE
 from rollq_schemas.errors import ControlError, InvalidJob
@@ -76,9 +76,9 @@ class RolloutFunc:
             self._adapter = adapter
 
         if self._adapter is not None and hasattr(model, "peft_config"):
-            status, folder = self._client.status(), Path(self._folder).expanduser().absolute()
+            status, folder = self._client.status(), location(self._folder)
             reason = beyond_one_adapter(model)
-            if any(Path(source).parent == folder for worker in status.workers for source in worker.sources):
+            if any(source.rpartition("/")[0] == folder for worker in status.workers for source in worker.sources):
                 reason = "the workers' base weights are those that an earlier run published"
             try:
                 if reason is None:

@@ -44,6 +44,8 @@ class Tensors:
     """The running total of the sequences' lengths, from 0: the `cu_seqlens` of a packed batch."""
     response_width: int
     """With `left` or `split` padding, the last so many columns hold every response."""
+    stale_cache: Any = None
+    """Token by token, true where it was sampled over a KV cache that older weights had built."""
 
 
 def collate(
@@ -94,6 +96,7 @@ def collate(
         "loss_mask": versions != NOT_SAMPLED,
         "logprobs": pad((sequence.logprobs for sequence in sequences), 0, np.float32),
         "versions": versions,
+        "stale_cache": pad((sequence.stale_cache for sequence in sequences), False, bool),
         "experts": experts,
         "experts_mask": experts_mask,
         "group": np.array([index for index, _ in grouped], np.int64),

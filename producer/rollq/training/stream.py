@@ -7,6 +7,7 @@ and the indices still open are all the state there is: a restore submits the sam
 import asyncio
 import itertools
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from rollq.client import Client
 from rollq.client.batch import encode_all
 from rollq.client.sync import SyncClient
+from rollq_schemas.control import Publication
 from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob, WaitTimeout
 from rollq_schemas.jobs import Job, new_id
 from rollq_schemas.queue.tracker import Tracker
@@ -72,6 +74,7 @@ class RolloutStream:
         self._name = new_id()[:16]
         self._position = self._acked_below = self._failures_in_a_row = 0
         self._versions: dict[str, int] = {}
+        self._published: dict[str, Publication] = {}
         # A job is open until it is yielded or dropped. Some open ones have yet to be submitted, and some are ready.
         self._open: dict[str, Job] = {}
         self._unsent: set[str] = set()
@@ -192,8 +195,8 @@ class RolloutStream:
 
     async def _read_versions(self) -> None:
         control = await self._queue.control.read()
-        self._versions = {name: adapter.version for name, adapter in control.adapters.items()}
-        self._versions[_BASE] = control.weights.version if control.weights else 0
+        self._published = control.adapters | ({_BASE: control.weights} if control.weights else {})
+        self._versions = {_BASE: 0} | {name: weights.version for name, weights in self._published.items()}
         stale = [id for id, result in self._ready.items() if self._lag(result) > self._max_staleness]
         await self._run_again([id for id in stale if self._is_inherited(id)])
         for id in stale:
@@ -246,10 +249,14 @@ class RolloutStream:
     def _survives_restore(self, result: Result) -> bool:
         """Weights newer than the saved state come from steps that the restore undid."""
         saved = self._saved_versions or {}
-        return result.status == "done" and all(version <= saved.get(name, 0) for name, version in _made_by(result))
+        return result.status == "done" and all(version <= saved.get(name, 0) for name, version, _ in _made_by(result))
 
-    def _lag(self, result: Result) -> int:
-        return max((self._versions.get(name, 0) - version for name, version in _made_by(result)), default=0)
+    def _lag(self, result: Result) -> float:
+        """Weights that a rollback has undone are stale, whatever their number."""
+        made_by = _made_by(result)
+        if any(name in self._published and self._published[name].undoes(version, id) for name, version, id in made_by):
+            return math.inf
+        return max((self._versions.get(name, 0) - version for name, version, _ in made_by), default=0)
 
     async def _run_again(self, ids: list[str]) -> None:
         self._unsent.update(ids)
@@ -284,9 +291,11 @@ class RolloutStream:
         return f"{self._name}-{index}"
 
 
-def _made_by(result: Result) -> set[tuple[str, int]]:
-    base = {(_BASE, span.version) for rollout in result.rollouts for span in rollout.versions}
-    return base | {(result.adapter, result.adapter_version or 0)} if result.adapter else base
+def _made_by(result: Result) -> set[tuple[str, int, str]]:
+    made_by = {(_BASE, span.version, span.weights_id) for rollout in result.rollouts for span in rollout.versions}
+    if result.adapter:
+        made_by.add((result.adapter, result.adapter_version or 0, result.adapter_weights_id or ""))
+    return made_by
 
 
 def _parse(state: Mapping[str, Any]) -> _State:

@@ -29,6 +29,15 @@ class Trajectory:
     """`NOT_SAMPLED` for the tokens that the caller gave."""
     experts: Experts | None = None
     """Rows for the leading positions: all that an engine has computed."""
+    stale_spans: tuple[tuple[int, int], ...] = ()
+    """The positions of the spans that were sampled over an older version's KV cache."""
+
+    @property
+    def stale_cache(self) -> NDArray[np.bool_]:
+        marks = np.zeros(len(self.token_ids), bool)
+        for start, end in self.stale_spans:
+            marks[start:end] = True
+        return marks
 
     @classmethod
     def begin(cls, prompt: Tokens) -> Self:
@@ -44,13 +53,16 @@ class Trajectory:
         experts = rollout.experts
         if self.experts is not None and experts is not None:
             experts = np.concatenate([self.experts, experts])
-        return self._joined(Trajectory(0, rollout.token_ids, rollout.logprobs, versions), experts)
+        stale = tuple((span.start, span.end) for span in rollout.versions if span.stale_cache)
+        return self._joined(Trajectory(0, rollout.token_ids, rollout.logprobs, versions, None, stale), experts)
 
     def _joined(self, tail: "Trajectory", experts: Experts | None) -> "Trajectory":
+        offset = len(self.token_ids)
         return Trajectory(
             self.prompt_length,
             np.concatenate([self.token_ids, tail.token_ids]),
             np.concatenate([self.logprobs, tail.logprobs]),
             np.concatenate([self.versions, tail.versions]),
             experts,
+            self.stale_spans + tuple((offset + start, offset + end) for start, end in tail.stale_spans),
         )

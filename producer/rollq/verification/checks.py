@@ -66,6 +66,7 @@ class Checks:
         checks: dict[str, Check] = {
             "fresh": self._fresh,
             "publish_model": self._publish_model,
+            "delta": self._delta,
             "send_weights": self._send_weights,
             "interrupt": self._interrupt,
             "update_weights": self._update_weights,
@@ -89,6 +90,16 @@ class Checks:
         model = await self._next_version(1)
         await self._client.publish_model(model, self._folder, version=self._version, keep=1, timeout=self._timeout)
         return await self._judge(await self._generate(), other=0)
+
+    async def _delta(self) -> Finding:
+        """The first call writes a whole checkpoint. The worker then has to patch its copy twice."""
+        for variant in (6, 7, 1):
+            model = await self._next_version(variant)
+            options: dict[str, Any] = {"version": self._version, "keep": 1, "timeout": self._timeout}
+            await self._client.publish_model(model, self._folder, delta=True, **options)
+        if (kind := (await self._client.status()).publications[0].kind) != "delta":
+            return Finding(problem=f"the model went as a {kind}, and not as a delta")
+        return await self._judge(await self._generate(), other=7)
 
     async def _send_weights(self) -> Finding:
         model = await self._next_version(2)

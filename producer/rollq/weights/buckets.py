@@ -1,16 +1,17 @@
 """A model's tensors, gathered one at a time and packed into buckets. Imports torch."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 
-from rollq.weights.merging import merged, tuned_layers
+from rollq.weights.merging import layer_of, merged, tuned_layers
+from rollq.weights.precision import is_rounded_by_the_engine
 from rollq.weights.wrappers import plain_name, plain_state, without_peft
-from rollq_schemas.weights.transfer import ALIGNMENT, Header, TensorInfo, dtype_name
+from rollq_schemas.weights.transfer import ALIGNMENT, Header, TensorInfo, dtype_name, on_device
 
 
 def is_first_rank() -> bool:
@@ -25,25 +26,45 @@ class TensorSource:
         self.manifest: list[TensorInfo] | None = None
         self.sharded = False
         self.device = torch.device("cpu")
+        self.aliases: dict[str, str] = {}
+        """For each further name of a shared tensor, its first."""
         if isinstance(source, torch.nn.Module):
+            parameters = without_peft(source, plain_state(dict(source.named_parameters(remove_duplicate=False))))[1]
             state = plain_state(source.state_dict() if state is None else state)
             model, state = without_peft(source, state)
-            source = merged(model, state, self._whole) if tuned_layers(model) else state
+            layers = tuned_layers(model)
+            # A tensor that an adapter is merged into is shared no longer.
+            plain = (name for name in state if name in parameters and layer_of(name, layers) is None)
+            self.aliases = _aliases((name, id(parameters[name])) for name in plain)
+            source = merged(model, state, self._whole) if layers else state
+        elif isinstance(source, Mapping):
+            # Ranks might not agree on which shards are the same, and they must gather alike.
+            local = ((name, t) for name, t in source.items() if not isinstance(t, DTensor) and t.data_ptr())
+            self.aliases = _aliases(
+                (plain_name(n), (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())) for n, t in local
+            )
         if isinstance(source, Mapping):
-            self.manifest = [TensorInfo(plain_name(k), dtype_name(v), tuple(v.shape)) for k, v in source.items()]
+            self.manifest = [TensorInfo(plain_name(k), dtype_name(v.dtype), tuple(v.shape)) for k, v in source.items()]
             source = source.items()
         self._items = iter(source)
 
-    def buckets(self, limit: int) -> Iterator[tuple[Header, Any]]:
+    def buckets(self, limit: int, dtype: Any = None) -> Iterator[tuple[Header, Any]]:
+        """`dtype` is the engine's, if that is half precision."""
         pending: list[tuple[TensorInfo, Any]] = []
         size = 0
         for name, tensor in self.gathered():
+            if name in self.aliases:
+                # It follows its first name at once, and points at the same bytes.
+                pending.append((replace(pending[-1][0], name=name), None))
+                continue
+            if dtype is not None and is_rounded_by_the_engine(name, tensor):
+                tensor = tensor.to(dtype)
             if pending and size + tensor.nbytes > limit:
                 yield self._pack(pending, size)
                 pending, size = [], 0
             # The tensor is copied, because an iterator may reuse its memory for the next tensor.
             data = tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
-            pending.append((TensorInfo(name, dtype_name(tensor), tuple(tensor.shape), size), data))
+            pending.append((TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape), size), data))
             size += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
         if pending:
             yield self._pack(pending, size)
@@ -63,7 +84,9 @@ class TensorSource:
 
     def gathered(self) -> Iterator[tuple[str, Any]]:
         for name, tensor in self._items:
-            yield plain_name(name), self._whole(tensor)
+            if (name := plain_name(name)) not in self.aliases:
+                whole = self._whole(tensor)
+                yield from ((one, whole) for one in (name, *(a for a, first in self.aliases.items() if first == name)))
 
     def _whole(self, tensor: Any) -> Any:
         self.device = tensor.device
@@ -74,11 +97,16 @@ class TensorSource:
         return tensor.detach()
 
     def on_device(self) -> Any:
-        """The current GPU is a setting of each thread."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        return on_device(self.device)
 
     def _pack(self, pending: list[tuple[TensorInfo, Any]], size: int) -> tuple[Header, Any]:
         bucket = torch.empty(size, dtype=torch.uint8, device=self.device)
         for info, data in pending:
-            bucket[info.offset : info.offset + len(data)] = data
+            if data is not None:
+                bucket[info.offset : info.offset + len(data)] = data
         return Header([info for info, _ in pending], size), bucket
+
+
+def _aliases(identities: Iterable[tuple[str, object]]) -> dict[str, str]:
+    first: dict[object, str] = {}
+    return {name: first[identity] for name, identity in identities if first.setdefault(identity, name) != name}

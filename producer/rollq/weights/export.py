@@ -2,13 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from rollq.weights import checkpoint_form
 from rollq.weights.buckets import TensorSource, is_first_rank
 from rollq.weights.merging import tuned_layers
 from rollq.weights.wrappers import plain_state, unwrap, without_peft
@@ -47,10 +48,15 @@ def _is_rescaled(layer: Any, adapter: str) -> bool:
 
 
 class Export:
-    def __init__(self, model: Any, *, as_adapter: bool, state: Mapping[str, Any] | None = None) -> None:
-        """`state` stands in for the model's own state dict, where a framework has gathered that already."""
-        self._model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
-        if self._as_adapter and (what := beyond_one_adapter(self._model)):
+    def __init__(
+        self, model: Any, *, as_adapter: bool, state: Mapping[str, Any] | None = None, by_tensor: bool = False
+    ) -> None:
+        """`state` stands in for the model's own state dict, where a framework has gathered that already.
+
+        With `by_tensor`, it is read through `stored_tensors`, and otherwise through `save_pretrained`.
+        """
+        self.model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
+        if self._as_adapter and (what := beyond_one_adapter(self.model)):
             raise ValueError(
                 f"an adapter alone would not give this model: {what}; leave out `adapter` to publish it merged"
             )
@@ -60,11 +66,13 @@ class Export:
         self._is_replicated = isinstance(model, DistributedDataParallel)
         self._tensors = TensorSource(())
         if self._as_adapter and self._is_sharded:
-            names = self._model.peft_config.keys()
+            names = self.model.peft_config.keys()
             self._tensors = TensorSource({name: t for name, t in self._state.items() if names & name.split(".")})
-        elif not self._as_adapter and (self._is_sharded or hasattr(self._model, "peft_config") or tuned_layers(model)):
+        elif not self._as_adapter and (
+            by_tensor or self._is_sharded or hasattr(self.model, "peft_config") or tuned_layers(model)
+        ):
             self._tensors = TensorSource(model, given)
-            self._model, self._state = without_peft(model, {})[0], {}
+            self.model, self._state = without_peft(model, {})[0], {}
         elif state is None and list(given) == list(self._state):
             # Left to itself, transformers also saves what accelerate has offloaded.
             self._state = None
@@ -86,6 +94,12 @@ class Export:
         await asyncio.to_thread(self._tensors.agree, version)
         return version
 
+    def stored_tensors(self, dtype: Any) -> Iterator[tuple[str, Any, Any]]:
+        return checkpoint_form.stored_tensors(self.model, self._tensors, dtype)
+
+    def config_files(self, dtype: Any) -> dict[str, bytes]:
+        return checkpoint_form.config_files(self.model, dtype)
+
     def save_pretrained(self, folder: Path) -> None:
         if self._state is None:
             options = {}
@@ -93,22 +107,22 @@ class Export:
             options = {"state_dict": self._state | {name: tensor.cpu() for name, tensor in self._tensors.gathered()}}
         if self._as_adapter:
             self._save_adapter(folder, options)
-        elif vars(self._model).get("_hf_peft_config_loaded"):
+        elif vars(self.model).get("_hf_peft_config_loaded"):
             # transformers would save only the adapter that was added to this model.
-            self._model._hf_peft_config_loaded = False
+            self.model._hf_peft_config_loaded = False
             try:
-                self._model.save_pretrained(folder, **options)
+                self.model.save_pretrained(folder, **options)
             finally:
-                self._model._hf_peft_config_loaded = True
+                self.model._hf_peft_config_loaded = True
         else:
-            self._model.save_pretrained(folder, **options)
+            self.model.save_pretrained(folder, **options)
 
     def _save_adapter(self, folder: Path, options: dict[str, Any]) -> None:
-        if callable(self._model.active_adapters):
-            self._model.save_pretrained(folder, **options)
+        if callable(self.model.active_adapters):
+            self.model.save_pretrained(folder, **options)
             return
-        (name,) = self._model.active_adapters
-        self._model.save_pretrained(folder, selected_adapters=[name], **options)
+        (name,) = self.model.active_adapters
+        self.model.save_pretrained(folder, selected_adapters=[name], **options)
         # peft puts an adapter of any name but `default` into a subfolder.
         for file in (folder / name).iterdir() if name != "default" else ():
             file.rename(folder / file.name)

@@ -24,12 +24,12 @@ def tuned_layers(model: Any) -> dict[str, Any]:
 
     layers: dict[str, Any] = {}
     for path, module in model.named_modules():
-        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and _layer_of(path, layers) is None:
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and layer_of(path, layers) is None:
             layers[plain_name(path)] = module
     return layers
 
 
-def _layer_of(name: str, layers: Mapping[str, Any]) -> str | None:
+def layer_of(name: str, layers: Mapping[str, Any]) -> str | None:
     name = plain_name(name)
     while name := name.rpartition(".")[0]:
         if name in layers:
@@ -41,7 +41,7 @@ def merged(model: Any, state: Mapping[str, Any], whole: Callable[[Any], Any]) ->
     """`whole` gathers a sharded tensor."""
     layers, done = tuned_layers(model), set()
     for name, tensor in state.items():
-        if (path := _layer_of(name, layers)) is None:
+        if (path := layer_of(name, layers)) is None:
             yield name, tensor
         elif path not in done:
             done.add(path)

@@ -1,5 +1,6 @@
 """Putting a version of base or adapter weights into the control record, and learning its fate."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,26 @@ import msgspec
 from rollq import convergence
 from rollq.convergence import Progress, Reached
 from rollq_schemas.codec.envelope import encode
-from rollq_schemas.control import WEIGHTS_SLOT, Probe, Publication, Transfer, UpdateMode, scoped_field
+from rollq_schemas.control import (
+    WEIGHTS_SLOT,
+    Chain,
+    Probe,
+    Publication,
+    Rollback,
+    Transfer,
+    UpdateMode,
+    new_weights_id,
+    scoped_field,
+)
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
-from rollq_schemas.status import WorkerStatus
-from rollq_schemas.text import redact
+from rollq_schemas.status import WorkerStatus, name_version
+from rollq_schemas.text import listing, redact
+
+log = logging.getLogger("rollq")
+
+_MOST_ROLLBACKS = 64
 
 
 @dataclass(kw_only=True)
@@ -27,30 +42,44 @@ class Update:
     probe: Probe | None = None
     rollback: bool = False
     wake: bool = False
+    keep_cache: bool = False
     transfer: Callable[[Snapshot], Transfer] | None = None
+    checksum: str | None = None
+    chain: Chain | None = None
+
+    def __post_init__(self) -> None:
+        if self.mode not in get_args(UpdateMode):
+            raise ValueError(f"mode must be 'drain' or 'interrupt', not {self.mode!r}")
+        if self.keep_cache and (self.mode != "interrupt" or self.adapter is not None):
+            raise ValueError("keep_cache is for rollouts that go on under new base weights; pass mode='interrupt'")
+
+    @property
+    def adapter(self) -> str | None:
+        return self.slot.partition(":")[2] or None
 
     @property
     def name(self) -> str:
-        adapter = self.slot.partition(":")[2]
-        return f"version {self.version}" + (f" of the adapter {adapter!r}" if adapter else "")
+        return name_version(self.version, self.adapter)
 
 
 async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Snapshot, Publication]:
-    if update.mode not in get_args(UpdateMode):
-        raise ValueError(f"mode must be 'drain' or 'interrupt', not {update.mode!r}")
     source = None if update.source is None else os.fspath(update.source)
     if source == "":
         raise ValueError("the source is empty; give a folder, a Hub id or an fsspec URL")
     if source is not None and redact(source) != source:
         raise ValueError("the source's URL holds a secret, which every client could read; give workers credentials")
-    weights_id, made = os.urandom(8).hex(), []
+    made: list[Publication] = []
 
     def plan(seen: Snapshot) -> Change | None:
         current = seen.control.published(update.slot)
-        rejection = seen.control.rejections.get(update.slot)
-        if weights_id in (current and current.weights_id, rejection and rejection.weights_id):
-            return None  # The first try went through, and its reply was lost.
-        _check(update, seen, current, will_wait)
+        if made and any(entry.weights_id == made[-1].weights_id for entry in seen.status.publications):
+            return None  # The last try went through, and its reply was lost.
+        check(update, seen, will_wait=will_wait)
+        newest = next((entry for entry in seen.status.publications if entry.adapter == update.adapter), None)
+        if newest is not None and newest.fate == "refused" and not will_wait:
+            log.warning("%s", seen.status.refusal)
+        # Each change raises the epoch, and this one is made only if no other comes first.
+        weights_id = new_weights_id(place := seen.control.epoch + 1)
         continues = update.mode == "interrupt" and current is not None
         publication = Publication(
             version=update.version,
@@ -60,12 +89,39 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
             transfer=update.transfer(seen) if update.transfer else None,
             probe=update.probe,
             last_job=seen.last_job,
+            checksum=update.checksum,
+            chain=update.chain,
+            keep_cache=update.keep_cache,
+            rollbacks=_rollbacks(update, source, place, seen),
         )
         made.append(_validated(publication))
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
         return Change(woken, (update.slot, made[-1]))
 
     return await convergence.change(queue, plan), made[-1]
+
+
+def _rollbacks(update: Update, source: str | None, place: int, seen: Snapshot) -> list[Rollback]:
+    """Going back undoes every higher version, and the same one too unless it is known to have these very weights."""
+    current = seen.control.published(update.slot)
+    if current is None or not update.rollback or update.version > current.version:
+        return current.rollbacks if current else []
+    namesakes = [
+        entry
+        for entry in seen.status.publications
+        if (entry.adapter, entry.version) == (update.adapter, update.version)
+        and entry.fate not in ("refused", "undone")
+    ]
+    is_same = bool(namesakes) and all(
+        (source is not None and entry.source == source) or (entry.checksum and entry.checksum == update.checksum)
+        for entry in namesakes
+    )
+    floor = update.version + is_same
+    earlier = [back for back in current.rollbacks if back.floor < floor]
+    if len(earlier) >= _MOST_ROLLBACKS:
+        # Two old ones become one that undoes all that either did.
+        earlier[:2] = [Rollback(earlier[1].place, earlier[0].floor)]
+    return [*earlier, Rollback(place, floor)]
 
 
 def _validated(publication: Publication) -> Publication:
@@ -75,9 +131,18 @@ def _validated(publication: Publication) -> Publication:
         raise ValueError(f"cannot publish these weights: {error}") from None
 
 
-def _check(update: Update, seen: Snapshot, current: Publication | None, will_wait: bool) -> None:
+def check(update: Update, seen: Snapshot, *, will_wait: bool) -> None:
+    if isinstance(update.version, bool) or not isinstance(update.version, int):
+        raise ValueError(f"the version must be an integer, not {update.version!r}")
+    current, workers = seen.control.published(update.slot), convergence.engaged(seen)
     floor = current.version if current else 0 if update.slot == WEIGHTS_SLOT else -1
-    if isinstance(update.version, int) and update.version <= floor and not update.rollback:
+    # A version that was sent directly may be sent again, for the workers that missed it.
+    is_missed = current and current.transfer and any(worker.weights_id != current.weights_id for worker in workers)
+    is_sent_again = update.version == floor and update.transfer and is_missed
+    # Only workers of earlier releases report no traits.
+    if (update.keep_cache or update.chain) and (old := [worker.id for worker in workers if not worker.traits]):
+        raise ControlError(f"{listing(old, 3)} cannot take deltas or keep the cache; upgrade rollq there")
+    if update.version <= floor and not (update.rollback or is_sent_again):
         raise ControlError(
             f"{update.name} is not above the queue's {floor}; read the current one from status(), "
             "or pass rollback=True if you mean to go back"
@@ -101,9 +166,10 @@ async def await_loading(
 
     def judge(seen: Snapshot) -> Progress:
         current, rejection = seen.control.published(update.slot), seen.control.rejections.get(update.slot)
-        if rejection and rejection.weights_id == id:
+        refused = next((e for e in seen.status.publications if e.weights_id == id and e.fate == "refused"), None)
+        if refusal := rejection if rejection and rejection.weights_id == id else refused:
             kept = f"stays at version {current.version}" if current else "goes on without it"
-            raise convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", rejection.reasons)
+            raise convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", refusal.reasons)
         if current is None or current.weights_id != id:
             raise ControlError(f"{update.name} was replaced, or lost by Redis, before every worker had loaded it")
         workers = [

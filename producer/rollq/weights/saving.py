@@ -1,56 +1,193 @@
-"""Checkpoint folders that appear whole or not at all, and go once no worker needs them."""
+"""Checkpoints and deltas in a folder or at a URL. Each is whole before it is published, and goes once unneeded."""
 
+import asyncio
+import contextlib
 import hashlib
+import logging
 import os
 import re
 import shutil
+import tempfile
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from rollq_schemas.blobs import filesystem
+from rollq_schemas.control import Link
+from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.runtime.tasks import Pulse
+from rollq_schemas.text import describe, redact
+from rollq_schemas.weights.files import (
+    BLOCK_BYTES,
+    DELTA_SUFFIX,
+    FILES_AT_ONCE,
+    SILENCE_SECONDS,
+    checksum,
+    checksum_of,
+    new_hash,
+)
+
+log = logging.getLogger("rollq")
+
+T = TypeVar("T")
+Content = Callable[[], Iterable[bytes | memoryview]]
+"""It gives a file's blocks, anew for each try."""
+
+_PAUSES = (0.5, 2.0)
+_PARTIAL = ".partial"
 
 
 class CheckpointFolder:
     """The checkpoints of one queue's base weights, or of one adapter, in a folder that may hold others."""
 
     def __init__(self, folder: str | os.PathLike[str], queue: str, slot: str) -> None:
-        self._folder = Path(folder).expanduser().absolute()
-        self._mark = hashlib.sha256(f"{queue} {slot}".encode()).hexdigest()[:6]
-        self._name = re.compile(rf"v\d+-{self._mark}[0-9a-f]{{6}}(\.partial)?")
-
-    def save(self, model: Any, version: int) -> Path:
-        """This blocks, so call it on a thread."""
-        final = self._folder / f"v{version}-{self._mark}{os.urandom(3).hex()}"
-        partial = final.with_name(f"{final.name}.partial")
-        partial.mkdir(parents=True)
+        self.url = location(folder)
         try:
-            model.save_pretrained(partial)
-            for path in [*partial.iterdir(), partial]:
-                _sync(path)
-            partial.rename(final)
-        except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise
-        _sync(self._folder)
-        return final
+            self._system, self._path = filesystem(self.url)
+        except (ImportError, ValueError) as error:
+            raise RollqError(f"cannot publish to {self.url} ({describe(error)})") from None
+        self._is_local = bool(getattr(self._system, "local_file", False))
+        self._mark = hashlib.sha256(f"{queue} {slot}".encode()).hexdigest()[:6]
+        self._name = re.compile(rf"v(\d+)-{self._mark}([0-9a-f]{{6,}})({re.escape(DELTA_SUFFIX)})?(\{_PARTIAL})?")
 
-    def prune(self, seen: Snapshot, keep: int) -> None:
-        """Delete all but the newest `keep` and those in use. This blocks."""
+    def new_name(self, version: int) -> str:
+        """A store keeps no time for a folder, so the name has it."""
+        return f"v{version}-{self._mark}{time.time_ns() // 1000:014x}"
+
+    async def save(self, model: Any, name: str) -> Link:
+        """Write what the model's own `save_pretrained` gives."""
+        if self._is_local:
+            return Link(name, await asyncio.to_thread(self._save_here, model, name))
+        with tempfile.TemporaryDirectory(prefix="rollq-checkpoint-") as scratch:
+            await asyncio.to_thread(model.save_pretrained, Path(scratch))
+            files = (file for file in Path(scratch).rglob("*") if file.is_file())
+            return await self.write_checkpoint(name, {str(f.relative_to(scratch)): partial(_read, f) for f in files})
+
+    async def write_checkpoint(self, name: str, files: Mapping[str, Content]) -> Link:
+        def write(pulse: Pulse) -> str:
+            with self._appearing(name) as path, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+                hashes = threads.map(lambda file: self._write(f"{path}/{file}", files[file], pulse), files)
+                return checksum(zip(files, hashes, strict=True))
+
+        return Link(name, await self._tried(name, write))
+
+    async def write_file(self, name: str, content: Content) -> Link:
+        def write(pulse: Pulse) -> str:
+            with self._appearing(name) as path:
+                return self._write(path, content, pulse)
+
+        return Link(name, await self._tried(name, write))
+
+    async def prune(self, seen: Snapshot, keep: int, spared: Collection[str] = ()) -> None:
+        """Delete all but the newest `keep` whole checkpoints and what a worker could still need."""
         control = seen.control
-        sources = [item.source for item in (control.weights, *control.adapters.values(), *seen.fallbacks) if item]
-        sources += [source for worker in seen.status.workers for source in worker.sources]
-        needed = {Path(source).name for source in sources if source}
-        mine = [path for path in self._folder.iterdir() if self._name.fullmatch(path.name)]
-        whole = sorted((path for path in mine if not path.suffix), key=lambda path: path.stat().st_mtime_ns)
-        needed |= {path.name for path in whole[::-1][:keep]}
-        for path in mine:
-            if path.name not in needed:
-                shutil.rmtree(path, ignore_errors=True)
+        publications = filter(None, (control.weights, *control.adapters.values(), *seen.fallbacks))
+        places = [place for publication in publications for place in publication.locations()]
+        places += [source for worker in seen.status.workers for source in worker.sources]
+        needed, pulse = {*spared, *(Path(place).name for place in places)}, Pulse()
+        try:
+            await pulse.watch(SILENCE_SECONDS, self._prune, needed, keep, pulse)
+        except Exception as error:
+            # The weights are published, and the next publication prunes again.
+            log.warning("could not prune %s: %s", self.url, describe(error))
+
+    def _prune(self, needed: set[str], keep: int, pulse: Pulse) -> None:
+        self._system.invalidate_cache(self._path)
+        listed = (entry.rstrip("/").rpartition("/")[2] for entry in self._system.ls(self._path, detail=False))
+        mine = [match for name in listed if (match := self._name.fullmatch(name))]
+        # Earlier releases put six random digits where the time is.
+        mine.sort(key=lambda match: (match[2] if len(match[2]) > 6 else "", int(match[1])), reverse=True)
+        needed |= {*[match[0] for match in mine if not (match[3] or match[4])][:keep]}
+        for match in mine:
+            if match[0].removesuffix(_PARTIAL) not in needed:
+                self._remove(f"{self._path}/{match[0]}")
+                pulse.beat()
+
+    def _save_here(self, model: Any, name: str) -> str:
+        with self._appearing(name) as path:
+            os.makedirs(path)
+            model.save_pretrained(Path(path))
+            return checksum_of(Path(path))
+
+    async def _tried(self, name: str, write: Callable[[Pulse], T]) -> T:
+        pauses = [] if self._is_local else list(_PAUSES)
+        while True:
+            pulse = Pulse()
+            try:
+                return await pulse.watch(SILENCE_SECONDS, write, pulse)
+            except Exception as error:
+                # A write that has gone silent may yet wake up, and must not meet a second one.
+                if not pauses or isinstance(error, TimeoutError):
+                    raise RollqError(
+                        f"cannot write {self.url}/{name} ({describe(error)}), so it was not published; check that "
+                        "the place exists and has room, and that this process has its keys"
+                    ) from error
+            await asyncio.sleep(pauses.pop(0))
+
+    @contextlib.contextmanager
+    def _appearing(self, name: str) -> Iterator[str]:
+        """Where to write `name`. A store cannot rename, but there nothing is published before it is whole either."""
+        final = f"{self._path}/{name}"
+        path = final + _PARTIAL if self._is_local else final
+        try:
+            yield path
+            if self._is_local:
+                _sync(*Path(path).glob("*"), Path(path))
+                os.rename(path, final)
+                _sync(Path(self._path))
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self._remove(path)
+            raise
+
+    def _write(self, path: str, content: Content, pulse: Pulse) -> str:
+        # Object stores have no folders, and there this call would create a bucket with a mistyped name.
+        if not self._system.async_impl:
+            self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        digest = new_hash()
+        with self._system.open(path, "wb", block_size=BLOCK_BYTES) as file:
+            for block in content():
+                pulse.beat()
+                digest.update(block)
+                file.write(block)
+        return digest.hexdigest()
+
+    def _remove(self, path: str) -> None:
+        # fsspec's own removal would take brackets in the path for a pattern.
+        if self._is_local and os.path.isdir(path):
+            shutil.rmtree(path)
+            return
+        for file in self._system.find(path):
+            self._system.rm_file(file)
+        if not self._system.async_impl:
+            with contextlib.suppress(OSError):
+                self._system.rmdir(path)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def location(folder: str | os.PathLike[str]) -> str:
+    """A URL as it is, and a path as workers must find it."""
+    text = os.fspath(folder)
+    if "://" not in text:
+        return str(Path(text).expanduser().absolute())
+    if redact(text) != text:
+        raise ValueError("the URL holds a secret, which every client could read; give workers credentials")
+    return text.rstrip("/")
+
+
+def _read(file: Path) -> Iterator[bytes]:
+    with file.open("rb") as stream:
+        while block := stream.read(BLOCK_BYTES):
+            yield block
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from rollq import convergence
 from rollq.convergence import Reached
 from rollq.weights.buckets import TensorSource, is_first_rank
+from rollq.weights.precision import half_precision_of
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq_schemas.control import Publication, Transfer
 from rollq_schemas.errors import ControlError, RollqError
@@ -100,10 +101,10 @@ def _send_to_all(members: list[_Member], index: int, header: Header, bucket: Any
         wait(sending, timeout=0.1)
 
 
-def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int) -> None:
+def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int, dtype: Any) -> None:
     index, end = 0, Header()
     try:
-        for header, bucket in tensors.buckets(bucket_bytes):
+        for header, bucket in tensors.buckets(bucket_bytes, dtype):
             _send_to_all(members, index, header, bucket)
             index += 1
     except Exception as error:
@@ -116,8 +117,9 @@ def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: i
 async def _track(queue: Queue, members: list[_Member], weights_id: str) -> None:
     async for seen in convergence.snapshots(queue):
         able = {w.id for w in seen.status.workers if weights_id not in w.refused and w.state != "stopping"}
+        is_wanted = seen.status.weights_id == weights_id
         for member in members:
-            member.gone = member.gone or member.worker not in able
+            member.gone = member.gone or member.worker not in able or not is_wanted
 
 
 def routable_host() -> str:
@@ -155,13 +157,18 @@ async def _lead(
         return Transfer(host, port, able, timeout)
 
     update.transfer = transfer
-    before, publication = await publish(queue, update, will_wait=True)
+    try:
+        before, publication = await publish(queue, update, will_wait=True)
+    except BaseException:
+        # The traceback keeps this frame, which would keep the port.
+        del store
+        raise
     assert publication.transfer is not None
     # Half the time is for members to drain. One that needs more is left out, so that the rest get theirs.
     members = [_Member(id, publication, tensors, began + timeout / 2) for id in publication.transfer.members]
     tracker = asyncio.create_task(_track(queue, members, publication.weights_id))
     try:
-        await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes)
+        await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes, half_precision_of(before.control.traits))
         return await await_loading(queue, update, before, publication, timeout - (time.monotonic() - began))
     finally:
         tracker.cancel()

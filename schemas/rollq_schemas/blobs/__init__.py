@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib
 from typing import Any
 
 import msgspec
@@ -10,7 +9,7 @@ import numpy as np
 
 from rollq_schemas.codec.envelope import seal, unseal
 from rollq_schemas.codec.parts import Buffer, Payload, chunks
-from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import redact
 
@@ -30,10 +29,8 @@ _POINTER_START = seal("pointer", None)[:-1]
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path within it."""
-    try:
-        fsspec = importlib.import_module("fsspec")
-    except ImportError:
-        raise RollqError(f"{redact(url)} needs fsspec: install rollq with its `storage` extra") from None
+    import fsspec
+
     system, path = fsspec.core.url_to_fs(url)
     return system, path
 

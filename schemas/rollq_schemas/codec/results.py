@@ -32,6 +32,7 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     tag: str | None = None
     fingerprint: str | None = None
     response: ApiResponse | None = None
+    adapter_weights_id: str | None = None
 
 
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode

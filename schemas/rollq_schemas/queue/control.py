@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollq_schemas.control import Command, ControlRecord, Model, Publication, Reply, parse_control
+from rollq_schemas.control import WEIGHTS_SLOT, Command, ControlRecord, Model, Publication, Reply, parse_control
 from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.queue import history
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import ENDINGS
@@ -21,7 +22,7 @@ class Snapshot(NamedTuple):
     status: QueueStatus
     last_job: int
     fallbacks: list[Publication]
-    """What the record reverts to if a pending publication is refused."""
+    """What the record may revert to if pending publications are refused."""
 
 
 class Change(NamedTuple):
@@ -34,6 +35,10 @@ def as_json(record: object) -> str:
     return msgspec.json.encode(record).decode()
 
 
+def _publication(record: str) -> Publication:
+    return msgspec.json.decode(record, type=Publication)
+
+
 class Control:
     def __init__(self, connection: Connection) -> None:
         self._redis = connection
@@ -44,9 +49,12 @@ class Control:
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
         reply = await run(self._redis, "status", {"tags": tags})
-        fields, flat_counts, flat_settings, reports, tagged, parked, pending, groups = reply
+        fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups = reply
         control, counts = parse_control(as_dict(fields)), as_dict(flat_counts)
         try:
+            confirmed = {slot: _publication(record) if record else None for slot, record in as_dict(pending).items()}
+            unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
+            fallbacks = [*filter(None, confirmed.values()), *map(_publication, filter(None, unconfirmed))]
             status = QueueStatus(
                 queue=self._keys.queue,
                 **{name: int(counts.get(name, 0)) for name in _COUNTS},
@@ -63,8 +71,8 @@ class Control:
                 held_back=parked > 0,
                 stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("bulky_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
+                publications=history.read(entries, control, confirmed),
             )
-            fallbacks = [msgspec.json.decode(record, type=Publication) for record in pending if record]
         except (msgspec.MsgspecError, ValueError) as error:
             raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
         return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks)
@@ -73,7 +81,8 @@ class Control:
         """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
         args = {"epoch": seen.epoch, "fields": change.fields}
         if change.publish is not None:
-            args |= {"slot": change.publish[0], "record": as_json(change.publish[1])}
+            slot, publication = change.publish
+            args |= {"slot": slot, "record": as_json(publication), "entry": history.entry(slot, publication)}
         epoch: int = await run(self._redis, "control", args)
         return None if epoch < 0 else epoch
 
@@ -82,7 +91,7 @@ class Control:
 
     async def join(self, model: Model, first: Publication, pin: str) -> None:
         args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id, "pin": pin}
-        await run(self._redis, "join", args)
+        await run(self._redis, "join", args | {"entry": history.entry(WEIGHTS_SLOT, first, is_start=True)})
 
     async def record_traits(self, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
         """This takes effect only if the queue has no traits yet, or still has `replaced`."""

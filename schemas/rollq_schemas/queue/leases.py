@@ -12,9 +12,9 @@ from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.scripts import BATCH_BYTES, INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, batches, run
 from rollq_schemas.results import Ending
-from rollq_schemas.status import WorkerStatus
+from rollq_schemas.status import UpdateCost, WorkerStatus
 
-STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 Record = TypeVar("Record", "Checkpoint", "Finish")
 _STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
 
@@ -101,7 +101,8 @@ class Finish(Struct, kw_only=True):
     file: str | None = None
     tokens: int = 0
     version: int | None = None
-    oldest: int | None = None
+    made_by: list[tuple[int, int]] | None = None
+    """The version and the place of its tokens' weights, if it has a `max_staleness`."""
     code: str | None = None
     message: str | None = None
 
@@ -114,7 +115,7 @@ class _Ending(Struct, omit_defaults=True, gc=False):
     payload: int | str | None = None
     size: str | None = None
     version: str | None = None
-    oldest: int | None = None
+    made_by: list[tuple[int, int]] | None = None
     file: str | None = None
     code: str | None = None
     message: str | None = None
@@ -151,6 +152,7 @@ class Leases:
         held: Sequence[str],
         hungry: bool,
         own_fields: Mapping[str, str],
+        costs: Sequence[tuple[str, UpdateCost]],
         uploads: str,
         takes_trash: bool,
     ) -> HeartbeatReply:
@@ -167,6 +169,7 @@ class Leases:
             "refused": report.refused,
             "slots": report.slots,
             "own_fields": own_fields,
+            "costs": costs,
             "uploads": uploads,
             "takes_trash": takes_trash,
         }
@@ -181,7 +184,7 @@ class Leases:
         return next(batches(records, (lambda item: len(item.payload or b"")) if redis_is_full else _cost), [])
 
     async def finish(self, batch: Sequence[Finish], *, past_the_limit: bool = False) -> list[int]:
-        """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, or the version that it is too stale for."""
+        """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, `UNDONE`, or the version it is too stale for."""
         payloads = Payloads(past_the_limit=past_the_limit)
         jobs = [
             _Ending(
@@ -189,7 +192,7 @@ class Leases:
                 None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
                 None if item.payload is None else str(item.size),
                 None if item.version is None else str(item.version),
-                *(item.oldest, item.file, item.code, item.message),
+                *(item.made_by, item.file, item.code, item.message),
             )
             for item in batch
         ]

@@ -60,6 +60,10 @@ class Supervisor:
 
 async def in_background(work: Callable[..., T], *args: Any) -> T:
     """Like `asyncio.to_thread`, but exit does not wait for a download or a start-up that hangs."""
+    return await asyncio.wrap_future(on_a_thread(work, *args))
+
+
+def on_a_thread(work: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -70,7 +74,7 @@ async def in_background(work: Callable[..., T], *args: Any) -> T:
                 future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future
 
 
 async def off_loop(size: int, work: Callable[..., T], *args: Any) -> T:

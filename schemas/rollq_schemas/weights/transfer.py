@@ -5,26 +5,32 @@ trainer, so one that dies breaks no other. Nobody enters a collective before bot
 the store that they are ready, because a collective is the one wait that cannot be called off.
 """
 
+import contextlib
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import torch
 import torch.distributed as dist
 
 from rollq_schemas.control import Transfer
+from rollq_schemas.runtime.tasks import on_a_thread
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 ALIGNMENT = 64
 
 _CONNECT_TIMEOUT = timedelta(seconds=15)
+_LOOK_SECONDS = 0.05
 _ON_NCCL_ERROR, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"
 _ENVIRONMENT_LOCK = threading.Lock()
 
+T = TypeVar("T")
 Backend = Literal["nccl", "gloo"]
 
 
@@ -74,8 +80,13 @@ def choose_backend(trainer: Hello, ranks: list[Hello]) -> Backend:
     return "nccl" if trainer.gpu and joinable else "gloo"
 
 
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def on_device(device: Any) -> Any:
+    """The current GPU is a setting of each thread."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _nccl_group(*arguments: Any) -> Any:
@@ -122,9 +133,13 @@ class Channel:
         try:
             self._group.broadcast([bucket]).wait(COLLECTIVE_TIMEOUT)
         except Exception:
-            group, self._group = self._group, None
-            group.abort()
+            self.abort()
             raise
+
+    def abort(self) -> None:
+        group, self._group = self._group, None
+        if group is not None:
+            group.abort()
 
     def close(self) -> None:
         if self._group is not None:
@@ -133,39 +148,78 @@ class Channel:
 
 
 class Receiver:
-    """One engine rank's side."""
+    """One engine rank's side. It talks to the trainer on a thread, since a call to a frozen one never returns."""
 
-    def __init__(self, transfer: Transfer, weights_id: str, worker: str, rank: int, ranks: int, device: Any):
-        self._channel = Channel(transfer, weights_id, worker)
+    def __init__(
+        self,
+        transfer: Transfer,
+        weights_id: str,
+        worker: str,
+        rank: int,
+        ranks: int,
+        device: Any,
+        is_called_off: Callable[[], bool],
+    ) -> None:
+        self.bytes = 0
+        self._connect = partial(Channel, transfer, weights_id, worker)
+        self._channel: Channel | None = None
         self._deadline = time.monotonic() + transfer.timeout
-        self._rank, self._ranks = rank, ranks
-        self._channel.put(f"hello/{rank}", Hello(ranks, gpu_id(device), nccl_release(device)))
-        self.plan: Plan = self._channel.take("plan", Plan, self._deadline)
-        self._device = device if self.plan.backend == "nccl" else "cpu"
+        self._rank, self._ranks, self._device, self._is_called_off = rank, ranks, device, is_called_off
+        self._backend: Backend = "gloo"
+        self._has_left = False
+
+    def greet(self) -> Plan:
+        channel = self._channel = self._waited_for(self._connect)
+        hello = Hello(self._ranks, gpu_id(self._device), nccl_release(self._device))
+        self._waited_for(partial(channel.put, f"hello/{self._rank}", hello))
+        plan: Plan = self._waited_for(partial(self._take, channel, "plan", Plan))
+        self._backend = plan.backend
+        return plan
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
-        index = 0
-        while (header := self._channel.take(f"header/{index}", Header, self._deadline)).tensors:
+        channel, index = self._channel, 0
+        assert channel is not None
+        while (header := self._waited_for(partial(self._take, channel, f"header/{index}", Header))).tensors:
             # vLLM keeps a layer's tensors until the layer is complete, so buckets cannot be reused.
-            bucket = torch.empty(header.size, dtype=torch.uint8, device=self._device)
-            if self._channel.store.add(f"arrived/{index}", 1) == self._ranks:
-                self._channel.put(f"ready/{index}", True)
-            self._channel.take(f"ready/{index}", bool, self._deadline)
-            self._channel.broadcast(bucket, self.plan.backend, self._rank + 1, self._ranks + 1)
+            device = self._device if self._backend == "nccl" else "cpu"
+            bucket = torch.empty(header.size, dtype=torch.uint8, device=device)
+            self._waited_for(partial(self._fill, channel, index, bucket))
+            self.bytes += header.size
             for info in header.tensors:
                 dtype = getattr(torch, info.dtype)
                 size = torch.Size(info.shape).numel() * dtype.itemsize
                 yield info.name, bucket[info.offset : info.offset + size].view(dtype).view(info.shape)
             index += 1
         if header.error:
-            self._channel.put("told", True)
+            self._waited_for(partial(channel.put, "told", True))
             raise TransferError(f"the trainer gave up: {header.error}")
 
     def close(self, error: str | None) -> None:
-        try:
+        if (channel := self._channel) is None:
+            return
+        if self._has_left:
+            on_a_thread(channel.abort)
+            return
+        # A trainer that is gone needs no reason.
+        with contextlib.suppress(dist.DistError, TransferError):
             if error is not None:
-                self._channel.put("failed", error)
-        except dist.DistError:
-            pass  # The trainer is gone, and needs no reason.
-        finally:
-            self._channel.close()
+                self._waited_for(partial(channel.put, "failed", error))
+        channel.close()
+
+    def _take(self, channel: Channel, key: str, kind: Any) -> Any:
+        return channel.take(key, kind, self._deadline, lambda: self._has_left)
+
+    def _fill(self, channel: Channel, index: int, bucket: Any) -> None:
+        if channel.store.add(f"arrived/{index}", 1) == self._ranks:
+            channel.put(f"ready/{index}", True)
+        self._take(channel, f"ready/{index}", bool)
+        with on_device(bucket.device):
+            channel.broadcast(bucket, self._backend, self._rank + 1, self._ranks + 1)
+
+    def _waited_for(self, call: Callable[[], T]) -> T:
+        outcome = on_a_thread(call)
+        while not wait([outcome], _LOOK_SECONDS).done:
+            if (is_replaced := self._is_called_off()) or time.monotonic() > self._deadline:
+                self._has_left = True
+                raise TransferError("a newer update took its place" if is_replaced else "the trainer went silent")
+        return outcome.result()

@@ -1,5 +1,7 @@
 """Which LoRA adapters the engine holds. A replaced one stays until its last running job has ended."""
 
+import time
+
 from rollq_schemas.control import Publication
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.view import ControlView
@@ -35,14 +37,15 @@ class Adapters:
         if self._engine is None:
             return self._view.refuse(adapter.weights_id, Refused("this worker's engine has no adapters"), final=True)
         # vLLM reads the files again after an eviction or a base update, so it gets a copy of its own.
-        local = self._fetcher.get(adapter, self._engine.check_adapter, copy=True)
-        if local is None:
+        fetched, began = self._fetcher.get(adapter, self._engine.check_adapter, is_adapter=True), time.monotonic()
+        if fetched is None:
             return None
         try:
-            await self._engine.add_adapter(local.folder, adapter)
+            await self._engine.add_adapter(fetched.local.folder, adapter)
         except Exception as error:
             self._view.refuse(adapter.weights_id, error, final=True)
             if isinstance(error, EngineDead):
                 raise
         else:
             self.loaded[adapter.weights_id] = name
+            self._view.note_cost(adapter.weights_id, fetched.arrival.cost(began))

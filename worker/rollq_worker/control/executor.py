@@ -1,6 +1,7 @@
 """Takes the steps that the planner chooses, and says how far the engine has come."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, ControlRecord, Publication, Sleep, WakeTag
@@ -140,14 +141,15 @@ class Executor:
             without = sorted(control.adapters.keys() - loaded.keys())
             usable = {name: None if name in control.paused_adapters else loaded.get(name) for name in control.adapters}
             allowed = ClaimFilter(control.epoch, held.version, without, self._last_job)
-            self._runner.open(ServingConfig(allowed, held, target.version, usable))
+            self._runner.open(ServingConfig(allowed, held, target, usable))
 
     async def _switch(self, target: Publication) -> None:
         self.state = "receiving" if self.weights.awaits_transfer(target) else "loading"
         self._report()
+        began, keep_cache = time.monotonic(), self.weights.may_keep_cache(target)
         if not self._asleep:
-            await self._within(self._timeout, Step.FREEZE, self._runner.freeze(clear_cache=True))
-        await self.weights.switch(target, self._timeout)
+            await self._within(self._timeout, Step.FREEZE, self._runner.freeze(clear_cache=not keep_cache))
+        await self.weights.switch(target, self._timeout, began=began, keep_cache=keep_cache)
 
     async def _sleep(self, sleep: Sleep) -> None:
         try:

@@ -6,10 +6,12 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from rollq_schemas.blobs import filesystem
-from rollq_schemas.text import describe, redact
+from rollq_schemas.runtime.tasks import Pulse
+from rollq_schemas.text import describe
+from rollq_schemas.weights.files import checksum_of, matches
+from rollq_worker.control.downloads import Meter, download_matching
 from rollq_worker.engines.base import Refused
-from rollq_worker.engines.shards import fingerprint, matches, stamp_of
+from rollq_worker.engines.shards import fingerprint, stamp_of
 
 # Pickles are never fetched. Code is fetched only for a starting model whose operator trusts it.
 MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
@@ -32,11 +34,13 @@ class LocalCopy(NamedTuple):
             raise Refused(f"{self.folder} has changed since it was published; give each version its own folder")
 
 
-def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False) -> LocalCopy:
+def fetch(
+    source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False, meter: Meter | None = None
+) -> LocalCopy:
     """`into` takes downloads and, with `copy`, a local folder's files. `pin` fixes a Hub id's commit."""
     commit = ""
     if "://" in source:
-        folder = _download(source, into, files)
+        download_matching(source, files, folder := _fresh(into), Pulse(), meter or Meter())
     elif (folder := Path(source).expanduser().absolute()).is_dir():
         folder = _copy(folder, into, files) if copy else folder
     elif (hub := _HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists():
@@ -58,6 +62,11 @@ def inspect(folder: Path, commit: str = "") -> LocalCopy:
     return local
 
 
+def check_checksum(folder: Path, expected: str, name: str) -> None:
+    if checksum_of(folder) != expected:
+        raise Refused(f"{name} is incomplete or damaged: its files are not those that were published; publish again")
+
+
 def _fresh(folder: Path) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -69,21 +78,6 @@ def _copy(folder: Path, into: Path, files: tuple[str, ...]) -> Path:
     for file in folder.iterdir():
         if matches(file.name, files):
             shutil.copyfile(file, into / file.name)
-    return into
-
-
-def _download(url: str, into: Path, files: tuple[str, ...]) -> Path:
-    try:
-        system, path = filesystem(url)
-        system.invalidate_cache()
-        remote = {entry.rstrip("/").rpartition("/")[2]: entry for entry in system.ls(path, detail=False)}
-        names = [name for name in remote if matches(name, files)]
-        if not names:
-            raise FileNotFoundError("it holds no checkpoint files")
-        _fresh(into)
-        system.get([remote[name] for name in names], [str(into / name) for name in names])
-    except Exception as error:
-        raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
     return into
 
 

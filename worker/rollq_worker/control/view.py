@@ -5,6 +5,7 @@ import logging
 from collections import deque
 
 from rollq_schemas.control import SLEEP_REFUSAL, ControlRecord
+from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe
 
 log = logging.getLogger("rollq")
@@ -21,6 +22,11 @@ class ControlView:
         self.refused: dict[str, str] = {}
         self.given_up: set[str] = set()
         """The ids of refusals that another try would not change."""
+        self.retrying: dict[str, str] = {}
+        """What went wrong with the fetches that are still being tried."""
+        self.last_update: UpdateCost | None = None
+        self.unreported: list[tuple[str, UpdateCost]] = []
+        self._costed: deque[str] = deque(maxlen=256)
         self.tried_transfers: deque[str] = deque(maxlen=256)
         self.changed = asyncio.Event()
 
@@ -42,6 +48,22 @@ class ControlView:
             ids.add(SLEEP_REFUSAL)
         self.refused = {id: reason for id, reason in self.refused.items() if id in ids}
         self.given_up &= ids
+
+    def epoch_if_wanted(self, weights_id: str) -> int:
+        weights = self.control.weights
+        return self.control.epoch if weights is not None and weights.weights_id == weights_id else -1
+
+    def note_retry(self, id: str, error: BaseException) -> None:
+        if id not in self.retrying:
+            log.warning("fetching %s again: %s", id, describe(error))
+        self.retrying[id] = f"trying again: {describe(error)}"
+
+    def note_cost(self, id: str, cost: UpdateCost) -> None:
+        """Loading the same weights again, after a sleep or a restart, is no update."""
+        if id not in self._costed:
+            self._costed.append(id)
+            self.last_update = cost
+            self.unreported.append((id, cost))
 
     def halt(self, reason: str) -> None:
         if reason != self.halted:

@@ -190,8 +190,11 @@ class KvTransfer(Protocol):
 
 @runtime_checkable
 class WeightTransfer(Protocol):
-    async def receive_weights(self, publication: Publication, worker: str) -> None:
-        """Do as `load_weights` does, but from the trainer's memory."""
+    async def receive_weights(self, publication: Publication, worker: str) -> int:
+        """Do as `load_weights` does, but from the trainer's memory. Returns the bytes that came."""
+
+    def call_off_transfer(self) -> None:
+        """Make `receive_weights` fail soon, whatever the trainer does."""
 
 
 @runtime_checkable

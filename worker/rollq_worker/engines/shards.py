@@ -2,18 +2,18 @@
 
 import hashlib
 import json
+import math
 import os
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollq_schemas.text import describe, listing
+from rollq_schemas.weights.delta import Extent
+from rollq_schemas.weights.files import INDEX, WEIGHT_FILES, matches
 from rollq_worker.engines.base import Refused
 
-WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
 NO_FILES = hashlib.sha256().hexdigest()[:32]
 """The fingerprint of a folder that holds no checkpoint."""
-_INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100 * 1024 * 1024
 _HASH_WHOLE_BELOW, _SAMPLE_BYTES = 64 * 1024 * 1024, 4096
 
@@ -36,9 +36,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def shard_files(folder: Path) -> list[Path]:
-    if not (folder / _INDEX).exists():
+    if not (folder / INDEX).exists():
         return sorted(folder.glob("*.safetensors"))
-    names = sorted({Path(str(name)).name for name in read_json(folder / _INDEX).get("weight_map", {}).values()})
+    names = sorted({Path(str(name)).name for name in read_json(folder / INDEX).get("weight_map", {}).values()})
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise Refused(f"{folder} lacks the shard {listing(missing)}; publish it only once it is fully written")
     return [folder / name for name in names]
@@ -71,6 +71,14 @@ def read_tensors(folder: Path) -> list[tuple[str, Tensor]]:
     return [item for file in weight_files(folder) for item in read_header(file).items()]
 
 
+def extents(folder: Path) -> dict[str, Extent]:
+    return {
+        name: Extent(file, tensor.start, tensor.end, (tensor.end - tensor.start) // max(1, math.prod(tensor.shape)))
+        for file in shard_files(folder)
+        for name, tensor in read_header(file).items()
+    }
+
+
 def fingerprint(folder: Path) -> str:
     """It hashes small files whole, and of a large shard the start, middle and end of every tensor."""
     digest = hashlib.sha256()
@@ -86,10 +94,6 @@ def fingerprint(folder: Path) -> str:
                 for at in (tensor.start, (tensor.start + last) // 2, last):
                     digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, at))
     return digest.hexdigest()[:32]
-
-
-def matches(name: str, files: tuple[str, ...]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in files)
 
 
 def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:

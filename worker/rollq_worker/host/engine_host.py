@@ -47,7 +47,7 @@ class EngineHost:
     ) -> None:
         self.engine, self.traits = engine, traits_of(engine.info)
         self._settings, self._view, self._claims, self._commands = settings, view, claims, commands
-        self._files = files
+        self._files, self._start = files, model.publication
         preparer, worker, first = Preparer(queue, files, engine), view.worker, (model.publication, model.local)
         self._faults = faults = Faults(worker, settings, engine, queue, outbox, view.changed.set, self._supervisor())
         self.runner = runner = Runner(
@@ -105,6 +105,7 @@ class EngineHost:
     def status(self, phase: WorkerState | None, detail: str | None, unwritten: int) -> WorkerStatus:
         runner, executor, view, info = self.runner, self._executor, self._view, self.engine.info
         held, target = executor.weights.held, view.control.weights
+        needed = (self._start, held, executor.weights.attempt, target)
         return WorkerStatus(
             id=view.worker,
             state=phase or executor.state,
@@ -115,7 +116,7 @@ class EngineHost:
             adapters={name: adapter.weights_id for name, adapter in executor.adapters.current().items()},
             busy_adapters=sorted({job.job.adapter for job in runner.slots.in_engine() if job.job.adapter}),
             refused=view.refused,
-            sources=sorted({redact(weights.source) for weights in (held, target) if weights and weights.source}),
+            sources=sorted({redact(weights.source) for weights in needed if weights and weights.source}),
             slots=info.slots,
             running=runner.slots.running,
             jobs=len(runner.slots.jobs) + unwritten,
@@ -127,6 +128,7 @@ class EngineHost:
             no_experts=info.no_experts,
             traits=self.traits,
             unfit=executor.unfit,
+            last_update=view.last_update,
         )
 
     def _drained(self) -> None:

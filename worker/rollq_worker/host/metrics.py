@@ -54,6 +54,14 @@ class _Sample(Collector):
             ("weights_version", "The version that the engine holds.", worker.version),
         ):
             yield _single(GaugeMetricFamily, f"worker_{name}", meaning, labels, value)
+        for name, meaning in (
+            ("bytes", "What its last update moved."),
+            ("fetch_seconds", "Its last update's time to download, patch and check."),
+            ("wait_seconds", "Its last update's wait for running jobs."),
+            ("load_seconds", "The time for which its last update stopped the engine."),
+        ):
+            value = getattr(worker.last_update, name, None)
+            yield _single(GaugeMetricFamily, f"worker_update_{name}", meaning, labels, value)
 
     def _of_queue(self, queue: QueueStatus) -> Iterator[Metric]:
         labels = {"queue": self._name}
@@ -69,6 +77,7 @@ class _Sample(Collector):
             ("paused", "Whether the queue is paused or asleep.", queue.paused or queue.asleep),
             ("workers", "Live workers.", len(queue.workers)),
             ("weights_version", "The wanted version.", queue.version),
+            ("update_refused", "Whether every worker refused the newest weights.", queue.refusal is not None),
             ("unread_bytes", "Results that nobody has read.", queue.unread_bytes),
             ("backlog_bytes", "Unfinished jobs and their checkpoints.", queue.backlog_bytes),
             ("result_budget_bytes", "Unread results past this stop claims.", queue.settings.result_budget),

@@ -68,7 +68,7 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
     if not any(local.folder.glob("*.safetensors")) and flags.load_format != "dummy":
         raise StartupError(f"{local.folder} has no safetensors files; save the model with save_pretrained")
     on_disk = local.folder == Path(source).expanduser().absolute()
-    return StartingModel(redact(settings.model), str(local.folder) if on_disk else source, local)
+    return StartingModel(redact(settings.model), str(local.folder.resolve()) if on_disk else source, local)
 
 
 async def start_engine(settings: Settings, model: StartingModel) -> Engine:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 
 from msgspec.structs import replace
 
@@ -41,7 +42,11 @@ def replica(settings: Settings, index: int) -> Settings:
 
 def run_replicas(settings: Settings) -> int:
     """Returns when all have ended, non-zero if any failed. The others serve on when one fails."""
-    shares, reaper, children = gpu_sets(settings.replicas), Reaper(settings.grace + _SHUTDOWN_SECONDS), []
+    shares, children = gpu_sets(settings.replicas), []
+    # The replicas share one copy of the weights, so that the node downloads each update once.
+    scratch = tempfile.mkdtemp(prefix="rollq-weights-")
+    reaper = Reaper(settings.grace + _SHUTDOWN_SECONDS, scratch)
+    settings = replace(settings, weights_dir=settings.weights_dir or scratch)
     for index, gpus in enumerate(shares):
         environment = os.environ | replica(settings, index).as_environment()
         if gpus is not None:

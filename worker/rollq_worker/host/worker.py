@@ -1,6 +1,7 @@
 """A worker's life: joining a queue, serving it through engine restarts, and leaving it in good order."""
 
 import asyncio
+import hashlib
 import logging
 import math
 import os
@@ -17,9 +18,10 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import HeartbeatReply
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
-from rollq_schemas.text import describe
+from rollq_schemas.text import describe, redact
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.fetcher import Fetcher
+from rollq_worker.control.staging import Stage
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
 from rollq_worker.host.engine_host import EngineHost
@@ -59,10 +61,13 @@ class Worker:
         self._outbox = Outbox(self.queue, self._files, self._background, self._outbox_moved)
         self._claims = Claims(
             *(self.queue, self.id, settings, self._outbox, self._files, self._janitor),
-            *(lambda: self._view.control, self.status, self._on_heartbeat),
+            *(lambda: self._view.control, self._view.unreported, self.status, self._on_heartbeat),
         )
         self._commands = Commands(self.queue, self.id, settings)
-        self._fetcher = Fetcher(self.queue, self._view, self.scratch, settings.load_timeout, self._background)
+        # Each queue has a copy of its own, named so that no queue's name can lead out of the folder.
+        copy = hashlib.sha256(f"{self.queue.address} {settings.queue}".encode()).hexdigest()[:16]
+        self._stage = Stage(Path(settings.weights_dir or self.scratch).expanduser().absolute() / copy)
+        self._fetcher = Fetcher(self.queue, self._view, self.scratch, self._stage, settings, self._background)
         self._model: StartingModel | None = None
         self._seen: object = None
 
@@ -70,6 +75,7 @@ class Worker:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
         await self.queue.ready()
         await self._files.check(self.queue)
+        self._stage.check_writable()
         self._outbox.start()
         for loop in (self._claims.run(), self._claims.listen(), self._janitor.run()):
             self._background.spawn(loop)
@@ -103,10 +109,15 @@ class Worker:
 
     def status(self) -> WorkerStatus:
         if self.host is None:
-            return WorkerStatus(id=self.id, state=self._phase or "starting", refused=self._view.refused)
+            # Nobody may prune the checkpoint that the engine is starting from.
+            start = self._model.publication.source if self._model else self.settings.model
+            sources = [redact(start)] if start else []
+            return WorkerStatus(
+                id=self.id, state=self._phase or "starting", refused=self._view.refused, sources=sources
+            )
         slots, unwritten = self.host.runner.slots, 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
         status = self.host.status(self._phase, self._outbox.obstacle(slots.capacity), unwritten)
-        if hindrance := self._files.problem or slots.isolation:
+        if hindrance := self._files.problem or slots.isolation or next(iter(self._view.retrying.values()), None):
             return replace(
                 status, detail="; ".join(filter(None, [status.detail, hindrance])), hampered=not status.detail
             )

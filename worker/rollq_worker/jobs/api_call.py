@@ -35,6 +35,7 @@ class ApiCall:
         self.weights: list[Publication] = []
         self.steps = 0
         self._info = info
+        self._stale_cache = False
         self._adapter: Publication | None = None
         self._prompts: list[Tokens] = []
         self._status, self._content_type = 0, ""
@@ -52,6 +53,11 @@ class ApiCall:
         self.weights, self.cache_salt, self._adapter = [weights], weights.weights_id, adapter
         self.adapter = (adapter_name, adapter.weights_id) if adapter and adapter_name else None
 
+    def switch(self, weights: Publication, *, stale_cache: bool) -> None:
+        # A sample that is recorded later may have taken the old salt just now, so it is marked too.
+        self.weights.append(weights)
+        self.cache_salt, self._stale_cache = weights.weights_id, stale_cache
+
     def respond(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
 
@@ -60,7 +66,7 @@ class ApiCall:
 
     def record(self, prompt: Tokens, generation: Generation) -> None:
         self.samples.append(sample := Sample(len(self.samples)))
-        sample.begin(generation, self.weights[-1], self._adapter)
+        sample.begin(generation, self.weights[-1], self._adapter, stale_cache=self._stale_cache)
         self._prompts.append(prompt)
 
     def note_progress(self) -> None:
@@ -110,6 +116,7 @@ class ApiCall:
             error=Failure("engine_error" if self._status == 200 else code, self._message()) if failed else None,
             prompt_ids=self._prompts[0] if self._prompts else result.prompt_ids,
             adapter_version=self._adapter.version if self._adapter else None,
+            adapter_weights_id=self._adapter.weights_id if self._adapter else None,
             response=ApiResponse(self._status, self._content_type, bytes(self._body), versions, self._timing),
         )
 

@@ -8,7 +8,7 @@ from rollq_schemas.control import ControlRecord
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import ClaimFilter, HeartbeatReply
 from rollq_schemas.runtime.tasks import wait_for_event
-from rollq_schemas.status import WorkerStatus
+from rollq_schemas.status import UpdateCost, WorkerStatus
 from rollq_worker.jobs.files import FileStore
 from rollq_worker.jobs.janitor import Janitor
 from rollq_worker.jobs.outbox import Outbox
@@ -30,13 +30,14 @@ class Claims:
         files: FileStore,
         janitor: Janitor,
         control: Callable[[], ControlRecord],
+        costs: list[tuple[str, UpdateCost]],
         report: Callable[[], WorkerStatus],
         on_heartbeat: Callable[[HeartbeatReply], Awaitable[None]],
     ) -> None:
         self.runner: Runner | None = None
         self._queue, self._worker, self._settings, self._outbox = queue, worker, settings, outbox
         self._files, self._janitor, self._control = files, janitor, control
-        self._report, self._on_heartbeat = report, on_heartbeat
+        self._costs, self._report, self._on_heartbeat = costs, report, on_heartbeat
         self._interval = min(1.0, settings.lease / 5)
         self._next_beat = 0.0
         self._nudged = asyncio.Event()
@@ -99,7 +100,7 @@ class Claims:
         runner.add(claims, allowed)
 
     async def _beat(self) -> None:
-        runner, settings = self.runner, self._settings
+        runner, settings, costs = self.runner, self._settings, list(self._costs)
         self._next_beat = time.monotonic() + self._interval
         reply = await self._queue.leases.heartbeat(
             self._report(),
@@ -108,9 +109,11 @@ class Claims:
             held=[*(runner.slots.jobs if runner else ()), *self._outbox.held_ids()],
             hungry=self._room()[0] > 0,
             own_fields=self._control().fields_of(self._worker),
+            costs=costs,
             uploads=self._files.oldest_upload,
             takes_trash=self._janitor.volunteer(),
         )
+        del self._costs[: len(costs)]
         self._janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:
             self._listed_under = None

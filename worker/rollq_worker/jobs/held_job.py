@@ -33,7 +33,7 @@ class ServingConfig(NamedTuple):
 
     claim_filter: ClaimFilter
     weights: Publication
-    wanted_version: int
+    wanted: Publication
     adapters: dict[str, Publication | None]
     """Every adapter of the queue. None stands for one that is paused or not loaded yet."""
 
@@ -45,6 +45,9 @@ class Unstored(NamedTuple):
     size: int
     tokens: int
     on_lost: Callable[[], None]
+
+
+UNDONE_WEIGHTS = Failure("stale", "some of its tokens are from weights that a rollback has undone")
 
 
 def too_stale(job: Job, oldest: int | None, wanted_version: int) -> Failure | None:
@@ -174,7 +177,7 @@ class HeldJob:
         room = self._info.context - len(self.prompt)
         return min(room, self.job.sampling.max_tokens or room)
 
-    def expiry(self, version: int, wanted_version: int) -> Failure | None:
+    def expiry(self, version: int, wanted: Publication) -> Failure | None:
         """The reason, if there is one, why it may make no further token under `version`."""
         job = self.job
         if job.max_version is not None and version > job.max_version:
@@ -183,12 +186,17 @@ class HeldJob:
             )
         if job.max_staleness is None:
             return None
-        versions = [sample.oldest_version() for sample in self.samples]
-        return too_stale(job, min((v for v in versions if v is not None), default=None), wanted_version)
+        spans = [span for sample in self.samples for span in sample.spans()]
+        if any(wanted.undoes(span.version, span.weights_id) for span in spans):
+            return UNDONE_WEIGHTS
+        return too_stale(job, min((span.version for span in spans), default=None), wanted.version)
 
-    def can_switch_to(self, weights: Publication) -> bool:
+    def can_switch_to(self, weights: Publication, *, keep_cache: bool) -> bool:
         """Whether its running samples may go on under `weights` where they stand."""
-        if (self.job.min_version or 0) > weights.version or self.expiry(weights.version, weights.version):
+        if (self.job.min_version or 0) > weights.version or self.expiry(weights.version, weights):
+            return False
+        # A job that has made no token here is as good as new, and must not begin on the old weights' cache.
+        if keep_cache and not any(one.count() for one in self.generations()) and not (self.call and self.call.steps):
             return False
         # Rows that are still to be computed again would come from the wrong weights.
         return (
@@ -240,11 +248,11 @@ class HeldJob:
     def waited(self) -> float:
         return self.claim.waited + self.started_at - self.claimed_at
 
-    def switch(self, weights: Publication) -> None:
+    def switch(self, weights: Publication, *, stale_cache: bool) -> None:
         for sample in self.samples:
-            sample.switch(weights)
+            sample.switch(weights, stale_cache=stale_cache)
         if self.call is not None:
-            self.call.weights.append(weights)
+            self.call.switch(weights, stale_cache=stale_cache)
 
     def checkpoint(self) -> Unstored | None:
         self.checkpointed_at, tokens = time.monotonic(), sum(sample.count() for sample in self.samples)
@@ -284,6 +292,7 @@ class HeldJob:
             experts_start=self.job.experts_start,
             adapter=self.job.adapter,
             adapter_version=adapter[1] if adapter else None,
+            adapter_weights_id=adapter[0] if adapter else None,
             session=self.job.session,
             tag=self.job.tag,
             fingerprint=self._info.fingerprint,

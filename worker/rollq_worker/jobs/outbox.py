@@ -11,15 +11,16 @@ from msgspec.structs import replace
 
 from rollq_schemas.codec.parts import Payload
 from rollq_schemas.codec.results import PackedResult
+from rollq_schemas.control import place_of
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_RECORD_BYTES
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, Checkpoint, Claim, Fault, Finish, Release
+from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, UNDONE, Checkpoint, Claim, Fault, Finish, Release
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import printable
 from rollq_worker.jobs.files import FileStore
-from rollq_worker.jobs.held_job import Unstored, too_stale
+from rollq_worker.jobs.held_job import UNDONE_WEIGHTS, Unstored, too_stale
 from rollq_worker.jobs.writer import Writer
 
 log = logging.getLogger("rollq")
@@ -126,9 +127,8 @@ class Outbox:
 
     def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult, patience: float) -> None:
         may_expire = job.max_staleness is not None
-        self._add(
-            _Ending(claim, _finish(claim.lease, result, packed.payload), job, packed if may_expire else None, patience)
-        )
+        finish = _finish(claim.lease, result, packed.payload, may_expire)
+        self._add(_Ending(claim, finish, job, packed if may_expire else None, patience))
 
     def fail(self, claim: Claim, failure: Failure) -> None:
         self._add(_Ending(claim, _failure(claim, failure)))
@@ -240,9 +240,9 @@ def _failure(claim: Claim, failure: Failure) -> Finish:
     return Finish(id=claim.id, lease=claim.lease, state="failed", code=failure.code, message=message)
 
 
-def _finish(lease: str, result: Result, payload: Payload) -> Finish:
-    versions = [span.version for rollout in result.rollouts for span in rollout.versions]
-    versions += [version for version, _ in result.response.versions] if result.response and not versions else []
+def _finish(lease: str, result: Result, payload: Payload, may_expire: bool) -> Finish:
+    weights = {(span.version, span.weights_id) for rollout in result.rollouts for span in rollout.versions}
+    weights = weights or set(result.response.versions if result.response else ())
     return Finish(
         id=result.id,
         lease=lease,
@@ -250,15 +250,18 @@ def _finish(lease: str, result: Result, payload: Payload) -> Finish:
         payload=payload,
         size=len(payload),
         tokens=sum(len(rollout.token_ids) for rollout in result.rollouts),
-        version=max(versions, default=None),
-        oldest=min(versions, default=None),
+        version=max(weights)[0] if weights else None,
+        made_by=sorted((version, place_of(id)) for version, id in weights) if may_expire else None,
         code=result.error.code if result.error else None,
         message=result.error.message if result.error else None,
     )
 
 
-def _expired(ending: _Ending, wanted_version: int) -> Finish:
-    failure = None if ending.job is None else too_stale(ending.job, ending.finish.oldest, wanted_version)
+def _expired(ending: _Ending, outcome: int) -> Finish:
+    """`outcome` is `UNDONE`, or the wanted version."""
+    failure = None
+    if ending.job is not None and (made_by := ending.finish.made_by):
+        failure = UNDONE_WEIGHTS if outcome == UNDONE else too_stale(ending.job, made_by[0][0], outcome)
     if ending.packed is None or failure is None:
         # Redis and the job disagree about the job's bound, which happens only if its hash was edited by hand.
         message = "the max_staleness in the job's hash is not the job's own"

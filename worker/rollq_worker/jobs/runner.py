@@ -85,9 +85,7 @@ class Runner:
                 # Redis does not know of an adapter that a request names as its model, and would offer it again at once.
                 is_unknown_to_redis = held.call is not None and held.call.job.adapter != held.job.adapter
                 self._give_back([held], _PAUSED_ADAPTER_MS if is_unknown_to_redis else 0)
-            elif (held.call or held.unfinished()) and (
-                expired := held.expiry(config.weights.version, config.wanted_version)
-            ):
+            elif (held.call or held.unfinished()) and (expired := held.expiry(config.weights.version, config.wanted)):
                 self._decline(held)
                 await self._deliver(held, expired)
             else:

@@ -73,7 +73,8 @@ class Sample:
         self.adapter: tuple[str, int] | None = None
         self.generation: Generation | None = None
         self._chain = ""
-        self._switches: list[tuple[int, Publication]] = []
+        self._switches: list[tuple[int, Publication, bool]] = []
+        """Where in the generation other weights took over, and whether they kept the cache."""
         self._stored = (0, 0, False)
 
     @property
@@ -83,10 +84,8 @@ class Sample:
     def count(self) -> int:
         return len(self.kept.token_ids) + (self.generation.count() if self.generation else 0)
 
-    def oldest_version(self) -> int | None:
-        new_tokens = self.generation.count() if self.generation else 0
-        spans = self._labelled(NOTHING, new_tokens).versions
-        return min((span.version for span in spans), default=None)
+    def spans(self) -> list[Span]:
+        return self._labelled(NOTHING, self.generation.count() if self.generation else 0).versions
 
     def restore(self, place: Place, tail: Rollout) -> None:
         """Apply a stored tail, unless a checkpoint before it never reached Redis."""
@@ -106,16 +105,18 @@ class Sample:
     def forget_stored(self) -> None:
         self._stored = (0, 0, False)
 
-    def begin(self, generation: Generation, weights: Publication, adapter: Publication | None) -> None:
+    def begin(
+        self, generation: Generation, weights: Publication, adapter: Publication | None, *, stale_cache: bool = False
+    ) -> None:
         if len(self.kept.token_ids):
             self.kept = replace(self.kept, continued=self.kept.continued + 1)
-        self.generation, self._switches = generation, [(0, weights)]
+        self.generation, self._switches = generation, [(0, weights, stale_cache)]
         self.lineage, self.adapter = weights.lineage, identity(adapter)
 
-    def switch(self, weights: Publication) -> None:
+    def switch(self, weights: Publication, *, stale_cache: bool) -> None:
         """The engine is frozen, and its next token will come from `weights`."""
         if self.generation is not None:
-            self._switches.append((self.generation.count(), weights))
+            self._switches.append((self.generation.count(), weights, stale_cache))
 
     def joined(self, outcome: Rollout) -> Rollout:
         return _join(self.kept, len(self.kept.token_ids), rows_of(self.kept), outcome)
@@ -142,11 +143,11 @@ class Sample:
     def _labelled(self, rollout: Rollout, new_tokens: int) -> Rollout:
         """`rollout`, labelled with the spans of the kept tokens and of the generation's first `new_tokens`."""
         spans, offset = list(self.kept.versions), len(self.kept.token_ids)
-        ends = [*(at for at, _ in self._switches[1:]), new_tokens]
-        for (start, weights), next_switch in zip(self._switches, ends, strict=False):
+        ends = [*(at for at, *_ in self._switches[1:]), new_tokens]
+        for (start, weights, stale_cache), next_switch in zip(self._switches, ends, strict=False):
             first, end = offset + start, offset + min(next_switch, new_tokens)
             if end > first:
-                if spans and spans[-1].weights_id == weights.weights_id:
+                if spans and (spans[-1].weights_id, spans[-1].stale_cache) == (weights.weights_id, stale_cache):
                     first = spans.pop().start
-                spans.append(Span(weights.version, weights.weights_id, first, end))
+                spans.append(Span(weights.version, weights.weights_id, first, end, stale_cache))
         return replace(rollout, versions=spans, continued=self.kept.continued, restarted=self.kept.restarted)

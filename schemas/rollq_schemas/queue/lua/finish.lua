@@ -1,15 +1,32 @@
 -- running -> done, failed or expired
--- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, oldest?, code?, message?}
---            What goes into the hash comes as text.
+-- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, made_by?, code?, message?}
+--            What goes into the hash comes as text. `made_by` has the {version, place} of its tokens' weights.
 -- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
--- arrive, or the wanted version if the job's oldest token is too stale for it to be done.
-local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
+-- arrive, -4 its weights were undone, or the wanted version if its oldest token is too stale for it to be done.
+local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes',
 }
 local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
 local wanted = number(call('HGET', K.control, 'version'), 0)
+
+local rollbacks
+local function is_undone(version, place)
+  -- The record may hold a long probe and a chain of deltas, so only this part is decoded.
+  rollbacks = rollbacks or publication((call('HGET', K.control, 'weights') or ''):match('"rollbacks":(%[%[.-%]%])'))
+  for _, rollback in ipairs(rollbacks) do
+    if place < rollback[1] and version >= rollback[2] then return true end
+  end
+  return version > wanted
+end
+
+local function staleness(job, ending)
+  for _, weights in ipairs(ending.state == 'done' and job.max_staleness and ending.made_by or {}) do
+    if is_undone(unpack(weights)) then return UNDONE end
+    if wanted - weights[1] > number(job.max_staleness, math.huge) then return wanted end
+  end
+end
 
 local function store(id, job, ending)
   local fields = {'tokens', ending.tokens}
@@ -33,12 +50,13 @@ end
 local outcomes, worker = {}, nil
 for i, ending in ipairs(args.jobs) do
   local job = load_job(ending.id, FIELDS)
+  local stale = job and staleness(job, ending)
   if job and has_ended(job) and job.lease == ending.lease then
     outcomes[i] = STORED
   elseif not is_owned(job, ending.lease) then
     outcomes[i] = NOT_OWNER
-  elseif ending.state == 'done' and ending.oldest and wanted - ending.oldest > number(job.max_staleness, math.huge) then
-    outcomes[i] = wanted
+  elseif stale then
+    outcomes[i] = stale
   elseif ending.payload and not adopt(ending.payload, K.result .. ending.id) then
     outcomes[i] = NO_PAYLOAD
   else

@@ -1,7 +1,8 @@
 -- A worker's one regular call. It is made of parts so that it costs one round trip.
 -- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), hungry,
 --       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
---       record), and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
+--       record), costs ({weights id, cost} of each update since its last heartbeat),
+--       and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
 -- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the queue's traits,
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
@@ -36,6 +37,21 @@ local function reconcile_held_jobs()
     call('SREM', K.held .. me, id)
   end
   return lost
+end
+
+local function record_costs()
+  local newest = args.costs[#args.costs]
+  -- A call whose reply was lost comes again.
+  if not newest or call('HGET', K.worker .. me, 'costed') == newest[1] then return end
+  call('HSET', K.worker .. me, 'costed', newest[1])
+  for _, item in ipairs(args.costs) do
+    change_history(item[1], function(entry)
+      entry.workers = (entry.workers or 0) + 1
+      for name, value in pairs(item[2]) do
+        entry[name] = name == 'bytes' and (entry[name] or 0) + value or math.max(entry[name] or 0, value)
+      end
+    end)
+  end
 end
 
 local function first_score(zset)
@@ -77,5 +93,6 @@ end
 
 renew_leases()
 local lost = reconcile_held_jobs()
+record_costs()
 confirm_or_revert_publications(as_set(args.loaded), args.refused)
 return {lost, ms_until_a_sweep(), news()}

@@ -1,7 +1,8 @@
 -- Changes nothing.
 -- args.tags: whether to count jobs by tag
 -- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., lanes held back,
---          the records that pending publications would revert to, consumer groups}.
+--          by slot the confirmed and the overtaken records that pending publications would revert to, the history,
+--          consumer groups}.
 local MAX_TAGS, MAX_LANES = 1000, 64
 
 -- A claim parks the lanes that must wait, but over the budget no claim looks at them.
@@ -23,5 +24,6 @@ for _, tag in ipairs(args.tags and call('SRANDMEMBER', K.tags, MAX_TAGS) or {}) 
 end
 return {
   call('HGETALL', K.control), call('HGETALL', K.counts), call('HGETALL', K.settings), reports, tags,
-  lanes_held_back(), call('HVALS', K.pending), call('SMEMBERS', K.groups),
+  lanes_held_back(), call('HGETALL', K.pending), call('HVALS', K.overtaken), call('LRANGE', K.history, 0, -1),
+  call('SMEMBERS', K.groups),
 }

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -158,7 +158,7 @@ class SimEngine:
         self.version = self.weights = self.steps = 0
         self.adapters: dict[str, int] = {}
         self._settings = settings
-        self._frozen = False
+        self._frozen = self._called_off = False
         self._uncached = 0
         self._rebuilt_at = 0.0
         self._asleep: set[WakeTag] = set()
@@ -223,10 +223,15 @@ class SimEngine:
         await asyncio.sleep(self._settings.sim_load_ms / 1000)
         self._adopt(publication.version, await asyncio.to_thread(model.weights, publication.version, folder))
 
-    async def receive_weights(self, publication: Publication, worker: str) -> None:
+    async def receive_weights(self, publication: Publication, worker: str) -> int:
         self._adopt(_NO_WEIGHTS)
-        await asyncio.to_thread(_drain_transfer, publication, worker)
+        self._called_off = False
+        size = await asyncio.to_thread(_drain_transfer, publication, worker, lambda: self._called_off)
         self._adopt(publication.version)
+        return size
+
+    def call_off_transfer(self) -> None:
+        self._called_off = True
 
     async def add_adapter(self, folder: Path, publication: Publication) -> None:
         self.adapters[publication.weights_id] = model.weights(publication.version, folder)
@@ -306,15 +311,17 @@ def model_name(settings: Settings) -> str:
     return ":".join(filter(None, ["simulated", settings.model, settings.sim_experts]))
 
 
-def _drain_transfer(publication: Publication, worker: str) -> None:
+def _drain_transfer(publication: Publication, worker: str, is_called_off: Callable[[], bool]) -> int:
     import torch
 
     from rollq_schemas.weights.transfer import Receiver
 
     assert publication.transfer is not None
-    receiver = Receiver(publication.transfer, publication.weights_id, worker, 0, 1, torch.device("cpu"))
+    receiver = Receiver(publication.transfer, publication.weights_id, worker, 0, 1, torch.device("cpu"), is_called_off)
     try:
+        receiver.greet()
         for _ in receiver.tensors():
             pass
     finally:
         receiver.close(None)
+    return receiver.bytes

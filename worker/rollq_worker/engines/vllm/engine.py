@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import tempfile
 import time
 import weakref
 from collections.abc import Sequence
@@ -81,6 +82,7 @@ class VllmEngine:
     info: EngineInfo
     _reference: Reference
     _renderer: Renderer
+    _stop_file: Path
 
     def __init__(self, llm: Any, usage: dict[int, float], folder: Path, flags: Any, cap_max_tokens: bool) -> None:
         self.llm = llm
@@ -226,21 +228,32 @@ class VllmEngine:
 
     async def load_weights(self, folder: Path, publication: Publication) -> None:
         _raise_for(await self._on_all_ranks("rollq_load", str(folder)))
-        await self._relabel()
+        await self._relabel(publication)
 
-    async def receive_weights(self, publication: Publication, worker: str) -> None:
+    async def receive_weights(self, publication: Publication, worker: str) -> int:
         parallel = self._config.parallel_config
         transfer = msgspec.json.encode(publication.transfer).decode()
         ranks = parallel.world_size * parallel.data_parallel_size
-        _raise_for(await self._on_all_ranks("rollq_receive", transfer, publication.weights_id, worker, ranks))
-        await self._relabel()
+        with tempfile.TemporaryDirectory(prefix="rollq-transfer-") as folder:
+            self._stop_file = Path(folder, "stop")
+            arguments = (transfer, publication.weights_id, worker, ranks, str(self._stop_file))
+            _raise_for(outcomes := await self._on_all_ranks("rollq_receive", *arguments))
+        await self._relabel(publication)
+        return int(outcomes[0]["bytes"])
 
-    async def _relabel(self) -> None:
+    def call_off_transfer(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._stop_file.touch()
+
+    async def _relabel(self, publication: Publication) -> None:
         """From 0.32, vLLM reports at which token its label changed. That checks rollq's own count."""
         for generation in self._generations:
             generation.note_new_weights()
         with translated():
             await self.llm.update_weight_version(new_id())
+            # No salt keeps a new request from the old weights' encodings of its images.
+            if publication.keep_cache and self._config.model_config.is_multimodal_model:
+                await self.llm.reset_encoder_cache()
 
     def check_adapter(self, folder: Path) -> None:
         self._adapters.check(folder)

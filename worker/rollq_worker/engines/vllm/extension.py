@@ -55,23 +55,21 @@ class Extension(_Base):  # type: ignore[misc]
         used = {id(lora_manager._get_lora_layer_weights(lora, name)) for name in lora_manager.modules}
         return [name for name, weights in lora.loras.items() if id(weights) not in used]
 
-    def rollq_receive(self, transfer: str, weights_id: str, worker: str, ranks: int) -> Outcome:
+    def rollq_receive(self, transfer: str, weights_id: str, worker: str, ranks: int, stop_file: str) -> Outcome:
+        """No other call gets through during this one, so it is called off by creating `stop_file`."""
         parallel = self.vllm_config.parallel_config
         rank = parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size
-        receiver = None
+        decoded = msgspec.json.decode(transfer, type=Transfer)
+        receiver = Receiver(decoded, weights_id, worker, rank, ranks, self.device, Path(stop_file).exists)
         try:
-            receiver = Receiver(
-                msgspec.json.decode(transfer, type=Transfer), weights_id, worker, rank, ranks, self.device
-            )
-            if (manifest := receiver.plan.manifest) is not None:
+            if (manifest := receiver.greet().manifest) is not None:
                 self._rollq_layout.check(((info.name, info.dtype, info.shape) for info in manifest), in_memory=True)
         except Exception as error:
             outcome = {"error": describe(error), "touched": False}
         else:
             outcome = reload(self, self._rollq_layout, receiver.tensors(), in_memory=True)
-        if receiver is not None:
-            receiver.close(outcome["error"])  # type: ignore[arg-type]
-        return outcome
+        receiver.close(outcome["error"])  # type: ignore[arg-type]
+        return outcome | {"bytes": receiver.bytes}
 
 
 def _is_router(module: Any, runner_class: type) -> bool:

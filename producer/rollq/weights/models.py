@@ -1,0 +1,61 @@
+"""From a trainer's model to a publication: write it, publish it, wait for it, and prune what it has replaced."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from rollq.weights.publishing import Update, await_loading, check, publish
+from rollq.weights.saving import CheckpointFolder
+from rollq_schemas.queue import Queue
+
+if TYPE_CHECKING:
+    from rollq.weights.chain import ChainWriter
+
+
+@dataclass(kw_only=True)
+class Publishing:
+    """One call of `publish_model`. Without a `version`, it takes the next."""
+
+    update: Update
+    version: int | None
+    folder: CheckpointFolder
+    dtype: Any
+    chain: "ChainWriter | None"
+    keep: int
+    timeout: float
+    wait: bool
+
+    async def lead(self, queue: Queue, model: Any) -> int:
+        """Rank 0's part."""
+        async with self.chain.turn if self.chain else contextlib.nullcontext():
+            return await self._lead(await queue.ready(), model)
+
+    async def _lead(self, queue: Queue, model: Any) -> int:
+        seen, folder, chain = await queue.control.snapshot(), self.folder, self.chain
+        current = seen.control.published(self.update.slot)
+        version = (current.version if current else 0) + 1 if self.version is None else self.version
+        update, name = replace(self.update, version=version), folder.new_name(version)
+        # What would be refused is refused before the model is written.
+        check(update, seen, will_wait=self.wait)
+        if chain is None:
+            whole = await folder.save(model, name)
+        else:
+            from rollq.weights.precision import chosen_dtype
+
+            dtype = chosen_dtype(model.model, self.dtype, seen.control.traits)
+            written = await chain.write(model, dtype, folder, name, seen)
+            update.chain, whole = written if written.deltas else None, written.whole
+        if update.chain is None:
+            update.source, update.checksum = f"{folder.url}/{whole.name}", whole.checksum
+        before, publication = await publish(queue, update, will_wait=self.wait)
+        if chain is not None:
+            chain.note_published(publication)
+        try:
+            if self.wait:
+                await await_loading(queue, update, before, publication, self.timeout)
+        finally:
+            # This comes after the wait, so that it does not share the link with the workers' download of the delta.
+            if chain is not None:
+                chain.begin_whole_if_due(folder, name)
+        await folder.prune(await queue.control.snapshot(), self.keep, chain.unfinished() if chain else ())
+        return version

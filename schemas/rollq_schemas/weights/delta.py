@@ -1,0 +1,120 @@
+"""The delta format: the values of a checkpoint that have changed, bit for bit. docs/weights.md describes the file.
+
+Values are handled as unsigned integers of their width, so NaNs and the two zeros need no care.
+"""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import msgspec
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.text import describe, listing
+from rollq_schemas.weights.files import BLOCK_BYTES, Entry, hash_file, header
+
+# A tensor is compared and patched a piece at a time. That bounds memory, and a position in a piece fits 32 bits.
+PIECE_VALUES = 1 << 21
+
+_FORMAT = "1"
+_GAP = np.dtype("<u4")
+
+Bits = NDArray[np.unsignedinteger[Any]]
+
+
+class Extent(NamedTuple):
+    """Where a tensor of a local checkpoint lies."""
+
+    file: Path
+    start: int
+    end: int
+    width: int
+
+
+def _planes(numbers: Bits) -> list[bytes]:
+    """Bytes of equal significance resemble each other, so they compress best apart."""
+    return [plane.tobytes() for plane in numbers.view(np.uint8).reshape(len(numbers), -1).T]
+
+
+def _from_planes(planes: NDArray[np.uint8]) -> Bits:
+    return np.ascontiguousarray(planes.T).view(f"<u{len(planes)}")[:, 0]
+
+
+class DeltaWriter:
+    """The patches wait in `spool`, because a safetensors file begins with the size of all that follows."""
+
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._entries: dict[str, Entry] = {}
+        self._compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
+
+    def update(self, name: str, piece: int, old: Bits, new: Bits) -> None:
+        """Record where a piece of a tensor differs, and overwrite `old` there."""
+        positions = np.flatnonzero(old != new)
+        if not len(positions):
+            return
+        old[positions] = values = new[positions]
+        planes = _planes(np.diff(positions, prepend=0).astype(_GAP)) + _planes(values)
+        frame = self._compressor.compressobj(sum(map(len, planes)))
+        # Each block of a frame has a code table of its own.
+        parts = [frame.compress(plane) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes]
+        size = self._spool.write(b"".join([*parts, frame.flush()]))
+        self._entries[f"{name}@{piece}"] = Entry("U8", (size,), size)
+
+    def blocks(self, hashes: Mapping[str, str]) -> Iterator[bytes]:
+        """The file. `hashes` are those of all tensors of the resulting checkpoint."""
+        yield header(self._entries, {"rollq_delta": _FORMAT, "hashes": msgspec.json.encode(hashes).decode()})
+        self._spool.seek(0)
+        while block := self._spool.read(BLOCK_BYTES):
+            yield block
+
+
+def apply(deltas: Sequence[Path], tensors: Mapping[str, Extent]) -> dict[str, str]:
+    """Patch a checkpoint in place, oldest delta first. Returns the hashes that its tensors should then have."""
+    from safetensors import SafetensorError, safe_open
+
+    patches: dict[str, list[Any]] = defaultdict(list)
+    try:
+        with contextlib.ExitStack() as opened:
+            for path in deltas:
+                delta = opened.enter_context(safe_open(path, framework="numpy"))
+                if (metadata := delta.metadata() or {}).get("rollq_delta") != _FORMAT:
+                    raise CorruptRecord(f"{path.name} is no delta of format {_FORMAT}; upgrade rollq")
+                for key in delta.keys():  # noqa: SIM118 (it is no dict)
+                    patches[key].append(delta)
+            # However long the chain is, each piece is read and written once.
+            for key, changing in patches.items():
+                name, _, piece = key.rpartition("@")
+                _patch(tensors[name], int(piece), (delta.get_tensor(key) for delta in changing))
+        return msgspec.json.decode(metadata["hashes"], type=dict[str, str])
+    except (SafetensorError, zstandard.ZstdError, msgspec.MsgspecError, ValueError, LookupError) as error:
+        raise CorruptRecord(f"a delta is damaged, or is for another model ({describe(error)})") from error
+
+
+def _patch(tensor: Extent, piece: int, frames: Iterator[NDArray[np.uint8]]) -> None:
+    start = tensor.start + piece * PIECE_VALUES * tensor.width
+    if not tensor.start <= start < tensor.end:
+        raise IndexError(f"the tensor has no piece {piece}")
+    values = np.empty(min(PIECE_VALUES, (tensor.end - start) // tensor.width), f"<u{tensor.width}")
+    with tensor.file.open("r+b") as file:
+        os.preadv(file.fileno(), [values.data], start)
+        for frame in frames:
+            if not 0 < zstandard.frame_content_size(frame.data) <= len(values) * (_GAP.itemsize + tensor.width):
+                raise ValueError("a patch is larger than its piece")
+            planes = np.frombuffer(zstandard.decompress(frame.data), np.uint8).reshape(_GAP.itemsize + tensor.width, -1)
+            gaps = _from_planes(planes[: _GAP.itemsize])
+            values[np.cumsum(gaps, dtype=np.intp)] = _from_planes(planes[_GAP.itemsize :])
+        file.seek(start)
+        file.write(values.data)
+
+
+def check(tensors: Mapping[str, Extent], hashes: Mapping[str, str]) -> None:
+    found = {name: hash_file(tensor.file, tensor.start, tensor.end) for name, tensor in tensors.items()}
+    if wrong := sorted({name for name, _ in found.items() ^ hashes.items()}):
+        raise CorruptRecord(f"after patching, {listing(wrong, 3)} does not have the hash that the trainer gave it")

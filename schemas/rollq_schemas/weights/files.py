@@ -1,0 +1,73 @@
+"""What both ends know of a published checkpoint's files: their names, their checksum and how they are written."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+INDEX = "model.safetensors.index.json"
+DELTA_SUFFIX = ".delta.safetensors"
+# Files move and are hashed a block at a time, so that no library copies a whole one. S3 takes no parts under 5 MiB.
+BLOCK_BYTES = 8 * 1024 * 1024
+FILES_AT_ONCE = 4
+# A transfer may take any time, as long as a block arrives this often.
+SILENCE_SECONDS = 60.0
+
+_CACHED_BYTES = 512 * 1024
+
+
+class Entry(NamedTuple):
+    """A tensor in a safetensors header."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+
+
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    """The start of a safetensors file whose data follow in this order. The library itself cannot write to a stream."""
+    fields: dict[str, object] = {"__metadata__": dict(metadata)}
+    at = 0
+    for name, entry in entries.items():
+        fields[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (at, at := at + entry.size)}
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def new_hash() -> xxhash.xxh3_128:
+    """It guards against damage, not against forgery, and it keeps up with memory."""
+    return xxhash.xxh3_128()
+
+
+def hash_file(path: Path, start: int = 0, end: int | None = None) -> str:
+    digest = new_hash()
+    with path.open("rb", buffering=0) as file:
+        left = (os.fstat(file.fileno()).st_size if end is None else end) - file.seek(start)
+        block = memoryview(bytearray(min(left, _CACHED_BYTES)))
+        while count := file.readinto(block[:left]):
+            digest.update(block[:count])
+            left -= count
+    return digest.hexdigest()
+
+
+def checksum(hashes: Iterable[tuple[str, str]]) -> str:
+    """Of a checkpoint, from the name and the hash of each of its files. Only those that workers read count."""
+    listed = sorted(item for item in hashes if matches(item[0], WEIGHT_FILES))
+    return xxhash.xxh3_128_hexdigest(json.dumps(listed).encode())
+
+
+def checksum_of(folder: Path) -> str:
+    files = [file for file in folder.iterdir() if matches(file.name, WEIGHT_FILES)]
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        return checksum(zip((file.name for file in files), threads.map(hash_file, files), strict=True))

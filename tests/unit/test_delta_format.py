@@ -1,0 +1,201 @@
+"""A patched checkpoint equals the trainer's tensors bit for bit, or the patch says that it failed."""
+
+import io
+import shutil
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from rollq import CorruptRecord
+from rollq.weights import served
+from rollq.weights.export import Export
+from rollq.weights.served import ServedCopy
+from rollq_schemas.weights import delta
+from rollq_schemas.weights.delta import PIECE_VALUES, DeltaWriter
+from rollq_worker.engines.shards import extents
+from tests.support.families import FAMILIES, make_family
+from tests.support.training import assert_same_bits, nudge, read_checkpoint
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "delta1"
+SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
+DTYPES = [*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64]
+
+
+class Line:
+    """A trainer's copy, and a worker's."""
+
+    def __init__(self, folder, tensors, configs=None):
+        self.copy, self.deltas, self.root, self.folder = ServedCopy(), [], Path(folder), Path(folder, "weights")
+        self.copy.update(_items(tensors), None)
+        self.folder.mkdir()
+        for name, content in self.copy.files(configs or {}).items():
+            _write(self.folder / name, content())
+
+    def step(self, tensors):
+        writer = DeltaWriter(io.BytesIO())
+        assert self.copy.update(_items(tensors), writer)
+        self.deltas.append(self.root / f"{len(self.deltas)}.delta.safetensors")
+        _write(self.deltas[-1], writer.blocks(self.copy.hashes))
+        return self.deltas[-1]
+
+    def patch(self, deltas):
+        delta.check(extents(self.folder), delta.apply(deltas, extents(self.folder)))
+
+
+def _items(tensors):
+    return ((name, t, t.dtype) for name, t in tensors.items()) if isinstance(tensors, dict) else tensors
+
+
+def _write(path, blocks):
+    with path.open("wb") as file:
+        file.writelines(blocks)
+
+
+def any_bits(dtype, shape, seed):
+    """Random bits include NaNs of every payload, infinities and subnormals."""
+    chance, count = torch.Generator().manual_seed(seed), torch.Size(shape).numel()
+    data = torch.randint(256, (count * dtype.itemsize + 8,), dtype=torch.uint8, generator=chance)
+    return data[: count * dtype.itemsize].view(dtype).reshape(shape)
+
+
+def changed(tensor, share, seed):
+    chosen = torch.rand(tensor.numel(), 1, generator=torch.Generator().manual_seed(seed)) < share
+    old, new = (t.reshape(-1).view(torch.uint8).view(-1, t.dtype.itemsize) for t in (tensor, tensor.clone()))
+    new[:] = torch.where(chosen, old ^ (1 + seed % 255), old)
+    return new.reshape(-1).view(tensor.dtype).reshape(tensor.shape)
+
+
+KINDS = st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(1, 40), max_size=3))
+MODELS = st.dictionaries(st.text("ab.@/é0", min_size=1, max_size=6), KINDS, min_size=1, max_size=4)
+SHARES = st.lists(st.sampled_from([0, 0.002, 0.3, 1]), min_size=1, max_size=4)
+
+
+@SEEDED
+@given(MODELS, SHARES, st.integers(0, 2**20), st.booleans())
+def test_any_chain_of_changes_arrives_bit_for_bit_and_may_be_applied_twice(model, shares, seed, at_once):
+    tensors = {name: any_bits(*kind, seed) for name, kind in model.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        line = Line(folder, tensors)
+        for step, share in enumerate(shares):
+            tensors = {name: changed(tensor, share, seed + step) for name, tensor in tensors.items()}
+            file = line.step(tensors)
+            if not at_once:
+                line.patch([file])
+                assert_same_bits(read_checkpoint(line.folder), tensors)
+        line.patch(line.deltas)
+        assert_same_bits(read_checkpoint(line.folder), tensors)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_nan_that_stays_is_no_change_and_a_zero_that_changes_its_sign_is_one(dtype, tmp_path):
+    def tensors(zero, last):
+        values = {"nan": [torch.nan, 1], "zero": [zero], "other": [last], "empty": []}
+        return {name: torch.tensor(row).to(dtype) for name, row in values.items()} | {"mask": torch.tensor([True])}
+
+    line = Line(tmp_path, tensors(0.0, 1.0))
+    for zero, last, patched in ((0.0, 1.0, []), (-0.0, 1.0, ["zero@0"]), (-0.0, torch.nan, ["other@0"])):
+        line.patch([line.step(tensors(zero, last))])
+        with safe_open(line.deltas[-1], "pt") as file:
+            assert file.keys() == patched
+        assert_same_bits(read_checkpoint(line.folder), tensors(zero, last))
+
+
+@SEEDED
+@given(st.data())
+def test_a_damaged_delta_never_passes_for_other_weights(data):
+    before = {"a": any_bits(torch.bfloat16, (50, 9), 0), "b": any_bits(torch.float32, (70,), 1)}
+    after = {name: changed(tensor, 0.2, 2) for name, tensor in before.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        line = Line(folder, before)
+        whole = line.step(after).read_bytes()
+        at, cut = data.draw(st.integers(0, len(whole) - 1)), data.draw(st.sampled_from([0, 1, 1, 1, len(whole)]))
+        line.deltas[0].write_bytes(whole[:at] + data.draw(st.binary(min_size=1, max_size=1)) + whole[at + cut :])
+        try:
+            line.patch(line.deltas)
+        except CorruptRecord:
+            return
+        assert_same_bits(read_checkpoint(line.folder), after)
+
+
+def test_a_delta_on_the_wrong_weights_names_the_tensor(tmp_path):
+    versions = [{"same": torch.ones(9), "moving": torch.arange(9.0).clamp(max=top)} for top in (8, 7, 8)]
+    versions[1]["moving"][0] = versions[2]["moving"][0] = 5
+    line = Line(tmp_path, versions[0])
+    skipped, second = map(line.step, versions[1:])
+    with pytest.raises(CorruptRecord, match="after patching, moving does not have the hash"):
+        line.patch([second])
+    line.patch([skipped, second])
+
+
+def test_changes_at_the_edges_of_pieces_and_shards_arrive(tmp_path, monkeypatch):
+    monkeypatch.setattr(served, "_SHARD_BYTES", 1000)
+    tensors = {"long": torch.zeros(2 * PIECE_VALUES + 3, dtype=torch.bfloat16), "turned": torch.rand(30, 20).T}
+    line = Line(tmp_path, tensors)
+    tensors["long"][[0, PIECE_VALUES - 1, PIECE_VALUES, -1]] = tensors["turned"][3, 4] = 1
+    line.patch([line.step(tensors)])
+    assert len(list(line.folder.glob("model-0000?-of-00002.safetensors"))) == 2
+    assert_same_bits(read_checkpoint(line.folder), tensors)
+
+
+@pytest.mark.parametrize("other", [{}, {"a": torch.ones(3)}, {"a": torch.ones(2).half()}, {"b": torch.ones(2)}])
+def test_other_names_shapes_or_dtypes_make_no_delta(other):
+    copy = ServedCopy()
+    copy.update(_items({"a": torch.ones(2)}), None)
+    assert not copy.update(_items(other), DeltaWriter(io.BytesIO()))
+    assert copy.hashes.keys() == other.keys()
+
+
+def test_a_step_that_changes_everything_needs_memory_for_a_piece_and_not_for_the_model():
+    copy, values = ServedCopy(), torch.zeros(64 * PIECE_VALUES, dtype=torch.bfloat16)
+    copy.update(_items({"a": values}), None)
+    tracemalloc.start()
+    try:
+        with tempfile.TemporaryFile() as spool:
+            assert copy.update(_items({"a": values.add_(1)}), DeltaWriter(spool))
+        assert tracemalloc.get_traced_memory()[1] < copy.size / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_stored_delta_of_format_1_still_applies(tmp_path):
+    folder = Path(shutil.copy(FIXTURE / "before.tensors", tmp_path / "model.safetensors")).parent
+    delta.check(extents(folder), delta.apply([FIXTURE / "step.delta"], extents(folder)))
+    expected = {"a": torch.tensor([[0, -0.0], [2, 9]]).bfloat16(), "b": torch.tensor([1.5]), "c": torch.tensor([7])}
+    assert_same_bits(read_checkpoint(folder), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_patched_into_what_transformers_saves_in_bfloat16(family, tmp_path):
+    def stored(model):
+        return Export(model, as_adapter=False, by_tensor=True).stored_tensors(torch.bfloat16)
+
+    model = make_family(family, 0)
+    line = Line(tmp_path, stored(model), Export(model, as_adapter=False).config_files(torch.bfloat16))
+    line.patch([line.step(stored(nudge(model, 1)))])
+    model.save_pretrained(tmp_path / "master")
+    rounded = type(model).from_pretrained(tmp_path / "master", dtype=torch.bfloat16)
+    assert read_checkpoint(line.folder).keys() == read_checkpoint(tmp_path / "master").keys()
+    assert transformers.AutoConfig.from_pretrained(line.folder).dtype == torch.bfloat16
+    assert_same_bits(type(model).from_pretrained(line.folder).state_dict(), rounded.state_dict())
+    # A model that was loaded remembers its checkpoint's layout, and a new one does not.
+    assert {name for name, *_ in stored(rounded)} == read_checkpoint(line.folder).keys()
+
+
+@pytest.mark.extra_models
+def test_a_tensor_of_more_than_two_to_the_31_values(tmp_path):
+    values, places = torch.zeros(2**31 + 1000, dtype=torch.bfloat16), [0, 2**31 - 1, 2**31, 2**31 + 999]
+    line = Line(tmp_path, {"vast": values})
+    values[places] = 3
+    line.patch([line.step({"vast": values})])
+    with safe_open(line.folder / "model.safetensors", "pt") as file:
+        assert torch.equal(file.get_tensor("vast").view(torch.int16), values.view(torch.int16))
+    assert line.deltas[0].stat().st_size < 1000
+    shutil.rmtree(line.folder)

@@ -1,0 +1,43 @@
+"""A worker extension that shows what an engine holds. vLLM fuses and repacks tensors, so order is left out."""
+
+import hashlib
+import itertools
+import re
+import time
+from collections import defaultdict
+
+import torch
+
+
+def digests(named_tensors):
+    """For each block of each layer, a hash of all its values' bits."""
+    blocks = defaultdict(list)
+    for name, tensor in named_tensors:
+        block = re.match(r"model\.layers\.\d+\.\w+|model\.\w+|lm_head", name)[0]
+        blocks[block].append(tensor.detach().float().reshape(-1).view(torch.int32))
+    return {name: hashlib.sha256(torch.cat(bits).sort().values.numpy()).hexdigest() for name, bits in blocks.items()}
+
+
+class Extension:
+    def weight_digests(self):
+        return digests(self.get_model().named_parameters())
+
+    def computed_tokens(self):
+        """All tokens that have passed through the model since the first call of this method or the next."""
+        return sum(tokens for tokens, _, _ in self._steps())
+
+    def longest_standstill(self, since):
+        steps = [step for step in self._steps() if step[1] >= since]
+        return max((began - ended for (_, _, ended), (_, began, _) in itertools.pairwise(steps)), default=0)
+
+    def _steps(self):
+        if not hasattr(self, "_timed_steps"):
+            self._timed_steps, execute = [], self.model_runner.execute_model
+
+            def timed(scheduled, *args, **kwargs):
+                began, output = time.time(), execute(scheduled, *args, **kwargs)
+                self._timed_steps.append((scheduled.total_num_scheduled_tokens, began, time.time()))
+                return output
+
+            self.model_runner.execute_model = timed
+        return self._timed_steps
