@@ -8,6 +8,7 @@ import sys
 
 BENCHMARKS = {
     "real_engine": ("dense", "moe"),
+    "updates": ("weights",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "tail", "update", "recovery"),
     "scaling": ("backlog", "fleet"),
@@ -22,7 +23,7 @@ async def main(names):
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}. Median (range).")
     for name in names or modules:
         benchmark = getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)
-        engine = "real vLLM" if modules[name] == "real_engine" else "no model"
+        engine = "real vLLM" if modules[name] in ("real_engine", "updates") else "no model"
         print(f"\n{name} [{engine}]: {benchmark.__doc__.splitlines()[0]}", flush=True)
         async for label, figure in benchmark():
             print(f"  {label}: {figure}", flush=True)

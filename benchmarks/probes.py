@@ -34,6 +34,11 @@ class Probe:
         figures = {"stall": self._stall, "peak": _memory("VmHWM") - self._idle, "cpu": time.process_time() - self._cpu}
         print("figures", json.dumps(figures | more), flush=True)
 
+    def stop(self):
+        """Returns the peak."""
+        self._watching.cancel()
+        return _memory("VmHWM") - self._idle
+
     async def _watch(self):
         while True:
             before = time.perf_counter()

@@ -19,14 +19,21 @@ import torch
 from benchmarks.harness import Timer, alternate, bench, cpu_seconds, ratios, spread
 from benchmarks.queue_speed import from_rates
 from rollq import Job, Sampling
+from rollq_worker.control import sources
 from tests.support.models import make_model, save_model
 from tests.support.servers import free_port
+from tests.support.vllm_flags import SMOLLM
 from tests.support.waiting import until
 
 GROUP = 8
 SCALE = int(os.environ.get("BENCH_SCALE", "1"))
 ON_GPU = torch.cuda.is_available()
 SLOTS = 256 if ON_GPU else 32
+
+
+def dense_model():
+    """A folder, because vLLM itself takes no Hub id with a commit."""
+    return str(sources.fetch(os.environ.get("BENCH_DENSE", SMOLLM), None, None, sources.MODEL_FILES).folder)
 
 
 def workload(seed, groups):
@@ -43,6 +50,12 @@ def engine_flags(moe):
         flags += ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
         flags += ["--dtype", "float32"]  # Many CPUs emulate bfloat16, several times slower.
     return flags + shlex.split(os.environ.get("BENCH_FLAGS", ""))
+
+
+def set_up_vllm():
+    os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    if not ON_GPU:
+        os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
 
 
 def start_directly(model, flags):
@@ -81,9 +94,7 @@ async def call_over_http(session, url, prompt, length):
 
 async def compare(b, model, moe, groups):
     flags, port = engine_flags(moe), free_port()
-    os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
-    if not ON_GPU:
-        os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
+    set_up_vllm()
     serve = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enable-scale-out"]
     http = b.fleet.run([*serve, "--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log", *flags])
     url, timeout = f"http://127.0.0.1:{port}", aiohttp.ClientTimeout(total=3600)
@@ -144,7 +155,7 @@ async def compare(b, model, moe, groups):
 async def dense():
     """SmolLM2-135M, groups of 8 with uneven lengths, logprobs on."""
     async with bench() as b:
-        model = os.environ.get("BENCH_DENSE", "HuggingFaceTB/SmolLM2-135M-Instruct")
+        model = dense_model()
         for row in await compare(b, model, False, SLOTS * 2 // GROUP):
             yield row
 

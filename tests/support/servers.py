@@ -111,8 +111,9 @@ class Proxy:
                         self._doomed, self.lost_replies = None, self.lost_replies + 1
                         break
                     if rate := self.bytes_per_second:
-                        # All connections share each direction of the link.
-                        self._free_at[is_request] = max(self._free_at[is_request], time.monotonic()) + len(data) / rate
+                        # All connections share each direction of the link. A timer that fires late is made up for.
+                        free_at = max(self._free_at[is_request], time.monotonic() - 0.01)
+                        self._free_at[is_request] = free_at + len(data) / rate
                         await asyncio.sleep(self._free_at[is_request] - time.monotonic())
                     if target.is_closing():
                         break

@@ -1,0 +1,204 @@
+"""Weight updates of a model that is trained by real steps, served by real vLLM and sent through a real S3 server."""
+
+import contextlib
+import copy
+import os
+import shutil
+import time
+from pathlib import Path
+
+import fsspec
+import torch
+import transformers
+
+from benchmarks.harness import ROOT, Timer, alternate, bench, halted, ratios, spread
+from benchmarks.probes import Probe
+from benchmarks.real_engine import ON_GPU, dense_model, set_up_vllm, start_directly
+from rollq import Client, Job, Sampling, collate
+from tests.support.servers import Proxy
+from tests.support.stores import BUCKET, S3Server
+from tests.support.waiting import freeze_after_progress, until_status
+from tests.support.workers import worker_command
+
+LINK = 20_000_000
+ROUNDS = 5
+DELTA = {"delta": True, "dtype": "bfloat16"}
+FLAGS = ["--dtype", "bfloat16", "--max-model-len", "1024", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
+FLAGS += [] if ON_GPU else ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
+TOPICS = ("the sea", "a city", "winter", "music", "a dog", "bread", "trains", "the moon", "a garden", "sleep")
+
+
+class Trainer:
+    """GRPO with AdamW on float32 master weights. The reward is the share of distinct letters in an answer."""
+
+    def __init__(self, client, folder):
+        self.client, self.steps = client, 0
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model.to("cuda" if ON_GPU else "cpu")
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-6)
+
+    async def step(self, learning_rate=1e-6):
+        self.steps += 1
+        chat = [{"role": "user", "content": f"Write a sentence about {TOPICS[self.steps % len(TOPICS)]}."}]
+        groups = await self.client.generate([chat], Sampling(max_tokens=24, seed=self.steps), n=8)
+        rewards = torch.tensor([len(set(r.text)) / max(1, len(r.text)) for r in groups[0].rollouts])
+        advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-6))[:, None].to(self.model.device)
+        batch = collate(groups, pad_id=0, device=self.model.device)
+        logits = self.model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
+        logprobs = logits.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None]).squeeze(2)
+        (-((logprobs - batch.logprobs[:, 1:]).exp() * advantages)[batch.loss_mask[:, 1:]].mean()).backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def age(self):
+        """Masters that came from bfloat16 lie midway between two rounding edges. After many steps they lie anywhere."""
+        for parameter in self.model.parameters():
+            noise = torch.randint_like(bits := parameter.view(torch.int32), -(2**15) + 1, 2**15)
+            bits.copy_(parameter.bfloat16().float().view(torch.int32) + noise * (parameter.bfloat16() != 0))
+
+    def served(self):
+        return [parameter.detach().bfloat16() for parameter in self.model.parameters()]
+
+
+def compared(ours, theirs):
+    return f"{spread(ratios(ours, theirs))}; {spread(ours)} against {spread(theirs)} s"
+
+
+async def bytes_of_a_step(trainer, url, learning_rate, whole):
+    shares, sizes = [], []
+    for _ in range(ROUNDS):
+        before = trainer.served()
+        await trainer.step(learning_rate)
+        changed = sum(int((old != new).sum()) for old, new in zip(before, trainer.served(), strict=True))
+        shares.append(100 * changed / trainer.model.num_parameters())
+        await trainer.client.publish_model(trainer.model, url, **DELTA)
+        sizes.append((await trainer.client.status()).workers[0].last_update.bytes)
+    megabytes = spread([size / 1e6 for size in sizes])
+    return f"1/{spread([whole / size for size in sizes])}; {megabytes} MB for {spread(shares)}% of the values"
+
+
+async def to_the_first_token(trainer, url):
+    """The sides cannot take turns, because a whole checkpoint from elsewhere ends a chain of deltas."""
+    times = {}
+    for name, options in (("delta", DELTA), ("whole", {"dtype": "bfloat16"})):
+        for _ in range(3):
+            await trainer.step()
+            with Timer() as timer:
+                version = await trainer.client.publish_model(trainer.model, url, wait=False, **options)
+                await trainer.client.generate([[1, 2, 3]], Sampling(max_tokens=1), min_version=version)
+            times.setdefault(name, []).append(timer.seconds)
+    return compared(times["delta"], times["whole"])
+
+
+async def standstill(trainer, url, folder):
+    client, llm, redone = trainer.client, start_directly(folder, FLAGS), []
+
+    async def ask(method, *args):
+        ((answer,),) = (await client.collective_rpc(method, args)).values()
+        return answer
+
+    async def through_rollq(_):
+        await trainer.step()
+        computed = await ask("computed_tokens")
+        batch = await client.submit(Job(prompt=range(100, 164), sampling=Sampling(max_tokens=96, ignore_eos=True)))
+        await freeze_after_progress(client, batch.ids)
+        await client.resume()
+        since = time.time()
+        await client.publish_model(trainer.model, url, mode="interrupt", keep_cache=True, **DELTA)
+        (rollout,) = (await batch.results())[0].rollouts
+        assert [span.stale_cache for span in rollout.versions] == [False, True]
+        redone.append(await ask("computed_tokens") - computed - (64 + 96 - 1))
+        return await ask("longest_standstill", since)
+
+    async def bare(_):
+        with Timer() as timer:
+            await llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
+        return timer.seconds
+
+    async def paused(_):
+        with Timer() as timer:
+            await llm.pause_generation(mode="keep", clear_cache=False)
+            await bare(_)
+            await llm.resume_generation()
+        return timer.seconds
+
+    try:
+        times = await alternate({"rollq": through_rollq, "bare": bare, "paused": paused}, ROUNDS)
+    finally:
+        llm.shutdown()
+    for peer, label in (("bare", "vLLM's reload_weights"), ("paused", "the same between pause and resume")):
+        yield f"the engine's standstill / {label}", compared(times["rollq"], times[peer])
+    yield "tokens computed again with keep_cache", spread(redone)
+
+
+async def time_in_publish(trainer, b):
+    """Simulated workers are halted while the trainer is timed, because real ones have cores of their own."""
+    rounded = copy.deepcopy(trainer.model).bfloat16()
+
+    def saving(model):
+        async def save(_):
+            shutil.rmtree(b.folder / "saved", ignore_errors=True)
+            with Timer() as timer:
+                model.save_pretrained(b.folder / "saved")
+            return timer.seconds
+
+        return save
+
+    def publishing(client, workers):
+        async def publish(_):
+            await trainer.step()
+            with halted(workers), Timer() as timer:
+                version = await client.publish_model(trainer.model, f"s3://{BUCKET}/fleets", wait=False, **DELTA)
+            await until_status(client, lambda s: [w.version for w in s.workers] == [version] * len(workers), 600)
+            return timer.seconds
+
+        return publish
+
+    async with contextlib.AsyncExitStack() as stack:
+        sides = {"master": saving(trainer.model), "rounded": saving(rounded)}
+        for count in (1, 64):
+            client = await stack.enter_async_context(Client(b.server.url, f"fleet-{count}"))
+            command = worker_command(b.server.url, client.queue, engine="sim", lease=600, weights_dir=b.folder / "node")
+            sides[count] = publishing(client, [b.fleet.run(command) for _ in range(count)])
+            await client.wait_for_workers(count, timeout=600)
+        times = await alternate(sides, ROUNDS)
+    for peer, label in (("master", "the float32 model"), ("rounded", "a bfloat16 copy")):
+        yield f"publish_model(wait=False) / save_pretrained of {label}", compared(times[1], times[peer])
+    yield "publish_model(wait=False) for 64 workers / for 1", compared(times[64], times[1])
+
+
+async def weights():
+    """SmolLM2-135M in bfloat16: deltas through S3, the engine's standstill, and the trainer's time."""
+    set_up_vllm()
+    transformers.logging.disable_progress_bar()
+    folder, url = dense_model(), f"s3://{BUCKET}/run"
+    whole = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+    async with bench() as b, contextlib.AsyncExitStack() as stack:
+        link = await stack.enter_async_context(Proxy(stack.enter_context(S3Server(b.folder / "s3")).port))
+        link.bytes_per_second, os.environ["AWS_ENDPOINT_URL"] = LINK, f"http://127.0.0.1:{link.port}"
+        fsspec.get_filesystem_class("s3").clear_instance_cache()
+        probes = ("--worker-extension-cls", "tests.vllm.engine_weights.Extension")
+        options = {"engine": "vllm", "model": folder, "allow_rpc": "computed_tokens,longest_standstill", "lease": 600}
+        await b.fleet.spawn(b.client, *FLAGS, *probes, environment={"PYTHONPATH": str(ROOT)}, **options)
+        trainer = Trainer(b.client, folder)
+        for _ in range(ROUNDS):
+            await trainer.step()
+        probe = Probe()
+        for _ in range(2):
+            await b.client.publish_model(trainer.model, url, **DELTA)
+        yield "the trainer's extra memory / one served copy", f"{probe.stop() / whole:.2f}"
+        yield "bytes of a step at 1e-6", await bytes_of_a_step(trainer, url, 1e-6, whole)
+        async for row in standstill(trainer, url, folder):
+            yield row
+        yield "time to the first token, delta / whole", await to_the_first_token(trainer, url)
+        async for row in time_in_publish(trainer, b):
+            yield row
+        await b.client.publish_model(trainer.model, url, **DELTA)
+        yield "bytes of a step at 1e-5", await bytes_of_a_step(trainer, url, 1e-5, whole)
+        trainer.age()
+        await b.client.publish_model(trainer.model, url, **DELTA)
+        for rate in (1e-6, 1e-5):
+            yield f"bytes of a step at {rate:.0e}, late in a run", await bytes_of_a_step(trainer, url, rate, whole)
