@@ -3,7 +3,10 @@
 Its kernels compute from packed copies of the weights, which a reload leaves stale or unpacked.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,12 +16,16 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 from vllm.v1.sample.ops import topk_topp_sampler
 
 _pack_linear = utils.dispatch_cpu_unquantized_gemm
+_is_reloading = ContextVar("rollq_is_reloading", default=False)
 
 
 def keep_plain_weights() -> None:
     """Call this before the model is built. It keeps the fast kernels, and costs a second copy of linear weights."""
 
     def pack(layer: Any, remove_weight: bool) -> None:
+        # A reload would pack every linear weight a second time, just before `repacking` does.
+        if layer.weight.ndim == 2 and "cpu_linear" in vars(layer) and _is_reloading.get():
+            return
         # vLLM 0.30 also packs a convolution in float32, for which it has no kernel.
         if layer.weight.ndim == 2 or layer.weight.dtype != torch.float32:
             _pack_linear(layer, remove_weight=False)
@@ -56,7 +63,14 @@ def repair_interpreter() -> None:
     topk_topp_sampler.HAS_TRITON = False
 
 
-def repack(model: Any) -> None:
+@contextlib.contextmanager
+def repacking(model: Any) -> Iterator[None]:
+    """Put this around a reload."""
+    token = _is_reloading.set(True)
+    try:
+        yield
+    finally:
+        _is_reloading.reset(token)
     for layer in model.modules():
         method = vars(layer).get("quant_method") or layer._modules.get("quant_method")
         if "cpu_linear" in vars(layer):

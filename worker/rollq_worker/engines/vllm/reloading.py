@@ -1,5 +1,6 @@
 """Loads an update into one rank's model, and makes sure that it has taken."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,16 +23,21 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
     watch = getattr(model, "rollq_load_watch", None) or LoadWatch(model)
     watch.latest.clear()
     try:
-        worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))
-        head = _output_head(model) if layout.tied else None
-        problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
-        if current_platform.is_cpu():
-            from rollq_worker.engines.vllm import cpu
-
-            cpu.repack(model)
+        with _repacking(model):
+            worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))
+            head = _output_head(model) if layout.tied else None
+            problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
     return {"error": problem, "touched": True}
+
+
+def _repacking(model: Any) -> contextlib.AbstractContextManager[None]:
+    if not current_platform.is_cpu():
+        return contextlib.nullcontext()
+    from rollq_worker.engines.vllm import cpu
+
+    return cpu.repacking(model)
 
 
 def _ending_quietly(tensors: Iterable[Item], on_error: Callable[[Exception], None]) -> Iterator[Item]:
@@ -55,6 +61,10 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
         if not get_pp_group().is_last_rank or torch.equal(values, translation.embedding):
             return None
         return "its output head differs from its embedding; start the workers from a checkpoint that does not tie them"
+    embeddings = (module for module in model.modules() if isinstance(module, VocabParallelEmbedding))
+    is_shared = any(other is not head and other.weight.data_ptr() == head.weight.data_ptr() for other in embeddings)
+    if is_shared and values is translation.embedding:
+        return None
     weight = torch.nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
     weight.__dict__.update(head.weight.__dict__)
     head.weight_loader(weight, values)
@@ -62,8 +72,7 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
         return None
     if weight.isnan().any():
         return "the output head holds NaN; check the trainer's loss and gradients"
-    embeddings = (module for module in model.modules() if isinstance(module, VocabParallelEmbedding))
-    if any(other is not head and other.weight.data_ptr() == head.weight.data_ptr() for other in embeddings):
+    if is_shared:
         head.weight = weight
     else:
         head.weight.copy_(weight)

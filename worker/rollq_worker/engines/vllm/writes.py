@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.reload import layerwise
 
@@ -53,7 +53,13 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
         return func(*args, **(kwargs or {}))
 
     def between(self, tensors: Iterable[Any]) -> Iterator[Any]:
-        for item in tensors:
+        items = iter(tensors)
+        while True:
+            # Reading a tensor takes many operations, none of which writes to the model, and each is slow to watch.
+            with _disable_current_modes():
+                item = next(items, None)
+            if item is None:
+                return
             yield item
             self.redo_direct_copies()
 
@@ -123,7 +129,7 @@ class LoadWatch:
 def _holds_nan(tensor: Any) -> bool:
     # Some kernels keep their weights as packed bytes.
     is_plain = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-    return bool(is_plain and tensor.sum(dtype=torch.float32).isnan())
+    return bool(is_plain and tensor.max().isnan())
 
 
 def watch_loads() -> None:
