@@ -6,16 +6,19 @@ times: "4>" gives "555". A policy that ignores its prompt earns 0.1.
     python examples/grpo.py --seed 0                    # sample, step, publish, and again
     python examples/grpo.py --seed 0 --max-staleness 1  # the next batch is sampled during the step
     python examples/grpo.py --seed 0 --no-publish       # the control: the worker keeps its first weights
+    python examples/grpo.py --seed 0 --deltas s3://bucket/grpo  # weights go through a store, as deltas
 """
 
 import argparse
 import random
+import shutil
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import fsspec
 import torch
 import transformers
 
@@ -78,7 +81,7 @@ def train_step(model, optimizer, groups):
     return rewards.mean().item(), gap[sampled].abs().mean().item()
 
 
-def train(client, model, folder, args):
+def train(client, model, folder, args, delta=False):
     optimizer, rewards = torch.optim.Adam(model.parameters(), LEARNING_RATE), []
     source = jobs(args.seed, args.steps * PROMPTS_PER_STEP)
     stream = SyncRolloutStream(
@@ -87,7 +90,7 @@ def train(client, model, folder, args):
     for step, groups in enumerate(stream, 1):
         reward, gap = train_step(model, optimizer, groups)
         if not args.no_publish:
-            client.publish_model(model, folder)
+            client.publish_model(model, folder, delta=delta)
         rewards.append(reward)
         print(f"step {step} reward {reward:.3f} logprob_gap {gap:.1e} dropped {stream.dropped.total()}", flush=True)
     print(f"reward {statistics.mean(rewards[:5]):.3f} -> {statistics.mean(rewards[-5:]):.3f}")
@@ -99,6 +102,7 @@ def main():
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--max-staleness", type=int, default=0, help="above 0, training is asynchronous")
     parser.add_argument("--no-publish", action="store_true", help="never send new weights to the worker")
+    parser.add_argument("--deltas", metavar="URL", help="publish deltas there; the worker then reads no local folder")
     args = parser.parse_args()
     if args.steps < 1 or args.max_staleness < 0:
         parser.error("--steps must be at least 1, and --max-staleness at least 0")
@@ -109,13 +113,17 @@ def main():
     model = make_model()
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(first := Path(folder, "first"))
-        worker = ["--model", str(first), "--slots", str(PROMPTS_PER_STEP * GROUP_SIZE), "--", *ENGINE_FLAGS]
+        start = f"{args.deltas.rstrip('/')}/first" if args.deltas else str(first)
+        if args.deltas:
+            fsspec.url_to_fs(start)[0].put(f"{first}/", f"{start}/", recursive=True)
+            shutil.rmtree(first)
+        worker = ["--model", start, "--slots", str(PROMPTS_PER_STEP * GROUP_SIZE), "--", *ENGINE_FLAGS]
         with local_fleet(None, "grpo", worker) as fleet, SyncClient(fleet.url, "grpo") as client:
             print("starting vLLM, which takes about half a minute", file=sys.stderr)
             while client.status().obstacle:
                 fleet.check()
                 time.sleep(0.2)
-            train(client, model, folder, args)
+            train(client, model, args.deltas or folder, args, delta=bool(args.deltas))
 
 
 if __name__ == "__main__":

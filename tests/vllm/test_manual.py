@@ -5,6 +5,7 @@ Ray, SkyRL and verl are not installed, so stand-ins take the place of their clas
 
 import ast
 import asyncio
+import itertools
 import re
 import subprocess
 import sys
@@ -25,6 +26,8 @@ from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
 from rollq_worker.settings import load_settings
 from tests.support.gateway import gateway
 from tests.support.models import assert_matches, make_model, make_tokenizer
+from tests.support.training import nudge
+from tests.support.updates import served
 from tests.support.workers import BIN
 
 ROOT = Path(__file__).parents[2]
@@ -91,6 +94,14 @@ async def test_api(page, moe):
         assert turn.session == "episode-7" and turn.rollouts[0].token_count > 0
         direct = await page.run(client=client, Job=Job, ApiRequest=ApiRequest, messages=messages)
     assert direct.result.response.json()["object"] == "chat.completion"
+
+
+async def test_weights(page, dense, trainer, tmp_path):
+    model, steps = make_model("dense", 60), itertools.count()
+    names = {"client": trainer, "model": model, "steps": 2, "train_step": lambda model: nudge(model, next(steps))}
+    await page.run({"s3://bucket/run": f"file://{tmp_path}"}, **names)
+    (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
+    assert_matches(result, {2: served(model)})
 
 
 async def test_control(page, dense, trainer, tmp_path):

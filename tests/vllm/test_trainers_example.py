@@ -1,10 +1,15 @@
 import argparse
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 from rollq import SyncClient
 from tests.support.models import TOLERANCE
+from tests.support.stores import BUCKET, S3Server
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
 
@@ -29,3 +34,14 @@ async def test_the_examples_loop_samples_from_the_weights_that_it_trains(dense, 
     finally:
         await dense.client.update_weights(*dense.next_checkpoint(), rollback=True)
     assert max(published) < TOLERANCE < unpublished[-1]
+
+
+@pytest.mark.extra_models
+def test_the_example_learns_from_deltas_through_an_s3_server(tmp_path):
+    with S3Server(tmp_path / "s3") as s3:
+        output = subprocess.check_output([sys.executable, EXAMPLE, "--deltas", f"s3://{BUCKET}/grpo"], text=True)
+        assert any(name.endswith(".delta.safetensors") for name in s3.names("grpo"))
+    print(output.splitlines()[-1])
+    first, last = map(float, re.fullmatch(r"reward (\S+) -> (\S+)", output.splitlines()[-1]).groups())
+    assert first < 0.2 and last > 0.7
+    assert max(map(float, re.findall(r"logprob_gap (\S+)", output))) < TOLERANCE
