@@ -117,6 +117,8 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The sequence number of the newest job at publication."""
     checksum: str | None = None
     """Of the files at `source`, if rollq wrote them."""
+    stamp: str | None = None
+    """Otherwise a hash of their path, sizes and times, if the publisher could see them."""
     chain: Chain | None = None
     """It takes the place of `source`, so that a worker that knows no deltas cannot load the wrong weights."""
     keep_cache: bool = False

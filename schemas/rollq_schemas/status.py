@@ -45,7 +45,8 @@ class PublicationStatus(UpdateCost, frozen=True, kw_only=True):
     kind: Literal["start", "checkpoint", "delta", "transfer"]
     published_at: float = 0.0
     source: str | None = None
-    checksum: str | None = None
+    stamp: str | None = None
+    """Publications with the same stamp have the same files."""
     workers: int = 0
     """How many have loaded it."""
     reasons: dict[str, str] = {}

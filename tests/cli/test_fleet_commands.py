@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 from rollq import Job, Sampling
@@ -30,6 +31,19 @@ async def test_controls(rollq, client, fleet, checkpoint):
     assert "rollback" in (await rollq("update-weights", 2, checkpoint, status=2)).err
     assert (await rollq("health", "--json")).json == {first.id: None, second.id: None}
     assert "--allow-rpc" in (await rollq("rpc", "anything", "--args", "[1]", status=2)).err
+
+
+async def test_status_shows_each_update_with_its_fate_and_its_cost(rollq, client, fleet, checkpoint):
+    await fleet.start()
+    await rollq("update-weights", 1, checkpoint, "--mode", "interrupt", "--keep-cache")
+    assert (await client._queue.control.read()).weights.keep_cache
+    await rollq("update-weights", 2, checkpoint / NASTY, "--no-wait")
+    await until_status(client, lambda status: status.refusal)
+    shown = (await rollq("status")).out
+    assert "every worker refused version 2: there is no folder" in shown and "\x1b" not in shown
+    assert re.search(r"v2 +refused +checkpoint +0 .*\n *v1 +in force +checkpoint +1 +\d+ bytes( +\d\.\d\d s){3}", shown)
+    report = (await rollq("status", "--json")).json
+    assert [entry["fate"] for entry in report["publications"]] == ["refused", "in_force", "replaced"]
 
 
 async def test_engine_commands_reach_the_worker_that_is_named(rollq, fleet):

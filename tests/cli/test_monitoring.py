@@ -35,7 +35,7 @@ def scrape(port):
     return {(s.name, s.labels.get("state")): s.value for family in families for s in family.samples}
 
 
-async def test_metrics_and_probes(tmp_path, queue):
+async def test_metrics_and_probes(tmp_path, queue, checkpoint):
     port = free_port()
     with RedisServer(tmp_path / "redis") as server:
         async with Client(server.url, queue) as client, Fleet(server.url, queue, tmp_path) as fleet:
@@ -54,7 +54,14 @@ async def test_metrics_and_probes(tmp_path, queue):
             queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
             assert set() < set(re.findall(r"rollq_\w+", queries)) <= names
 
+            await client.update_weights(1, f"file://{checkpoint}")
+            metrics = scrape(port)
+            assert metrics["rollq_worker_update_bytes", None] == (checkpoint / "config.json").stat().st_size
+            assert metrics["rollq_worker_update_load_seconds", None] > 0 == metrics["rollq_queue_update_refused", None]
+
+            await until_status(client, lambda status: status.done == 3)
             await client.pause()
+            await client.submit(Job(prompt="held"))
             assert scrape(port)["rollq_queue_backlog_jobs", None] == 0
             assert (get(port, "/readyz"), get(port, "/")[0]) == ((200, "paused\n"), 404)
             server.kill()

@@ -8,12 +8,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from rollq import Job, JobConflict, Reached, Sampling, Session, collate
+from rollq import ControlError, Job, JobConflict, Reached, Sampling, Session, collate
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.queue import Queue
 from tests.support import samples
 from tests.support.audit import audit, own_folder
+from tests.support.models import make_model
+from tests.support.training import nudge
+from tests.support.waiting import until_status
 
 SURFACE = Path(__file__).with_name("surface.py")
 SHORT = Sampling(max_tokens=8, seed=1)
@@ -99,6 +102,20 @@ async def test_a_new_client_controls_a_fleet_of_old_and_new_workers(release, cli
     assert {(result.status, result.worker) for result in results} == {("done", old.id), ("done", new.id)}
     for result in results:
         audit(result, seed=1, folder_of=lambda _: empty)
+
+
+async def test_a_released_worker_never_serves_a_delta(release, client, fleet, tmp_path):
+    model, new = make_model("dense", 0), await fleet.start()
+    for seed in range(2):
+        await client.publish_model(nudge(model, seed), tmp_path, delta=True)
+    old = await fleet.spawn(client, environment=release.environment)
+    await until_status(client, lambda status: "needs_weights" in {worker.state for worker in status.workers})
+    assert {result.worker for result in await client.generate([[1]] * 20, SHORT, timeout=30)} == {new.id}
+    for options in ({"delta": True}, {"mode": "interrupt", "keep_cache": True}):
+        with pytest.raises(ControlError, match=f"{old.id} cannot take deltas or keep the cache"):
+            await client.publish_model(model, tmp_path, **options)
+    await client.publish_model(model, tmp_path, dtype="bfloat16")
+    assert {worker.version for worker in (await client.status()).workers} == {3}
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,22 @@ async def test_a_lost_delta_that_a_late_worker_needs_brings_a_whole_checkpoint(c
     newest_delta(shelf).unlink()
     late = await fleet.start(Reading)
     await until_status(client, lambda status: "needs_weights" in {worker.state for worker in status.workers})
-    await steps(client, model, shelf, 2, wait=False)
+    await steps(client, model, shelf, 1)
+    await assert_holds(late, client, model)
+    assert await kinds(client, 1) == ["delta"]
+
+
+async def test_a_slow_download_of_a_whole_checkpoint_is_not_overtaken_by_the_next(client, fleet, model, shelf, flaky):
+    url, release = f"flaky://{shelf}", threading.Event()
+    await fleet.start()
+    await steps(client, model, url, 1)
+    (first,) = shelf.iterdir()
+    flaky(lambda operation, path: operation == "read" and path.endswith("model.safetensors") and release.wait(60))
+    late = await fleet.start(Reading)
+    await until_status(client, lambda status: "fetching" in {worker.state for worker in status.workers})
+    await steps(client, model, url, LONGEST_CHAIN + 3, wait=False)
+    assert [path for path in shelf.iterdir() if path.is_dir()] == [first]
+    release.set()
     await assert_holds(late, client, model)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import shutil
+import threading
 
 import pytest
 
@@ -11,6 +12,7 @@ from rollq import ControlError, Job, RolloutStream, Sampling
 from rollq_schemas.control import Publication, Rollback, new_weights_id
 from tests.support.audit import audit, own_folder, versions
 from tests.support.engines import gated
+from tests.support.stores import FlakyFileSystem
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 
 SHORT = Sampling(max_tokens=4, seed=1)
@@ -130,16 +132,35 @@ async def test_a_second_restore_keeps_nothing_of_the_steps_that_the_first_undid(
     assert not second.dropped
 
 
-async def test_going_back_to_the_same_weights_keeps_their_rollouts(client, fleet, tmp_path):
+@pytest.mark.parametrize("is_rewritten", [False, True])
+async def test_going_back_to_a_folder_keeps_its_rollouts_unless_it_was_written_again(
+    client, fleet, tmp_path, is_rewritten
+):
     await fleet.start()
     await client.update_weights(2, own_folder(tmp_path, 2))
     stream = RolloutStream(client, source(), batch_size=4, max_staleness=1, timeout=30)
     await anext(stream)
     await until_status(client, lambda status: status.done == 8)
-    await client.pause()
     await client.update_weights(3, own_folder(tmp_path, 3))
+    if is_rewritten:
+        (own_folder(tmp_path, 2) / "config.json").write_text('{"another": "step"}')
     await client.update_weights(2, own_folder(tmp_path, 2), rollback=True)
-    assert len(await anext(stream)) == 4 and not stream.dropped
+    assert len(await anext(stream)) == 4 and stream.dropped["stale"] == 4 * is_rewritten
+
+
+async def test_no_job_starts_on_undone_weights_while_the_rollback_downloads(client, fleet, checkpoint, monkeypatch):
+    release = threading.Event()
+    worker = await fleet.start(slots=1, **SLOW)
+    await client.update_weights(5, checkpoint)
+    monkeypatch.setattr(FlakyFileSystem, "before", staticmethod(lambda *_: release.wait(30)))
+    await client.submit(Job(id="in the way", prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    waiting = await client.submit([Job(prompt=[index], sampling=SHORT, max_staleness=0) for index in range(4)])
+    await client.update_weights(2, f"flaky://{checkpoint}", rollback=True, wait=False)
+    await until(lambda: worker.status().state == "fetching")
+    await client.cancel("in the way")
+    await until_status(client, lambda status: status.workers[0].jobs == 0)
+    release.set()
+    assert {(result.status, *versions(result.rollouts[0])) for result in await waiting.results(30)} == {("done", 2)}
 
 
 @pytest.mark.parametrize("mode", ["drain", "interrupt"])

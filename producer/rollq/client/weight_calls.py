@@ -128,6 +128,7 @@ class WeightCalls(ControlCalls):
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
         update = Update(
             version=0,
+            as_delta=delta,
             source=None,
             slot=slot,
             mode=mode,

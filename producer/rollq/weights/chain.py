@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import tempfile
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,8 @@ log = logging.getLogger("rollq")
 LONGEST_CHAIN = 32
 # This many deltas stay from before a whole checkpoint, for workers that are a little behind.
 _OVERLAP = 8
+# For a worker that is catching up, the chain may grow so many times as long.
+_PATIENCE = 8
 
 
 class ChainWriter:
@@ -34,6 +37,8 @@ class ChainWriter:
         self._chain: Chain | None = None
         self._weights_id: str | None = None
         """Of the publication that equals the copy."""
+        self._ids: deque[str] = deque(maxlen=_PATIENCE * LONGEST_CHAIN)
+        """Of the publications that a worker can go on from with deltas alone."""
         self._delta_bytes = 0
         self._troubled: set[str] = set()
         self._wants_whole = False
@@ -42,7 +47,7 @@ class ChainWriter:
 
     async def write(self, export: Export, dtype: Any, folder: CheckpointFolder, name: str, seen: Snapshot) -> Chain:
         """The chain that leads to the model's weights. Without deltas, it is a whole checkpoint."""
-        await self._adopt_whole()
+        await self._await_whole()
         # If the last one was refused, or someone else has published since, its files may be damaged or pruned.
         current = seen.control.weights
         goes_on = current is not None and current.weights_id == self._weights_id
@@ -59,15 +64,22 @@ class ChainWriter:
                 link = await folder.write_checkpoint(name, self._copy.files(self._configs))
                 self._chain, self._delta_bytes = Chain(folder=folder.url, whole=link, origin=link.checksum), 0
                 self._wants_whole = False
+                self._ids.clear()
                 return self._chain
             link = await folder.write_file(name + DELTA_SUFFIX, partial(delta.blocks, self._copy.hashes))
         self._chain = replace(chain, deltas=[*chain.deltas, link])
-        is_long = len(self._chain.deltas) - chain.included >= LONGEST_CHAIN or self._delta_bytes > whole
-        self._wants_whole = self._has_new_trouble(seen) or is_long
+        if self._has_new_trouble(seen):
+            self._adopt(await folder.write_checkpoint(name, self._copy.files(self._configs)))
+        # A new whole checkpoint would make a worker that is still downloading the last one begin again.
+        is_downloading = any(w.state == "fetching" and w.weights_id not in self._ids for w in seen.status.workers)
+        patience = _PATIENCE if is_downloading else 1
+        length = len(self._chain.deltas) - self._chain.included
+        self._wants_whole = length >= patience * LONGEST_CHAIN or self._delta_bytes > patience * whole
         return self._chain
 
     def note_published(self, publication: Publication) -> None:
         self._weights_id = publication.weights_id
+        self._ids.append(publication.weights_id)
 
     def begin_whole_if_due(self, folder: CheckpointFolder, name: str) -> None:
         if self._wants_whole:
@@ -82,21 +94,25 @@ class ChainWriter:
             self._whole[1].cancel()
             await asyncio.gather(self._whole[1], return_exceptions=True)
 
-    async def _adopt_whole(self) -> None:
+    async def _await_whole(self) -> None:
         if self._whole is None:
             return
         try:
-            link = await asyncio.shield(self._whole[1])
+            self._adopt(await asyncio.shield(self._whole[1]))
         except RollqError as error:
             log.warning("the deltas go on without a new whole checkpoint, until the next try: %s", error)
-            # The failed write may still be reading the copy, but nothing will ever name what it writes.
-        else:
-            assert self._chain is not None
-            marks = [self._chain.origin, *(delta.checksum for delta in self._chain.deltas)]
-            deltas = self._chain.deltas[-_OVERLAP:]
-            changes = {"whole": link, "deltas": deltas, "included": len(deltas), "origin": marks[-len(deltas) - 1]}
-            self._chain, self._delta_bytes = replace(self._chain, **changes), 0
         self._whole = None
+
+    def _adopt(self, whole: Link) -> None:
+        """`whole` equals the result of the last delta."""
+        assert self._chain is not None
+        marks = [self._chain.origin, *(delta.checksum for delta in self._chain.deltas)]
+        deltas = self._chain.deltas[-_OVERLAP:]
+        origin = marks[-len(deltas) - 1]
+        self._chain = replace(self._chain, whole=whole, deltas=deltas, included=len(deltas), origin=origin)
+        self._delta_bytes = 0
+        while len(self._ids) > _OVERLAP + 1:
+            self._ids.popleft()
 
     def _has_new_trouble(self, seen: Snapshot) -> bool:
         """A worker that cannot fetch may have met a lost or damaged delta, which a whole checkpoint gets it past."""

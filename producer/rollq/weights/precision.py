@@ -9,7 +9,7 @@ import torch
 from rollq_schemas.weights.transfer import dtype_name
 
 _SERVED = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_ROUTER = re.compile(r"\b(gate|router)\b")
+_OFTEN_IN_FLOAT32 = re.compile(r"\b(gate|router|A_log)\b|scale")
 
 
 def chosen_dtype(model: Any, asked: Any, traits: Mapping[str, str]) -> Any:
@@ -41,6 +41,6 @@ def kept_in_float32(model: Any, dtype: Any) -> Callable[[str], bool]:
 
 
 def is_rounded_by_the_engine(name: str, tensor: Any) -> bool:
-    """vLLM keeps some vectors, routers and scales in float32. They are small, so they all travel as they are."""
-    is_small = tensor.ndim < 2 or _ROUTER.search(name) or "scale" in name
+    """vLLM keeps some vectors, routers, decays and scales in float32. They are small, so all travel as they are."""
+    is_small = tensor.ndim < 2 or _OFTEN_IN_FLOAT32.search(name)
     return is_castable(tensor) and tensor.element_size() > 2 and not is_small

@@ -1,9 +1,11 @@
 """Putting a version of base or adapter weights into the control record, and learning its fate."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
 import msgspec
@@ -25,8 +27,10 @@ from rollq_schemas.control import (
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import WorkerStatus, name_version
 from rollq_schemas.text import listing, redact
+from rollq_schemas.weights.files import WEIGHT_FILES, matches
 
 log = logging.getLogger("rollq")
 
@@ -45,6 +49,7 @@ class Update:
     keep_cache: bool = False
     transfer: Callable[[Snapshot], Transfer] | None = None
     checksum: str | None = None
+    as_delta: bool = False
     chain: Chain | None = None
 
     def __post_init__(self) -> None:
@@ -68,6 +73,7 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
         raise ValueError("the source is empty; give a folder, a Hub id or an fsspec URL")
     if source is not None and redact(source) != source:
         raise ValueError("the source's URL holds a secret, which every client could read; give workers credentials")
+    stamp = None if source is None or update.checksum else await in_background(_stamp, source)
     made: list[Publication] = []
 
     def plan(seen: Snapshot) -> Change | None:
@@ -90,9 +96,10 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
             probe=update.probe,
             last_job=seen.last_job,
             checksum=update.checksum,
+            stamp=stamp,
             chain=update.chain,
             keep_cache=update.keep_cache,
-            rollbacks=_rollbacks(update, source, place, seen),
+            rollbacks=_rollbacks(update, update.checksum or stamp, place, seen),
         )
         made.append(_validated(publication))
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
@@ -101,7 +108,17 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
     return await convergence.change(queue, plan), made[-1]
 
 
-def _rollbacks(update: Update, source: str | None, place: int, seen: Snapshot) -> list[Rollback]:
+def _stamp(source: str) -> str | None:
+    """A path alone does not tell, because a restored trainer writes the same one again."""
+    try:
+        files = sorted((file.name, file.stat()) for file in Path(source).iterdir() if matches(file.name, WEIGHT_FILES))
+    except (OSError, ValueError):
+        return None
+    facts = [source, *((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+
+
+def _rollbacks(update: Update, stamp: str | None, place: int, seen: Snapshot) -> list[Rollback]:
     """Going back undoes every higher version, and the same one too unless it is known to have these very weights."""
     current = seen.control.published(update.slot)
     if current is None or not update.rollback or update.version > current.version:
@@ -112,10 +129,7 @@ def _rollbacks(update: Update, source: str | None, place: int, seen: Snapshot) -
         if (entry.adapter, entry.version) == (update.adapter, update.version)
         and entry.fate not in ("refused", "undone")
     ]
-    is_same = bool(namesakes) and all(
-        (source is not None and entry.source == source) or (entry.checksum and entry.checksum == update.checksum)
-        for entry in namesakes
-    )
+    is_same = stamp is not None and {entry.stamp for entry in namesakes} == {stamp}
     floor = update.version + is_same
     earlier = [back for back in current.rollbacks if back.floor < floor]
     if len(earlier) >= _MOST_ROLLBACKS:
@@ -137,10 +151,11 @@ def check(update: Update, seen: Snapshot, *, will_wait: bool) -> None:
     current, workers = seen.control.published(update.slot), convergence.engaged(seen)
     floor = current.version if current else 0 if update.slot == WEIGHTS_SLOT else -1
     # A version that was sent directly may be sent again, for the workers that missed it.
-    is_missed = current and current.transfer and any(worker.weights_id != current.weights_id for worker in workers)
+    is_missed = current and current.transfer and any(worker.state == "needs_weights" for worker in workers)
     is_sent_again = update.version == floor and update.transfer and is_missed
     # Only workers of earlier releases report no traits.
-    if (update.keep_cache or update.chain) and (old := [worker.id for worker in workers if not worker.traits]):
+    old = [worker.id for worker in workers if not worker.traits and worker.state != "stopping"]
+    if old and (update.keep_cache or update.as_delta):
         raise ControlError(f"{listing(old, 3)} cannot take deltas or keep the cache; upgrade rollq there")
     if update.version <= floor and not (update.rollback or is_sent_again):
         raise ControlError(

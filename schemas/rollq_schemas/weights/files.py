@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ def new_hash() -> xxhash.xxh3_128:
     return xxhash.xxh3_128()
 
 
-def hash_file(path: Path, start: int = 0, end: int | None = None) -> str:
+def hash_file(path: Path, start: int = 0, end: int | None = None, beat: Callable[[], object] = bool) -> str:
     digest = new_hash()
     with path.open("rb", buffering=0) as file:
         left = (os.fstat(file.fileno()).st_size if end is None else end) - file.seek(start)
@@ -58,6 +59,7 @@ def hash_file(path: Path, start: int = 0, end: int | None = None) -> str:
         while count := file.readinto(block[:left]):
             digest.update(block[:count])
             left -= count
+            beat()
     return digest.hexdigest()
 
 
@@ -67,7 +69,9 @@ def checksum(hashes: Iterable[tuple[str, str]]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(listed).encode())
 
 
-def checksum_of(folder: Path) -> str:
+def checksum_of(folder: Path, beat: Callable[[], object] = bool) -> str:
     files = [file for file in folder.iterdir() if matches(file.name, WEIGHT_FILES)]
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        return checksum(zip((file.name for file in files), threads.map(hash_file, files), strict=True))
+        return checksum(
+            zip((file.name for file in files), threads.map(partial(hash_file, beat=beat), files), strict=True)
+        )

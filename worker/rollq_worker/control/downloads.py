@@ -40,14 +40,14 @@ def download(url: str, names: Collection[str], into: Path, pulse: Pulse, meter: 
             system.invalidate_cache(path)
             with system.open(f"{path.rstrip('/')}/{name}".removeprefix("" if path else "/"), "rb") as remote:
                 pulse.beat()
-                # The file is not opened for appending, because an abandoned try may yet write its last block.
+                # The file is not opened for appending, because an abandoned try may be in the middle of a write.
                 with open(os.open(into / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as local:
                     if done := local.seek(0, os.SEEK_END):
                         remote.seek(done)
                     while block := remote.read(BLOCK_BYTES):
+                        pulse.beat()
                         meter.blocks.append(len(block))
                         local.write(block)
-                        pulse.beat()
         except Exception as error:
             raise Refused(f"cannot download {redact(url)}/{name} to {into} ({describe(error)})") from error
 

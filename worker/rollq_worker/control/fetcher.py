@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rollq_schemas.control import Publication
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import Supervisor, in_background
+from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background
 from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe, redact
 from rollq_schemas.weights.files import WEIGHT_FILES
@@ -147,7 +147,9 @@ class Fetcher:
         else:
             local = await in_background(fetch, self._view.control.pins.get(id))
             if publication.checksum is not None:
-                await in_background(sources.check_checksum, local.folder, publication.checksum, redact(source))
+                # The pulse ends the reading once a newer publication has made it useless.
+                pulse, what = Pulse(), (local.folder, publication.checksum, redact(source))
+                await pulse.watch(self._timeout, sources.check_checksum, *what, pulse.beat)
             await in_background(checked, local)
         pin = await self._queue.control.pin_source(id, local.pin)
         if pin != local.pin and "@" in pin:

@@ -36,7 +36,7 @@ class Wanted(NamedTuple):
 
 class Actual(NamedTuple):
     wanted_weights: Literal["loaded", "ready", "downloading", "checking", "refused"]
-    """How far the wanted weights have come. A folder on disk needs no download, only a check."""
+    """How far the wanted weights have come. Jobs start during a download, but not during a check."""
     weights: Literal["none", "needs_probe", "untested", "proven"]
     """The state of whichever weights the engine holds."""
     same_lineage: bool

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +63,8 @@ def inspect(folder: Path, commit: str = "") -> LocalCopy:
     return local
 
 
-def check_checksum(folder: Path, expected: str, name: str) -> None:
-    if checksum_of(folder) != expected:
+def check_checksum(folder: Path, expected: str, name: str, beat: Callable[[], object] = bool) -> None:
+    if checksum_of(folder, beat) != expected:
         raise Refused(f"{name} is incomplete or damaged: its files are not those that were published; publish again")
 
 

@@ -120,6 +120,7 @@ class Stage:
     def _checked(self, state: _State, inspect: Callable[[Path], LocalCopy]) -> LocalCopy:
         """Every worker reads the whole copy, whoever made it. That also puts it into the page cache for the load."""
         try:
+            stamp = stamp_of(self._copy)
             if state.hashes is None:
                 check_checksum(self._copy, state.checksum, f"the local copy {self._copy}")
             else:
@@ -128,7 +129,8 @@ class Stage:
             self._state_file.unlink(missing_ok=True)
             raise
         try:
-            return inspect(self._copy)
+            # Any write since before the hashing then shows at the load.
+            return inspect(self._copy)._replace(stamp=stamp)
         except Exception:
             # Nothing says that a foreign checkpoint was whole when it came, so the next try downloads it again.
             if state.hashes is None and state.mark != state.checksum:
@@ -152,7 +154,8 @@ class Stage:
                 log.warning("taking the whole checkpoint instead of the deltas before it: %s", describe(error))
         whole = _State(marks[chain.included], new.epoch)
         await self._replace(f"{chain.folder}/{chain.whole.name}", chain.whole.checksum, whole, meter)
-        await self._patch(chain, chain.deltas[chain.included :], new, meter)
+        if later := chain.deltas[chain.included :]:
+            await self._patch(chain, later, new, meter)
 
     async def _replace(self, url: str, checksum: str | None, state: _State, meter: Meter) -> None:
         """The old copy stays until the new one is whole. With a checksum, a download goes on where the last ended."""

@@ -58,6 +58,8 @@ class Weights:
             return "ready"
         if publication.weights_id in self._view.refused or not publication.has_files:
             return "refused"
+        if self.held is not None and publication.undoes(self.held.version, self.held.weights_id):
+            return "checking"  # No job may start meanwhile, because its tokens would be stale at once.
         # A checksum takes a reading of every byte, so that counts as a download.
         is_slow = publication.source is None or publication.checksum is not None or needs_download(publication.source)
         return "downloading" if is_slow else "checking"
@@ -175,6 +177,8 @@ class Weights:
         self._view.tried_transfers.append(id)
         if not isinstance(engine, WeightTransfer):
             raise Refused("this worker's engine takes weights only from checkpoints; publish one")
+        if self._view.epoch_if_wanted(id) < 0:
+            raise Refused("a newer update took its place")
         receiving = asyncio.ensure_future(engine.receive_weights(publication, self._view.worker))
         try:
             async with asyncio.timeout(publication.transfer.timeout + 30):

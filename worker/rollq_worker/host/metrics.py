@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import RedisError
 from rollq_schemas.results import ENDINGS
-from rollq_schemas.status import QueueStatus, WorkerState, WorkerStatus, describe_state
+from rollq_schemas.status import QueueStatus, UpdateCost, WorkerState, WorkerStatus, describe_state
 from rollq_worker.host.worker import Worker
 from rollq_worker.settings import StartupError
 
@@ -60,7 +60,7 @@ class _Sample(Collector):
             ("wait_seconds", "Its last update's wait for running jobs."),
             ("load_seconds", "The time for which its last update stopped the engine."),
         ):
-            value = getattr(worker.last_update, name, None)
+            value = getattr(worker.last_update or UpdateCost(), name)
             yield _single(GaugeMetricFamily, f"worker_update_{name}", meaning, labels, value)
 
     def _of_queue(self, queue: QueueStatus) -> Iterator[Metric]:
