@@ -118,7 +118,7 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
     checksum: str | None = None
     """Of the files at `source`, if rollq wrote them."""
     stamp: str | None = None
-    """Otherwise a hash of their path, sizes and times, if the publisher could see them."""
+    """Publications with the same stamp have the same weights. It is None where the publisher cannot tell."""
     chain: Chain | None = None
     """It takes the place of `source`, so that a worker that knows no deltas cannot load the wrong weights."""
     keep_cache: bool = False
@@ -136,7 +136,7 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [f"{chain.folder}/{link.name}" for link in (chain.whole, *chain.deltas)]
 
     def undoes(self, version: int, weights_id: str) -> bool:
-        """Whether these earlier weights were taken back on the way to this publication. finish.lua asks the same."""
+        """Whether these earlier weights were taken back on the way to this publication. Redis asks the same."""
         place = place_of(weights_id)
         return version > self.version or any(place < back.place and version >= back.floor for back in self.rollbacks)
 

@@ -46,7 +46,7 @@ class PublicationStatus(UpdateCost, frozen=True, kw_only=True):
     published_at: float = 0.0
     source: str | None = None
     stamp: str | None = None
-    """Publications with the same stamp have the same files."""
+    """Publications with the same stamp have the same weights."""
     workers: int = 0
     """How many have loaded it."""
     reasons: dict[str, str] = {}

@@ -1,6 +1,7 @@
 """Publishing to a store, and staging from it, on a real Redis, a real S3 server and the simulated engine."""
 
-import asyncio
+import copy
+import itertools
 import os
 import shutil
 import signal
@@ -13,6 +14,7 @@ import torch
 
 from rollq import Client, ControlError, Job, Probe, RollqError, Sampling
 from rollq.weights.chain import LONGEST_CHAIN
+from rollq_schemas.weights import delta
 from rollq_worker.host import worker as worker_module
 from rollq_worker.settings import StartupError
 from tests.support.audit import versions
@@ -72,7 +74,7 @@ async def test_workers_that_follow_come_late_or_were_away_hold_the_trainers_bits
     request, client, fleet, model, shelf, queue, place
 ):
     s3 = request.getfixturevalue("s3") if place == "s3" else None
-    folder = {"s3": f"s3://{BUCKET}/{queue}/", "folder": shelf, "file": f"file://{shelf}"}
+    folder = {"s3": f"s3://{BUCKET}/{queue}/", "folder": shelf / "a::b", "file": f"file://{shelf}"}
     steady, absent = await fleet.start(Reading), await fleet.start(Reading)
     await steps(client, model, folder[place], 2)
     whole = (await client.status()).publications[1].bytes / 2
@@ -181,6 +183,7 @@ async def test_a_lost_delta_that_a_late_worker_needs_brings_a_whole_checkpoint(c
     newest_delta(shelf).unlink()
     late = await fleet.start(Reading)
     await until_status(client, lambda status: "needs_weights" in {worker.state for worker in status.workers})
+    assert "cannot download" in (await client.health())[late.id]
     await steps(client, model, shelf, 1)
     await assert_holds(late, client, model)
     assert await kinds(client, 1) == ["delta"]
@@ -246,11 +249,43 @@ async def test_a_failed_write_publishes_nothing_and_the_next_one_is_right(client
 
 
 async def test_a_url_that_cannot_work_is_named(client, model):
-    async with asyncio.timeout(30):
-        with pytest.raises(ValueError, match="holds a secret"):
-            await steps(client, model, "s3://key:secret@bucket/run", 1)
-        with pytest.raises(RollqError, match="cannot publish to nowhere://"):
-            await steps(client, model, "nowhere://run", 1)
+    with pytest.raises(RollqError, match="cannot publish to nowhere://"):
+        await steps(client, model, "nowhere://run", 1)
+    urls = {"nowhere://key:secret@bucket/run": "holds a secret", Path("nowhere://bucket"): "lost a slash"}
+    urls |= dict.fromkeys(["nowhere://", "nowhere://a//b", "nowhere://a/../b", "file://run"], "absolute path")
+    for url, message in urls.items():
+        with pytest.raises(ValueError, match=message):
+            await steps(client, model, url, 1)
+
+
+@pytest.mark.parametrize("way", ["the model", "its checkpoint"])
+async def test_going_back_to_the_same_weights_does_not_undo_them(client, fleet, model, shelf, way):
+    await fleet.start()
+    version = await steps(client, model, shelf, 2 if way == "the model" else 1)
+    restored, source = copy.deepcopy(model), (await client.status()).publications[0].source
+    await steps(client, model, shelf, 1)
+    if way == "the model":
+        with pytest.raises(ValueError, match="a delta alone is no checkpoint"):
+            await client.update_weights(version, source, rollback=True)
+        await client.publish_model(restored, shelf, version=version, rollback=True, **DELTA)
+    else:
+        await client.update_weights(version, source, rollback=True)
+    assert [entry.fate for entry in (await client.status()).publications[:3]] == ["in_force", "undone", "replaced"]
+
+
+async def test_a_patch_that_broke_off_is_finished_without_a_whole_download(client, fleet, model, shelf, monkeypatch):
+    worker, patch, calls = await fleet.start(Reading, fetch_patience=10), delta._patch, itertools.count()
+    await steps(client, model, shelf, 2)
+
+    def breaking_once(*arguments):
+        if next(calls) == 5:
+            raise OSError("the disk went away")
+        patch(*arguments)
+
+    monkeypatch.setattr(delta, "_patch", breaking_once)
+    await steps(client, model, shelf, 1)
+    await assert_holds(worker, client, model)
+    assert next(calls) > 6 and worker.status().last_update.bytes == newest_delta(shelf).stat().st_size
 
 
 async def test_steps_that_change_everything_never_cost_more_than_a_checkpoint(client, fleet, shelf):

@@ -58,9 +58,9 @@ async def test_a_refusal_shows_although_nobody_waits(client, fleet, checkpoint, 
     await fleet.start()
     await client.submit(Job(prompt=[1], sampling=SHORT, min_version=1))
     await client.update_weights(1, tmp_path / "nowhere", wait=False)
-    status = await until_status(client, lambda status: status.refusal and status.held_back)
+    status = await until_status(client, lambda status: status.refusal and status.workers[0].state == "serving")
     assert "every worker refused version 1: there is no folder" in status.refusal
-    assert status.refusal in status.obstacle and status.version == 0
+    await until_status(client, lambda later: status.refusal in (later.obstacle or "") and later.version == 0)
     with caplog.at_level(logging.WARNING, "rollq"):
         await client.update_weights(2, checkpoint, wait=False)
     assert status.refusal in caplog.messages and (await client.status()).refusal is None

@@ -11,7 +11,7 @@ from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status
 
 SHORT = Sampling(max_tokens=8, seed=1)
-LASTING_KEYS = {"control", "counts", "settings", "ended", "groups"}
+LASTING_KEYS = {"history", "control", "counts", "settings", "ended", "groups"}
 
 
 def jobs(count, sampling=SHORT, **fields):

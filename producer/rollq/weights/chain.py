@@ -16,7 +16,7 @@ from rollq_schemas.control import Chain, Link, Publication
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.weights.delta import DeltaWriter
-from rollq_schemas.weights.files import DELTA_SUFFIX
+from rollq_schemas.weights.files import DELTA_SUFFIX, new_hash
 
 log = logging.getLogger("rollq")
 
@@ -76,6 +76,13 @@ class ChainWriter:
         length = len(self._chain.deltas) - self._chain.included
         self._wants_whole = length >= patience * LONGEST_CHAIN or self._delta_bytes > patience * whole
         return self._chain
+
+    @property
+    def stamp(self) -> str:
+        """It is the same for the same weights, whichever files they went in."""
+        digest = new_hash()
+        digest.update(repr(sorted(self._copy.hashes.items())).encode())
+        return digest.hexdigest()
 
     def note_published(self, publication: Publication) -> None:
         self._weights_id = publication.weights_id

@@ -25,6 +25,10 @@ class Publishing:
     timeout: float
     wait: bool
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.timeout, int | float):
+            raise ValueError(f"timeout must be a number of seconds, not {self.timeout!r}")
+
     async def lead(self, queue: Queue, model: Any) -> int:
         """Rank 0's part."""
         async with self.chain.turn if self.chain else contextlib.nullcontext():
@@ -39,11 +43,13 @@ class Publishing:
         check(update, seen, will_wait=self.wait)
         if chain is None:
             whole = await folder.save(model, name)
+            update.stamp = whole.checksum
         else:
             from rollq.weights.precision import chosen_dtype
 
             dtype = chosen_dtype(model.model, self.dtype, seen.control.traits)
             written = await chain.write(model, dtype, folder, name, seen)
+            update.stamp = chain.stamp
             update.chain, whole = written if written.deltas else None, written.whole
         if update.chain is None:
             update.source, update.checksum = f"{folder.url}/{whole.name}", whole.checksum

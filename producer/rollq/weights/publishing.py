@@ -30,11 +30,12 @@ from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import WorkerStatus, name_version
 from rollq_schemas.text import listing, redact
-from rollq_schemas.weights.files import WEIGHT_FILES, matches
+from rollq_schemas.weights.files import DELTA_SUFFIX, WEIGHT_FILES, matches
 
 log = logging.getLogger("rollq")
 
 _MOST_ROLLBACKS = 64
+_ON_DISK = "on-disk-"
 
 
 @dataclass(kw_only=True)
@@ -49,6 +50,7 @@ class Update:
     keep_cache: bool = False
     transfer: Callable[[Snapshot], Transfer] | None = None
     checksum: str | None = None
+    stamp: str | None = None
     as_delta: bool = False
     chain: Chain | None = None
 
@@ -73,7 +75,9 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
         raise ValueError("the source is empty; give a folder, a Hub id or an fsspec URL")
     if source is not None and redact(source) != source:
         raise ValueError("the source's URL holds a secret, which every client could read; give workers credentials")
-    stamp = None if source is None or update.checksum else await in_background(_stamp, source)
+    if source is not None and source.endswith(DELTA_SUFFIX):
+        raise ValueError("a delta alone is no checkpoint; restore the model, and publish it with publish_model")
+    on_disk = None if source is None or update.stamp else await in_background(_stamp_on_disk, source)
     made: list[Publication] = []
 
     def plan(seen: Snapshot) -> Change | None:
@@ -86,6 +90,11 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
             log.warning("%s", seen.status.refusal)
         # Each change raises the epoch, and this one is made only if no other comes first.
         weights_id = new_weights_id(place := seen.control.epoch + 1)
+        # rollq never writes a folder twice, so one of its own still holds what it did.
+        own = (
+            e.stamp for e in seen.status.publications if e.source == source and _ON_DISK not in (e.stamp or _ON_DISK)
+        )
+        stamp = update.stamp or (source and next(own, on_disk))
         continues = update.mode == "interrupt" and current is not None
         publication = Publication(
             version=update.version,
@@ -99,7 +108,7 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
             stamp=stamp,
             chain=update.chain,
             keep_cache=update.keep_cache,
-            rollbacks=_rollbacks(update, update.checksum or stamp, place, seen),
+            rollbacks=_rollbacks(update, stamp, place, seen),
         )
         made.append(_validated(publication))
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
@@ -108,14 +117,14 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
     return await convergence.change(queue, plan), made[-1]
 
 
-def _stamp(source: str) -> str | None:
+def _stamp_on_disk(source: str) -> str | None:
     """A path alone does not tell, because a restored trainer writes the same one again."""
     try:
         files = sorted((file.name, file.stat()) for file in Path(source).iterdir() if matches(file.name, WEIGHT_FILES))
     except (OSError, ValueError):
         return None
     facts = [source, *((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)]
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+    return _ON_DISK + hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
 def _rollbacks(update: Update, stamp: str | None, place: int, seen: Snapshot) -> list[Rollback]:

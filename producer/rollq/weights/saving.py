@@ -50,7 +50,7 @@ class CheckpointFolder:
             self._system, self._path = filesystem(self.url)
         except (ImportError, ValueError) as error:
             raise RollqError(f"cannot publish to {self.url} ({describe(error)})") from None
-        self._is_local = bool(getattr(self._system, "local_file", False))
+        self._is_local = "://" not in self.url or self.url.startswith(("file://", "local://"))
         self._mark = hashlib.sha256(f"{queue} {slot}".encode()).hexdigest()[:6]
         self._name = re.compile(rf"v(\d+)-{self._mark}([0-9a-f]{{6,}})({re.escape(DELTA_SUFFIX)})?(\{_PARTIAL})?")
 
@@ -172,9 +172,17 @@ def location(folder: str | os.PathLike[str]) -> str:
     """A URL as it is, and a path as workers must find it."""
     text = os.fspath(folder)
     if "://" not in text:
+        if re.match(r"[a-z][a-z0-9]+:/", text):
+            raise ValueError(f"{text!r} looks like a URL that has lost a slash; pass a URL as a string, not as a Path")
         return str(Path(text).expanduser().absolute())
     if redact(text) != text:
         raise ValueError("the URL holds a secret, which every client could read; give workers credentials")
+    scheme, _, rest = text.rpartition("://")
+    # Stores take these parts in different ways, and each worker would resolve a relative path from its own folder.
+    if {"", ".", ".."} & {*rest.removeprefix("/").rstrip("/").split("/")} or (
+        scheme == "file" and not rest.startswith("/")
+    ):
+        raise ValueError(f"{text!r} needs a plain, absolute path, such as s3://bucket/run or file:///data/run")
     return text.rstrip("/")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from typing import Any
 
 import msgspec
@@ -31,6 +32,9 @@ def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path within it."""
     import fsspec
 
+    # In a plain path, fsspec would take `::` for a chain of URLs.
+    if os.path.isabs(url) and "://" not in url:
+        return fsspec.filesystem("file"), url
     system, path = fsspec.core.url_to_fs(url)
     return system, path
 

@@ -21,7 +21,7 @@ def entry(slot: str, publication: Publication, *, is_start: bool = False) -> str
         fate="pending",
         kind="start" if is_start else "delta" if chain else "transfer" if publication.transfer else "checkpoint",
         source=publication.locations()[-1] if chain else publication.source,
-        stamp=publication.checksum or publication.stamp,
+        stamp=publication.stamp,
     )
     # Lua would not tell an empty object from an empty array.
     fields = {name: value for name, value in msgspec.structs.asdict(status).items() if value not in (None, {})}

@@ -40,7 +40,7 @@ class MovedOn(RollqError):
 
 
 class _State(msgspec.Struct):
-    """What the copy holds. The file is absent while the copy changes, so a crash leaves nothing half patched in use."""
+    """What the copy is taken to hold. No worker loads it before it has checked that."""
 
     mark: str = ""
     epoch: int = 0
@@ -192,7 +192,7 @@ class Stage:
                 if hash_file(into / link.name) != link.checksum:
                     (into / link.name).unlink()
                     raise Refused(f"{redact(chain.folder)}/{link.name} is damaged or cut short; publish again")
-            self._state_file.unlink(missing_ok=True)
+            # After a crash here the same deltas are applied again, which is harmless because they overwrite.
             state.hashes = delta.apply([into / link.name for link in links], extents(self._copy))
             self._state_file.write_bytes(msgspec.json.encode(state))
             shutil.rmtree(self._incoming)

@@ -65,7 +65,7 @@ class EngineHost:
     async def run(self) -> str:
         """Serve until the engine dies, then pass its jobs on and say why it died."""
         runner, executor = self.runner, self._executor
-        commands = self._commands.run(self.engine, executor.stepping, lambda: executor.unfit or self._files.problem)
+        commands = self._commands.run(self.engine, executor.stepping, self._ailment)
         for loop in (executor.run(), self._faults.review(), commands):
             self._control_loops.spawn(loop)
         for loop in (
@@ -130,6 +130,11 @@ class EngineHost:
             unfit=executor.unfit,
             last_update=view.last_update,
         )
+
+    def _ailment(self) -> str | None:
+        executor, target = self._executor, self._view.control.weights
+        refusal = self._view.refused.get(target.weights_id) if target and executor.state == "needs_weights" else None
+        return executor.unfit or refusal or self._files.problem
 
     def _drained(self) -> None:
         """The worker or one of its adapters may have run empty, and a step or a pause may be waiting for that."""
