@@ -8,13 +8,14 @@ import shutil
 import pytest
 import transformers
 
-from rollq import Sampling
+from rollq import Job, Sampling
 from rollq.verification.judge import measure
 from scripts.official_vllm import lay_out, official
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
 from tests.support.models import TOLERANCE, adapted, assert_matches
 from tests.support.verification import PROMPTS, assert_checks_pass
 from tests.support.vllm_flags import ENGINE_FLAGS, environment_of
+from tests.support.waiting import freeze_after_progress
 from tests.support.workers import worker_command
 
 pytestmark = pytest.mark.extra_models
@@ -97,7 +98,9 @@ async def test_a_chat_with_an_image_keeps_its_fields_and_is_refused_by_an_adapte
         "{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}{% endfor %}"
     )
     flags = (*ENGINE_FLAGS, "--max-model-len", "1024", "--limit-mm-per-prompt.video", "0", "--enable-lora")
-    await fleet.spawn(client, *flags, engine="vllm", model=start, slots=8, environment=environment_of(build))
+    await fleet.spawn(
+        client, *flags, engine="vllm", model=start, slots=8, checkpoint_interval=0.1, environment=environment_of(build)
+    )
     Image.new("RGB", (84, 84), "red").save(tmp_path / "image.png")
     url = "data:image/png;base64," + base64.b64encode((tmp_path / "image.png").read_bytes()).decode()
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Hi"}]
@@ -111,3 +114,19 @@ async def test_a_chat_with_an_image_keeps_its_fields_and_is_refused_by_an_adapte
     text, image = await client.generate([PROMPTS[0], chat], sampling, adapter="both", timeout=120)
     assert_matches(text, {0: tuned})
     assert "--enable-tower-connector-lora" in image.error.message
+
+    # After an update that keeps the cache, a new request must not meet the old weights' encoding of its image.
+    async def logprobs():
+        (answer,) = await client.generate([chat], Sampling(max_tokens=4, seed=1), timeout=120)
+        return answer.rollouts[0].logprobs
+
+    running = await client.submit(
+        Job(prompt=chat, sampling=Sampling(max_tokens=100 if build == "official" else 900, ignore_eos=True))
+    )
+    await freeze_after_progress(client, running.ids)
+    await client.publish_model(make_family("qwen2.5-vl", 1), tmp_path, mode="interrupt", keep_cache=True)
+    await client.resume()
+    after_the_update = await logprobs()
+    assert [span.stale_cache for span in (await running.results(280))[0].rollouts[0].versions] == [False, True]
+    await client.reset_prefix_cache()
+    assert await logprobs() == pytest.approx(after_the_update, abs=TOLERANCE)

@@ -55,5 +55,5 @@ def test_what_cannot_be_checked_is_an_error(arguments, words, tmp_path):
 def test_it_passes_on_trained_models_with_default_flags(model):
     done = verify("--model", model)
     print(done.stdout)
-    assert done.returncode == 0 and done.stdout.count(" ok") == 6, done.stderr
+    assert done.returncode == 0 and done.stdout.count(" ok") == 7, done.stderr
     assert ("%" in done.stdout) == ("granite" in model)

@@ -26,6 +26,7 @@ from rollq_worker.settings import Settings
 # Even a refused fetch is tried again from time to time, because a store may come back.
 RETRY_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+_REMEMBERED = 256
 
 Check = Callable[[Path], None]
 
@@ -65,6 +66,8 @@ class Fetcher:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._ready: dict[str, Fetched] = {}
         self._failures: dict[str, tuple[int, float]] = {}
+        self._failing_since: dict[str, float] = {}
+        """This outlasts `forget`, or a record that reverts through several bad versions would wait for each anew."""
 
     def get(self, publication: Publication, check: Check, *, is_adapter: bool = False) -> Fetched | None:
         """The local copy if it is ready. Otherwise it is fetched, and the view hears how that ends."""
@@ -110,19 +113,22 @@ class Fetcher:
             size = sum(meter.blocks) if is_staged(publication) else sum(size for _, size, _ in local.stamp)
             self._ready[id] = Fetched(local, Arrival(size, began, time.monotonic()))
             self._view.refused.pop(id, None)
+            self._failing_since.pop(id, None)
         self._view.retrying.pop(id, None)
         self._tasks.pop(id, None)
         self._view.changed.set()
 
     async def _patiently(self, publication: Publication, check: Check, is_adapter: bool, meter: Meter) -> LocalCopy:
         """On a network file system a file may appear late or grow for a while, and a store may fail for a moment."""
-        id, pause, deadline = publication.weights_id, _FIRST_PAUSE_SECONDS, None
+        id, pause = publication.weights_id, _FIRST_PAUSE_SECONDS
         while True:
             try:
                 return await self._pinned(publication, check, is_adapter, meter)
             except Exception as error:
-                deadline = deadline or time.monotonic() + self._patience
-                if isinstance(error, _Misfit) or id in self._failures or time.monotonic() >= deadline:
+                since = self._failing_since.setdefault(id, time.monotonic())
+                if len(self._failing_since) > _REMEMBERED:
+                    del self._failing_since[next(iter(self._failing_since))]
+                if isinstance(error, _Misfit) or time.monotonic() >= since + self._patience:
                     raise
                 self._view.note_retry(id, error)
             await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
