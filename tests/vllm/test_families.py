@@ -82,7 +82,9 @@ async def test_a_moe_with_lora_support_does_not_join_on_a_cpu(client, fleet, tmp
     command = worker_command(fleet.url, fleet.queue, *ENGINE_FLAGS, "--enable-lora", model=start)
     worker = fleet.run(command, environment_of("rebuild"))
     assert await worker.exit_status(280) != 0
-    assert "--enable-lora" in worker.log.splitlines()[-1] and (await client.status()).model is None
+    # vLLM may still warn of its own shutdown afterwards.
+    last_words = [line for line in worker.log.splitlines() if "[shutdown]" not in line][-1]
+    assert "--enable-lora" in last_words and (await client.status()).model is None
 
 
 @pytest.mark.parametrize("build", ["rebuild", "official"])
