@@ -21,7 +21,7 @@ from tests.support.waiting import freeze_after_progress, until_status
 from tests.support.workers import worker_command
 
 LINK = 20_000_000
-ROUNDS = 5
+STEPS, ROUNDS = 5, 3
 DELTA = {"delta": True, "dtype": "bfloat16"}
 FLAGS = ["--dtype", "bfloat16", "--max-model-len", "1024", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
 FLAGS += [] if ON_GPU else ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
@@ -69,7 +69,7 @@ def compared(ours, theirs):
 
 async def bytes_of_a_step(trainer, url, learning_rate, whole):
     shares, sizes = [], []
-    for _ in range(ROUNDS):
+    for _ in range(STEPS):
         before = trainer.served()
         await trainer.step(learning_rate)
         changed = sum(int((old != new).sum()) for old, new in zip(before, trainer.served(), strict=True))
@@ -84,7 +84,7 @@ async def to_the_first_token(trainer, url):
     """The sides cannot take turns, because a whole checkpoint from elsewhere ends a chain of deltas."""
     times = {}
     for name, options in (("delta", DELTA), ("whole", {"dtype": "bfloat16"})):
-        for _ in range(3):
+        for _ in range(ROUNDS):
             await trainer.step()
             with Timer() as timer:
                 version = await trainer.client.publish_model(trainer.model, url, wait=False, **options)
@@ -103,14 +103,14 @@ async def standstill(trainer, url, folder):
     async def through_rollq(_):
         await trainer.step()
         computed = await ask("computed_tokens")
-        batch = await client.submit(Job(prompt=range(100, 164), sampling=Sampling(max_tokens=96, ignore_eos=True)))
+        batch = await client.submit(Job(prompt=range(100, 164), sampling=Sampling(max_tokens=128, ignore_eos=True)))
         await freeze_after_progress(client, batch.ids)
         await client.resume()
         since = time.time()
         await client.publish_model(trainer.model, url, mode="interrupt", keep_cache=True, **DELTA)
         (rollout,) = (await batch.results())[0].rollouts
         assert [span.stale_cache for span in rollout.versions] == [False, True]
-        redone.append(await ask("computed_tokens") - computed - (64 + 96 - 1))
+        redone.append(await ask("computed_tokens") - computed - (64 + 128 - 1))
         return await ask("longest_standstill", since)
 
     async def bare(_):
@@ -182,9 +182,11 @@ async def weights():
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         probes = ("--worker-extension-cls", "tests.vllm.engine_weights.Extension")
         options = {"engine": "vllm", "model": folder, "allow_rpc": "computed_tokens,longest_standstill", "lease": 600}
+        # A rollout shows its progress only at a checkpoint, and must be caught before it ends.
+        options["checkpoint_interval"] = 0.3
         await b.fleet.spawn(b.client, *FLAGS, *probes, environment={"PYTHONPATH": str(ROOT)}, **options)
         trainer = Trainer(b.client, folder)
-        for _ in range(ROUNDS):
+        for _ in range(STEPS):
             await trainer.step()
         probe = Probe()
         for _ in range(2):
