@@ -66,12 +66,12 @@ class Checks:
         checks: dict[str, Check] = {
             "fresh": self._fresh,
             "publish_model": self._publish_model,
-            "delta": self._delta,
             "send_weights": self._send_weights,
             "interrupt": self._interrupt,
             "update_weights": self._update_weights,
             "sleep and wake": self._sleep,
             "adapter": self._adapter,
+            "delta": self._delta,
         }
         for name, check in checks.items():
             try:
