@@ -87,16 +87,13 @@ class Checks:
         return await self._judge(results, other=1)
 
     async def _publish_model(self) -> Finding:
-        model = await self._next_version(1)
-        await self._client.publish_model(model, self._folder, version=self._version, keep=1, timeout=self._timeout)
+        await self._publish(1)
         return await self._judge(await self._generate(), other=0)
 
     async def _delta(self) -> Finding:
         """The first call writes a whole checkpoint. The worker then has to patch its copy twice."""
         for variant in (6, 7, 1):
-            model = await self._next_version(variant)
-            options: dict[str, Any] = {"version": self._version, "keep": 1, "timeout": self._timeout}
-            await self._client.publish_model(model, self._folder, delta=True, **options)
+            await self._publish(variant, delta=True)
         if (kind := (await self._client.status()).publications[0].kind) != "delta":
             return Finding(problem=f"the model went as a {kind}, and not as a delta")
         return await self._judge(await self._generate(), other=7)
@@ -115,9 +112,7 @@ class Checks:
             await self._until_started(job.id)
             await client.pause("freeze", timeout=self._timeout)
             try:
-                model = await self._next_version(variant)
-                options: dict[str, Any] = {"version": self._version, "keep": 1, "timeout": self._timeout}
-                await client.publish_model(model, self._folder, mode="interrupt", **options)
+                await self._publish(variant, mode="interrupt")
             finally:
                 await client.resume(timeout=self._timeout)
             results = _completed(await batch.results(self._timeout))
@@ -161,6 +156,11 @@ class Checks:
             await self._client.unload_adapter(_ADAPTER, timeout=self._timeout)
             gaps = await asyncio.to_thread(self._measure, results)
         return self._verdict(gaps, await asyncio.to_thread(self._measure, results))
+
+    async def _publish(self, variant: int, **options: Any) -> None:
+        model = await self._next_version(variant)
+        options |= {"version": self._version, "keep": 1, "timeout": self._timeout}
+        await self._client.publish_model(model, self._folder, **options)
 
     async def _next_version(self, variant: int) -> Any:
         self._version += 1

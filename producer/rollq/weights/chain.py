@@ -15,6 +15,7 @@ from rollq.weights.served import ServedCopy
 from rollq_schemas.control import Chain, Link, Publication
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.runtime.tasks import to_its_end
 from rollq_schemas.weights.delta import DeltaWriter
 from rollq_schemas.weights.files import DELTA_SUFFIX, new_hash
 
@@ -57,7 +58,8 @@ class ChainWriter:
             chain = None
         with tempfile.TemporaryFile() as spool:
             delta = DeltaWriter(spool)
-            is_complete = await _update(self._copy, export, dtype, delta if chain else None)
+            # After Ctrl-C, the next publication must not find the copy still changing.
+            is_complete = await to_its_end(self._copy.update, export.stored_tensors(dtype), delta if chain else None)
             size, whole = spool.tell(), self._copy.size
             self._delta_bytes += size
             if chain is None or not is_complete or (self._delta_bytes > whole and size > whole / 2):
@@ -130,12 +132,3 @@ class ChainWriter:
 
 def _config(files: dict[str, bytes]) -> bytes | None:
     return files.get("config.json")
-
-
-async def _update(copy: ServedCopy, export: Export, dtype: Any, delta: DeltaWriter | None) -> bool:
-    updating = asyncio.ensure_future(asyncio.to_thread(copy.update, export.stored_tensors(dtype), delta))
-    try:
-        return await asyncio.shield(updating)
-    finally:
-        # After Ctrl-C, the next publication must not find the copy still changing.
-        await asyncio.gather(updating, return_exceptions=True)

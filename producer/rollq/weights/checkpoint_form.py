@@ -29,7 +29,8 @@ def stored_tensors(model: Any, source: TensorSource, dtype: Any) -> Iterator[tup
     """Each tensor under its name on disk, and the dtype to round it to. None leaves every dtype as it is."""
     tied = set(getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ())
     shared = {name for pair in source.aliases.items() if not tied.issuperset(pair) for name in pair}
-    tensors = ((name, tensor) for name, tensor in source.gathered() if name not in tied & shared)
+    left_out = tied & shared
+    tensors = ((name, tensor) for name, tensor in source.gathered() if name not in left_out)
     is_kept = kept_in_float32(model, dtype)
     for name, stored_name, tensor in _renamed(model, tensors):
         is_cast = dtype is not None and is_castable(tensor) and not is_kept(name)

@@ -30,7 +30,7 @@ from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import WorkerStatus, name_version
 from rollq_schemas.text import listing, redact
-from rollq_schemas.weights.files import DELTA_SUFFIX, WEIGHT_FILES, matches
+from rollq_schemas.weights.files import DELTA_SUFFIX, sizes_and_times
 
 log = logging.getLogger("rollq")
 
@@ -120,10 +120,9 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
 def _stamp_on_disk(source: str) -> str | None:
     """A path alone does not tell, because a restored trainer writes the same one again."""
     try:
-        files = sorted((file.name, file.stat()) for file in Path(source).iterdir() if matches(file.name, WEIGHT_FILES))
+        facts = [source, *sizes_and_times(Path(source))]
     except (OSError, ValueError):
         return None
-    facts = [source, *((name, stat.st_size, stat.st_mtime_ns) for name, stat in files)]
     return _ON_DISK + hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 

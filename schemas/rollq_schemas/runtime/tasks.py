@@ -63,6 +63,16 @@ async def in_background(work: Callable[..., T], *args: Any) -> T:
     return await asyncio.wrap_future(on_a_thread(work, *args))
 
 
+async def to_its_end(work: Callable[..., T], *args: Any) -> T:
+    """Like `in_background`, but a cancelled caller goes on only once the thread has let go of what it changes."""
+    task = asyncio.ensure_future(in_background(work, *args))
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            await asyncio.gather(task, return_exceptions=True)
+
+
 def on_a_thread(work: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 

@@ -35,6 +35,12 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
+def sizes_and_times(folder: Path) -> tuple[tuple[str, int, int], ...]:
+    """Of the files that workers read, by name. They change whenever the checkpoint does."""
+    found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if matches(file.name, WEIGHT_FILES)]
+    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
+
+
 def header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
     """The start of a safetensors file whose data follow in this order. The library itself cannot write to a stream."""
     fields: dict[str, object] = {"__metadata__": dict(metadata)}

@@ -11,13 +11,13 @@ import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
 from rollq_schemas.control import Chain, Link, Publication
 from rollq_schemas.errors import RollqError
-from rollq_schemas.runtime.tasks import Pulse, in_background
+from rollq_schemas.runtime.tasks import Pulse, to_its_end
 from rollq_schemas.text import describe, redact
 from rollq_schemas.weights import delta
 from rollq_schemas.weights.files import SILENCE_SECONDS, WEIGHT_FILES, checksum_of, hash_file
@@ -28,8 +28,6 @@ from rollq_worker.engines.shards import extents, stamp_of
 from rollq_worker.settings import StartupError
 
 log = logging.getLogger("rollq")
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
 _GLANCE_SECONDS = 1.0
@@ -78,7 +76,7 @@ class Stage:
         while True:
             with self._lock(fcntl.LOCK_SH) as is_locked:
                 if is_locked and (state := self._state()).mark == _mark(publication):
-                    return await _to_its_end(self._checked, state, inspect)
+                    return await to_its_end(self._checked, state, inspect)
             with self._lock(fcntl.LOCK_EX) as is_locked:
                 if is_locked and (state := self._state()).mark != _mark(publication) and state.epoch <= wanted_at():
                     await self._advance(publication, state, _State(_mark(publication), wanted_at()), meter)
@@ -179,9 +177,9 @@ class Stage:
             into.rename(self._copy)
             self._state_file.write_bytes(msgspec.json.encode(state))
 
-        await _to_its_end(make_room)
+        await to_its_end(make_room)
         await _watched(download_matching, url, WEIGHT_FILES, into, meter=meter)
-        await _to_its_end(swap)
+        await to_its_end(swap)
 
     async def _patch(self, chain: Chain, links: list[Link], state: _State, meter: Meter) -> None:
         into = self._incoming / "deltas"
@@ -198,7 +196,7 @@ class Stage:
             shutil.rmtree(self._incoming)
 
         await _watched(download, chain.folder, [link.name for link in links], into, meter=meter)
-        await _to_its_end(apply)
+        await to_its_end(apply)
 
 
 async def _watched(work: Callable[..., None], url: str, *args: Any, meter: Meter) -> None:
@@ -207,13 +205,3 @@ async def _watched(work: Callable[..., None], url: str, *args: Any, meter: Meter
         await pulse.watch(SILENCE_SECONDS, work, url, *args, pulse, meter)
     except TimeoutError as error:
         raise Refused(f"cannot download {redact(url)} ({error})") from None
-
-
-async def _to_its_end(work: Callable[..., T], *args: Any) -> T:
-    """A cancelled caller keeps its lock until the thread has let go of the files."""
-    task = asyncio.ensure_future(in_background(work, *args))
-    try:
-        return await asyncio.shield(task)
-    finally:
-        if not task.done():
-            await asyncio.gather(task, return_exceptions=True)

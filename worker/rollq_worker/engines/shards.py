@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rollq_schemas.text import describe, listing
 from rollq_schemas.weights.delta import Extent
-from rollq_schemas.weights.files import INDEX, WEIGHT_FILES, matches
+from rollq_schemas.weights.files import INDEX, sizes_and_times
 from rollq_worker.engines.base import Refused
 
 NO_FILES = hashlib.sha256().hexdigest()[:32]
@@ -97,9 +97,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def stamp_of(folder: Path) -> tuple[tuple[str, int, int], ...]:
-    """The files' names, sizes and times, which change whenever the checkpoint does."""
     try:
-        found = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if matches(file.name, WEIGHT_FILES)]
+        return sizes_and_times(folder)
     except OSError as error:
         raise Refused(f"cannot read {folder} ({describe(error)})") from error
-    return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
