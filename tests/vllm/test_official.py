@@ -15,7 +15,7 @@ from rollq import Job, Sampling, make_probe
 from rollq_schemas.limits import NEWEST_VLLM
 from tests.support.audit import versions
 from tests.support.gateway import gateway
-from tests.support.models import adapted, assert_matches, long_prompt, output_logits
+from tests.support.models import adapted, assert_matches, long_prompt, make_model, output_logits, save_model
 from tests.support.updates import assert_a_kept_cache_is_marked_and_reproducible
 from tests.support.verification import assert_checks_pass
 from tests.support.vllm_flags import environment_of
@@ -68,8 +68,11 @@ async def test_the_cache_is_reset_and_health_is_checked_while_experts_are_captur
     assert result.rollouts[0].cached_tokens == 0 and "restarting" not in official_moe.worker.log
 
 
-async def test_the_api_routes_answer_and_leave_rollouts(official_moe):
-    await official_moe.serve()
+async def test_the_api_routes_answer_and_leave_rollouts(official_moe, tmp_path):
+    # Some random models never end a tool call, so this one must not depend on which tests came before.
+    version = official_moe.next_version()
+    model = official_moe.models[version] = make_model("moe", 2)
+    await official_moe.client.update_weights(version, save_model(model, tmp_path), rollback=True)
     async with gateway(official_moe.fleet) as api:
         given = await answers(api)
         await api.chat.completions.create(

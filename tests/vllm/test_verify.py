@@ -27,8 +27,7 @@ def test_it_fails_on_a_load_that_is_sabotaged(tmp_path):
     report = json.loads(done.stdout)
     Path(report["log"]).unlink()
     problems = {check["check"]: check["problem"] for check in report["checks"] if check["problem"]}
-    assert problems.keys() - {"delta"} == {"publish_model", "send_weights", "interrupt", "update_weights"}
-    assert not report["passed"]
+    assert problems.keys() == {"publish_model", "send_weights", "interrupt", "update_weights"} and not report["passed"]
     # The worker itself notices what is left out. Only transformers can tell wrong values.
     assert "did not load all of model.layers.1.self_attn.o_proj.weight" in problems["publish_model"]
     assert "stays at version 0" in problems["publish_model"]
