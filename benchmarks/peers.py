@@ -133,9 +133,10 @@ def main(url, kind, *options):
     if kind == "saq":
 
         async def serve():
-            # SAQ's sweep can abort a job that a busy worker has taken and not yet begun.
-            settings = {"concurrency": int(options[0]), "dequeue_timeout": 1, "timers": {"sweep": 3600}}
-            await saq.Worker(saq_queue(url), [instant], **settings).start()
+            # SAQ's sweep can abort a job that a worker has taken and not yet begun. Holding its lock prevents that.
+            queue = saq_queue(url)
+            await queue.redis.set(queue.namespace("sweep"), 1)
+            await saq.Worker(queue, [instant], concurrency=int(options[0]), dequeue_timeout=1).start()
 
         return uvloop.run(serve())
     asyncio.set_event_loop(uvloop.new_event_loop())
