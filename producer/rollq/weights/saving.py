@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollq_schemas.blobs import filesystem
+from rollq_schemas.blobs import filesystem, list_names
 from rollq_schemas.control import Link
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
@@ -96,9 +96,7 @@ class CheckpointFolder:
             log.warning("could not prune %s: %s", self.url, describe(error))
 
     def _prune(self, needed: set[str], keep: int, pulse: Pulse) -> None:
-        self._system.invalidate_cache(self._path)
-        listed = (entry.rstrip("/").rpartition("/")[2] for entry in self._system.ls(self._path, detail=False))
-        mine = [match for name in listed if (match := self._name.fullmatch(name))]
+        mine = [match for name in list_names(self.url) if (match := self._name.fullmatch(name))]
         # Earlier releases put six random digits where the time is.
         mine.sort(key=lambda match: (match[2] if len(match[2]) > 6 else "", int(match[1])), reverse=True)
         needed |= {*[match[0] for match in mine if not (match[3] or match[4])][:keep]}

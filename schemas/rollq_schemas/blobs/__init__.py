@@ -39,6 +39,16 @@ def filesystem(url: str) -> tuple[Any, str]:
     return system, path
 
 
+def list_names(folder: str) -> list[str]:
+    """What is in the folder now, whatever fsspec remembers of it. It blocks."""
+    system, path = filesystem(folder)
+    system.invalidate_cache(path)
+    try:
+        return [entry.rstrip("/").rpartition("/")[2] for entry in system.ls(path, detail=False)]
+    finally:
+        system.invalidate_cache(path)
+
+
 def is_pointer(payload: Buffer) -> bool:
     return payload[: len(_POINTER_START)] == _POINTER_START
 
@@ -68,7 +78,10 @@ async def remove(url: str) -> None:
 
 
 async def names_in(folder: str, timeout: float) -> list[str]:
-    return await Pulse().watch(timeout, _names_in, folder)
+    try:
+        return await Pulse().watch(timeout, list_names, folder)
+    except FileNotFoundError:
+        return []
 
 
 async def has_place_for(url: str) -> bool:
@@ -117,16 +130,6 @@ def _remove(url: str) -> None:
     system, path = filesystem(url)
     with contextlib.suppress(FileNotFoundError):
         system.rm_file(path)
-
-
-def _names_in(folder: str) -> list[str]:
-    system, path = filesystem(folder)
-    try:
-        return [name.rpartition("/")[2] for name in system.ls(path, detail=False)]
-    except FileNotFoundError:
-        return []
-    finally:
-        system.invalidate_cache(path)
 
 
 def _has_place_for(url: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from rollq_schemas.blobs import filesystem
+from rollq_schemas.blobs import filesystem, list_names
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact
 from rollq_schemas.weights.files import BLOCK_BYTES, FILES_AT_ONCE, matches
@@ -21,10 +21,7 @@ class Meter:
 
 def download_matching(url: str, patterns: tuple[str, ...], into: Path, pulse: Pulse, meter: Meter) -> None:
     try:
-        system, path = filesystem(url)
-        system.invalidate_cache()
-        listed = (entry.rstrip("/").rpartition("/")[2] for entry in system.ls(path, detail=False))
-        if not (names := [name for name in listed if matches(name, patterns)]):
+        if not (names := [name for name in list_names(url) if matches(name, patterns)]):
             raise FileNotFoundError("it holds no checkpoint files")
     except Exception as error:
         raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
