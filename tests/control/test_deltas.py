@@ -177,6 +177,17 @@ async def test_a_bad_file_is_retried_and_then_refused(client, fleet, model, shel
     assert (await client.status()).refusal is None
 
 
+async def test_a_foreign_checkpoint_that_came_other_than_to_the_rest_is_downloaded_again(client, fleet, model, shelf):
+    model.bfloat16().save_pretrained(shelf)
+    await fleet.start()
+    await client.update_weights(1, f"file://{shelf}")
+    flip_a_bit(shelf / "model.safetensors")
+    late = await fleet.start(Reading, fetch_patience=0.2)
+    await until(lambda: "has changed since version 1" in (late.status().detail or ""))
+    flip_a_bit(shelf / "model.safetensors")
+    await assert_holds(late, client, model)
+
+
 async def test_a_lost_delta_that_a_late_worker_needs_brings_a_whole_checkpoint(client, fleet, model, shelf):
     await fleet.start()
     await steps(client, model, shelf, 3)

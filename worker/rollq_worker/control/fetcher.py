@@ -147,7 +147,7 @@ class Fetcher:
         fetch = partial(
             sources.fetch, source, into=self._scratch / id, files=WEIGHT_FILES, copy=is_adapter, meter=meter
         )
-        if is_staged(publication) and not is_adapter:
+        if uses_stage := is_staged(publication) and not is_adapter:
             wanted_at = partial(self._view.epoch_if_wanted, id)
             local = await self._stage.fetch(publication, wanted_at, meter, lambda copy: checked(sources.inspect(copy)))
         else:
@@ -162,6 +162,8 @@ class Fetcher:
             # The Hub branch has moved since another worker's download, so fetch the commit that it got.
             local = await in_background(fetch, pin)
         if local.fingerprint != pin.partition("@")[0]:
+            if uses_stage:
+                self._stage.doubt()
             raise Refused(
                 f"{redact(source)} has changed since version {publication.version} was published from it; "
                 "give each version its own folder"

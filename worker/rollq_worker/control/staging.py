@@ -97,6 +97,11 @@ class Stage:
             await asyncio.sleep(_POLL_SECONDS)
         raise MovedOn
 
+    def doubt(self) -> None:
+        """Nothing says that a foreign checkpoint was whole when it came, so the next try downloads it again."""
+        if (state := self._state()).hashes is None and state.mark != state.checksum:
+            self._state_file.unlink(missing_ok=True)
+
     @contextlib.contextmanager
     def _lock(self, kind: int) -> Iterator[bool]:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -130,9 +135,7 @@ class Stage:
             # Any write since before the hashing then shows at the load.
             return inspect(self._copy)._replace(stamp=stamp)
         except Exception:
-            # Nothing says that a foreign checkpoint was whole when it came, so the next try downloads it again.
-            if state.hashes is None and state.mark != state.checksum:
-                self._state_file.unlink(missing_ok=True)
+            self.doubt()
             raise
 
     async def _advance(self, publication: Publication, old: _State, new: _State, meter: Meter) -> None:
