@@ -36,6 +36,8 @@ CASES = {
     "pissa": (LORA | {"init_lora_weights": "pissa"}, {}, False),
     "compiled": (None, {"torch_compile": True, "torch_compile_backend": "eager"}, False),
     "compiled lora": (LORA, {"torch_compile": True, "torch_compile_backend": "eager"}, True),
+    "deltas": (None, {}, False),
+    "deltas of dora": (LORA | {"use_dora": True}, {}, False),
     "inductor": (None, {"torch_compile": True}, False),
 }
 # The default backend needs a C++ compiler, and minutes.
@@ -71,15 +73,16 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
         report_to="none",
         **options,
     )
-    versions, gaps, lagging_gaps, snapshots = [], [], [], []
+    versions, kinds, gaps, lagging_gaps, snapshots = [], [], [], [], []
 
     with SyncClient(dense.fleet.url, dense.fleet.queue) as client:
-        rollout_func = RolloutFunc(client, tmp_path / "published", timeout=120)
+        rollout_func = RolloutFunc(client, tmp_path / "published", delta="deltas" in name, timeout=120)
 
         def observed(prompts, trainer):
             output = rollout_func(prompts, trainer)
             status = client.status()
             versions.append(status.adapters["trl"] if is_adapter else status.workers[0].version - start)
+            kinds.append(status.publications[0].kind)
             assert hasattr(trainer.model_wrapped, "_orig_mod") == bool(options)
             model = getattr(trainer.model, "_orig_mod", trainer.model)
             snapshots.append({name: weight.detach().clone() for name, weight in model.named_parameters()})
@@ -104,6 +107,7 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
 
     print("gaps to the trainer:", gaps, "and to its weights of one step before:", lagging_gaps)
     assert versions == list(range(1, STEPS + 1))
+    assert ("delta" in kinds) == ("deltas" in name)
     assert max(gaps) < TOLERANCE < min(lagging_gaps) / 10
 
 

@@ -123,7 +123,8 @@ class WeightCalls(ControlCalls):
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
         by_tensor = delta or dtype is not None
-        if by_tensor and (adapter is not None or not hasattr(model, "named_modules")):
+        has_tensors = hasattr(model, "named_modules") or hasattr(model, "stored_tensors")
+        if by_tensor and (adapter is not None or not has_tensors):
             raise ValueError("delta and dtype are for the base weights of a torch model; an adapter is published whole")
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
         update = Update(

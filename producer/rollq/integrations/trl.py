@@ -25,13 +25,13 @@ class RolloutFunc:
     """Samples on the fleet, after publishing the trainer's weights under `folder` if it has stepped.
 
     A peft model is published as the adapter `trl` or, if the workers cannot serve that, as merged weights.
-    `timeout` bounds each publication and each batch.
+    With `delta`, full or merged weights go as deltas. `timeout` bounds each publication and each batch.
     """
 
-    def __init__(self, client: SyncClient, folder: Location, *, timeout: float = 1800) -> None:
+    def __init__(self, client: SyncClient, folder: Location, *, delta: bool = False, timeout: float = 1800) -> None:
         if not isinstance(client, SyncClient):
             raise TypeError("TRL's loop blocks, so RolloutFunc takes a SyncClient")
-        self._client, self._folder, self._timeout = client, folder, timeout
+        self._client, self._folder, self._delta, self._timeout = client, folder, delta, timeout
         self._published_step: int | None = None
         self._adapter: str | None = _ADAPTER
 
@@ -71,8 +71,9 @@ class RolloutFunc:
         from rollq.weights.export import Export, beyond_one_adapter
 
         def publish(adapter: str | None) -> None:
-            export = Export(model, as_adapter=adapter is not None, state=state)
-            self._client.publish_model(export, self._folder, adapter=adapter, timeout=self._timeout)
+            delta = self._delta and adapter is None
+            export = Export(model, as_adapter=adapter is not None, state=state, by_tensor=delta)
+            self._client.publish_model(export, self._folder, adapter=adapter, delta=delta, timeout=self._timeout)
             self._adapter = adapter
 
         if self._adapter is not None and hasattr(model, "peft_config"):
