@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import random
 import shutil
 import socket
 import subprocess
@@ -12,10 +14,16 @@ import redis
 
 import tests.support.tools  # noqa: F401 (it extends PATH)
 
+# The kernel may give a port of its own range to someone else before a server binds it, so these lie below that range.
+# They are shuffled, so that two runs on one machine seldom meet.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(20_000, 32_000), 12_000))
+
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_PORTS, 1000):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 class RedisServer:
