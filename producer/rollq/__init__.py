@@ -3,9 +3,11 @@
 from rollq import _moved  # noqa: F401 (importing it registers the old names)
 from rollq.client import Client
 from rollq.client.batch import Batch
+from rollq.client.episodes.episode import Episode
 from rollq.client.sync import SyncBatch, SyncClient
 from rollq.convergence import Reached
 from rollq.training.collate import Tensors, collate
+from rollq.training.episode_stream import EpisodeStream
 from rollq.training.session import Session
 from rollq.training.stream import RolloutStream, SyncRolloutStream
 from rollq.weights.probe import make_probe
@@ -35,6 +37,8 @@ __all__ = [
     "ControlTimeout",
     "CorruptRecord",
     "Delta",
+    "Episode",
+    "EpisodeStream",
     "Failure",
     "InvalidJob",
     "Job",

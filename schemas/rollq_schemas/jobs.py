@@ -90,6 +90,24 @@ class ApiRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=
     headers: dict[RequestHeader, Annotated[str, Meta(pattern=r"^[ -~]{1,256}\Z")]] = {}
 
 
+After = tuple[str, str]
+"""An earlier turn: its job's id, and the checksum of its tokens, since an id can be used again."""
+
+
+class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """How a job goes on from an earlier one. Its prompt, or its request's messages, are then only what is new."""
+
+    after: After | None = None
+    same_preamble: bool = False
+    """The request leaves out the tools and instructions, which are the earlier turn's."""
+    echoes: bool = False
+    """The new messages begin with the earlier turn's reply, as it was given."""
+    whole: bool = False
+    """The job and its result leave nothing out, and a request is sampled as its body says."""
+    made_by: list[tuple[Version, str]] = []
+    """The versions and ids of the weights of earlier turns, which count toward `max_staleness`."""
+
+
 def new_id() -> str:
     return os.urandom(16).hex()
 
@@ -132,6 +150,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     trace: dict[Literal["traceparent", "tracestate"], Annotated[str, Meta(pattern=r"^[ -~]{1,512}\Z")]] | None = None
     """W3C trace context, handed to the engine."""
     kv_transfer_params: dict[str, Any] | None = None
+    turn: Turn | None = None
+    """Sessions and episodes set this."""
 
 
 def sample_count(job: Job) -> int:

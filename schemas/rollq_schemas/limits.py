@@ -14,6 +14,9 @@ MAX_NESTING = 64
 MAX_JSON_PARTS = 500_000
 MAX_JSON_VALUES = 4_000_000
 MAX_ERROR_CHARS = 2_000
+MAX_TURNS = 10_000
+# The ids of an episode's jobs begin with its own.
+MAX_EPISODE_ID_BYTES = 200
 
 # Lua prints 14 significant digits, so larger versions would not survive a script.
 MAX_VERSION = 10**12

@@ -8,6 +8,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+from rollq_schemas.jobs import After, Sampling
+
 Ending = Literal["done", "failed", "cancelled", "expired"]
 ENDINGS: tuple[Ending, ...] = ("done", "failed", "cancelled", "expired")
 
@@ -141,6 +143,31 @@ class Delta(_WithArrays, frozen=True, kw_only=True):
     data: bytes = b""
 
 
+class Mark(Struct, frozen=True, array_like=True):
+    """What the next turn's prompt, as the template renders it, must begin with if it is to continue this one."""
+
+    length: int
+    checksum: str
+    """This covers the first `length` tokens of the rendered prompt."""
+    tail: int
+    """The rest of it, which the next tokenisation may merge with the reply. It also ends the real prompt."""
+
+
+class Join(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a turn's prompt stands to the tokens of the turn before it."""
+
+    after: After | None = None
+    shared: int = 0
+    """So many leading tokens are the same in both."""
+    omitted: int = 0
+    """So many leading tokens are not in `Result.prompt_ids`. It is 0 in the results that a client returns."""
+    checksum: str = ""
+    """This covers the whole prompt and the sampled tokens."""
+    mark: Mark | None = None
+    rewritten: str | None = None
+    """Why the prompt does not begin with all tokens of the turn before."""
+
+
 class Result(_WithArrays, frozen=True, kw_only=True):
     """How a job ended."""
 
@@ -167,3 +194,8 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     """It identifies the engine by vLLM's release, its parallel sizes and a hash of its configuration."""
     response: ApiResponse | None = None
     adapter_weights_id: str | None = None
+    sampling: Sampling | None = None
+    """The settings that the engine sampled with, after all defaults. Of an API request's grammar, it says nothing."""
+    constrained: bool = False
+    """A grammar narrowed the choice of tokens, so the logprobs are not those of a plain forward pass."""
+    join: Join | None = None

@@ -29,7 +29,7 @@ async with Client() as client:
         await asyncio.sleep(0.01)
     await client.pause("handback")
     await client.submit([
-        Job(id="waiting", prompt=range(20_000), sampling=short, min_version=4, tag="t"),
+        Job(id="waiting", prompt=range(20_000), sampling=short, min_version=4, tag="t", session="s"),
         Job(id="tuned", prompt="hi", adapter="a", sampling=Sampling(max_tokens=8)),
     ])
     sys.stdout.buffer.write(pickle.dumps(results))
@@ -46,6 +46,9 @@ async def test_a_queue_is_taken_up_where_a_release_left_it(release, client, flee
     assert (status.paused, status.version, status.adapters, status.settings.max_queued) == (True, 3, {"a": 5}, 77)
     assert (status.done, status.queued, status.groups) == (3, 3, ["trainer"])
     assert await client.attach(result.id for result in ended).results(30) == ended
+    await client.submit(Job(id="newer", prompt=[1], session="s", min_version=99))
+    for _ in range(2):
+        assert [job.id for job in await client.jobs(session="s")] == ["waiting", "newer"]
     # The same job under the same id must count as known, and not as a conflict.
     await client.submit(Job(id="begun", prompt=[1], sampling=Sampling(max_tokens=2000, seed=1), n=2))
 

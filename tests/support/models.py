@@ -13,7 +13,9 @@ EOS = 256
 TOLERANCE = 1e-4
 
 _TEMPLATE = (
-    "{% for message in messages %}<{{ message.role }}>{{ message.content }}<|end|>{% endfor %}"
+    "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% for call in message.tool_calls or [] %}"
+    '<tool_call> {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}} </tool_call>'
+    "{% endfor %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
@@ -95,15 +97,32 @@ def assert_matches(result, by_version, process=lambda logits, rollout: logits):
                 _assert_routing(result, rollout, routers, rows)
 
 
+def assert_rows_match(model, batch, temperature=1.0):
+    """Each row of a right-padded batch has the logprobs and experts of one forward pass over that row."""
+    for row, length in enumerate(batch.attention_mask.sum(1)):
+        tokens, sampled = batch.input_ids[row, :length], batch.loss_mask[row, 1:length]
+        logits, routers = forward(model, tokens)
+        expected = (logits[:-1] / temperature).log_softmax(-1)[np.arange(length - 1), tokens[1:]].numpy()
+        gap = np.abs(expected - batch.logprobs[row, 1:length])[sampled].max()
+        assert gap < TOLERANCE, f"row {row}: logprobs are off by {gap}"
+        for layer, router in zip([0, 2], routers, strict=True) if routers else ():
+            assert batch.experts_mask[row].sum() == length - 1
+            _assert_chosen(router[:-1], batch.experts[row, : length - 1, layer])
+
+
+def _assert_chosen(router, experts):
+    best = router.topk(3)
+    differs = (np.sort(best.indices[:, :2].numpy()) != np.sort(experts)).any(axis=1)
+    # Only a tie within rounding may fall the other way.
+    assert ((best.values[:, 1] - best.values[:, 2]).numpy()[differs] < 1e-5).all()
+
+
 def _assert_routing(result, rollout, routers, rows):
     assert result.moe_layers == [0, 2]
     assert rollout.experts.shape == (len(result.prompt_ids) + len(rollout.token_ids) - 1, 3, 2)
     assert not rollout.experts[:, 1].any()
     for layer, router in zip(result.moe_layers, routers, strict=True):
-        best = router[rows].topk(3)
-        differs = (np.sort(best.indices[:, :2].numpy()) != np.sort(rollout.experts[rows, layer])).any(axis=1)
-        # Only a tie within rounding may fall the other way.
-        assert ((best.values[:, 1] - best.values[:, 2]).numpy()[differs] < 1e-5).all()
+        _assert_chosen(router[rows], rollout.experts[rows, layer])
 
 
 def penalised(logits, prompt, rollout, repetition, presence, frequency):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+import redis.asyncio
 
-from rollq import InvalidJob, RollqError, Sampling, Session, collate
+from rollq import InvalidJob, Job, RollqError, Sampling, Session, collate
 
 THREE = Sampling(max_tokens=3)
 
@@ -64,6 +65,43 @@ async def test_a_failed_or_foreign_turn_leaves_the_session_as_it_was(client, fle
     with pytest.raises(RollqError, match="does not continue this session"):
         session.record(result)
     assert len(session.token_ids) == 4 and len(session.turns) == 1
+
+
+async def test_the_staleness_bound_covers_all_turns(client, fleet, checkpoint):
+    await fleet.start()
+    session = Session([1], max_staleness=1)
+    for version in (1, 2):
+        await session.generate(client, THREE)
+        await client.update_weights(version, checkpoint)
+    with pytest.raises(RollqError, match="its oldest token is from version 0 and the queue is at 2"):
+        await session.generate(client, THREE)
+    (result,) = await (await client.submit(session.next_job(THREE))).results(30)
+    assert (result.error.code, len(session.turns)) == ("stale", 2)
+
+
+async def test_a_turn_carries_what_is_new_and_the_whole_only_if_redis_has_lost_the_rest(client, fleet, server):
+    worker, session = await fleet.start(), Session(np.arange(50_000), session="long")
+    await session.generate(client, THREE)
+    stored = (await client.status()).stored_bytes
+    for _ in range(5):
+        await session.generate(client, THREE)
+    assert (await client.status()).stored_bytes - stored < 10_000
+    last = await client.result((await client.jobs(session="long"))[-1].id)
+    assert np.array_equal(last.prompt_ids, session.token_ids[: len(last.prompt_ids)]) and len(last.prompt_ids) > 50_000
+
+    await fleet.stop(worker)
+    await client.purge()
+    await fleet.start()
+    await session.generate(client, THREE)
+    assert len(session.token_ids) == 50_000 + 7 * 3
+
+
+async def test_a_sessions_jobs_are_found_without_reading_the_others(client, server):
+    await client.submit([Job(prompt=[1], session="mine" if index < 2 else "other") for index in range(500)])
+    async with redis.asyncio.from_url(server.url) as raw:
+        before = (await raw.info("commandstats")).get("cmdstat_hgetall", {"calls": 0})["calls"]
+        assert len(await client.jobs(session="mine")) == 2
+        assert (await raw.info("commandstats"))["cmdstat_hgetall"]["calls"] - before < 100
 
 
 def test_bad_input_is_named():

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import socket
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -31,6 +31,7 @@ def gateway(
 
     from rollq.gateway.access import is_loopback
     from rollq.gateway.app import Gateway
+    from rollq.gateway.handling import KEEP_ALIVE_SECONDS
 
     if not (api_key or is_loopback(host)):
         raise RollqError(f"listening on {host} needs an API key; set ROLLQ_API_KEY")
@@ -44,7 +45,8 @@ def gateway(
 
     async def serve(client: Client) -> None:
         app = Gateway(client, api_key, timeout).app
-        config = uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=_SHUTDOWN_SECONDS)
+        timeouts: Any = {"timeout_keep_alive": KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _SHUTDOWN_SECONDS}
+        config = uvicorn.Config(app, lifespan="off", log_level="warning", **timeouts)
         name = f"[{host}]" if ":" in host else host
         note(f"serving the queue {at.queue} at http://{name}:{listener.getsockname()[1]}/v1")
         await uvicorn.Server(config).serve([listener])

@@ -13,6 +13,7 @@ from rollq.bulk.rows import as_row, encode_row
 from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
 from rollq.cli.terminal import counted, note, out, print_json, say, table
+from rollq.cli.transcript import Transcript, print_transcript, read_transcript
 from rollq.client.controls import checked_name
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
@@ -57,18 +58,29 @@ def jobs(
 
 
 def show(
-    id: Annotated[str, Argument(metavar="ID", help="As `rollq jobs` shows it.")], *, at: Address, as_json: Json = False
+    id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")],
+    *,
+    at: Address,
+    as_json: Json = False,
 ) -> None:
-    """Show one job, its prompt and how it ended."""
+    """Show a job's prompt and how it ended, or an episode's transcript."""
 
-    async def look(queue: Queue) -> tuple[JobStatus, Any, Result | None]:
+    async def look(queue: Queue) -> Transcript | tuple[JobStatus, Any, Result | None]:
+        checked_name("an id", id)
+        if not await queue.jobs.statuses([id]) and (transcript := await read_transcript(queue, id)):
+            return transcript
         (status,) = await _known(queue, [id])
         job, result = await queue.jobs.load(id), await queue.results.peek(id)
+        if result is not None:
+            (result,) = await queue.conversations.with_whole_prompts([result])
         # Redis drops a job's prompt once its result holds the token ids.
         prompt = job.prompt if job else None
         return status, result.prompt_ids if prompt is None and result else prompt, result
 
-    job, prompt, result = at.on_queue(look)
+    if isinstance(found := at.on_queue(look), Transcript):
+        print_transcript(found, as_json=as_json)
+        return
+    job, prompt, result = found
     if as_json:
         print_json(_fields(job) | {"prompt": prompt, "result": as_row(result, id) if result else None})
         return

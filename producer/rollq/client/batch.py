@@ -58,6 +58,7 @@ class Batch:
         self._is_submitted = not self._jobs
         self._results: dict[str, Result] = {}
         self._reader: Reader | None = None
+        self._as_stored = False
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -101,7 +102,7 @@ class Batch:
 
     async def _tracker(self) -> Tracker:
         """Each wait has a tracker of its own, so that several tasks can wait for one batch."""
-        tracker = Tracker(await self._queue.ready(), self._reader)
+        tracker = Tracker(await self._queue.ready(), self._reader, as_stored=self._as_stored)
         tracker.add(self._jobs.values())
         if self._is_submitted:
             tracker.attach(id for id in self.ids if id not in self._results)
@@ -117,11 +118,14 @@ class Batch:
         return results
 
 
-async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+async def run_privately(
+    queue: Queue, jobs: Iterable[Job], timeout: float | None, *, as_stored: bool = False
+) -> list[Result]:
     """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
     encoded = await encode_all(jobs)
     batch, readers = Batch(queue, [item.job.id for item in encoded], encoded), queue.results.readers
     batch._reader = reader = readers.new()
+    batch._as_stored = as_stored
     try:
         # Results are read while the rest is submitted, so neither limit of the queue can block it.
         return await batch.results(timeout)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from rollq.client.batch import Batch, encode_all, run_privately, submit_batch
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
+from rollq.client.episodes.episode import Episode, get_episode
 from rollq.client.weight_calls import WeightCalls
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
@@ -34,6 +35,8 @@ class Client(WeightCalls):
     def __init__(self, url: str | None = None, queue: str | None = None, *, outage_timeout: float = 300) -> None:
         self.queue = (os.environ.get("ROLLQ_QUEUE") or "default") if queue is None else queue
         self._queue = Queue(url, self.queue, outage_timeout)
+        self._closers: set[Callable[[], Awaitable[None]]] = set()
+        """These stop the streams whose agents run on this client."""
 
     def __repr__(self) -> str:
         return f"Client({self._queue.address!r}, queue={self.queue!r})"
@@ -50,6 +53,8 @@ class Client(WeightCalls):
         await self.close()
 
     async def close(self) -> None:
+        for close in list(self._closers):
+            await close()
         if self._chain is not None:
             await self._chain.close()
             self._chain = None
@@ -106,6 +111,13 @@ class Client(WeightCalls):
     async def result(self, id: str, *, timeout: float | None = None) -> Result:
         return (await self.attach([id]).results(timeout))[0]
 
+    async def episode(self, id: str | None = None, *, sampling: Sampling | None = None) -> Episode:
+        """An episode, or a session of the gateway's, as it stands in Redis.
+
+        With `sampling`, an unknown id begins a new one. Without an id, a new one gets an id that nobody can guess.
+        """
+        return await get_episode(await self._queue.ready(), id, sampling)
+
     async def cancel(self, ids: str | Iterable[str] = (), *, tag: str | None = None) -> list[str]:
         """End unfinished jobs, by id or by tag, and free their slots. Returns the cancelled ids."""
         queue = await self._queue.ready()
@@ -131,7 +143,10 @@ class Client(WeightCalls):
         session: str | None = None,
         limit: int | None = None,
     ) -> list[JobStatus]:
-        """The jobs that match, sorted by age. Without `ids` it scans the queue, and stops at any `limit` matches."""
+        """The jobs that match, sorted by age. It stops at any `limit` matches.
+
+        Without `ids` or a `session`, it scans the queue.
+        """
         if state not in (None, "queued", "running", *ENDINGS):
             raise ValueError(f"state must be queued, running or one of {', '.join(ENDINGS)}, not {state!r}")
         queue, found = await self._queue.ready(), dict[str, JobStatus]()
@@ -185,7 +200,7 @@ async def _consume(queue: Queue, group: str, timeout: float | None) -> AsyncGene
     async with contextlib.aclosing(queue.results.consume(group, block)) as pages:
         async for results in pages:
             if results is not None:
-                for result in results:
+                for result in await queue.conversations.with_whole_prompts(results):
                     yield result
                 quiet_since = time.monotonic()
             elif timeout is not None and time.monotonic() - quiet_since >= timeout:

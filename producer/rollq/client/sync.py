@@ -183,6 +183,7 @@ class SyncClient:
     generate = _blocking(Client.generate)
     _run_privately = _blocking(Client._run_privately)
     result = _blocking(Client.result)
+    episode = _blocking(Client.episode)
     cancel = _blocking(Client.cancel)
     purge = _blocking(Client.purge)
     jobs = _blocking(Client.jobs)

@@ -2,83 +2,62 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any, get_args
 
 import msgspec
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
-from starlette.routing import Route as HttpRoute
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
 from rollq.client import Client
 from rollq.client.batch import submit_batch
 from rollq.client.deltas import follow_batch
+from rollq.client.episodes.ledger import Ledger
 from rollq.gateway.access import check_access
+from rollq.gateway.episodes import EpisodeRoutes
 from rollq.gateway.errors import ApiError, from_exception, from_result
+from rollq.gateway.handling import application, models, route, unless_it_leaves
 from rollq.gateway.requests import read_job
-from rollq_schemas.codec.jobs import EncodedJob
+from rollq.gateway.sessions import SessionTurn
+from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job, Route, is_streamed
 from rollq_schemas.results import Delta, Result
-from rollq_schemas.runtime.tasks import Supervisor
+from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
 
 log = logging.getLogger("rollq")
 
 Items = AsyncGenerator[Delta | Result, None]
 
+_KEPT_LEDGERS = 8192
+
 
 class Gateway:
     def __init__(self, client: Client, api_key: str | None, timeout: float) -> None:
-        self._client = client
+        self._client, self._queue = client, client._queue
         self._api_key = api_key
         self._timeout = timeout
         self._cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s", describe(error)))
-        routes = [HttpRoute(path, self._guarded(self._forward), methods=["POST"]) for path in get_args(Route)]
-        routes.append(HttpRoute("/v1/models", self._guarded(self._models)))
-        self.app = Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
+        self._ledger_of = functools.lru_cache(_KEPT_LEDGERS)(lambda id: Ledger(id, keeps_results=False))
+        episodes = EpisodeRoutes(self._queue, self._ledger_of, api_key, timeout, opens=True)
+        routes = [route(path, self._forward) for path in get_args(Route)]
+        self.app = application([*episodes.routes, *routes, route("/v1/models", self._models, "GET")])
 
-    def _guarded(self, handler: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
-        async def guarded(request: Request) -> Response:
-            try:
-                check_access(request, self._api_key)
-                return await handler(request)
-            except ApiError as error:
-                return error.response()
-            except RollqError as error:
-                return from_exception(error).response()
-            except ClientDisconnect:
-                return Response(status_code=499)
-
-        return guarded
-
-    async def _models(self, _request: Request) -> Response:
-        status = await self._client.status()
-        names = [name for worker in status.workers for name in worker.model_names] or [*filter(None, [status.model])]
-        listed = [*dict.fromkeys(names), *sorted(status.adapters)]
-        return JSONResponse(
-            {
-                "object": "list",
-                "data": [{"id": name, "object": "model", "created": 0, "owned_by": "rollq"} for name in listed],
-            }
-        )
+    async def _models(self, request: Request) -> Response:
+        check_access(request, self._api_key)
+        return await models(await self._queue.ready())
 
     async def _forward(self, request: Request) -> Response:
-        encoded = await read_job(request, self._timeout)
-        job, items = encoded.job, self._run(encoded)
-        first, gone = asyncio.ensure_future(anext(items)), asyncio.ensure_future(request.receive())
-        try:
-            await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            answered = not first.cancel()
-        if not answered:
-            raise ClientDisconnect
+        check_access(request, self._api_key)
+        job, size = await read_job(request, self._timeout)
+        turn = await SessionTurn.of(job, size, await self._queue.ready(), self._ledger_of)
+        items = self._run(await off_loop(size, encode_job, turn.job if turn else job))
+        items = turn.recording(items) if turn else items
         headers = {"x-request-id": job.id}
-        if isinstance(item := first.result(), Delta):
+        if isinstance(item := await unless_it_leaves(request, anext(items)), Delta):
             return _EventStream(_events(item, items), headers=headers, media_type="text/event-stream")
         await items.aclose()
         if item.response is None or item.status == "expired":
@@ -113,7 +92,12 @@ class Gateway:
                 self._cancel(job)
 
     def _cancel(self, job: Job) -> None:
-        self._cancellations.spawn(self._client.cancel([job.id]))
+        self._cancellations.spawn(self._withdraw(job))
+
+    async def _withdraw(self, job: Job) -> None:
+        # A session is read for training, and a call that its agent gave up is no part of it.
+        if await self._client.cancel([job.id]) and job.session is not None:
+            await self._client.purge([job.id])
 
 
 class _EventStream(StreamingResponse):
@@ -144,8 +128,3 @@ async def _events(first: Delta, items: Items) -> AsyncIterator[bytes]:
         except (ApiError, RollqError) as error:
             failure = error if isinstance(error, ApiError) else from_exception(error)
             yield b"data: " + msgspec.json.encode(failure.body()) + b"\n\n"
-
-
-async def _unknown_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path").response()

@@ -5,11 +5,15 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from rollq.client.episodes.calls import CallRefused
 from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError
 from rollq_schemas.results import Result
 
 _RETRY_SECONDS = 1
 _STATUS_BY_CODE = {"unsupported": 404, "unknown_adapter": 404, "deadline": 504, "cancelled": 499, "no_experts": 400}
+# SDKs retry a 409 or a 500, which for these would only delay the agent's end.
+_STATUS_BY_CODE |= {"episode_over": 410, "stale": 410, "lost_turn": 410}
+_STATUS_BY_CODE |= dict.fromkeys(("invalid_request", "context_length", "vocabulary", "max_turns", "max_tokens"), 400)
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -29,6 +33,10 @@ class ApiError(Exception):
 
 def from_exception(error: RollqError) -> ApiError:
     match error:
+        case CallRefused(failure=failure, response=response):
+            status = response.status if response else _STATUS_BY_CODE.get(failure.code, 500)
+            # Agents that shorten their history know an overflow by OpenAI's code for it.
+            return ApiError(status, failure.code.replace("context_length", "context_length_exceeded"), failure.message)
         case JobConflict():
             return ApiError(409, "request_id_in_use", "another request has this X-Request-Id; use a new one")
         case InvalidJob():

@@ -8,20 +8,26 @@ import msgspec
 from starlette.requests import Request
 
 from rollq.gateway.errors import ApiError
-from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.jobs import ApiRequest, Job, new_id
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.runtime.tasks import off_loop
 
+_FORM = "multipart/form-data"
 _MAX_FORM_PARTS = 1000
 _SILENCE_SECONDS = 60.0
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 
 
-async def read_job(request: Request, timeout: float) -> EncodedJob:
+async def read_job(request: Request, timeout: float) -> tuple[Job, int]:
+    """The job, which has yet to be checked, and the size of its body."""
     data = await _read_body(request)
-    return await off_loop(len(data), lambda: encode_job(_job(request, data, timeout)))
+    return await off_loop(len(data), _job, request, data, timeout), len(data)
+
+
+async def read_json(request: Request) -> tuple[dict[str, Any], int]:
+    data = await _read_body(request)
+    return await off_loop(len(data), _fields, data, ""), len(data)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -50,14 +56,18 @@ def _check_shape(data: bytes, content_type: str, is_form: bool) -> None:
         raise ApiError(413, "request_too_large", f"the body is past a limit: {error}") from None
 
 
-def _job(request: Request, data: bytes, timeout: float) -> Job:
-    headers: Any = request.headers
-    is_form = headers.get("content-type", "").startswith("multipart/form-data")
-    _check_shape(data, headers.get("content-type", ""), is_form)
+def _fields(data: bytes, content_type: str) -> dict[str, Any]:
+    is_form = content_type.startswith(_FORM)
+    _check_shape(data, content_type, is_form)
     try:
-        fields: dict[str, Any] = {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
+        return {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ApiError(400, "invalid_request", f"the body must be a JSON object in UTF-8: {error}") from None
+
+
+def _job(request: Request, data: bytes, timeout: float) -> Job:
+    headers: Any = request.headers
+    is_form, fields = headers.get("content-type", "").startswith(_FORM), _fields(data, headers.get("content-type", ""))
     try:
         priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
     except (ValueError, TypeError) as error:

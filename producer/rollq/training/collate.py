@@ -1,14 +1,15 @@
 """Results as the padded arrays that a trainer's forward pass takes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollq.client.episodes.episode import Episode
 from rollq.training.session import Session
-from rollq.training.trajectory import NOT_SAMPLED, Trajectory, rollouts_of
+from rollq.training.trajectory import NOT_SAMPLED, Trajectory, of_branches, rollouts_of
 from rollq_schemas.errors import RollqError
 from rollq_schemas.results import Result
 
@@ -35,7 +36,7 @@ class Tensors:
     experts_mask: Any
     """True where the engine routed the token. Elsewhere `experts` holds 0 to top_k - 1."""
     group: Any
-    """Per sequence, the index of its result or session."""
+    """Per sequence, the index of its result, session, episode or group of episodes."""
     token_count: Any
     """Per sequence, the number of sampled tokens."""
     logprob_sum: Any
@@ -46,20 +47,32 @@ class Tensors:
     """With `left` or `split` padding, the last so many columns hold every response."""
     stale_cache: Any = None
     """Token by token, true where it was sampled over a KV cache that older weights had built."""
+    constrained: Any = None
+    """Token by token, true where a grammar narrowed the choice."""
+    episode: Any = None
+    """Per sequence, the index of its episode among all that were given. A rollout or a session counts as one."""
+    reward: Any = None
+    """Per sequence, its episode's reward, or NaN if it has none yet. It is None if no episode was given."""
+
+
+class _Attempt(NamedTuple):
+    sequences: list[Trajectory]
+    episode: Episode | None = None
 
 
 def collate(
-    results: Iterable[Result | Session],
+    results: Iterable[Result | Session | Episode | Sequence[Episode]],
     *,
     pad_id: int,
     padding: Padding = "right",
     widths: tuple[int, int] | None = None,
     device: Any = None,
 ) -> Tensors:
-    """One sequence for each rollout or session: in numpy, or in torch if `device` is given.
+    """One sequence for each rollout, session or branch of an episode: in numpy, or in torch if `device` is given.
 
     `right` and `left` pad whole sequences. `split` pads prompts on the left and responses on the right,
-    to the longest of each or to `widths`. `packed` joins all sequences in one row.
+    to the longest of each or to `widths`. `packed` joins all sequences in one row. An episode that has failed
+    is left out, unless you have given it a reward.
     """
     if padding not in get_args(Padding):
         raise ValueError(f"padding must be 'right', 'left', 'split' or 'packed', not {padding!r}")
@@ -67,10 +80,13 @@ def collate(
         raise ValueError("widths are those of prompts and responses, so they need padding='split'")
     if isinstance(pad_id, bool) or not isinstance(pad_id, int | np.integer):
         raise ValueError(f"pad_id must be a token id, not {pad_id!r}; without a pad token, use the end-of-text token")
-    grouped = [(index, sequence) for index, item in enumerate(results) for sequence in _sequences(item)]
-    if not grouped:
-        raise ValueError("there is nothing to collate; give at least one result or session")
-    sequences = [sequence for _, sequence in grouped]
+    attempts = [(group, attempt) for group, item in enumerate(results) for attempt in _attempts(item)]
+    sequences = [sequence for _, attempt in attempts for sequence in attempt.sequences]
+    if not sequences:
+        raise ValueError("there is nothing to collate; give a result, a session, or an episode that has not failed")
+    counts = [len(attempt.sequences) for _, attempt in attempts]
+    episodes = [attempt.episode for _, attempt in attempts]
+    rewards = [np.nan if episode is None or episode.reward is None else episode.reward for episode in episodes]
     lengths = [len(sequence.token_ids) for sequence in sequences]
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     prompt_width, response_width = _widths(sequences, widths)
@@ -97,9 +113,12 @@ def collate(
         "logprobs": pad((sequence.logprobs for sequence in sequences), 0, np.float32),
         "versions": versions,
         "stale_cache": pad((sequence.stale_cache for sequence in sequences), False, bool),
+        "constrained": pad((sequence.constrained for sequence in sequences), False, bool),
         "experts": experts,
         "experts_mask": experts_mask,
-        "group": np.array([index for index, _ in grouped], np.int64),
+        "group": np.array([group for group, _ in attempts], np.int64).repeat(counts),
+        "episode": np.arange(len(attempts), dtype=np.int64).repeat(counts),
+        "reward": np.array(rewards, np.float32).repeat(counts) if any(episodes) else None,
         "token_count": np.array([(sequence.versions != NOT_SAMPLED).sum() for sequence in sequences], np.int64),
         "logprob_sum": np.array([sequence.logprobs.sum(dtype=np.float64) for sequence in sequences], np.float32),
         "offsets": offsets,
@@ -111,17 +130,22 @@ def collate(
     return Tensors(**arrays, response_width=response_width)
 
 
-def _sequences(item: Result | Session) -> Iterator[Trajectory]:
+def _attempts(item: object) -> Iterator[_Attempt]:
     if isinstance(item, Session):
-        yield item._trajectory()
-        return
-    if not isinstance(item, Result):
-        raise TypeError(f"collate takes results and sessions, not {type(item).__name__}")
-    prompt = Trajectory.begin(item.prompt_ids)
-    for rollout in rollouts_of(item):
-        if item.experts_start and rollout.experts is not None:
-            raise RollqError(f"job {item.id!r} lacks its first {item.experts_start} expert rows; collate its Session")
-        yield prompt.with_sampled(rollout)
+        yield _Attempt([item._trajectory()])
+    elif isinstance(item, Result):
+        for rollout in rollouts_of(item):
+            if item.experts_start and rollout.experts is not None:
+                lack = f"job {item.id!r} lacks its first {item.experts_start} expert rows"
+                raise RollqError(f"{lack}; collate its Session or its episode")
+            token_ids = np.concatenate([item.prompt_ids, rollout.token_ids])
+            yield _Attempt([Trajectory.of(token_ids, [(len(item.prompt_ids), rollout, item.constrained)])])
+    else:
+        for episode in item if isinstance(item, list | tuple) else [item]:
+            if not isinstance(episode, Episode):
+                raise TypeError(f"collate takes results and sessions, or episodes, not {type(item).__name__}")
+            is_left_out = episode.status == "failed" and episode.reward is None
+            yield _Attempt([] if is_left_out else of_branches(episode.branches), episode)
 
 
 def _widths(sequences: list[Trajectory], wanted: tuple[int, int] | None) -> tuple[int, int]:

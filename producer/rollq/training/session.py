@@ -8,20 +8,29 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from rollq.client import Client
+from rollq.client.batch import run_privately
 from rollq.training.trajectory import Trajectory, rollouts_of
 from rollq_schemas.codec.jobs import decode_job, encode_job
+from rollq_schemas.episodes import checksum
 from rollq_schemas.errors import InvalidJob, RollqError
-from rollq_schemas.jobs import Job, Prompt, Sampling, new_id
+from rollq_schemas.jobs import After, Job, Prompt, Sampling, Turn, new_id
 from rollq_schemas.results import Result, Rollout, Tokens
 
-_SET_EACH_TURN = {"id", "sampling", "n", "experts_start"}
+_SET_EACH_TURN = {"id", "sampling", "n", "experts_start", "turn"}
+# A worker cannot find the turn before, or is of a release that knows no turns.
+_NEEDS_THE_WHOLE = ("lost_turn", "corrupt_job")
 
 
 class Session:
     """A conversation that only grows, so no sampled token is ever tokenised again. `collate` takes it.
 
     Other `Job` fields apply to every turn. Sessions that share a `session` name prefer one worker.
+    `max_staleness` counts from the oldest token of any turn.
     """
+
+    # These defaults are on the class, because a session that an earlier release has pickled lacks them.
+    _last: After | None = None
+    _last_length = 0
 
     def __init__(self, prompt: Prompt, **job_fields: Any) -> None:
         if taken := sorted(_SET_EACH_TURN & job_fields.keys()):
@@ -33,7 +42,7 @@ class Session:
         self._first = _checked(first)
         ids = self._first.prompt
         self._began_as_text = not isinstance(ids, np.ndarray)
-        self._so_far = Trajectory.begin(np.asarray(ids, np.int32)) if isinstance(ids, np.ndarray) else None
+        self._so_far = Trajectory.of(np.asarray(ids, np.int32)) if isinstance(ids, np.ndarray) else None
         self.turns: list[Rollout] = []
         """What the model said, oldest first."""
 
@@ -54,12 +63,20 @@ class Session:
     async def generate(
         self, client: Client, sampling: Sampling | None = None, *, timeout: float | None = None
     ) -> Rollout:
-        """Run the model's next turn and append it."""
-        (result,) = await client._run_privately([self.next_job(sampling)], timeout)
+        """Run the model's next turn and append it. Only what is new travels, both ways."""
+        job = self.next_job(sampling)
+        if self._last is not None and not job.best_of:
+            turn = Turn(after=self._last, made_by=job.turn.made_by if job.turn else [])
+            new = replace(job, prompt=self.token_ids[self._last_length :], turn=turn)
+            (result,) = await run_privately(client._queue, [new], timeout, as_stored=True)
+            if not (result.error and result.error.code in _NEEDS_THE_WHOLE):
+                return self.record(result)
+            job = replace(job, id=new_id())
+        (result,) = await client._run_privately([job], timeout)
         return self.record(result)
 
     def next_job(self, sampling: Sampling | None = None) -> Job:
-        """The model's next turn, to submit with any client. Give its result to `record`."""
+        """The model's next turn, with the whole conversation, to submit with any client. `record` takes its result."""
         sampling = Sampling() if sampling is None else sampling
         if self._began_as_text and isinstance(sampling, Sampling) and sampling.detokenize is None:
             sampling = replace(sampling, detokenize=True)
@@ -68,19 +85,27 @@ class Session:
             return job
         # Expert rows are of use only without gaps, so the first turn decides whether all turns have them.
         experts = self._so_far.experts is not None if self.turns else job.experts
-        return replace(job, prompt=self._so_far.token_ids, experts=experts, experts_start=self._expert_rows())
+        job = replace(job, prompt=self._so_far.token_ids, experts=experts, experts_start=self._expert_rows())
+        # The messages have become tokens, so the fields that render them have done their part.
+        job = replace(job, tools=None, chat_template=None, chat_template_kwargs=None)
+        if job.max_staleness is None or not self.turns:
+            return job
+        made_by = {(span.version, span.weights_id) for rollout in self.turns for span in rollout.versions}
+        return replace(job, turn=Turn(whole=True, made_by=sorted(made_by)))
 
     def record(self, result: Result) -> Rollout:
         """Append a turn. If its job is not done, this raises and the session stays as it was."""
         rollouts = rollouts_of(result)
-        so_far = self._so_far or Trajectory.begin(result.prompt_ids)
-        continues = np.array_equal(result.prompt_ids, so_far.token_ids) and result.experts_start == self._expert_rows()
-        if len(rollouts) != 1 or not continues:
+        so_far, join = self._so_far or Trajectory.of(result.prompt_ids), result.join
+        omitted = join.omitted if join and join.after == self._last else 0
+        continues = np.array_equal(result.prompt_ids, so_far.token_ids[omitted:])
+        if len(rollouts) != 1 or not continues or result.experts_start != self._expert_rows():
             raise RollqError(
                 f"job {result.id!r} does not continue this session as it stands; record the result of its "
                 "latest next_job(), and run one turn at a time"
             )
-        self._so_far = so_far.with_sampled(rollouts[0])
+        self._so_far = so_far.with_sampled(rollouts[0], constrained=result.constrained)
+        self._last, self._last_length = (result.id, checksum(self.token_ids)), len(self.token_ids)
         self.turns.append(rollouts[0])
         return rollouts[0]
 

@@ -15,7 +15,7 @@ from rollq_schemas.codec.containers import plain, plain_tools
 from rollq_schemas.codec.envelope import encode, seal, unseal
 from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.errors import CorruptRecord, InvalidJob
-from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.jobs import Job, Sampling, sample_count
 from rollq_schemas.text import is_printable, printable
 
 _decode_job = msgspec.msgpack.Decoder(Job).decode
@@ -119,11 +119,15 @@ def _check(job: Job) -> None:
         if name is not None:
             check_name(what, name)
     if job.request is None:
-        _check_prompt(job.prompt)
+        # A turn may follow the one before with nothing between them.
+        if not (job.turn and job.turn.after and job.prompt == b""):
+            _check_prompt(job.prompt)
         _check_sampling(job.sampling)
         _check_rollout_options(job)
     else:
         _check_request(job)
+    if job.turn is not None and job.turn.after is not None and sample_count(job) != 1:
+        raise ValueError("a turn that goes on from another has one sample")
     if job.min_version is not None and job.max_version is not None and job.min_version > job.max_version:
         raise ValueError(f"min_version {job.min_version} is above max_version {job.max_version}")
     if job.meta is not None:
@@ -149,7 +153,8 @@ def _check_rollout_options(job: Job) -> None:
 
 def _check_request(job: Job) -> None:
     assert job.request is not None
-    bare = Job(id="")
+    _check_sampling(job.sampling)
+    bare = Job(id="", sampling=job.sampling if job.turn and not job.turn.whole else Sampling())
     for name in ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", *_CHAT_FIELDS):
         if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")

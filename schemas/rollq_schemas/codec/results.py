@@ -9,7 +9,8 @@ from msgspec.structs import asdict, replace
 from rollq_schemas.codec.envelope import seal_in_parts, unseal
 from rollq_schemas.codec.parts import Buffer, Payload
 from rollq_schemas.codec.rollouts import StoredRollout, detached, pack_rollouts, packed, unpack_rollouts
-from rollq_schemas.results import ApiResponse, Ending, Failure, Result, Rollout
+from rollq_schemas.jobs import Sampling, StructuredOutputs
+from rollq_schemas.results import ApiResponse, Ending, Failure, Join, Result, Rollout
 
 
 class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -33,6 +34,10 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     fingerprint: str | None = None
     response: ApiResponse | None = None
     adapter_weights_id: str | None = None
+    sampling: Any = None
+    """vLLM's API takes values that a job may not have, such as a negative seed, so these are not checked."""
+    constrained: bool = False
+    join: Join | None = None
 
 
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode
@@ -66,6 +71,10 @@ def _unpack(body: msgspec.Raw) -> Result:
     fields = asdict(stored)
     fields["prompt_ids"] = np.frombuffer(stored.prompt_ids, "<i4")
     fields["rollouts"] = unpack_rollouts(stored.rollouts)
+    if (settings := stored.sampling) is not None:
+        if "structured_outputs" in settings:
+            settings["structured_outputs"] = StructuredOutputs(**settings["structured_outputs"])
+        fields["sampling"] = Sampling(**settings)
     for rollout in fields["rollouts"]:
         check_spans(rollout)
     return Result(**fields)

@@ -13,6 +13,8 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import server
 from rollq_schemas.queue.connection import Connection, RedisFull
 from rollq_schemas.queue.control import Control
+from rollq_schemas.queue.conversations import Conversations
+from rollq_schemas.queue.episodes import Episodes
 from rollq_schemas.queue.files import Files
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
@@ -34,6 +36,7 @@ class Queue:
 
     def __init__(self, url: str | None, name: str, outage_timeout: float) -> None:
         url = url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL
+        self._url = url
         self._connection = connection = Connection(url, name, outage_timeout)
         self.name, self.address = name, connection.address
         self.jobs = Jobs(connection)
@@ -41,6 +44,8 @@ class Queue:
         self.leases = Leases(connection)
         self.control = Control(connection)
         self.files = Files(connection)
+        self.episodes = Episodes(connection, self.jobs)
+        self.conversations = Conversations(self.jobs, self.results)
         self.risks: list[server.Risk] | None = None
         """What the server's settings put at risk, once `ready` has checked them."""
         self._checking = asyncio.Lock()
@@ -50,6 +55,12 @@ class Queue:
     @property
     def interruptions(self) -> int:
         return self._connection.interruptions
+
+    def twin(self) -> "Queue":
+        """The same queue, for another event loop."""
+        twin = Queue(self._url, self.name, self._connection.patience)
+        twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
+        return twin
 
     async def ready(self) -> Self:
         """The first call raises `RedisUnavailable` for a server that cannot hold a queue, and logs its risks."""

@@ -37,9 +37,16 @@ class _Kind(msgspec.Struct, frozen=True, omit_defaults=True):
     min_version: str | None = None
     max_staleness: str | None = None
     deadline: str | None = None
+    keeps_spec: str | None = None
 
 
-_options = attrgetter(*_Kind.__struct_fields__[2:])
+_options = attrgetter(*_Kind.__struct_fields__[2:-1])
+
+
+def _kind(item: EncodedJob) -> tuple[object, ...]:
+    # The messages of a turn are stored nowhere but in its job.
+    job = item.job
+    return item.settings, sample_count(job), *_options(job), 1 if job.turn and job.request else None
 
 
 def _as_text(value: object) -> Any:
@@ -70,10 +77,7 @@ class Jobs:
             "digests": [item.digest for item in batch],
             "sizes": [str(len(item.payload)) for item in batch],
             "payloads": [payloads.add(item.payload) for item in batch],
-            "kind_of": [
-                kinds.setdefault((item.settings, sample_count(item.job), *_options(item.job)), len(kinds) + 1)
-                for item in batch
-            ],
+            "kind_of": [kinds.setdefault(_kind(item), len(kinds) + 1) for item in batch],
             "kinds": [_Kind(*map(_as_text, kind)) for kind in kinds],
         }
         if reader is not None and reader.is_owner:
@@ -131,12 +135,28 @@ class Jobs:
     async def find(
         self, ids: list[str] | None, state: str | None, tag: str | None, session: str | None = None
     ) -> AsyncIterator[list[JobStatus]]:
-        """Pages of the jobs that match all that is not None. Without `ids` it scans the queue."""
+        """Pages of the jobs that match all that is not None. Without `ids` or a session it scans the queue."""
+        if ids is None and session is not None:
+            await self._index_sessions()
+            ids = await self.of_session(session)
         async for page in self.scan(ids):
             found = await self.statuses(page)
             yield [
                 j for j in found if state in (None, j.state) and tag in (None, j.tag) and session in (None, j.session)
             ]
+
+    async def of_session(self, session: str) -> list[str]:
+        return [id.decode() for id in await self._redis.call("SMEMBERS", self._keys("of_session", session))]
+
+    async def _index_sessions(self) -> None:
+        """Clients of the first release keep no index. Their jobs show as a gap between two counts."""
+        counts = await self._redis.call("HMGET", self._keys("counts"), "accepted", "indexed", "caught_up")
+        accepted, indexed, caught_up = (int(count or 0) for count in counts)
+        if accepted > indexed + caught_up:
+            async for page in self.scan():
+                for batch in batches(page):
+                    await run(self._redis, "index", {"ids": batch})
+            await run(self._redis, "index", {"ids": [], "caught_up": str(accepted - indexed)})
 
     async def scan(self, ids: list[str] | None = None) -> AsyncIterator[list[str]]:
         """The ids of all jobs, a page at a time, or else just `ids`. As with SCAN, one may come twice."""

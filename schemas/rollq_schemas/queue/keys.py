@@ -10,6 +10,7 @@ NAMES = (
     *("lane:", "lanes", "parked", "delayed", "deadlines", "counts", "busy", "tags", "tagged:", "session:"),
     *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:"),
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
+    *("of_session:", "episode:", "turns:"),
     *("control", "pending", "overtaken", "history"),
     *("workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "arq", "health:"),
 )

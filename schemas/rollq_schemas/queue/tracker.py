@@ -37,7 +37,8 @@ class Tracker:
 
     The caller calls `mark_read` once results are somewhere safe. With a `reader`, the jobs are private to it. With
     `retries_known`, a job that the queue knows is run again unless it is done. A full Redis raises `QueueFull`, unless
-    `waits_for_memory`. Downloads end with the `with` block, unless it is `resumed` later.
+    `waits_for_memory`. Downloads end with the `with` block, unless it is `resumed` later. The result of a turn gets its
+    whole prompt back, unless the caller takes it `as_stored`.
     The ids of a `JobConflict` or an `UnknownJob` are no longer tracked, and the caller may go on with the rest.
     """
 
@@ -49,6 +50,7 @@ class Tracker:
         retries_known: bool = False,
         waits_for_memory: bool = False,
         resumed: bool = False,
+        as_stored: bool = False,
     ) -> None:
         self.reader = reader
         self.unsent: dict[str, EncodedJob] = {}
@@ -58,6 +60,7 @@ class Tracker:
         """Why the unsent jobs found no room."""
         self._queue, self._endings = queue, queue.results.endings
         self._retries_known, self._waits_for_memory, self._resumed = retries_known, waits_for_memory, resumed
+        self._as_stored = as_stored
         # A job is kept until its result is in, in case Redis loses it. One that was only attached is None.
         self._jobs: dict[str, EncodedJob | None] = {}
         self._is_waiting = False
@@ -271,6 +274,8 @@ class Tracker:
                 self._given_up.append(result.id)
             else:
                 results.append(result)
+        if not self._as_stored:
+            results = await self._queue.conversations.with_whole_prompts(results)
         self.discard(result.id for result in results)
         return results
 

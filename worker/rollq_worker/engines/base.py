@@ -11,6 +11,7 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Sampling, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Rollout, Tokens
+from rollq_worker.engines.joining import Tokenizer
 
 
 class Rejected(RollqError):
@@ -130,6 +131,16 @@ class Exchange(Protocol):
     adapter: tuple[str, str] | None
     """Its name and its weights id."""
     wants_experts: bool
+    experts_start: int
+    """The first position whose experts are wanted. `prompt_for` sets it."""
+    sampling: Sampling | None
+    """The trainer's settings, which hold whatever the request or the checkpoint says."""
+
+    async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
+        """The prompt of a turn, which keeps the earlier turn's own tokens where it can."""
+
+    def note_sampling(self, sampling: Sampling, *, constrained: bool) -> None:
+        """These are the settings that the engine has been given."""
 
     def respond(self, status: int, content_type: str) -> None: ...
 

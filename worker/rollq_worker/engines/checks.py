@@ -24,8 +24,16 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
             f"the prompt has {len(prompt):,} tokens and needs room for {max(1, sampling.min_tokens):,} more, but "
             f"the context holds {info.context:,}; shorten it or raise the workers' --max-model-len",
         )
+    check_token_ids(sampling, info, prompt.item(prompt.argmax()))
+    if job.experts and info.routing is None:
+        raise Rejected("no_experts", f"the job needs experts, but {info.no_experts}")
+    if job.experts_start > len(prompt):
+        raise Rejected("invalid_job", f"experts_start is past the prompt's {len(prompt):,} tokens")
+
+
+def check_token_ids(sampling: Sampling, info: EngineInfo, highest_in_prompt: int = 0) -> None:
     named = {
-        "the prompt": [prompt.item(prompt.argmax())],
+        "the prompt": [highest_in_prompt],
         "stop_token_ids": sampling.stop_token_ids,
         "allowed_token_ids": sampling.allowed_token_ids,
         "blocked_token_ids": sampling.blocked_token_ids,
@@ -38,10 +46,6 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
                 f"{where} has the token id {max(ids):,}, outside the model's vocabulary of "
                 f"{info.vocab_size:,}; use the tokenizer of {info.model}",
             )
-    if job.experts and info.routing is None:
-        raise Rejected("no_experts", f"the job needs experts, but {info.no_experts}")
-    if job.experts_start > len(prompt):
-        raise Rejected("invalid_job", f"experts_start is past the prompt's {len(prompt):,} tokens")
 
 
 def check_logprobs(rollout: Rollout) -> None:

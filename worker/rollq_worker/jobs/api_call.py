@@ -10,12 +10,14 @@ from msgspec.structs import replace
 from rollq_schemas.codec.checkpoints import encode_chunk
 from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.control import Publication
-from rollq_schemas.jobs import Job, is_streamed
+from rollq_schemas.jobs import Job, Sampling, is_streamed
 from rollq_schemas.results import ApiResponse, Failure, Result, Timing, Tokens
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import printable
 from rollq_worker.engines.base import ApiServer, Engine, EngineInfo, Generation, Rejected
 from rollq_worker.engines.checks import check_experts, check_logprobs
+from rollq_worker.engines.joining import Tokenizer
+from rollq_worker.jobs.continuation import Continuation
 from rollq_worker.jobs.sample import Sample, timed
 
 _STREAM = "text/event-stream"
@@ -25,9 +27,13 @@ _STREAMED_ERROR = b'data: {"error"'
 class ApiCall:
     """This is the `Exchange` that the engine writes to."""
 
-    def __init__(self, job: Job, info: EngineInfo) -> None:
+    def __init__(self, job: Job, info: EngineInfo, continuation: Continuation | None) -> None:
         assert job.request is not None
-        self.job, self.request = job, job.request
+        self.job, self.request = job, continuation.whole_request() if continuation else job.request
+        self.sampling = job.sampling if job.turn and not job.turn.whole else None
+        self.experts_start = 0
+        self._continuation = continuation
+        self._used: tuple[Sampling | None, bool] = None, False
         self.wants_experts = info.routing is not None and job.experts is not False
         self.cache_salt = ""
         self.adapter: tuple[str, str] | None = None
@@ -57,6 +63,15 @@ class ApiCall:
         # A sample that is recorded later may have taken the old salt just now, so it is marked too.
         self.weights.append(weights)
         self.cache_salt, self._stale_cache = weights.weights_id, stale_cache
+
+    async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
+        assert self._continuation is not None
+        prompt = await off_loop(rendered.nbytes, self._continuation.joined, rendered, tokenizer)
+        self.experts_start = self._continuation.first_new_row(prompt)
+        return prompt
+
+    def note_sampling(self, sampling: Sampling, *, constrained: bool) -> None:
+        self._used = sampling, constrained
 
     def respond(self, status: int, content_type: str) -> None:
         self._status, self._content_type = status, content_type
@@ -100,7 +115,7 @@ class ApiCall:
                 raise RuntimeError("the engine aborted a sample unasked")
             check_logprobs(outcome)
             if self.wants_experts and self._info.routing:
-                rows = len(prompt) + len(outcome.token_ids) - 1
+                rows = len(prompt) + len(outcome.token_ids) - 1 - self.experts_start
                 await off_loop(size_of(outcome), check_experts, outcome.experts, rows, self._info.routing)
             own_prompt = None if np.array_equal(prompt, self._prompts[0]) else prompt
             sample.absorb(replace(timed(outcome, waited), prompt_ids=own_prompt), len(outcome.token_ids))
@@ -115,6 +130,9 @@ class ApiCall:
             status="failed" if failed else "done",
             error=Failure("engine_error" if self._status == 200 else code, self._message()) if failed else None,
             prompt_ids=self._prompts[0] if self._prompts else result.prompt_ids,
+            experts_start=self.experts_start,
+            sampling=self._used[0],
+            constrained=self._used[1],
             adapter_version=self._adapter.version if self._adapter else None,
             adapter_weights_id=self._adapter.weights_id if self._adapter else None,
             response=ApiResponse(self._status, self._content_type, bytes(self._body), versions, self._timing),

@@ -22,6 +22,7 @@ from rollq_schemas.runtime.tasks import off_loop
 from rollq_worker.engines.base import EngineInfo, Generation, Rejected, Rendered, Request, derive_seed
 from rollq_worker.engines.checks import check_experts, check_logprobs
 from rollq_worker.jobs.api_call import ApiCall
+from rollq_worker.jobs.continuation import Continuation
 from rollq_worker.jobs.sample import NOTHING, Sample, identity, rows_of, timed
 from rollq_worker.jobs.states import TRANSITIONS, State
 
@@ -70,6 +71,7 @@ class HeldJob:
         self.samples: list[Sample] = []
         self.call: ApiCall | None = None
         """This is set for an API request, whose samples appear as vLLM's serving code starts them."""
+        self.continuation: Continuation | None = None
         self._media: Any = None
         self._checked_experts: Experts | None = None
         self.adapter: Publication | None = None
@@ -186,10 +188,11 @@ class HeldJob:
             )
         if job.max_staleness is None:
             return None
-        spans = [span for sample in self.samples for span in sample.spans()]
-        if any(wanted.undoes(span.version, span.weights_id) for span in spans):
+        made_by = [(span.version, span.weights_id) for sample in self.samples for span in sample.spans()]
+        made_by += job.turn.made_by if job.turn else []
+        if any(wanted.undoes(*weights) for weights in made_by):
             return UNDONE_WEIGHTS
-        return too_stale(job, min((span.version for span in spans), default=None), wanted.version)
+        return too_stale(job, min(made_by)[0] if made_by else None, wanted.version)
 
     def can_switch_to(self, weights: Publication, *, keep_cache: bool) -> bool:
         """Whether its running samples may go on under `weights` where they stand."""
@@ -296,8 +299,12 @@ class HeldJob:
             session=self.job.session,
             tag=self.job.tag,
             fingerprint=self._info.fingerprint,
+            sampling=None if self.call else self.job.sampling,
+            constrained=self.job.sampling.structured_outputs is not None,
         )
-        return result if self.call is None or expired else self.call.complete(result)
+        if self.call is not None and not expired:
+            result = self.call.complete(result)
+        return self.continuation.stored(result) if self.continuation else result
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
         """What an expired job keeps of a sample. A result names one adapter, and has all expert rows or none."""

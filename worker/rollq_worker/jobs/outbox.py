@@ -127,7 +127,7 @@ class Outbox:
 
     def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult, patience: float) -> None:
         may_expire = job.max_staleness is not None
-        finish = _finish(claim.lease, result, packed.payload, may_expire)
+        finish = _finish(claim.lease, job, result, packed.payload)
         self._add(_Ending(claim, finish, job, packed if may_expire else None, patience))
 
     def fail(self, claim: Claim, failure: Failure) -> None:
@@ -240,9 +240,10 @@ def _failure(claim: Claim, failure: Failure) -> Finish:
     return Finish(id=claim.id, lease=claim.lease, state="failed", code=failure.code, message=message)
 
 
-def _finish(lease: str, result: Result, payload: Payload, may_expire: bool) -> Finish:
+def _finish(lease: str, job: Job, result: Result, payload: Payload) -> Finish:
     weights = {(span.version, span.weights_id) for rollout in result.rollouts for span in rollout.versions}
     weights = weights or set(result.response.versions if result.response else ())
+    so_far = weights.union(job.turn.made_by) if job.turn else weights
     return Finish(
         id=result.id,
         lease=lease,
@@ -251,7 +252,7 @@ def _finish(lease: str, result: Result, payload: Payload, may_expire: bool) -> F
         size=len(payload),
         tokens=sum(len(rollout.token_ids) for rollout in result.rollouts),
         version=max(weights)[0] if weights else None,
-        made_by=sorted((version, place_of(id)) for version, id in weights) if may_expire else None,
+        made_by=None if job.max_staleness is None else sorted((version, place_of(id)) for version, id in so_far),
         code=result.error.code if result.error else None,
         message=result.error.message if result.error else None,
     )

@@ -13,8 +13,9 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Engine, Rejected, Rendered
-from rollq_worker.engines.checks import check_fit
+from rollq_worker.engines.checks import check_fit, check_token_ids
 from rollq_worker.jobs.api_call import ApiCall
+from rollq_worker.jobs.continuation import Continuation
 from rollq_worker.jobs.files import FileStore
 from rollq_worker.jobs.held_job import HeldJob
 
@@ -28,6 +29,9 @@ class Preparer:
     async def prepare(self, held: HeldJob) -> None:
         """Raises `Rejected` for a job that can never run here."""
         await self._decode(held, held.claim.spec or await self._queue.jobs.payload(held.claim.id))
+        if held.job.turn is not None:
+            held.continuation = Continuation(held.job, held.job.turn, self._queue.conversations)
+            await held.continuation.fetch()
         await (self._prepare_rollout(held) if held.job.request is None else self._prepare_request(held))
 
     async def _decode(self, held: HeldJob, spec: Buffer) -> None:
@@ -46,6 +50,8 @@ class Preparer:
         job = held.job
         is_tokens = isinstance(job.prompt, np.ndarray)
         rendered = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await self._engine.render(job)
+        if held.continuation is not None:
+            rendered = Rendered(held.continuation.after_earlier_tokens(rendered.tokens), rendered.media)
         check_fit(job, rendered.tokens, self._engine.info)
         await held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
 
@@ -54,7 +60,9 @@ class Preparer:
             raise Rejected("stream_broken", "part of the response had been streamed when it was cut off; send it again")
         if held.job.experts and self._engine.info.routing is None:
             raise Rejected("no_experts", f"the job needs experts, but {self._engine.info.no_experts}")
-        held.call = ApiCall(held.job, self._engine.info)
+        if held.job.turn is not None:
+            check_token_ids(held.job.sampling, self._engine.info)
+        held.call = ApiCall(held.job, self._engine.info, held.continuation)
         held.samples = held.call.samples
 
     async def _checkpoints(self, held: HeldJob) -> list[Buffer | None]:

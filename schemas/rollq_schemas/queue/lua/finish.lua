@@ -6,7 +6,7 @@
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
-  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes',
+  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec',
 }
 local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
 local wanted = number(call('HGET', K.control, 'version'), 0)
@@ -42,7 +42,7 @@ local function store(id, job, ending)
   end_job(id, job, ending.state, fields, ending.size)
   -- The other endings keep the job, for `retry`.
   if ending.state == 'done' then
-    gather('UNLINK', '', K.spec .. id)
+    if not job.keeps_spec then gather('UNLINK', '', K.spec .. id) end
     if job.error_code then call('HDEL', K.job .. id, 'error_code', 'error') end
   end
 end

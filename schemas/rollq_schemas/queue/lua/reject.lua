@@ -6,6 +6,7 @@ local digest = redis.pcall('HGET', key, 'digest')
 if digest then return digest == args.digest and 'known' or 'conflict' end
 adopt(args.payload, K.result .. args.id)
 count('accepted', 1)
+count('indexed', 1)
 count('queued', 1)
 end_job(args.id, {state = 'queued'}, 'failed', {
   'format', tostring(FORMAT), 'digest', args.digest, 'tag', args.tag, 'lane', lane_name(nil, nil, args.tag),

@@ -1,10 +1,12 @@
 -- (nothing) -> queued
 -- args.kinds: what jobs share, as text: {settings, n, priority, tag?, adapter?, session?, min_version?,
---             max_staleness?, deadline?}
+--             max_staleness?, deadline?, keeps_spec?}
 -- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`)
 -- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'.
-local OPTIONAL = {'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'reader', 'settings_bytes'}
+local OPTIONAL = {
+  'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'keeps_spec', 'reader', 'settings_bytes',
+}
 -- Longer settings, such as a grammar, are counted toward the budgets by their own size.
 local SHORT_SETTINGS = 512
 local queued, backlog = counted('queued'), counted('backlog_bytes')
@@ -71,6 +73,7 @@ for i, id in ipairs(args.ids) do
       'spec_bytes', args.sizes[i], unpack(job.fields))
     admit(id, job)
     if some_were_purged then gather('ZREM', K.purged, id) end
+    if job.session then gather('SADD', K.of_session .. job.session, id) end
     if job.reader then gather('SADD', K.reader .. job.reader, id) end
     outcomes[i], accepted[id], room = 'new', args.digests[i], room - 1
   else

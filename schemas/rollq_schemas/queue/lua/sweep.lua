@@ -104,7 +104,7 @@ local function has_too_many() return excess_jobs() > 0 end
 
 -- A read result makes room. Its job is remembered for a while longer, so that its id is still known, or for `retry`.
 local function retire(id, job)
-  if not job.bytes then return end
+  if not job.bytes or is_pinned(job) then return end
   if is_held(job.entry) then
     -- A consumer group has come since it was read.
     count('unread_bytes', tonumber(job.bytes) * call('HSETNX', K.unread, id, job.bytes))
@@ -113,7 +113,7 @@ local function retire(id, job)
   if job.state == 'done' and has_too_many() then return forget(id, job) end
   if drop_result(id, job) then call('HSET', K.job .. id, 'dropped_at', stamp) end
   if job.state == 'done' then call('ZADD', K.dropped, now_text, id) end
-  if job.state ~= 'done' or job.settings_bytes then
+  if job.state ~= 'done' or job.settings_bytes or job.keeps_spec then
     count('bulky_bytes', record_bytes(job, job.state) * call('ZADD', K.bulky, now_text, id))
   end
 end

@@ -7,7 +7,6 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,8 +15,8 @@ from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Experts, Logprobs, Rollout, Timing, Tokens
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
-from rollq_worker.engines.base import EngineInfo, Generation, Refused, Rejected, Rendered, Request, Routing
-from rollq_worker.engines.sim import model
+from rollq_worker.engines.base import EngineInfo, Exchange, Generation, Refused, Rejected, Rendered, Request, Routing
+from rollq_worker.engines.sim import chat, model
 from rollq_worker.settings import Settings, StartupError
 
 _LENGTH_WITHOUT_LIMIT = 64
@@ -183,10 +182,10 @@ class SimEngine:
         return len(self._running) / self.info.slots
 
     async def render(self, job: Job) -> Rendered:
-        text: Any = job.prompt
-        if not isinstance(text, str):
-            text = "".join(f"{message['role']}: {message.get('content')}\n" for message in text) + "assistant: "
-        return Rendered(np.frombuffer(text.encode(), np.uint8).astype(np.int32))
+        return Rendered(chat.tokens_of(job.prompt))
+
+    async def serve(self, exchange: Exchange) -> None:
+        await chat.answer(self, exchange)
 
     async def start(self, request: Request) -> Generation:
         if request.sampling.structured_outputs or request.sampling.logprobs or request.sampling.prompt_logprobs:

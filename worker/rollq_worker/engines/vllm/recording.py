@@ -4,25 +4,27 @@ import contextlib
 from collections.abc import AsyncIterator, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from rollq_schemas.results import Rollout
 from rollq_worker.engines.base import Exchange, Rejected
+from rollq_worker.engines.joining import Tokenizer
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import read_speculation, read_timing, stop_at_the_first_match
-from rollq_worker.engines.vllm.requests import check_list_lengths, seed_apart
+from rollq_worker.engines.vllm.requests import as_sampling, check_list_lengths, overridden, seed_apart
 
 
 class Recording:
     """A `Generation` that reads what vLLM's output processor keeps, whatever the serving code takes from it."""
 
-    def __init__(self, state: Any, wants_experts: bool) -> None:
+    def __init__(self, state: Any, experts_start: int | None) -> None:
         self.finish_reason: str = "abort"
         self.stop_reason: int | str | None = None
         self._state = state
-        self._wants_experts = wants_experts
+        self._experts_start = experts_start
 
     def count(self) -> int:
         return int(self._state.detokenizer.num_output_tokens())
@@ -34,8 +36,9 @@ class Recording:
 
     async def outcome(self) -> Rollout:
         state, sampled, experts = self._state, self.peek(0), None
-        if self._wants_experts and state.routed_experts_chunks:
-            experts = np.concatenate(state.routed_experts_chunks)[: len(state.prompt_token_ids) + self.count() - 1]
+        if self._experts_start is not None and state.routed_experts_chunks:
+            rows = len(state.prompt_token_ids) + self.count() - 1 - self._experts_start
+            experts = np.concatenate(state.routed_experts_chunks)[:rows]
         return Rollout(
             token_ids=sampled.token_ids,
             logprobs=sampled.logprobs,
@@ -80,7 +83,7 @@ class RecordingClient:
         if call is not None and call.records and state.detokenizer is not None and state.prompt_token_ids:
             if request.sampling_params.stop:
                 stop_at_the_first_match(state.detokenizer)
-            recording = Recording(state, call.exchange.wants_experts)
+            recording = Recording(state, call.exchange.experts_start if call.exchange.wants_experts else None)
             call.recordings[state.external_req_id, state.request_index] = recording
             call.exchange.record(np.array(state.prompt_token_ids, np.int32), recording)
 
@@ -101,12 +104,35 @@ class RecordingClient:
             prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
         return call, prompt
 
+    async def _as_a_turn(self, call: Call, prompt: Any, params: Any) -> tuple[Any, Any]:
+        exchange, context = call.exchange, self.llm.model_config.max_model_len
+        if call.recordings or "prompt_token_ids" not in prompt:
+            raise ValueError("a turn of a session or an episode is one prompt of tokens, with no built-in tools")
+        rendered, own = np.array(prompt["prompt_token_ids"], np.int32), self.llm.renderer.tokenizer
+        tokenizer = Tokenizer(
+            partial(own.decode, skip_special_tokens=False), partial(own.encode, add_special_tokens=False)
+        )
+        # The places of images are fixed in the rendered prompt, so its tokens must stay where they are.
+        tokens = await exchange.prompt_for(rendered, None if prompt.get("type") == "multimodal" else tokenizer)
+        if tokens is not rendered:
+            prompt = {name: prompt[name] for name in ("type", "cache_salt", "arrival_time") if name in prompt}
+            prompt["prompt_token_ids"] = tokens.tolist()
+        if (room := context - len(tokens)) < 1:
+            raise ValueError(f"the prompt has {len(tokens):,} tokens, and the maximum context length is {context:,}")
+        if exchange.sampling is not None:
+            return prompt, overridden(params, exchange.request.body, exchange.sampling, room)
+        params.max_tokens = min(room, params.max_tokens or room)
+        return prompt, params
+
     async def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
+        call, params = CURRENT.get(), sampling_params
+        assert call is not None
+        if call.exchange.job.turn is not None:
+            prompt, params = await self._as_a_turn(call, prompt, params)
         call, prompt = self._adapted(prompt, options)
-        params = sampling_params
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
-        params.routed_experts_prompt_start = 0
+        params.routed_experts_prompt_start = call.exchange.experts_start
         seed_apart(params, self.llm.vllm_config)
         if options.get("data_parallel_rank") is None:
             job = call.exchange.job
@@ -116,6 +142,8 @@ class RecordingClient:
             params.max_tokens = min(room, call.max_tokens)
         if call.records and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0
+        if call.records:
+            call.exchange.note_sampling(as_sampling(params), constrained=params.structured_outputs is not None)
         async with contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs:
             async for final in outputs:
                 if not call.records:

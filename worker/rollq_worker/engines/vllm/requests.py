@@ -1,4 +1,4 @@
-"""A rollq request as vLLM's `SamplingParams`."""
+"""rollq's sampling settings as vLLM's `SamplingParams`, and back."""
 
 import copy
 import random
@@ -7,37 +7,44 @@ from typing import Any
 from msgspec.structs import asdict
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from rollq_schemas.jobs import Sampling
 from rollq_worker.engines.base import Request, derive_seed
 
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024
 _MAX_STOP_IDS = 120
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("ignore_eos", "allowed_token_ids", "bad_words"),
+)
+_RECORDED = (
+    *_AS_THEY_ARE,
+    *("max_tokens", "min_tokens", "seed", "stop", "stop_token_ids", "logit_bias"),
+    *("skip_special_tokens", "include_stop_str_in_output"),
+)
+_DEFAULTS = Sampling()
+
+
+def _distribution(sampling: Sampling) -> dict[str, Any]:
+    bias = {**(sampling.logit_bias or {}), **dict.fromkeys(sampling.blocked_token_ids or (), float("-inf"))}
+    structured = sampling.structured_outputs
+    return {name: getattr(sampling, name) for name in _AS_THEY_ARE} | {
+        "logit_bias": bias or None,
+        "structured_outputs": structured and StructuredOutputsParams(**asdict(structured)),
+    }
 
 
 def sampling_params(request: Request) -> Any:
     sampling, done = request.sampling, len(request.earlier)
-    bias = {**(sampling.logit_bias or {}), **dict.fromkeys(sampling.blocked_token_ids or (), float("-inf"))}
-    structured = sampling.structured_outputs
     given = len(request.prompt) + done
     return SamplingParams(
         max_tokens=request.max_tokens - done,
         min_tokens=max(0, sampling.min_tokens - done),
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        min_p=sampling.min_p,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
+        **_distribution(sampling),
         # The same seed would replay the random numbers of the sample's first tokens.
         seed=None if request.seed is None else derive_seed(request.seed, done, "segment"),
         stop=sampling.stop,
         stop_token_ids=sampling.stop_token_ids,
-        ignore_eos=sampling.ignore_eos,
-        logit_bias=bias or None,
-        allowed_token_ids=sampling.allowed_token_ids,
-        bad_words=sampling.bad_words,
-        structured_outputs=structured and StructuredOutputsParams(**asdict(structured)),
         detokenize=request.text or bool(sampling.stop),
         skip_special_tokens=sampling.skip_special_tokens,
         include_stop_str_in_output=sampling.include_stop_str_in_output,
@@ -49,6 +56,43 @@ def sampling_params(request: Request) -> Any:
         output_kind=RequestOutputKind.FINAL_ONLY,
         skip_clone=True,
     )
+
+
+def _demands_a_form(body: Any) -> bool:
+    """vLLM also makes a grammar of `strict` tools, which SDKs send unasked. The model is left to choose there."""
+    form = body.get("response_format") or (text.get("format") if isinstance(text := body.get("text"), dict) else None)
+    is_forced = body.get("tool_choice") not in (None, "auto", "none")
+    has_grammar = any(value for name, value in body.items() if name.startswith(("structured_outputs", "guided_")))
+    return is_forced or has_grammar or (isinstance(form, dict) and form.get("type") != "text")
+
+
+def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
+    """The trainer's settings. Of the request's there stay what to report, and a grammar that its agent relies on."""
+    settings, max_tokens = _distribution(sampling), min(room, sampling.max_tokens or room)
+    if sampling.structured_outputs is None and asked.structured_outputs is not None and _demands_a_form(body):
+        settings["structured_outputs"] = asked.structured_outputs
+    return SamplingParams(
+        **settings,
+        max_tokens=max_tokens,
+        min_tokens=min(sampling.min_tokens, max_tokens),
+        seed=sampling.seed,
+        stop=[*asked.stop, *([sampling.stop] if isinstance(sampling.stop, str) else sampling.stop or ())],
+        stop_token_ids=[*asked.stop_token_ids, *(sampling.stop_token_ids or ())],
+        skip_special_tokens=asked.skip_special_tokens and sampling.skip_special_tokens,
+        spaces_between_special_tokens=asked.spaces_between_special_tokens,
+        include_stop_str_in_output=asked.include_stop_str_in_output or sampling.include_stop_str_in_output,
+        logprobs=asked.logprobs,
+        logprob_token_ids=asked.logprob_token_ids,
+        prompt_logprobs=asked.prompt_logprobs,
+        output_kind=asked.output_kind,
+        skip_clone=True,
+    )
+
+
+def as_sampling(params: Any) -> Sampling:
+    # The lists are copied, because vLLM goes on to add to them.
+    found = {name: copy.copy(getattr(params, name)) for name in _RECORDED}
+    return Sampling(**{name: value for name, value in found.items() if value not in ([], getattr(_DEFAULTS, name))})
 
 
 def seed_apart(params: Any, vllm_config: Any) -> None:

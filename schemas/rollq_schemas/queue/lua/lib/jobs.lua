@@ -3,7 +3,7 @@ local JOB_FIELDS = {
   'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
   'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
-  'reader', 'error_code',
+  'reader', 'error_code', 'keeps_spec',
 }
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8
@@ -45,6 +45,7 @@ local PLACE_FORMAT, last_place = '%0' .. PLACE_WIDTH .. 'd', nil
 local function next_place()
   last_place = (last_place or counted('accepted')) + 1
   count('accepted', 1)
+  count('indexed', 1)
   return string.format(PLACE_FORMAT, last_place)
 end
 

@@ -1,6 +1,7 @@
 -- What ended jobs store: who still holds it, and what it costs.
 --
--- A job's `bytes` are its result (in Redis or in the store), its hash, and its spec if it can be retried.
+-- A job's `bytes` are its result (in Redis or in the store), its hash, and its spec if it can be retried
+-- or holds the messages of a turn.
 -- They go from unread to read, and are dropped when room is needed. See sweep.lua.
 local RECORD_BYTES = 900
 -- A result that was read stays this long in any case, for a second reader of the same id.
@@ -118,7 +119,8 @@ local function drop_result(id, job)
 end
 
 local function record_bytes(job, state)
-  return RECORD_BYTES + number(job.settings_bytes, 0) + (state == 'done' and 0 or number(job.spec_bytes, 0))
+  local has_spec = state ~= 'done' or job.keeps_spec
+  return RECORD_BYTES + number(job.settings_bytes, 0) + (has_spec and number(job.spec_bytes, 0) or 0)
 end
 
 -- Undo all that ending a job recorded, except its hash.
@@ -133,13 +135,30 @@ local function drop_ending(id, job)
   call('XDEL', K.ended, job.entry)
 end
 
+-- The results of an episode's turns are its record, so they stay until its trainer has had it.
+local function is_pinned(job)
+  return job.session and call('HEXISTS', K.episode .. job.session, 'pinned') == 1
+end
+
 local function forget(id, job)
   drop_ending(id, job)
   call('UNLINK', K.job .. id, K.spec .. id)
+  if not job.session then return end
+  call('SREM', K.of_session .. job.session, id)
+  if call('EXISTS', K.of_session .. job.session) == 0 and not is_pinned(job) then
+    call('UNLINK', K.episode .. job.session, K.turns .. job.session)
+  end
 end
 
 -- Whoever still waits for a cancelled job must not take it for one that Redis has lost, and submit it again.
 local function forget_early(id, job)
   forget(id, job)
   if job.state == 'cancelled' and job.error_code ~= 'abandoned' then call('ZADD', K.purged, now_text, id) end
+end
+
+-- An episode is forgotten with the last of its jobs, or else after the retention.
+local function keep_episode(id)
+  local ms = whole(setting('retention') * 1000 + 1)
+  call('PEXPIRE', K.episode .. id, ms)
+  call('PEXPIRE', K.turns .. id, ms)
 end

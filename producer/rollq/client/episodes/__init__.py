@@ -1,0 +1,1 @@
+"""An agent's calls as the turns of an episode. `Episode.chat` and the gateway share all of this."""

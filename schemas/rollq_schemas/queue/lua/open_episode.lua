@@ -1,0 +1,18 @@
+-- (nothing) -> open; or with `again`, open -> open as the next run
+-- args: id, settings (JSON), pinned, again, token (the same when a call is repeated)
+-- Returns nothing.
+local key = K.episode .. args.id
+local state, token = unpack(call('HMGET', key, 'state', 'token'))
+if not state then
+  call('UNLINK', K.turns .. args.id)
+  call('HSET', key, 'state', 'open', 'born', args.token, 'run', 1, 'since', 1, 'turns', 0, 'tokens', 0,
+    'opened_at', stamp, 'settings', args.settings, 'token', args.token)
+elseif not args.again then
+  return
+elseif state == 'open' and token ~= args.token then
+  call('HINCRBY', key, 'run', 1)
+  call('HSET', key, 'turns', 0, 'tokens', 0, 'token', args.token)
+  call('HDEL', key, 'error_code', 'error')
+end
+if args.pinned then call('HSET', key, 'pinned', 1) end
+keep_episode(args.id)

@@ -1,0 +1,165 @@
+"""Joining turns under every chat template that TRL ships, with transformers' own rendering as the judge."""
+
+import ast
+import functools
+import json
+import re
+
+import numpy as np
+import pytest
+import tokenizers
+import transformers
+
+from rollq_worker.engines.joining import Earlier, Tokenizer, join
+from tests.support.agents import user
+from tests.support.templates import TEMPLATES, TOOLS, calling
+
+MARKER = re.compile(r"<\|[\w:]+\|>|<\uff5c[^<>]+\uff5c>|<\w+\|>|<\w+_of_\w+>|</s>|\[/?INST\]")
+
+
+@functools.cache
+def tokenizer_of(kind):
+    """A BPE that merges across spaces and lines, so that the same text is often tokenised in two ways."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(byte_fallback=kind == "metaspace"))
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=900, show_progress=False)
+    if kind == "metaspace":
+        core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+        core.decoder = tokenizers.decoders.Metaspace(prepend_scheme="first")
+    else:
+        core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        core.decoder = tokenizers.decoders.ByteLevel()
+        trainer.initial_alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    texts = [text[start : start + 60] for text in TEMPLATES.values() for start in range(0, len(text), 600)]
+    core.train_from_iterator([*texts, *{*"".join(TEMPLATES.values()), *"é\n"}], trainer)
+    core.add_special_tokens(sorted({"<s>", *MARKER.findall("</s>" + "".join(TEMPLATES.values()))}))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+class Conversation:
+    def __init__(self, template, kind="bytes", tools=None):
+        own = tokenizer_of(kind)
+        self.tokenizer = Tokenizer(own.decode, functools.partial(own.encode, add_special_tokens=False))
+        self.render = functools.partial(own.apply_chat_template, chat_template=template, tools=tools, tokenize=False)
+        self.earlier = None
+
+    def call(self, messages, *, echoes=True):
+        self.text = self.render(messages, add_generation_prompt=True)
+        self.joined = join(np.array(self.tokenizer.encode(self.text)), self.earlier, self.tokenizer, echoes=echoes)
+        return self.joined
+
+    def sample(self, text, shown=None):
+        """A character at a time, which no tokenizer would do."""
+        pieces = re.findall(f"{MARKER.pattern}|.", text, re.DOTALL)
+        ids = [id for piece in pieces for id in self.tokenizer.encode(f"<s>{piece}")[1:]]
+        row = np.array([*self.joined.prompt, *ids])
+        self.earlier = Earlier(row, len(ids), self.joined.mark, shown, bool(MARKER.fullmatch(pieces[-1])))
+
+    def as_a_model_writes(self, messages, reply):
+        """The reply as the template has it, up to the marker that ends it."""
+        whole = self.render([*messages, reply])
+        if not whole.startswith(self.text):
+            return (reply["content"] or "I call a tool") + "</s>"
+        text = whole[len(self.text) :]
+        last = max(text.rfind(reply["content"] or "Oslo"), 0)
+        end = MARKER.search(text, last)
+        return text[: end.end()] if end else text or "nothing</s>"
+
+
+def steps(with_tools):
+    yield {"role": "assistant", "content": "Hello there, é"}, [user("and then")]
+    if with_tools:
+        for cities in (["Oslo"], ["Rome", "Oslo"]):
+            answers = [{"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": "rain"}] * len(
+                cities
+            )
+            yield calling(*cities), answers
+    yield {"role": "assistant", "content": "It rains"}, [user("thanks")]
+
+
+def play(template, kind, with_tools):
+    """For each call after the first, whether it was joined. A template that refuses a call ends the conversation."""
+    conversation, messages = Conversation(template, kind, TOOLS if with_tools else None), [user("hi")]
+    decode = conversation.tokenizer.decode
+    for reply, more in steps(with_tools):
+        try:
+            following = conversation.render([*messages, reply, *more], add_generation_prompt=True)
+            if conversation.earlier is None:
+                conversation.call(messages)
+            written = conversation.as_a_model_writes(messages, reply)
+        except Exception:
+            return
+        only_appends = squeezed(following).startswith(squeezed(conversation.text + written))
+        conversation.sample(written.replace('": ', '":'))
+        row, messages = conversation.earlier.token_ids, [*messages, reply, *more]
+        joined = conversation.call(messages)
+        assert (joined.rewritten is None) == only_appends, joined.rewritten
+        assert squeezed(decode(joined.prompt)) == squeezed(following)
+        assert joined.prompt[: joined.shared].tolist() == row[: joined.shared].tolist()
+        if only_appends:
+            assert joined.shared == len(row)
+        else:
+            quotes = re.search(r"after (.*) the model had (.*), and it now gets (.*)", joined.rewritten).groups()
+            before, had, has = map(ast.literal_eval, quotes)
+            assert before + had in decode(row) and squeezed(before + has) in squeezed(following)
+            assert joined.prompt.tolist() == conversation.tokenizer.encode(following)
+        yield only_appends
+
+
+def squeezed(text):
+    return "".join(text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").split())
+
+
+@pytest.mark.parametrize("kind", ["bytes", "metaspace"])
+@pytest.mark.parametrize("with_tools", [False, True])
+def test_a_turn_is_joined_exactly_where_the_template_only_appends(kind, with_tools):
+    played = {name: list(play(template, kind, with_tools)) for name, template in TEMPLATES.items()}
+    whole = {name: all(joins) for name, joins in played.items() if len(joins) == len(list(steps(with_tools)))}
+    print(f"{len(TEMPLATES)} templates, {len(whole)} take the conversation, {sum(whole.values())} give one row")
+    assert sum(whole.values()) >= 30
+    assert whole["qwen2_5"] and whole["qwen3_instruct_2507"] and not whole["qwen3"]
+
+
+def second_call(sampled, echoed, shown=None, template=TEMPLATES["qwen2_5"], **options):
+    conversation = Conversation(template, tools=TOOLS)
+    conversation.call([user("hi")])
+    conversation.sample(sampled, shown)
+    reply = echoed if isinstance(echoed, dict) else {"role": "assistant", "content": echoed}
+    joined = conversation.call([user("hi"), reply, user("more")], **options)
+    return joined.rewritten or conversation.tokenizer.decode(joined.prompt[joined.shared :])
+
+
+NEXT = "\n<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n"
+
+
+def tool_call(**fields):
+    return f"<tool_call>{json.dumps(fields)}</tool_call><|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("sampled", "echoed", "shown", "rest"),
+    [
+        ("cut at its len", "cut at its len", None, "<|im_end|>" + NEXT),
+        ("\n\n padded \n<|im_end|>", "padded", None, NEXT),
+        ("act Observation:", "act ", "act ", "<|im_end|>" + NEXT),
+        ("hid<|im_start|>den<|im_end|>", "hidden", "hidden", NEXT),
+        (tool_call(arguments={"city": "é"}, name="weather"), calling("é"), None, NEXT),
+    ],
+)
+def test_what_a_parser_or_a_template_does_to_a_reply_is_no_rewriting(sampled, echoed, shown, rest):
+    assert second_call(sampled, echoed, shown) == rest
+
+
+def test_a_token_that_spans_the_end_of_a_reply_is_split():
+    template = "{% for message in messages %}{{ message.content }}age {% endfor %}"
+    tokenizer = tokenizer_of("bytes")
+    assert tokenizer.encode("message")[: len(tokenizer.encode("mess"))] != tokenizer.encode("mess")
+    assert second_call("mess", "mess", template=template) == "age moreage "
+
+
+def test_real_changes_are_not_passed_over():
+    assert "the model had 'Oslo" in second_call(tool_call(name="weather", arguments={"city": "Oslo"}), calling("Rome"))
+    assert "other spacing" in second_call("a b<|im_end|>", "ab", echoes=False)
+    assert "had '</s>'" in second_call("ends otherwise</s>", "ends otherwise", "ends otherwise")
+    thought = "<think>\nhmm\n</think>\n\nyes<|im_end|>"
+    reply = {"role": "assistant", "content": "yes", "reasoning_content": "hmm"}
+    assert "had '<think>" in second_call(thought, reply, template=TEMPLATES["qwen3"])

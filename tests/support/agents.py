@@ -1,0 +1,69 @@
+"""Small agents, and a simulated engine that notes what it is asked to generate."""
+
+import functools
+
+import openai
+
+from rollq import EpisodeStream, Sampling
+from rollq_worker.engines.sim.engine import SimEngine
+
+SHORT = Sampling(max_tokens=5)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+@functools.cache
+def _shared_sdk():
+    # Making a client takes tens of milliseconds, and a copy takes none.
+    return openai.AsyncOpenAI(base_url="http://127.0.0.1:1/v1", api_key="unused", timeout=120)
+
+
+def sdk(base_url, **options):
+    return _shared_sdk().with_options(base_url=base_url, **options)
+
+
+def through_sdk(base_url, **options):
+    """A stand-in for `episode.chat` that goes through the official client."""
+
+    async def chat(messages, **fields):
+        completion = await sdk(base_url, **options).chat.completions.create(model="any", messages=messages, **fields)
+        return completion.choices[0].message.model_dump(exclude_none=True)
+
+    return chat
+
+
+async def converse(chat, task, turns=3, between=None):
+    messages = [user(f"task {task}")]
+    for turn in range(turns):
+        messages += [await chat(messages), user(f"go on {turn}")]
+        if between:
+            await between(turn)
+    return messages[:-1]
+
+
+def stream_of(client, tasks, solve, **options):
+    defaults = {"group_size": 2, "batch_size": 1, "max_staleness": 0, "sampling": SHORT, "timeout": 60}
+    return EpisodeStream(client, tasks, solve, **defaults | options)
+
+
+def text_of(token_ids):
+    return bytes(token_ids.tolist()).decode()
+
+
+def transcript(messages):
+    """As the simulated engine's template writes a conversation that ends with a reply."""
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+
+
+def counting_engine():
+    class Engine(SimEngine):
+        requests = []  # noqa: RUF012
+
+        async def start(self, request):
+            if request.text:
+                self.requests.append(request)
+            return await super().start(request)
+
+    return Engine

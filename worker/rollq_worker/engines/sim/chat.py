@@ -1,0 +1,67 @@
+"""The simulated engine's chat: a template with one line a message, and a token for each byte."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rollq_schemas.jobs import Sampling
+from rollq_schemas.results import Tokens
+from rollq_worker.engines.base import Engine, Exchange, Rejected, Request
+from rollq_worker.engines.joining import Tokenizer
+
+_BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
+
+
+def tokens_of(prompt: Any) -> Tokens:
+    if not isinstance(prompt, str):
+        prompt = "".join(f"{message['role']}: {message.get('content')}\n" for message in prompt) + "assistant: "
+    return np.frombuffer(prompt.encode(), np.uint8).astype(np.int32)
+
+
+async def answer(engine: Engine, exchange: Exchange) -> None:
+    body, sampling = exchange.request.body, exchange.sampling
+    if exchange.request.path != "/v1/chat/completions" or sampling is None or not isinstance(body, dict):
+        raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's chat; use vLLM")
+    try:
+        prompt = await exchange.prompt_for(tokens_of(body["messages"]), _BYTES)
+    except (KeyError, TypeError) as error:
+        raise Rejected("invalid_request", "every message needs a role") from error
+    if (room := engine.info.context - len(prompt)) < 1:
+        raise Rejected("context_length", f"the prompt has {len(prompt):,} tokens, which leave no room in the context")
+    generation = await engine.start(_request(exchange, prompt, sampling, room))
+    exchange.note_sampling(sampling, constrained=False)
+    exchange.record(prompt, generation)
+    try:
+        rollout = await asyncio.shield(generation.outcome())
+    except asyncio.CancelledError:
+        await engine.abort([generation])
+        raise
+    message = {"role": "assistant", "content": rollout.text}
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": rollout.token_count}
+    completion = {
+        "id": f"chatcmpl-{exchange.job.id}",
+        "object": "chat.completion",
+        "created": 0,
+        "model": engine.info.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": rollout.finish_reason}],
+        "usage": usage | {"total_tokens": sum(usage.values())},
+    }
+    exchange.respond(200, "application/json")
+    exchange.write(msgspec.json.encode(completion))
+
+
+def _request(exchange: Exchange, prompt: Tokens, sampling: Sampling, room: int) -> Request:
+    return Request(
+        prompt=prompt,
+        earlier=prompt[:0],
+        sampling=sampling,
+        max_tokens=min(room, sampling.max_tokens or room),
+        seed=sampling.seed,
+        text=True,
+        experts_start=exchange.experts_start if exchange.wants_experts else None,
+        priority=exchange.job.priority,
+        cache_salt=exchange.cache_salt,
+        adapter=exchange.adapter[1] if exchange.adapter else None,
+    )
