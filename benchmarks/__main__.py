@@ -12,6 +12,7 @@ BENCHMARKS = {
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "tail", "update", "recovery"),
     "scaling": ("backlog", "fleet"),
+    "episodes": ("turns", "agents"),
     "sizes": ("stall", "peak", "redis_cpu", "records"),
 }
 
