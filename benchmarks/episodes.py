@@ -5,6 +5,7 @@ import dataclasses
 import random
 import resource
 import statistics
+import string
 import time
 
 import aiohttp
@@ -38,12 +39,13 @@ async def _session(client, turns):
 
 
 async def _episode(client, turns):
-    messages = []
+    # The text is random, so that compression gains nothing from repeats.
+    messages, chance = [], random.Random(0)
 
     async def solve(episode, _):
         async with aiohttp.ClientSession() as http:
             for _ in range(turns):
-                messages.append(user("x" * GIVEN))
+                messages.append(user("".join(chance.choices(string.printable, k=GIVEN))))
                 messages.append(await _ask(http, episode.base_url, messages))
         return 1
 

@@ -19,6 +19,9 @@ MadeBy = tuple[str, int, str]
 """An adapter's name or `BASE`, a version and a weights id."""
 BASE = ""
 
+UNANSWERED = Failure("unanswered", "its last call was given up, or cut off, before it had an answer")
+"""Each call notes this as it begins, and an answer takes it back."""
+
 
 class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the trainer has decided for every turn."""
@@ -45,6 +48,8 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     state: Literal["open", "done", "failed"]
     run: int = 1
     """This counts up each time the agent starts again."""
+    token: str
+    """This is new for each run, and tells the calls of an earlier run's agent apart."""
     since: int = 1
     """The last run that departed from the record. The turns of the runs before it are never replayed."""
     reward: float | None = None

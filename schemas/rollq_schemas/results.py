@@ -161,6 +161,8 @@ class Join(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """So many leading tokens are the same in both."""
     omitted: int = 0
     """So many leading tokens are not in `Result.prompt_ids`. It is 0 in the results that a client returns."""
+    in_job: bool = False
+    """The stored result leaves out the other prompt tokens too, since they are its job's prompt."""
     checksum: str = ""
     """This covers the whole prompt and the sampled tokens."""
     mark: Mark | None = None

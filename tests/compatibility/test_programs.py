@@ -104,6 +104,14 @@ async def test_a_new_client_controls_a_fleet_of_old_and_new_workers(release, cli
         audit(result, seed=1, folder_of=lambda _: empty)
 
 
+async def test_a_session_goes_on_with_a_released_worker(release, client, fleet):
+    await fleet.spawn(client, environment=release.environment)
+    session = Session([1], max_staleness=1)
+    for _ in range(3):
+        await session.generate(client, SHORT, timeout=30)
+    assert len(session.turns) == 3 and (await client.status()).failed == 1
+
+
 async def test_a_released_worker_never_serves_a_delta(release, client, fleet, tmp_path):
     model, new = make_model("dense", 0), await fleet.start()
     for seed in range(2):

@@ -50,8 +50,8 @@ async def test_a_worker_the_gateway_and_the_trainer_are_killed_and_no_turn_is_ma
     await kill_during(1, worker)
     await fleet.spawn(client, **options)
     await kill_during(2, gateway)
-    # The gateway stays away for longer than the SDK goes on retrying.
-    await until(lambda: "takes no connection" in trainer.log, 60)
+    # The stream waits for the gateway once the SDK has given up.
+    await until(lambda: "does not answer; start it" in trainer.log, 60)
     await start_gateway()
     await kill_during(3, trainer)
     zombie = lines("replies")[-1][3]

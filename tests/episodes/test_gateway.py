@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from rollq import collate
+from rollq import RollqError, Sampling, collate
 from tests.support.agents import (
     SHORT,
     converse,
@@ -19,7 +19,9 @@ from tests.support.agents import (
     user,
 )
 from tests.support.gateway import gateway
+from tests.support.servers import free_port
 from tests.support.waiting import until
+from tests.support.workers import BIN
 
 CHAT = {"messages": [user("hi")], "max_tokens": 3}
 
@@ -31,14 +33,14 @@ def root(api):
 async def test_a_url_makes_an_episode_and_a_post_ends_it(client, fleet):
     await fleet.start()
     async with gateway(fleet) as api, httpx.AsyncClient(base_url=root(api)) as http:
-        url = f"{root(api)}/episodes/run 1:é/v1"
+        url = f"{root(api)}/episodes/run/1: é/v1"
         messages = [*await converse(through_sdk(url), 0), user("stream it")]
         options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
         async with sdk(url).chat.completions.stream(**options) as events:
             streamed = await events.get_final_completion()
         assert [model.id async for model in sdk(url).models.list()] == ["simulated"]
 
-        finish = "/episodes/run 1:é/finish"
+        finish = "/episodes/run/1: é/finish"
         for bad in ({}, {"reward": "1"}, {"reward": True}, {"reward": 1, "rewrad": 1}, {"reward": 1e39}):
             assert (await http.post(finish, json=bad)).status_code == 400
         answers = [await http.post(finish, json={"reward": reward}) for reward in (1, 1, 0)]
@@ -47,7 +49,7 @@ async def test_a_url_makes_an_episode_and_a_post_ends_it(client, fleet):
         with pytest.raises(openai.APIStatusError, match="has ended"):
             await through_sdk(url)(messages)
 
-    episode = await client.episode("run 1:é")
+    episode = await client.episode("run/1: é")
     (branch,) = episode.branches
     assert text_of(branch.token_ids) == transcript([*messages, streamed.choices[0].message.model_dump()])
     assert (episode.reward, streamed.usage.total_tokens) == (1, len(branch.token_ids))
@@ -60,16 +62,101 @@ async def test_only_the_answer_counts_when_the_sdk_times_out_and_retries(client,
         url = f"{root(api)}/episodes/slow/v1"
         asking = asyncio.create_task(through_sdk(url, timeout=0.5, max_retries=50)(**CHAT))
 
-        async def has_been_retried():
-            return any(job.run > 1 for job in await client.jobs(session="slow"))
+        async def has_been_retried(jobs=1):
+            return sum(job.run > 1 for job in await client.jobs(session="slow")) >= jobs
 
         await until(has_been_retried)
         await client.resume()
         reply = await asking
         # This is what the SDK sends if the answer is lost on its way.
         assert await through_sdk(url)(**CHAT, extra_headers={"x-stainless-retry-count": "1"}) == reply
-    batch = collate([await client.episode("slow")], pad_id=0)
-    assert text_of(batch.input_ids[batch.loss_mask]) == reply["content"] and len(engine.requests) == 1
+        batch = collate([await client.episode("slow")], pad_id=0)
+        assert text_of(batch.input_ids[batch.loss_mask]) == reply["content"] and len(engine.requests) == 1
+
+        # The agent wants a second answer, and that call times out too.
+        await client.pause()
+        asking = asyncio.create_task(through_sdk(url, timeout=0.5, max_retries=50)(**CHAT))
+        await until(lambda: has_been_retried(2))
+        await client.resume()
+        await asking
+    assert len((await client.episode("slow")).turns) == len(engine.requests) == 2
+
+
+async def test_a_failed_call_that_the_agent_hides_is_no_reward_of_0(client, fleet):
+    await fleet.start()
+
+    async def agent(episode, task):
+        await episode.chat([user("hi")])
+        url = f"{episode.base_url}/chat/completions"
+        async with httpx.AsyncClient() as http:
+            if task == "unanswered":
+                await client.pause()
+                with pytest.raises(httpx.TimeoutException):
+                    await http.post(url, json=CHAT, timeout=0.5)
+            else:
+                body = b'{"messages": "\\ud83d"}' if task == "invalid_request" else b"[" * 100
+                assert (await http.post(url, content=body)).is_client_error
+        return 0
+
+    for task in ("invalid_request", "request_too_large", "unanswered"):
+        with pytest.raises(RollqError, match=f"the last with {task}"):
+            await anext(stream_of(client, [task], agent, group_size=1))
+
+
+async def test_an_agent_that_hides_an_outage_of_the_gateway_runs_again(client, fleet):
+    await fleet.start(engine := counting_engine())
+    port, gateways, runs = free_port(), [], []
+
+    async def start_gateway():
+        gateways.append(
+            fleet.run([BIN / "rollq", "gateway", "--redis", fleet.url, "--queue", fleet.queue, "--port", port])
+        )
+        await until(lambda: "serving" in gateways[-1].log, 60)
+
+    async def agent(episode, task):
+        runs.append(chat := through_sdk(episode.base_url, max_retries=0))
+        messages = [user("hi"), await chat([user("hi")]), user("more")]
+        if len(runs) == 1:
+            gateways[0].process.kill()
+            await gateways[0].exit_status()
+        try:
+            await chat(messages)
+        except openai.APIConnectionError:
+            await start_gateway()
+            return 0
+        return 1
+
+    await start_gateway()
+    ((episode,),) = await anext(stream_of(client, [0], agent, group_size=1, gateway=f"http://127.0.0.1:{port}"))
+    assert (episode.reward, len(episode.turns), len(runs), len(engine.requests)) == (1, 2, 2, 2)
+
+
+async def test_the_url_of_a_stopped_agent_serves_no_later_run(client, fleet):
+    await fleet.start()
+    urls = []
+
+    async def agent(episode, task):
+        urls.append(episode.base_url)
+        await through_sdk(episode.base_url)([user("hi")])
+        await asyncio.Event().wait()
+
+    async with gateway(fleet) as api:
+        state = None
+        # Under other settings the episode starts from nothing, so the number of its run is 1 again.
+        for length in (1, 2):
+            stream = stream_of(
+                client, [0], agent, group_size=1, gateway=root(api), sampling=Sampling(max_tokens=length)
+            )
+            stream.load_state_dict(state := state or stream.state_dict())
+            reading = asyncio.create_task(anext(stream))
+            await until(lambda length=length: len(urls) == length)
+            if length == 1:
+                reading.cancel()
+                await stream.close()
+            with pytest.raises(openai.APIStatusError, match="started again"):
+                await through_sdk(urls[0])([user("I am still here")])
+        reading.cancel()
+        await stream.close()
 
 
 async def test_with_a_key_an_agent_reaches_its_own_episode_and_nothing_else(client, fleet):
@@ -79,7 +166,7 @@ async def test_with_a_key_an_agent_reaches_its_own_episode_and_nothing_else(clie
         assert (await http.post(f"/episodes/{mine.id}/v1/chat/completions", json=CHAT)).status_code == 200
         for path in (
             f"/episodes/{mine.id}/finish",
-            f"/episodes/{mine.id}/runs/1/finish",
+            f"/episodes/{mine.id}/runs/{mine._link.ledger.state.token}/finish",
             f"/episodes/{named.id}/v1/chat/completions",
             "/episodes/new/v1/chat/completions",
             "/v1/chat/completions",

@@ -2,7 +2,9 @@
 
 import asyncio
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -87,6 +89,10 @@ async def test_an_agent_that_goes_wrong_ends_its_own_episode_with_the_cause(clie
         for _ in range(4):
             await episode.chat([user("hi")])
 
+    async def has_a_failing_tool(episode):
+        async with asyncio.TaskGroup() as tools:
+            tools.create_task(raises(episode))
+
     agents = [
         (None, lambda episode: solve(episode, 0)),
         ("agent_error", raises),
@@ -98,6 +104,8 @@ async def test_an_agent_that_goes_wrong_ends_its_own_episode_with_the_cause(clie
         ("max_tokens", lambda episode: swallowing(talks_too_much(episode))),
         ("bad_reward", lambda episode: asyncio.sleep(0)),
         ("bad_reward", lambda episode: asyncio.sleep(0, float("nan"))),
+        ("bad_reward", lambda episode: asyncio.sleep(0, SimpleNamespace(item=1))),
+        ("agent_error", has_a_failing_tool),
     ]
 
     async def agent(episode, task):
@@ -107,7 +115,7 @@ async def test_an_agent_that_goes_wrong_ends_its_own_episode_with_the_cause(clie
     ((group,),) = [groups async for groups in stream_of(client, [0], agent, group_size=len(agents), **limits)]
     assert [episode.error and episode.error.code for episode in group] == [code for code, _ in agents]
     assert [episode.reward for episode in group] == [0] + [None] * (len(agents) - 1)
-    assert "KeyError: 'tool'" in (await client.episode(group[1].id)).error.message
+    assert (await client.episode(group[1].id)).error.message == group[-1].error.message == "KeyError: 'tool'"
     assert len(group[6].turns) == 4 and collate([group], pad_id=0).episode.tolist() == [0]
 
 
@@ -132,9 +140,9 @@ async def test_a_step_that_blocks_the_loop_is_not_the_agents_time(client, fleet)
 async def test_groups_that_all_fail_are_dropped_and_a_run_of_them_raises(client, fleet):
     dropped = []
     stream = stream_of(
-        client, range(9), lambda episode, task: 1 / 0, batch_size=2, on_drop=lambda *a: dropped.append(a)
+        client, range(9), lambda episode, task: next(iter(())), batch_size=2, on_drop=lambda *a: dropped.append(a)
     )
-    with pytest.raises(RollqError, match="2 tasks in a row failed, the last with agent_error: ZeroDivisionError"):
+    with pytest.raises(RollqError, match=r"2 tasks in a row failed, the last with agent_error: .*StopIteration"):
         await anext(stream)
     assert [reason for _, reason in dropped] == ["failed"] * 2
 
@@ -281,6 +289,47 @@ async def test_a_restore_keeps_nothing_of_other_weights_settings_or_tasks(client
     assert collate(groups, pad_id=0).token_count.tolist() == [8] * 4
 
 
+async def test_a_state_covers_what_the_trainer_has_published_and_the_tasks_as_they_came(client, fleet, checkpoint):
+    await fleet.start(engine := counting_engine())
+
+    async def agent(episode, task):
+        task.append("a note of the agent's")
+        return await solve(episode, 1)
+
+    stream = stream_of(client, [[], []], agent, concurrency=1)
+    await anext(stream)
+    await client.update_weights(1, checkpoint)
+    state = stream.state_dict()
+    (lost,) = await anext(stream)
+    stream = stream_of(client, [[], []], agent)
+    stream.load_state_dict(state)
+    (group,) = await anext(stream)
+    assert [episode.turns for episode in group] == [episode.turns for episode in lost] and len(engine.requests) == 12
+
+
+async def test_an_agent_on_a_thread_gets_no_more_answers_once_it_is_dropped(client, fleet):
+    await fleet.start()
+    began, dropped, errors = threading.Event(), threading.Event(), []
+
+    def agent(episode, task):
+        asyncio.run(episode.chat([user("hi")]))
+        if task:
+            return began.wait(30)
+        began.set()
+        dropped.wait(30)
+        try:
+            asyncio.run(episode.chat([user("more")]))
+        except RollqError as error:
+            errors.append((episode.id, str(error)))
+
+    stream = stream_of(client, [0, 1], agent, group_size=1, oversample=1)
+    await anext(stream)
+    dropped.set()
+    ((id, message),) = await until(lambda: errors)
+    await stream.close()
+    assert "has ended" in message and (await client.episode(id)).error.code == "dropped"
+
+
 async def test_a_wait_says_why_and_closing_the_client_stops_the_agents(fleet):
     async with Client(fleet.url, fleet.queue) as client:
         with pytest.raises(WaitTimeout, match=r"0 of 1 groups .* no live worker"):
@@ -295,7 +344,8 @@ async def test_bad_options_are_named(client):
         (ValueError, "episode_timeout must be", {"episode_timeout": None}),
         (ValueError, "gateway must be a URL", {"gateway": "host:8000"}),
         (InvalidJob, "no option 'temperature'", {"temperature": 1}),
-        (InvalidJob, "temperature", {"sampling": Sampling(temperature=9)}),
+        (TypeError, "never awaited", {"keep": solve}),
+        (InvalidJob, "^an episode's settings: .*temperature", {"sampling": Sampling(temperature=9)}),
     ]:
         with pytest.raises(error, match=message):
             stream_of(client, [0], solve, **options)

@@ -52,7 +52,7 @@ async def test_each_rewriting_starts_a_branch_that_says_why(client, fleet):
     assert [([numbers[turn.id] for turn in branch.turns], branch.reason) for branch in episode.branches] == [
         ([1, 2, 4], None),
         ([3], "a retry: the agent sent the messages of turn 2 again"),
-        ([5], "the agent began a new conversation, or rewrote the first turn's messages, as a summary does"),
+        ([5], "the agent began a new conversation, or changed the messages that it began with"),
         ([6], "the agent went back to turn 1, and changed what follows it"),
         ([7], "the agent changed the reply of turn 1"),
     ]
@@ -67,8 +67,13 @@ async def test_each_rewriting_starts_a_branch_that_says_why(client, fleet):
 async def test_equal_calls_at_once_get_answers_of_their_own(client, fleet):
     await fleet.start()
     episode = await client.episode(sampling=Sampling(max_tokens=20, seed=1))
-    replies = await asyncio.gather(*(episode.chat([user("hi")]) for _ in range(4)))
-    assert len({reply["content"] for reply in replies}) == len(episode.branches) == 4
+    handles = [episode, await client.episode(episode.id)]
+
+    async def ask(handle):
+        return [(await handle.chat([user("hi")]))["content"] for _ in range(4)]
+
+    replies = [reply for some in await asyncio.gather(*map(ask, handles * 2)) for reply in some]
+    assert len(set(replies)) == len({turn.id for turn in (await client.episode(episode.id)).turns}) == 16
 
 
 async def test_the_trainers_settings_hold_and_are_recorded(client, fleet):
@@ -147,6 +152,7 @@ async def test_bad_input_is_named(client, fleet):
         ("positive integer", [user("a")], {"max_tokens": 1.5}),
         ("cannot be part of a call", [user(object())], {}),
         ("kv_transfer_params", [user("a")], {"kv_transfer_params": {"remote_host": "elsewhere"}}),
+        ("in UTF-8", [user("\ud83d")], {}),
         ("needs a role", [{"content": "a"}], {}),
         ("whole message", [user("a")], {"stream": True}),
     ]
@@ -169,9 +175,11 @@ async def test_an_episode_outlasts_the_budget_until_its_trainer_has_had_it(clien
     await client.configure(result_budget=1, max_retained=1)
     episode = await client.episode(sampling=SHORT)
     await converse(episode.chat, 1)
+    with pytest.raises(RollqError, match="context_length"):
+        await episode.chat([user("x" * 140_000)])
     while await client._queue.jobs.sweep(starved=True):
         pass
-    assert len((await client.episode(episode.id)).turns) == 3
+    assert len((await client.episode(episode.id)).turns) == 3 and (await client.status()).stored_bytes < 20_000
 
     await episode.finish(1)
     await client.generate([[1]], SHORT, timeout=30)

@@ -84,6 +84,7 @@ async def test_a_turn_carries_what_is_new_and_the_whole_only_if_redis_has_lost_t
     await session.generate(client, THREE)
     stored = (await client.status()).stored_bytes
     for _ in range(5):
+        session.extend([7])
         await session.generate(client, THREE)
     assert (await client.status()).stored_bytes - stored < 10_000
     last = await client.result((await client.jobs(session="long"))[-1].id)
@@ -93,7 +94,20 @@ async def test_a_turn_carries_what_is_new_and_the_whole_only_if_redis_has_lost_t
     await client.purge()
     await fleet.start()
     await session.generate(client, THREE)
-    assert len(session.token_ids) == 50_000 + 7 * 3
+    assert len(session.token_ids) == 50_000 + 5 + 7 * 3
+
+
+async def test_a_consumer_group_that_purges_what_it_reads_gets_every_turn_whole(client, fleet):
+    await fleet.start()
+    await client.generate([[1]], THREE)
+    session, results = Session([1]), client.consume("archive", timeout=30)
+    await anext(results)
+    for turn in range(3):
+        await session.generate(client, THREE)
+        result = await anext(results)
+        assert (result.status, len(result.prompt_ids)) == ("done", 1 + 3 * turn)
+        await client.purge(result.id)
+    await results.aclose()
 
 
 async def test_a_sessions_jobs_are_found_without_reading_the_others(client, server):

@@ -40,7 +40,8 @@ def as_row(result: Result, id: str, digest: str = "") -> Row:
         return openai_batch.as_row(result, id, digest)
     rollouts = [_rollout(rollout) for rollout in result.rollouts]
     fields = asdict(result)
-    del fields["response"]
+    # A file's prompts make no API requests and no turns, and are sampled as its run says.
+    del fields["response"], fields["join"], fields["sampling"], fields["constrained"]
     return {**fields, "id": id, "rollouts": rollouts, "digest": digest, "format": FORMAT}
 
 

@@ -82,7 +82,8 @@ def show(
         return
     job, prompt, result = found
     if as_json:
-        print_json(_fields(job) | {"prompt": prompt, "result": as_row(result, id) if result else None})
+        row = as_row(result, id) | {"sampling": result.sampling, "constrained": result.constrained} if result else None
+        print_json(_fields(job) | {"prompt": prompt, "result": row})
         return
     rows: list[tuple[str, object]] = [
         (name.removesuffix("_at"), _time(value) if name.endswith("_at") else value)
@@ -91,6 +92,8 @@ def show(
     ]
     if result and result.error and job.state == "done":
         rows.append(("result", f"{result.error.code}: {result.error.message}"))
+    if result and result.response and result.sampling:
+        rows.append(("sampled with", _excerpt(result.sampling) + (" and a grammar" if result.constrained else "")))
     rows.append(("prompt", None if prompt is None else _excerpt(prompt)))
     rollouts = result.rollouts if result else []
     for index, rollout in enumerate(rollouts[:_SHOWN_ROLLOUTS]):
@@ -154,7 +157,8 @@ async def _known(queue: Queue, ids: list[str]) -> list[JobStatus]:
     found = await queue.jobs.statuses(checked_name("an id", id) for id in dict.fromkeys(ids))
     if unknown := sorted(set(ids) - {job.id for job in found}):
         raise UnknownJob(
-            f"the queue {queue.name!r} has no job {listing(unknown)}; see `rollq jobs` (a file's jobs are TAG:ID)"
+            f"the queue {queue.name!r} has no job {listing(unknown)}; see `rollq jobs` (a file's jobs are TAG:ID, "
+            "and an episode's are EPISODE:TURN)"
         )
     return found
 

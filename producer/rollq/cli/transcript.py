@@ -80,6 +80,8 @@ def _turn(number: int, result: Result, messages: list[Any]) -> dict[str, Any]:
         "tokens": rollout.token_count,
         "finish_reason": rollout.finish_reason,
         "versions": list(dict.fromkeys(span.version for span in rollout.versions)),
+        "adapter": result.adapter,
+        "adapter_version": result.adapter_version,
         "sampling": result.sampling,
         "constrained": result.constrained,
     }
@@ -90,6 +92,7 @@ def _print_turn(turn: dict[str, Any]) -> None:
         for label, text in _parts([message]):
             _print_text(label, text)
     versions = f"version {' and '.join(map(str, turn['versions']))}"
+    versions += f" with {turn['adapter']} {turn['adapter_version']}" if turn["adapter"] else ""
     facts = [f"turn {turn['number']}", versions, counted(turn["tokens"], "token"), turn["finish_reason"]]
     say(f"  [{', '.join(facts + ['by a grammar'] * turn['constrained'])}]", "dim")
     for label, text in _parts(turn["reply"]):

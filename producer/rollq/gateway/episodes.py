@@ -6,6 +6,7 @@ from functools import partial
 from typing import cast
 
 import msgspec
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -21,6 +22,16 @@ from rollq.gateway.requests import read_json
 from rollq_schemas import jobs
 from rollq_schemas.episodes import MESSAGES_FIELD, EpisodeSettings
 from rollq_schemas.queue import Queue
+from rollq_schemas.results import Failure
+
+
+class _RunToken(StringConvertor):
+    """An id may hold slashes, so only this form marks what follows it as a run."""
+
+    regex = "[0-9a-f]{12}"
+
+
+register_url_convertor("rollq_run", _RunToken())
 
 
 class _Finish(msgspec.Struct, forbid_unknown_fields=True):
@@ -42,7 +53,7 @@ class EpisodeRoutes:
         self._queue, self._ledger_of = queue, ledger_of
         self._api_key, self._timeout, self._opens = api_key, timeout, opens
         self.routes: list[Route] = []
-        for base in ("/episodes/{id}", "/episodes/{id}/runs/{run:int}"):
+        for base in ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}"):
             self.routes += [route(base + path, partial(self._call, cast(jobs.Route, path))) for path in MESSAGES_FIELD]
             self.routes += [route(f"{base}/v1/models", self._models, "GET"), route(f"{base}/finish", self._finish)]
 
@@ -58,7 +69,10 @@ class EpisodeRoutes:
             ledger = None
         if ledger is None or not ledger.settings.is_secret:
             check_access(request, self._api_key)
-        if run is not None and (ledger is None or run != ledger.state.run):
+        if run is not None and ledger is None:
+            message = f"the queue {self._queue.name!r} has no such episode; the gateway must serve its stream's queue"
+            raise ApiError(410, "episode_over", message)
+        if ledger is not None and run not in (None, ledger.state.token):
             raise calls.over(id)
         return ledger
 
@@ -68,7 +82,12 @@ class EpisodeRoutes:
 
     async def _call(self, path: jobs.Route, request: Request) -> Response:
         ledger = await self._find(request)
-        body, size = await read_json(request)
+        try:
+            body, size = await read_json(request)
+        except ApiError as error:
+            if ledger is not None and not ledger.settings.is_session:
+                await self._queue.episodes.refuse(ledger.id, ledger.state.run, Failure(error.code, str(error)))
+            raise
         ledger = ledger or await self._open(request.path_params["id"])
         if ledger.settings.is_session:
             raise ApiError(409, "id_in_use", "this id is a session's, from X-Session-ID; give the episode another")

@@ -62,7 +62,8 @@ def _fields(data: bytes, content_type: str) -> dict[str, Any]:
     try:
         return {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise ApiError(400, "invalid_request", f"the body must be a JSON object in UTF-8: {error}") from None
+        message = f"the body must be a JSON object in UTF-8, with no lone surrogate: {error}"
+        raise ApiError(400, "invalid_request", message) from None
 
 
 def _job(request: Request, data: bytes, timeout: float) -> Job:

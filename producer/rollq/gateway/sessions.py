@@ -66,8 +66,6 @@ class SessionTurn:
     async def _record(self, result: Result) -> None:
         if result.status != "done" or len(result.rollouts) != 1:
             return
-        if any(entry.job == result.id for entry in self._ledger.turns):
-            return
         assert result.response is not None
         entry = await off_loop(len(result.response.body), self._place.entry, self._state.run, result)
         if await self._ledger.add(self._queue, self._state, entry, result, departs=False) == "max_turns":

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from rollq.client.episodes.calls import over
 from rollq.client.episodes.episode import Episode, as_reward
 from rollq.client.episodes.ledger import Ledger
 from rollq.training.gateways import Gateway
@@ -26,7 +27,10 @@ _CLEAN_UP_SECONDS = 5.0
 class Attempt:
     def __init__(self, queue: Queue, ledger: Ledger, task: Any, gateway: Gateway) -> None:
         self._queue, self._ledger, self._gateway = queue, ledger, gateway
-        self.episode = Episode(queue, ledger, task, lambda: gateway.base_url(ledger))
+        self.episode = Episode(queue, ledger, task, self._base_url)
+        self._misses: int | None = None
+        """What the gateway had missed at the last look. It is None while the agent has not asked for its URL."""
+        self._turns_at_outage: int | None = None
 
     async def run(self, solve: Solve, seconds: float) -> None:
         """Raises only for trouble that is not the agent's, and then the episode stays open."""
@@ -37,28 +41,53 @@ class Attempt:
             while left > 0 and not agent.done():
                 await asyncio.wait([agent], timeout=min(left, _TICK_SECONDS))
                 left -= _TICK_SECONDS
+                await self._note_outage()
             outcome = Failure("timeout", f"the agent had not returned after the episode_timeout of {seconds:g} s")
             await self._end(agent.result() if agent.done() else outcome)
         finally:
+            self.episode._is_stopped = True
             if agent.cancel():
                 await asyncio.wait([agent], timeout=_CLEAN_UP_SECONDS)
+
+    def _base_url(self) -> str:
+        if self.episode._is_stopped:
+            raise over(self.episode.id)
+        if self._misses is None:
+            self._misses = self._gateway.misses
+        return self._gateway.base_url(self._ledger)
 
     async def _until_solved(self, solve: Solve) -> object:
         while True:
             try:
-                return await _call(solve, self.episode)
+                outcome = await _call(solve, self.episode)
             except (RedisUnavailable, QueueFull):
                 raise
             except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if (task := asyncio.current_task()) and task.cancelling():
-                    return Failure("cancelled", "the stream has stopped the agent")
-                if not await self._gateway.outlast_outage():
-                    log.debug("the agent of episode %s raised", self.episode.id, exc_info=True)
-                    return Failure("agent_error", describe(error))
+                log.debug("the agent of episode %s raised", self.episode.id, exc_info=True)
+                outcome = Failure("agent_error", _described(error))
+            if self.episode._is_stopped or not await self._may_have_been_cut_off():
+                return outcome
+            self._misses = self._turns_at_outage = None
             await self._queue.episodes.open(self.episode.id, self._ledger.settings, again=True)
             await self._ledger.refresh(self._queue)
 
+    async def _note_outage(self) -> None:
+        if self._misses not in (None, misses := self._gateway.misses):
+            await self._ledger.refresh(self._queue)
+            self._misses, self._turns_at_outage = misses, len(self._ledger.turns)
+
+    async def _may_have_been_cut_off(self) -> bool:
+        """An agent may hide a failed call behind any error or reward. Only an answer since the outage clears it."""
+        if self._misses is None:
+            return False
+        await self._gateway.until_up()
+        await self._note_outage()
+        if self._turns_at_outage is None or not await self._ledger.refresh(self._queue):
+            return False
+        return self._ledger.state.state == "open" and len(self._ledger.turns) == self._turns_at_outage
+
     async def _end(self, outcome: object) -> None:
+        self.episode._is_stopped = True
         queue, ledger, run = self._queue, self._ledger, self._ledger.state.run
         try:
             ending = outcome if isinstance(outcome, Failure) else as_reward(outcome)
@@ -74,3 +103,9 @@ async def _call(solve: Solve, episode: Episode) -> object:
         return await solve(episode, episode.task)
     outcome = await in_background(solve, episode, episode.task)
     return await outcome if inspect.isawaitable(outcome) else outcome
+
+
+def _described(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return describe(error)

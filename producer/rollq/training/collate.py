@@ -83,7 +83,7 @@ def collate(
     attempts = [(group, attempt) for group, item in enumerate(results) for attempt in _attempts(item)]
     sequences = [sequence for _, attempt in attempts for sequence in attempt.sequences]
     if not sequences:
-        raise ValueError("there is nothing to collate; give a result, a session, or an episode that has not failed")
+        raise ValueError("there is nothing to collate; give a result, a session, or a sound episode with a turn")
     counts = [len(attempt.sequences) for _, attempt in attempts]
     episodes = [attempt.episode for _, attempt in attempts]
     rewards = [np.nan if episode is None or episode.reward is None else episode.reward for episode in episodes]

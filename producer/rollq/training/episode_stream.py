@@ -30,6 +30,7 @@ log = logging.getLogger("rollq")
 _JOB_FIELDS = ("adapter", "tag", "priority", "experts")
 _TICK_SECONDS, _GOODBYE_SECONDS = 1.0, 10.0
 _UNKNOWN_TASK = "-"
+_DROPPED = Failure("dropped", "its stream stopped it, because its group was dropped or the stream was closed")
 _MASK_THEM = "such logprobs match no plain forward pass, so mask those tokens with collate's `constrained`"
 
 
@@ -71,8 +72,10 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         for name, value in ("group_size", group_size), ("concurrency", concurrency), ("max_turns", max_turns):
             check_count(name, value, 1)
         check_count("max_tokens", 1 if max_tokens is None else max_tokens, 1)
-        if max_turns > MAX_TURNS or not (isinstance(episode_timeout, int | float) and episode_timeout > 0):
-            raise ValueError(f"max_turns may be at most {MAX_TURNS:,}, and episode_timeout must be seconds above 0")
+        if max_turns > MAX_TURNS:
+            raise ValueError(f"max_turns may be at most {MAX_TURNS:,}, not {max_turns:,}")
+        if not (isinstance(episode_timeout, int | float) and episode_timeout > 0):
+            raise ValueError(f"episode_timeout must be a number of seconds above 0, not {episode_timeout!r}")
         if unknown := sorted(job_fields.keys() - {*_JOB_FIELDS}):
             raise InvalidJob(f"EpisodeStream has no option {unknown[0]!r}; sampling settings go in Sampling(...)")
         settings = EpisodeSettings(
@@ -93,8 +96,9 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         )
         self._running: dict[str, asyncio.Task[list[Episode] | None]] = {}
         self._inherited: set[str] = set()
+        self._digests: dict[str, str] = {}
         self._is_saved = False
-        self._has_warned = settings.sampling.structured_outputs is not None
+        self._has_warned = self._settings.sampling.structured_outputs is not None
         self._news = asyncio.Event()
         self._chores = Supervisor(lambda error: log.warning("cannot let go of an episode: %s", error))
 
@@ -108,11 +112,16 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
     async def close(self) -> None:
         """Stop the agents. A stream restored from a saved state takes their episodes up again."""
         self._client._closers.discard(self.close)
+        unfinished = list(self._ledgers.values()) if self._is_saved else []
         await self._give_up(list(self._running))
         await self._gateway.close()
         with contextlib.suppress(RollqError, TimeoutError):
             async with asyncio.timeout(_GOODBYE_SECONDS):
                 await self._chores.join()
+                # A new run shuts out the agents that live on in other processes, and keeps the record.
+                await asyncio.gather(
+                    *(self._queue.episodes.open(one.id, one.settings, again=True) for one in unfinished)
+                )
                 await asyncio.gather(*(self._let_go(id, unpins=not self._is_saved) for id in self._open))
         await self._chores.cancel()
 
@@ -210,6 +219,8 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
     async def _is_of_use(self, earlier: Ledger) -> bool:
         recorded = [*earlier.turns, *earlier.unreplayed]
         made_by = _weights_of(recorded)
+        if earlier.state.error_code in ("stale", _DROPPED.code):
+            return False
         if not self._survives_restore(made_by) or self._lag(made_by) > self._max_staleness:
             return False
         try:
@@ -219,12 +230,16 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         return True
 
     def _settings_for(self, id: str, number: int) -> EpisodeSettings:
-        sampling, task = self._settings.sampling, _UNKNOWN_TASK
+        sampling = self._settings.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=int(digest(sampling.seed, index_of(id), number), 16) >> 1)
-        with contextlib.suppress(TypeError, ValueError, RecursionError, msgspec.EncodeError):
-            task = digest(msgspec.msgpack.encode(self._open[id], order="deterministic"))
-        return replace(self._settings, sampling=sampling, task=task)
+        return replace(self._settings, sampling=sampling, task=self._digests.get(id, _UNKNOWN_TASK))
+
+    def _admit(self, item: Any) -> None:
+        # This comes before any agent, which may change its task.
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
+            self._digests[self._id(self._position)] = digest(msgspec.msgpack.encode(item, order="deterministic"))
+        super()._admit(item)
 
     def _episode_ids(self, id: str) -> list[str]:
         """An agent learns its own episode's id, and must not be able to work out another's from it."""
@@ -253,6 +268,10 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         self._unsent.update(stopped := [id for id in ids if id in self._running])
         await _cancel([self._running.pop(id) for id in stopped])
 
+    async def _hand_over(self, ids: list[str]) -> None:
+        await asyncio.gather(*(self._queue.episodes.unpin(name) for id in ids for name in self._episode_ids(id)))
+        await self._chores.join()
+
     async def _purge(self, ids: list[str]) -> int:
         await self._chores.join()
         names = [name for id in ids for name in self._episode_ids(id)]
@@ -260,12 +279,18 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
 
     def _close(self, id: str) -> Any:
         self._inherited.discard(id)
+        self._digests.pop(id, None)
         self._running.pop(id, None)
-        self._chores.spawn(self._let_go(id, unpins=True))
         return super()._close(id)
+
+    def _drop(self, id: str, reason: str) -> None:
+        self._chores.spawn(self._let_go(id, unpins=True))
+        super()._drop(id, reason)
 
     async def _let_go(self, id: str, *, unpins: bool) -> None:
         for name in self._episode_ids(id):
+            if unpins:
+                await self._queue.episodes.end(name, _DROPPED)
             await self._queue.episodes.cancel_calls(name)
             if unpins:
                 await self._queue.episodes.unpin(name)

@@ -5,6 +5,7 @@ indices still open are all the state there is: a restore begins the same groups 
 """
 
 import asyncio
+import inspect
 import itertools
 import logging
 import math
@@ -16,7 +17,7 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from rollq.client import Client
-from rollq_schemas.control import Publication
+from rollq_schemas.control import WEIGHTS_SLOT, Publication, adapter_slot
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
 from rollq_schemas.jobs import new_id
@@ -59,6 +60,8 @@ class GroupStream(ABC, Generic[Item, Group]):
         check_count("batch_size", batch_size, 1)
         check_count("max_staleness", max_staleness, 0)
         check_count("oversample", oversample, 0)
+        if inspect.iscoroutinefunction(keep) or inspect.iscoroutinefunction(on_drop):
+            raise TypeError("keep and on_drop are never awaited; give plain functions")
         self.dropped: Counter[str] = Counter()
         """Groups by reason: `filtered`, `stale`, `surplus`, `failed`, `expired` or `cancelled`."""
         self._client, self._queue, self._source = client, client._queue, iter(source)
@@ -70,6 +73,7 @@ class GroupStream(ABC, Generic[Item, Group]):
         self._versions: dict[str, int] = {}
         self._saved_versions: dict[str, int] | None = None
         self._published: dict[str, Publication] = {}
+        self._own_before = dict(self._queue.control.published)
         # A group is open until it is yielded or dropped. Some open ones have yet to be begun, and some are ready.
         self._open: dict[str, Item] = {}
         self._unsent: set[str] = set()
@@ -103,6 +107,7 @@ class GroupStream(ABC, Generic[Item, Group]):
         await self._give_up(surplus)
         for id in surplus:
             self._drop(id, "surplus")
+        await self._hand_over(list(chosen))
         batch = {id: self._ready[id] for id in self._open if id in chosen}
         for id in batch:
             self._close(id)
@@ -112,7 +117,12 @@ class GroupStream(ABC, Generic[Item, Group]):
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
         self._outlive_the_process()
         indices = [index_of(id) for id in self._open]
-        state = _State(self._name, self._position, indices, dict(self._versions), dict(self.dropped))
+        # What this trainer has published since the last batch is in the checkpoint that the state is saved with.
+        versions = dict(self._versions)
+        for slot, own in dict(self._queue.control.published).items():
+            if own is not self._own_before.get(slot):
+                versions[BASE if slot == WEIGHTS_SLOT else slot.removeprefix(adapter_slot(""))] = own.version
+        state = _State(self._name, self._position, indices, versions, dict(self.dropped))
         return msgspec.structs.asdict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -172,9 +182,14 @@ class GroupStream(ABC, Generic[Item, Group]):
     async def _give_up(self, ids: list[str]) -> None: ...
 
     @abstractmethod
+    async def _hand_over(self, ids: list[str]) -> None:
+        """These groups are about to be yielded, so Redis may drop their results."""
+
+    @abstractmethod
     async def _purge(self, ids: list[str]) -> int: ...
 
     async def _read_versions(self) -> None:
+        self._own_before = dict(self._queue.control.published)
         control = await self._queue.control.read()
         self._published = control.adapters | ({BASE: control.weights} if control.weights else {})
         self._versions = {BASE: 0} | {name: weights.version for name, weights in self._published.items()}

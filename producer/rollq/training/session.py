@@ -17,8 +17,9 @@ from rollq_schemas.jobs import After, Job, Prompt, Sampling, Turn, new_id
 from rollq_schemas.results import Result, Rollout, Tokens
 
 _SET_EACH_TURN = {"id", "sampling", "n", "experts_start", "turn"}
-# A worker cannot find the turn before, or is of a release that knows no turns.
-_NEEDS_THE_WHOLE = ("lost_turn", "corrupt_job")
+# A worker of the first release knows no turns, and takes such a job for a corrupt one.
+_UNKNOWN_TO_THE_WORKER = "corrupt_job"
+_NEEDS_THE_WHOLE = ("lost_turn", _UNKNOWN_TO_THE_WORKER)
 
 
 class Session:
@@ -31,6 +32,7 @@ class Session:
     # These defaults are on the class, because a session that an earlier release has pickled lacks them.
     _last: After | None = None
     _last_length = 0
+    _sends_what_is_new = True
 
     def __init__(self, prompt: Prompt, **job_fields: Any) -> None:
         if taken := sorted(_SET_EACH_TURN & job_fields.keys()):
@@ -64,14 +66,18 @@ class Session:
         self, client: Client, sampling: Sampling | None = None, *, timeout: float | None = None
     ) -> Rollout:
         """Run the model's next turn and append it. Only what is new travels, both ways."""
-        job = self.next_job(sampling)
-        if self._last is not None and not job.best_of:
-            turn = Turn(after=self._last, made_by=job.turn.made_by if job.turn else [])
-            new = replace(job, prompt=self.token_ids[self._last_length :], turn=turn)
-            (result,) = await run_privately(client._queue, [new], timeout, as_stored=True)
-            if not (result.error and result.error.code in _NEEDS_THE_WHOLE):
-                return self.record(result)
+        job, queue = self.next_job(sampling), await client._queue.ready()
+        # A consumer group may read a turn long after the ones before it are gone, so it needs each one whole.
+        if self._last and self._sends_what_is_new and not job.best_of and not await queue.results.has_groups():
+            prompt, made_by = self.token_ids, job.turn.made_by if job.turn else []
+            short = replace(job, prompt=prompt[self._last_length :], turn=Turn(after=self._last, made_by=made_by))
+            (result,) = await run_privately(queue, [short], timeout, as_stored=True)
+            if (code := result.error.code if result.error else None) not in _NEEDS_THE_WHOLE:
+                return self.record(replace(result, prompt_ids=prompt))
+            self._sends_what_is_new = code != _UNKNOWN_TO_THE_WORKER
             job = replace(job, id=new_id())
+        if not self._sends_what_is_new:
+            job = replace(job, turn=None)
         (result,) = await client._run_privately([job], timeout)
         return self.record(result)
 
@@ -96,9 +102,8 @@ class Session:
     def record(self, result: Result) -> Rollout:
         """Append a turn. If its job is not done, this raises and the session stays as it was."""
         rollouts = rollouts_of(result)
-        so_far, join = self._so_far or Trajectory.of(result.prompt_ids), result.join
-        omitted = join.omitted if join and join.after == self._last else 0
-        continues = np.array_equal(result.prompt_ids, so_far.token_ids[omitted:])
+        so_far = self._so_far or Trajectory.of(result.prompt_ids)
+        continues = np.array_equal(result.prompt_ids, so_far.token_ids)
         if len(rollouts) != 1 or not continues or result.experts_start != self._expert_rows():
             raise RollqError(
                 f"job {result.id!r} does not continue this session as it stands; record the result of its "

@@ -129,6 +129,9 @@ class RolloutStream(GroupStream[Job, Result]):
         await self._client.cancel(ids)
         await self._tracker.mark_read(ids)
 
+    async def _hand_over(self, ids: list[str]) -> None:
+        """A result has counted as read since it was judged."""
+
     async def _purge(self, ids: list[str]) -> int:
         return await self._queue.jobs.purge(ids, unless_held=True)
 

@@ -43,6 +43,8 @@ class Control:
     def __init__(self, connection: Connection) -> None:
         self._redis = connection
         self._keys = connection.keys
+        self.published: dict[str, Publication] = {}
+        """By slot, the latest that was published through this object."""
 
     async def read(self) -> ControlRecord:
         return parse_control(as_dict(await self._redis.call("HGETALL", self._keys("control"))))
@@ -84,6 +86,8 @@ class Control:
             slot, publication = change.publish
             args |= {"slot": slot, "record": as_json(publication), "entry": history.entry(slot, publication)}
         epoch: int = await run(self._redis, "control", args)
+        if epoch >= 0 and change.publish is not None:
+            self.published[slot] = publication
         return None if epoch < 0 else epoch
 
     async def configure(self, changes: Mapping[str, float]) -> None:

@@ -83,6 +83,8 @@ class Conversations:
 
     async def _whole(self, result: Result, join: Join) -> Result:
         try:
+            result = await self._with_new_tokens(result)
+            join = replace(join, in_job=False)
             earlier = (await self.up_to(join.after))[0] if join.after else NO_TOKENS
         except LostTurn as error:
             lost = Failure("lost_result", str(error))
@@ -101,7 +103,14 @@ class Conversations:
         job = await self._jobs.load(name[0]) if with_job else None
         if result is None or result.status != "done" or len(result.rollouts) != 1 or (with_job and job is None):
             raise LostTurn(name[0])
-        return self.keep(name, result, job)
+        return self.keep(name, await self._with_new_tokens(result), job)
+
+    async def _with_new_tokens(self, result: Result) -> Result:
+        if not (result.join and result.join.in_job):
+            return result
+        if (job := await self._jobs.load(result.id)) is None or not isinstance(job.prompt, np.ndarray):
+            raise LostTurn(result.id)
+        return replace(result, prompt_ids=np.asarray(job.prompt, np.int32))
 
     def _drop(self, names: Iterable[After]) -> None:
         for name in names:

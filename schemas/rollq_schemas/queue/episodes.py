@@ -59,9 +59,13 @@ class Episodes:
         args = {"id": id, "run": str(in_run), "ends": False, "code": why.code, "message": why.message}
         await run(self._redis, "end_episode", args)
 
-    async def end(self, id: str, outcome: float | Failure, *, in_run: int, overrides: bool = False) -> None:
+    async def end(
+        self, id: str, outcome: float | Failure, *, in_run: int | None = None, overrides: bool = False
+    ) -> None:
         """End it with a reward or a cause."""
-        args: dict[str, object] = {"id": id, "run": str(in_run), "ends": True, "overrides": overrides}
+        args: dict[str, object] = {"id": id, "ends": True, "overrides": overrides} | (
+            {"run": str(in_run)} if in_run else {}
+        )
         if isinstance(outcome, Failure):
             args |= {"code": outcome.code, "message": outcome.message}
         else:

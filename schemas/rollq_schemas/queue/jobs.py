@@ -44,9 +44,10 @@ _options = attrgetter(*_Kind.__struct_fields__[2:-1])
 
 
 def _kind(item: EncodedJob) -> tuple[object, ...]:
-    # The messages of a turn are stored nowhere but in its job.
     job = item.job
-    return item.settings, sample_count(job), *_options(job), 1 if job.turn and job.request else None
+    # What a turn adds to its conversation is stored nowhere but in its job.
+    keeps_spec = job.turn is not None and (job.request is not None or job.turn.after is not None)
+    return item.settings, sample_count(job), *_options(job), 1 if keeps_spec else None
 
 
 def _as_text(value: object) -> Any:

@@ -89,6 +89,9 @@ class Results:
             self._is_over_budget = float(unread or 0) > float(budget or QueueSettings().result_budget)
         return self._is_over_budget
 
+    async def has_groups(self) -> bool:
+        return bool(await self._redis.call("EXISTS", self._keys("groups")))
+
     async def demand(self, ids: Iterable[str]) -> None:
         """Let the first of these jobs, as many as fill the fleet, be claimed in spite of the budget for a while."""
         room: dict[str, int] = {}
@@ -166,7 +169,7 @@ class Results:
     async def drop_group(self, group: str) -> None:
         await run(self._redis, "group", {"group": group, "exists": False})
         # Results that the remaining groups have acknowledged were waiting for this group alone.
-        start, has_groups, stream = b"-", await self._redis.call("EXISTS", self._keys("groups")), self._keys("ended")
+        start, has_groups, stream = b"-", await self.has_groups(), self._keys("ended")
         while has_groups and (page := await self._redis.call("XRANGE", stream, start, "+", "COUNT", BATCH_JOBS)):
             await run(self._redis, "read", {"ids": [item.id for item in parse_notices(page)], "after_a_group": True})
             start = b"(" + page[-1][0]

@@ -81,7 +81,9 @@ def on_a_thread(work: Callable[..., T], *args: Any) -> concurrent.futures.Future
             try:
                 future.set_result(work(*args))
             except BaseException as error:
-                future.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
+                # An asyncio future refuses a StopIteration, and would then never end.
+                can_pass = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                future.set_exception(error if can_pass else RuntimeError(repr(error)))
 
     threading.Thread(target=run, daemon=True).start()
     return future

@@ -76,6 +76,8 @@ class Continuation:
         if result.status == "done" and len(result.rollouts) == 1:
             job = self.job if self.job.request and not self.turn.whole else None
             self._conversations.keep((result.id, of_all), cut, job)
+        if self.job.request is None and omitted and not isinstance(self.job.prompt, str | list):
+            return replace(cut, prompt_ids=NO_TOKENS, join=replace(join, in_job=True))
         return cut
 
 

@@ -46,7 +46,7 @@ def _reason(entry: Entry, join: Join, base: int | None, asked_before: int | None
     if asked_before is not None:
         return f"a retry: the agent sent the messages of turn {asked_before} again"
     if base is None:
-        return "the agent began a new conversation, or rewrote the first turn's messages, as a summary does"
+        return "the agent began a new conversation, or changed the messages that it began with"
     if join.rewritten is None:
         return f"the agent went back to turn {base}, and changed what follows it"
     return f"the agent {entry.edit} of turn {base}" if entry.edit else f"after turn {base}, {join.rewritten}"

@@ -15,19 +15,22 @@ from rollq.client.episodes.ledger import Ledger
 from rollq.client.episodes.placing import Place, digest, place
 from rollq.client.episodes.replies import Message, reply_in
 from rollq_schemas.codec.jobs import EncodedJob, encode_job
-from rollq_schemas.episodes import BASE, Entry
+from rollq_schemas.episodes import BASE, UNANSWERED, Entry
 from rollq_schemas.errors import InvalidJob, RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import ApiResponse, Failure, Result
 from rollq_schemas.runtime.tasks import off_loop
-from rollq_schemas.text import printable
+from rollq_schemas.text import describe, printable
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # How the answer is delivered is the gateway's affair, and the others are for the trainer to say.
 _NOT_THE_AGENTS = ("stream", "stream_options", "priority", "session_id", "request_id")
-_UNSUPPORTED = ("use_beam_search", "background", "kv_transfer_params", "ec_transfer_params", "vllm_xargs")
+_UNSUPPORTED = (
+    *("use_beam_search", "background", "truncate_prompt_tokens"),
+    *("kv_transfer_params", "ec_transfer_params", "vllm_xargs"),
+)
 _OVERFLOW = re.compile(r"context length|max_model_len|maximum model length")
 _CANCEL_SECONDS = 3.0
 
@@ -73,17 +76,19 @@ class _Call:
 
     async def answer(self, body: dict[str, Any], size: int, is_resent: bool) -> Result:
         body, previous = self._permitted(body), await self._previous(body.get("previous_response_id"))
-        self._place = await off_loop(size, place, self._path, body, self._turns, previous)
-        latest = next((entry for entry in reversed(self._turns) if entry.call == self._place.call), None)
-        if is_resent and latest and (result := await self._ledger.result(self._queue, latest)):
-            return result
-        return await self._replayed() or await self._generated()
+        try:
+            self._place = await off_loop(size, place, self._path, body, self._turns, previous)
+        except (UnicodeError, RecursionError, TypeError) as error:
+            raise InvalidJob(f"the call cannot be written as JSON in UTF-8: {describe(error)}") from None
+        return await self._replayed() or await self._generated(size, is_resent)
 
     def _permitted(self, body: dict[str, Any]) -> dict[str, Any]:
         if body.get("n") not in (None, 1):
             raise InvalidJob("a call of an episode has one answer; leave out `n`, and make the call several times")
         if asked := [name for name in _UNSUPPORTED if body.get(name)]:
             raise InvalidJob(f"a call of an episode cannot have `{asked[0]}`; leave it out")
+        if body.get("stop_token_ids") and self._settings.sampling.min_tokens:
+            raise InvalidJob("under the trainer's min_tokens, `stop_token_ids` would bar those tokens; use `stop`")
         dropped = {*_NOT_THE_AGENTS, "previous_response_id", *(["model"] if self._settings.has_trainer else [])}
         return {name: value for name, value in body.items() if name not in dropped}
 
@@ -108,21 +113,28 @@ class _Call:
                     self._ledger.release(entry.job)
         return None
 
-    async def _generated(self) -> Result:
-        self._check_limits()
+    async def _generated(self, size: int, is_resent: bool) -> Result:
         # A call that goes on where the record ends is no departure, though a parallel part may have more to replay.
         recorded, base = self._ledger.unreplayed, self._place.base
         departs = bool(recorded) and (base is None or any(entry.after == base.job for entry in recorded))
-        for number in itertools.count():
-            item = self._job(self._state.run if departs else self._state.since, number)
-            if self._ledger.reserve(item.job.id):
-                try:
-                    result = _checked(await self._run(item))
-                    entry = await off_loop(len(item.payload), self._place.entry, self._state.run, result)
-                    if await self._add(entry, result, departs=departs):
-                        return result
-                finally:
-                    self._ledger.release(item.job.id)
+        equals = [entry for entry in self._turns if entry.call == self._place.call]
+        for number in itertools.count(len(equals)):
+            item = await off_loop(size, self._job, self._state.run if departs else self._state.since, number)
+            if not self._ledger.reserve(item.job.id):
+                continue
+            try:
+                # If the first try has begun no job of its own, it was the answer on the record that got lost.
+                is_answered = is_resent and equals and not await self._queue.jobs.statuses([item.job.id])
+                if is_answered and (lost := await self._ledger.result(self._queue, equals[-1])):
+                    return lost
+                self._check_limits()
+                await self._queue.episodes.refuse(self._ledger.id, self._state.run, UNANSWERED)
+                result = _checked(await self._run(item))
+                entry = await off_loop(len(item.payload), self._place.entry, self._state.run, result)
+                if await self._add(entry, result, departs=departs):
+                    return result
+            finally:
+                self._ledger.release(item.job.id)
         raise AssertionError
 
     def _check_limits(self) -> None:
@@ -144,7 +156,7 @@ class _Call:
         body, fields = dict(self._place.new), self._settings.job_fields
         made_by = {(version, id) for entry in self._turns for name, version, id in entry.made_by if name == BASE}
         job = Job(
-            id="turn",
+            id=self._ledger.id,
             sampling=self._sampling(body, number),
             request=ApiRequest(self._path, body),
             session=self._ledger.id,

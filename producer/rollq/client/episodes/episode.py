@@ -1,7 +1,7 @@
 """An episode as its agent and its trainer see it."""
 
 import asyncio
-import math
+import contextlib
 import numbers
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -45,6 +45,7 @@ class Episode:
         """It is None unless the episode is done. Set it to train on one that has failed."""
         self.error: Failure | None = None
         self._link: _Link | None = _Link(queue, ledger, asyncio.get_running_loop(), base_url)
+        self._is_stopped = False
         self._entries: list[Entry] = []
         self._stored: dict[str, Result] = {}
         self._branches: list[Branch] | None = []
@@ -91,7 +92,7 @@ class Episode:
 
     async def _chat(self, body: dict[str, Any]) -> dict[str, Any]:
         queue, ledger, *_ = self._linked()
-        if not await ledger.refresh(queue):
+        if self._is_stopped or not await ledger.refresh(queue):
             raise over(ledger.id)
         (message,), _ = reply_in(await answer(queue, ledger, "/v1/chat/completions", body))
         await self._load()
@@ -126,7 +127,10 @@ class Episode:
 
 
 def as_reward(value: Any) -> float:
-    number = value.item() if hasattr(value, "item") and math.prod(value.shape) == 1 else value
+    number = value
+    # numpy's and torch's scalars give their number in this way.
+    with contextlib.suppress(Exception):
+        number = value.item()
     if not isinstance(number, numbers.Real) or not abs(number) < _LARGEST_REWARD:
         raise ValueError(f"a reward must be a finite number, not {printable(repr(value), 80)}")
     return float(number)
@@ -147,8 +151,11 @@ def check_episode_id(id: str) -> None:
 
 
 def checked_settings(settings: EpisodeSettings) -> EpisodeSettings:
-    sampling = encode_job(Job(id="of an episode", prompt=[0], sampling=settings.sampling, **settings.job_fields))
-    checked = sampling.job.sampling
+    job = Job(id="-", prompt=[0], sampling=settings.sampling, **settings.job_fields)
+    try:
+        checked = encode_job(job).job.sampling
+    except InvalidJob as error:
+        raise InvalidJob(f"an episode's settings: {str(error).partition(': ')[2]}") from None
     if checked.logprobs or checked.prompt_logprobs is not None or checked.detokenize is False:
         raise InvalidJob("an episode takes no logprobs, prompt_logprobs or detokenize=False in its Sampling")
     return replace(settings, sampling=checked)

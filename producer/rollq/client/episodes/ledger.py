@@ -66,7 +66,11 @@ class Ledger:
 
     async def add(self, queue: Queue, state: EpisodeState, entry: Entry, result: Result, *, departs: bool) -> Addition:
         """`state` is the one in which the call began."""
-        known = len(self._entries)
+        with self._lock:
+            # Redis looks for this job only among the entries that are new to this process.
+            if any((other.job, other.run) == (entry.job, entry.run) for other in self._entries):
+                return "taken"
+            known = len(self._entries)
         outcome, entries = await queue.episodes.add(self.id, state.born, self.settings, known, entry, departs=departs)
         with self._lock:
             if state.born == self._born:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.results import ApiResponse
 
 Message = dict[str, Any]
@@ -52,7 +53,8 @@ def _reasoning(message: Message) -> Any:
 
 def _parsed(arguments: Any) -> Any:
     if isinstance(arguments, str):
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+        with contextlib.suppress(msgspec.DecodeError, ValueError):
+            check_json(arguments.encode())
             return msgspec.json.decode(arguments)
     return arguments or {}
 

@@ -6,7 +6,7 @@ local state, token = unpack(call('HMGET', key, 'state', 'token'))
 if not state then
   call('UNLINK', K.turns .. args.id)
   call('HSET', key, 'state', 'open', 'born', args.token, 'run', 1, 'since', 1, 'turns', 0, 'tokens', 0,
-    'opened_at', stamp, 'settings', args.settings, 'token', args.token)
+    'settings', args.settings, 'token', args.token)
 elseif not args.again then
   return
 elseif state == 'open' and token ~= args.token then

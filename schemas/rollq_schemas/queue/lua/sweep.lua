@@ -104,7 +104,7 @@ local function has_too_many() return excess_jobs() > 0 end
 
 -- A read result makes room. Its job is remembered for a while longer, so that its id is still known, or for `retry`.
 local function retire(id, job)
-  if not job.bytes or is_pinned(job) then return end
+  if not job.bytes or (job.state == 'done' and is_pinned(job)) then return end
   if is_held(job.entry) then
     -- A consumer group has come since it was read.
     count('unread_bytes', tonumber(job.bytes) * call('HSETNX', K.unread, id, job.bytes))

@@ -1,7 +1,7 @@
 -- What ended jobs store: who still holds it, and what it costs.
 --
 -- A job's `bytes` are its result (in Redis or in the store), its hash, and its spec if it can be retried
--- or holds the messages of a turn.
+-- or holds what a turn adds.
 -- They go from unread to read, and are dropped when room is needed. See sweep.lua.
 local RECORD_BYTES = 900
 -- A result that was read stays this long in any case, for a second reader of the same id.
