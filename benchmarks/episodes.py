@@ -60,32 +60,36 @@ async def _ask(http, url, messages, **fields):
         return (await answer.json())["choices"][0]["message"]
 
 
-async def _traffic(conversation, turns, workers=1, **options):
-    """The bytes into and out of Redis, and the conversation's own: its text, ids, logprobs and experts."""
+async def _traffic(conversation, turns, workers=1, at_once=1, **options):
+    """The bytes into and out of Redis, and the conversations' own: their text, ids, logprobs and experts."""
     async with bench() as b:
         for _ in range(workers):
-            await b.fleet.start(Roomy, sim_step_ms=0, **options)
+            await b.fleet.start(Roomy, **{"sim_step_ms": 0} | options)
         # Scripts are sent once, which is no part of a conversation's cost.
         await conversation(b.client, 2)
         before = b.server.admin.info("stats")
-        batch, text = await conversation(b.client, turns)
+        conversations = await asyncio.gather(*(conversation(b.client, turns) for _ in range(at_once)))
         after = b.server.admin.info("stats")
-    assert len(batch.input_ids) == 1 and batch.token_count[0] == turns * SAMPLED
-    arrays = 4 * batch.input_ids.size + 4 * turns * SAMPLED + (0 if batch.experts is None else batch.experts.nbytes)
-    return sum(
-        after[name] - before[name] for name in ("total_net_input_bytes", "total_net_output_bytes")
-    ), arrays + text
+    own = 0
+    for batch, text in conversations:
+        assert len(batch.input_ids) == 1 and batch.token_count[0] == turns * SAMPLED
+        own += text + 4 * (batch.input_ids.size + turns * SAMPLED) + getattr(batch.experts, "nbytes", 0)
+    return sum(after[name] - before[name] for name in ("total_net_input_bytes", "total_net_output_bytes")), own
 
 
 async def turns():
-    """Bytes through Redis for one long conversation."""
+    """Bytes through Redis for long conversations."""
+    variants = {
+        "with 48 x 8 experts": {"sim_experts": "48x8x128"},
+        "16 at once on 4 workers of 2 slots": {"workers": 4, "at_once": 16, "slots": 2, "sim_step_ms": 0.2},
+    }
     for name, conversation in (("an episode over HTTP", _episode), ("a Session", _session)):
         (short, own), (long, _) = await _traffic(conversation, 100), await _traffic(conversation, 1000)
         yield f"{name}, 100 turns", f"{short / own:.2f} of its own {own:,} bytes"
         yield f"{name}, 1,000 turns", f"{long / short:.2f} of 100 turns"
-        for label, options in (("4 workers", {"workers": 4}), ("48 x 8 experts", {"sim_experts": "48x8x128"})):
+        for label, options in variants.items():
             moved, own = await _traffic(conversation, 100, **options)
-            yield f"{name}, 100 turns, {label}", f"{moved / own:.2f} of its own {own:,} bytes"
+            yield f"{name}, 100 turns, {label}", f"{moved / own:.2f} of {own:,} bytes"
 
 
 async def _crowd(agent):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+import zstandard
 from msgspec.structs import replace
 
 from rollq import ApiRequest, CorruptRecord, Job, Sampling
@@ -38,7 +39,7 @@ def test_a_turns_job_and_result_and_an_episodes_settings_decode():
     assert decode_result(stored("turn.result")) == RESULT
     assert msgspec.json.decode(stored("settings.json"), type=EpisodeSettings) == SETTINGS
     with pytest.raises(CorruptRecord):
-        decode_result(stored("turn.result")[:-4] + b"\xff" * 4)
+        decode_result(stored("turn.result").replace(zstandard.FRAME_HEADER, b"junk"))
 
 
 def test_a_recorded_call_keeps_its_digests_or_no_restore_would_find_it():

@@ -15,8 +15,10 @@ import pytest
 import torch
 import transformers
 
-from rollq import ControlError, Sampling, make_probe
+from rollq import ControlError, Sampling, collate, make_probe
+from tests.support.agents import converse, stream_of, through_sdk
 from tests.support.gateway import gateway
+from tests.support.models import assert_rows_match
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM
 
 pytestmark = pytest.mark.extra_models
@@ -132,3 +134,27 @@ async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catche
     await judge("one matrix zeroed", model, False)
     (after,) = await client.generate([question], Sampling(max_tokens=2), timeout=120)
     assert after.rollouts[0].versions[0].version == (await client.status()).version > 0
+
+
+async def test_conversations_that_echo_a_trained_model_are_one_row_each(client, fleet):
+    await serve(fleet, client, SMOLLM)
+    name, revision = SMOLLM.split("@")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
+    tokenizer, conversations = transformers.AutoTokenizer.from_pretrained(name, revision=revision), {}
+
+    async def solve(episode, task):
+        conversations[episode] = await converse(through_sdk(episode.base_url), f"{task}: write an odd poem")
+        return 1
+
+    sampling = Sampling(max_tokens=48, temperature=1.2, seed=0)
+    stream = stream_of(client, range(6), solve, group_size=8, batch_size=6, sampling=sampling, timeout=500)
+    (groups,) = [groups async for groups in stream]
+    assert_rows_match(model, batch := collate(groups, pad_id=0), 1.2, tolerance=1e-3)
+    assert batch.episode.tolist() == list(range(48))
+    again = sum(
+        episode.turns[-1].prompt_ids.tolist()
+        != tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, return_dict=False)
+        for episode, messages in conversations.items()
+    )
+    print(f"{again} of 48 would have been tokenised in another way")
+    assert again > 0

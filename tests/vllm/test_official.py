@@ -11,11 +11,20 @@ import psutil
 import pytest
 import torch
 
-from rollq import Job, Sampling, make_probe
+from rollq import Job, Sampling, collate, make_probe
 from rollq_schemas.limits import NEWEST_VLLM
+from tests.support.agents import converse, sdk, stream_of
 from tests.support.audit import versions
 from tests.support.gateway import gateway
-from tests.support.models import adapted, assert_matches, long_prompt, make_model, output_logits, save_model
+from tests.support.models import (
+    adapted,
+    assert_matches,
+    assert_rows_match,
+    long_prompt,
+    make_model,
+    output_logits,
+    save_model,
+)
 from tests.support.updates import assert_a_kept_cache_is_marked_and_reproducible
 from tests.support.verification import assert_checks_pass
 from tests.support.vllm_flags import environment_of
@@ -81,6 +90,22 @@ async def test_the_api_routes_answer_and_leave_rollouts(official_moe, tmp_path):
     assert given["stream"] == given["chat"][0] != "" and len(set(given["beams"])) > 1
     assert given["tool"][0] == "report" and given["schema"].keys() == {"ok"}
     assert_matches(await official_moe.client.result("chat"), official_moe.models)
+
+
+async def test_an_episode_is_one_row_through_both_apis(official_moe):
+    model = await official_moe.serve()
+
+    async def solve(episode, task):
+        if task == "chat":
+            return len(await converse(lambda messages: episode.chat(messages, temperature=0), "x" * 150))
+        first = await sdk(episode.base_url).responses.create(model="any", input="x" * 150)
+        await sdk(episode.base_url).responses.create(model="any", input="more", previous_response_id=first.id)
+        return 1
+
+    stream = stream_of(official_moe.client, ["chat", "responses"], solve, batch_size=2, group_size=1, timeout=300)
+    (groups,) = [groups async for groups in stream]
+    assert [[len(branch.turns) for branch in episode.branches] for (episode,) in groups] == [[3], [2]]
+    assert_rows_match(model, collate(groups, pad_id=0))
 
 
 async def test_a_rollout_goes_on_through_a_probe_a_handover_and_a_crash(official_moe):

@@ -45,3 +45,11 @@ def test_the_example_learns_from_deltas_through_an_s3_server(tmp_path):
     first, last = map(float, re.fullmatch(r"reward (\S+) -> (\S+)", output.splitlines()[-1]).groups())
     assert first < 0.2 and last > 0.7
     assert max(map(float, re.findall(r"logprob_gap (\S+)", output))) < TOLERANCE
+
+
+@pytest.mark.extra_models
+def test_the_agent_learns_to_use_its_tool():
+    output = subprocess.check_output([sys.executable, EXAMPLE.with_name("agent_grpo.py")], text=True)
+    first, last = map(float, re.fullmatch(r"reward (\S+) -> (\S+)", output.splitlines()[-1]).groups())
+    assert last > first + 0.2
+    assert max(map(float, re.findall(r"logprob_gap (\S+)", output))) < TOLERANCE

@@ -2,8 +2,7 @@
 
 import importlib.util
 import os
-import socket
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -27,29 +26,23 @@ def gateway(
     """Serve OpenAI's HTTP API from a queue."""
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise RollqError("the gateway needs rollq's `gateway` extra")
-    import uvicorn
-
     from rollq.gateway.access import is_loopback
     from rollq.gateway.app import Gateway
-    from rollq.gateway.handling import KEEP_ALIVE_SECONDS
+    from rollq.gateway.server import listen, server
 
     if not (api_key or is_loopback(host)):
         raise RollqError(f"listening on {host} needs an API key; set ROLLQ_API_KEY")
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        listener = listen(host, port)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise RollqError(f"cannot listen on {host}:{port} ({reason}); choose another --port or --host") from None
 
     async def serve(client: Client) -> None:
         app = Gateway(client, api_key, timeout).app
-        timeouts: Any = {"timeout_keep_alive": KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": _SHUTDOWN_SECONDS}
-        config = uvicorn.Config(app, lifespan="off", log_level="warning", **timeouts)
         name = f"[{host}]" if ":" in host else host
         note(f"serving the queue {at.queue} at http://{name}:{listener.getsockname()[1]}/v1")
-        await uvicorn.Server(config).serve([listener])
+        await server(app, _SHUTDOWN_SECONDS, log_level="warning").serve([listener])
 
     with listener:
         at.on_client(serve, LONG_OUTAGE_SECONDS)

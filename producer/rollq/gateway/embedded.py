@@ -5,14 +5,12 @@ It has a thread to itself, so it answers even an agent that blocks the trainer's
 
 import asyncio
 import os
-import socket
 from collections.abc import Mapping
-
-import uvicorn
 
 from rollq.client.episodes.ledger import Ledger
 from rollq.gateway.episodes import EpisodeRoutes
-from rollq.gateway.handling import KEEP_ALIVE_SECONDS, application
+from rollq.gateway.handling import application
+from rollq.gateway.server import listen, server
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import on_a_thread
 
@@ -21,20 +19,11 @@ _SHUTDOWN_SECONDS = 2
 
 class Embedded:
     def __init__(self, queue: Queue, ledgers: Mapping[str, Ledger]) -> None:
-        self._listener, self._queue = socket.create_server(("127.0.0.1", 0), backlog=4096), queue.twin()
+        self._listener, self._queue = listen("127.0.0.1", 0), queue.twin()
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         episodes = EpisodeRoutes(self._queue, ledgers.get, os.environ.get("ROLLQ_API_KEY"), None, opens=False)
-        config = uvicorn.Config(
-            application(episodes.routes),
-            lifespan="off",
-            # The trainer's own logging stays as it is.
-            log_config=None,
-            access_log=False,
-            backlog=4096,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-        )
-        self._server = uvicorn.Server(config)
+        # The trainer's own logging stays as it is.
+        self._server = server(application(episodes.routes), _SHUTDOWN_SECONDS, log_config=None, access_log=False)
         self._serving = on_a_thread(lambda: asyncio.run(self._serve()))
 
     async def close(self) -> None:

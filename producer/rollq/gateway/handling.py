@@ -16,9 +16,6 @@ from rollq_schemas.queue import Queue
 
 T = TypeVar("T")
 
-KEEP_ALIVE_SECONDS = 75
-"""SDKs keep an idle connection for 5 s. A server that closes it at that same moment fails their next call."""
-
 
 def application(routes: list[Route]) -> Starlette:
     return Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})

@@ -107,7 +107,9 @@ class RecordingClient:
     async def _as_a_turn(self, call: Call, prompt: Any, params: Any) -> tuple[Any, Any]:
         exchange, context = call.exchange, self.llm.model_config.max_model_len
         if call.recordings or "prompt_token_ids" not in prompt:
-            raise ValueError("a turn of a session or an episode is one prompt of tokens, with no built-in tools")
+            if exchange.sampling is None:
+                return prompt, params
+            raise ValueError("a turn of an episode is one prompt of tokens, with no built-in tools")
         rendered, own = np.array(prompt["prompt_token_ids"], np.int32), self.llm.renderer.tokenizer
         tokenizer = Tokenizer(
             partial(own.decode, skip_special_tokens=False), partial(own.encode, add_special_tokens=False)
