@@ -108,6 +108,13 @@ async def test_an_inline_image_is_seen_and_a_url_is_not_fetched(client, fleet, t
         server.shutdown()
     assert "blue" in blue.choices[0].message.content.lower() and visits == []
 
+    episode = await client.episode(sampling=sampling)
+    reply = await episode.chat(first := chat(inline("red")))
+    await episode.chat([*first, reply, {"role": "user", "content": "Say it again."}])
+    assert "red" in reply["content"].lower() and len(episode.turns) == 2
+    print([branch.reason for branch in episode.branches])
+    assert np.array_equal(episode.turns[1].prompt_ids[: len(red.prompt_ids) - 1], red.prompt_ids[:-1])
+
 
 async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catches_wrong_ones(client, fleet):
     name = SMOLLM
@@ -137,7 +144,7 @@ async def test_the_probe_passes_a_healthy_bfloat16_model_from_the_hub_and_catche
 
 
 async def test_conversations_that_echo_a_trained_model_are_one_row_each(client, fleet):
-    await serve(fleet, client, SMOLLM)
+    await serve(fleet, client, SMOLLM, "--max-model-len", "1024", "--kv-cache-memory-bytes", "1G")
     name, revision = SMOLLM.split("@")
     model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
     tokenizer, conversations = transformers.AutoTokenizer.from_pretrained(name, revision=revision), {}

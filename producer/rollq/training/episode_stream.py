@@ -213,7 +213,8 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
             else:
                 await episodes.forget(name)
         await episodes.open(name, settings, again=True)
-        await earlier.refresh(self._queue)
+        while not await earlier.refresh(self._queue):
+            await episodes.open(name, settings)
         return earlier
 
     async def _is_of_use(self, earlier: Ledger) -> bool:
