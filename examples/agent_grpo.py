@@ -10,6 +10,7 @@ A random two-layer transformer must learn to open the right box, and then to pas
 import argparse
 import asyncio
 import json
+import os
 import random
 import statistics
 import sys
@@ -123,7 +124,9 @@ def main():
         parser.error("--steps must be at least 1, and --seed at least 0")
 
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(1)  # The other cores are the engine's.
+    # A model this small gains nothing from more threads, and the engine's would spin while the agents work.
+    os.environ.update(OMP_NUM_THREADS="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+    torch.set_num_threads(1)
     torch.manual_seed(args.seed)
     with tempfile.TemporaryDirectory() as folder:
         model = make_model(first := Path(folder, "first"))
