@@ -124,9 +124,9 @@ def main():
         parser.error("--steps must be at least 1, and --seed at least 0")
 
     transformers.logging.disable_progress_bar()
-    # A model this small gains nothing from more threads, and the engine's would spin while the agents work.
-    os.environ.update(OMP_NUM_THREADS="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # The other cores are the engine's.
+    # `make setup` may have put a Redis here. Without one the private server is fakeredis, which is much slower.
+    os.environ["PATH"] += f"{os.pathsep}{sys.prefix}/tools/redis7/bin"
     torch.manual_seed(args.seed)
     with tempfile.TemporaryDirectory() as folder:
         model = make_model(first := Path(folder, "first"))
