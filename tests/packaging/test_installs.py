@@ -60,7 +60,7 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.extra_models)])
 def test_rollq_run_works_from_an_install_with_no_redis_server(origin, wheel, repository, tmp_path):
     scripts = environment(
         tmp_path / "venv",

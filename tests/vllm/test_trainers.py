@@ -65,6 +65,7 @@ async def test_a_sessions_joined_expert_rows_replay(moe):
     assert logprob_gap(replayed(model, batch.experts, [0, 2]), batch) < TOLERANCE
 
 
+@pytest.mark.extra_models
 async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense, server):
     client, sampling = dense.client, Sampling(max_tokens=8, ignore_eos=True)
     # A checkpoint, which a worker that joins late can load whatever earlier tests have published.
