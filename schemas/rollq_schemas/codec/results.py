@@ -53,7 +53,7 @@ class PackedResult:
 
     def __init__(self, result: Result) -> None:
         fields = asdict(result)
-        if result.join and (result.join.omitted or result.join.in_job):
+        if result.join and result.join.omitted:
             fields["prompt_ids"], fields["new_ids"] = None, zstandard.compress(result.prompt_ids.astype("<i4").data, 1)
         else:
             fields["prompt_ids"] = packed(result.prompt_ids, "<i4")

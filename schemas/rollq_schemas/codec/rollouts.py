@@ -193,13 +193,13 @@ def _pack_experts(
     return _Experts("uint16", layers, top_k, packed(rows, "<u2"), shared)
 
 
-def equal_rows(a: Experts, b: Experts) -> int:
-    """How many leading rows are the same in both."""
+def equal_rows(a: NDArray[Any], b: NDArray[Any]) -> int:
+    """How many leading rows, or tokens, are the same in both."""
     length = min(len(a), len(b))
     for start in range(0, length, _ROWS_AT_ONCE):
         end = min(start + _ROWS_AT_ONCE, length)
         if (differs := a[start:end] != b[start:end]).any():
-            return start + int(differs.any(axis=(1, 2)).argmax())
+            return start + int(differs.reshape(end - start, -1).any(axis=1).argmax())
     return length
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollq_schemas.codec.rollouts import equal_rows
 from rollq_schemas.episodes import checksum
 from rollq_schemas.results import Mark, Tokens
 
@@ -55,7 +56,7 @@ def join(rendered: Tokens, earlier: Earlier | None, tokenizer: Tokenizer | None,
     """
     if earlier is None:
         return Joined(rendered, 0, _mark(rendered, rendered))
-    shared = _shared(earlier.token_ids, rendered)
+    shared = equal_rows(earlier.token_ids, rendered)
     if shared == len(earlier.token_ids):
         return Joined(rendered, shared, _mark(rendered, rendered))
     rest = _WITH_IMAGES if tokenizer is None else _rest(rendered, earlier, tokenizer, echoes)
@@ -66,14 +67,8 @@ def join(rendered: Tokens, earlier: Earlier | None, tokenizer: Tokenizer | None,
 
 
 def _mark(rendered: Tokens, prompt: Tokens) -> Mark:
-    tail = _shared(rendered[::-1][:_TAIL], prompt[::-1][:_TAIL])
+    tail = equal_rows(rendered[::-1][:_TAIL], prompt[::-1][:_TAIL])
     return Mark(len(rendered) - tail, checksum(rendered[: len(rendered) - tail]), tail)
-
-
-def _shared(a: Tokens, b: Tokens) -> int:
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    return int(differs.argmax()) if differs.any() else length
 
 
 def _rest(rendered: Tokens, earlier: Earlier, tokenizer: Tokenizer, echoes: bool) -> Tokens | str:
