@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# tests/conftest.py says which tests each of the two processes runs.
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 READY := .venv/ready
 VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0
 
@@ -14,11 +16,12 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: $(READY)
 	$(BIN)/pip install -q soundfile av scipy
-	$(BIN)/pytest -m ""
+	scripts/trainer_clients.sh
+	$(PYTEST) -m ""
 
 lint: $(READY)
 	$(BIN)/ruff check .

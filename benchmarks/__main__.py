@@ -7,7 +7,7 @@ import platform
 import sys
 
 BENCHMARKS = {
-    "real_engine": ("dense", "moe"),
+    "real_engine": ("dense", "moe", "token_route"),
     "updates": ("weights",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "tail", "update", "recovery"),

@@ -92,28 +92,73 @@ async def call_over_http(session, url, prompt, length):
     return sum(len(np.array([entry["logprob"] for entry in choice["logprobs"]["content"]])) for choice in choices)
 
 
-async def compare(b, model, moe, groups):
-    flags, port = engine_flags(moe), free_port()
+def start_server(b, model, flags):
+    port = free_port()
     set_up_vllm()
     serve = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enable-scale-out"]
-    http = b.fleet.run([*serve, "--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log", *flags])
-    url, timeout = f"http://127.0.0.1:{port}", aiohttp.ClientTimeout(total=3600)
-    async with aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0)) as session:
+    process = b.fleet.run([*serve, "--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log", *flags])
+    return process, f"http://127.0.0.1:{port}"
 
-        async def is_up():
-            assert http.process.poll() is None, http.log
-            try:
-                async with session.get(f"{url}/health") as reply:
-                    return reply.ok
-            except aiohttp.ClientError:
-                await asyncio.sleep(1)
 
+def http_session():
+    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600), connector=aiohttp.TCPConnector(limit=0))
+
+
+async def until_healthy(session, process, url):
+    async def is_up():
+        assert process.process.poll() is None, process.log
+        try:
+            async with session.get(f"{url}/health") as reply:
+                return reply.ok
+        except aiohttp.ClientError:
+            await asyncio.sleep(1)
+
+    await until(is_up, 1200)
+
+
+async def start_worker(b, model, flags):
+    """The ids of the processes that work for rollq outside the engine."""
+    worker = await b.fleet.spawn(b.client, *flags, engine="vllm", model=model)
+    (guard,) = (child for child in psutil.Process(worker.process.pid).children() if "guard" in str(child.cmdline()))
+    return worker.process.pid, guard.pid, b.server.process.pid
+
+
+def side(groups, run, *pids):
+    async def measure(seed):
+        work, before = workload(seed, groups), sum(map(cpu_seconds, (None, *pids)))
+        with Timer() as timer:
+            tokens = sum(await run(work))
+        assert tokens == GROUP * sum(length for _, length in work)
+        return tokens / timer.seconds, (sum(map(cpu_seconds, (None, *pids))) - before) / tokens * 1e6
+
+    return measure
+
+
+def over_http(session, url):
+    return lambda work: asyncio.gather(*(call_over_http(session, url, *group) for group in work))
+
+
+def rows_of(figures):
+    """The first side is rollq's."""
+    rates, cpu = ({name: [row[at] for row in rows] for name, rows in figures.items()} for at in (0, 1))
+    ours, *peers = rates
+    return [
+        from_rates(rates, "tokens a second"),
+        *((f"{ours} / {peer}", spread(ratios(rates[ours], rates[peer]))) for peer in peers),
+        from_rates(cpu, "microseconds of CPU a token outside the engine"),
+    ]
+
+
+async def compare(b, model, moe, groups):
+    flags = engine_flags(moe)
+    http, url = start_server(b, model, flags)
+    async with http_session() as session:
         # On a GPU, engines that start together measure each other's memory.
         if ON_GPU:
-            await until(is_up, 1200)
-        worker = await b.fleet.spawn(b.client, *flags, engine="vllm", model=model)
+            await until_healthy(session, http, url)
+        pids = await start_worker(b, model, flags)
         llm = start_directly(model, flags)
-        await until(is_up, 1200)
+        await until_healthy(session, http, url)
 
         async def through_rollq(work):
             jobs = [Job(prompt=prompt, sampling=Sampling(max_tokens=n, ignore_eos=True), n=GROUP) for prompt, n in work]
@@ -121,35 +166,35 @@ async def compare(b, model, moe, groups):
             assert all((rollout.experts is not None) == moe for result in results for rollout in result.rollouts)
             return [len(rollout.logprobs) for result in results for rollout in result.rollouts]
 
-        def side(run, *pids):
-            async def measure(seed):
-                work, before = workload(seed, groups), sum(map(cpu_seconds, (None, *pids)))
-                with Timer() as timer:
-                    tokens = sum(await run(work))
-                assert tokens == GROUP * sum(length for _, length in work)
-                return tokens / timer.seconds, (sum(map(cpu_seconds, (None, *pids))) - before) / tokens * 1e6
-
-            return measure
-
-        (guard,) = (child for child in psutil.Process(worker.process.pid).children() if "guard" in str(child.cmdline()))
         sides = {
-            "rollq": side(through_rollq, worker.process.pid, guard.pid, b.server.process.pid),
-            "direct": side(lambda work: asyncio.gather(*(call_directly(llm, *group) for group in work))),
-            "HTTP": side(
-                lambda work: asyncio.gather(*(call_over_http(session, url, *group) for group in work)), http.process.pid
-            ),
+            "rollq": side(groups, through_rollq, *pids),
+            "direct": side(groups, lambda work: asyncio.gather(*(call_directly(llm, *group) for group in work))),
+            "HTTP": side(groups, over_http(session, url), http.process.pid),
         }
         try:
-            figures = await alternate(sides, 11 if moe else 5)
+            return rows_of(await alternate(sides, 11 if moe else 5))
         finally:
             llm.output_handler.cancel()
             llm.shutdown()
-    rates, cpu = ({name: [row[at] for row in rows] for name, rows in figures.items()} for at in (0, 1))
-    return [
-        from_rates(rates, "tokens a second"),
-        *((f"rollq / {peer}", spread(ratios(rates["rollq"], rates[peer]))) for peer in ("direct", "HTTP")),
-        from_rates(cpu, "microseconds of CPU a token outside the engine"),
-    ]
+
+
+async def compare_token_routes(b, model, moe, groups):
+    flags, port = engine_flags(moe), free_port()
+    http, url = start_server(b, model, flags)
+    command = [sys.executable, "-m", "rollq", "gateway", "--redis", b.server.url, "--queue", b.client.queue]
+    ours = b.fleet.run([*command, "--port", port])
+    async with http_session() as session:
+        await until_healthy(session, http, url)
+        pids = await start_worker(b, model, flags)
+        sides = {
+            "gateway": side(groups, over_http(session, f"http://127.0.0.1:{port}"), ours.process.pid, *pids),
+            "vLLM's server": side(groups, over_http(session, url), http.process.pid),
+        }
+        return rows_of(await alternate(sides, 15 if moe else 7))
+
+
+def moe_model(b):
+    return os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
 
 
 async def dense():
@@ -163,6 +208,14 @@ async def dense():
 async def moe():
     """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
     async with bench() as b:
-        model = os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
-        for row in await compare(b, model, True, SLOTS * 12 // GROUP):
+        for row in await compare(b, moe_model(b), True, SLOTS * 12 // GROUP):
             yield row
+
+
+async def token_route():
+    """The token route, through the gateway and on vLLM's own server, with the work of `dense` and of `moe`."""
+    for is_moe in (False, True):
+        async with bench() as b:
+            model, groups = (moe_model(b), SLOTS * 12 // GROUP) if is_moe else (dense_model(), SLOTS * 2 // GROUP)
+            for label, figure in await compare_token_routes(b, model, is_moe, groups):
+                yield f"{'MoE' if is_moe else 'dense'}, {label}", figure

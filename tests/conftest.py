@@ -12,6 +12,17 @@ from tests.support.workers import Fleet
 for name in [name for name in os.environ if name.startswith("ROLLQ_")]:
     del os.environ[name]
 
+# These start engines of their own, so they need not be in the process that has the shared ones.
+_WITH_OWN_ENGINES = ("test_drop_in_fleet.py", "test_families.py", "test_parallel.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two processes take about half the work each, and run it in the usual order."""
+    for item in items:
+        shares_engines = item.path.parent.name == "vllm" and item.path.name not in _WITH_OWN_ENGINES
+        item.add_marker(pytest.mark.xdist_group("engines" if shares_engines else "rest"))
+
 
 @pytest.fixture(scope="session")
 def shared_server(tmp_path_factory):

@@ -65,6 +65,17 @@ class Transfer(Struct, frozen=True):
     port: int
     members: list[str]
     timeout: float
+    is_native: bool = False
+    """The tensors come by vLLM's own transfer engine. There is then no address, and `timeout` holds for each call."""
+
+
+class TransferCall(Struct, frozen=True):
+    """One of a trainer's calls of vLLM's weight transfer, which a gateway passes on to the members."""
+
+    id: str
+    name: Literal["start", "update", "finish", "abort"]
+    info: Any = None
+    """The trainer's `update_info`, or the reason for an abort."""
 
 
 class Link(Struct, frozen=True, array_like=True):
@@ -166,7 +177,7 @@ class Command(Struct, frozen=True):
     """A one-off request to a worker's engine."""
 
     id: str
-    name: Literal["reset_prefix_cache", "start_profile", "stop_profile", "health", "rpc"]
+    name: Literal["reset_prefix_cache", "start_profile", "stop_profile", "health", "rpc", "answer", "join_trainer"]
     method: str = ""
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -175,6 +186,19 @@ class Command(Struct, frozen=True):
 class Reply(Struct, frozen=True):
     value: Any = None
     error: str | None = None
+
+
+class GatewayState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What vLLM's server remembers between a trainer's calls. It is in Redis so that any gateway can take the next."""
+
+    group: list[str] = []
+    """The workers that have joined the trainer's process group."""
+    keep_cache: bool = False
+    """The last pause asked for running requests to keep their KV cache."""
+    labels: dict[str, str] = {}
+    """The trainer's own names for recent weights ids."""
+    retired: dict[str, str] = {}
+    """The weights ids of adapters, by name, that were unloaded and stay for the jobs accepted before."""
 
 
 class ControlRecord(Struct, kw_only=True):
@@ -193,6 +217,7 @@ class ControlRecord(Struct, kw_only=True):
     pins: dict[str, str] = {}
     """For each weights id, the fingerprint of its source as the first worker to read it found it."""
     rejections: dict[str, Rejection] = {}
+    gateway: GatewayState = GatewayState()
 
     def pause_of(self, worker: str | None) -> PauseMode | None:
         return self.pauses.get(worker) or self.pauses.get(None)
@@ -245,6 +270,8 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
             control.pauses[name or None] = next((mode for mode in get_args(PauseMode) if mode == value), "wait")
         case "asleep":
             control.sleeps[name or None] = msgspec.json.decode(value, type=Sleep)
+        case "gateway":
+            control.gateway = msgspec.json.decode(value, type=GatewayState)
         case "pin":
             control.pins[name] = value
         case "rejected":

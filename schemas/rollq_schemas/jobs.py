@@ -77,6 +77,25 @@ Route = Literal[
     "/v1/audio/transcriptions",
     "/tokenize",
     "/detokenize",
+    "/v1/messages",
+    "/v1/chat/completions/batch",
+    "/inference/v1/generate",
+    "/cohere/v2/chat",
+    "/generative_scoring",
+    "/v1/decisions",
+    "/v1/systemone",
+    "/classify",
+    "/pooling",
+    "/v2/embed",
+    "/v1/audio/translations",
+    "/v1/messages/count_tokens",
+    "/v1/messages/render",
+    "/v1/chat/completions/render",
+    "/v1/chat/completions/derender",
+    "/v1/completions/render",
+    "/v1/completions/derender",
+    "/v1/responses/render",
+    "/cohere/v2/chat/render",
 ]
 RequestHeader = Literal["content-type", "x-data-parallel-rank"]
 
@@ -152,6 +171,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     kv_transfer_params: dict[str, Any] | None = None
     turn: Turn | None = None
     """Sessions and episodes set this."""
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
+    """Jobs share a prefix cache only if they have the same salt."""
 
 
 def sample_count(job: Job) -> int:

@@ -88,7 +88,10 @@ def of_command(path, command):
         for name in [f"argument {arguments.index(parameter)}"] if parameter in arguments else flags:
             yield f"{path} requires {name}" if parameter.required else f"{path} has {name}"
             yield f"{path} reads {name} from {parameter.envvar}"
-            yield f"{path} has {name}={getattr(parameter.default, 'value', parameter.default)}"
+            # An option that may be repeated means the same as before when it is given once.
+            is_one_of_many = isinstance(parameter.default, list) and len(parameter.default) == 1
+            default = parameter.default[0] if is_one_of_many else parameter.default
+            yield f"{path} has {name}={getattr(default, 'value', default)}"
             yield from (f"{path} takes {name} {choice}" for choice in choices(parameter.type_descriptor.annotation))
     for name, subcommand in getattr(command, "commands", {}).items():
         yield from of_command(f"{path} {name}", subcommand)

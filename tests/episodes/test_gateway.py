@@ -18,16 +18,12 @@ from tests.support.agents import (
     transcript,
     user,
 )
-from tests.support.gateway import gateway
+from tests.support.gateway import gateway, root
 from tests.support.servers import free_port
 from tests.support.waiting import until
 from tests.support.workers import BIN
 
 CHAT = {"messages": [user("hi")], "max_tokens": 3}
-
-
-def root(api):
-    return str(api.base_url).removesuffix("/v1/")
 
 
 async def test_a_url_makes_an_episode_and_a_post_ends_it(client, fleet):

@@ -1,10 +1,13 @@
 import contextlib
 
+import httpx
 import openai
 
 from tests.support.servers import free_port
 from tests.support.waiting import until
 from tests.support.workers import BIN
+
+TOKENS = "/inference/v1/generate"
 
 
 @contextlib.asynccontextmanager
@@ -21,3 +24,27 @@ async def gateway(fleet, *options, api_key="unused"):
         yield client
     process.stop()
     assert "Traceback" not in process.log, process.log
+
+
+def root(api):
+    return str(api.base_url).removesuffix("/v1/")
+
+
+@contextlib.asynccontextmanager
+async def http_gateway(fleet, *options):
+    """The same with a plain HTTP client."""
+    async with gateway(fleet, *options) as api, httpx.AsyncClient(base_url=root(api), timeout=200) as http:
+        yield http
+
+
+def url_of(http):
+    return str(http.base_url).rstrip("/")
+
+
+def ok(response):
+    assert response.status_code == 200, response.text
+    return response.json() if "json" in response.headers.get("content-type", "") else response.text
+
+
+def tokens_request(prompt=(1, 2, 3), **sampling):
+    return {"token_ids": [int(token) for token in prompt], "sampling_params": {"max_tokens": 4} | sampling}

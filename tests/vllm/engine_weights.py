@@ -8,6 +8,8 @@ from collections import defaultdict
 
 import torch
 
+from tests.vllm import gloo_transfer  # noqa: F401 (it registers its backend)
+
 
 def digests(named_tensors):
     """For each block of each layer, a hash of all its values' bits."""

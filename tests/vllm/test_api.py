@@ -11,7 +11,7 @@ import pytest
 
 from rollq import ApiRequest, Delta, Job, Sampling
 from tests.support.audit import versions
-from tests.support.gateway import gateway
+from tests.support.gateway import TOKENS, gateway, root, tokens_request
 from tests.support.models import adapted, assert_matches, make_tokenizer
 from tests.support.servers import free_port
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS
@@ -51,6 +51,8 @@ async def answers(api):
     document = await chat(messages=HELLO, response_format=shape, logit_bias=NO_SPACE, **greedy)
     completions = await api.completions.create(prompt=["one", "two"], **greedy)
     beams = await api.completions.create(prompt="one", n=3, extra_body={"use_beam_search": True}, **short)
+    sampling = {"temperature": 0, "max_tokens": 12, "logprobs": 1}
+    tokens = await api.post(root(api) + TOKENS, body=tokens_request(**sampling), cast_to=object)
     response = await api.responses.create(model="policy", input="hello", temperature=0, max_output_tokens=16)
     return {
         "chat": (plain.choices[0].message.content, plain.usage.total_tokens),
@@ -61,6 +63,11 @@ async def answers(api):
         "completions": [choice.text for choice in completions.choices],
         "beams": [choice.text for choice in beams.choices],
         "response": response.output_text,
+        "token route": [
+            (tokens["model"], tokens["usage"]["total_tokens"], choice["token_ids"], choice["finish_reason"])
+            + tuple((entry["token"], round(entry["logprob"], 2)) for entry in choice["logprobs"]["content"])
+            for choice in tokens["choices"]
+        ],
     }
 
 
@@ -74,6 +81,7 @@ async def test_answers_equal_those_of_vllms_own_server(moe, api):
         "--return-tokens-as-token-ids",
         "--logprobs-mode",
         "processed_logprobs",
+        "--enable-scale-out",
         *PARSERS,
     )
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", folder, *flags, *ENGINE_FLAGS]
@@ -110,7 +118,7 @@ async def test_a_two_turn_chat_leaves_rollouts_that_match_transformers(moe, api)
         assert turn.fingerprint.startswith("vllm-") and turn.rollouts[0].timing.first_token > 0
 
 
-async def test_a_streamed_request_goes_on_through_an_update_and_fails_after_a_handover(moe, api):
+async def test_a_streamed_request_goes_on_through_an_update(moe, api):
     async def stream(id):
         options = {"extra_body": {"ignore_eos": True}, "extra_headers": {"X-Request-Id": id}}
         return [
@@ -130,14 +138,6 @@ async def test_a_streamed_request_goes_on_through_an_update_and_fails_after_a_ha
     assert "".join(chunk.choices[0].text for chunk in chunks) == result.rollouts[0].text
     assert versions(result.rollouts[0])[1:] == [version] == [number for number, _ in result.response.versions][1:]
     assert_matches(result, moe.models)
-
-    reading = asyncio.create_task(stream("cut off"))
-    await until(lambda: moe.client.jobs(["cut off"]))
-    await freeze_after_progress(moe.client, ["cut off"])
-    await moe.client.pause("handback")
-    await moe.client.resume()
-    with pytest.raises(openai.APIError, match="had been streamed"):
-        await reading
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -15,7 +15,7 @@ from rollq import Job, Sampling, collate, make_probe
 from rollq_schemas.limits import NEWEST_VLLM
 from tests.support.agents import converse, sdk, stream_of
 from tests.support.audit import versions
-from tests.support.gateway import gateway
+from tests.support.gateway import TOKENS, gateway, http_gateway, ok, tokens_request
 from tests.support.models import (
     adapted,
     assert_matches,
@@ -25,6 +25,7 @@ from tests.support.models import (
     output_logits,
     save_model,
 )
+from tests.support.resuming import check_a_streamed_chat
 from tests.support.updates import assert_a_kept_cache_is_marked_and_reproducible
 from tests.support.verification import assert_checks_pass
 from tests.support.vllm_flags import environment_of
@@ -90,6 +91,15 @@ async def test_the_api_routes_answer_and_leave_rollouts(official_moe, tmp_path):
     assert given["stream"] == given["chat"][0] != "" and len(set(given["beams"])) > 1
     assert given["tool"][0] == "report" and given["schema"].keys() == {"ok"}
     assert_matches(await official_moe.client.result("chat"), official_moe.models)
+
+
+async def test_a_streamed_chat_goes_on_after_a_handover(official_moe):
+    async with http_gateway(official_moe.fleet) as http:
+        await check_a_streamed_chat(official_moe, http, 32)
+        assert ok(await http.get("/server_info?config_format=json"))["vllm_config"]["lora_config"] is None
+        body = tokens_request(logprobs=1, prompt_logprobs=0)
+        entry = ok(await http.post(TOKENS, json=body))["choices"][0]["logprobs"]["content"][0]
+        assert entry["token"] == f"token_id:{entry['token_id']}" and entry["rank"] >= 1
 
 
 async def test_an_episode_is_one_row_through_both_apis(official_moe):

@@ -15,6 +15,9 @@ from rollq_schemas.queue import Queue
 
 T = TypeVar("T")
 
+RedisUrl = Annotated[
+    str | None, Option("--redis", envvar="ROLLQ_REDIS", metavar="URL", help="By default a local server.")
+]
 QueueName = Annotated[str, Option("--queue", envvar="ROLLQ_QUEUE", metavar="NAME", help="The queue.")]
 Json = Annotated[bool, Option("--json", help="Report as JSON.")]
 
@@ -33,9 +36,7 @@ class Interrupted(BaseException):
 class Address:
     """The options that say where the queue is."""
 
-    redis: Annotated[
-        str | None, Option("--redis", envvar="ROLLQ_REDIS", metavar="URL", help="By default a local server.")
-    ] = None
+    redis: RedisUrl = None
     queue: QueueName = "default"
 
     def on_client(self, work: Callable[[Client], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:

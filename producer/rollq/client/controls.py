@@ -160,6 +160,13 @@ class ControlCalls:
         wait: bool = True,
     ) -> Reached:
         """Take back the memory for `weights`, `kv_cache` or both. Jobs start once both are awake."""
+        reached = await self._wake(tags, worker, timeout, wait)
+        stranded = [w for w in (await self.status()).workers if w.id in reached.workers and w.state == "needs_weights"]
+        if stranded:
+            raise convergence.refusal("some workers woke without weights", {w.id: w.detail or "" for w in stranded})
+        return reached
+
+    async def _wake(self, tags: Iterable[WakeTag] | None, worker: str | None, timeout: float, wait: bool) -> Reached:
         waking = WAKE_TAGS if tags is None else frozenset([tags] if isinstance(tags, str) else tags)
         if not waking <= WAKE_TAGS:
             raise ValueError(f"the tags are 'weights' and 'kv_cache', not {listing(map(repr, waking - WAKE_TAGS))}")
@@ -184,11 +191,7 @@ class ControlCalls:
         def holds(control: ControlRecord) -> bool:
             return (asleep := control.sleeps.get(worker)) is None or waking <= asleep.awake
 
-        reached = await self._follow("waking", plan, holds, is_up, worker, timeout, wait)
-        stranded = [w for w in (await self.status()).workers if w.id in reached.workers and w.state == "needs_weights"]
-        if stranded:
-            raise convergence.refusal("some workers woke without weights", {w.id: w.detail or "" for w in stranded})
-        return reached
+        return await self._follow("waking", plan, holds, is_up, worker, timeout, wait)
 
     async def reset_prefix_cache(self, *, worker: str | None = None, timeout: float = 60) -> None:
         await self._command(Command(new_id(), "reset_prefix_cache"), worker, timeout)
@@ -239,8 +242,8 @@ class ControlCalls:
 
         return await convergence.wait_for(self._queue, what, before, judge, timeout) if wait else Reached()
 
-    async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
-        replies, silent = await self._ask(command, worker, timeout)
+    async def _command(self, command: Command, to: str | list[str] | None, timeout: float) -> dict[str, Any]:
+        replies, silent = await self._ask(command, to, timeout)
         if silent:
             message = f"{listing(silent)} did not answer {command.name} within {timeout:g} s"
             raise ControlTimeout(message, dict.fromkeys(silent, "no answer"))
@@ -250,12 +253,17 @@ class ControlCalls:
             raise convergence.refusal(f"{command.name} failed", errors)
         return {id: reply.value for id, reply in replies.items()}
 
-    async def _ask(self, command: Command, worker: str | None, timeout: float) -> tuple[dict[str, Reply], list[str]]:
+    async def _ask(
+        self, command: Command, to: str | list[str] | None, timeout: float
+    ) -> tuple[dict[str, Reply], list[str]]:
         """The replies, and the workers that gave none."""
         control, deadline = (await self._queue.ready()).control, time.monotonic() + timeout
         before = await control.snapshot()
-        convergence.require_worker(before, worker)
-        asked = [w.id for w in convergence.engaged(before, worker)]
+        if isinstance(to, list):
+            asked = to
+        else:
+            convergence.require_worker(before, to)
+            asked = [w.id for w in convergence.engaged(before, to)]
         await control.send_command(asked, command)
         try:
             async for seen in convergence.snapshots(self._queue):

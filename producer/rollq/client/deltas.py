@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rollq.client.batch import Batch, encode_all, submit_batch
 from rollq_schemas import blobs
-from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
+from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk, is_chunk
 from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.errors import WaitTimeout
 from rollq_schemas.jobs import Job
@@ -62,7 +62,7 @@ class _Bytes:
         self._sent = 0
 
     def from_checkpoint(self, payload: Buffer) -> Iterator[Delta]:
-        return self._extend(*decode_chunk(payload))
+        return self._extend(*decode_chunk(payload)) if is_chunk(payload) else iter(())
 
     def from_result(self, result: Result) -> Iterator[Delta]:
         streamed = result.status == "done" and result.response and "event-stream" in result.response.content_type

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 
 
+def without_adapter(name: str) -> dict[str, str]:
+    """The change of the control record that unloads it."""
+    return dict.fromkeys((adapter_slot(name), f"rejected:{adapter_slot(name)}", adapter_pause_field(name)), "")
+
+
 class WeightCalls(ControlCalls):
     _chain: "ChainWriter | None" = None
 
@@ -192,14 +197,14 @@ class WeightCalls(ControlCalls):
 
     async def unload_adapter(self, name: str, *, timeout: float = 600, wait: bool = True) -> Reached:
         """Its running jobs finish, and its waiting jobs fail."""
-        slot, tried = adapter_slot(name), False
+        tried = False
 
         def plan(seen: Snapshot) -> Change:
             nonlocal tried
             if name not in seen.control.adapters and not tried:
                 raise ControlError(f"the queue has no adapter {name!r}; status() lists those that it has")
             tried = True
-            return Change({slot: "", f"rejected:{slot}": "", adapter_pause_field(name): ""})
+            return Change(without_adapter(name))
 
         return await self._follow(
             f"unloading {name!r}",

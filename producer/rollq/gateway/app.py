@@ -1,130 +1,120 @@
-"""The gateway's routes. Each request becomes a job, and the job's response is passed on as vLLM wrote it."""
+"""The gateway's routes, and who may call which."""
 
-import asyncio
 import contextlib
-import functools
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Any, get_args
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import get_args
 
-import msgspec
+from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from rollq.client import Client
-from rollq.client.batch import submit_batch
-from rollq.client.deltas import follow_batch
-from rollq.client.episodes.ledger import Ledger
-from rollq.gateway.access import check_access
+from rollq.gateway import prompts
+from rollq.gateway.access import check_access, check_no_browser
+from rollq.gateway.control import ControlRoutes
 from rollq.gateway.episodes import EpisodeRoutes
-from rollq.gateway.errors import ApiError, from_exception, from_result
-from rollq.gateway.handling import application, models, route, unless_it_leaves
-from rollq.gateway.requests import read_job
-from rollq.gateway.sessions import SessionTurn
-from rollq_schemas.codec.jobs import EncodedJob, encode_job
-from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import Job, Route, is_streamed
-from rollq_schemas.results import Delta, Result
-from rollq_schemas.runtime.tasks import Supervisor, off_loop
-from rollq_schemas.text import describe
+from rollq.gateway.errors import ApiError, VllmError
+from rollq.gateway.forwarding import Forwarding
+from rollq.gateway.handling import Handler, application, route, unknown_route
+from rollq.gateway.information import Information
+from rollq.gateway.queues import Queues
+from rollq.gateway.refusals import REFUSED
+from rollq.gateway.running import Runs
+from rollq.gateway.tokens import SKYRL_ROUTE, TokenRoutes
+from rollq_schemas import jobs
+from rollq_schemas.routes import TOKEN_ROUTE
 
-log = logging.getLogger("rollq")
+Guard = Callable[[Request], None]
 
-Items = AsyncGenerator[Delta | Result, None]
-
-_KEPT_LEDGERS = 8192
+_HEALTH_ROUTES = ("/health", "/health_generate", "/ping", "/ready", "/readyz")
+_CONTROL_IS_OFF = "this route changes the fleet; start the gateway with --control, or use its --control-port"
 
 
 class Gateway:
-    def __init__(self, client: Client, api_key: str | None, timeout: float) -> None:
-        self._client, self._queue = client, client._queue
-        self._api_key = api_key
-        self._timeout = timeout
-        self._cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s", describe(error)))
-        self._ledger_of = functools.lru_cache(_KEPT_LEDGERS)(lambda id: Ledger(id, keeps_results=False))
-        episodes = EpisodeRoutes(self._queue, self._ledger_of, api_key, timeout, opens=True)
-        routes = [route(path, self._forward) for path in get_args(Route)]
-        self.app = application([*episodes.routes, *routes, route("/v1/models", self._models, "GET")])
+    """`others` are further queues, which a request's `model` may choose. With `control`, `app` changes the fleet."""
 
-    async def _models(self, request: Request) -> Response:
-        check_access(request, self._api_key)
-        return await models(await self._queue.ready())
+    def __init__(
+        self,
+        client: Client,
+        api_key: str | None,
+        timeout: float,
+        *,
+        others: Sequence[Client] = (),
+        control: bool = False,
+    ) -> None:
+        queues, runs = Queues([client, *others], timeout), Runs()
+        forwarding, self._information = Forwarding(queues, runs, timeout), Information(queues)
+        tokens, information = TokenRoutes(queues, runs, forwarding, timeout), self._information
+        self._control = ControlRoutes(queues.first, timeout).handlers
+        self._posts: dict[str, Handler] = {
+            **dict.fromkeys(get_args(jobs.Route), forwarding.handle),
+            **dict.fromkeys((TOKEN_ROUTE, SKYRL_ROUTE), tokens.handle),
+            "/generate": partial(prompts.generate, queues, timeout),
+            "/finish_session": _finish_session,
+        }
+        self._gets: dict[str, Handler] = {
+            **dict.fromkeys(("/version", "/server_info", "/tokenizer_info"), information.from_a_worker),
+            **dict.fromkeys(("/is_paused", "/is_sleeping"), information.is_held),
+            "/v1/models": information.models,
+            "/get_world_size": information.world_size,
+            "/weight_info": information.weight_info,
+            "/load": information.load,
+            "/metrics": information.metrics,
+        }
+        ledger_of = partial(forwarding.ledger, queues.first)
+        episodes = EpisodeRoutes(client._queue, ledger_of, api_key, timeout, opens=True)
+        self.app = application([*episodes.routes, *self._routes(partial(check_access, api_key=api_key), control)])
 
-    async def _forward(self, request: Request) -> Response:
-        check_access(request, self._api_key)
-        job, size = await read_job(request, self._timeout)
-        turn = await SessionTurn.of(job, size, await self._queue.ready(), self._ledger_of)
-        items = self._run(await off_loop(size, encode_job, turn.job if turn else job))
-        items = turn.recording(items) if turn else items
-        headers = {"x-request-id": job.id}
-        if isinstance(item := await unless_it_leaves(request, anext(items)), Delta):
-            return _EventStream(_events(item, items), headers=headers, media_type="text/event-stream")
-        await items.aclose()
-        if item.response is None or item.status == "expired":
-            raise from_result(item)
-        headers["x-rollq-versions"] = ",".join(str(version) for version, _ in item.response.versions)
-        return Response(item.response.body, item.response.status, headers, item.response.content_type)
+    def control_app(self, *, on_loopback: bool) -> Starlette:
+        """For an address that only trainers can reach. They send no key, and use one URL for everything."""
+        return application(self._routes(partial(check_access, api_key=None) if on_loopback else check_no_browser, True))
 
-    async def _run(self, encoded: EncodedJob) -> Items:
-        """A job that nobody listens to any more is cancelled."""
-        client, job, ended = self._client, encoded.job, False
-        try:
-            batch = await submit_batch(client._queue, [encoded], timeout=0, awaited=True)
-        except RollqError:
-            raise
-        except BaseException:
-            self._cancel(job)
-            raise
-        try:
-            # A client that repeats its request id has given up on the earlier try, which that cancelled.
-            await client.retry(batch.already_there)
-            if not is_streamed(job):
-                (result,) = await batch.results()
-                ended = True
-                yield result
-                return
-            async with contextlib.aclosing(follow_batch(job, batch, None)) as items:
-                async for item in items:
-                    ended = isinstance(item, Result)
-                    yield item
-        finally:
-            if not ended:
-                self._cancel(job)
-
-    def _cancel(self, job: Job) -> None:
-        self._cancellations.spawn(self._withdraw(job))
-
-    async def _withdraw(self, job: Job) -> None:
-        # A session is read for training, and a call that its agent gave up is no part of it.
-        if await self._client.cancel([job.id]) and job.session is not None:
-            await self._client.purge([job.id])
-
-
-class _EventStream(StreamingResponse):
-    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        # Starlette would notice a client's leaving only at the next chunk, and would leave the generator open.
-        tasks = [
-            asyncio.create_task(self.stream_response(send)),
-            asyncio.create_task(self.listen_for_disconnect(receive)),
+    def _routes(self, guard: Guard, control: bool) -> list[Route]:
+        posts = self._posts | (self._control if control else {})
+        methods = dict.fromkeys(posts, "post") | dict.fromkeys((*self._gets, *_HEALTH_ROUTES), "get")
+        gets = self._gets | {"/openapi.json": partial(self._openapi, methods)}
+        off = {} if control else dict.fromkeys(self._control, (404, _CONTROL_IS_OFF))
+        refused = off | {path: (501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()}
+        return [
+            # As in vLLM, a probe needs no key.
+            *(route(path, self._information.health, "GET", "POST") for path in _HEALTH_ROUTES),
+            *(route(path, _guarded(guard, handler)) for path, handler in posts.items()),
+            *(route(path, _guarded(guard, handler), "GET") for path, handler in gets.items()),
+            *(route(path, partial(_refuse, *refusal), "GET", "POST") for path, refusal in refused.items()),
+            route("/{path:path}", _guarded(guard, partial(self._unknown, methods)), "GET", "POST"),
         ]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-            await self.body_iterator.aclose()  # type: ignore[attr-defined]
+
+    async def _openapi(self, methods: dict[str, str], request: Request) -> Response:
+        vllms = await self._information.vllms_paths()
+        paths = {path: vllms["paths"].get(path, {method: {}}) for path, method in methods.items()}
+        return JSONResponse(vllms | {"paths": paths})
+
+    async def _unknown(self, methods: dict[str, str], request: Request) -> Response:
+        """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
+        if (path := request.url.path) in methods:
+            raise unknown_route(request, 405)
+        known = False
+        with contextlib.suppress(ApiError):
+            known = path in (await self._information.vllms_paths())["paths"]
+        if known:
+            raise VllmError(501, f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq")
+        raise unknown_route(request)
 
 
-async def _events(first: Delta, items: Items) -> AsyncIterator[bytes]:
-    async with contextlib.aclosing(items):
-        yield first.data
-        try:
-            async for item in items:
-                if isinstance(item, Delta):
-                    yield item.data
-                elif item.status != "done":
-                    raise from_result(item)
-        except (ApiError, RollqError) as error:
-            failure = error if isinstance(error, ApiError) else from_exception(error)
-            yield b"data: " + msgspec.json.encode(failure.body()) + b"\n\n"
+def _guarded(guard: Guard, handler: Handler) -> Handler:
+    async def handle(request: Request) -> Response:
+        guard(request)
+        return await handler(request)
+
+    return handle
+
+
+async def _refuse(status: int, why: str, request: Request) -> Response:
+    raise VllmError(status, why)
+
+
+async def _finish_session(request: Request) -> Response:
+    """SkyRL's router frees a session's place by this. A session holds no place here."""
+    return JSONResponse({"status": "ok"})

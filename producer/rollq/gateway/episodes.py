@@ -17,8 +17,11 @@ from rollq.client.episodes.ledger import Ledger
 from rollq.gateway.access import check_access
 from rollq.gateway.errors import ApiError
 from rollq.gateway.events import as_events
-from rollq.gateway.handling import models, route, unless_it_leaves
+from rollq.gateway.handling import route, unless_it_leaves
+from rollq.gateway.information import models
+from rollq.gateway.queues import Watched
 from rollq.gateway.requests import read_json
+from rollq.gateway.running import versions_header
 from rollq_schemas import jobs
 from rollq_schemas.episodes import MESSAGES_FIELD, EpisodeSettings
 from rollq_schemas.queue import Queue
@@ -78,7 +81,7 @@ class EpisodeRoutes:
 
     async def _models(self, request: Request) -> Response:
         await self._find(request)
-        return await models(self._queue)
+        return await models([Watched(self._queue)])
 
     async def _call(self, path: jobs.Route, request: Request) -> Response:
         ledger = await self._find(request)
@@ -101,7 +104,7 @@ class EpisodeRoutes:
             if not limit.expired():
                 raise
             raise ApiError(504, "deadline", f"the gateway's --timeout of {self._timeout:g} s has passed") from None
-        headers = {"x-rollq-versions": ",".join(str(version) for version, _ in answer.versions)}
+        headers = versions_header(version for version, _ in answer.versions)
         if body.get("stream") is not True:
             return Response(answer.body, answer.status, headers, answer.content_type)
         with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))

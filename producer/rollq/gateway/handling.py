@@ -7,21 +7,21 @@ from typing import TypeVar
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from rollq.gateway.errors import ApiError, from_exception
 from rollq_schemas.errors import RollqError
-from rollq_schemas.queue import Queue
 
 T = TypeVar("T")
+Handler = Callable[[Request], Awaitable[Response]]
 
 
 def application(routes: list[Route]) -> Starlette:
     return Starlette(routes=routes, exception_handlers={HTTPException: _unknown_route})
 
 
-def route(path: str, handler: Callable[[Request], Awaitable[Response]], method: str = "POST") -> Route:
+def route(path: str, handler: Handler, *methods: str) -> Route:
     async def guarded(request: Request) -> Response:
         try:
             return await handler(request)
@@ -32,7 +32,7 @@ def route(path: str, handler: Callable[[Request], Awaitable[Response]], method: 
         except ClientDisconnect:
             return Response(status_code=499)
 
-    return Route(path, guarded, methods=[method])
+    return Route(path, guarded, methods=methods or ["POST"])
 
 
 async def unless_it_leaves(request: Request, work: Awaitable[T]) -> T:
@@ -48,14 +48,10 @@ async def unless_it_leaves(request: Request, work: Awaitable[T]) -> T:
     return task.result()
 
 
-async def models(queue: Queue) -> Response:
-    status = (await queue.control.snapshot()).status
-    names = [name for worker in status.workers for name in worker.model_names] or [*filter(None, [status.model])]
-    listed = [*dict.fromkeys(names), *sorted(status.adapters)]
-    data = [{"id": name, "object": "model", "created": 0, "owned_by": "rollq"} for name in listed]
-    return JSONResponse({"object": "list", "data": data})
-
-
 async def _unknown_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path").response()
+    return unknown_route(request, error.status_code).response()
+
+
+def unknown_route(request: Request, status: int = 404) -> ApiError:
+    return ApiError(status, "unknown_url", f"the gateway serves no {request.method} on this path")

@@ -2,27 +2,55 @@
 
 import asyncio
 import re
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
 
-from rollq.gateway.errors import ApiError
+from rollq.gateway.errors import ApiError, VllmError
 from rollq_schemas.codec.json_limits import check_json
-from rollq_schemas.jobs import ApiRequest, Job, new_id
+from rollq_schemas.jobs import Job, new_id
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.runtime.tasks import off_loop
+from rollq_schemas.text import printable
+
+T = TypeVar("T")
 
 _FORM = "multipart/form-data"
 _MAX_FORM_PARTS = 1000
 _SILENCE_SECONDS = 60.0
+_FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n){0,8}\r\n([^\r\n]*)')
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 
 
-async def read_job(request: Request, timeout: float) -> tuple[Job, int]:
-    """The job, which has yet to be checked, and the size of its body."""
+class Received(NamedTuple):
+    job: Job
+    """It has all but what is to be done, and has yet to be checked."""
+    body: dict[str, Any] | bytes
+    headers: dict[Any, str]
+    """Those that the worker needs."""
+    size: int
+    model: object
+    wished_id: object
+    """The body's `request_id`."""
+
+
+async def receive(request: Request, timeout: float) -> Received:
     data = await _read_body(request)
-    return await off_loop(len(data), _job, request, data, timeout), len(data)
+    return await off_loop(len(data), _received, request, data, timeout)
+
+
+async def read_as(request: Request, kind: type[T]) -> T:
+    """An empty body stands for one without fields."""
+    data = await _read_body(request)
+    return checked(await off_loop(len(data), _fields, data or b"{}", ""), kind)
+
+
+def checked(fields: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise VllmError(400, printable(str(error))) from None
 
 
 async def read_json(request: Request) -> tuple[dict[str, Any], int]:
@@ -66,24 +94,32 @@ def _fields(data: bytes, content_type: str) -> dict[str, Any]:
         raise ApiError(400, "invalid_request", message) from None
 
 
-def _job(request: Request, data: bytes, timeout: float) -> Job:
+def _received(request: Request, data: bytes, timeout: float) -> Received:
     headers: Any = request.headers
     is_form, fields = headers.get("content-type", "").startswith(_FORM), _fields(data, headers.get("content-type", ""))
     try:
         priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
     except (ValueError, TypeError) as error:
         raise ApiError(400, "invalid_request", f"a priority must be an integer: {error}") from None
-    passed: Any = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
     trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    path: Any = request.scope["route"].path
-    return Job(
+    job = Job(
         id=headers.get("x-request-id") or new_id(),
-        request=ApiRequest(
-            path, data if is_form else fields, {name: headers[name] for name in passed if name in headers}
-        ),
         priority=priority,
         session=fields.get("session_id") or headers.get("x-session-id") or None,
         tag=headers.get("x-rollq-tag") or None,
         deadline=timeout,
         trace=trace or None,
+    )
+    # As in vLLM, the header's id goes before the body's.
+    if headers.get("x-request-id") and fields.get("request_id"):
+        fields["request_id"] = job.id
+    passed = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
+    named = _FORM_MODEL.search(data) if is_form else None
+    return Received(
+        job=job,
+        body=data if is_form else fields,
+        headers={name: headers[name] for name in passed if name in headers},
+        size=len(data),
+        model=named[1].decode(errors="replace") if named else fields.get("model"),
+        wished_id=None if headers.get("x-request-id") else fields.get("request_id"),
     )

@@ -1,5 +1,6 @@
 """verl's token-in, token-out `generate`, written against verl 0.9.1."""
 
+import logging
 from typing import Any
 
 from rollq.integrations._shared import PortableClient, for_torch, sampling_from, session_name
@@ -9,11 +10,14 @@ from rollq_schemas.jobs import Job
 
 __all__ = ["ServerClient"]
 
+log = logging.getLogger("rollq")
+
 
 class ServerClient:
-    """Stands where agent loops take an `LLMServerClient`. The lengths are those of verl's rollout config.
+    """Stands where agent loops take an `LLMServerClient`.
 
-    `experts` returns routes for router replay. `timeout` bounds each call.
+    `config` is verl's rollout config, of which verl's own server reads settings that no call carries. The lengths
+    default to its. `experts` returns routes for router replay. `timeout` bounds each call.
     """
 
     def __init__(
@@ -21,13 +25,22 @@ class ServerClient:
         url: str | None = None,
         queue: str | None = None,
         *,
-        prompt_length: int,
-        response_length: int,
+        config: Any = None,
+        prompt_length: int | None = None,
+        response_length: int | None = None,
         experts: bool = False,
         timeout: float = 1800,
     ) -> None:
         self._client = PortableClient(url, queue, timeout)
-        self._prompt_length, self._response_length, self._experts = prompt_length, response_length, experts
+        if config is None and None in (prompt_length, response_length):
+            raise TypeError("pass config=config.actor_rollout_ref.rollout, or both prompt_length and response_length")
+        if config is None:
+            log.warning("without `config`, verl's ignore_eos, repetition_penalty and full_determinism are not applied")
+        self._prompt_length: int = prompt_length or config.prompt_length
+        self._response_length: int = response_length or config.response_length
+        self._experts = experts
+        self._defaults = {name: getattr(config, name, None) for name in ("ignore_eos", "repetition_penalty")}
+        self._seed = config.seed if getattr(config, "full_determinism", False) else None
 
     async def generate(
         self,
@@ -45,7 +58,10 @@ class ServerClient:
             raise InvalidJob(
                 f"this adapter takes token ids only, not {', '.join(given)}; use verl's own server for these"
             )
-        params = dict(sampling_params)
+        params = self._defaults | sampling_params
+        if self._seed is not None:
+            # verl gives all calls one seed, under which a group's samples differ only if they meet other replicas.
+            params.setdefault("seed", int(session_name((self._seed, request_id, len(prompt_ids)))[:15], 16))
         if params.get("prompt_logprobs") is not None:
             raise InvalidJob("this adapter returns no prompt logprobs; score with Client.generate instead")
         wants_logprobs = params.pop("logprobs", False)

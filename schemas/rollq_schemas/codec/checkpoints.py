@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rollq_schemas.codec.envelope import seal, seal_in_parts, unseal
+from rollq_schemas.codec.envelope import kind_of, seal, seal_in_parts, unseal
 from rollq_schemas.codec.parts import Buffer, Payload
 from rollq_schemas.codec.rollouts import Size, StoredRollout, pack_rollouts, unpack_rollouts
 from rollq_schemas.results import Rollout
@@ -22,6 +22,10 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
     """The lineage of the weights that made the last token."""
     adapter: tuple[str, int] | None = None
     """Its weights id and version."""
+    prompt: str = ""
+    """For an API request, the checksum of the prompt, since the next worker renders it again."""
+    steps: list[Size] = []
+    """For a streamed one, the counts of tokens at which further events of the response were written."""
 
 
 Tail = tuple[Place, Rollout]
@@ -56,6 +60,11 @@ _decode_chunk = msgspec.msgpack.Decoder(tuple[Size, bytes]).decode
 def encode_chunk(offset: int, data: bytes) -> bytes:
     """The checkpoint of a streamed API request: bytes of its response from `offset`."""
     return seal("chunk", (offset, data))
+
+
+def is_chunk(payload: Buffer) -> bool:
+    """An API request also has checkpoints of its samples, as any job does."""
+    return kind_of(payload) == "chunk"
 
 
 def decode_chunk(payload: Buffer) -> tuple[int, bytes]:

@@ -61,6 +61,14 @@ def seal_in_parts(kind: str, body: object) -> Payload:
     return Parts([*buffers, last])
 
 
+def kind_of(data: Buffer) -> str | None:
+    """None stands for bytes that are no record."""
+    try:
+        return _decode_frame(data)[1]
+    except msgspec.MsgspecError:
+        return None
+
+
 def unseal(kind: str, data: Buffer, decode_body: Callable[[msgspec.Raw], T]) -> T:
     """Decode a record of `kind`. Whatever is wrong with it becomes a `CorruptRecord`."""
     try:

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +18,15 @@ from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling, sample_count
 from rollq_schemas.text import is_printable, printable
 
-_decode_job = msgspec.msgpack.Decoder(Job).decode
+# MessagePack's own integers end at 64 bits and JSON's do not, so a wider one is this extension, in decimal.
+_WIDE_INTEGER = 1
+
+
+def _from_extension(code: int, data: memoryview) -> object:
+    return int(bytes(data)) if code == _WIDE_INTEGER else msgspec.msgpack.Ext(code, bytes(data))
+
+
+_decode_job = msgspec.msgpack.Decoder(Job, ext_hook=_from_extension).decode
 _decode_sampling = msgspec.msgpack.Decoder(Sampling).decode
 _DEFAULT_SAMPLING = asdict(Sampling())
 # A template would mark the place of such a part, and the model would never get what it holds.
@@ -44,11 +52,11 @@ def encode_job(job: Job) -> EncodedJob:
         if job.tools is not None or job.chat_template_kwargs is not None:
             packed = replace(packed, tools=plain_tools(job.tools), chat_template_kwargs=plain(job.chat_template_kwargs))
         # A pass through the typed decoder is the type check.
-        checked = _decode_job(encode(packed))
+        checked = _decode_job(_with_any_integers(encode, packed))
         _check(checked)
         sampling, settings = _canonical_sampling(encode(checked.sampling))
         checked = replace(checked, sampling=sampling)
-        payload = seal("job", checked)
+        payload = _with_any_integers(partial(seal, "job"), checked)
         _check_size(payload)
     except RecursionError:
         raise InvalidJob(f"job {_label(job)}: it nests deeper than {limits.MAX_NESTING} levels") from None
@@ -74,6 +82,24 @@ def check_name(what: str, name: object) -> None:
         raise ValueError(f"{what} contains a control character; use printable text")
     if len(name.encode()) > limits.MAX_NAME_BYTES:
         raise ValueError(f"{what} is longer than {limits.MAX_NAME_BYTES} bytes; shorten or hash it")
+
+
+def _with_any_integers(encoder: Callable[[Job], bytes], job: Job) -> bytes:
+    try:
+        return encoder(job)
+    except OverflowError:
+        fields = {name: _widened(getattr(job, name)) for name in ("prompt", "tools", "chat_template_kwargs")}
+        request = job.request and replace(job.request, body=_widened(job.request.body))
+        return encoder(replace(job, request=request, **fields))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _widened(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_widened(item) for item in value]
+    is_wide = isinstance(value, int) and not -(2**63) <= value < 2**64
+    return msgspec.msgpack.Ext(_WIDE_INTEGER, str(value).encode()) if is_wide else value
 
 
 def _label(job: Job) -> str:
@@ -155,7 +181,8 @@ def _check_request(job: Job) -> None:
     assert job.request is not None
     _check_sampling(job.sampling)
     bare = Job(id="", sampling=job.sampling if job.turn and not job.turn.whole else Sampling())
-    for name in ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", *_CHAT_FIELDS):
+    rollout_only = ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", "cache_salt")
+    for name in (*rollout_only, *_CHAT_FIELDS):
         if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
     if isinstance(job.request.body, dict):

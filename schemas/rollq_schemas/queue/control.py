@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from rollq_schemas.control import WEIGHTS_SLOT, Command, ControlRecord, Model, Publication, Reply, parse_control
+from rollq_schemas.control import (
+    WEIGHTS_SLOT,
+    Command,
+    ControlRecord,
+    Model,
+    Publication,
+    Reply,
+    TransferCall,
+    parse_control,
+)
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.queue import history
 from rollq_schemas.queue.connection import Connection, as_dict
@@ -134,6 +143,21 @@ class Control:
         """Remove the replies, and the command itself where it has not been taken up."""
         unsent = [("LREM", self._keys("commands", worker), 0, as_json(command)) for worker in workers]
         await self._redis.call_all([*unsent, ("UNLINK", self._keys("replies", command.id))])
+
+    async def add_transfer_call(self, weights_id: str, call: TransferCall) -> None:
+        await run(self._redis, "transfer", {"weights_id": weights_id, "call": as_json(call)})
+
+    async def transfer_calls(self, weights_id: str, start: int) -> list[TransferCall]:
+        """A call whose reply from Redis was lost is there twice."""
+        texts = await self._redis.call("LRANGE", self._keys("transfer", weights_id), start, -1)
+        return [msgspec.json.decode(text, type=TransferCall) for text in texts]
+
+    async def acknowledge(self, worker: str, call: TransferCall) -> None:
+        await self.send_reply(worker, "", call.id, Reply())
+
+    async def adapters_in_use(self, names: Sequence[str]) -> set[str]:
+        """Those of these adapters that an unfinished job names."""
+        return {name.decode() for name in await run(self._redis, "adapters_in_use", {"names": names})}
 
     async def are_healthy(self, names: Sequence[str]) -> list[bool]:
         """For each worker's name, whether the key that `arq --check` reads is there."""

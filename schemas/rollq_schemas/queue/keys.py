@@ -12,7 +12,7 @@ NAMES = (
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("of_session:", "episode:", "turns:"),
     *("control", "pending", "overtaken", "history"),
-    *("workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "arq", "health:"),
+    *("workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "transfer:", "arq", "health:"),
 )
 
 

@@ -1,14 +1,16 @@
-"""Answers one-off commands: cache resets, profiling, health and allowed RPCs."""
+"""Answers one-off commands: cache resets, profiling, health, allowed RPCs, and what a gateway asks."""
 
 import asyncio
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from rollq_schemas.control import Command, Reply
 from rollq_schemas.queue import Queue
+from rollq_schemas.routes import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, Maintenance, Refused
+from rollq_worker.engines.base import ApiServer, Engine, Maintenance, NativeTransfer, Refused
 from rollq_worker.settings import Settings
 
 _REMEMBERED = 64
@@ -31,7 +33,7 @@ class Commands:
                 if command.id not in self._replies:
                     # This reply stands if the command kills the engine, so that the next engine does not run it again.
                     self._replies[command.id] = Reply(error="the engine died while it ran this command")
-                    async with between_steps:
+                    async with contextlib.nullcontext() if command.name == "answer" else between_steps:
                         self._replies[command.id] = await self._answer(engine, command, unfit())
                 await self._control.send_reply(self._worker, text, command.id, self._replies[command.id])
                 if len(self._replies) > _REMEMBERED:
@@ -49,6 +51,14 @@ class Commands:
     async def _execute(self, engine: Engine, command: Command) -> Any:
         if command.name == "rpc" and command.method not in self._allowed:
             raise Refused(f"{command.method!r} is not allowed; start the worker with --allow-rpc and its name")
+        if command.name == "answer":
+            if not isinstance(engine, ApiServer) or command.method not in (*INFORMATION_ROUTES, *TOKENIZER_ROUTES):
+                raise Refused(f"this worker does not answer {command.method} outside a job")
+            return await engine.answer_at_once(command.method, *command.args)
+        if command.name == "join_trainer":
+            if not isinstance(engine, NativeTransfer):
+                raise Refused("this worker's engine has no weight transfer of vLLM's; publish a checkpoint")
+            return await engine.join_trainer(*command.kwargs[self._worker])
         if not isinstance(engine, Maintenance):
             # An engine without a cache has none to reset, and one without processes of its own has none to ping.
             if command.name in ("reset_prefix_cache", "health"):

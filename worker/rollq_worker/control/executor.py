@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, ControlRecord, Publication, Sleep, WakeTag
+from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.leases import ClaimFilter
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerState
@@ -29,10 +30,11 @@ class Executor:
         view: ControlView,
         fetcher: Fetcher,
         first: tuple[Publication, LocalCopy],
+        control: Control,
         timeout: float,
         report: Callable[[], None],
     ) -> None:
-        self.weights = Weights(engine, runner, view, fetcher, first)
+        self.weights = Weights(engine, runner, view, fetcher, first, control)
         self.adapters = Adapters(engine, view, fetcher)
         self.state: WorkerState = "loading"
         self.epoch = -1

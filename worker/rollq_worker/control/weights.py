@@ -8,11 +8,13 @@ from typing import Literal
 import numpy as np
 
 from rollq_schemas.control import Probe, Publication, place_of, probe_tolerance
+from rollq_schemas.queue.control import Control
 from rollq_worker.control.fetcher import Arrival, Fetcher
+from rollq_worker.control.native_transfer import NativeReceiver
 from rollq_worker.control.sources import LocalCopy, needs_download
 from rollq_worker.control.staging import MovedOn
 from rollq_worker.control.view import ControlView
-from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Refused, WeightTransfer
+from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, NativeTransfer, Refused, WeightTransfer
 from rollq_worker.engines.checks import self_test
 from rollq_worker.jobs.runner import Runner
 
@@ -24,8 +26,15 @@ _LETTING_GO_SECONDS = 15.0
 
 class Weights:
     def __init__(
-        self, engine: Engine, runner: Runner, view: ControlView, fetcher: Fetcher, first: tuple[Publication, LocalCopy]
+        self,
+        engine: Engine,
+        runner: Runner,
+        view: ControlView,
+        fetcher: Fetcher,
+        first: tuple[Publication, LocalCopy],
+        control: Control,
     ) -> None:
+        self._control = control
         self.held: Publication | None = first[0]
         """This is None while the engine's weights are gone, half loaded or unproven."""
         self.unproven: Publication | None = None
@@ -175,7 +184,10 @@ class Weights:
         engine, id = self._engine, publication.weights_id
         assert publication.transfer is not None
         self._view.tried_transfers.append(id)
-        if not isinstance(engine, WeightTransfer):
+        if publication.transfer.is_native and isinstance(engine, NativeTransfer):
+            size = await NativeReceiver(engine, self._control, self._view, publication).run()
+            return Arrival(size, self._asked[1], self._asked[1])
+        if publication.transfer.is_native or not isinstance(engine, WeightTransfer):
             raise Refused("this worker's engine takes weights only from checkpoints; publish one")
         if self._view.epoch_if_wanted(id) < 0:
             raise Refused("a newer update took its place")

@@ -122,6 +122,14 @@ class Generation(Protocol):
         """The whole output, once the request has ended or been aborted."""
 
 
+class Stored(NamedTuple):
+    """What a sample of an API request had made on another engine. It may be nothing, or all of it."""
+
+    rollout: Rollout
+    steps: list[int]
+    """The counts of tokens at which a stream passed its output on."""
+
+
 class Exchange(Protocol):
     """The worker's side of one API request while the engine answers it."""
 
@@ -135,6 +143,7 @@ class Exchange(Protocol):
     """The first position whose experts are wanted. `prompt_for` sets it."""
     sampling: Sampling | None
     """The trainer's settings, which hold whatever the request or the checkpoint says."""
+    has_stored_samples: bool
 
     async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         """The prompt of a turn, which keeps the earlier turn's own tokens where it can."""
@@ -146,8 +155,14 @@ class Exchange(Protocol):
 
     def write(self, data: bytes) -> None: ...
 
-    def record(self, prompt: Tokens, generation: Generation) -> None:
-        """A sample that is to be kept as a rollout has entered the engine."""
+    def open_sample(self, index: int, prompt: Tokens, *, can_continue: bool) -> Stored:
+        """A sample is to be kept as a rollout. The engine goes on from what this returns."""
+
+    def record(self, index: int, generation: Generation) -> None:
+        """That sample has entered the engine. One that was stored whole does not."""
+
+    def note_step(self, index: int, count: int) -> None:
+        """The stream is about to pass on that sample's first `count` tokens."""
 
     def note_progress(self) -> None:
         """Count work that is no rollout, so that the engine is not taken for stalled."""
@@ -192,6 +207,9 @@ class ApiServer(Protocol):
     async def serve(self, exchange: Exchange) -> None:
         """Answer an API request. Cancelling this aborts it."""
 
+    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        """The status and the JSON for a route that needs no weights. Without a body it is a GET."""
+
 
 @runtime_checkable
 class KvTransfer(Protocol):
@@ -206,6 +224,21 @@ class WeightTransfer(Protocol):
 
     def call_off_transfer(self) -> None:
         """Make `receive_weights` fail soon, whatever the trainer does."""
+
+
+@runtime_checkable
+class NativeTransfer(Protocol):
+    """vLLM's own weight transfer. The first three methods raise `Refused`, and `end_update` must follow the second."""
+
+    async def join_trainer(self, init_info: dict[str, Any], first_rank: int) -> None:
+        """`first_rank` is how many ranks of other workers come before this one's in the group."""
+
+    async def begin_update(self) -> None: ...
+
+    async def take_update(self, update_info: Any) -> None: ...
+
+    async def end_update(self, publication: Publication, failure: str | None) -> int:
+        """End as `load_weights` does, or with that failure. Returns the bytes that came."""
 
 
 @runtime_checkable

@@ -53,7 +53,9 @@ class EngineHost:
         self.runner = runner = Runner(
             worker, settings, engine, preparer, outbox, faults, claims.room_changed, self._drained
         )
-        self._executor = Executor(engine, runner, faults, view, fetcher, first, settings.load_timeout, claims.beat_now)
+        self._executor = Executor(
+            engine, runner, faults, view, fetcher, first, queue.control, settings.load_timeout, claims.beat_now
+        )
         self._watchdog = Watchdog(engine, runner, settings.stall_timeout)
         # The loops of control end with `run`. Those that watch over jobs go on while the last ones finish.
         self._control_loops, self._job_loops = self._supervisor(), self._supervisor()

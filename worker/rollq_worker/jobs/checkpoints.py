@@ -31,6 +31,6 @@ class Checkpointer:
     def save(self, jobs: list[HeldJob], patience: float = 0.0) -> None:
         """Tokens of unproven weights, and of a job that has met an error, may be wrong. They are never stored."""
         for held in jobs:
-            if self._trusted.is_set() and held.state != "failing" and (unstored := held.checkpoint()):
+            for unstored in held.checkpoints() if self._trusted.is_set() and held.state != "failing" else ():
                 streams = is_streamed(held.job)
                 self._outbox.checkpoint(held.claim, unstored, announce=streams, patience=0 if streams else patience)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import decode_checkpoint, encode_checkpoint
 from rollq_schemas.codec.parts import Buffer, Payload
-from rollq_schemas.codec.results import check_spans
 from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.control import Publication
 from rollq_schemas.errors import CorruptRecord
@@ -68,7 +67,7 @@ class HeldJob:
         self.claim, self.job = claim, _NOT_DECODED
         self.state: State = "preparing"
         self.prompt: Tokens = NOTHING.token_ids
-        self.samples: list[Sample] = []
+        self._samples: list[Sample] = []
         self.call: ApiCall | None = None
         """This is set for an API request, whose samples appear as vLLM's serving code starts them."""
         self.continuation: Continuation | None = None
@@ -80,6 +79,10 @@ class HeldJob:
         """The number of its samples that are in the engine."""
         self.claimed_at = self.started_at = self.checkpointed_at = self.proving_since = time.monotonic()
         self._info = info
+
+    @property
+    def samples(self) -> list[Sample]:
+        return self._samples if self.call is None else [*self.call.samples.values()]
 
     @property
     def is_gone(self) -> bool:
@@ -100,22 +103,16 @@ class HeldJob:
         for sample in samples:
             if not is_sound or (len(readable) < len(checkpoints) and not sample.count()):
                 sample.restart()
-        self.samples = samples
+        self._samples = samples
 
     def _restore(self, samples: list[Sample], checkpoints: list[Buffer]) -> bool:
         try:
             for payload in checkpoints:
                 for place, tail in decode_checkpoint(payload):
                     samples[place.sample].restore(place, tail)
-            for sample in samples:
-                kept = sample.kept
-                check_spans(kept)
-                check_logprobs(kept)
-                if not 0 <= kept.token_ids.min(initial=0) <= kept.token_ids.max(initial=0) < self._info.vocab_size:
-                    return False
-        except (CorruptRecord, Rejected, IndexError, ValueError):
+        except (CorruptRecord, IndexError, ValueError):
             return False
-        return True
+        return all(sample.is_sound(self._info.vocab_size) for sample in samples)
 
     def take_on(self, config: ServingConfig) -> bool:
         """Choose its adapter and the stored tokens to keep. Returns False if its weights are not there yet."""
@@ -202,13 +199,11 @@ class HeldJob:
         if keep_cache and not any(one.count() for one in self.generations()) and not (self.call and self.call.steps):
             return False
         # Rows that are still to be computed again would come from the wrong weights.
-        return (
-            self.call is not None
-            or not self.wants_experts
-            or not any(
-                sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
-                for sample in self.samples
-            )
+        if self.call is not None:
+            return not self.call.awaits_earlier_experts
+        return not self.wants_experts or not any(
+            sample.generation is not None and sample.generation.count() == 0 and self.lacks_rows(sample)
+            for sample in self.samples
         )
 
     def request(self, sample: Sample, weights: Publication) -> Request:
@@ -223,7 +218,7 @@ class HeldJob:
             text=text,
             experts_start=job.experts_start + rows_of(sample.kept) if self.wants_experts else None,
             priority=job.priority,
-            cache_salt=weights.weights_id,
+            cache_salt=weights.weights_id + (job.cache_salt or ""),
             adapter=self.adapter.weights_id if self.adapter else None,
             media=self._media,
             trace=job.trace,
@@ -257,19 +252,18 @@ class HeldJob:
         if self.call is not None:
             self.call.switch(weights, stale_cache=stale_cache)
 
-    def checkpoint(self) -> Unstored | None:
+    def checkpoints(self) -> Iterator[Unstored]:
+        """The samples' new tokens and then, for a streamed API request, the response's new bytes."""
         self.checkpointed_at, tokens = time.monotonic(), sum(sample.count() for sample in self.samples)
-        if self.call is not None:
-            chunk = self.call.unstored_chunk()
-            return None if chunk is None else Unstored(partial(bytes, chunk), 0, tokens, self.forget_stored)
-        if not (tails := [tail for sample in self.samples if (tail := sample.unstored_tail())]):
-            return None
-        encode = partial(encode_checkpoint, tails, len(self.prompt) - self.job.experts_start)
-        return Unstored(encode, sum(size_of(rollout) for _, rollout in tails), tokens, self.forget_stored)
+        if tails := [tail for sample in self.samples if (tail := sample.unstored_tail())]:
+            encode = partial(encode_checkpoint, tails, len(self.prompt) - self.job.experts_start)
+            yield Unstored(encode, sum(size_of(rollout) for _, rollout in tails), tokens, self.forget_stored)
+        if self.call is not None and (chunk := self.call.unstored_chunk()) is not None:
+            yield Unstored(partial(bytes, chunk), 0, tokens, self.forget_stored)
 
     def forget_stored(self) -> None:
         if self.call is not None:
-            self.call.forget_stored()
+            self.call.response.forget_stored()
         for sample in self.samples:
             sample.forget_stored()
 

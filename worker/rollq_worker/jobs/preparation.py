@@ -56,14 +56,14 @@ class Preparer:
         await held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
 
     async def _prepare_request(self, held: HeldJob) -> None:
-        if held.claim.checkpoints:
-            raise Rejected("stream_broken", "part of the response had been streamed when it was cut off; send it again")
         if held.job.experts and self._engine.info.routing is None:
             raise Rejected("no_experts", f"the job needs experts, but {self._engine.info.no_experts}")
         if held.job.turn is not None:
             check_token_ids(held.job.sampling, self._engine.info)
         held.call = ApiCall(held.job, self._engine.info, held.continuation)
-        held.samples = held.call.samples
+        if held.claim.checkpoints:
+            stored = await self._checkpoints(held)
+            await off_loop(sum(len(payload or b"") for payload in stored), held.call.restore, stored)
 
     async def _checkpoints(self, held: HeldJob) -> list[Buffer | None]:
         """None stands for one that cannot be read. Those after it still count, or the job could never get past it."""

@@ -301,11 +301,11 @@ class Runner:
         if not self.trusted.is_set():
             return await self.discard()
         # The tokens go first and alone, so that they are saved even if there is no time for the far larger experts.
-        self.checkpoints.save([held for held in jobs if held.wants_experts and held.call is None and held.slots])
+        self.checkpoints.save([held for held in jobs if (held.wants_experts or held.call) and held.slots])
         for held in jobs:
             if held.state == "running":
                 self.slots.move(held, "stopping")
-        # vLLM's serving code would pass a cut-off answer for a whole one, so an API request starts again.
+        # vLLM's serving code would pass a cut-off answer for a whole one, so an API request leaves without one.
         self._give_back([held for held in jobs if held.call is not None])
         await self._abort(*jobs)
         if jobs:

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from rollq_schemas.codec.checkpoints import Place, Tail
+from rollq_schemas.codec.results import check_spans
 from rollq_schemas.control import Publication
 from rollq_schemas.results import Rollout, Span, TopLogprobs
-from rollq_worker.engines.base import Generation
+from rollq_worker.engines.base import Generation, Rejected
+from rollq_worker.engines.checks import check_logprobs
 
 NOTHING = Rollout(token_ids=np.empty(0, np.int32), logprobs=np.empty(0, np.float32))
 
@@ -96,6 +98,15 @@ class Sample:
             self.kept = _join(kept, place.token_start, place.row_start, tail)
             self._chain, self.lineage, self.adapter = place.chain, place.lineage, place.adapter
             self._stored = (len(self.kept.token_ids), rows_of(self.kept), self.is_finished)
+
+    def is_sound(self, vocab_size: int) -> bool:
+        """Whether what was restored could have come from an engine."""
+        try:
+            check_spans(self.kept)
+            check_logprobs(self.kept)
+        except (Rejected, ValueError):
+            return False
+        return bool(0 <= self.kept.token_ids.min(initial=0) <= self.kept.token_ids.max(initial=0) < vocab_size)
 
     def restart(self) -> None:
         self.kept = replace(NOTHING, continued=self.kept.continued, restarted=self.kept.restarted + 1)

@@ -30,16 +30,20 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
         raise Rejected("invalid_request", "every message needs a role") from error
     if (room := engine.info.context - len(prompt)) < 1:
         raise Rejected("context_length", f"the prompt has {len(prompt):,} tokens, which leave no room in the context")
-    generation = await engine.start(_request(exchange, prompt, sampling, room))
     exchange.note_sampling(sampling, constrained=False)
-    exchange.record(prompt, generation)
-    try:
-        rollout = await asyncio.shield(generation.outcome())
-    except asyncio.CancelledError:
-        await engine.abort([generation])
-        raise
+    rollout = exchange.open_sample(0, prompt, can_continue=True).rollout
+    tokens = rollout.token_count
+    if rollout.finish_reason == "abort":
+        generation = await engine.start(_request(exchange, prompt, rollout.token_ids, sampling, room))
+        exchange.record(0, generation)
+        try:
+            rollout = await asyncio.shield(generation.outcome())
+        except asyncio.CancelledError:
+            await engine.abort([generation])
+            raise
+        tokens += rollout.token_count
     message = {"role": "assistant", "content": rollout.text}
-    usage = {"prompt_tokens": len(prompt), "completion_tokens": rollout.token_count}
+    usage = {"prompt_tokens": len(prompt), "completion_tokens": tokens}
     completion = {
         "id": f"chatcmpl-{exchange.job.id}",
         "object": "chat.completion",
@@ -52,10 +56,10 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
     exchange.write(msgspec.json.encode(completion))
 
 
-def _request(exchange: Exchange, prompt: Tokens, sampling: Sampling, room: int) -> Request:
+def _request(exchange: Exchange, prompt: Tokens, earlier: Tokens, sampling: Sampling, room: int) -> Request:
     return Request(
         prompt=prompt,
-        earlier=prompt[:0],
+        earlier=earlier,
         sampling=sampling,
         max_tokens=min(room, sampling.max_tokens or room),
         seed=sampling.seed,

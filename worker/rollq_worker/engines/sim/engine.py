@@ -3,10 +3,12 @@
 import asyncio
 import heapq
 import itertools
+import json
 import random
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -72,7 +74,13 @@ class SimGeneration:
 
     def peek(self, start: int) -> Rollout:
         end = min(self.count(), self.length - 1)
-        return Rollout(token_ids=self._tokens[start:end], logprobs=self._logprobs[start:end])
+        return self._between(start, end)
+
+    def _between(self, start: int, end: int) -> Rollout:
+        tokens, logprobs, k = self._tokens[start:end], self._logprobs[start:end], self.request.sampling.logprobs
+        return Rollout(
+            token_ids=tokens, logprobs=logprobs, top_logprobs=model.likeliest(tokens, logprobs, k) if k else None
+        )
 
     async def outcome(self) -> Rollout:
         rollout, routing, start = await self.result, self._engine.info.routing, self.request.experts_start
@@ -87,9 +95,8 @@ class SimGeneration:
         count = self._final_count = self.count()
         complete = count == self.length
         scored = self.request.sampling.prompt_logprobs is not None
-        rollout = Rollout(
-            token_ids=self._tokens[:count],
-            logprobs=self._logprobs[:count],
+        rollout = replace(
+            self._between(0, count),
             text=self._text(count) if self.request.text and complete else None,
             finish_reason="abort" if not complete else "stop" if self._stopped else "length",
             stop_reason=self._stop_reason if complete else None,
@@ -187,9 +194,22 @@ class SimEngine:
     async def serve(self, exchange: Exchange) -> None:
         await chat.answer(self, exchange)
 
+    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        model_config = {"max_model_len": self.info.context, "logprobs_mode": self.info.logprobs_mode}
+        answers = {
+            "/version": {"version": "0+simulated"},
+            "/server_info": {"vllm_config": {"model_config": model_config, "weight_transfer_config": None}},
+            "/openapi.json": {"openapi": "3.1.0", "info": {"title": "rollq", "version": "0+simulated"}, "paths": {}},
+        }
+        if path not in answers:
+            raise Refused(f"the simulated engine does not serve {path}; use vLLM")
+        return 200, json.dumps(answers[path])
+
     async def start(self, request: Request) -> Generation:
-        if request.sampling.structured_outputs or request.sampling.logprobs or request.sampling.prompt_logprobs:
-            raise Rejected("unsupported", "the simulated engine has no grammars and no top logprobs; use vLLM")
+        if request.sampling.structured_outputs or request.sampling.prompt_logprobs:
+            raise Rejected(
+                "unsupported", "the simulated engine has no grammars, and no top logprobs of a prompt; use vLLM"
+            )
         generation = SimGeneration(self, request)
         heapq.heappush(self._waiting, (request.priority, next(self._order), generation))
         self._work.set()

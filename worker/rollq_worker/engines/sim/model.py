@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from rollq_schemas.results import Experts, Logprobs, Tokens
+from rollq_schemas.results import Experts, Logprobs, Tokens, TopLogprobs
 from rollq_worker.engines.base import Routing
 from rollq_worker.engines.shards import NO_FILES, fingerprint
 
@@ -88,6 +88,12 @@ def _route(key: tuple[int, ...], layers: int, top_k: int, experts: int, start: i
 
 
 _last_routes = lru_cache(maxsize=1)(_route)
+
+
+def likeliest(tokens: Tokens, logprobs: Logprobs, k: int) -> TopLogprobs:
+    """The sampled token is the likeliest, and the ids after it follow."""
+    places = np.arange(k, dtype=np.int32)
+    return TopLogprobs(tokens[:, None] + places, logprobs[:, None] - places.astype(np.float32))
 
 
 def score(tokens: Tokens, weights: int) -> Logprobs:

@@ -96,6 +96,8 @@ class VllmEngine:
         self._ranks = Ranks(len(llm.engine_core.core_engines))
         self._generations: weakref.WeakSet[VllmGeneration] = weakref.WeakSet()
         self._asleep: set[WakeTag] = set()
+        self._first_rank: int | None = None
+        """Where this engine's ranks begin in a trainer's group, once it has joined one."""
         self._closed = False
 
     async def prepare(self, name: str, slots: int, no_experts: str | None) -> None:
@@ -157,6 +159,9 @@ class VllmEngine:
         await self._front_end.serve(exchange)
         if failure := self.failure():
             raise EngineDead(failure)
+
+    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        return await self._front_end.answer_at_once(path, query, body)
 
     async def decline(self, job: Job) -> None:
         body = job.request.body if job.request else None
@@ -244,6 +249,30 @@ class VllmEngine:
     def call_off_transfer(self) -> None:
         with contextlib.suppress(FileNotFoundError):
             self._stop_file.touch()
+
+    async def join_trainer(self, init_info: dict[str, Any], first_rank: int) -> None:
+        if self._config.weight_transfer_config is None:
+            raise Refused("""start the workers with `-- --weight-transfer-config '{"backend": "nccl"}'`""")
+        self._first_rank = None
+        await self._transfer_step("rollq_join_trainer", msgspec.json.encode(init_info).decode())
+        self._first_rank = first_rank
+
+    async def begin_update(self) -> None:
+        if self._first_rank is None:
+            raise Refused("its engine has restarted and left the group; call init_weight_transfer_engine again")
+        await self._transfer_step("rollq_begin_update")
+
+    async def take_update(self, update_info: Any) -> None:
+        await self._transfer_step("rollq_take_update", msgspec.json.encode(update_info).decode(), self._first_rank)
+
+    async def end_update(self, publication: Publication, failure: str | None) -> int:
+        _raise_for(outcomes := await self._on_all_ranks("rollq_end_update", failure))
+        await self._relabel(publication)
+        return int(outcomes[0]["bytes"])
+
+    async def _transfer_step(self, method: str, *args: Any) -> None:
+        if error := next(filter(None, await self._on_all_ranks(method, *args)), None):
+            raise Refused(error)
 
     async def _relabel(self, publication: Publication) -> None:
         """From 0.32, vLLM reports at which token its label changed. That checks rollq's own count."""

@@ -5,10 +5,12 @@ They return their errors, because an exception on one rank leaves vLLM's RPC que
 
 import os
 import pkgutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 
 from rollq_schemas.control import Transfer
@@ -17,6 +19,7 @@ from rollq_schemas.weights.transfer import Receiver
 from rollq_worker.engines.vllm.fit import starting_layout
 from rollq_worker.engines.vllm.launch import USER_EXTENSION
 from rollq_worker.engines.vllm.layout import read_files
+from rollq_worker.engines.vllm.native_update import NativeUpdate
 from rollq_worker.engines.vllm.reloading import Outcome, reload
 from rollq_worker.engines.vllm.writes import watch_loads
 
@@ -33,6 +36,8 @@ if current_platform.is_cpu():
 
 
 class Extension(_Base):  # type: ignore[misc]
+    _rollq_update: NativeUpdate | None = None
+
     def rollq_moe_layers(self) -> list[int]:
         from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
@@ -57,10 +62,8 @@ class Extension(_Base):  # type: ignore[misc]
 
     def rollq_receive(self, transfer: str, weights_id: str, worker: str, ranks: int, stop_file: str) -> Outcome:
         """No other call gets through during this one, so it is called off by creating `stop_file`."""
-        parallel = self.vllm_config.parallel_config
-        rank = parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size
         decoded = msgspec.json.decode(transfer, type=Transfer)
-        receiver = Receiver(decoded, weights_id, worker, rank, ranks, self.device, Path(stop_file).exists)
+        receiver = Receiver(decoded, weights_id, worker, self._rollq_rank(), ranks, self.device, Path(stop_file).exists)
         try:
             if (manifest := receiver.greet().manifest) is not None:
                 self._rollq_layout.check(((info.name, info.dtype, info.shape) for info in manifest), in_memory=True)
@@ -70,6 +73,39 @@ class Extension(_Base):  # type: ignore[misc]
             outcome = reload(self, self._rollq_layout, receiver.tensors(), in_memory=True)
         receiver.close(outcome["error"])  # type: ignore[arg-type]
         return outcome | {"bytes": receiver.bytes}
+
+    def rollq_join_trainer(self, init_info: str) -> str | None:
+        return self._rollq_try(lambda: self.init_weight_transfer_engine(msgspec.json.decode(init_info)))
+
+    def rollq_begin_update(self) -> str | None:
+        self._rollq_update = NativeUpdate(self, self._rollq_layout)
+        return self._rollq_try(self._rollq_update.begin)
+
+    def rollq_take_update(self, update_info: str, first_rank: int) -> str | None:
+        """A list has an entry for each rank of the whole group."""
+        info, rank = msgspec.json.decode(update_info), first_rank + self._rollq_rank()
+        update = self._rollq_update
+        assert update is not None
+        return self._rollq_try(lambda: update.take(info[rank] if isinstance(info, list) else info))
+
+    def rollq_end_update(self, failure: str | None) -> Outcome:
+        update, self._rollq_update = self._rollq_update, None
+        if update is None:
+            return {"error": failure, "touched": False}
+        with set_current_vllm_config(self.vllm_config):
+            return update.end(failure)
+
+    def _rollq_try(self, step: Callable[[], None]) -> str | None:
+        try:
+            with set_current_vllm_config(self.vllm_config):
+                step()
+        except Exception as error:
+            return describe(error)
+        return None
+
+    def _rollq_rank(self) -> int:
+        parallel = self.vllm_config.parallel_config
+        return int(parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size)
 
 
 def _is_router(module: Any, runner_class: type) -> bool:

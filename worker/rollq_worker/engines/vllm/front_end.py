@@ -2,11 +2,14 @@
 
 import asyncio
 import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from vllm.lora.request import LoRARequest
 
+from rollq_schemas.routes import ANTHROPIC_ROUTE, TOKEN_ROUTE
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import printable
 from rollq_worker.engines.base import Exchange, Rejected
@@ -15,15 +18,24 @@ from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _DISCONNECT_SECONDS = 2.0
-_ROLLOUT_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_ROLLOUT_ROUTES = (
+    *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
+    *(ANTHROPIC_ROUTE, TOKEN_ROUTE),
+)
+_JSON = {"content-type": "application/json"}
 
 
 def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
     from vllm.entrypoints.launchers.app import build_app
+    from vllm.entrypoints.serve.dev.server_info.api_router import attach_router
 
     # Checking API keys is the gateway's task. With this variable set, vLLM would refuse the worker's own calls.
     os.environ.pop("VLLM_API_KEY", None)
-    return build_app(flags, tasks, model_config)
+    # A response that one worker kept could not be found by the next request, so vLLM is to refuse what needs one.
+    os.environ.pop("VLLM_ENABLE_RESPONSES_API_STORE", None)
+    flags.enable_scale_out = True
+    attach_router(app := build_app(flags, tasks, model_config))
+    return app
 
 
 def _modernised(body: dict[str, Any]) -> dict[str, Any]:
@@ -44,20 +56,33 @@ class FrontEnd:
         self._starting: asyncio.Task[Any] | None = None
 
     async def serve(self, exchange: Exchange) -> None:
-        # The app is built at the first request, because a fleet that only makes rollouts need not pay for it.
-        self._starting = self._starting or asyncio.create_task(self._start())
-        app, request = await asyncio.shield(self._starting), exchange.request
+        app, job, request = await self._app(), exchange.job, exchange.request
         call, body = Call(exchange, records=False), request.body
+        headers = _JSON | {"x-request-id": job.id, "x-session-id": job.session or ""}
+        headers.update((*request.headers.items(), *(job.trace or {}).items()))
         if isinstance(body, dict):
+            if body.get("request_id"):
+                del headers["x-request-id"]
             body = msgspec.json.encode(self._prepared(app, call, body))
         token = CURRENT.set(call)
         try:
-            status = await _call(app, exchange, body)
+            status = await _call(app, request.path, "", headers, body, exchange.respond, exchange.write)
         finally:
             CURRENT.reset(token)
         if status is None:
             name = printable(self._flags.served_model_name[0])
             raise Rejected("unsupported", f"{name} cannot serve {request.path}; use a queue whose model can")
+
+    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        answer, data = bytearray(), None if body is None else msgspec.json.encode(_modernised(body))
+        status = await _call(await self._app(), path, query, _JSON, data, lambda *_: None, answer.extend)
+        # The configuration holds the token that `--hf-token` gave, and agents may read it.
+        return status or 404, re.sub(r'(?<="hf_token":)"[^"]*"', '"***"', answer.decode())
+
+    async def _app(self) -> Any:
+        # The app is built at the first request, because a fleet that only makes rollouts need not pay for it.
+        self._starting = self._starting or asyncio.create_task(self._start())
+        return await asyncio.shield(self._starting)
 
     async def _start(self) -> Any:
         from vllm.entrypoints.launchers.api_server.app_state import init_app_state
@@ -69,8 +94,6 @@ class FrontEnd:
 
     def _prepared(self, app: Any, call: Call, body: dict[str, Any]) -> dict[str, Any]:
         exchange, body = call.exchange, _modernised(body)
-        if body.get("background") or body.get("previous_response_id"):
-            raise Rejected("unsupported", "workers keep no responses; send the whole input, without `background`")
         call.records = exchange.request.path in _ROLLOUT_ROUTES and not body.get("use_beam_search")
         if self._cap_max_tokens and call.records:
             asked = [body[name] for name in _LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
@@ -89,12 +112,17 @@ class FrontEnd:
         return body
 
 
-async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
-    """Make one ASGI request. Returns its status, or None if the application has no such route."""
-    job, request, status, unread = exchange.job, exchange.request, 0, [body]
-    gone = asyncio.Event()
-    headers = {"content-type": "application/json", "x-request-id": job.id, "x-session-id": job.session or ""}
-    headers.update((*request.headers.items(), *(job.trace or {}).items()))
+async def _call(
+    app: Any,
+    path: str,
+    query: str,
+    headers: dict[str, str],
+    body: bytes | None,
+    respond: Callable[[int, str], None],
+    write: Callable[[bytes], None],
+) -> int | None:
+    """Make one ASGI request, a GET if it has no body. Returns its status, or None if there is no such route."""
+    status, unread, gone = 0, [body or b""], asyncio.Event()
 
     async def receive() -> dict[str, Any]:
         if unread:
@@ -106,18 +134,18 @@ async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
         nonlocal status
         if message["type"] == "http.response.start":
             status = message["status"]
-            exchange.respond(status, dict(message["headers"]).get(b"content-type", b"").decode())
+            respond(status, dict(message["headers"]).get(b"content-type", b"").decode())
         else:
-            exchange.write(message.get("body", b""))
+            write(message.get("body", b""))
 
     scope = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": "1.1",
-        "method": "POST",
+        "method": "GET" if body is None else "POST",
         "scheme": "http",
-        "path": request.path,
-        "query_string": b"",
+        "path": path,
+        "query_string": query.encode(),
         "headers": [(name.encode(), value.encode()) for name, value in headers.items() if value],
         "server": ("worker", 80),
     }
@@ -136,4 +164,4 @@ async def _call(app: Any, exchange: Exchange, body: bytes) -> int | None:
         # After it has answered with an error, the application raises that error again for a server's log.
         if status < 400:
             raise
-    return status if "route" in scope and status != 405 else None
+    return status if "endpoint" in scope and status != 405 else None

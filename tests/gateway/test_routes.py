@@ -1,0 +1,57 @@
+"""Every route of vLLM's server is served, or refused with a reason."""
+
+import ast
+import json
+from pathlib import Path
+
+import pytest
+import vllm
+
+from rollq import Client
+from rollq.gateway.app import Gateway
+from rollq_worker.engines.sim.engine import SimEngine
+from tests.support.gateway import TOKENS, http_gateway, ok
+from tests.support.tools import TOOLS, require
+
+
+def routes_of(package):
+    """vLLM registers most routes only for some models and flags, so they are read from its source."""
+    for file in (package / "entrypoints").rglob("*.py"):
+        functions = (node for node in ast.walk(ast.parse(file.read_text())) if hasattr(node, "decorator_list"))
+        for decorator in (one for function in functions for one in function.decorator_list):
+            match decorator:
+                case ast.Call(ast.Attribute(attr=method), [ast.Constant(str(path)), *_]) if path.startswith("/"):
+                    yield {"websocket": "GET", "api_route": "GET"}.get(method, method.upper()), path
+
+
+@pytest.mark.parametrize("release", ["oldest", "newest"])
+def test_each_route_of_vllm_is_served_or_knowingly_refused(release):
+    package = Path(vllm.__file__).parent if release == "oldest" else require(TOOLS / "vllm-official") / "vllm"
+    ours = {(method, route.path) for route in Gateway(Client(), None, 1).app.routes for method in route.methods}
+    theirs = set(routes_of(package))
+    assert len(theirs) > 55 and theirs - ours == set()
+
+
+class WithANewRoute(SimEngine):
+    async def answer_at_once(self, path, query, body):
+        status, text = await super().answer_at_once(path, query, body)
+        return status, json.dumps(json.loads(text) | {"paths": {"/v9/novelty": {"post": {}}}})
+
+
+async def test_what_the_gateway_tells_about_the_fleet_and_about_other_routes(client, fleet):
+    for _ in range(2):
+        await fleet.start(WithANewRoute)
+    await client.pause()
+    async with http_gateway(fleet) as http:
+        (card,) = ok(await http.get("/v1/models"))["data"]
+        info = ok(await http.get("/server_info?config_format=json"))
+        assert card["max_model_len"] == info["vllm_config"]["model_config"]["max_model_len"] > 0
+        assert ok(await http.get("/get_world_size")) == {"world_size": 2}
+        assert 'vllm:num_requests_waiting{engine="0"} 0' in ok(await http.get("/metrics"))
+        paths = ok(await http.get("/openapi.json"))["paths"]
+        assert TOKENS in paths and not {"/pause", "/v9/novelty"} & paths.keys()
+        answers = {
+            path: await http.post(path) for path in ("/v9/novelty", "/v9/typo", "/v1/models", "/scale_elastic_ep")
+        }
+        assert [answer.status_code for answer in answers.values()] == [501, 404, 405, 501]
+        assert "upgrade rollq" in answers["/v9/novelty"].text and "start or stop" in answers["/scale_elastic_ep"].text

@@ -1,0 +1,48 @@
+"""Requests whose worker is taken away in mid-answer."""
+
+import asyncio
+import json
+
+import numpy as np
+
+from tests.support.gateway import ok
+from tests.support.models import assert_matches
+from tests.support.waiting import freeze_after_progress, until
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+async def across_a_handover(rig, http, path, id, **body):
+    """The response's text, and the job's result."""
+    asking = asyncio.create_task(http.post(path, json=body, headers={"x-request-id": id}))
+    await until(lambda: rig.client.jobs([id]))
+    await freeze_after_progress(rig.client, [id])
+    await rig.client.pause("handback")
+    await rig.client.resume()
+    response = await asking
+    ok(response)
+    return response.text, await rig.client.result(id)
+
+
+def events_of(text):
+    data = [line.removeprefix("data: ") for line in text.split("\n") if line.startswith("data: ")]
+    assert data.count("[DONE]") == (data[-1] == "[DONE]")
+    return [json.loads(one) for one in data if one != "[DONE]"]
+
+
+async def check_a_streamed_chat(rig, http, tokens):
+    """Two samples with their likeliest tokens, where nothing is repeated or dropped."""
+    body = {"messages": HELLO, "n": 2, "max_tokens": tokens, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
+    body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "seed": 1}
+    text, result = await across_a_handover(rig, http, "/v1/chat/completions", "streamed-chat", **body)
+    events = events_of(text)
+    assert_matches(result, rig.models)
+    assert len({event["created"] for event in events}) == 1 and events[-1]["usage"]["completion_tokens"] == 2 * tokens
+    assert any(rollout.continued for rollout in result.rollouts)
+    for index, rollout in enumerate(result.rollouts):
+        own = [choice for event in events for choice in event["choices"] if choice["index"] == index]
+        assert [token for choice in own for token in choice.get("token_ids") or ()] == rollout.token_ids.tolist()
+        assert "".join(choice["delta"].get("content") or "" for choice in own) == rollout.text
+        assert [choice["delta"].get("role") for choice in own].count("assistant") == 1
+        scores = [entry["logprob"] for choice in own for entry in (choice["logprobs"] or {}).get("content", ())]
+        assert np.array_equal(np.float32(scores), rollout.logprobs) and rollout.restarted == 0
