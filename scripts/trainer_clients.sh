@@ -9,5 +9,6 @@ prefix="$PWD/.venv/tools/clients"
 conda=$(command -v micromamba || command -v mamba || command -v conda) ||
     { echo "these clients need Python 3.12 from conda-forge; install micromamba" >&2; exit 1; }
 "$conda" create -q -y -p "$prefix" -c conda-forge --override-channels python=3.12 pip pytorch-cpu >/dev/null
-"$prefix/bin/pip" install -q verifiers==0.4.0 skyrl==0.5.0 orjson pybase64
+# SkyRL's client imports the rest, which come with extras that need a GPU.
+"$prefix/bin/pip" install -q verifiers==0.4.0 skyrl==0.5.0 jaxtyping omegaconf orjson pybase64 ray skyrl-gym
 touch "$prefix/ready"

@@ -107,7 +107,8 @@ async def test_an_accepted_request_outlives_the_unloading_of_its_adapter(client,
         again = {"lora_name": "used", "lora_path": str(checkpoint)}
         assert (await http.post("/v1/load_lora_adapter", json=again)).status_code == 400
         ok(await http.post("/v1/load_lora_adapter", json=again | {"load_inplace": True}))
-        assert (await client.status()).adapters == {"idle": 2, "used": 3}
+        ok(await http.post("/load_lora_adapter", json=again | {"lora_name": "idle"}))
+        assert (await client.status()).adapters == {"idle": 4, "used": 3}
 
         ok(await http.post("/pause"))
         asking = asyncio.create_task(other.post(TOKENS, json=LONG | {"model": "used"}))
@@ -147,3 +148,13 @@ async def test_the_model_chooses_among_several_queues(server, client, fleet, che
         ok(await http.post("/pause"))
         ok(await http.post(TOKENS, json=tokens_request() | {"model": "simulated:judge"}))
         assert [(await one.status()).paused for one in (client, judge)] == [True, False]
+
+
+async def test_a_request_waits_for_its_own_queue_where_a_later_one_has_the_same_model(client, fleet):
+    await fleet.start(queue=(name := f"reference-{fleet.queue}"))
+    async with http_gateway(fleet, "--queue", name) as http:
+        asking = asyncio.create_task(http.post(TOKENS, json=LONG | {"model": "simulated"}))
+        ok(await http.post(TOKENS, json=tokens_request() | {"model": name}))
+        await fleet.start()
+        ok(await asking)
+    assert [job.id for job in await client.jobs()] == ["long"]

@@ -12,12 +12,16 @@ from tests.support.waiting import freeze_after_progress, until
 HELLO = [{"role": "user", "content": "hello"}]
 
 
-async def across_a_handover(rig, http, path, id, **body):
+async def hand_back(rig, _id):
+    await rig.client.pause("handback")
+
+
+async def across_a_handover(rig, http, path, id, take_away=hand_back, **body):
     """The response's text, and the job's result."""
     asking = asyncio.create_task(http.post(path, json=body, headers={"x-request-id": id}))
     await until(lambda: rig.client.jobs([id]))
     await freeze_after_progress(rig.client, [id])
-    await rig.client.pause("handback")
+    await take_away(rig, id)
     await rig.client.resume()
     response = await asking
     ok(response)
@@ -30,11 +34,11 @@ def events_of(text):
     return [json.loads(one) for one in data if one != "[DONE]"]
 
 
-async def check_a_streamed_chat(rig, http, tokens):
+async def check_a_streamed_chat(rig, http, tokens, take_away=hand_back):
     """Two samples with their likeliest tokens, where nothing is repeated or dropped."""
     body = {"messages": HELLO, "n": 2, "max_tokens": tokens, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
     body |= {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True, "seed": 1}
-    text, result = await across_a_handover(rig, http, "/v1/chat/completions", "streamed-chat", **body)
+    text, result = await across_a_handover(rig, http, "/v1/chat/completions", take_away.__name__, take_away, **body)
     events = events_of(text)
     assert_matches(result, rig.models)
     assert len({event["created"] for event in events}) == 1 and events[-1]["usage"]["completion_tokens"] == 2 * tokens

@@ -5,6 +5,8 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollq_schemas.codec.checkpoints import decode_chunk
+from rollq_worker.jobs.api_response import Response
 from rollq_worker.jobs.splicing import Splice
 
 
@@ -38,3 +40,11 @@ def test_nothing_follows_a_response_that_departs_from_what_was_sent():
     splice = Splice(event(0, "a", 1) + event(0, "b", 1))
     assert splice.new_part(event(0, "a", 2)) == b"" and not splice.has_caught_up
     assert splice.new_part(event(0, "c", 2) + event(0, "d", 2)) == b"" and splice.has_departed
+
+
+def test_the_error_of_a_dying_engine_is_not_stored_for_the_client():
+    response = Response()
+    response.start(200, "text/event-stream")
+    response.write(event(0, '\ndata: {"error"', 1) + b'data: {"error": {"message": "dead"}}\n\ndata: [DONE]\n\n')
+    assert decode_chunk(response.unstored_chunk()) == (0, event(0, '\ndata: {"error"', 1))
+    assert response.unstored_chunk() is None and response.failure().message == "dead"

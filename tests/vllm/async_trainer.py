@@ -35,7 +35,9 @@ def low_tokens(completion_ids, **_):
 
 class Report(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
-        print("step", state.global_step, logs, flush=True)
+        if "reward_trained" in logs:
+            gap = logs["sampling/sampling_logp_difference/max"]
+            print("step", state.global_step, "reward", logs["reward_trained"], "gap", gap, flush=True)
 
 
 def main(url, model, output, steps):
@@ -51,6 +53,8 @@ def main(url, model, output, steps):
         num_generations=8,
         max_completion_length=8,
         max_staleness=2,
+        token_budget=640,
+        max_concurrent_rollouts=64,
         logging_steps=1,
         save_strategy="no",
         report_to="none",

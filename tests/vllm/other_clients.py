@@ -9,8 +9,8 @@ import numpy as np
 
 HELLO = [{"role": "user", "content": "hello"}]
 PROMPT = [5, 6, 7, 8]
-# These are the settings that SkyRL's generator makes of its defaults.
-SAMPLING = {"min_tokens": 1, "skip_special_tokens": True, "include_stop_str_in_output": True, "max_tokens": 8}
+# These are the settings that SkyRL's generator sends. Its min_tokens of 1 would change the first token's logprob.
+SAMPLING = {"min_tokens": 0, "skip_special_tokens": True, "include_stop_str_in_output": True, "max_tokens": 8}
 SAMPLING |= {"temperature": 1.0, "top_p": 1.0, "top_k": -1, "min_p": 0.0, "logprobs": 1, "stop": None}
 
 
@@ -92,9 +92,7 @@ async def skyrl_with_lora(url, folder):
     async with skyrl_client(url, model_name=base, uses_lora_weight_sync=True) as client:
         for _ in range(2):
             await client.load_lora_adapter("skyrl-lora", folder)
-        output = await client.generate(
-            {"prompt_token_ids": [PROMPT], "sampling_params": SAMPLING | {"min_tokens": 0}}, "skyrl-lora"
-        )
+        output = await client.generate({"prompt_token_ids": [PROMPT], "sampling_params": SAMPLING}, "skyrl-lora")
         await client.unload_lora_adapter("skyrl-lora")
     return turn_of(output)
 

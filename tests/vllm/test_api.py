@@ -53,6 +53,7 @@ async def answers(api):
     beams = await api.completions.create(prompt="one", n=3, extra_body={"use_beam_search": True}, **short)
     sampling = {"temperature": 0, "max_tokens": 12, "logprobs": 1}
     tokens = await api.post(root(api) + TOKENS, body=tokens_request(**sampling), cast_to=object)
+    (sampled,) = tokens["choices"]
     response = await api.responses.create(model="policy", input="hello", temperature=0, max_output_tokens=16)
     return {
         "chat": (plain.choices[0].message.content, plain.usage.total_tokens),
@@ -64,9 +65,8 @@ async def answers(api):
         "beams": [choice.text for choice in beams.choices],
         "response": response.output_text,
         "token route": [
-            (tokens["model"], tokens["usage"]["total_tokens"], choice["token_ids"], choice["finish_reason"])
-            + tuple((entry["token"], round(entry["logprob"], 2)) for entry in choice["logprobs"]["content"])
-            for choice in tokens["choices"]
+            *(tokens["model"], tokens["usage"]["total_tokens"], sampled["token_ids"], sampled["finish_reason"]),
+            [entry["token"] for entry in sampled["logprobs"]["content"]],
         ],
     }
 

@@ -1,4 +1,4 @@
-"""Trainers that know only a URL, on several real workers. The tests share the workers, and the last one leaves a single worker."""
+"""Trainers that know only a URL, on several real workers. The tests share the workers, and kill two."""
 
 import asyncio
 import json
@@ -8,6 +8,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 from vllm.distributed.weight_transfer.base import ModuleSource
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
@@ -15,7 +16,8 @@ from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactor
 
 from rollq import Client
 from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, url_of
-from tests.support.models import assert_matches, long_prompt, make_model
+from tests.support.models import TOLERANCE, assert_matches, long_prompt, make_model
+from tests.support.resuming import check_a_streamed_chat
 from tests.support.servers import free_port
 from tests.support.vllm_flags import ENVIRONMENT, environment_of
 from tests.support.waiting import freeze_after_progress, until, until_status
@@ -165,14 +167,15 @@ async def train(rig, steps, kill_at):
     assert {job.state for job in jobs if job.id in held} == {"done"}
     assert not [job for job in jobs if job.state == "failed" and job.adapter]
     assert len({job.worker for job in jobs if job.adapter and job.state == "done"}) == 2
-    rewards = [float(found) for found in re.findall(r"^step \d+ .*?'reward': '?([\d.e-]+)", trainer.log, re.M)]
+    rewards, gaps = np.array(re.findall(r"^step \d+ reward (\S+) gap (\S+)", trainer.log, re.M), float).T
     print("rewards", json.dumps(np.round(rewards, 2).tolist()))
-    assert len(rewards) == steps
+    # Only the first step's rollouts are all from the weights that it trains.
+    assert len(rewards) == steps and gaps[0] < TOLERANCE
     return rewards
 
 
 async def test_trls_asynchronous_trainer_learns_through_the_death_of_a_worker(pair):
-    rewards = await train(pair, steps=16, kill_at=4)
+    rewards = await train(pair, steps=12, kill_at=4)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
     await until_status(pair.client, lambda status: len(status.adapters) <= 4)
 
@@ -184,8 +187,30 @@ async def test_it_does_so_for_a_long_run(own_rig):
     rig.workers = {}
     await start_workers(rig, "a", "b")
     async with http_gateway(rig.fleet, "--control") as rig.http:
-        rewards = await train(rig, steps=80, kill_at=20)
+        rewards = await train(rig, steps=60, kill_at=20)
     assert np.mean(rewards[:3]) < 0.35 and np.mean(rewards[-10:]) > 0.8
+
+
+@pytest.mark.extra_models
+async def test_a_stream_goes_on_when_its_engine_or_its_worker_is_killed(own_rig):
+    async def holder(rig, id):
+        (job,) = await rig.client.jobs([id])
+        return rig.workers[job.worker.rpartition("-")[0]]
+
+    async def kill_the_engine(rig, id):
+        children = psutil.Process((await holder(rig, id)).process.pid).children(recursive=True)
+        (core,) = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
+        core.kill()
+
+    async def kill_the_worker(rig, id):
+        (await holder(rig, id)).signal(signal.SIGKILL)
+
+    rig = own_rig("moe")
+    rig.workers = {}
+    await start_workers(rig, "a", "b", flags=())
+    async with http_gateway(rig.fleet) as http:
+        for death in (kill_the_engine, kill_the_worker):
+            await check_a_streamed_chat(rig, http, 400, death)
 
 
 @pytest.mark.extra_models

@@ -9,6 +9,7 @@ import itertools
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -16,6 +17,7 @@ from unittest import mock
 import datasets
 import openai
 import pandas
+import peft
 import polars
 import pytest
 import torch
@@ -96,6 +98,14 @@ async def test_api(page, moe):
     assert direct.result.response.json()["object"] == "chat.completion"
 
 
+async def test_drop_in(page, tmp_path):
+    """test_drop_in_fleet.py trains with these settings. Here TRL's own classes check the page's spelling of them."""
+    trainer, config = mock.create_autospec(trl.AsyncGRPOTrainer), partial(trl.AsyncGRPOConfig, use_cpu=True, bf16=False)
+    names = {"AsyncGRPOTrainer": trainer, "AsyncGRPOConfig": config, "LoraConfig": peft.LoraConfig}
+    await page.run(shared_folder=str(tmp_path), **names, **dict.fromkeys(["model", "dataset", "reward"]))
+    assert trainer.call_args.kwargs["args"].vllm_server_base_url.endswith(":8000")
+
+
 async def test_weights(page, dense, trainer, tmp_path):
     model, steps = make_model("dense", 60), itertools.count()
     names = {"client": trainer, "model": model, "steps": 2, "train_step": lambda model: nudge(model, next(steps))}
@@ -168,7 +178,9 @@ async def test_trainer_adapters(page, dense, trainer, client, fleet, tmp_path):
 
     await fleet.start(sim_experts="2x2x8")
     names = {"url": fleet.url, "queue": fleet.queue, "SkyRLGymGenerator": mock.Mock(), "AgentLoopWorker": mock.Mock()}
-    names |= dict.fromkeys(["generator_config", "gym_config", "tokenizer", "config"])
+    names |= dict.fromkeys(["generator_config", "gym_config", "tokenizer"])
+    rollout = SimpleNamespace(prompt_length=8, response_length=8)
+    names["config"] = SimpleNamespace(actor_rollout_ref=SimpleNamespace(rollout=rollout))
     engine = (await page.run(**names)).engine
     output = await engine.generate({"prompt_token_ids": [[1]], "sampling_params": {"max_tokens": 3}})
     assert len(output["rollout_expert_indices"][0]) == 3

@@ -242,8 +242,8 @@ class ControlCalls:
 
         return await convergence.wait_for(self._queue, what, before, judge, timeout) if wait else Reached()
 
-    async def _command(self, command: Command, to: str | list[str] | None, timeout: float) -> dict[str, Any]:
-        replies, silent = await self._ask(command, to, timeout)
+    async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
+        replies, silent = await self._ask(command, worker, timeout)
         if silent:
             message = f"{listing(silent)} did not answer {command.name} within {timeout:g} s"
             raise ControlTimeout(message, dict.fromkeys(silent, "no answer"))
@@ -253,17 +253,12 @@ class ControlCalls:
             raise convergence.refusal(f"{command.name} failed", errors)
         return {id: reply.value for id, reply in replies.items()}
 
-    async def _ask(
-        self, command: Command, to: str | list[str] | None, timeout: float
-    ) -> tuple[dict[str, Reply], list[str]]:
+    async def _ask(self, command: Command, worker: str | None, timeout: float) -> tuple[dict[str, Reply], list[str]]:
         """The replies, and the workers that gave none."""
         control, deadline = (await self._queue.ready()).control, time.monotonic() + timeout
         before = await control.snapshot()
-        if isinstance(to, list):
-            asked = to
-        else:
-            convergence.require_worker(before, to)
-            asked = [w.id for w in convergence.engaged(before, to)]
+        convergence.require_worker(before, worker)
+        asked = [w.id for w in convergence.engaged(before, worker)]
         await control.send_command(asked, command)
         try:
             async for seen in convergence.snapshots(self._queue):

@@ -3,11 +3,14 @@
 import asyncio
 import logging
 
+from msgspec.structs import replace
+
+from rollq import convergence
 from rollq.client.weight_calls import without_adapter
 from rollq.gateway.errors import VllmError
-from rollq.gateway.queues import Served, live_adapters
+from rollq.gateway.queues import Served, as_field, live_adapters
 from rollq_schemas.errors import ControlError, ControlTimeout
-from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import describe
 
@@ -17,11 +20,13 @@ log = logging.getLogger("rollq")
 _LOOK_SECONDS = 2.0
 
 
+def _recorded(seen: Snapshot) -> dict[str, str]:
+    return {name: id for name, id in seen.control.gateway.retired.items() if name in seen.control.adapters}
+
+
 def _retired(seen: Snapshot) -> dict[str, str]:
-    """An adapter that has been replaced since is no longer retired."""
-    adapters = seen.control.adapters
-    retired = seen.control.gateway.retired.items()
-    return {name: id for name, id in retired if name in adapters and adapters[name].weights_id == id}
+    """An adapter that has been replaced since is not among these, unless its replacement is refused."""
+    return {name: id for name, id in _recorded(seen).items() if seen.control.adapters[name].weights_id == id}
 
 
 class Adapters:
@@ -30,6 +35,7 @@ class Adapters:
         self._removals = Supervisor(lambda error: log.warning("cannot remove an adapter: %s", describe(error)))
 
     async def load(self, name: str, path: str, *, replaces: bool) -> None:
+        self._sweep()
         seen = await self._served.look(0)
         if name in live_adapters(seen) and not replaces:
             remedy = "If you want to load the adapter in place, set 'load_inplace' to True."
@@ -47,7 +53,10 @@ class Adapters:
         if name not in live_adapters(seen := await self._served.look(0)):
             raise VllmError(404, f"The lora adapter '{name}' cannot be found.")
         weights_id = seen.control.adapters[name].weights_id
-        await self._served.remember(lambda now: {"retired": _retired(now) | {name: weights_id}})
+        await self._served.remember(lambda now: {"retired": _recorded(now) | {name: weights_id}})
+        self._sweep()
+
+    def _sweep(self) -> None:
         if not self._removals.is_busy:
             self._removals.spawn(self._remove_when_unused())
 
@@ -59,8 +68,11 @@ class Adapters:
             await self._remove({(name, id) for name, id in due.items() if name not in in_use})
 
     async def _remove(self, unused: set[tuple[str, str]]) -> None:
-        def fields(seen: Snapshot) -> dict[str, str]:
-            going = (name for name, _ in unused.intersection(_retired(seen).items()))
-            return {field: value for name in going for field, value in without_adapter(name).items()}
+        def plan(seen: Snapshot) -> Change | None:
+            if not (going := dict(unused.intersection(_retired(seen).items()))):
+                return None
+            state = replace(seen.control.gateway, retired=dict(_recorded(seen).items() - going.items()))
+            fields = {field: value for name in going for field, value in without_adapter(name).items()}
+            return Change(fields | as_field(state))
 
-        await self._served.remember(lambda seen: {"retired": dict(_retired(seen).items() - unused)}, fields)
+        await convergence.change(self._served.queue, plan)

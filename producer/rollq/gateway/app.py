@@ -1,5 +1,6 @@
 """The gateway's routes, and who may call which."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,6 +29,7 @@ from rollq_schemas.routes import TOKEN_ROUTE
 
 Guard = Callable[[Request], None]
 
+_ASKING_SECONDS = 2.0
 _HEALTH_ROUTES = ("/health", "/health_generate", "/ping", "/ready", "/readyz")
 _CONTROL_IS_OFF = "this route changes the fleet; start the gateway with --control, or use its --control-port"
 
@@ -96,8 +98,8 @@ class Gateway:
         if (path := request.url.path) in methods:
             raise unknown_route(request, 405)
         known = False
-        with contextlib.suppress(ApiError):
-            known = path in (await self._information.vllms_paths())["paths"]
+        with contextlib.suppress(ApiError, TimeoutError):
+            known = path in (await asyncio.wait_for(self._information.vllms_paths(), _ASKING_SECONDS))["paths"]
         if known:
             raise VllmError(501, f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq")
         raise unknown_route(request)

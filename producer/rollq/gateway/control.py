@@ -22,7 +22,6 @@ Label = Annotated[str, msgspec.Meta(max_length=256)]
 
 # No accepted job is thrown away: what vLLM would abort returns to the queue with its tokens.
 _PAUSES: dict[Mode, PauseMode] = {"abort": "handback", "wait": "wait", "keep": "freeze"}
-_KEPT_LABELS = 32
 
 
 class _Fields(msgspec.Struct, forbid_unknown_fields=True):
@@ -195,17 +194,14 @@ class ControlRoutes:
         return JSONResponse({"message": "Weights updated", "status": "ok"})
 
     async def _finish_update(self, request: Request) -> Response:
-        label = (await read_as(request, _Finish)).weight_version
-        weights_id = await self._transfers.finish()
-        if label is not None:
-            await self._label(weights_id, label)
+        await self._transfers.finish((await read_as(request, _Finish)).weight_version)
         return JSONResponse({"message": "Weight update finished"})
 
     async def _relabel(self, request: Request) -> Response:
         label = (await read_as(request, _Label)).new_version
         if (weights_id := (await self._served.look(0)).status.weights_id) is None:
             raise self._served.no_worker()
-        await self._label(weights_id, label)
+        await self._served.label(weights_id, label)
         return JSONResponse({"success": True, "new_version": label})
 
     async def _rpc(self, request: Request) -> Response:
@@ -224,8 +220,3 @@ class ControlRoutes:
 
     async def _from_a_folder(self, folder: str) -> None:
         await self._client._publish(next_update(await self._served.look(0), folder), self._timeout, wait=True)
-
-    async def _label(self, weights_id: str, label: str) -> None:
-        await self._served.remember(
-            lambda seen: {"labels": dict([*seen.control.gateway.labels.items(), (weights_id, label)][-_KEPT_LABELS:])}
-        )

@@ -32,7 +32,8 @@ class _Body(msgspec.Struct):
     priority: int = 0
     # Every answer has the sampled tokens' logprobs, which is what these ask for.
     return_logprobs: bool = False
-    logprobs: int = 0
+    logprobs: Annotated[int, msgspec.Meta(le=1)] = 0
+    prompt_logprobs: None = None
 
 
 def _parse(fields: dict[str, Any]) -> tuple[_Body, Sampling]:
@@ -64,7 +65,9 @@ async def generate(queues: Queues, timeout: float, request: Request) -> Response
     tag = request.headers.get("x-vllm-client-tag") or body.client_tag
     names = {"group_request_id": request.headers.get("x-vllm-group-request-id"), "request_id": body.request_id}
     template = replace(received.job, sampling=sampling, n=body.n, best_of=body.best_of, adapter=target.adapter)
-    template = replace(template, tag=tag or template.tag, meta=names, experts=False)
+    template = replace(
+        template, tag=tag or template.tag, meta=names, experts=False, priority=template.priority or body.priority
+    )
     jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
     # One prompt that is refused refuses the request before anything runs, and a client that leaves cancels them all.
     results = await unless_it_leaves(request, target.served.client._run_privately(jobs, None))

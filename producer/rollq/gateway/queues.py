@@ -19,6 +19,7 @@ from rollq_schemas.status import WorkerStatus
 _FRESH_SECONDS, _RETRY_SECONDS = 1.0, 0.25
 # A worker builds vLLM's application when it is first asked for anything.
 _ANSWER_SECONDS = 120.0
+_KEPT_LABELS = 32
 _CONTEXT_TRAIT = "the context (--max-model-len)"
 
 
@@ -30,6 +31,10 @@ def with_an_engine(seen: Snapshot) -> list[WorkerStatus]:
 def live_adapters(seen: Snapshot) -> list[str]:
     retired = seen.control.gateway.retired
     return sorted(name for name, one in seen.control.adapters.items() if retired.get(name) != one.weights_id)
+
+
+def as_field(state: GatewayState) -> dict[str, str]:
+    return {"gateway": "" if state == GatewayState() else as_json(state)}
 
 
 def context_of(seen: Snapshot) -> int | None:
@@ -66,31 +71,42 @@ class Served(Watched):
         super().__init__(client._queue)
         self.client = client
 
-    async def remember(
-        self,
-        changes: Callable[[Snapshot], Mapping[str, Any]],
-        fields: Callable[[Snapshot], Mapping[str, str]] | None = None,
-    ) -> None:
-        """Change the state that gateways share, in one step with those `fields` of the control record."""
+    async def remember(self, changes: Callable[[Snapshot], Mapping[str, Any]]) -> None:
+        """Change the state that gateways share."""
 
         def plan(seen: Snapshot) -> Change | None:
-            if (state := replace(seen.control.gateway, **changes(seen))) == seen.control.gateway:
-                return None
-            return Change(
-                {"gateway": "" if state == GatewayState() else as_json(state), **(fields(seen) if fields else {})}
-            )
+            state = replace(seen.control.gateway, **changes(seen))
+            return None if state == seen.control.gateway else Change(as_field(state))
 
         await convergence.change(self.queue, plan)
+
+    async def label(self, weights_id: str, label: str) -> None:
+        await self.remember(
+            lambda seen: {"labels": dict([*seen.control.gateway.labels.items(), (weights_id, label)][-_KEPT_LABELS:])}
+        )
+
+    async def labels_for(self, weights_ids: set[str]) -> Mapping[str, str]:
+        """A trainer may have named these weights a moment ago, through another gateway."""
+        seen = await self.look()
+        labels, in_force = (
+            seen.control.gateway.labels,
+            (one for one in seen.status.publications if one.fate == "in_force"),
+        )
+        is_known = weights_ids <= (labels.keys() or {one.weights_id for one in in_force})
+        return labels if is_known else (await self.look(0)).control.gateway.labels
 
     async def ask_a_worker(self, path: str, query: str = "", body: dict[str, Any] | None = None) -> tuple[int, str]:
         """vLLM's answer on a route that needs no weights. Unlike a job, this gets through a pause."""
         if not (workers := with_an_engine(await self.look(0))):
             raise self.no_worker()
+        # Only workers of earlier releases report no traits.
+        if not (workers := [worker for worker in workers if worker.traits]):
+            raise VllmError(501, f"the workers are too old to answer {path} outside a job; upgrade rollq there")
         # One that is loading weights may be in the middle of an earlier command.
         worker = min(workers, key=lambda worker: worker.state in ("loading", "receiving")).id
-        replies, _ = await self.client._ask(Command(new_id(), "answer", path, [query, body]), [worker], _ANSWER_SECONDS)
+        replies, _ = await self.client._ask(Command(new_id(), "answer", path, [query, body]), worker, _ANSWER_SECONDS)
         if (reply := replies.get(worker)) is None:
-            raise VllmError(503, f"the worker {worker} did not answer; try again, or upgrade it if it is older")
+            raise VllmError(503, f"the worker {worker} did not answer; try again")
         if reply.error is not None:
             raise VllmError(501, reply.error)
         status, text = reply.value
@@ -141,11 +157,15 @@ class Queues:
         return target
 
     async def _find(self, model: str, max_age: float) -> Target | None:
+        unnamed: list[str | None] = []
         for served in self.all:
             if model in live_adapters(seen := await served.look(max_age)):
                 return Target(served, model, model)
-            if model in served.names or (not served.names and model == seen.status.model):
+            # The workers of an earlier queue may be about to start under this very name.
+            is_contested = any(other in (None, seen.status.model) for other in unnamed)
+            if (model in served.names if served.names else model == seen.status.model) and not is_contested:
                 return Target(served, model)
+            unnamed += [] if served.names else [seen.status.model]
         # A queue's own name tells two queues of the same model apart.
         named = (served for served in self.all if served.queue.name == model and len(self.all) > 1)
         return next((Target(served, served.names[0] if served.names else None) for served in named), None)

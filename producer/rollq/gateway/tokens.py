@@ -107,15 +107,20 @@ class TokenRoutes:
             if received.headers:
                 raise ValueError("a job cannot choose its data-parallel rank")
             job, body = await off_loop(received.size, _as_job, fields, replace(received.job, adapter=target.adapter))
-            id = f"generate-tokens-{body.request_id or job.id}"
-            model = target.model or next(iter(target.served.names), None)
-            asked = _Asked(body, id, model, params.get("logprobs") is not None, dialect)
+        except ValueError as error:
+            return await self._by_vllm(request, received, target, str(error), dialect, support)
+        await target.served.look()
+        id, model = (
+            f"generate-tokens-{body.request_id or job.id}",
+            target.model or next(iter(target.served.names), None),
+        )
+        asked = _Asked(body, id, model, params.get("logprobs") is not None, dialect)
+        try:
             return await self._as_a_job(request, received, target.served, job, asked, support)
         except JobConflict:
             raise
-        except ValueError as error:
-            problem = str(error)
-        return await self._by_vllm(request, received, target, problem, dialect, support)
+        except InvalidJob as error:
+            return await self._by_vllm(request, received, target, str(error), dialect, support)
 
     async def _as_a_job(
         self, request: Request, received: Received, served: Served, job: Job, asked: _Asked, support: bool | None
@@ -166,10 +171,7 @@ def _take_support(fields: Json, params: Json) -> bool | None:
 
 
 async def _labels(served: Served, result: Result) -> Mapping[str, str]:
-    """A trainer may have named its weights a moment ago, through another gateway."""
-    newest = {rollout.versions[-1].weights_id for rollout in result.rollouts if rollout.versions}
-    seen = await served.look()
-    return (seen if newest <= {seen.status.weights_id} else await served.look(0)).control.gateway.labels
+    return await served.labels_for({one.versions[-1].weights_id for one in result.rollouts if one.versions})
 
 
 def _usage(prompt: int, output: int) -> Json:

@@ -1,7 +1,8 @@
 """vLLM's own weight transfer, for a fleet. The workers join the trainer's group, and each round is a publication."""
 
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, Literal
 
 from rollq import convergence
@@ -70,7 +71,11 @@ class Transfers:
             first_rank += ranks_of(worker)
         await self._served.remember(lambda _: {"group": []})
         command = Command(new_id(), "join_trainer", kwargs=arguments)
-        await self._served.client._command(command, list(arguments), self._timeout)
+        await self._control.send_command(list(arguments), command)
+        try:
+            await self._await_all("joining the trainer's group", list(arguments), command.id, lambda _: {})
+        finally:
+            await self._control.drop_command(list(arguments), command)
         await self._served.remember(lambda _: {"group": list(arguments)})
 
     async def leave(self) -> None:
@@ -90,15 +95,20 @@ class Transfers:
 
     async def send(self, update_info: Any) -> None:
         _, publication = await self._started()
-        await self._or_give_up(publication, self._pass_on(publication, "update", update_info))
+        try:
+            await self._or_give_up(publication, self._pass_on(publication, "update", update_info))
+        except RollqError:
+            # The group may be in the middle of a broadcast, which the next round would take for its first.
+            await self._served.remember(lambda _: {"group": []})
+            raise
 
-    async def finish(self) -> str:
-        """Returns the id of the new weights."""
+    async def finish(self, label: str | None) -> None:
         seen, publication = await self._started()
-        await self._control.add_transfer_call(publication.weights_id, TransferCall(new_id(), "finish"))
+        if label is not None:
+            await self._served.label(publication.weights_id, label)
+        await self._control.add_transfer_call(publication, TransferCall(new_id(), "finish"))
         update = Update(version=publication.version, source=None)
         await await_loading(self._served.queue, update, seen, publication, self._timeout)
-        return publication.weights_id
 
     async def _started(self) -> tuple[Snapshot, Publication]:
         if (publication := _under_way(seen := await self._served.look(0))) is None:
@@ -125,35 +135,36 @@ class Transfers:
             raise
 
     async def _abort(self, publication: Publication, reason: str) -> None:
-        await self._control.add_transfer_call(publication.weights_id, TransferCall(new_id(), "abort", reason))
+        await self._control.add_transfer_call(publication, TransferCall(new_id(), "abort", reason))
 
     async def _pass_on(self, publication: Publication, name: Literal["start", "update"], info: Any) -> None:
         assert publication.transfer is not None
-        id, call, deadline = (
-            publication.weights_id,
-            TransferCall(new_id(), name, info),
-            time.monotonic() + self._timeout,
-        )
-        await self._control.add_transfer_call(id, call)
+        await self._control.add_transfer_call(publication, call := TransferCall(new_id(), name, info))
+        what = f"the transfer of version {publication.version}"
+        await self._await_all(what, publication.transfer.members, call.id, partial(_refusals, publication))
+
+    async def _await_all(
+        self, what: str, members: list[str], id: str, refusals: Callable[[Snapshot], dict[str, str]]
+    ) -> None:
+        """The others may hang in a collective once one has failed, so this raises at the first failure."""
+        deadline = time.monotonic() + self._timeout
         async for seen in convergence.snapshots(self._served.queue):
-            if reasons := _failures(seen, publication):
-                raise convergence.refusal(f"the transfer of version {publication.version} has failed", reasons)
-            if not (silent := set(publication.transfer.members).difference(await self._control.read_replies(call.id))):
+            replies, live = await self._control.read_replies(id), {worker.id for worker in with_an_engine(seen)}
+            reasons = refusals(seen) | {worker: reply.error for worker, reply in replies.items() if reply.error}
+            if reasons := reasons | dict.fromkeys(set(members) - live, f"it has died; {_JOIN_AGAIN}"):
+                raise convergence.refusal(f"{what} has failed", reasons)
+            if not (silent := set(members).difference(replies)):
                 return
             if time.monotonic() > deadline:
-                raise ControlError(f"{listing(sorted(silent))} did not take the call within {self._timeout:g} s")
+                raise ControlError(f"{listing(sorted(silent))} did not go on with {what} within {self._timeout:g} s")
 
 
-def _failures(seen: Snapshot, publication: Publication) -> dict[str, str]:
+def _refusals(publication: Publication, seen: Snapshot) -> dict[str, str]:
+    """Workers outside the group refuse it too, which is no failure."""
     assert publication.transfer is not None
     id, members = publication.weights_id, publication.transfer.members
-    workers = {worker.id: worker for worker in with_an_engine(seen)}
-    refused = next((one.reasons for one in seen.status.publications if one.weights_id == id), {})
-    reasons = {}
-    for member in members:
-        worker = workers.get(member)
-        if reason := refused.get(member) or (worker.refused.get(id) if worker else f"it has died; {_JOIN_AGAIN}"):
-            reasons[member] = reason
-    if not reasons and seen.status.weights_id != id:
-        return dict.fromkeys(members, "it was refused, or a newer update took its place")
-    return reasons
+    reasons = next((one.reasons for one in seen.status.publications if one.weights_id == id), {})
+    reasons = reasons | {worker.id: worker.refused[id] for worker in seen.status.workers if id in worker.refused}
+    if (own := {member: reasons[member] for member in members if member in reasons}) or seen.status.weights_id == id:
+        return own
+    return dict.fromkeys(members, "it was refused, or a newer update took its place")

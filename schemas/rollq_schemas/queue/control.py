@@ -144,8 +144,11 @@ class Control:
         unsent = [("LREM", self._keys("commands", worker), 0, as_json(command)) for worker in workers]
         await self._redis.call_all([*unsent, ("UNLINK", self._keys("replies", command.id))])
 
-    async def add_transfer_call(self, weights_id: str, call: TransferCall) -> None:
-        await run(self._redis, "transfer", {"weights_id": weights_id, "call": as_json(call)})
+    async def add_transfer_call(self, publication: Publication, call: TransferCall) -> None:
+        assert publication.transfer is not None
+        # The members wait this long for a call, and then as long again for its work.
+        keep = {"keep_seconds": str(int(2 * publication.transfer.timeout) + 60)}
+        await run(self._redis, "transfer", {"weights_id": publication.weights_id, "call": as_json(call)} | keep)
 
     async def transfer_calls(self, weights_id: str, start: int) -> list[TransferCall]:
         """A call whose reply from Redis was lost is there twice."""

@@ -10,7 +10,7 @@ from rollq_schemas.control import Command, Reply
 from rollq_schemas.queue import Queue
 from rollq_schemas.routes import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import ApiServer, Engine, Maintenance, NativeTransfer, Refused
+from rollq_worker.engines.base import ApiServer, Engine, EngineDead, Maintenance, NativeTransfer, Refused
 from rollq_worker.settings import Settings
 
 _REMEMBERED = 64
@@ -46,6 +46,10 @@ class Commands:
             async with asyncio.timeout(self._timeout):
                 return Reply(await self._execute(engine, command))
         except Exception as error:
+            if command.name == "join_trainer" and isinstance(error, TimeoutError):
+                raise EngineDead(
+                    f"it hangs in joining a trainer's group, past --load-timeout ({self._timeout:g} s)"
+                ) from None
             return Reply(error=describe(error))
 
     async def _execute(self, engine: Engine, command: Command) -> Any:

@@ -117,7 +117,13 @@ class ApiCall:
     def open_sample(self, index: int, prompt: Tokens, *, can_continue: bool) -> Stored:
         sample = self.samples[index] = self._unopened.pop(index, ApiSample(index))
         of_prompt = checksum(prompt)
-        if sample.count() and not (can_continue and sample.prompt_checksum == of_prompt and self._is_exact(sample)):
+        goes_on = can_continue and (
+            not sample.count() or (sample.prompt_checksum == of_prompt and self._is_exact(sample))
+        )
+        if not goes_on and self.response.splice is not None:
+            # Drawing again until the text happens to be the same would favour the likeliest samples.
+            self.response.splice.has_departed = True
+        if not goes_on and sample.count():
             sample.restart()
         sample.prompt, sample.prompt_checksum, sample.can_continue = prompt, of_prompt, can_continue
         return Stored(sample.kept, list(sample.steps))

@@ -42,10 +42,12 @@ class Response:
         self.body += data if self.splice is None else self.splice.new_part(data)
 
     def unstored_chunk(self) -> bytes | None:
-        if not self.is_stream or len(self.body) == self._stored:
+        """An error is left to the result. If it is the engine's death, another worker goes on from before it."""
+        error = _ERROR_EVENT.search(self.body, self._stored) if self.is_stream else None
+        if not self.is_stream or (end := error.start() if error else len(self.body)) == self._stored:
             return None
-        offset, self._stored = self._stored, len(self.body)
-        return encode_chunk(offset, bytes(self.body[offset:]))
+        offset, self._stored = self._stored, end
+        return encode_chunk(offset, bytes(self.body[offset:end]))
 
     def forget_stored(self) -> None:
         self._stored = 0

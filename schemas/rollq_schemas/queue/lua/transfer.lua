@@ -1,7 +1,6 @@
 -- Adds a trainer's call to a native transfer, whose members read the list as it grows.
--- args: weights_id, call (JSON)
+-- args: weights_id, call (JSON), keep_seconds
 -- Returns nothing.
-local KEEP_SECONDS = 900
 call('RPUSH', K.transfer .. args.weights_id, args.call)
-call('EXPIRE', K.transfer .. args.weights_id, KEEP_SECONDS)
+call('EXPIRE', K.transfer .. args.weights_id, args.keep_seconds)
 return 0

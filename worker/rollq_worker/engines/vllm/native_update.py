@@ -57,8 +57,7 @@ class NativeUpdate(torch.nn.Module):  # type: ignore[misc]
 
     def load_weights(self, weights: Iterable[Item]) -> None:
         """After a refusal the rest is still received, or the trainer would hang in its broadcast."""
-        # vLLM keeps a layer's tensors until the layer is complete, and the sender may reuse their memory before.
-        batch = [(name, tensor.clone()) for name, tensor in weights]
+        batch = list(weights)
         self._bytes += sum(tensor.nbytes for _, tensor in batch)
         self._synchronize()
         if self._loading is None:
@@ -79,7 +78,8 @@ class NativeUpdate(torch.nn.Module):  # type: ignore[misc]
         while (batch := self._batches.get()) is not None:
             if isinstance(batch, Refused):
                 raise batch
-            yield from batch
+            # vLLM keeps a layer's tensors until the layer is complete, and the sender may reuse their memory before.
+            yield from ((name, tensor.clone()) for name, tensor in batch)
             self._synchronize()
             self._taken.put(None)
 
