@@ -43,6 +43,13 @@ class RemoteOpenAIServer(contextlib.ExitStack):
         self.model, self.flags = model, [*flags, *ON_A_CPU, "--no-enable-chunked-prefill"]
 
     def __enter__(self):
+        try:
+            return self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self):
 
         self.host, self.port, adapters = "127.0.0.1", free_port(), []
         self.url_root = f"http://{self.host}:{self.port}"

@@ -80,6 +80,7 @@ Route = Literal[
     "/v1/messages",
     "/v1/chat/completions/batch",
     "/inference/v1/generate",
+    "/invocations",
     "/cohere/v2/chat",
     "/generative_scoring",
     "/v1/decisions",

@@ -13,6 +13,9 @@ from rollq.gateway.queues import Queues, Watched, context_of, live_adapters, wit
 from rollq.gateway.requests import checked
 from rollq.gateway.transfers import ranks_of
 
+# Other calls wait out an outage of Redis, and a probe must report it. TRL's gives up after 5 s.
+_PROBE_SECONDS = 3.0
+
 
 async def models(queues: Sequence[Watched]) -> Response:
     cards: dict[str, dict[str, Any]] = {}
@@ -39,7 +42,11 @@ class Information:
 
     async def health(self, request: Request) -> Response:
         for served in self._queues.all:
-            if not with_an_engine(await served.look(0.1)):
+            try:
+                seen = await asyncio.wait_for(served.look(0.1), _PROBE_SECONDS)
+            except TimeoutError:
+                raise VllmError(503, f"Redis at {served.queue.address} does not answer") from None
+            if not with_an_engine(seen):
                 raise served.no_worker()
         return Response()
 

@@ -8,7 +8,6 @@ REFUSED = {
     "/abort_requests": "an accepted job ends whole or not at all; close the request's connection, which cancels it",
     "/docs": "the gateway serves no pages; read /openapi.json",
     "/fetch_weights": "SkyRL's deltas would go around the checked load; use its nccl sync, or a folder",
-    "/invocations": "it is SageMaker's name for the other routes; call those",
     "/kv_event_sources": _ONE_ENGINE,
     "/release_kv_cache_memory": "a worker frees its memory as a whole; use /sleep, and /wake_up with tags",
     "/start_draft_weight_update": "an update holds the served model alone, and the draft model stays as it began",

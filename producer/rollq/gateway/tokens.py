@@ -77,6 +77,8 @@ def _as_job(fields: Json, template: Job) -> tuple[Job, _Body]:
     sampling = msgspec.convert(params, Sampling, str_keys=True)
     if sampling.prompt_logprobs is not None or (body.stream and sampling.logprobs):
         raise ValueError("a job does not keep the ranks of a prompt's tokens, and does not stream the likeliest")
+    if sampling.stop and body.sampling_params.get("detokenize") is False:
+        raise ValueError("stop strings need detokenize")
     if n != 1 and sampling.temperature == 0:
         raise ValueError("n must be 1 when using greedy sampling")
     what: Json = {"n": n, "experts_start": start, "cache_salt": body.cache_salt, "stream": body.stream}

@@ -20,7 +20,7 @@ _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _DISCONNECT_SECONDS = 2.0
 _ROLLOUT_ROUTES = (
     *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
-    *(ANTHROPIC_ROUTE, TOKEN_ROUTE),
+    *(ANTHROPIC_ROUTE, TOKEN_ROUTE, "/invocations"),
 )
 _JSON = {"content-type": "application/json"}
 
