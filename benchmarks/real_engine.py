@@ -101,7 +101,9 @@ def start_server(b, model, flags):
 
 
 def http_session():
-    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600), connector=aiohttp.TCPConnector(limit=0))
+    # A side's connections lie idle during the other's turn, and a server may close one just as it is used again.
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=1)
+    return aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=3600), connector=connector)
 
 
 async def until_healthy(session, process, url):
@@ -119,8 +121,8 @@ async def until_healthy(session, process, url):
 async def start_worker(b, model, flags):
     """The ids of the processes that work for rollq outside the engine."""
     worker = await b.fleet.spawn(b.client, *flags, engine="vllm", model=model)
-    (guard,) = (child for child in psutil.Process(worker.process.pid).children() if "guard" in str(child.cmdline()))
-    return worker.process.pid, guard.pid, b.server.process.pid
+    reapers = [child.pid for child in psutil.Process(worker.process.pid).children() if "reaper" in str(child.cmdline())]
+    return worker.process.pid, *reapers, b.server.process.pid
 
 
 def side(groups, run, *pids):
@@ -190,7 +192,7 @@ async def compare_token_routes(b, model, moe, groups):
             "gateway": side(groups, over_http(session, f"http://127.0.0.1:{port}"), ours.process.pid, *pids),
             "vLLM's server": side(groups, over_http(session, url), http.process.pid),
         }
-        return rows_of(await alternate(sides, 15 if moe else 7))
+        return rows_of(await alternate(sides, 11 if moe else 5))
 
 
 def moe_model(b):
@@ -214,7 +216,7 @@ async def moe():
 
 async def token_route():
     """The token route, through the gateway and on vLLM's own server, with the work of `dense` and of `moe`."""
-    for is_moe in (False, True):
+    for is_moe in (True, False):
         async with bench() as b:
             model, groups = (moe_model(b), SLOTS * 12 // GROUP) if is_moe else (dense_model(), SLOTS * 2 // GROUP)
             for label, figure in await compare_token_routes(b, model, is_moe, groups):
