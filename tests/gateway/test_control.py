@@ -58,8 +58,7 @@ async def test_two_gateways_pause_update_and_resume_under_a_running_request(clie
         spans = ok(await asking)["choices"][0]["weight_versions"]
         assert [span["version"] for span in spans] == ["0", "step 1", "step 2"]
         assert ok(await one.get("/weight_info")) == {"weight_version": "step 2"}
-    (rollout,) = (await client.result("long")).rollouts
-    assert [span.stale_cache for span in rollout.versions] == [False, True, False]
+    assert [span.get("stale_cache", False) for span in spans] == [False, True, False]
 
 
 async def test_waking_ends_a_pause_as_in_vllm_and_wrong_calls_change_nothing(client, fleet, tmp_path):
@@ -90,6 +89,7 @@ async def test_waking_ends_a_pause_as_in_vllm_and_wrong_calls_change_nothing(cli
             ("/collective_rpc", {"method": "shutdown"}, 500, "--allow-rpc"),
             ("/v1/load_lora_adapter", {"lora_name": "a\nb", "lora_path": "x"}, 400, "control character"),
             ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": str(tmp_path / "absent")}, 400, "no folder"),
+            ("/v1/load_lora_adapter", {"lora_name": "simulated", "lora_path": "x"}, 400, "base model"),
             ("/v1/unload_lora_adapter", {"lora_name": "a"}, 404, "cannot be found"),
             ("/fetch_weights", {}, 501, "checked load"),
         ]
@@ -120,7 +120,8 @@ async def test_an_accepted_request_outlives_the_unloading_of_its_adapter(client,
         assert [card["id"] for card in ok(await other.get("/v1/models"))["data"]] == ["simulated"]
         assert (await until_status(client, lambda status: "idle" not in status.adapters)).adapters == {"used": 3}
         ok(await http.post("/resume"))
-        assert ok(await asking)["model"] == "used" and (await client.result("long")).adapter_version == 3
+        answer = await asking
+        assert (ok(answer)["model"], answer.headers["x-rollq-adapter-version"]) == ("used", "3")
         await until_status(client, lambda status: not status.adapters)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import itertools
 import json
 import signal
 
@@ -92,8 +93,8 @@ async def test_a_wrong_request_gets_a_400_that_names_the_cause(fleet):
         "n": tokens_request(n=0),
     }
     async with http_gateway(fleet) as http:
-        for cause, body in wrong.items():
-            response = await http.post(TOKENS, json=body, headers={"x-request-id": cause})
+        for (cause, body), has_an_id in itertools.product(wrong.items(), (False, True)):
+            response = await http.post(TOKENS, json=body, headers={"x-request-id": cause} if has_an_id else {})
             error = response.json()["error"]
             assert (response.status_code, error["code"], error["type"]) == (400, 400, "BadRequestError")
             assert cause in error["message"]

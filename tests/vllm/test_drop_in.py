@@ -53,6 +53,12 @@ async def test_the_token_route_has_logprobs_under_both_names_experts_and_version
         ]
 
 
+async def test_a_wrong_token_request_gets_vllms_own_error(http):
+    for body, words in ((tokens_request([1] * 5000), "maximum"), (tokens_request([9999]), "out of vocabulary")):
+        error = (await http.post(TOKENS, json=body)).json()["error"]
+        assert error["code"] == 400 and words in error["message"]
+
+
 async def test_the_information_routes_and_the_tokenizer_answer_through_a_pause(http):
     ok(await http.post("/pause"))
     assert ok(await http.get("/version"))["version"].startswith("0.30")

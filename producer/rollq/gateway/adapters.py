@@ -37,6 +37,8 @@ class Adapters:
     async def load(self, name: str, path: str, *, replaces: bool) -> None:
         self._sweep()
         seen = await self._served.look(0)
+        if name in self._served.names:
+            raise VllmError(400, f"'{name}' is the base model's name; give the adapter another")
         if name in live_adapters(seen) and not replaces:
             remedy = "If you want to load the adapter in place, set 'load_inplace' to True."
             raise VllmError(400, f"The lora adapter '{name}' has already been loaded. {remedy}")

@@ -23,7 +23,8 @@ from rollq.gateway.information import Information
 from rollq.gateway.queues import Queues
 from rollq.gateway.refusals import REFUSED
 from rollq.gateway.running import Runs
-from rollq.gateway.tokens import SKYRL_ROUTE, TokenRoutes
+from rollq.gateway.token_requests import SKYRL_ROUTE
+from rollq.gateway.tokens import TokenRoutes
 from rollq_schemas import jobs
 from rollq_schemas.routes import TOKEN_ROUTE
 

@@ -158,6 +158,8 @@ class ControlRoutes:
 
     async def _load(self, request: Request) -> Response:
         asked, is_vllms = await read_as(request, _Load), request.url.path == "/v1/load_lora_adapter"
+        if asked.lora_path is None and not asked.in_memory:
+            raise VllmError(400, "Both 'lora_name' and 'lora_path' must be provided.")
         if asked.lora_path is None or asked.in_memory or asked.is_3d_lora_weight:
             why = "an adapter is checked as peft saves it, so neither in_memory nor is_3d_lora_weight applies"
             raise VllmError(400, f"{why}; give just lora_name, and a lora_path that the workers can read")

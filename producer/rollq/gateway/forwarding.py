@@ -68,7 +68,9 @@ def id_header(id: str) -> dict[str, str]:
 def as_written(result: Result, body: bytes | None = None) -> Response:
     if (response := result.response) is None or result.status == "expired":
         raise from_result(result)
-    headers = id_header(result.id) | versions_header(version for version, _ in response.versions)
+    headers = id_header(result.id) | versions_header(
+        (version for version, _ in response.versions), result.adapter_version
+    )
     return Response(response.body if body is None else body, response.status, headers, response.content_type)
 
 

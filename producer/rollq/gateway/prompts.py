@@ -63,7 +63,10 @@ async def generate(queues: Queues, timeout: float, request: Request) -> Response
     body, sampling = _parse(checked(received.body, dict[str, Any]))
     target = await unless_it_leaves(request, queues.choose(body.model))
     tag = request.headers.get("x-vllm-client-tag") or body.client_tag
-    names = {"group_request_id": request.headers.get("x-vllm-group-request-id"), "request_id": body.request_id}
+    names = {
+        "group_request_id": request.headers.get("x-vllm-group-request-id"),
+        "request_id": request.headers.get("x-request-id") or body.request_id,
+    }
     template = replace(received.job, sampling=sampling, n=body.n, best_of=body.best_of, adapter=target.adapter)
     template = replace(
         template, tag=tag or template.tag, meta=names, experts=False, priority=template.priority or body.priority

@@ -14,6 +14,7 @@ from rollq_schemas.control import Command, GatewayState
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot, as_json
+from rollq_schemas.results import Result
 from rollq_schemas.status import WorkerStatus
 
 _FRESH_SECONDS, _RETRY_SECONDS = 1.0, 0.25
@@ -85,14 +86,12 @@ class Served(Watched):
             lambda seen: {"labels": dict([*seen.control.gateway.labels.items(), (weights_id, label)][-_KEPT_LABELS:])}
         )
 
-    async def labels_for(self, weights_ids: set[str]) -> Mapping[str, str]:
-        """A trainer may have named these weights a moment ago, through another gateway."""
-        seen = await self.look()
-        labels, in_force = (
-            seen.control.gateway.labels,
-            (one for one in seen.status.publications if one.fate == "in_force"),
-        )
-        is_known = weights_ids <= (labels.keys() or {one.weights_id for one in in_force})
+    async def labels_for(self, result: Result) -> Mapping[str, str]:
+        """A trainer may have named the result's weights a moment ago, through another gateway."""
+        newest = {rollout.versions[-1].weights_id for rollout in result.rollouts if rollout.versions}
+        labels = (seen := await self.look()).control.gateway.labels
+        in_force = {one.weights_id for one in seen.status.publications if one.fate == "in_force"}
+        is_known = newest <= (labels.keys() or in_force)
         return labels if is_known else (await self.look(0)).control.gateway.labels
 
     async def ask_a_worker(self, path: str, query: str = "", body: dict[str, Any] | None = None) -> tuple[int, str]:

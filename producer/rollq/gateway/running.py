@@ -26,8 +26,9 @@ log = logging.getLogger("rollq")
 Items = AsyncGenerator[Delta | Result, None]
 
 
-def versions_header(versions: Iterable[int]) -> dict[str, str]:
-    return {"x-rollq-versions": ",".join(map(str, versions))}
+def versions_header(versions: Iterable[int], adapter_version: int | None = None) -> dict[str, str]:
+    adapter = {} if adapter_version is None else {"x-rollq-adapter-version": str(adapter_version)}
+    return {"x-rollq-versions": ",".join(map(str, versions))} | adapter
 
 
 class Runs:

@@ -32,15 +32,15 @@ class _Position(_Candidate, gc=False):
     top_logprobs: list[_Candidate] = []
 
 
-def choice(
-    index: int, rollout: Rollout, start: int, *, with_logprobs: bool, dialect: Dialect, labels: Mapping[str, str]
-) -> Json:
-    """`start` is the position of the first expert row."""
+def tokens(index: int, sampled: Rollout | Delta, top: TopLogprobs | None, *, with_logprobs: bool) -> Json:
+    logprobs = _logprobs(sampled, top) if with_logprobs else None
+    return {"index": index, "token_ids": sampled.token_ids.tolist(), "logprobs": logprobs}
+
+
+def ending(rollout: Rollout, start: int, dialect: Dialect, labels: Mapping[str, str]) -> Json:
+    """What a choice has once its sample has ended. `start` is the position of the first expert row."""
     mask = rollout.sampling_mask
     return {
-        "index": index,
-        "token_ids": rollout.token_ids.tolist(),
-        "logprobs": logprobs(rollout, rollout.top_logprobs) if with_logprobs else None,
         "finish_reason": rollout.finish_reason,
         "stop_reason": rollout.stop_reason,
         "routed_experts": None if rollout.experts is None else experts(rollout.experts, start, dialect),
@@ -52,11 +52,12 @@ def choice(
 def weight_versions(rollout: Rollout, labels: Mapping[str, str]) -> list[Json]:
     return [
         {"version": labels.get(span.weights_id, str(span.version)), "start": span.start, "end": span.end}
+        | ({"stale_cache": True} if span.stale_cache else {})
         for span in rollout.versions
     ]
 
 
-def logprobs(sampled: Rollout | Delta, top: TopLogprobs | None) -> Json:
+def _logprobs(sampled: Rollout | Delta, top: TopLogprobs | None) -> Json:
     ids, values = sampled.token_ids.tolist(), np.maximum(sampled.logprobs, _LOWEST_LOGPROB).tolist()
     top_ids = top.token_ids.tolist() if top else [[]] * len(ids)
     top_values = np.maximum(top.logprobs, _LOWEST_LOGPROB).tolist() if top else top_ids
