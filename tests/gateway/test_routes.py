@@ -46,7 +46,7 @@ async def test_what_the_gateway_tells_about_the_fleet_and_about_other_routes(cli
         (card,) = ok(await http.get("/v1/models"))["data"]
         info = ok(await http.get("/server_info?config_format=json"))
         assert card["max_model_len"] == info["vllm_config"]["model_config"]["max_model_len"] > 0
-        assert ok(await http.get("/get_world_size")) == {"world_size": 2}
+        assert ok(await http.get("/get_world_size/", follow_redirects=True)) == {"world_size": 2}
         assert 'vllm:num_requests_waiting{engine="0"} 0' in ok(await http.get("/metrics"))
         paths = ok(await http.get("/openapi.json"))["paths"]
         assert TOKENS in paths and not {"/pause", "/v9/novelty"} & paths.keys()

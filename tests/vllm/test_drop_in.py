@@ -18,6 +18,13 @@ from tests.support.tools import TOOLS, require
 from tests.support.waiting import until
 
 
+@pytest.fixture(scope="module", autouse=True)
+async def first_model(moe):
+    """Seeded samples must end where they do whichever tests came before."""
+    moe.models[version := moe.next_version()] = moe.models[0]
+    await moe.client.update_weights(version, moe.first_folder, rollback=True)
+
+
 @pytest.fixture(scope="module")
 async def http(moe):
     async with http_gateway(moe.fleet, "--control") as client:
@@ -140,13 +147,13 @@ async def test_a_request_that_cannot_be_continued_starts_again_or_says_so(moe, h
 async def test_anthropics_sdk(moe):
     async with http_gateway(moe.fleet, "--api-key", "secret") as http:
         sdk = anthropic.AsyncAnthropic(base_url=url_of(http), api_key="secret", max_retries=0)
-        request = {"model": "policy", "messages": HELLO}
-        message = await sdk.messages.create(max_tokens=12, extra_headers={"x-request-id": "claude"}, **request)
+        request, greedy = {"model": "policy", "messages": HELLO}, {"max_tokens": 12, "extra_body": {"temperature": 0}}
+        message = await sdk.messages.create(**greedy, extra_headers={"x-request-id": "claude"}, **request)
         result = await moe.client.result("claude")
         assert_matches(result, moe.models)
         assert message.content[0].text == result.rollouts[0].text
         assert (await sdk.messages.count_tokens(**request)).input_tokens == len(result.prompt_ids)
-        async with sdk.messages.stream(max_tokens=12, extra_headers={"x-request-id": "streamed"}, **request) as events:
+        async with sdk.messages.stream(**greedy, extra_headers={"x-request-id": "streamed"}, **request) as events:
             assert await events.get_final_text() == (await moe.client.result("streamed")).rollouts[0].text
         with pytest.raises(anthropic.AuthenticationError):
             await sdk.with_options(api_key="wrong").messages.create(max_tokens=1, **request)
@@ -209,7 +216,7 @@ async def test_skyrls_remote_inference_client(moe, dense, http, tmp_path):
         assert token in row and row.max() < EOS + 64
     assert np.allclose(np.exp(np.reshape(seen["support"]["logprobs"], (8, 5))).sum(1), 1, atol=1e-4)
 
-    (model := adapted(await model_of(dense), 5)).save_pretrained(tmp_path)
+    (model := adapted(await dense.serve(), 5)).save_pretrained(tmp_path)
     async with http_gateway(dense.fleet, "--control") as other:
         check_turn(model, await run_client("skyrl_with_lora", url_of(other), tmp_path))
         await until(lambda: _has_no_adapter(dense))

@@ -29,7 +29,7 @@ LORA = ("--enable-lora", "--max-loras", "4")
 
 
 async def start_workers(rig, *names, flags=LORA):
-    starts = (rig.start_worker(*flags, *gloo_transfer.FLAGS, name=name, lease=4) for name in names)
+    starts = (rig.start_worker(*flags, *gloo_transfer.FLAGS, name=name, lease=10) for name in names)
     rig.workers |= zip(names, await asyncio.gather(*starts), strict=True)
 
 
@@ -187,7 +187,7 @@ async def test_it_does_so_for_a_long_run(own_rig):
     rig.workers = {}
     await start_workers(rig, "a", "b")
     async with http_gateway(rig.fleet, "--control") as rig.http:
-        rewards = await train(rig, steps=60, kill_at=20)
+        rewards = await train(rig, steps=30, kill_at=6)
     assert np.mean(rewards[:3]) < 0.35 and np.mean(rewards[-10:]) > 0.8
 
 

@@ -8,7 +8,7 @@ from typing import get_args
 
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from rollq.client import Client
@@ -98,6 +98,8 @@ class Gateway:
         """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
         if (path := request.url.path) in methods:
             raise unknown_route(request, 405)
+        if path.strip("/") and path.endswith("/"):
+            return RedirectResponse(request.url.replace(path=path.rstrip("/")))
         known = False
         with contextlib.suppress(ApiError, TimeoutError):
             known = path in (await asyncio.wait_for(self._information.vllms_paths(), _ASKING_SECONDS))["paths"]

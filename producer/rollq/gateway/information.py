@@ -45,7 +45,7 @@ class Information:
             try:
                 seen = await asyncio.wait_for(served.look(0.1), _PROBE_SECONDS)
             except TimeoutError:
-                raise VllmError(503, f"Redis at {served.queue.address} does not answer") from None
+                raise VllmError(503, "Redis does not answer") from None
             if not with_an_engine(seen):
                 raise served.no_worker()
         return Response()
