@@ -1,6 +1,5 @@
 """The routes that change the fleet, in the words of vLLM, SkyRL and prime-rl. They act on the first queue."""
 
-from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -87,7 +86,7 @@ class ControlRoutes:
     def __init__(self, served: Served, timeout: float) -> None:
         self._served, self._client, self._timeout = served, served.client, timeout
         self._adapters, self._transfers = Adapters(served, timeout), Transfers(served, timeout)
-        handlers: dict[str, Callable[[Request], Awaitable[Response]]] = {
+        handlers: dict[str, Handler] = {
             "/pause": self._pause,
             "/resume": self._resume,
             "/sleep": self._sleep,

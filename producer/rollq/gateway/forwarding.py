@@ -26,10 +26,7 @@ _KEPT_LEDGERS = 8192
 class Forwarding:
     def __init__(self, queues: Queues, runs: Runs, timeout: float) -> None:
         self._queues, self._runs, self._timeout = queues, runs, timeout
-        self._ledger = functools.lru_cache(_KEPT_LEDGERS)(lambda _served, id: Ledger(id, keeps_results=False))
-
-    def ledger(self, served: Served, id: str) -> Ledger:
-        return self._ledger(served, id)
+        self.ledger = functools.lru_cache(_KEPT_LEDGERS)(lambda _served, id: Ledger(id, keeps_results=False))
 
     async def handle(self, request: Request) -> Response:
         path, received = cast(Route, request.scope["route"].path), await receive(request, self._timeout)

@@ -11,7 +11,7 @@ from rollq.gateway.errors import VllmError, from_result
 from rollq.gateway.handling import unless_it_leaves
 from rollq.gateway.queues import Queues
 from rollq.gateway.requests import checked, receive
-from rollq.gateway.running import versions_header
+from rollq.gateway.running import versions_header, versions_in
 from rollq_schemas.jobs import Sampling, new_id
 from rollq_schemas.results import Rollout
 
@@ -76,9 +76,7 @@ async def generate(queues: Queues, timeout: float, request: Request) -> Response
     results = await unless_it_leaves(request, target.served.client._run_privately(jobs, None))
     if failed := next((result for result in results if result.status != "done"), None):
         raise from_result(failed)
-    headers = versions_header(
-        sorted({s.version for result in results for one in result.rollouts for s in one.versions})
-    )
+    headers = versions_header(versions_in(results))
     if body.stream:
         lines = [{"prompt_index": index} | _output(result.rollouts[0]) for index, result in enumerate(results)]
         return Response(msgspec.json.Encoder().encode_lines(lines), 200, headers, "application/x-ndjson")

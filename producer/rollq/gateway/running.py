@@ -26,6 +26,10 @@ log = logging.getLogger("rollq")
 Items = AsyncGenerator[Delta | Result, None]
 
 
+def versions_in(results: Iterable[Result]) -> list[int]:
+    return sorted({span.version for result in results for rollout in result.rollouts for span in rollout.versions})
+
+
 def versions_header(versions: Iterable[int], adapter_version: int | None = None) -> dict[str, str]:
     adapter = {} if adapter_version is None else {"x-rollq-adapter-version": str(adapter_version)}
     return {"x-rollq-versions": ",".join(map(str, versions))} | adapter

@@ -15,7 +15,7 @@ from rollq.gateway.forwarding import Forwarding, as_written, id_header
 from rollq.gateway.handling import unless_it_leaves
 from rollq.gateway.queues import Queues, Served, Target
 from rollq.gateway.requests import Received, receive
-from rollq.gateway.running import EventStream, Runs, versions_header
+from rollq.gateway.running import EventStream, Runs, versions_header, versions_in
 from rollq.gateway.token_answers import Asked, completed, events, whole
 from rollq.gateway.token_choices import Dialect
 from rollq.gateway.token_requests import as_job, dialect_of, take_support
@@ -81,7 +81,7 @@ class TokenRoutes:
             raise no_such_model(job.adapter or "") if item.error.code == "unknown_adapter" else from_result(item)
         size = sum(size_of(rollout) + _BYTES_PER_ENTRY * rollout.token_count for rollout in item.rollouts)
         body = await off_loop(size, whole, item, asked, await served.labels_for(item), support)
-        versions = sorted({span.version for rollout in item.rollouts for span in rollout.versions})
+        versions = versions_in([item])
         return Response(
             body, 200, id_header(item.id) | versions_header(versions, item.adapter_version), "application/json"
         )

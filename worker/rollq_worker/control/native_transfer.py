@@ -12,7 +12,8 @@ from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import EngineDead, NativeTransfer, Refused
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.002, 0.05
-_LETTING_GO_SECONDS = 15.0
+# An engine has this long to leave a transfer of either kind that has ended.
+LETTING_GO_SECONDS = 15.0
 
 
 class NativeReceiver:
@@ -36,7 +37,7 @@ class NativeReceiver:
             raise
         except Exception as error:
             failure = describe(error)
-        async with asyncio.timeout(max(self._patience, _LETTING_GO_SECONDS)):
+        async with asyncio.timeout(max(self._patience, LETTING_GO_SECONDS)):
             return await self._engine.end_update(self._publication, failure)
 
     async def _next_call(self) -> TransferCall:
@@ -54,7 +55,7 @@ class NativeReceiver:
             while not (await asyncio.wait([task], timeout=_LONGEST_PAUSE_SECONDS))[0]:
                 await self._look(began)
         except Refused as error:
-            if not (await asyncio.wait([task], timeout=_LETTING_GO_SECONDS))[0]:
+            if not (await asyncio.wait([task], timeout=LETTING_GO_SECONDS))[0]:
                 raise EngineDead(f"it hangs in a weight transfer that has ended: {error}") from None
             task.result()
             raise

@@ -10,7 +10,7 @@ import numpy as np
 from rollq_schemas.control import Probe, Publication, place_of, probe_tolerance
 from rollq_schemas.queue.control import Control
 from rollq_worker.control.fetcher import Arrival, Fetcher
-from rollq_worker.control.native_transfer import NativeReceiver
+from rollq_worker.control.native_transfer import LETTING_GO_SECONDS, NativeReceiver
 from rollq_worker.control.sources import LocalCopy, needs_download
 from rollq_worker.control.staging import MovedOn
 from rollq_worker.control.view import ControlView
@@ -21,7 +21,6 @@ from rollq_worker.jobs.runner import Runner
 log = logging.getLogger("rollq")
 
 _LOOK_SECONDS = 0.05
-_LETTING_GO_SECONDS = 15.0
 
 
 class Weights:
@@ -198,7 +197,7 @@ class Weights:
                     await asyncio.wait([receiving], timeout=_LOOK_SECONDS)
             if not receiving.done():
                 engine.call_off_transfer()
-            size = await asyncio.wait_for(receiving, _LETTING_GO_SECONDS)
+            size = await asyncio.wait_for(receiving, LETTING_GO_SECONDS)
         finally:
             receiving.cancel()
         return Arrival(size, self._asked[1], self._asked[1])

@@ -4,7 +4,7 @@
 local unseen, found = as_set(args.names), {}
 
 local function see(lane)
-  local adapter = (lane or ''):match('^[^\t]*\t([^\t]*)')
+  local _, adapter = lane_parts(lane or '')
   if unseen[adapter or ''] then unseen[adapter], found[#found + 1] = nil, adapter end
 end
 
