@@ -80,6 +80,8 @@ async def moe(shared_server, tmp_path_factory):
         "policy",
         "alias",
         "--return-tokens-as-token-ids",
+        "--hf-token",
+        "hf_unused",
         *PARSERS,
     )
     async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("moe"), *flags, cap_max_tokens="true"):

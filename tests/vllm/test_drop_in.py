@@ -71,6 +71,9 @@ async def test_the_information_routes_and_the_tokenizer_answer_through_a_pause(h
     assert ok(await http.get("/version"))["version"].startswith("0.30")
     config = ok(await http.get("/server_info", params={"config_format": "json"}))["vllm_config"]
     assert (config["model_config"]["max_model_len"], config["lora_config"]) == (4096, None)
+    for form in ("json", "text"):
+        assert "hf_unused" not in (await http.get("/server_info", params={"config_format": form})).text
+    assert config["model_config"]["hf_token"] == "***"
     assert [(card["id"], card["max_model_len"]) for card in ok(await http.get("/v1/models"))["data"]] == [
         ("policy", 4096),
         ("alias", 4096),
