@@ -17,6 +17,12 @@ from tests.support.workers import Fleet, worker_command
 
 ROOT = Path(__file__).parents[1]
 DURABLE = ("--save", "", "--appendonly", "yes", "--appendfsync", "everysec", "--auto-aof-rewrite-percentage", "0")
+# The tests run every benchmark this way, to see that it still works. Its figures then mean nothing.
+TINY = bool(os.environ.get("BENCH_TINY"))
+
+
+def sized(full, tiny):
+    return tiny if TINY else full
 
 
 class Bench:
@@ -60,9 +66,12 @@ def halted(workers):
 
 
 async def alternate(sides, rounds):
-    """Each side's figure per round, after one round of warm-up. The order turns round every time."""
+    """Each side's figure per round, after one round of warm-up. The order turns round every time.
+
+    The warm-up is round 0. A tiny run has round 1 alone.
+    """
     figures = {name: [] for name in sides}
-    for number in range(rounds + 1):
+    for number in sized(range(rounds + 1), [1]):
         for name in sides if number % 2 else reversed(sides):
             figure = await sides[name](number)
             if number:
