@@ -215,7 +215,12 @@ async def audit(storm, jobs):
         with contextlib.suppress(AssertionError):
             await until(lambda: not storm.s3.names("chaos"), 60)
         problems += [f"the file {name} leaked" for name in storm.s3.names("chaos")]
-        await until(lambda: server.admin.zcard("rollq:{chaos}:workers") == len(storm.workers), 60)
+
+        def listed():
+            return {id.partition("-")[0] for id in server.admin.zrange("rollq:{chaos}:workers", 0, -1)}
+
+        # A count would not do: the killed worker may still be listed in the place of one that has yet to join.
+        await until(lambda: listed() == {worker.name for worker in storm.workers}, 60)
         for worker in storm.workers:
             await worker.joined(client, worker.name)
             worker.signal(signal.SIGTERM)
