@@ -4,31 +4,49 @@ import asyncio
 import importlib
 import os
 import platform
+import subprocess
 import sys
+import time
 
 BENCHMARKS = {
     "real_engine": ("dense", "moe", "token_route"),
     "updates": ("weights",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
-    "fleet_use": ("slots", "tail", "update", "recovery"),
+    "fleet_use": ("slots", "update", "recovery"),
     "scaling": ("backlog", "fleet"),
     "episodes": ("turns", "agents"),
-    "sizes": ("stall", "peak", "redis_cpu", "records"),
+    "sizes": ("stall", "peak", "redis_cpu"),
 }
+WITH_VLLM = ("real_engine", "updates")
+MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}
 
 
-async def main(names):
-    modules = {name: module for module, listed in BENCHMARKS.items() for name in listed}
-    if unknown := set(names) - set(modules):
-        sys.exit(f"there is no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(modules)}")
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}. Median (range).")
-    for name in names or modules:
-        benchmark = getattr(importlib.import_module(f"benchmarks.{modules[name]}"), name)
-        engine = "real vLLM" if modules[name] in ("real_engine", "updates") else "no model"
-        print(f"\n{name} [{engine}]: {benchmark.__doc__.splitlines()[0]}", flush=True)
-        async for label, figure in benchmark():
-            print(f"  {label}: {figure}", flush=True)
+async def run(name):
+    benchmark = getattr(importlib.import_module(f"benchmarks.{MODULES[name]}"), name)
+    engine = "real vLLM" if MODULES[name] in WITH_VLLM else "no model"
+    print(f"\n{name} [{engine}]: {benchmark.__doc__.splitlines()[0]}", flush=True)
+    async for label, figure in benchmark():
+        print(f"  {label}: {figure}", flush=True)
+
+
+def main(names):
+    if unknown := set(names) - set(MODULES):
+        sys.exit(f"there is no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(MODULES)}")
+    machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
+    print(f"{machine}. Median (range).", flush=True)
+    failed = []
+    for name in names or MODULES:
+        began = time.monotonic()
+        # In a process of its own, a benchmark leaves the next one neither its heap, its environment nor its failure.
+        if status := subprocess.call([sys.executable, "-m", "benchmarks", "--here", name]):
+            failed.append(name)
+        print(f"{name} {'FAILED after' if status else 'took'} {time.monotonic() - began:.0f} s", flush=True)
+    if failed:
+        sys.exit(f"\nfailed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1:]))
+    if sys.argv[1:2] == ["--here"]:
+        asyncio.run(run(sys.argv[2]))
+    else:
+        main(sys.argv[1:])

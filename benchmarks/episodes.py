@@ -11,7 +11,7 @@ import time
 import aiohttp
 import numpy as np
 
-from benchmarks.harness import bench, cpu_seconds
+from benchmarks.harness import bench, cpu_seconds, sized
 from rollq import Job, Sampling, Session, collate
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.agents import stream_of, user
@@ -21,7 +21,8 @@ from tests.support.workers import BIN
 
 # A turn has 1,000 tokens, which makes 100 turns 0.4 MB of ids.
 GIVEN, SAMPLED = 800, 200
-AGENTS, TURNS, STEP_MS = 1000, 6, 25
+AGENTS, TURNS, STEP_MS = sized((1000, 6, 25), (10, 2, 1))
+SHORT, LONG = sized((100, 1000), (2, 4))
 
 
 class Roomy(SimEngine):
@@ -84,12 +85,12 @@ async def turns():
         "16 at once on 4 workers of 2 slots": {"workers": 4, "at_once": 16, "slots": 2, "sim_step_ms": 0.2},
     }
     for name, conversation in (("an episode over HTTP", _episode), ("a Session", _session)):
-        (short, own), (long, _) = await _traffic(conversation, 100), await _traffic(conversation, 1000)
-        yield f"{name}, 100 turns", f"{short / own:.2f} of its own {own:,} bytes"
-        yield f"{name}, 1,000 turns", f"{long / short:.2f} of 100 turns"
+        (short, own), (long, _) = await _traffic(conversation, SHORT), await _traffic(conversation, LONG)
+        yield f"{name}, {SHORT} turns", f"{short / own:.2f} of its own {own:,} bytes"
+        yield f"{name}, {LONG:,} turns", f"{long / short:.2f} of {SHORT} turns"
         for label, options in variants.items():
-            moved, own = await _traffic(conversation, 100, **options)
-            yield f"{name}, 100 turns, {label}", f"{moved / own:.2f} of {own:,} bytes"
+            moved, own = await _traffic(conversation, SHORT, **options)
+            yield f"{name}, {SHORT} turns, {label}", f"{moved / own:.2f} of {own:,} bytes"
 
 
 async def _crowd(agent):

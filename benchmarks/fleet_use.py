@@ -1,20 +1,21 @@
-"""How busy a fleet of simulated workers is kept, through long tails, weight updates and crashes."""
+"""How busy a fleet of simulated workers is kept, under load and through weight updates and crashes."""
 
 import asyncio
 import itertools
 import signal
 import time
-from collections import defaultdict
 
 import numpy as np
 
-from benchmarks import peers, schedules
-from benchmarks.harness import Timer, alternate, bench, ratios, spread
+from benchmarks import peers
+from benchmarks.harness import Timer, alternate, bench, ratios, sized, spread
 from benchmarks.queue_speed import from_rates
-from benchmarks.schedules import SAMPLE_MS, SLOTS, STEP_MS, WORKERS
 from rollq import Job, Sampling
+from rollq_schemas.control import Publication
 from tests.support.waiting import until, until_status
 
+WORKERS, SLOTS = sized(16, 2), 32
+STEP_MS, SAMPLE_MS = 10.0, 0.1
 LOAD_MS, PREFILL_MS = 200, 0.02
 ENGINE = {"slots": SLOTS, "sim_step_ms": STEP_MS, "sim_sample_ms": SAMPLE_MS}
 
@@ -44,70 +45,63 @@ async def mean_of(read, seconds):
 
 async def slots():
     """16 workers of 32 slots, and 2,000 waiting jobs of 3 to 8 seconds."""
-    lengths = np.random.default_rng(0).integers(230, 600, 2000)
+    lengths = np.random.default_rng(0).integers(230, 600, sized(2000, 100))
     async with bench() as b, peers.arq_pool(b.server.url) as pool:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE)
             b.peer("arq", SLOTS, 300)
         await until(lambda: len(b.server.admin.client_list()) >= 3 * WORKERS, 120)
 
+        async def percent(busy):
+            await until(busy, 120)
+            await asyncio.sleep(sized(3, 0))
+            return 100 * await mean_of(busy, sized(6, 0.2)) / (WORKERS * SLOTS)
+
         async def with_rollq(_):
             await b.client.submit(jobs(lengths, tag="t"))
-            await asyncio.sleep(3)
-            busy = await mean_of(lambda: generating(b.fleet), 6)
+            busy = await percent(lambda: generating(b.fleet))
             await b.client.cancel(tag="t")
-            return 100 * busy / (WORKERS * SLOTS)
+            return busy
 
         async def with_arq(_):
             for length in lengths:
                 await pool.enqueue_job("timed", int(length), (STEP_MS + SAMPLE_MS * SLOTS) / 1000)
-            await asyncio.sleep(3)
-            busy = await mean_of(lambda: int(b.server.admin.get("busy")), 6)
+            busy = await percent(lambda: int(b.server.admin.get("busy") or 0))
             b.server.admin.delete("arq:queue")
-            return 100 * busy / (WORKERS * SLOTS)
+            return busy
 
-        yield from_rates(await alternate({"rollq": with_rollq, "stock arq": with_arq}, 2), "% of slots busy")
-
-
-async def tail():
-    """Heavy-tailed rollouts on 16 workers, at three depths. The even split and the ideals are computed."""
-    async with bench() as b:
-        for _ in range(WORKERS):
-            await b.fleet.start(**ENGINE)
-        for depth in (1, 4, 12):
-            figures = defaultdict(list)
-            for seed in range(3):
-                lengths = heavy_tail(seed, depth * WORKERS * SLOTS)
-                bound = schedules.lower_bound(lengths)
-                for name, order in (("rollq", lengths), ("rollq, longest first", np.sort(lengths)[::-1])):
-                    with Timer() as timer:
-                        await (await b.client.submit(jobs(order))).results()
-                    figures[name].append(timer.seconds / bound)
-                for name, schedule in schedules.COMPUTED.items():
-                    figures[name].append(schedule(lengths) / bound)
-            yield from_rates(figures, f"{depth} a slot, time / lower bound")
+        sides = {"rollq": with_rollq, "arq with queue_read_limit=1024": with_arq}
+        yield from_rates(await alternate(sides, 3), "% of slots busy")
 
 
 async def update():
-    """Slot-seconds lost to one weight update under that load. Loading takes 0.2 seconds, and prefill counts."""
+    """Slot-seconds that a busy fleet loses to one weight update. Loading takes 0.2 seconds, and prefill counts."""
     async with bench() as b:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE, sim_load_ms=LOAD_MS, sim_prefill_ms=PREFILL_MS)
         (folder := b.folder / "weights").mkdir()
         client, versions = b.client, itertools.count(1)
 
-        async def stop_the_world():
-            await client.pause()
-            await client.update_weights(next(versions), folder)
-            await client.resume()
+        async def through_rollq(keep_cache):
+            await client.update_weights(next(versions), folder, mode="interrupt", keep_cache=keep_cache)
 
-        def side(change):
+        async def directly(keep_cache):
+            """These stand for vLLM's pause with mode "keep", its reload and its resume. No engine waits for another."""
+
+            async def reload(engine):
+                await engine.freeze(clear_cache=not keep_cache)
+                await engine.load_weights(folder, Publication(version=engine.version, weights_id="0" * 16, lineage=""))
+                await engine.thaw()
+
+            await asyncio.gather(*(reload(service.host.engine) for service in b.fleet.services))
+
+        def side(change, keep_cache):
             async def idle_slot_seconds(seed):
-                await client.submit(jobs(heavy_tail(seed, 8000), peers.PROMPT_TOKENS, tag="t"))
-                await asyncio.sleep(2)
-                changing, idle, last = asyncio.create_task(change()), 0.0, time.monotonic()
+                await client.submit(jobs(heavy_tail(seed, 250 * WORKERS), peers.PROMPT_TOKENS, tag="t"))
+                await asyncio.sleep(sized(2, 0.2))
+                changing, idle, last = asyncio.create_task(change(keep_cache)), 0.0, time.monotonic()
                 while not changing.done() or generating(b.fleet) < 0.95 * WORKERS * SLOTS:
-                    await asyncio.sleep(0.005)
+                    await asyncio.sleep(0.002)
                     idle += (WORKERS * SLOTS - generating(b.fleet)) * -(last - (last := time.monotonic()))
                 await changing
                 await client.cancel(tag="t")
@@ -115,13 +109,11 @@ async def update():
 
             return idle_slot_seconds
 
-        sides = {
-            mode: side(lambda mode=mode: client.update_weights(next(versions), folder, mode=mode))
-            for mode in ("interrupt", "drain")
-        }
-        idle = await alternate(sides | {"pause, drain, load, resume": side(stop_the_world)}, 3)
-    yield from_rates(idle, "idle slot-seconds")
-    yield "interrupt / pausing the fleet", spread(ratios(idle["interrupt"], idle["pause, drain, load, resume"]))
+        for label, keep_cache in (("cache recomputed", False), ("cache kept", True)):
+            sides = {"interrupt": side(through_rollq, keep_cache), "pause, reload, resume": side(directly, keep_cache)}
+            idle = await alternate(sides, 3)
+            yield from_rates(idle, f"{label}: idle slot-seconds")
+            yield f"{label}: {' / '.join(idle)}", spread(ratios(*idle.values()))
 
 
 async def recovery():
@@ -129,15 +121,16 @@ async def recovery():
 
     rollq has its defaults. arq's job timeout is 45 seconds, the least that is safe for such jobs.
     """
-    count, tokens, step = 8, 3000, 0.01
+    count, tokens, step = 8, sized(3000, 300), 0.01
+    killed_after, timeout, lease = sized((22, 45, {}), (0.5, 5, {"lease": 2}))
 
     async def with_rollq(b):
-        (victim,) = await b.workers(1, sim_step_ms=step * 1000)
+        (victim,) = await b.workers(1, sim_step_ms=step * 1000, **lease)
         batch = await b.client.submit(jobs([tokens] * count))
         await until_status(b.client, lambda status: status.running == count)
         began = time.monotonic()
         heir = await b.fleet.start(sim_step_ms=step * 1000)
-        await asyncio.sleep(began + 22 - time.monotonic())
+        await asyncio.sleep(began + killed_after - time.monotonic())
         victim.signal(signal.SIGKILL)
         with Timer() as timer:
             before = count * (time.monotonic() - began) / step
@@ -148,11 +141,11 @@ async def recovery():
     async def with_arq(b):
         admin = b.server.admin
         async with peers.arq_pool(b.server.url) as pool:
-            victim = b.peer("arq", count, 45)
+            victim = b.peer("arq", count, timeout)
             handles = [await pool.enqueue_job("timed", tokens, step) for _ in range(count)]
             await until(lambda: admin.get("busy") == str(count))
-            b.peer("arq", count, 45)
-            await asyncio.sleep(22)
+            b.peer("arq", count, timeout)
+            await asyncio.sleep(killed_after)
             victim.signal(signal.SIGKILL)
             with Timer() as timer:
                 await until(lambda: admin.get("busy") == str(2 * count), 120)

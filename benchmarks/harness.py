@@ -1,6 +1,8 @@
 """What every benchmark needs: a Redis, worker processes, and ratios from alternating rounds."""
 
 import contextlib
+import itertools
+import math
 import os
 import signal
 import statistics
@@ -16,6 +18,8 @@ from tests.support.servers import RedisServer
 from tests.support.workers import Fleet, worker_command
 
 ROOT = Path(__file__).parents[1]
+# A process with this environment finds the benchmarks, and the same rollq as this one.
+IMPORTS = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
 DURABLE = ("--save", "", "--appendonly", "yes", "--appendfsync", "everysec", "--auto-aof-rewrite-percentage", "0")
 # The tests run every benchmark this way, to see that it still works. Its figures then mean nothing.
 TINY = bool(os.environ.get("BENCH_TINY"))
@@ -39,7 +43,7 @@ class Bench:
 
     def peer(self, *arguments):
         command = [sys.executable, "-m", "benchmarks.peers", self.server.url, *arguments]
-        return self.fleet.run(command, {"PYTHONPATH": str(ROOT)})
+        return self.fleet.run(command, IMPORTS)
 
     def redis_cpu(self):
         info = self.server.admin.info("cpu")
@@ -55,23 +59,31 @@ async def bench(*redis_options):
 
 @contextlib.contextmanager
 def halted(workers):
-    """An idle worker's polling would be charged to the side whose turn it is."""
-    for worker in workers:
-        worker.signal(signal.SIGSTOP)
+    """An idle side's polling would be charged to the side whose turn it is. This halts child processes too."""
+    parents = [psutil.Process(worker.process.pid) for worker in workers]
+    processes = parents + [child for parent in parents for child in parent.children(recursive=True)]
+
+    def send(number):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     try:
+        send(signal.SIGSTOP)
         yield
     finally:
-        for worker in workers:
-            worker.signal(signal.SIGCONT)
+        send(signal.SIGCONT)
 
 
-async def alternate(sides, rounds):
+async def alternate(sides, rounds, seconds=0):
     """Each side's figure per round, after one round of warm-up. The order turns round every time.
 
-    The warm-up is round 0. A tiny run has round 1 alone.
+    The warm-up is round 0. Further rounds are added until `seconds` have passed. A tiny run has round 1 alone.
     """
-    figures = {name: [] for name in sides}
-    for number in sized(range(rounds + 1), [1]):
+    figures, end = {name: [] for name in sides}, time.monotonic() + seconds
+    for number in sized(itertools.count(), [1]):
+        if number > rounds and time.monotonic() > end:
+            break
         for name in sides if number % 2 else reversed(sides):
             figure = await sides[name](number)
             if number:
@@ -84,7 +96,19 @@ def spread(values, digits=3):
     low, middle, high = (
         f"{float(f'{v:.{digits}g}'):,g}" for v in (min(values), statistics.median(values), max(values))
     )
-    return f"{middle} ({low} to {high})"
+    return f"{middle} ({low} to {high})" if len(values) > 1 else middle
+
+
+def interval(paired_ratios):
+    """The geometric mean, then its 95% confidence interval."""
+    logs, freedom = [math.log(ratio) for ratio in paired_ratios], len(paired_ratios) - 1
+    mean = statistics.fmean(logs)
+    if freedom < 4:
+        return f"{math.exp(mean):.3f} (too few rounds for an interval)"
+    # From four degrees of freedom on, this series is within 1% of the quantile of Student's t.
+    half = (1.96 + 2.37 / freedom + 3.45 / freedom**2) * statistics.stdev(logs) / math.sqrt(len(logs))
+    low, middle, high = (math.exp(mean + offset) for offset in (-half, 0, half))
+    return f"{middle:.3f} (95% confidence interval {low:.3f} to {high:.3f}, {len(logs)} paired rounds)"
 
 
 def ratios(ours, theirs):

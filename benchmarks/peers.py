@@ -140,7 +140,11 @@ def main(url, kind, *options):
 
         return uvloop.run(serve())
     asyncio.set_event_loop(uvloop.new_event_loop())
-    settings = TUNED if kind == "tuned-arq" else {"max_jobs": int(options[0]), "job_timeout": float(options[1])}
+    if kind == "tuned-arq":
+        settings = TUNED
+    else:
+        # By default every arq worker reads the same few oldest jobs, which hides waiting jobs behind running ones.
+        settings = {"max_jobs": int(options[0]), "job_timeout": float(options[1]), "queue_read_limit": 1024}
     return arq.Worker(
         [instant, timed], redis_settings=RedisSettings.from_dsn(url), log_results=False, **settings, **CODEC
     ).run()

@@ -1,13 +1,16 @@
-"""A worker and a client that measure their own event loops and memory, each as a process of its own."""
+"""Workers and a client that measure from the inside, each as a process of its own."""
 
 import asyncio
+import contextlib
 import json
 import re
 import signal
 import sys
 import time
+import uuid
 from pathlib import Path
 
+import numpy as np
 import uvloop
 from arq.worker import Worker
 
@@ -71,8 +74,42 @@ def worker(together, *flags):
         probe = Probe()
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, lambda: (probe.report(), probe.reset()))
 
+    _run_worker(flags, start)
+
+
+def _run_worker(flags, on_startup):
     asyncio.set_event_loop(uvloop.new_event_loop())
-    Worker(**build(load_settings(flags), on_startup=start)).run()
+    Worker(**build(load_settings(flags), on_startup=on_startup)).run()
+
+
+async def _call_directly(llm, prompt, length, n):
+    from vllm.inputs import tokens_input
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    lean = {"logprobs": 0, "flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
+    params = SamplingParams(n=n, max_tokens=length, ignore_eos=True, **lean)
+    (final,) = [output async for output in llm.generate(tokens_input(prompt), params, uuid.uuid4().hex)]
+    return sum(len(np.array(list(output.logprobs.logprobs), np.float32)) for output in final.outputs)
+
+
+def lending_worker(socket, *flags):
+    """A vLLM worker that lends its `AsyncLLM` out. A line of JSON on the socket lists groups to generate directly.
+
+    The answer is the tokens of each. An empty list empties the prefix cache.
+    """
+
+    async def start(ctx):
+        async def serve(reader, writer):
+            with contextlib.closing(writer):
+                engine, work = ctx["rollq_worker"].host.engine, json.loads(await reader.readline())
+                if not work:
+                    await engine.reset_prefix_cache()
+                tokens = await asyncio.gather(*(_call_directly(engine.llm, *group) for group in work))
+                writer.write(json.dumps(tokens).encode())
+
+        ctx["lending"] = await asyncio.start_unix_server(serve, socket, limit=1 << 28)
+
+    _run_worker(flags, start)
 
 
 async def client(url, groups, n, prompt, tokens, keeps):
@@ -94,4 +131,7 @@ async def client(url, groups, n, prompt, tokens, keeps):
 
 if __name__ == "__main__":
     role, *arguments = sys.argv[1:]
-    worker(*arguments) if role == "worker" else asyncio.run(client(arguments[0], *map(int, arguments[1:])))
+    if role == "client":
+        asyncio.run(client(arguments[0], *map(int, arguments[1:])))
+    else:
+        {"worker": worker, "lending-worker": lending_worker}[role](*arguments)

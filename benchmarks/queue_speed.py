@@ -10,13 +10,13 @@ import numpy as np
 import psutil
 
 from benchmarks import peers
-from benchmarks.harness import Timer, alternate, bench, cpu_seconds, halted, ratios, spread
+from benchmarks.harness import Timer, alternate, bench, cpu_seconds, halted, ratios, sized, spread
 from rollq import Job, Result, Rollout, Sampling, Span
 from rollq_schemas.codec.results import decode_result, encode_result
 from tests.support.waiting import until_status
 
 SAMPLING = Sampling(max_tokens=peers.OUTPUT_TOKENS)
-JOBS_A_ROUND = 5000
+JOBS_A_ROUND = sized(5000, 100)
 
 
 def prompts(count):
@@ -40,7 +40,7 @@ async def throughput():
         costs = []
 
         def side(name):
-            async def rate(_):
+            async def rate(number):
                 batch = prompts(JOBS_A_ROUND)
                 # A worker that was halted first catches up with its timers.
                 await runs[name](batch[:64])
@@ -48,7 +48,7 @@ async def throughput():
                     before = cpu_of_each(b, ours)
                     with Timer() as timer:
                         await runs[name](batch)
-                    if name == "rollq":
+                    if name == "rollq" and number:
                         costs.append((cpu_of_each(b, ours) - before) / len(batch))
                 await b.client.purge()
                 await peers.drop_results(pool)
@@ -56,7 +56,7 @@ async def throughput():
 
             return rate
 
-        rates = await alternate({name: side(name) for name in runs}, 9)
+        rates = await alternate({name: side(name) for name in runs}, 3)
         await saq_queue.disconnect()
     yield from_rates(rates, "jobs a second")
     yield "rollq / the faster of arq and SAQ", spread(ratios(rates["rollq"], map(max, rates["arq"], rates["SAQ"])))
@@ -69,8 +69,7 @@ def cpu_of_each(b, worker):
 
 
 def from_costs(seconds_per_job):
-    """Without the round of warm-up."""
-    parts = zip(("client", "worker", "Redis"), np.array(seconds_per_job[1:]).T * 1e6, strict=True)
+    parts = zip(("client", "worker", "Redis"), np.array(seconds_per_job).T * 1e6, strict=True)
     return from_rates(dict(parts), "rollq's microseconds of CPU a job")
 
 
@@ -96,23 +95,23 @@ async def latency():
         }
 
         def side(name):
-            async def milliseconds(_):
+            async def milliseconds(number):
                 await runs[name]()
                 with halted([worker for other, worker in workers.items() if other != name]):
                     times, before = [], cpu_of_each(b, ours)
-                    for _ in range(200):
+                    for _ in range(sized(200, 5)):
                         # Out of step with arq's poll, as real arrivals are.
                         await asyncio.sleep(pauses.uniform(0.002, 0.012))
                         with Timer() as timer:
                             await runs[name]()
                         times.append(timer.seconds * 1000)
-                    if name == "rollq":
+                    if name == "rollq" and number:
                         costs.append((cpu_of_each(b, ours) - before) / len(times))
                 return times
 
             return milliseconds
 
-        times = await alternate({name: side(name) for name in runs}, 5)
+        times = await alternate({name: side(name) for name in runs}, 3)
     medians = {name: list(map(statistics.median, rounds)) for name, rounds in times.items()}
     yield from_rates(medians, "median, ms")
     yield "p99, ms", "; ".join(f"{name} {np.percentile(rounds, 99):.2f}" for name, rounds in times.items())
@@ -123,13 +122,13 @@ async def latency():
 
 async def codec():
     """A 32,000-token result with 48 x 8 experts."""
-    random = np.random.default_rng(0)
+    random, tokens = np.random.default_rng(0), sized(32_000, 100)
     arrays = {
-        "token_ids": random.integers(0, 150_000, 32_000, np.int32),
-        "logprobs": -random.random(32_000, np.float32),
-        "experts": random.integers(0, 128, (32_000, 48, 8), np.uint8),
+        "token_ids": random.integers(0, 150_000, tokens, np.int32),
+        "logprobs": -random.random(tokens, np.float32),
+        "experts": random.integers(0, 128, (tokens, 48, 8), np.uint8),
     }
-    rollout = Rollout(**arrays, finish_reason="length", versions=[Span(1, "0" * 16, 0, 32_000)])
+    rollout = Rollout(**arrays, finish_reason="length", versions=[Span(1, "0" * 16, 0, tokens)])
     result, sizes = Result(id="a", status="done", prompt_ids=np.ones(1, np.int32), rollouts=[rollout]), {}
 
     def side(name, encode, decode):
@@ -166,12 +165,15 @@ async def worker_cpu():
     for label, experts in (("dense", {}), ("48 x 8 experts", {"sim_experts": "48x8x128"})):
         async with bench() as b:
             (worker,) = await b.workers(1, slots=512, sim_step_ms=25.6, **experts)
-            lengths = np.random.default_rng(0).integers(20, 1000, 500).tolist()
+            count = sized(500, 20)
+            lengths = np.random.default_rng(0).integers(20, 1000, count).tolist()
             jobs = [
-                Job(prompt=p, sampling=Sampling(max_tokens=n), n=8) for p, n in zip(prompts(500), lengths, strict=True)
+                Job(prompt=p, sampling=Sampling(max_tokens=n), n=8)
+                for p, n in zip(prompts(count), lengths, strict=True)
             ]
             reader = asyncio.create_task((await b.client.submit(jobs)).results())
-            await asyncio.sleep(10)
+            await until_status(b.client, lambda status: status.workers[0].tokens_per_second)
+            await asyncio.sleep(sized(8, 0))
 
             def counters(worker=worker, b=b):
                 traffic = b.server.admin.info("stats")
@@ -181,7 +183,7 @@ async def worker_cpu():
             windows = []
             for _ in range(3):
                 before = counters()
-                await asyncio.sleep(5)
+                await asyncio.sleep(sized(5, 0.1))
                 change = counters() - before
                 windows.append(change[1:] / change[0])
             rate = (await b.client.status()).workers[0].tokens_per_second
@@ -193,16 +195,15 @@ async def worker_cpu():
 
 
 async def memory():
-    """After 20,000 and after 200,000 consumed jobs, with a retention of 2 seconds."""
-    async with bench() as b:
+    """The worker's and Redis's memory at the default limits, under which Redis keeps the latest 100,000 jobs."""
+    async with bench("--appendonly", "no") as b:
         (worker,) = await b.workers(1, slots=256)
-        await b.client.configure(retention=2)
-        results, done, batch = b.client.consume("trainer"), 0, prompts(2000)
-        for target in (20_000, 200_000):
+        results, done, batch = b.client.consume("trainer"), 0, [prompt[:16] for prompt in prompts(sized(5000, 100))]
+        for target in sized((100_000, 200_000, 400_000), (100, 200)):
             while done < target:
-                await b.client.submit([Job(prompt=prompt[:64], sampling=Sampling(max_tokens=64)) for prompt in batch])
+                await b.client.submit([Job(prompt=prompt, sampling=Sampling(max_tokens=16)) for prompt in batch])
                 await b.client.ack("trainer", [(await anext(results)).id for _ in batch])
                 done += len(batch)
-            await until_status(b.client, lambda status: status.done == 0)
+            await until_status(b.client, lambda status: status.done <= status.settings.max_retained, 120)
             resident, used = psutil.Process(worker.process.pid).memory_info().rss, b.server.admin.info()["used_memory"]
-            yield f"{target:,} jobs, MB", f"worker {resident / 1e6:.1f}; Redis {used / 1e6:.2f}"
+            yield f"{target:,} consumed jobs, MB", f"worker {resident / 1e6:.1f}; Redis {used / 1e6:.1f}"

@@ -1,4 +1,4 @@
-"""Real vLLM: through rollq, called directly, and behind its HTTP server. The three engines take turns.
+"""Real vLLM: through rollq, called directly, and behind its HTTP server, in many short paired rounds.
 
 BENCH_DENSE and BENCH_MOE choose other models, BENCH_SCALE multiplies the work, and BENCH_FLAGS adds engine flags.
 """
@@ -6,23 +6,22 @@ BENCH_DENSE and BENCH_MOE choose other models, BENCH_SCALE multiplies the work, 
 import asyncio
 import base64
 import io
+import json
 import os
 import shlex
 import sys
-import uuid
 
 import aiohttp
 import numpy as np
-import psutil
 import torch
 
-from benchmarks.harness import Timer, alternate, bench, cpu_seconds, ratios, spread
+from benchmarks.harness import IMPORTS, TINY, Timer, alternate, bench, cpu_seconds, halted, interval, ratios, sized
 from benchmarks.queue_speed import from_rates
 from rollq import Job, Sampling
 from rollq_worker.control import sources
 from tests.support.models import make_model, save_model
 from tests.support.servers import free_port
-from tests.support.vllm_flags import SMOLLM
+from tests.support.vllm_flags import ENVIRONMENT, SMOLLM
 from tests.support.waiting import until
 
 GROUP = 8
@@ -31,16 +30,24 @@ ON_GPU = torch.cuda.is_available()
 SLOTS = 256 if ON_GPU else 32
 
 
-def dense_model():
+def dense_model(b):
     """A folder, because vLLM itself takes no Hub id with a commit."""
+    if TINY:
+        return str(save_model(make_model("dense", 0).bfloat16(), b.folder / "dense"))
     return str(sources.fetch(os.environ.get("BENCH_DENSE", SMOLLM), None, None, sources.MODEL_FILES).folder)
 
 
-def workload(seed, groups):
-    """The same on every side, and new to each engine's prefix cache."""
+def moe_model(b):
+    return os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
+
+
+def workload(seed, moe):
+    """The same on every side. There are more samples than slots, so refilling a slot is part of the work."""
     random = np.random.default_rng(seed)
-    lengths = np.clip(random.lognormal(np.log(28), 0.7, groups), 4, 128).astype(int) * SCALE
-    return [(random.integers(10, 250, 48).tolist(), int(length)) for length in lengths]
+    waves, prompt, median = (3, 48, 28) if moe or ON_GPU else (1.5, 4, 6)
+    lengths = random.lognormal(np.log(median), 0.5, sized(int(waves * SLOTS / GROUP), 2))
+    lengths = np.clip(lengths, 2, 4 * median).astype(int) * SCALE
+    return [(random.integers(10, 250, prompt).tolist(), int(length), GROUP) for length in lengths]
 
 
 def engine_flags(moe):
@@ -56,31 +63,12 @@ def set_up_vllm():
     os.environ.update(VLLM_LOGGING_LEVEL="ERROR", VLLM_NO_USAGE_STATS="1", VLLM_WORKER_MULTIPROC_METHOD="spawn")
     if not ON_GPU:
         os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
+    if TINY:
+        os.environ.update(ENVIRONMENT)
 
 
-def start_directly(model, flags):
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(
-        ["--model", model, "--disable-log-stats", *flags]
-    )
-    return AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(parsed))
-
-
-async def call_directly(llm, prompt, length):
-    from vllm.inputs import tokens_input
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
-
-    lean = {"logprobs": 0, "flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
-    params = SamplingParams(n=GROUP, max_tokens=length, ignore_eos=True, **lean)
-    (final,) = [output async for output in llm.generate(tokens_input(prompt), params, uuid.uuid4().hex)]
-    return sum(len(np.array(list(output.logprobs.logprobs), np.float32)) for output in final.outputs)
-
-
-async def call_over_http(session, url, prompt, length):
-    params = {"n": GROUP, "max_tokens": length, "ignore_eos": True, "logprobs": 0, "detokenize": False}
+async def call_over_http(session, url, prompt, length, n):
+    params = {"n": n, "max_tokens": length, "ignore_eos": True, "logprobs": 0, "detokenize": False}
     async with session.post(
         f"{url}/inference/v1/generate", json={"token_ids": prompt, "sampling_params": params}
     ) as reply:
@@ -94,7 +82,6 @@ async def call_over_http(session, url, prompt, length):
 
 def start_server(b, model, flags):
     port = free_port()
-    set_up_vllm()
     serve = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--enable-scale-out"]
     process = b.fleet.run([*serve, "--host", "127.0.0.1", "--port", port, "--disable-uvicorn-access-log", *flags])
     return process, f"http://127.0.0.1:{port}"
@@ -119,105 +106,132 @@ async def until_healthy(session, process, url):
 
 
 async def start_worker(b, model, flags):
-    """The ids of the processes that work for rollq outside the engine."""
-    worker = await b.fleet.spawn(b.client, *flags, engine="vllm", model=model)
-    reapers = [child.pid for child in psutil.Process(worker.process.pid).children() if "reaper" in str(child.cmdline())]
-    return worker.process.pid, *reapers, b.server.process.pid
+    """The worker, and a function that runs work on its `AsyncLLM` directly."""
+    socket = b.folder / "engine.socket"
+    command = [sys.executable, "-m", "benchmarks.probes", "lending-worker", socket, "--redis", b.server.url]
+    # The lease must outlast the other side's turn, for which the worker or its Redis is halted.
+    command += ["--queue", b.client.queue, "--model", model, "--name", "bench", "--grace", 0, "--lease", 600]
+    worker = b.fleet.run([*command, "--", *flags], IMPORTS)
+    await worker.joined(b.client, "bench", 1200)
+    await until(socket.exists)
+
+    async def directly(work):
+        reader, writer = await asyncio.open_unix_connection(socket)
+        writer.write(json.dumps(work).encode() + b"\n")
+        answer = await reader.read()
+        writer.close()
+        assert answer, worker.log
+        return json.loads(answer)
+
+    return worker, directly
 
 
-def side(groups, run, *pids):
-    async def measure(seed):
-        work, before = workload(seed, groups), sum(map(cpu_seconds, (None, *pids)))
-        with Timer() as timer:
-            tokens = sum(await run(work))
-        assert tokens == GROUP * sum(length for _, length in work)
-        return tokens / timer.seconds, (sum(map(cpu_seconds, (None, *pids))) - before) / tokens * 1e6
+def through_client(client, moe):
+    async def run(work):
+        jobs = [Job(prompt=p, sampling=Sampling(max_tokens=length, ignore_eos=True), n=n) for p, length, n in work]
+        results = await (await client.submit(jobs)).results()
+        assert all((rollout.experts is not None) == moe for result in results for rollout in result.rollouts)
+        return [len(rollout.logprobs) for result in results for rollout in result.rollouts]
 
-    return measure
+    return run
 
 
 def over_http(session, url):
     return lambda work: asyncio.gather(*(call_over_http(session, url, *group) for group in work))
 
 
+def side(moe, run, busy, idle, empty_cache=None):
+    """`busy` are the processes that work for this side outside the engine, and `idle` are halted during its turn."""
+
+    def cpu():
+        return cpu_seconds() + sum(cpu_seconds(one.process.pid) for one in busy)
+
+    async def measure(seed):
+        # Processes that were halted first catch up with their timers.
+        await asyncio.sleep(0.03)
+        if empty_cache:
+            await empty_cache()
+        work = workload(seed, moe)
+        with halted(idle):
+            before = cpu()
+            with Timer() as timer:
+                tokens = sum(await run(work))
+            spent = cpu() - before
+        assert tokens == sum(length * n for _, length, n in work)
+        return tokens, timer.seconds, spent
+
+    return measure
+
+
 def rows_of(figures):
-    """The first side is rollq's."""
-    rates, cpu = ({name: [row[at] for row in rows] for name, rows in figures.items()} for at in (0, 1))
-    ours, *peers = rates
+    """The last side is the one without rollq."""
+    rates = {name: [tokens / seconds for tokens, seconds, _ in rounds] for name, rounds in figures.items()}
+    # The kernel counts CPU in ticks, which are too coarse for one short round.
+    totals = {name: np.sum(rounds, axis=0) for name, rounds in figures.items()}
+    cpu = {name: [spent / tokens * 1e6] for name, (tokens, _, spent) in totals.items()}
+    *ours, peer = rates
     return [
         from_rates(rates, "tokens a second"),
-        *((f"{ours} / {peer}", spread(ratios(rates[ours], rates[peer]))) for peer in peers),
+        *((f"{name} / {peer}", interval(ratios(rates[name], rates[peer]))) for name in ours),
         from_rates(cpu, "microseconds of CPU a token outside the engine"),
     ]
 
 
-async def compare(b, model, moe, groups):
-    flags = engine_flags(moe)
-    http, url = start_server(b, model, flags)
+async def compare(b, model, moe, seconds):
+    """Both sides use the worker's own engine.
+
+    Two engines with the same arguments differ by where their memory and threads land. That lasts as long as they
+    run, so no number of rounds averages it out. With Redis halted, the worker's own loops stand still.
+    """
+    set_up_vllm()
+    worker, directly = await start_worker(b, model, engine_flags(moe))
+    sides = {
+        "rollq": side(moe, through_client(b.client, moe), [worker, b.server], [], lambda: directly([])),
+        "direct": side(moe, directly, [worker], [b.server], lambda: directly([])),
+    }
+    return rows_of(await alternate(sides, 5, seconds))
+
+
+async def compare_token_routes(b, model, moe, seconds):
+    """vLLM's server has an engine of its own, so these intervals leave out how two engines differ."""
+    set_up_vllm()
+    flags, port = engine_flags(moe), free_port()
+    server, url = start_server(b, model, flags)
+    command = [sys.executable, "-m", "rollq", "gateway", "--redis", b.server.url, "--queue", b.client.queue]
+    gateway = b.fleet.run([*command, "--port", port])
     async with http_session() as session:
         # On a GPU, engines that start together measure each other's memory.
         if ON_GPU:
-            await until_healthy(session, http, url)
-        pids = await start_worker(b, model, flags)
-        llm = start_directly(model, flags)
-        await until_healthy(session, http, url)
-
-        async def through_rollq(work):
-            jobs = [Job(prompt=prompt, sampling=Sampling(max_tokens=n, ignore_eos=True), n=GROUP) for prompt, n in work]
-            results = await (await b.client.submit(jobs)).results()
-            assert all((rollout.experts is not None) == moe for result in results for rollout in result.rollouts)
-            return [len(rollout.logprobs) for result in results for rollout in result.rollouts]
-
+            await until_healthy(session, server, url)
+        worker, directly = await start_worker(b, model, flags)
+        await until_healthy(session, server, url)
+        ours, through_gateway = [worker, b.server], over_http(session, f"http://127.0.0.1:{port}")
         sides = {
-            "rollq": side(groups, through_rollq, *pids),
-            "direct": side(groups, lambda work: asyncio.gather(*(call_directly(llm, *group) for group in work))),
-            "HTTP": side(groups, over_http(session, url), http.process.pid),
+            "gateway": side(moe, through_gateway, [gateway, *ours], [server], lambda: directly([])),
+            "Client": side(moe, through_client(b.client, moe), ours, [gateway, server], lambda: directly([])),
+            "vLLM's server": side(moe, over_http(session, url), [server], [gateway, *ours]),
         }
-        try:
-            return rows_of(await alternate(sides, 11 if moe else 5))
-        finally:
-            llm.output_handler.cancel()
-            llm.shutdown()
-
-
-async def compare_token_routes(b, model, moe, groups):
-    flags, port = engine_flags(moe), free_port()
-    http, url = start_server(b, model, flags)
-    command = [sys.executable, "-m", "rollq", "gateway", "--redis", b.server.url, "--queue", b.client.queue]
-    ours = b.fleet.run([*command, "--port", port])
-    async with http_session() as session:
-        await until_healthy(session, http, url)
-        pids = await start_worker(b, model, flags)
-        sides = {
-            "gateway": side(groups, over_http(session, f"http://127.0.0.1:{port}"), ours.process.pid, *pids),
-            "vLLM's server": side(groups, over_http(session, url), http.process.pid),
-        }
-        return rows_of(await alternate(sides, 11 if moe else 5))
-
-
-def moe_model(b):
-    return os.environ.get("BENCH_MOE") or str(save_model(make_model("moe", 0), b.folder / "moe"))
+        return rows_of(await alternate(sides, 5, seconds))
 
 
 async def dense():
     """SmolLM2-135M, groups of 8 with uneven lengths, logprobs on."""
     async with bench() as b:
-        model = dense_model()
-        for row in await compare(b, model, False, SLOTS * 2 // GROUP):
+        for row in await compare(b, dense_model(b), False, 290):
             yield row
 
 
 async def moe():
     """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
     async with bench() as b:
-        for row in await compare(b, moe_model(b), True, SLOTS * 12 // GROUP):
+        for row in await compare(b, moe_model(b), True, 200):
             yield row
 
 
 async def token_route():
-    """The token route, through the gateway and on vLLM's own server, with the work of `dense` and of `moe`."""
-    for is_moe in (True, False):
+    """The gateway's token route and a `Client`, beside vLLM's own server, with the work of `moe` and of `dense`."""
+    for is_moe in sized((True, False), [True]):
         async with bench() as b:
-            model, groups = (moe_model(b), SLOTS * 12 // GROUP) if is_moe else (dense_model(), SLOTS * 2 // GROUP)
-            for label, figure in await compare_token_routes(b, model, is_moe, groups):
+            model = moe_model(b) if is_moe else dense_model(b)
+            for label, figure in await compare_token_routes(b, model, is_moe, 70):
                 yield f"{'MoE' if is_moe else 'dense'}, {label}", figure

@@ -2,40 +2,52 @@
 
 import asyncio
 
-from benchmarks.harness import alternate, bench, ratios, spread
+from benchmarks.harness import alternate, bench, ratios, sized, spread
 from benchmarks.queue_speed import SAMPLING, from_rates, prompts
 from rollq import Job
+from rollq_worker.engines.sim.engine import SimEngine, SimGeneration
 
-MEASURED = 4000
-_SLOW_LOG = ("--slowlog-log-slower-than", 1000, "--slowlog-max-len", 10_000)
+MEASURED = sized(4000, 100)
+_SLOW_LOG = ("--slowlog-log-slower-than", sized(1000, 0), "--slowlog-max-len", 10_000)
+
+
+class _KeepsTheBacklog(SimEngine):
+    """It never runs a job of the backlog, whose prompt is one token.
+
+    Such jobs would use the backlog up while the client reads, and count as jobs that nobody had to submit or read.
+    """
+
+    async def start(self, request):
+        return SimGeneration(self, request) if len(request.prompt) == 1 else await super().start(request)
 
 
 def _side(b, workers, longest):
     async def microseconds_per_job(_):
         admin = b.server.admin
         await b.client.pause()
-        while len(b.fleet.services) < workers:
-            await b.fleet.start(slots=256 // min(workers, 8))
+        for _ in range(workers):
+            await b.fleet.start(_KeepsTheBacklog, slots=256 // min(workers, 8))
         admin.config_resetstat()
         admin.slowlog_reset()
-        # These outrank the backlog that may run, so it is still there afterwards.
         batch = await b.client.submit(
             [Job(prompt=prompt, sampling=SAMPLING, priority=-1) for prompt in prompts(MEASURED)]
         )
         await b.client.resume(wait=False)
         await batch.results()
-        await b.client.pause()
         spent = sum(entry["usec"] for name, entry in admin.info("commandstats").items() if "eval" in name)
         longest.extend(
             entry["duration"] / 1000 for entry in admin.slowlog_get(10_000) if entry["command"][:4] == b"EVAL"
         )
-        return spent / await b.client.purge()
+        # A worker that stops hands back the jobs that it holds, so every round has the same backlog.
+        await asyncio.gather(*map(b.fleet.stop, list(b.fleet.services)))
+        assert await b.client.purge() == MEASURED
+        return spent / MEASURED
 
     return microseconds_per_job
 
 
 async def _compare(sides, longest):
-    costs = await alternate(sides, 3)
+    costs = await alternate(sides, 5)
     few, many = costs.values()
     longest.sort()
     return [
@@ -48,23 +60,23 @@ async def _compare(sides, longest):
 async def backlog():
     """Half of the waiting jobs are blocked by `min_version`, in lanes that outrank all others."""
     async with bench(*_SLOW_LOG) as small, bench(*_SLOW_LOG) as large:
+        step = sized(5000, 300)
 
         async def fill(b, count):
-            for start in range(0, count, 5000):
-                blocked = {"min_version": 1 + start // 10_000, "priority": -2} if start % 10_000 else {}
-                await b.client.submit([Job(prompt=[1], sampling=SAMPLING, **blocked) for _ in range(5000)])
+            for number in range(count // step):
+                blocked = {"min_version": 1 + number // 2, "priority": -2} if number % 2 else {}
+                await b.client.submit([Job(prompt=[1], sampling=SAMPLING, **blocked) for _ in range(step)])
 
-        await asyncio.gather(fill(small, 10_000), fill(large, 1_000_000))
-        longest = []
-        for row in await _compare({"10,000": _side(small, 1, longest), "1,000,000": _side(large, 1, longest)}, longest):
+        longest, sizes = [], {2 * step: small, sized(200, 4) * step: large}
+        await asyncio.gather(*(fill(b, count) for count, b in sizes.items()))
+        for row in await _compare({f"{count:,}": _side(b, 1, longest) for count, b in sizes.items()}, longest):
             yield row
 
 
 async def fleet():
     """The workers share this process, because 64 processes would measure the scheduler of a small machine."""
     async with bench(*_SLOW_LOG) as one, bench(*_SLOW_LOG) as many:
-        longest = []
-        for row in await _compare(
-            {"1 worker": _side(one, 1, longest), "64 workers": _side(many, 64, longest)}, longest
-        ):
+        longest, count = [], sized(64, 2)
+        sides = {"1 worker": _side(one, 1, longest), f"{count} workers": _side(many, count, longest)}
+        for row in await _compare(sides, longest):
             yield row

@@ -1,4 +1,4 @@
-"""Real sizes: long prompts, large groups, many workers and many jobs. The engine is simulated."""
+"""Real sizes: long prompts, large groups and many workers. The engine is simulated."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import time
 import numpy as np
 import psutil
 
-from benchmarks.harness import ROOT, bench, spread
+from benchmarks.harness import IMPORTS, bench, sized, spread
 from benchmarks.queue_speed import prompts
 from rollq import Job, Sampling
 from rollq_worker.settings import Settings
@@ -30,15 +30,13 @@ async def _probe(store, groups, n, prompt, tokens, *, keeps):
     async with bench() as b, contextlib.AsyncExitStack() as stack:
         flags = ["--redis", b.server.url, "--queue", "bench", "--engine", "sim", "--sim-experts", "48x8x128"]
         # Steps that take time let all samples start before the first ends.
-        flags += ["--slots", groups * n, "--sim-step-ms", 2000 / tokens]
+        flags += ["--slots", groups * n, "--sim-step-ms", sized(2000, 200) / tokens]
         if store == "S3":
             stack.enter_context(S3Server(b.folder / "s3"))
         flags += {"Redis": [], "S3": ["--store", f"s3://{BUCKET}"], "a folder": ["--store", b.folder / "store"]}[store]
-        worker = b.fleet.run([*PROBES, "worker", groups if keeps else 1, *flags], {"PYTHONPATH": str(ROOT)})
+        worker = b.fleet.run([*PROBES, "worker", groups if keeps else 1, *flags], IMPORTS)
         await b.client.wait_for_workers(timeout=120)
-        client = b.fleet.run(
-            [*PROBES, "client", b.server.url, groups, n, prompt, tokens, int(keeps)], {"PYTHONPATH": str(ROOT)}
-        )
+        client = b.fleet.run([*PROBES, "client", b.server.url, groups, n, prompt, tokens, int(keeps)], IMPORTS)
         assert await client.exit_status(1800) == 0, client.log + worker.log
         worker.signal(signal.SIGUSR2)
         return (await until(lambda: _figures(worker)))[0], _figures(client)[0]
@@ -46,8 +44,9 @@ async def _probe(store, groups, n, prompt, tokens, *, keeps):
 
 async def stall():
     """The longest stall of an event loop, when groups of 16 with 100,000-token prompts end in one step."""
-    for store, groups, rounds in (("Redis", 16, 3), ("S3", 16, 3), ("a folder", 16, 1), ("a folder", 160, 1)):
-        runs = [await _probe(store, groups, 16, 100_000, 100, keeps=False) for _ in range(rounds)]
+    cases = (("Redis", 16, 3), ("S3", 16, 3), ("a folder", 16, 1), ("a folder", 160, 1))
+    for store, groups, rounds in sized(cases, [("S3", 2, 1)]):
+        runs = [await _probe(store, groups, 16, sized(100_000, 1000), 100, keeps=False) for _ in range(rounds)]
         worker, client = ([1000 * run[side]["stall"] for run in runs] for side in (0, 1))
         label = f"{groups} groups through {store}"
         yield f"{label}: ms", f"worker {spread(worker)}; client {spread(client)}"
@@ -58,52 +57,54 @@ async def stall():
 
 async def peak():
     """Peak memory above idle over the bytes of the rollouts' arrays, for four groups of 32,000 tokens a sample."""
-    for store, n, prompt in (
-        *((store, 16, 512) for store in ("Redis", "S3", "a folder")),
-        ("Redis", 16, 8000),
-        ("a folder", 160, 512),
-    ):
-        runs = [await _probe(store, 4, n, prompt, 32_000 - prompt, keeps=True) for _ in range(3 if n == 16 else 1)]
-        size = runs[0][1]["size"]
-        worker, client = ([run[side]["peak"] / size for run in runs] for side in (0, 1))
-        seconds = spread([run[1]["seconds"] for run in runs])
+    # One round is enough, because rounds differ by about 0.01.
+    cases = (("Redis", 16, 512), ("S3", 16, 512), ("a folder", 16, 512), ("Redis", 16, 8000), ("a folder", 160, 512))
+    for store, n, prompt in sized(cases, [("Redis", 2, 512), ("a folder", 2, 512)]):
+        worker, client = await _probe(store, 4, n, prompt, sized(32_000, 600) - prompt, keeps=True)
+        size, seconds = client["size"], client["seconds"]
         label = f"4 x {size / 4e6:,.0f} MB with {prompt:,}-token prompts through {store}"
-        yield label, f"worker {spread(worker)}; client {spread(client)}; {seconds} s"
+        yield label, f"worker {worker['peak'] / size:.2f}; client {client['peak'] / size:.2f}; {seconds:.1f} s"
 
 
 async def _redis_share(workers, longest, options):
     """Redis's share of a core above idle, for each 20,000 tokens a second that are really made."""
     async with bench() as b:
         before = b.redis_cpu()
-        await asyncio.sleep(5)
-        idle = (b.redis_cpu() - before) / 5
+        await asyncio.sleep(quiet := sized(2, 0.1))
+        idle = (b.redis_cpu() - before) / quiet
         for worker in await b.workers(workers, slots=512, sim_step_ms=25.6, store=b.folder / "store", **options):
             # On a small machine the workers would otherwise starve Redis and the trainers.
             psutil.Process(worker.process.pid).nice(10)
-        lengths, some = np.random.default_rng(0), prompts(64 * workers)
+        random, some = np.random.default_rng(0), prompts(64 * workers)
 
-        async def train():
+        async def submit(lengths):
+            samplings = (Sampling(max_tokens=int(length)) for length in lengths)
+            return await b.client.submit(
+                [Job(prompt=prompt, sampling=sampling, n=8) for prompt, sampling in zip(some, samplings, strict=True)]
+            )
+
+        async def train(batch=None):
             """Submitting, reading and dropping results are part of Redis's work."""
             while True:
-                samplings = (Sampling(max_tokens=int(length)) for length in lengths.integers(20, longest, len(some)))
-                jobs = [
-                    Job(prompt=prompt, sampling=sampling, n=8) for prompt, sampling in zip(some, samplings, strict=True)
-                ]
-                async for _ in await b.client.submit(jobs):
+                async for _ in batch or await submit(random.integers(20, longest, len(some))):
                     pass
+                batch = None
 
         async def counters():
             status, scripts = await b.client.status(), b.server.admin.info("commandstats")["cmdstat_evalsha"]
             return np.array([time.monotonic(), b.redis_cpu(), status.tokens, scripts["calls"]])
 
         await b.client.configure(result_budget=100_000_000)
-        trainers = [asyncio.create_task(train()) for _ in range(3)]
-        # By then all the first jobs have ended, so jobs end at a steady rate.
-        await asyncio.sleep(15 + longest * 0.0256)
+        # The first jobs fill the slots, and are as long as what is left of the running jobs in a steady state.
+        # So jobs end at a steady rate without a wait as long as the longest.
+        first = await submit(random.triangular(1, 1, longest, len(some)))
+        trainers = [asyncio.create_task(train(batch)) for batch in (first, None, None)]
+        await until_status(b.client, lambda status: status.tokens, 120)
+        await asyncio.sleep(sized(15, 0))
         windows = []
-        for _ in range(3):
+        for _ in range(sized(3, 1)):
             before = await counters()
-            await asyncio.sleep(15)
+            await asyncio.sleep(sized(10, 2.5))
             change = await counters() - before
             windows.append(change[1:] / change[0])
         for trainer in trainers:
@@ -118,21 +119,10 @@ async def redis_cpu():
     # Two cores cannot make the experts of 32 workers. Redis sees only pointers, so workers without experts give it
     # the same work if their results go to the store and their checkpoints of tokens do not.
     real, light = {"sim_experts": "48x8x128"}, {"store_above": 14_000}
-    for workers, longest, options in ((4, 1000, real), (4, 1000, light), (32, 1000, light), (32, 8000, light)):
+    cases = ((4, 1000, real), (4, 1000, light), (32, 1000, light), (32, 8000, light))
+    for workers, longest, options in sized(cases, [(1, 100, light)]):
         idle, shares, rates, calls = await _redis_share(workers, longest, options)
         label = f"{workers} workers {'with' if options is real else 'without'} experts, up to {longest:,} tokens"
         yield f"{label}: tokens and script calls a second each", f"{spread(rates)}; {spread(calls)}"
         yield f"{label}: % of a core each", spread(100 * shares)
         yield f"{label}: cores for {FLEET} workers", spread(idle + FLEET * shares)
-
-
-async def records():
-    """Redis's memory at the default limits, after 100,000 and 1,000,000 consumed jobs."""
-    async with bench("--appendonly", "no") as b:
-        await b.workers(1, slots=256)
-        done, batch = 0, [prompt[:16] for prompt in prompts(5000)]
-        for target in (100_000, 200_000, 500_000, 1_000_000):
-            while done < target:
-                done += len(await b.client.generate(batch, Sampling(max_tokens=16)))
-            await until_status(b.client, lambda status: status.done <= status.settings.max_retained, 120)
-            yield f"{target:,} jobs, MB", f"{b.server.admin.info()['used_memory'] / 1e6:.1f}"

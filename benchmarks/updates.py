@@ -11,9 +11,9 @@ import fsspec
 import torch
 import transformers
 
-from benchmarks.harness import ROOT, Timer, alternate, bench, halted, ratios, spread
+from benchmarks.harness import IMPORTS, Timer, alternate, bench, halted, ratios, sized, spread
 from benchmarks.probes import Probe
-from benchmarks.real_engine import ON_GPU, dense_model, set_up_vllm, start_directly
+from benchmarks.real_engine import ON_GPU, dense_model, set_up_vllm
 from rollq import Client, Job, Sampling, collate
 from tests.support.servers import Proxy
 from tests.support.stores import BUCKET, S3Server
@@ -21,9 +21,20 @@ from tests.support.waiting import freeze_after_progress, until_status
 from tests.support.workers import worker_command
 
 LINK = 20_000_000
-STEPS, ROUNDS = 5, 3
+STEPS, ROUNDS, FLEET = sized((3, 3, 64), (1, 1, 2))
+# A rollout must outlast an update, and a tiny model makes its tokens fast.
+OUTLASTING = sized(128, 1900)
 DELTA = {"delta": True, "dtype": "bfloat16"}
-FLAGS = ["--dtype", "bfloat16", "--max-model-len", "1024", "--max-num-seqs", "16", "--gpu-memory-utilization", "0.2"]
+FLAGS = [
+    "--dtype",
+    "bfloat16",
+    "--max-model-len",
+    sized("1024", "2048"),
+    "--max-num-seqs",
+    "16",
+    "--gpu-memory-utilization",
+    "0.2",
+]
 FLAGS += [] if ON_GPU else ["--enforce-eager", "--no-enable-chunked-prefill", "--kv-cache-memory-bytes", "1G"]
 TOPICS = ("the sea", "a city", "winter", "music", "a dog", "bread", "trains", "the moon", "a garden", "sleep")
 
@@ -93,6 +104,17 @@ async def to_the_first_token(trainer, url):
     return compared(times["delta"], times["whole"])
 
 
+def start_directly(model, flags):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    parsed = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(
+        ["--model", model, "--disable-log-stats", *flags]
+    )
+    return AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(parsed))
+
+
 async def standstill(trainer, url, folder):
     client, llm, redone = trainer.client, start_directly(folder, FLAGS), []
 
@@ -103,14 +125,16 @@ async def standstill(trainer, url, folder):
     async def through_rollq(_):
         await trainer.step()
         computed = await ask("computed_tokens")
-        batch = await client.submit(Job(prompt=range(100, 164), sampling=Sampling(max_tokens=128, ignore_eos=True)))
+        batch = await client.submit(
+            Job(prompt=range(100, 164), sampling=Sampling(max_tokens=OUTLASTING, ignore_eos=True))
+        )
         await freeze_after_progress(client, batch.ids)
         await client.resume()
         since = time.time()
         await client.publish_model(trainer.model, url, mode="interrupt", keep_cache=True, **DELTA)
         (rollout,) = (await batch.results())[0].rollouts
         assert [span.stale_cache for span in rollout.versions] == [False, True]
-        redone.append(await ask("computed_tokens") - computed - (64 + 128 - 1))
+        redone.append(await ask("computed_tokens") - computed - (64 + OUTLASTING - 1))
         return await ask("longest_standstill", since)
 
     async def bare(_):
@@ -134,7 +158,7 @@ async def standstill(trainer, url, folder):
     yield "tokens computed again with keep_cache", spread(redone)
 
 
-async def time_in_publish(trainer, b):
+async def time_in_publish(trainer, b, link):
     """Simulated workers are halted while the trainer is timed, because real ones have cores of their own."""
     rounded = copy.deepcopy(trainer.model).bfloat16()
 
@@ -148,7 +172,9 @@ async def time_in_publish(trainer, b):
         return save
 
     def publishing(client, workers):
-        async def publish(_):
+        async def publish(number):
+            # The warm-up sends a whole checkpoint, and nobody times it.
+            link.bytes_per_second = LINK if number else None
             await trainer.step()
             with halted(workers), Timer() as timer:
                 version = await client.publish_model(trainer.model, f"s3://{BUCKET}/fleets", wait=False, **DELTA)
@@ -159,7 +185,7 @@ async def time_in_publish(trainer, b):
 
     async with contextlib.AsyncExitStack() as stack:
         sides = {"master": saving(trainer.model), "rounded": saving(rounded)}
-        for count in (1, 64):
+        for count in (1, FLEET):
             client = await stack.enter_async_context(Client(b.server.url, f"fleet-{count}"))
             command = worker_command(b.server.url, client.queue, engine="sim", lease=600, weights_dir=b.folder / "node")
             sides[count] = publishing(client, [b.fleet.run(command) for _ in range(count)])
@@ -167,24 +193,24 @@ async def time_in_publish(trainer, b):
         times = await alternate(sides, ROUNDS)
     for peer, label in (("master", "the float32 model"), ("rounded", "a bfloat16 copy")):
         yield f"publish_model(wait=False) / save_pretrained of {label}", compared(times[1], times[peer])
-    yield "publish_model(wait=False) for 64 workers / for 1", compared(times[64], times[1])
+    yield f"publish_model(wait=False) for {FLEET} workers / for 1", compared(times[FLEET], times[1])
 
 
 async def weights():
     """SmolLM2-135M in bfloat16: deltas through S3, the engine's standstill, and the trainer's time."""
     set_up_vllm()
     transformers.logging.disable_progress_bar()
-    folder, url = dense_model(), f"s3://{BUCKET}/run"
-    whole = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
     async with bench() as b, contextlib.AsyncExitStack() as stack:
+        folder, url = dense_model(b), f"s3://{BUCKET}/run"
+        whole = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
         link = await stack.enter_async_context(Proxy(stack.enter_context(S3Server(b.folder / "s3")).port))
         link.bytes_per_second, os.environ["AWS_ENDPOINT_URL"] = LINK, f"http://127.0.0.1:{link.port}"
         fsspec.get_filesystem_class("s3").clear_instance_cache()
         probes = ("--worker-extension-cls", "tests.vllm.engine_weights.Extension")
         options = {"engine": "vllm", "model": folder, "allow_rpc": "computed_tokens,longest_standstill", "lease": 600}
         # A rollout shows its progress only at a checkpoint, and must be caught before it ends.
-        options["checkpoint_interval"] = 0.3
-        await b.fleet.spawn(b.client, *FLAGS, *probes, environment={"PYTHONPATH": str(ROOT)}, **options)
+        options["checkpoint_interval"] = sized(0.3, 0.02)
+        await b.fleet.spawn(b.client, *FLAGS, *probes, environment=IMPORTS, **options)
         trainer = Trainer(b.client, folder)
         for _ in range(STEPS):
             await trainer.step()
@@ -196,8 +222,10 @@ async def weights():
         async for row in standstill(trainer, url, folder):
             yield row
         yield "time to the first token, delta / whole", await to_the_first_token(trainer, url)
-        async for row in time_in_publish(trainer, b):
+        async for row in time_in_publish(trainer, b, link):
             yield row
+        # The remaining rows count bytes, so they need not wait for the link.
+        link.bytes_per_second = None
         await b.client.publish_model(trainer.model, url, **DELTA)
         yield "bytes of a step at 1e-5", await bytes_of_a_step(trainer, url, 1e-5, whole)
         trainer.age()
