@@ -29,6 +29,12 @@ async def run(name):
         print(f"  {label}: {figure}", flush=True)
 
 
+def run_apart(name):
+    """In a process of its own, a benchmark leaves the next one neither its heap, its environment nor its failure."""
+    # After Ctrl-C, `subprocess.call` would kill the process before it has stopped its servers.
+    return subprocess.Popen([sys.executable, "-m", "benchmarks", "--here", name]).wait()
+
+
 def main(names):
     if unknown := set(names) - set(MODULES):
         sys.exit(f"there is no benchmark {', '.join(sorted(unknown))}; choose from {', '.join(MODULES)}")
@@ -37,8 +43,7 @@ def main(names):
     failed = []
     for name in names or MODULES:
         began = time.monotonic()
-        # In a process of its own, a benchmark leaves the next one neither its heap, its environment nor its failure.
-        if status := subprocess.call([sys.executable, "-m", "benchmarks", "--here", name]):
+        if status := run_apart(name):
             failed.append(name)
         print(f"{name} {'FAILED after' if status else 'took'} {time.monotonic() - began:.0f} s", flush=True)
     if failed:

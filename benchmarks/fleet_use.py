@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.harness import Timer, alternate, bench, ratios, sized, spread
+from benchmarks.harness import Timer, alternate, bench, halted, ratios, sized, spread
 from benchmarks.queue_speed import from_rates
 from rollq import Job, Sampling
 from rollq_schemas.control import Publication
@@ -49,23 +49,27 @@ async def slots():
     async with bench() as b, peers.arq_pool(b.server.url) as pool:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE)
-            b.peer("arq", SLOTS, 300)
-        await until(lambda: len(b.server.admin.client_list()) >= 3 * WORKERS, 120)
+        theirs = [b.peer("arq", SLOTS, 300) for _ in range(WORKERS)]
+        # Each arq worker polls with this command, on a connection of its own.
+        await until(lambda: sum(c["cmd"] == "zrangebyscore" for c in b.server.admin.client_list()) >= WORKERS, 120)
 
         async def percent(busy):
             await until(busy, 120)
-            await asyncio.sleep(sized(3, 0))
+            await asyncio.sleep(sized(6, 0))
             return 100 * await mean_of(busy, sized(6, 0.2)) / (WORKERS * SLOTS)
 
         async def with_rollq(_):
-            await b.client.submit(jobs(lengths, tag="t"))
-            busy = await percent(lambda: generating(b.fleet))
-            await b.client.cancel(tag="t")
+            with halted(theirs):
+                await b.client.submit(jobs(lengths, tag="t"))
+                busy = await percent(lambda: generating(b.fleet))
+                await b.client.cancel(tag="t")
             return busy
 
         async def with_arq(_):
-            for length in lengths:
-                await pool.enqueue_job("timed", int(length), (STEP_MS + SAMPLE_MS * SLOTS) / 1000)
+            # Their polling would slow the submission down so much that no backlog could form.
+            with halted(theirs):
+                for length in lengths:
+                    await pool.enqueue_job("timed", int(length), (STEP_MS + SAMPLE_MS * SLOTS) / 1000)
             busy = await percent(lambda: int(b.server.admin.get("busy") or 0))
             b.server.admin.delete("arq:queue")
             return busy
@@ -81,6 +85,7 @@ async def update():
             await b.fleet.start(**ENGINE, sim_load_ms=LOAD_MS, sim_prefill_ms=PREFILL_MS)
         (folder := b.folder / "weights").mkdir()
         client, versions = b.client, itertools.count(1)
+        engines = [service.host.engine for service in b.fleet.services]
 
         async def through_rollq(keep_cache):
             await client.update_weights(next(versions), folder, mode="interrupt", keep_cache=keep_cache)
@@ -93,16 +98,17 @@ async def update():
                 await engine.load_weights(folder, Publication(version=engine.version, weights_id="0" * 16, lineage=""))
                 await engine.thaw()
 
-            await asyncio.gather(*(reload(service.host.engine) for service in b.fleet.services))
+            await asyncio.gather(*map(reload, engines))
 
         def side(change, keep_cache):
             async def idle_slot_seconds(seed):
-                await client.submit(jobs(heavy_tail(seed, 250 * WORKERS), peers.PROMPT_TOKENS, tag="t"))
+                await client.submit(jobs(heavy_tail(seed, 400 * WORKERS), peers.PROMPT_TOKENS, tag="t"))
                 await asyncio.sleep(sized(2, 0.2))
                 changing, idle, last = asyncio.create_task(change(keep_cache)), 0.0, time.monotonic()
-                while not changing.done() or generating(b.fleet) < 0.95 * WORKERS * SLOTS:
-                    await asyncio.sleep(0.002)
-                    idle += (WORKERS * SLOTS - generating(b.fleet)) * -(last - (last := time.monotonic()))
+                async with asyncio.timeout(60):
+                    while not (changing.done() and all(engine.generating for engine in engines)):
+                        await asyncio.sleep(0.005)
+                        idle += (WORKERS * SLOTS - generating(b.fleet)) * -(last - (last := time.monotonic()))
                 await changing
                 await client.cancel(tag="t")
                 return idle

@@ -66,7 +66,9 @@ async def _read_in_bulk(connection, keys, field):
     """Far cheaper than either library's own wait, which asks after one job at a time."""
     deadline = time.monotonic() + 120
     while keys:
-        assert time.monotonic() < deadline, f"the peer has no result for {keys[0]}"
+        if time.monotonic() > deadline:
+            record = msgspec.msgpack.decode(payload) if (payload := await connection.get(keys[0])) else {}
+            raise TimeoutError(f"the peer has no result for {keys[0]}: {record.get('status')}, {record.get('error')}")
         records = [
             payload and msgspec.msgpack.decode(payload).get(field) for payload in await connection.mget(keys[:256])
         ]
@@ -133,7 +135,8 @@ def main(url, kind, *options):
     if kind == "saq":
 
         async def serve():
-            # SAQ's sweep can abort a job that a worker has taken and not yet begun. Holding its lock prevents that.
+            # SAQ's sweep aborts a job that a worker has taken and not yet begun. It runs as the worker starts, however
+            # long its timer is, so only holding its lock prevents that.
             queue = saq_queue(url)
             await queue.redis.set(queue.namespace("sweep"), 1)
             await saq.Worker(queue, [instant], concurrency=int(options[0]), dequeue_timeout=1).start()

@@ -199,7 +199,7 @@ async def memory():
     async with bench("--appendonly", "no") as b:
         (worker,) = await b.workers(1, slots=256)
         results, done, batch = b.client.consume("trainer"), 0, [prompt[:16] for prompt in prompts(sized(5000, 100))]
-        for target in sized((100_000, 200_000, 400_000), (100, 200)):
+        for target in sized((100_000, 200_000, 300_000), (100, 200)):
             while done < target:
                 await b.client.submit([Job(prompt=prompt, sampling=Sampling(max_tokens=16)) for prompt in batch])
                 await b.client.ack("trainer", [(await anext(results)).id for _ in batch])

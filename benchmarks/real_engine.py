@@ -44,7 +44,8 @@ def moe_model(b):
 def workload(seed, moe):
     """The same on every side. There are more samples than slots, so refilling a slot is part of the work."""
     random = np.random.default_rng(seed)
-    waves, prompt, median = (3, 48, 28) if moe or ON_GPU else (1.5, 4, 6)
+    # The dense model makes about 100 tokens a second on a CPU, so only short rollouts give it many rounds.
+    waves, prompt, median = (2, 48, 20) if moe or ON_GPU else (1.25, 4, 4)
     lengths = random.lognormal(np.log(median), 0.5, sized(int(waves * SLOTS / GROUP), 2))
     lengths = np.clip(lengths, 2, 4 * median).astype(int) * SCALE
     return [(random.integers(10, 250, prompt).tolist(), int(length), GROUP) for length in lengths]
@@ -64,7 +65,8 @@ def set_up_vllm():
     if not ON_GPU:
         os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
     if TINY:
-        os.environ.update(ENVIRONMENT)
+        # The model then runs in the engine core's process, which saves one import of vLLM.
+        os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
 
 
 async def call_over_http(session, url, prompt, length, n):
@@ -224,7 +226,7 @@ async def dense():
 async def moe():
     """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
     async with bench() as b:
-        for row in await compare(b, moe_model(b), True, 200):
+        for row in await compare(b, moe_model(b), True, 160):
             yield row
 
 
@@ -233,5 +235,5 @@ async def token_route():
     for is_moe in sized((True, False), [True]):
         async with bench() as b:
             model = moe_model(b) if is_moe else dense_model(b)
-            for label, figure in await compare_token_routes(b, model, is_moe, 70):
+            for label, figure in await compare_token_routes(b, model, is_moe, 50):
                 yield f"{'MoE' if is_moe else 'dense'}, {label}", figure

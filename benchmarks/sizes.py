@@ -44,7 +44,7 @@ async def _probe(store, groups, n, prompt, tokens, *, keeps):
 
 async def stall():
     """The longest stall of an event loop, when groups of 16 with 100,000-token prompts end in one step."""
-    cases = (("Redis", 16, 3), ("S3", 16, 3), ("a folder", 16, 1), ("a folder", 160, 1))
+    cases = (("Redis", 16, 3), ("S3", 16, 3), ("a folder", 4, 1), ("a folder", 40, 1))
     for store, groups, rounds in sized(cases, [("S3", 2, 1)]):
         runs = [await _probe(store, groups, 16, sized(100_000, 1000), 100, keeps=False) for _ in range(rounds)]
         worker, client = ([1000 * run[side]["stall"] for run in runs] for side in (0, 1))
@@ -104,7 +104,7 @@ async def _redis_share(workers, longest, options):
         windows = []
         for _ in range(sized(3, 1)):
             before = await counters()
-            await asyncio.sleep(sized(10, 2.5))
+            await asyncio.sleep(sized(8, 2.5))
             change = await counters() - before
             windows.append(change[1:] / change[0])
         for trainer in trainers:
