@@ -71,7 +71,9 @@ async def slots():
                 for length in lengths:
                     await pool.enqueue_job("timed", int(length), (STEP_MS + SAMPLE_MS * SLOTS) / 1000)
             busy = await percent(lambda: int(b.server.admin.get("busy") or 0))
+            # arq cannot cancel its running jobs here, and they must not reach into the next round.
             b.server.admin.delete("arq:queue")
+            await until(lambda: b.server.admin.get("busy") == "0", 120)
             return busy
 
         sides = {"rollq": with_rollq, "arq with queue_read_limit=1024": with_arq}
