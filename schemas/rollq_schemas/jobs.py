@@ -174,6 +174,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     """Sessions and episodes set this."""
     cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
     """Jobs share a prefix cache only if they have the same salt."""
+    expected_tokens: Count | None = None
+    """A guess at a rollout's length. Of the jobs that are submitted together, the longest start first."""
 
 
 def sample_count(job: Job) -> int:

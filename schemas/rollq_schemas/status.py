@@ -53,6 +53,19 @@ class PublicationStatus(UpdateCost, frozen=True, kw_only=True):
     """Why some of the workers refused it, if all did."""
 
 
+class CacheStatus(Struct, frozen=True, kw_only=True):
+    """A worker's prefix cache, in tokens. The counts of prefill run from the start of its engine."""
+
+    capacity: int = 0
+    held: int = 0
+    """What its jobs need, and what it keeps for conversations that are between two turns."""
+    waiting: int = 0
+    """Jobs that it holds back until the cache has room."""
+    prefill_tokens: int = 0
+    recomputed_tokens: int = 0
+    """The part of the prefill that had been computed before, here or for an earlier turn elsewhere."""
+
+
 class WorkerStatus(Struct, frozen=True, kw_only=True):
     """A worker's last heartbeat."""
 
@@ -81,6 +94,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """Whether those samples stand still."""
     tokens_per_second: float = 0.0
     kv_usage: float | None = None
+    cache: CacheStatus | None = None
     model_names: list[str] = []
     """What an API request may call the model."""
     parallel: dict[str, int] = {}

@@ -55,6 +55,8 @@ class Storm:
             name = f"w{len(self.fleet.processes)}"
             options = {"engine": "sim", "name": name, "slots": 64, "lease": LEASE, "grace": 0.2}
             options |= {"sim_step_ms": 1, "sim_experts": f"2x2x{EXPERTS}", "checkpoint_interval": 0.1}
+            # The cache is small enough to hold jobs back, and to preempt some.
+            options |= {"sim_cache_tokens": 12_288}
             options |= {"store": f"s3://{BUCKET}", "store_above": 12_000}
             self.workers.append(self.fleet.run(worker_command(self.links[0].url, "chaos", **options), self.environment))
             self.workers[-1].name = name
@@ -189,6 +191,11 @@ class Storm:
         (self.folder / "next").replace(self.folder / "released")
 
 
+def is_a_lapsing_hint(server, key):
+    """These were given their time to live before the audit shortened the retention."""
+    return key.startswith(("prefix:", "session:")) and server.admin.ttl(f"rollq:{{chaos}}:{key}") != -1
+
+
 async def audit(storm, jobs):
     """What went wrong, and figures that show that the run was no walk in the park."""
     client, server, problems = storm.client, storm.server, list(storm.crashes)
@@ -227,7 +234,8 @@ async def audit(storm, jobs):
             await worker.exit_status()
         # A killed worker's health key lasts a few seconds, and so does the trainer's request for results.
         await until(lambda: not any(key.startswith(("health", "hungry")) for key in server.keys("chaos")))
-        problems += [f"the key {key} leaked" for key in sorted(server.keys("chaos") - LASTING_KEYS)]
+        left = sorted(server.keys("chaos") - LASTING_KEYS)
+        problems += [f"the key {key} leaked" for key in left if not is_a_lapsing_hint(server, key)]
     unique = {line["id"]: line for line in deliveries}.values()
     figures = {name: sum(line[name] for line in unique) for name in ("continued", "restarted", "mixed")}
     return problems, figures | {"redelivered": len(deliveries) - len(unique)}

@@ -23,7 +23,9 @@ def job(index):
     length = choose.randrange(300, 1500) if choose.random() < 0.08 else choose.randrange(1, 60)
     sampling = Sampling(max_tokens=length, seed=index, presence_penalty=choose.choice([0, 0, 0, 1]))
     # The index is split in two, because a long run has more jobs than the vocabulary has ids.
-    prompt = list(divmod(index, 1000)) * (5000 if choose.random() < 0.01 else 2)
+    prompt = list(divmod(index, 1000)) * 2
+    if choose.random() < 0.01:
+        prompt = [index % 3] * 9996 + prompt
     return Job(
         id=str(index),
         prompt=prompt,
@@ -31,6 +33,7 @@ def job(index):
         n=choose.choice([1, 1, 2]),
         experts=choose.choice([None, False]),
         tag=choose.choice("ab"),
+        session=choose.choice([None, None, f"s{index // 8}"]),
     )
 
 

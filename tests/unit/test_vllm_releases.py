@@ -72,14 +72,3 @@ def test_a_trainer_does_not_offer_the_loopback_address_of_its_host_name(monkeypa
         assert routable_host() == "10.1.2.3"
         route.return_value.__enter__.return_value.connect.side_effect = OSError("no route")
         assert routable_host() == "127.0.0.1"
-
-
-def test_a_group_stays_on_the_data_parallel_rank_that_was_least_busy(vllm):
-    from rollq_worker.engines.vllm.ranks import Ranks
-
-    ranks, running = Ranks(3), []
-    for name in "abcdef":
-        running.append(SimpleNamespace(rank=ranks.choose(name, running), is_running=True))
-    assert sorted(generation.rank for generation in running) == [0, 0, 1, 1, 2, 2]
-    assert [ranks.choose(name, running[:1]) for name in "abcdef"] == [generation.rank for generation in running]
-    assert ranks.choose(None, running) is None and Ranks(1).choose("a", []) is None

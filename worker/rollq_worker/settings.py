@@ -72,6 +72,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     sim_step_ms: Annotated[float, Meta(ge=0, le=60_000, description="simulated time of a step")] = 0.0
     sim_sample_ms: Annotated[float, Meta(ge=0, le=1000, description="added to a step per running sample")] = 0.0
     sim_prefill_ms: Annotated[float, Meta(ge=0, le=1000, description="added to a step per token to prefill")] = 0.0
+    sim_cache_tokens: Annotated[
+        int, Meta(ge=0, description="the size of a simulated KV cache; with 0 it has no limit and reuses nothing")
+    ] = 0
     sim_load_ms: Annotated[float, Meta(ge=0, le=1e7, description="simulated time to load weights")] = 0.0
     sim_experts: Annotated[
         str, Meta(pattern=r"^([1-9]\d*x[1-9]\d*x[1-9]\d*)?$", description="simulate a MoE: LAYERSxTOP_KxEXPERTS")

@@ -16,7 +16,7 @@ from rollq.cli.connecting import Address, Json
 from rollq.cli.terminal import duration, out, plain, print_json, table
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS
-from rollq_schemas.status import PublicationStatus, QueueStatus, WorkerStatus
+from rollq_schemas.status import CacheStatus, PublicationStatus, QueueStatus, WorkerStatus
 
 _PACE_SECONDS = 60.0
 _SILENCE_SECONDS = 3.0
@@ -121,9 +121,11 @@ def render(status: QueueStatus, seconds_left: float | None) -> RenderableType:
     if status.refusal and status.refusal not in (status.obstacle or ""):
         parts.append(plain(status.refusal, "bold red"))
     if status.workers:
-        headers = ("WORKER", "STATE", "VERSION", "SLOTS", "KV", "TOKENS/S", "PARALLEL")
-        parts += ["", table(headers, map(_worker_row, status.workers), numbers=headers[2:6])]
+        headers = ("WORKER", "STATE", "VERSION", "SLOTS", "KV", "HELD", "REDONE", "TOKENS/S", "PARALLEL")
+        parts += ["", table(headers, map(_worker_row, status.workers), numbers=headers[2:8])]
         parts += (plain(f"{worker.id}: {worker.detail}", "yellow") for worker in status.workers if worker.detail)
+        if waiting := sum(worker.cache.waiting for worker in status.workers if worker.cache):
+            parts.append(plain(f"the KV cache is full, so new jobs wait; workers hold {waiting:,} at hand", "dim"))
     if updates := [entry for entry in status.publications if entry.kind != "start"][:_UPDATES_SHOWN]:
         columns = ("UPDATE", "FATE", "SENT AS", "WORKERS", "MOVED", "FETCH", "WAIT", "LOAD")
         parts += ["", table(columns, map(_update_row, updates), numbers=columns[3:])]
@@ -158,12 +160,15 @@ def _update_row(entry: PublicationStatus) -> tuple[object, ...]:
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[object, ...]:
+    cache = worker.cache or CacheStatus()
     return (
         worker.id,
         plain(worker.state, _STATE_STYLES.get(worker.state, "yellow")),
         worker.version,
         f"{worker.running}/{worker.slots}",
         None if worker.kv_usage is None else f"{worker.kv_usage:.0%}",
+        f"{cache.held / cache.capacity:.0%}" if cache.capacity else None,
+        f"{cache.recomputed_tokens / cache.prefill_tokens:.0%}" if cache.prefill_tokens else None,
         f"{_worker_speed(worker):,.0f}",
         " ".join(f"{kind}={size}" for kind, size in worker.parallel.items() if size > 1) or None,
     )

@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from rollq.client import Client
 from rollq.client.batch import encode_all
+from rollq.client.ordering import longest_first
 from rollq.client.sync import SyncClient
 from rollq.training.groups import GroupStream
+from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.episodes import MadeBy, made_by
 from rollq_schemas.errors import InvalidJob, JobConflict, UnknownJob
 from rollq_schemas.jobs import Job
@@ -60,7 +62,7 @@ class RolloutStream(GroupStream[Job, Result]):
                 await self._read_versions()
                 try:
                     self._top_up()
-                    self._tracker.add(await encode_all([job for id, job in self._open.items() if id in self._unsent]))
+                    self._tracker.add(await self._unsent_jobs())
                     self._unsent.clear()
                     # The fleet must have its next jobs before the trainer goes off to step.
                     await self._tracker.send()
@@ -82,6 +84,13 @@ class RolloutStream(GroupStream[Job, Result]):
                     ) from None
                 await self._judge_all(results)
                 self._warn_of_many_drops()
+
+    async def _unsent_jobs(self) -> list[EncodedJob]:
+        jobs = await encode_all([job for id, job in self._open.items() if id in self._unsent])
+        # With more groups under way than a batch takes, their order would decide which of them the trainer gets.
+        if self._max_staleness or self._oversample or any(item.job.deadline for item in jobs):
+            return jobs
+        return await longest_first(self._queue, jobs)
 
     def _admit(self, item: Job) -> None:
         if not isinstance(item, Job):

@@ -56,7 +56,8 @@ def encode_job(job: Job) -> EncodedJob:
         _check(checked)
         sampling, settings = _canonical_sampling(encode(checked.sampling))
         checked = replace(checked, sampling=sampling)
-        payload = _with_any_integers(partial(seal, "job"), checked)
+        # The hint has done its work once the job is in line, and workers of earlier releases would refuse it.
+        payload = _with_any_integers(partial(seal, "job"), replace(checked, expected_tokens=None))
         _check_size(payload)
     except RecursionError:
         raise InvalidJob(f"job {_label(job)}: it nests deeper than {limits.MAX_NESTING} levels") from None

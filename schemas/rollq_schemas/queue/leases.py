@@ -1,5 +1,6 @@
 """What workers do to jobs: claim, renew, checkpoint, finish and release them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -26,6 +27,14 @@ class ClaimFilter(Struct, frozen=True, omit_defaults=True):
     version: int
     without: list[str]
     last_job: int | None = None
+
+
+class CacheRoom(Struct, frozen=True, omit_defaults=True):
+    """What a worker's KV cache allows. claim.lua explains the fields."""
+
+    newcomers: int
+    patience_ms: int
+    waiting: dict[str, int] | None = None
 
 
 class Claim(NamedTuple):
@@ -79,6 +88,8 @@ class Release(Struct, omit_defaults=True):
     lease: str
     fault: Fault | None = None
     delay_ms: int = 0
+    to_anyone: bool = False
+    """The job no longer prefers this worker."""
 
 
 class Checkpoint(Struct, kw_only=True):
@@ -133,15 +144,18 @@ class Leases:
         self._keys = connection.keys
 
     async def claim(
-        self, worker: str, allowed: ClaimFilter, *, free: int, spare: int, load: int
-    ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim]]:
+        self, worker: str, allowed: ClaimFilter, *, free: int, spare: int, load: int, cache: CacheRoom | None = None
+    ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim], float]:
+        """The last value is the seconds after which a job that waits for another worker is worth taking."""
         lease = new_id()
         args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
-        outcome, rows = await run(self._redis, "claim", args | msgspec.to_builtins(allowed))
-        return outcome.decode(), [
+        args |= msgspec.to_builtins(allowed) | (msgspec.to_builtins(cache) or {})
+        outcome, rows, *retry_ms = await run(self._redis, "claim", args)
+        claims = [
             Claim(id.decode(errors="replace"), lease, run, attempt, n, crowd, suspicions, stored, waited / 1000, spec)
             for id, run, attempt, n, crowd, suspicions, stored, waited, spec in rows
         ]
+        return outcome.decode(), claims, min(retry_ms, default=math.inf) / 1000
 
     async def heartbeat(
         self,

@@ -45,6 +45,11 @@ class Routing(NamedTuple):
     moe_layers: list[int]
 
 
+class CacheSize(NamedTuple):
+    tokens: int
+    block: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     model: str
@@ -56,6 +61,8 @@ class EngineInfo:
     routing: Routing | None
     no_experts: str | None
     """Why `routing` is None."""
+    cache: CacheSize | None = None
+    """The prefix cache. This is None if there is none, or if what it evicts lives on elsewhere."""
     quantised: bool = False
     sampling_masks: bool = False
     generates: bool = True
@@ -177,6 +184,9 @@ class Engine(Protocol):
         """Why the engine is known to be dead. A stalled one says None."""
 
     def kv_usage(self) -> float | None: ...
+
+    def preempted_tokens(self) -> int:
+        """How many tokens it has computed again for requests that it had to put aside."""
 
     async def render(self, job: Job) -> Rendered:
         """Tokenise a prompt of text or chat messages."""

@@ -73,6 +73,7 @@ class EngineHost:
         for loop in (
             self._watchdog.run(),
             runner.checkpoints.run(),
+            runner.watch_cache(),
             log_slow_jobs(runner.slots, self._settings.slow_job),
         ):
             self._job_loops.spawn(loop)
@@ -107,7 +108,7 @@ class EngineHost:
     def status(self, phase: WorkerState | None, detail: str | None, unwritten: int) -> WorkerStatus:
         runner, executor, view, info = self.runner, self._executor, self._view, self.engine.info
         held, target = executor.weights.held, view.control.weights
-        needed = (self._start, held, executor.weights.attempt, target)
+        needed, admission = (self._start, held, executor.weights.attempt, target), runner.slots.admission
         return WorkerStatus(
             id=view.worker,
             state=phase or executor.state,
@@ -125,6 +126,7 @@ class EngineHost:
             frozen=runner.frozen,
             tokens_per_second=round(self._watchdog.tokens_per_second, 1),
             kv_usage=self.engine.kv_usage(),
+            cache=admission.status(self.engine.preempted_tokens()) if admission else None,
             model_names=info.model_names,
             parallel=info.parallel,
             no_experts=info.no_experts,

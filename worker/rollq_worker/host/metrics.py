@@ -54,6 +54,14 @@ class _Sample(Collector):
             ("weights_version", "The version that the engine holds.", worker.version),
         ):
             yield _single(GaugeMetricFamily, f"worker_{name}", meaning, labels, value)
+        for kind, name, field, meaning in (
+            (GaugeMetricFamily, "cache_capacity_tokens", "capacity", "The size of the prefix cache."),
+            (GaugeMetricFamily, "cache_held_tokens", "held", "What jobs need, and paused conversations are kept."),
+            (GaugeMetricFamily, "cache_waiting_jobs", "waiting", "Jobs held back until the cache has room."),
+            (CounterMetricFamily, "prefill_tokens", "prefill_tokens", "Prompt tokens that the engine has computed."),
+            (CounterMetricFamily, "recomputed_tokens", "recomputed_tokens", "Those that had been computed before."),
+        ):
+            yield _single(kind, f"worker_{name}", meaning, labels, getattr(worker.cache, field, None))
         for name, meaning in (
             ("bytes", "What its last update moved."),
             ("fetch_seconds", "Its last update's time to download, patch and check."),

@@ -1,6 +1,7 @@
 """The loop that renews leases and claims jobs. One loop does both, so their answers never cross."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -39,7 +40,7 @@ class Claims:
         self._files, self._janitor, self._control = files, janitor, control
         self._costs, self._report, self._on_heartbeat = costs, report, on_heartbeat
         self._interval = min(1.0, settings.lease / 5)
-        self._next_beat = 0.0
+        self._next_beat, self._next_claim = 0.0, math.inf
         self._nudged = asyncio.Event()
         self._worth_claiming = False
         self._listed_under: ClaimFilter | None = None
@@ -72,10 +73,12 @@ class Claims:
             if time.monotonic() >= self._next_beat or interruptions != self._queue.interruptions:
                 interruptions = self._queue.interruptions
                 await self._beat()
+            if time.monotonic() >= self._next_claim:
+                self._worth_claiming, self._next_claim = True, math.inf
             if self._worth_claiming and any(self._room()):
                 await self._claim()
                 continue
-            await wait_for_event(self._nudged, self._next_beat - time.monotonic())
+            await wait_for_event(self._nudged, min(self._next_beat, self._next_claim) - time.monotonic())
 
     def _room(self) -> tuple[int, int]:
         runner = self.runner
@@ -83,13 +86,20 @@ class Claims:
             return 0, 0
         return runner.slots.room()
 
+    def _is_hungry(self) -> bool:
+        cache = self.runner.slots.cache_room() if self.runner else None
+        return self._room()[0] > 0 and (cache is None or cache.newcomers > 0)
+
     async def _claim(self) -> None:
         runner = self.runner
         assert runner is not None and runner.config is not None
         allowed, (free, spare) = runner.config.claim_filter, self._room()
         self._worth_claiming, self._listed_under = False, allowed
         load = len(runner.slots.jobs)
-        outcome, claims = await self._queue.leases.claim(self._worker, allowed, free=free, spare=spare, load=load)
+        outcome, claims, retry_in = await self._queue.leases.claim(
+            self._worker, allowed, free=free, spare=spare, load=load, cache=runner.slots.cache_room()
+        )
+        self._next_claim = time.monotonic() + retry_in
         # The promise was noted before the call, so that a wake-up during the call can clear it.
         if outcome != "listed":
             self._listed_under = None
@@ -107,7 +117,7 @@ class Claims:
             lease=settings.lease,
             max_attempts=settings.max_attempts,
             held=[*(runner.slots.jobs if runner else ()), *self._outbox.held_ids()],
-            hungry=self._room()[0] > 0,
+            hungry=self._is_hungry(),
             own_fields=self._control().fields_of(self._worker),
             costs=costs,
             uploads=self._files.oldest_upload,
@@ -117,7 +127,7 @@ class Claims:
         self._janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:
             self._listed_under = None
-        if reply.work_ready or (not reply.listed and self._room()[0]):
+        if reply.work_ready or (not reply.listed and self._is_hungry()):
             self._worth_claiming = True
         if runner is not None:
             runner.drop(reply.lost)

@@ -19,6 +19,11 @@ class Continuation:
         self._earlier_ids = NO_TOKENS
         self._earlier: list[StoredTurn] = []
 
+    @property
+    def shared(self) -> int:
+        """How many of the prompt's first tokens are those of the earlier turn."""
+        return self._join.shared
+
     async def fetch(self) -> None:
         if self.turn.after is None:
             return

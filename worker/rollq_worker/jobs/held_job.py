@@ -89,6 +89,10 @@ class HeldJob:
         return self.state not in TRANSITIONS
 
     @property
+    def has_media(self) -> bool:
+        return self._media is not None
+
+    @property
     def wants_experts(self) -> bool:
         return self._info.routing is not None and self.job.experts is not False
 
@@ -161,7 +165,7 @@ class HeldJob:
             or sampling.bad_words
             or sampling.prompt_logprobs is not None
             or self._info.sampling_masks
-            or self._media is not None
+            or self.has_media
         ):
             return False
         if sample.lineage != weights.lineage or len(kept.token_ids) >= self._max_tokens():

@@ -137,12 +137,11 @@ class Outbox:
         """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
         self._withheld.add(claim.id)
 
-    def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0) -> None:
+    def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0, *, to_anyone: bool = False) -> None:
         self._withheld.discard(claim.id)
         self._releases.append(claim.id)
-        send = partial(
-            self._small.release, Release(claim.id, claim.lease, fault, delay_ms), partial(self._released, claim)
-        )
+        release = Release(claim.id, claim.lease, fault, delay_ms, to_anyone)
+        send = partial(self._small.release, release, partial(self._released, claim))
         if (chain := self._checkpoints.get(claim.id)) and chain.last:
             chain.patience = 0
             chain.last.add_done_callback(lambda _: send())

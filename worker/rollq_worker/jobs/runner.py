@@ -31,6 +31,7 @@ from rollq_worker.settings import Settings
 log = logging.getLogger("rollq")
 
 _PAUSED_ADAPTER_MS = 1000
+_CACHE_TICK_SECONDS = 0.05
 _LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
 
 
@@ -48,7 +49,7 @@ class Runner:
     ) -> None:
         self.config: ServingConfig | None = None
         """No job starts while this is None."""
-        self.slots = Slots(engine.info.slots)
+        self.slots = Slots(engine.info.slots, engine.info.cache)
         self.trusted = asyncio.Event()
         """This is clear while the weights are unproven, and then no token leaves the worker."""
         self.trusted.set()
@@ -77,6 +78,9 @@ class Runner:
         try:
             await self._preparer.prepare(held)
             self.slots.move(held, "waiting")
+            if self.slots.admission:
+                self.slots.admission.arrive(held, self.config.weights.weights_id if self.config else "")
+                self._on_room()
             self._admit()
             config = await held.admitted
             if held.is_gone:
@@ -100,6 +104,8 @@ class Runner:
             await self._end_in_error(held, error)
 
     def _admit(self) -> None:
+        if self.slots.admission:
+            self.slots.admission.review()
         while self.config is not None and (held := self.slots.next_to_start()) is not None:
             self.slots.move(held, "starting")
             self.slots.occupy(held, held.claim.n if held.call else len(held.unfinished()))
@@ -190,7 +196,7 @@ class Runner:
 
     def _give_back(self, jobs: list[HeldJob], delay_ms: int = 0) -> None:
         for held in jobs:
-            self._outbox.release(held.claim, delay_ms=delay_ms)
+            self._outbox.release(held.claim, delay_ms=delay_ms, to_anyone=self.slots.waits_for_cache(held))
             self._leave(held, "returned")
 
     def _leave(self, held: HeldJob, state: Gone) -> None:
@@ -218,13 +224,23 @@ class Runner:
         except Exception as error:
             self.report_death(error)
 
-    # The heartbeat and the watchdog call the methods below.
+    # The heartbeat, the watchdog and the host call the methods below.
 
     def tokens(self) -> int:
         """The number of tokens that this engine has generated."""
         jobs = self.slots.jobs.values()
         live = sum(generation.count() for held in jobs for generation in held.generations())
         return self._absorbed_tokens + live + sum(held.call.steps for held in jobs if held.call)
+
+    async def watch_cache(self) -> None:
+        """Room comes free with time too, as the worker stops waiting for conversations that stay away."""
+        while admission := self.slots.admission:
+            await admission.is_tight.wait()
+            await asyncio.sleep(_CACHE_TICK_SECONDS)
+            blocked = len(admission.blocked)
+            self._admit()
+            if len(admission.blocked) < blocked or ((room := self.slots.cache_room()) and room.newcomers):
+                self._on_room()
 
     def clear_suspects(self) -> None:
         if self.slots.clear_suspects(time.monotonic()):

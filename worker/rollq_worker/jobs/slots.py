@@ -3,6 +3,9 @@
 import asyncio
 import math
 
+from rollq_schemas.queue.leases import CacheRoom
+from rollq_worker.engines.base import CacheSize
+from rollq_worker.jobs.cache.admission import Admission
 from rollq_worker.jobs.held_job import HeldJob
 from rollq_worker.jobs.states import TRANSITIONS, UNSTARTED, State
 
@@ -12,8 +15,9 @@ _PROBATION_SECONDS, _PROBATION_FACTOR = 1.0, 4
 
 
 class Slots:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, cache: CacheSize | None) -> None:
         self.jobs: dict[str, HeldJob] = {}
+        self.admission = None if cache is None else Admission(cache)
         self.running = 0
         """The number of samples in the engine."""
         self.none_starting = asyncio.Event()
@@ -49,6 +53,10 @@ class Slots:
             self._unstarted_samples -= claim.n
         self._starting += (state == "starting") - (before == "starting")
         (self.none_starting.clear if self._starting else self.none_starting.set)()
+        if self.admission and state == "starting":
+            self.admission.start(held)
+        if self.admission and held.is_gone:
+            self.admission.leave(held)
         if held.is_gone:
             del self.jobs[claim.id]
             self._crowds.pop(claim.id, None)
@@ -68,9 +76,19 @@ class Slots:
     def waiting_for_a_slot(self) -> list[HeldJob]:
         return [held for held in self._waiting if not held.claim.crowd]
 
+    def waits_for_cache(self, held: HeldJob) -> bool:
+        return self.admission is not None and held in self.admission.blocked
+
+    def cache_room(self) -> CacheRoom | None:
+        preparing = len(self._unstarted) - len(self._waiting)
+        return self.admission.room(sum(self.room()), preparing, self.running) if self.admission else None
+
     def room(self) -> tuple[int, int]:
         """How many samples to claim for empty slots, and how many more to prefetch."""
         free = self.capacity - self.running - self._unstarted_samples
+        if self.admission:
+            # Jobs that wait for the cache must not keep out the turns that will make room in it.
+            free += min(self.capacity, sum(held.claim.n for held in self.admission.blocked))
         if self._crowds:
             return max(0, min(free, min(self._crowds.values()) - self._company(len(self.jobs)))), 0
         spare = self._prefetch + min(0, free)
@@ -124,7 +142,9 @@ class Slots:
             return None
         if self._crowds and self._company(len(self.jobs) - len(self._unstarted)) >= min(self._crowds.values()):
             return None
-        held = min(self._waiting, key=lambda held: held.job.priority)
+        ready = (held for held in self._waiting if not self.waits_for_cache(held))
+        if (held := min(ready, key=lambda held: held.job.priority, default=None)) is None:
+            return None
         # An API request could not be taken back from the engine unnoticed, so it waits here for a real slot.
         return None if held.call is not None and self.running >= self.capacity else held
 

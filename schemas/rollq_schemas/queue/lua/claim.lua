@@ -2,13 +2,17 @@
 -- args: worker, lease (the new token), epoch and version (what the worker has reached), free (empty
 --       slots), spare (samples it may prefetch), load (jobs it holds), without (adapters it lacks),
 --       last_job? (while it fetches new weights, it may take only jobs accepted up to this one)
--- Returns {outcome, jobs}. The outcome is 'behind' (look at the control record first), 'more' (work
--- is left), 'listed' (the worker will be woken) or 'none'. A job is {id, run, attempt, n, crowd,
--- suspicions, checkpoints, ms waited, spec or '' if it is large}.
+--       A worker with a prefix cache adds: newcomers (how many jobs the cache has room for, beside the turns of its
+--       own sessions), patience_ms (the wait that costs as much as computing a prompt again), waiting? (by tag, the
+--       best priority among the jobs that it holds back)
+-- Returns {outcome, jobs, ms until a job that waits for another worker may be taken?}. The outcome is 'behind' (look
+-- at the control record first), 'more' (work is left), 'listed' (the worker will be woken) or 'none'. A job is {id,
+-- run, attempt, n, crowd, suspicions, checkpoints, ms waited, spec or '' if it is large}.
 local LANE_WINDOW, PEER_WINDOW = 64, 64
+local PREFIX_MS, PREFIX_IMBALANCE, WAITING_TAGS = 120000, 16, 8
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
-  'spec_bytes', 'suspicions',
+  'spec_bytes', 'suspicions', 'prefixes',
 }
 local me = args.worker
 
@@ -22,6 +26,13 @@ local without = as_set(args.without)
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
 local inline, spec_keys = {}, {}
 
+local fleet_size
+local function is_routed(job)
+  if not (args.patience_ms and job.prefixes) then return false end
+  fleet_size = fleet_size or call('ZCARD', K.workers)
+  return fleet_size > 1
+end
+
 local function take(id, job)
   local attempt = number(job.faults, 0) + 1
   call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
@@ -30,6 +41,10 @@ local function take(id, job)
   count_running(job, 1)
   if job.session then
     call('SET', K.session .. job.session, me, 'PX', whole(math.min(3600, setting('retention')) * 1000 + 1))
+  end
+  for key in (is_routed(job) and job.prefixes or ''):gmatch('%S+') do
+    call('SADD', K.prefix .. key, me)
+    call('PEXPIRE', K.prefix .. key, whole(math.min(PREFIX_MS, setting('retention') * 1000 + 1)))
   end
   local size = number(job.spec_bytes, math.huge)
   if size <= INLINE_BYTES then
@@ -113,12 +128,21 @@ local function lane_window()
   end
   local names = {}
   for i = 1, math.min(#flat, 2 * LANE_WINDOW), 2 do names[#names + 1] = flat[i] end
+  -- In a large fleet, the lanes of other workers must not hide those that this one should look at first.
+  local listed = as_set(names)
+  for i = 1, horizon and LANE_WINDOW or 0 do
+    for _, home in ipairs({me, '~' .. me, ''}) do
+      local name = (names[i]:match('^.*\t') or '') .. home
+      if not listed[name] and call('ZSCORE', K.lanes, name) then names[#names + 1] = name end
+      listed[name] = true
+    end
+  end
   return names, tonumber(horizon or '') or math.huge
 end
 
 local names, horizon = lane_window()
 local lanes, ready, passed_over, parked = {}, 0, false, false
-local busy = {}
+local busy, newcomers, retry_ms = {}, args.newcomers or math.huge, nil
 
 -- Sets the lane's `place`, `id` and `priority` to its next job, or `id` to nil.
 local function advance(lane)
@@ -132,6 +156,25 @@ local function advance(lane)
   if not member then return end
   lane.place, lane.priority = number(member:sub(1, PLACE_WIDTH), 0), tonumber(lane.buffer[lane.at + 1])
   if args.last_job and lane.place > args.last_job then lane.id, passed_over = nil, true end
+  if lane.id and lane.is_foreign and args.patience_ms then
+    local since = call('HMGET', K.job .. lane.id, 'routed_at', 'submitted_at')
+    local wait = math.ceil(number(since[1] or since[2], 0) * 1000 + args.patience_ms - now)
+    if wait > 0 then lane.id, retry_ms = nil, math.min(wait, retry_ms or wait) end
+  end
+end
+
+local function open_lane(name, tag, home)
+  local worker = home:match('^~?(.*)')
+  local is_foreign = worker ~= '' and worker ~= me and is_fresh(worker)
+  if is_foreign and (newcomers == 0 or call('ZSCORE', K.idle, worker)) then return end
+  local lane = {
+    name = name, key = K.lane .. name, tag = tag, home = home, is_foreign = is_foreign, buffer = {}, at = 0, taken = 0,
+    mine = home == me, nearness = home == me and 2 or worker == me and 1 or 0,
+  }
+  advance(lane)
+  lanes[#lanes + 1] = lane
+  busy[tag] = busy[tag] or counted('samples:' .. tag, K.busy)
+  if lane.id and lane.nearness == 0 then ready = ready + call('ZCARD', lane.key) end
 end
 
 for _, name in ipairs(names) do
@@ -145,19 +188,15 @@ for _, name in ipairs(names) do
     parked = true
   elseif is_for_others(adapter, home) then
     passed_over = true
-  elseif home == '' or not (call('ZSCORE', K.idle, home) and is_fresh(home)) then
-    local lane = {name = name, key = K.lane .. name, tag = tag, mine = home == me, buffer = {}, at = 0, taken = 0}
-    advance(lane)
-    lanes[#lanes + 1] = lane
-    busy[tag] = busy[tag] or counted('samples:' .. tag, K.busy)
-    if not lane.mine then ready = ready + call('ZCARD', lane.key) end
+  else
+    open_lane(name, tag, home)
   end
 end
 
 local function goes_before(a, b)
   if a.priority ~= b.priority then return a.priority < b.priority end
   if busy[a.tag] ~= busy[b.tag] then return busy[a.tag] < busy[b.tag] end
-  if a.mine ~= b.mine then return a.mine end
+  if a.nearness ~= b.nearness then return a.nearness > b.nearness end
   return a.place < b.place
 end
 
@@ -173,26 +212,64 @@ if #peers > 0 then
   room, share = args.free, math.max(1, math.ceil(total / workers) - args.load)
 end
 
-local function next_lane(only_mine)
+-- A worker with a full cache still takes the first job of each tag. It then has one at hand when room comes free, and
+-- can let an urgent job, or a tag that is short of its share, displace others.
+local waiting, waiting_tags, most_urgent = #peers == 0 and newcomers == 0 and args.waiting, 0, math.huge
+for _, priority in pairs(waiting or {}) do
+  waiting_tags, most_urgent = waiting_tags + 1, math.min(most_urgent, priority)
+end
+
+local function may_take(lane)
+  if lane.mine then return true end
+  if newcomers > 0 then return share > 0 or lane.nearness > 0 end
+  return waiting and lane.priority < (waiting[lane.tag] or waiting_tags < WAITING_TAGS and math.huge or most_urgent)
+end
+
+local function next_lane()
   local best
   for _, lane in ipairs(lanes) do
-    if lane.id and (lane.mine or not only_mine) and (not best or goes_before(lane, best)) then best = lane end
+    if lane.id and may_take(lane) and (not best or goes_before(lane, best)) then best = lane end
   end
   return best
 end
 
+-- Another worker that has computed the job's longest known prefix, unless it has far more to do than this one.
+local loads = {}
+local function holder_of(job, lane)
+  for key in job.prefixes:gmatch('%S+') do
+    if call('SISMEMBER', K.prefix .. key, me) == 1 then return end
+    for _, worker in ipairs(call('SRANDMEMBER', K.prefix .. key, 2)) do
+      loads[worker] = loads[worker] or is_fresh(worker)
+        and call('SCARD', K.held .. worker) + call('ZCARD', lane.key .. '~' .. worker)
+      if loads[worker] and loads[worker] < args.load + #jobs + PREFIX_IMBALANCE then return worker end
+    end
+  end
+end
+
+local function send_to(worker, id, lane)
+  local job = {lane = lane.name, priority = whole(lane.priority), place = string.format(PLACE_FORMAT, lane.place)}
+  set_home(id, job, '~' .. worker)
+  call('HSET', K.job .. id, 'routed_at', stamp)
+  enqueue(id, job)
+  loads[worker] = loads[worker] + 1
+end
+
 for _ = 1, BATCH_JOBS do
-  local lane = next_lane(share <= 0)
-  if not lane or samples >= room or bytes >= BATCH_BYTES or lane.priority > horizon then break end
+  local lane = next_lane()
+  if not lane or samples >= room or bytes >= BATCH_BYTES or (newcomers > 0 and lane.priority > horizon) then break end
   local id, job = lane.id, load_job(lane.id, FIELDS)
+  local holder = job and lane.home == '' and is_routed(job) and holder_of(job, lane)
   if not job then
     count('queued', -1)
   elseif job.state == 'queued' and is_overdue(job) then
     overdue[id] = load_job(id)
+  elseif job.state == 'queued' and holder then
+    send_to(holder, id, lane)
   elseif job.state == 'queued' then
     take(id, job)
     samples, busy[lane.tag] = samples + number(job.n, 1), busy[lane.tag] + number(job.n, 1)
-    if not lane.mine then share = share - 1 end
+    if lane.nearness == 0 then share = share - 1 end
+    if not lane.mine then newcomers, waiting = newcomers - 1, false end
   end
   lane.taken = lane.taken + 1
   advance(lane)
@@ -206,10 +283,12 @@ for _, lane in ipairs(lanes) do
 end
 hand_over()
 
-local left = next_lane(false) ~= nil or (moved and (horizon < math.huge or #unblocked == BATCH_JOBS))
-if left and share > 0 and samples < room then return {'more', jobs} end
+local left = moved and (horizon < math.huge or #unblocked == BATCH_JOBS)
+for _, lane in ipairs(lanes) do left = left or lane.id ~= nil end
+local has_room = newcomers > 0
+if samples < room and ((left and share > 0 and has_room) or (moved and next_lane())) then return {'more', jobs} end
 -- A worker that cannot take some of the waiting jobs must not absorb the wake-ups for them.
-local listed = samples < args.free and not passed_over
+local listed = samples < args.free and has_room and not passed_over
 if left or passed_over then wake_least_loaded() end
 if listed then call('ZADD', K.idle, args.load + #jobs, me) end
-return {listed and 'listed' or (left and #peers == 0) and 'more' or 'none', jobs}
+return {listed and 'listed' or (left and has_room and #peers == 0) and 'more' or 'none', jobs, retry_ms}

@@ -6,7 +6,7 @@
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
-  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec',
+  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key',
 }
 local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
 local wanted = number(call('HGET', K.control, 'version'), 0)
@@ -28,6 +28,34 @@ local function staleness(job, ending)
   end
 end
 
+-- K.lengths has "mean samples" for each prompt. The samples are capped, so that the mean follows the policy.
+local MOST_SAMPLES = 16
+local prompts, lengths = {}, {}
+
+local function note_length(job, tokens)
+  local key = job.prompt_key or ''
+  if key == '' or tokens == 0 then return end
+  if not lengths[key] then prompts[#prompts + 1], lengths[key] = key, {tokens = 0, samples = 0} end
+  lengths[key].tokens, lengths[key].samples = lengths[key].tokens + tokens, lengths[key].samples + number(job.n, 1)
+end
+
+local function store_lengths()
+  if #prompts == 0 then return end
+  local fields = {}
+  for i, earlier in ipairs(call('HMGET', K.lengths, unpack(prompts))) do
+    local new, mean, samples = lengths[prompts[i]], (earlier or '0 0'):match('(%S+) (%S+)')
+    local total = samples + new.samples
+    fields[2 * i - 1] = prompts[i]
+    fields[2 * i] = string.format('%.1f %d', (mean * samples + new.tokens) / total, math.min(total, MOST_SAMPLES))
+  end
+  if call('HSET', K.lengths, unpack(fields)) > 0 then
+    -- An epoch comes back to its oldest prompts first, so those are no better to forget than any others.
+    local excess = math.min(call('HLEN', K.lengths) - setting('max_retained'), 2 * BATCH_JOBS)
+    if excess > 0 then call('HDEL', K.lengths, unpack(call('HRANDFIELD', K.lengths, excess))) end
+  end
+  call('PEXPIRE', K.lengths, whole(setting('retention') * 1000 + 1))
+end
+
 local function store(id, job, ending)
   local fields = {'tokens', ending.tokens}
   for i = 1, #OPTIONAL, 2 do
@@ -42,6 +70,7 @@ local function store(id, job, ending)
   end_job(id, job, ending.state, fields, ending.size)
   -- The other endings keep the job, for `retry`.
   if ending.state == 'done' then
+    note_length(job, tonumber(ending.tokens))
     if not job.keeps_spec then gather('UNLINK', '', K.spec .. id) end
     if job.error_code then call('HDEL', K.job .. id, 'error_code', 'error') end
   end
@@ -65,6 +94,7 @@ for i, ending in ipairs(args.jobs) do
   end
   discard(ending.payload)
 end
+store_lengths()
 flush_gathered()
 if worker then call('ZADD', K.idle, 'XX', call('SCARD', K.held .. worker), worker) end
 return outcomes

@@ -1,7 +1,8 @@
 -- (nothing) -> queued
 -- args.kinds: what jobs share, as text: {settings, n, priority, tag?, adapter?, session?, min_version?,
 --             max_staleness?, deadline?, keeps_spec?}
--- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`)
+-- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`), and prompts and
+--           prefixes, which are keys from codec/prompts.py or empty
 -- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'.
 local OPTIONAL = {
@@ -70,7 +71,8 @@ for i, id in ipairs(args.ids) do
     local job = args.kinds[args.kind_of[i]]
     job.place, job.spec_bytes, free_bytes = next_place(), args.sizes[i], free_bytes - args.sizes[i]
     call('HSET', keys[i], 'state', 'queued', 'digest', args.digests[i], 'place', job.place,
-      'spec_bytes', args.sizes[i], unpack(job.fields))
+      'spec_bytes', args.sizes[i], 'prompt_key', args.prompts[i], unpack(job.fields))
+    if args.prefixes[i] ~= '' then call('HSET', keys[i], 'prefixes', args.prefixes[i]) end
     admit(id, job)
     if some_were_purged then gather('ZREM', K.purged, id) end
     if job.session then gather('SADD', K.of_session .. job.session, id) end

@@ -7,6 +7,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -47,15 +48,22 @@ from rollq_worker.engines.vllm.ranks import Ranks
 from rollq_worker.engines.vllm.recording import RecordingClient
 from rollq_worker.engines.vllm.rendering import Renderer
 from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params, seed_apart
-from rollq_worker.engines.vllm.traits import captures_experts, deciding_settings
+from rollq_worker.engines.vllm.traits import cache_size, captures_experts, deciding_settings
 
 _SHUTDOWN_SECONDS = 3.0
 _HEALTH_SECONDS = 60.0
 
 
-def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float]]:
-    """The engine, and its KV cache use by data-parallel rank, kept up to date. This blocks."""
-    usage: dict[int, float] = {}
+@dataclass
+class CacheReadings:
+    usage: dict[int, float] = field(default_factory=dict)
+    """The share in use, by data-parallel rank."""
+    preempted_tokens: int = 0
+
+
+def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheReadings]:
+    """The engine, and readings of its KV cache that are kept up to date. This blocks."""
+    readings = CacheReadings()
 
     class Meter(StatLoggerBase):  # type: ignore[misc]
         def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
@@ -63,7 +71,9 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float
 
         def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
             if scheduler_stats is not None:
-                usage[self._index] = scheduler_stats.kv_cache_usage
+                readings.usage[self._index] = scheduler_stats.kv_cache_usage
+                lookups = scheduler_stats.prefix_cache_stats
+                readings.preempted_tokens += lookups.preempted_queries - lookups.preempted_hits
 
         def log_engine_initialized(self) -> None:
             """vLLM requires this method, and there is nothing to log."""
@@ -75,7 +85,7 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, dict[int, float
         # vLLM would update its metrics at every step, with nobody to read them.
         manager = llm.logger_manager
         manager.stat_loggers[:] = [one for one in manager.stat_loggers if not isinstance(one, PrometheusStatLogger)]
-    return llm, usage
+    return llm, readings
 
 
 class VllmEngine:
@@ -84,10 +94,10 @@ class VllmEngine:
     _renderer: Renderer
     _stop_file: Path
 
-    def __init__(self, llm: Any, usage: dict[int, float], folder: Path, flags: Any, cap_max_tokens: bool) -> None:
+    def __init__(self, llm: Any, readings: CacheReadings, folder: Path, flags: Any, cap_max_tokens: bool) -> None:
         self.llm = llm
         self._flags = flags
-        self._usage = usage
+        self._readings = readings
         self._config = llm.vllm_config
         self._folder = folder
         self._bounded_lists = bool(getattr(self._config, "use_v2_model_runner", True))
@@ -111,7 +121,7 @@ class VllmEngine:
         permutes_qk = any(await self._on_all_ranks("rollq_permutes_qk"))
         files = AdapterFiles(self._reference.layout, self._config, permutes_qk=permutes_qk)
         self._adapters = LoraAdapters(self.llm, files, self._on_all_ranks)
-        client = RecordingClient(self.llm, self._adapters, self._choose_rank, self._bounded_lists)
+        client = RecordingClient(self.llm, self._adapters, self._ranks, self._bounded_lists)
         self._front_end = FrontEnd(self.llm, self._flags, client, self._cap_max_tokens)
         routing = None
         if captures_experts(self._config):
@@ -131,6 +141,7 @@ class VllmEngine:
             context=model_config.max_model_len,
             logprobs_mode=model_config.logprobs_mode,
             full_precision=model_config.dtype == torch.float32 and model_config.quantization is None,
+            cache=cache_size(self._config),
             quantised=model_config.quantization is not None,
             routing=routing,
             no_experts=None if routing else no_experts or "vLLM has turned their capture off",
@@ -150,7 +161,10 @@ class VllmEngine:
         return "vLLM's engine process died; its own log above says why" if self.llm.errored else None
 
     def kv_usage(self) -> float | None:
-        return max(self._usage.values(), default=0.0)
+        return max(self._readings.usage.values(), default=0.0)
+
+    def preempted_tokens(self) -> int:
+        return self._readings.preempted_tokens
 
     async def render(self, job: Job) -> Rendered:
         return await self._renderer.render(job)
@@ -175,7 +189,7 @@ class VllmEngine:
             prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
         else:
             prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
-        rank = self._choose_rank(request.affinity)
+        rank = self._ranks.choose(request.affinity, request.prompt)
         with translated(judging_a_job=True):
             params = sampling_params(request)
             seed_apart(params, self._config)
@@ -191,10 +205,8 @@ class VllmEngine:
                 data_parallel_rank=rank,
             )
         self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
+        self._ranks.track(generation)
         return generation
-
-    def _choose_rank(self, affinity: str | None) -> int | None:
-        return self._ranks.choose(affinity, self._generations)
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from rollq_worker.engines.joining import Tokenizer
 from rollq_worker.engines.vllm import replaying
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import read_speculation, read_timing, stop_at_the_first_match
+from rollq_worker.engines.vllm.ranks import Ranks
 from rollq_worker.engines.vllm.requests import as_sampling, check_list_lengths, overridden, seed_apart
 
 _OUTPUTS_AT_ONCE = 64
@@ -108,10 +109,8 @@ CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
 
 
 class RecordingClient:
-    def __init__(
-        self, llm: Any, adapters: LoraAdapters, choose_rank: Callable[[str | None], int | None], bounded_lists: bool
-    ) -> None:
-        self._choose_rank = choose_rank
+    def __init__(self, llm: Any, adapters: LoraAdapters, ranks: Ranks, bounded_lists: bool) -> None:
+        self._ranks = ranks
         self.llm = llm
         self._adapters = adapters
         self._bounded_lists = bounded_lists
@@ -205,7 +204,8 @@ class RecordingClient:
         seed_apart(params, self.llm.vllm_config)
         if options.get("data_parallel_rank") is None:
             job = call.exchange.job
-            options["data_parallel_rank"] = self._choose_rank(job.session or (job.id if params.n > 1 else None))
+            affinity = job.session or (job.id if params.n > 1 else None)
+            options["data_parallel_rank"] = self._ranks.choose(affinity, prompt.get("prompt_token_ids") or ())
         if call.max_tokens is not None:
             room = self.llm.model_config.max_model_len - len(prompt.get("prompt_token_ids") or ())
             params.max_tokens = min(room, call.max_tokens)
@@ -219,7 +219,10 @@ class RecordingClient:
                 await asyncio.sleep(0.001)
         first, streamed, passed_on = call.first_samples[request_id], Counter[int](), 0
         has_steps = call.records and params.output_kind == RequestOutputKind.DELTA and "prompt_token_ids" in prompt
-        async with contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs:
+        async with (
+            self._ranks.occupied(options["data_parallel_rank"], params.n),
+            contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs,
+        ):
             async for final in outputs:
                 if not call.records:
                     call.exchange.note_progress()

@@ -4,6 +4,7 @@ import hashlib
 import json
 from typing import Any
 
+from rollq_worker.engines.base import CacheSize
 from rollq_worker.engines.vllm.rendering import operators_template
 
 # These flags change a prompt's tokens, a request's defaults or the model itself.
@@ -50,3 +51,11 @@ def _text(value: object) -> str:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(_text(value).encode()).hexdigest()[:12] if value else "none"
+
+
+def cache_size(vllm_config: Any) -> CacheSize | None:
+    """A KV connector keeps evicted blocks elsewhere, so the size of the cache then says little about what is reused."""
+    cache = vllm_config.cache_config
+    if not (cache.enable_prefix_caching and cache.kv_cache_size_tokens) or vllm_config.kv_transfer_config is not None:
+        return None
+    return CacheSize(cache.kv_cache_size_tokens * vllm_config.parallel_config.data_parallel_size, cache.block_size)

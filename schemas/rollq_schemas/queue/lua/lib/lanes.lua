@@ -6,9 +6,15 @@ local PLACE_WIDTH = 12
 -- Workers send a heartbeat at least once a second. No work is set aside for one that is silent for longer than this.
 local FRESH_MS = 3000
 
--- `home` is the worker that the jobs prefer or, after a '!', the one that they avoid.
+-- `home` is the worker that ran the jobs' session. After a '~' it is one that has computed a prefix of theirs, and
+-- after a '!' the one that they avoid.
 local function lane_name(min_version, adapter, tag, home)
   return table.concat({min_version or '0', adapter or '', tag or '', home or ''}, '\t')
+end
+
+local function set_home(id, job, home)
+  job.lane = job.lane:match('^.*\t') .. home
+  call('HSET', K.job .. id, 'lane', job.lane)
 end
 
 local function is_fresh(worker)
@@ -42,12 +48,11 @@ local function flush_lanes()
   local for_anyone = false
   for lane, priority in pairs(grown_lanes) do
     call('ZADD', K.lanes, 'LT', priority, lane)
-    local home = lane:match('[^\t]*$')
-    if home ~= '' and call('ZSCORE', K.idle, home) and is_fresh(home) then
-      wake(home, 'work')
-    else
-      for_anyone = true
-    end
+    local home = lane:match('\t~?([^\t]*)$')
+    -- A worker with a full cache is not listed as idle, and still has room for the turns of its own sessions.
+    local is_there = home ~= '' and is_fresh(home)
+    if is_there then wake(home, 'work') end
+    for_anyone = for_anyone or not (is_there and call('ZSCORE', K.idle, home))
   end
   if for_anyone then wake_least_loaded() end
 end

@@ -1,0 +1,52 @@
+"""Short names for a prompt and for its beginnings, by which jobs are scheduled. They never decide a result."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rollq_schemas.jobs import Job
+
+# This is about a thousand tokens, as ids or as text. A shorter prefix is not worth a wait for another worker.
+_SHORTEST_PREFIX_BYTES = 4096
+_PREFIXES = 3
+# These fields of an API request hold its prompt, in the order in which a template renders them.
+_BODY_FIELDS = ("model", "tools", "instructions", "system", "messages", "input", "prompt", "token_ids")
+
+
+def prompt_key(job: Job) -> str | None:
+    """Jobs with the same key make rollouts of much the same length. A later turn of a conversation has none."""
+    if _is_partial(job):
+        return None
+    return xxhash.xxh3_64_hexdigest(_content(job), job.sampling.max_tokens or 0)
+
+
+def prefix_keys(job: Job) -> list[str]:
+    """Keys of the whole prompt and of its longest beginnings, longest first.
+
+    The beginnings end at powers of two, so that prompts of unlike lengths cut theirs at the same places.
+    """
+    if _is_partial(job) or len(content := memoryview(_content(job))) < _SHORTEST_PREFIX_BYTES:
+        return []
+    longest = 1 << (len(content) - 1).bit_length() - 1
+    ends = [len(content), *(longest >> halvings for halvings in range(_PREFIXES))]
+    seed = xxhash.xxh3_64_intdigest(repr((job.adapter, job.cache_salt)).encode())
+    return [xxhash.xxh3_64_hexdigest(content[:end], seed) for end in ends if end >= _SHORTEST_PREFIX_BYTES]
+
+
+def _is_partial(job: Job) -> bool:
+    return job.turn is not None and job.turn.after is not None and not job.turn.whole
+
+
+def _content(job: Job) -> bytes:
+    if job.request is None:
+        return _as_bytes(job.tools) + _as_bytes(job.prompt)
+    body = job.request.body
+    return b"".join(_as_bytes(body.get(name)) for name in _BODY_FIELDS) if isinstance(body, dict) else b""
+
+
+def _as_bytes(value: Any) -> bytes:
+    if isinstance(value, np.ndarray):
+        return value.tobytes()
+    # Unlike an encoder, `repr` takes any value, and puts no length in front of a list or a text.
+    return b"" if value is None else value if isinstance(value, bytes) else repr(value).encode()

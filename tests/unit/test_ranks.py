@@ -1,0 +1,40 @@
+"""Which data-parallel rank gets a request."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from rollq_worker.engines.vllm.ranks import Ranks
+
+
+@dataclass(eq=False)
+class Running:
+    rank: int
+    is_running: bool = True
+
+
+def place(ranks, running, affinity, prompt=()):
+    running.append(Running(ranks.choose(affinity, prompt)))
+    ranks.track(running[-1])
+    return running[-1].rank
+
+
+def test_a_group_stays_on_the_rank_that_was_least_busy():
+    ranks, running = Ranks(3), []
+    chosen = [place(ranks, running, name) for name in "abcdef"]
+    assert sorted(chosen) == [0, 0, 1, 1, 2, 2]
+    assert [ranks.choose(name, ()) for name in "abcdef"] == chosen
+    assert ranks.choose(None, [1] * 100) is None and Ranks(1).choose("a", [1] * 2000) is None
+
+
+def test_a_long_prefix_draws_requests_to_its_rank_until_that_one_is_far_busier():
+    ranks, running, prefix = Ranks(2), [], [7] * 1500
+    chosen = [place(ranks, running, None, [*prefix, at]) for at in range(64)]
+    assert len(set(chosen[:16])) == 1 and max(Counter(chosen).values()) <= 40
+
+
+async def test_api_requests_count_toward_a_ranks_load():
+    ranks = Ranks(2)
+    async with ranks.occupied(0, 5):
+        assert {ranks.choose(name, ()) for name in "abcdefgh"} == {1}
+    async with ranks.occupied(1, 1):
+        assert ranks.choose("new", ()) == 0
