@@ -9,6 +9,9 @@ import sys
 import time
 
 BENCHMARKS = {
+    "caching": ("prefill", "router"),
+    "agent_fleet": ("agent_fleet",),
+    "ordering": ("tail",),
     "real_engine": ("dense", "moe", "token_route"),
     "updates": ("weights",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
@@ -17,7 +20,7 @@ BENCHMARKS = {
     "episodes": ("turns", "agents"),
     "sizes": ("stall", "peak", "redis_cpu"),
 }
-WITH_VLLM = ("real_engine", "updates")
+WITH_VLLM = ("caching", "real_engine", "updates")
 MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}
 
 

@@ -75,13 +75,13 @@ def halted(workers):
         send(signal.SIGCONT)
 
 
-async def alternate(sides, rounds, seconds=0):
+async def alternate(sides, rounds, seconds=0, warm_up=True):
     """Each side's figure per round, after one round of warm-up. The order turns round every time.
 
     The warm-up is round 0. Further rounds are added until `seconds` have passed. A tiny run has round 1 alone.
     """
     figures, end = {name: [] for name in sides}, time.monotonic() + seconds
-    for number in sized(itertools.count(), [1]):
+    for number in sized(itertools.count(0 if warm_up else 1), [1]):
         if number > rounds and time.monotonic() > end:
             break
         for name in sides if number % 2 else reversed(sides):

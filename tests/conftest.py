@@ -14,6 +14,7 @@ for name in [name for name in os.environ if name.startswith("ROLLQ_")]:
 
 # These start engines of their own, so they need not be in the process that has the shared ones.
 _WITH_OWN_ENGINES = ("test_drop_in_fleet.py", "test_families.py", "test_parallel.py")
+_BENCHMARKS_WITH_THE_ENGINES = ("[prefill]", "[dense]", "[moe]", "[weights]")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,7 +22,8 @@ def pytest_collection_modifyitems(items):
     """Two processes take about half the work each, and run it in the usual order."""
     for item in items:
         shares_engines = item.path.parent.name == "vllm" and item.path.name not in _WITH_OWN_ENGINES
-        item.add_marker(pytest.mark.xdist_group("engines" if shares_engines else "rest"))
+        evens_out = item.path.parent.name == "benchmarks" and item.name.endswith(_BENCHMARKS_WITH_THE_ENGINES)
+        item.add_marker(pytest.mark.xdist_group("engines" if shares_engines or evens_out else "rest"))
 
 
 @pytest.fixture(scope="session")
