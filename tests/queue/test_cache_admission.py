@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks.agent_work import context_tokens, even_agents, hashed_to, run_agents, through_rollq
 from rollq import Job, Sampling, Session
+from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.codec.prompts import prefix_keys
 from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.jobs.cache.forecast import Forecast
 from rollq_worker.settings import Settings
@@ -155,3 +157,28 @@ async def test_a_job_that_waits_for_a_prefix_can_be_cancelled_and_outlives_that_
     await fleet.stop(holder)
     await client.cancel(["first"])
     assert Counter(result.status for result in await batch.results(30)) == {"cancelled": 1, "done": 1}
+
+
+async def test_one_long_conversation_keeps_no_small_job_out(client, fleet):
+    await fleet.start(sim_cache_tokens=65_536, sim_step_ms=50)
+    await client.submit(Job(id="long", prompt=prompt(24_000), sampling=ENDLESS, session="s"))
+    await fleet.until_running(1)
+    assert len(await client.generate([[at] for at in range(20)], Sampling(max_tokens=1), timeout=60)) == 20
+    assert [job.state for job in await client.jobs(["long"])] == ["running"]
+
+
+async def test_no_job_is_sent_to_a_sleeping_worker(client, fleet, patient, server, queue):
+    workers = [await fleet.start(sim_cache_tokens=131_072) for _ in range(2)]
+    shared = prompt(8000)
+    (first,) = await client.generate([shared], SHORT, timeout=30)
+    await client.sleep(worker=first.worker)
+    (second,) = await client.generate([shared], SHORT, timeout=30)
+    assert {first.worker, second.worker} == {worker.id for worker in workers}
+    assert "~" not in server.admin.hget(f"rollq:{{{queue}}}:job:{second.id}", "lane")
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: [{"role": "user", "content": text}]])
+def test_what_follows_a_shared_text_does_not_change_its_keys(wrap):
+    jobs = [encode_job(Job(prompt=wrap("It's é. " * 900 + ending))).job for ending in ("Who?", 'Say "hi".')]
+    first, second = map(prefix_keys, jobs)
+    assert first[1:] == second[1:] != [] and first[0] != second[0]

@@ -125,7 +125,7 @@ def render(status: QueueStatus, seconds_left: float | None) -> RenderableType:
         parts += ["", table(headers, map(_worker_row, status.workers), numbers=headers[2:8])]
         parts += (plain(f"{worker.id}: {worker.detail}", "yellow") for worker in status.workers if worker.detail)
         if waiting := sum(worker.cache.waiting for worker in status.workers if worker.cache):
-            parts.append(plain(f"the KV cache is full, so new jobs wait; workers hold {waiting:,} at hand", "dim"))
+            parts.append(plain(f"the KV cache is full or reserved, so {waiting:,} of the running jobs wait", "dim"))
     if updates := [entry for entry in status.publications if entry.kind != "start"][:_UPDATES_SHOWN]:
         columns = ("UPDATE", "FATE", "SENT AS", "WORKERS", "MOVED", "FETCH", "WAIT", "LOAD")
         parts += ["", table(columns, map(_update_row, updates), numbers=columns[3:])]

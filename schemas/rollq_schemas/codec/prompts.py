@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from rollq_schemas.jobs import Job
@@ -16,7 +15,8 @@ _BODY_FIELDS = ("model", "tools", "instructions", "system", "messages", "input",
 
 def prompt_key(job: Job) -> str | None:
     """Jobs with the same key make rollouts of much the same length. A later turn of a conversation has none."""
-    if _is_partial(job):
+    # The rollouts that `best_of` returns are not typical of those that it makes.
+    if _is_partial(job) or job.best_of:
         return None
     return xxhash.xxh3_64_hexdigest(_content(job), job.sampling.max_tokens or 0)
 
@@ -46,7 +46,14 @@ def _content(job: Job) -> bytes:
 
 
 def _as_bytes(value: Any) -> bytes:
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
-    # Unlike an encoder, `repr` takes any value, and puts no length in front of a list or a text.
-    return b"" if value is None else value if isinstance(value, bytes) else repr(value).encode()
+    """Values that begin alike give bytes that begin alike. An encoder would put a length in front."""
+    match value:
+        case bytes():
+            return value
+        case str():
+            return value.encode(errors="replace")
+        case dict():
+            return b"".join(map(_as_bytes, value.values()))
+        case [str() | dict() | list(), *_]:
+            return b"\0".join(map(_as_bytes, value))
+    return b"" if value is None else repr(value).encode()

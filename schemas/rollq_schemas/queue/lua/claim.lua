@@ -163,9 +163,14 @@ local function advance(lane)
   end
 end
 
+local function is_worth_waiting_for(worker)
+  local state = call('HGET', K.worker .. worker, 'state')
+  return (state == 'serving' or state == 'fetching') and is_fresh(worker)
+end
+
 local function open_lane(name, tag, home)
   local worker = home:match('^~?(.*)')
-  local is_foreign = worker ~= '' and worker ~= me and is_fresh(worker)
+  local is_foreign = worker ~= '' and worker ~= me and is_worth_waiting_for(worker)
   if is_foreign and (newcomers == 0 or call('ZSCORE', K.idle, worker)) then return end
   local lane = {
     name = name, key = K.lane .. name, tag = tag, home = home, is_foreign = is_foreign, buffer = {}, at = 0, taken = 0,
@@ -239,7 +244,7 @@ local function holder_of(job, lane)
   for key in job.prefixes:gmatch('%S+') do
     if call('SISMEMBER', K.prefix .. key, me) == 1 then return end
     for _, worker in ipairs(call('SRANDMEMBER', K.prefix .. key, 2)) do
-      loads[worker] = loads[worker] or is_fresh(worker)
+      loads[worker] = loads[worker] or is_worth_waiting_for(worker)
         and call('SCARD', K.held .. worker) + call('ZCARD', lane.key .. '~' .. worker)
       if loads[worker] and loads[worker] < args.load + #jobs + PREFIX_IMBALANCE then return worker end
     end
@@ -256,7 +261,9 @@ end
 
 for _ = 1, BATCH_JOBS do
   local lane = next_lane()
-  if not lane or samples >= room or bytes >= BATCH_BYTES or (newcomers > 0 and lane.priority > horizon) then break end
+  if not lane or samples >= room or bytes >= BATCH_BYTES then break end
+  -- More urgent jobs lie past the window. They are no reason to stop if this worker may be unable to take them.
+  if lane.priority > horizon and newcomers > 0 and not retry_ms then break end
   local id, job = lane.id, load_job(lane.id, FIELDS)
   local holder = job and lane.home == '' and is_routed(job) and holder_of(job, lane)
   if not job then
@@ -286,9 +293,10 @@ hand_over()
 local left = moved and (horizon < math.huge or #unblocked == BATCH_JOBS)
 for _, lane in ipairs(lanes) do left = left or lane.id ~= nil end
 local has_room = newcomers > 0
-if samples < room and ((left and share > 0 and has_room) or (moved and next_lane())) then return {'more', jobs} end
+if moved and samples < room and ((left and share > 0 and has_room) or next_lane()) then return {'more', jobs} end
 -- A worker that cannot take some of the waiting jobs must not absorb the wake-ups for them.
 local listed = samples < args.free and has_room and not passed_over
 if left or passed_over then wake_least_loaded() end
 if listed then call('ZADD', K.idle, args.load + #jobs, me) end
-return {listed and 'listed' or (left and has_room and #peers == 0) and 'more' or 'none', jobs, retry_ms}
+local has_more = moved and left and has_room and #peers == 0
+return {listed and 'listed' or has_more and 'more' or 'none', jobs, retry_ms}

@@ -157,7 +157,13 @@ class Admission:
         # With no conversation to protect, the last job may wait in the engine, which starts each sample that fits.
         may_overflow = not members or (not self._set.conversations and self._excess() < 0)
         self._set.add(context)
-        if may_overflow or self._excess() + self._reserve() <= 0:
+        reserve = self._reserve()
+        if context.session is None:
+            # A single turn is gone before the conversations have grown far.
+            reserve = min(
+                reserve, self._margin * self._size.tokens + self._set.conversations * self._forecast.turn_tokens
+            )
+        if may_overflow or self._excess() + reserve <= 0:
             return True
         outranked = list(self._outranked_by(context))
         if outranked and sum(map(self._set.own_tokens, outranked)) >= self._excess():

@@ -56,7 +56,7 @@ class Footprint:
         context, forecast, self.after = self.context, self._forecast, pause
         if pause is not None:
             context.arrival, context.turn = pause.context.arrival, pause.context.turn + 1
-            self.was_awaited = self._set.discard(pause.context)
+            self.was_awaited = self._set.discard(pause.context) and not pause.context.is_provisional
         if self.is_guessed and pause is not None:
             context.chunks = pause.context.chunks
             context.prompt_tokens = pause.context.prompt_tokens + int(forecast.turn_tokens)
@@ -67,6 +67,7 @@ class Footprint:
             self._set.add(context)
         if not self.is_guessed:
             self._teach(self._set.overlap(context.chunks))
+        context.is_provisional = forecast.growth.value is None
 
     def start(self) -> None:
         self.context.is_running = True

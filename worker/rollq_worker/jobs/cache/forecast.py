@@ -11,6 +11,8 @@ _TURNS, _HORIZON = 32, 16
 _AHEAD = np.minimum(np.add.outer(np.arange(_TURNS), np.arange(_HORIZON)), _TURNS - 1)
 # Until it has seen otherwise, a worker assumes that a conversation goes on. The belief weighs as much as two cases.
 _PRIOR_CHANCE, _PRIOR_WEIGHT, _MOST_CASES = 0.93, 2, 200
+# Many trainers name a session for jobs of one turn too, so little growth is assumed before any has been seen.
+_PRIOR_GROWTH = 0.25
 _PRIOR_PREFILL_SECONDS = 5e-5
 _SMOOTHING = 0.1
 _FIRST_JOBS = 8
@@ -49,7 +51,7 @@ class Forecast:
 
     @property
     def turn_tokens(self) -> float:
-        return self.newcomer_tokens if self.growth.value is None else self.growth.value
+        return _PRIOR_GROWTH * self.newcomer_tokens if self.growth.value is None else self.growth.value
 
     @property
     def recompute_seconds(self) -> float:

@@ -26,6 +26,8 @@ class Context:
     """Its tokens outside `chunks`, which it shares with nobody."""
     borrowed: int = 0
     """The tokens of `chunks` that others had brought in before it."""
+    is_provisional: bool = False
+    """It came before the worker had seen any conversation grow, so its next turn has to be admitted anew."""
     is_running: bool = False
     idle_since: float | None = None
 
