@@ -39,7 +39,7 @@ async def test_metrics_and_probes(tmp_path, queue, checkpoint):
     port = free_port()
     with RedisServer(tmp_path / "redis") as server:
         async with Client(server.url, queue) as client, Fleet(server.url, queue, tmp_path) as fleet:
-            await fleet.spawn(client, metrics=port)
+            await fleet.spawn(client, metrics=port, sim_cache_tokens=4096)
             await client.generate(["a", "b"], Sampling(max_tokens=5), timeout=30)
             await client.submit(Job(prompt="later", min_version=1))
             metrics = scrape(port)

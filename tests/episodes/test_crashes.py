@@ -18,7 +18,8 @@ async def test_a_worker_the_gateway_and_the_trainer_are_killed_and_no_turn_is_ma
     port = free_port()
 
     def lines(name):
-        return [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        # The trainer may be in the middle of its last line.
+        return [json.loads(line) for line in (tmp_path / name).read_text().split("\n")[:-1]]
 
     def start_trainer():
         address = f"http://127.0.0.1:{port}"
