@@ -17,7 +17,9 @@ from tests.support.servers import free_port
 from tests.support.vllm_flags import ENVIRONMENT
 from tests.support.workers import BIN
 
-ROUNDS, OVERLOAD, TOOL_SECONDS = 3, 5, sized(0.1, 0.01)
+ROUNDS, OVERLOAD, TOOL_SECONDS = 2, 5, sized(0.1, 0.01)
+# This is the best of the router's policies for agents. `consistent_hash` and `cache_aware` are about 5% slower.
+POLICY = "sticky_least_loaded"
 SIMULATED = sized({"sim_step_ms": 3, "sim_sample_ms": 0.3, "sim_prefill_ms": 0.1}, {})
 
 
@@ -76,7 +78,7 @@ async def prefill():
             }
             # A warm-up would hide the round in which a worker has learned nothing yet.
             measures = {name: side(lambda _: agents, *way) for name, way in sides.items()}
-            outcomes = await alternate(measures, 2, warm_up=False)
+            outcomes = await alternate(measures, ROUNDS, warm_up=False)
         finally:
             await bare.close()
         for name, rounds in outcomes.items():
@@ -102,32 +104,22 @@ async def router():
     cache = context_tokens(agents_of(0)) // OVERLOAD // engines + sized(0, BLOCK)
     async with bench() as b, http_session() as http:
         workers, servers, urls = await start_engines(b, http, engines, cache)
-        policies = sized(("consistent_hash", "sticky_least_loaded", "cache_aware"), ("consistent_hash",))
-        routers = {policy: await start_router(b, http, urls, "--policy", policy) for policy in policies}
+        plain = await start_router(b, http, urls, "--policy", POLICY)
         programs = {"program_scheduling_enable_key": "auto", "global_queue": True, "token_capacity_per_dp_rank": cache}
         programs |= {"binding_strategy": "least_program_count", "metrics_interval_seconds": 0.1}
         flags = ("--enable-program-scheduling", "--program-scheduling-config-json", json.dumps(programs))
-        with_programs = await start_router(b, http, urls, "--policy", "sticky_least_loaded", *flags)
+        with_programs = await start_router(b, http, urls, "--policy", POLICY, *flags)
 
-        async def search(candidates):
-            rates = {name: (await measure(0)).episodes_per_second for name, measure in candidates.items()}
-            return max(rates, key=rates.get), ", ".join(f"{name} {rate:.2f}" for name, rate in rates.items())
-
-        await run_agents(agents_of(0)[: 2 * engines], routers[policies[0]])
-        policy, tried = await search({name: side(agents_of, way, workers) for name, way in routers.items()})
-        yield "episodes a second by policy, with no limit", tried
-        limited = {
-            f"{name} at {limit}": side(agents_of, routers[name], workers, limit)
-            for name in {policy, policies[min(1, len(policies) - 1)]}
-            for limit in sized((10, 12, 14, 17), (1,))
-        }
-        limit, tried = await search(limited)
-        yield "episodes a second by the limit on agents", tried
+        await run_agents(agents_of(0)[: 2 * engines], plain)
+        limited = {limit: side(agents_of, plain, workers, limit) for limit in sized((10, 13, 16), (1,))}
+        tried = {limit: (await measure(0)).episodes_per_second for limit, measure in limited.items()}
+        yield "episodes a second by the limit on agents", ", ".join(f"{at} {rate:.2f}" for at, rate in tried.items())
+        best = max(tried, key=tried.get)
         sides = {
             "rollq": side(agents_of, through_rollq(b.client), servers),
-            policy: side(agents_of, routers[policy], workers),
-            limit: limited[limit],
-            "program scheduling": side(agents_of, with_programs, workers),
+            f"the router with a limit of {best}": limited[best],
+            "the router with no limit": side(agents_of, plain, workers),
+            "the router's program scheduling": side(agents_of, with_programs, workers),
         }
         figures = await alternate(sides, ROUNDS, warm_up=False)
         rates = {name: [one.episodes_per_second for one in rounds] for name, rounds in figures.items()}
