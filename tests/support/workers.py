@@ -79,7 +79,13 @@ class Fleet:
         service = Worker(Settings(**defaults | options), make_engine)
         self.services.append(service)
         await service.start()
-        await until(lambda: service.status().epoch >= 0 or service.failed.done())
+
+        async def has_joined():
+            # A trainer goes by what Redis has heard, which is a heartbeat behind what the worker knows.
+            heard = (await service.queue.control.snapshot()).status.workers
+            return service.failed.done() or any(w.id == service.id and w.epoch >= 0 for w in heard)
+
+        await until(has_joined)
         return service
 
     async def until_running(self, samples):
