@@ -3,13 +3,16 @@
 import asyncio
 import hashlib
 import signal
+from unittest.mock import Mock
 
 import pytest
 import uvloop
 
 from rollq import Client, Job, QueueFull, RedisUnavailable, Sampling, UnknownJob
+from rollq_schemas.queue import tracker
 from rollq_schemas.queue.arq import arq_connection
 from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.results import Results
 from rollq_schemas.queue.scripts import _source
 from tests.support.audit import audit, versions
 from tests.support.servers import Proxy, RedisServer
@@ -125,6 +128,24 @@ async def test_a_lost_job_is_submitted_again_by_whoever_holds_it_and_reported_to
     (result,) = await batch.results(30)
     audit(result, seed=1)
     assert "Redis has lost 1 jobs" in caplog.text
+
+
+async def test_many_waits_look_for_lost_jobs_less_often_than_one(client, server, monkeypatch):
+    monkeypatch.setattr(tracker, "_TICK_SECONDS", 0.01)
+    monkeypatch.setattr(tracker, "_AUDITS_A_SECOND", 1)
+    batches = [await client.submit(Job(prompt=[1], sampling=SHORT)) for _ in range(200)]
+    inspect = Mock(wraps=client._queue.results.inspect)
+    monkeypatch.setattr(Results, "inspect", lambda _, ids: inspect(ids))
+    waits = [asyncio.create_task(batch.results(200)) for batch in batches]
+    # Each wait looks as it begins. Its later turns ask after no job, which costs Redis nothing.
+    await until(lambda: inspect.call_count > 20 * len(waits))
+    assert sum(bool(call.args[0]) for call in inspect.call_args_list) <= 2 * len(waits)
+    for wait in waits[1:]:
+        wait.cancel()
+    server.admin.flushall()
+    await until_status(client, lambda status: status.queued == 1)
+    waits[0].cancel()
+    await asyncio.wait(waits)
 
 
 async def test_a_worker_stops_claiming_when_the_control_record_goes_backwards(client, fleet, server, checkpoint):

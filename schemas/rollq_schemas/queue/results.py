@@ -33,6 +33,8 @@ _CONSUMER = "rollq"
 
 class Results:
     def __init__(self, connection: Connection) -> None:
+        self.waits = 0
+        """How many trackers are waiting for results."""
         self.endings = Listener(connection, "ended")
         self.growth = Listener(connection, "grown")
         """This announces checkpoints of streamed jobs. Notices expire, so a reader must also look now and then."""

@@ -26,6 +26,8 @@ log = logging.getLogger("rollq")
 _TICK_SECONDS = 1.0
 _RETRY_SECONDS = 0.25
 _AUDITED_JOBS = 16
+# Thousands of agents may each wait for a turn. Together they ask after their jobs no more often than this.
+_AUDITS_A_SECOND = 50
 # Asking for jobs past the budget takes at most a fifth of a reader's time.
 _REST_PER_DEMAND = 4
 _FULL = "the backlog is at the queue's max_queued or backlog_budget"
@@ -79,6 +81,7 @@ class Tracker:
 
     def __enter__(self) -> Self:
         self._is_waiting, self._unchecked = True, self._accepted()
+        self._queue.results.waits += 1
         self._interruptions = self._queue.interruptions
         self._audited_at = self._quiet_since = time.monotonic()
         for id in self._jobs:
@@ -87,6 +90,7 @@ class Tracker:
 
     def __exit__(self, *_: object) -> None:
         self._is_waiting, self._ended = False, {}
+        self._queue.results.waits -= 1
         if not self._resumed:
             self._inbox.clear()
         for id in self._jobs:
@@ -231,7 +235,7 @@ class Tracker:
         await self._listen()
         if self._interruptions != self._queue.interruptions:
             self._interruptions, self._unchecked = self._queue.interruptions, self._accepted()
-        elif time.monotonic() - self._audited_at > 2 * _TICK_SECONDS:
+        elif time.monotonic() - self._audited_at > max(2 * _TICK_SECONDS, self._queue.results.waits / _AUDITS_A_SECOND):
             # Redis can lose jobs with no break in the connection. If it has, the oldest or the newest will show it.
             self._audited_at, accepted = time.monotonic(), (id for id in reversed(self._jobs) if id not in self.unsent)
             sample = [*itertools.islice(self._jobs, _AUDITED_JOBS), *itertools.islice(accepted, _AUDITED_JOBS)]
