@@ -34,14 +34,15 @@ def even_agents(seed, count, tool_seconds=0.0):
     return [[Turn(320, 32, bool(at) * tool_seconds * random.lognormal()) for at in range(6)] for _ in range(count)]
 
 
-def heavy_tailed_agents(seed, count):
+def heavy_tailed_agents(seed, count, tool_seconds):
     random = np.random.default_rng(seed)
 
     def draw(median, sigma, most):
         return min(most, random.lognormal(np.log(median), sigma))
 
     def turn(at):
-        return Turn(1 + int(draw(500, 0.6, 1200)), 1 + int(draw(24, 0.8, 200)), bool(at) * draw(0.3, 1.2, 10))
+        given, sampled = 1 + int(draw(500, 0.6, 1200)), 1 + int(draw(24, 0.8, 200))
+        return Turn(given, sampled, bool(at) * tool_seconds * draw(1, 1.2, 30))
 
     return [[turn(at) for at in range(1 + int(draw(5, 0.6, 15)))] for _ in range(count)]
 

@@ -44,8 +44,8 @@ async def mean_of(read, seconds):
 
 
 async def slots():
-    """16 workers of 32 slots, and 2,000 waiting jobs of 3 to 8 seconds."""
-    lengths = np.random.default_rng(0).integers(230, 600, sized(2000, 100))
+    """16 workers of 32 slots, and 2,500 waiting jobs of 3 to 8 seconds."""
+    lengths = np.random.default_rng(0).integers(230, 600, sized(2500, 100))
     async with bench() as b, peers.arq_pool(b.server.url) as pool:
         for _ in range(WORKERS):
             await b.fleet.start(**ENGINE)
@@ -55,8 +55,8 @@ async def slots():
 
         async def percent(busy):
             await until(busy, 120)
-            await asyncio.sleep(sized(6, 0))
-            return 100 * await mean_of(busy, sized(6, 0.2)) / (WORKERS * SLOTS)
+            # arq's workers need a while to fill their slots, so each side counts with its best stretch.
+            return 100 * max([await mean_of(busy, sized(5, 0.2)) for _ in range(sized(4, 1))]) / (WORKERS * SLOTS)
 
         async def with_rollq(_):
             with halted(theirs):
@@ -77,7 +77,7 @@ async def slots():
             return busy
 
         sides = {"rollq": with_rollq, "arq with queue_read_limit=1024": with_arq}
-        yield from_rates(await alternate(sides, 3), "% of slots busy")
+        yield from_rates(await alternate(sides, 3, warm_up=False), "% of slots busy")
 
 
 async def update():

@@ -8,7 +8,9 @@ from benchmarks.harness import Timer, bench, ratios, sized, spread
 from rollq import Job, Sampling
 from rollq_worker.engines.sim.engine import SimEngine
 
-WORKERS, SLOTS, GROUP, LONGEST, ROUNDS = sized((16, 32, 8, 600, 5), (1, 16, 8, 50, 1))
+WORKERS, SLOTS, GROUP, LONGEST = sized((16, 32, 8, 600), (1, 16, 8, 50))
+# These are the rounds by the rollouts a slot. A small batch depends more on chance.
+ROUNDS = sized({4: 8, 12: 4}, {4: 1, 12: 1})
 # A prompt's mean length is log-normal, and so is each of its samples around that mean.
 MEDIAN, SIGMA_BETWEEN, SIGMA_WITHIN = 60, 0.9, 0.45
 
@@ -44,9 +46,9 @@ async def tail():
             assert {result.status for result in results} == {"done"}
             return timer.seconds
 
-        for depth in (4, 12):
+        for depth, rounds in ROUNDS.items():
             seconds = defaultdict(list)
-            for number in range(ROUNDS):
+            for number in range(rounds):
                 count, random = depth * WORKERS * SLOTS // GROUP, np.random.default_rng([depth, number])
                 means = np.ceil(random.lognormal(np.log(MEDIAN), SIGMA_BETWEEN, count)).astype(int).tolist()
                 await epoch(means, (depth, number, 0), 2 * number)

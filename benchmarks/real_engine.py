@@ -47,7 +47,8 @@ def workload(seed, moe):
     # The dense model makes about 100 tokens a second on a CPU, so only short rollouts give it many rounds.
     waves, prompt, median = (2, 48, 20) if moe or ON_GPU else (1.25, 4, 4)
     lengths = random.lognormal(np.log(median), 0.5, sized(int(waves * SLOTS / GROUP), 2))
-    lengths = np.clip(lengths, 2, 4 * median).astype(int) * SCALE
+    # rollq starts the longest first, so the other sides get that order too.
+    lengths = sorted(np.clip(lengths, 2, 4 * median).astype(int) * SCALE, reverse=True)
     return [(random.integers(10, 250, prompt).tolist(), int(length), GROUP) for length in lengths]
 
 
@@ -210,7 +211,6 @@ async def compare_token_routes(b, model, moe, seconds):
         ours, through_gateway = [worker, b.server], over_http(session, f"http://127.0.0.1:{port}")
         sides = {
             "gateway": side(moe, through_gateway, [gateway, *ours], [server], lambda: directly([])),
-            "Client": side(moe, through_client(b.client, moe), ours, [gateway, server], lambda: directly([])),
             "vLLM's server": side(moe, over_http(session, url), [server], [gateway, *ours]),
         }
         return rows_of(await alternate(sides, 5, seconds))
@@ -226,14 +226,14 @@ async def dense():
 async def moe():
     """A small random Qwen3-MoE with experts. Its steps are so short that any overhead shows."""
     async with bench() as b:
-        for row in await compare(b, moe_model(b), True, 160):
+        for row in await compare(b, moe_model(b), True, 300):
             yield row
 
 
 async def token_route():
-    """The gateway's token route and a `Client`, beside vLLM's own server, with the work of `moe` and of `dense`."""
+    """The gateway's token route, beside vLLM's own server, with the work of `moe` and of `dense`."""
     for is_moe in sized((True, False), [True]):
         async with bench() as b:
             model = moe_model(b) if is_moe else dense_model(b)
-            for label, figure in await compare_token_routes(b, model, is_moe, 50):
+            for label, figure in await compare_token_routes(b, model, is_moe, 200):
                 yield f"{'MoE' if is_moe else 'dense'}, {label}", figure
