@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollq import Sampling
+from rollq import Job, Sampling
 from tests.support.servers import RedisServer
 from tests.support.waiting import until
 
@@ -25,8 +25,12 @@ async def test_the_cost_of_a_job_does_not_grow_with_the_fleet(client, fleet, ser
     for workers in (1, 15):
         for _ in range(workers):
             await fleet.start()
+        # Without a backlog, each arrival is dealt out evenly over the idle workers, in as many small claims.
+        await client.pause()
         before = calls(server), calls(server, "evalsha")
-        await client.generate([[1]] * 4000, Sampling(max_tokens=1), timeout=60)
+        batch = await client.submit([Job(prompt=[1], sampling=Sampling(max_tokens=1)) for _ in range(4000)])
+        await client.resume(wait=False)
+        await batch.results(60)
         costs.append((calls(server) - before[0]) / 4000)
         assert calls(server, "evalsha") - before[1] < 4000 / 4
     # More workers make smaller batches, so a job bears more of what a script call costs by itself.

@@ -12,7 +12,8 @@ NAMES = (
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("of_session:", "episode:", "turns:", "prefix:", "lengths"),
     *("control", "pending", "overtaken", "history"),
-    *("workers", "worker:", "held:", "idle", "wake:", "commands:", "replies:", "transfer:", "arq", "health:"),
+    *("workers", "worker:", "held:", "idle", "woken", "wake:", "health:"),
+    *("commands:", "replies:", "transfer:", "arq"),
 )
 
 

@@ -10,6 +10,7 @@
 -- run, attempt, n, crowd, suspicions, checkpoints, ms waited, spec or '' if it is large}.
 local LANE_WINDOW, PEER_WINDOW = 64, 64
 local PREFIX_MS, PREFIX_IMBALANCE, WAITING_TAGS = 120000, 16, 8
+local OTHERS, MY_PREFIXES, MY_SESSIONS = 0, 1, 2
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
   'spec_bytes', 'suspicions', 'prefixes',
@@ -17,6 +18,7 @@ local FIELDS = {
 local me = args.worker
 
 call('ZREM', K.idle, me)
+call('ZREM', K.woken, me)
 local paused = call('HMGET', K.control, 'paused', 'paused:' .. me)
 if epoch() ~= args.epoch or paused[1] or paused[2] or call('EXISTS', K.worker .. me) == 0 then
   return {'behind', {}}
@@ -169,17 +171,17 @@ local function is_worth_waiting_for(worker)
 end
 
 local function open_lane(name, tag, home)
-  local worker = home:match('^~?(.*)')
+  local worker = home:match('^~?([^!].*)') or ''
   local is_foreign = worker ~= '' and worker ~= me and is_worth_waiting_for(worker)
   if is_foreign and (newcomers == 0 or call('ZSCORE', K.idle, worker)) then return end
   local lane = {
     name = name, key = K.lane .. name, tag = tag, home = home, is_foreign = is_foreign, buffer = {}, at = 0, taken = 0,
-    mine = home == me, nearness = home == me and 2 or worker == me and 1 or 0,
+    nearness = home == me and MY_SESSIONS or worker == me and MY_PREFIXES or OTHERS,
   }
   advance(lane)
   lanes[#lanes + 1] = lane
   busy[tag] = busy[tag] or counted('samples:' .. tag, K.busy)
-  if lane.id and lane.nearness == 0 then ready = ready + call('ZCARD', lane.key) end
+  if lane.id and lane.nearness == OTHERS then ready = ready + call('ZCARD', lane.key) end
 end
 
 for _, name in ipairs(names) do
@@ -205,14 +207,25 @@ local function goes_before(a, b)
   return a.place < b.place
 end
 
+-- The loads of the other workers that have empty slots, least first.
+local function peer_loads()
+  local found, idle = {}, call('ZRANGE', K.idle, 0, PEER_WINDOW - 1, 'WITHSCORES')
+  for i = 2, #idle, 2 do found[#found + 1] = tonumber(idle[i]) end
+  for _, worker in ipairs(call('ZRANGEBYSCORE', K.woken, now - WOKEN_MS, '+inf', 'LIMIT', 0, PEER_WINDOW)) do
+    found[#found + 1] = call('SCARD', K.held .. worker)
+  end
+  table.sort(found)
+  return found
+end
+
 -- With other workers idle, take only what brings this one level with them, and prefetch nothing.
-local peers = call('ZRANGE', K.idle, 0, PEER_WINDOW - 1, 'WITHSCORES')
+local peers = peer_loads()
 local room, share = args.free + args.spare, math.huge
 if #peers > 0 then
   local total, workers = ready + args.load, 1
-  for i = 2, #peers, 2 do
-    if tonumber(peers[i]) >= total / workers then break end
-    total, workers = total + tonumber(peers[i]), workers + 1
+  for _, load in ipairs(peers) do
+    if load >= total / workers then break end
+    total, workers = total + load, workers + 1
   end
   room, share = args.free, math.max(1, math.ceil(total / workers) - args.load)
 end
@@ -225,8 +238,8 @@ for _, priority in pairs(waiting or {}) do
 end
 
 local function may_take(lane)
-  if lane.mine then return true end
-  if newcomers > 0 then return share > 0 or lane.nearness > 0 end
+  if lane.nearness == MY_SESSIONS then return true end
+  if newcomers > 0 then return share > 0 or lane.nearness == MY_PREFIXES end
   return waiting and lane.priority < (waiting[lane.tag] or waiting_tags < WAITING_TAGS and math.huge or most_urgent)
 end
 
@@ -275,8 +288,8 @@ for _ = 1, BATCH_JOBS do
   elseif job.state == 'queued' then
     take(id, job)
     samples, busy[lane.tag] = samples + number(job.n, 1), busy[lane.tag] + number(job.n, 1)
-    if lane.nearness == 0 then share = share - 1 end
-    if not lane.mine then newcomers, waiting = newcomers - 1, false end
+    if lane.nearness == OTHERS then share = share - 1 end
+    if lane.nearness ~= MY_SESSIONS then newcomers, waiting = newcomers - 1, false end
   end
   lane.taken = lane.taken + 1
   advance(lane)

@@ -134,6 +134,7 @@ end
 local function remove_worker(worker)
   call('ZREM', K.workers, worker)
   call('ZREM', K.idle, worker)
+  call('ZREM', K.woken, worker)
   call('UNLINK', K.worker .. worker, K.held .. worker, K.wake .. worker, K.commands .. worker)
   -- It may have left files in the store, so the next search for them is due at once.
   call('HDEL', K.control, 'paused:' .. worker, 'asleep:' .. worker, 'store_swept_ms')

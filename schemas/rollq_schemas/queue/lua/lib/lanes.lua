@@ -28,12 +28,19 @@ local function wake(worker, message)
   end
 end
 
+-- A worker that is woken is no longer idle, but the others leave it its share of the work for this long.
+local WOKEN_MS = 250
+
 -- Waking one worker is enough, because a claim that leaves work behind wakes the next.
 local function wake_least_loaded()
   while true do
     local worker = call('ZPOPMIN', K.idle)[1]
     if not worker then return end
-    if is_fresh(worker) then return wake(worker, 'work') end
+    if is_fresh(worker) then
+      call('ZADD', K.woken, now, worker)
+      call('PEXPIRE', K.woken, WOKEN_MS)
+      return wake(worker, 'work')
+    end
   end
 end
 
