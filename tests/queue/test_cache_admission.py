@@ -10,7 +10,6 @@ import pytest
 from benchmarks.agent_work import context_tokens, even_agents, hashed_to, run_agents, through_rollq
 from rollq import Job, Sampling, Session
 from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.codec.prompts import prefix_keys
 from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.jobs.cache.forecast import Forecast
 from rollq_worker.settings import Settings
@@ -131,12 +130,14 @@ async def test_jobs_with_a_long_prefix_in_common_run_where_it_lies(client, fleet
     assert len({result.worker for result in results}) > 1
 
 
-async def test_a_prefix_that_all_jobs_share_does_not_draw_them_all_to_one_worker(client, fleet, patient):
+async def test_a_prefix_that_all_jobs_share_spreads_over_the_fleet(client, fleet, patient, server, queue):
     workers = [await fleet.start(sim_cache_tokens=131_072, sim_step_ms=50, slots=256) for _ in range(3)]
+    # A worker leaves a share only to those that have asked for work.
+    await until(lambda: server.admin.zcard(f"rollq:{{{queue}}}:idle") == 3)
     shared = prompt(2100).tolist()
     await client.submit([Job(prompt=[*shared, at], sampling=ENDLESS) for at in range(120)])
     await fleet.until_running(120)
-    assert max(worker.status().running for worker in workers) < 120
+    assert min(worker.status().running for worker in workers) >= 20
 
 
 async def test_a_job_that_waits_for_a_prefix_can_be_cancelled_and_outlives_that_worker(
@@ -179,6 +180,6 @@ async def test_no_job_is_sent_to_a_sleeping_worker(client, fleet, patient, serve
 
 @pytest.mark.parametrize("wrap", [str, lambda text: [{"role": "user", "content": text}]])
 def test_what_follows_a_shared_text_does_not_change_its_keys(wrap):
-    jobs = [encode_job(Job(prompt=wrap("It's é. " * 900 + ending))).job for ending in ("Who?", 'Say "hi".')]
-    first, second = map(prefix_keys, jobs)
+    jobs = [encode_job(Job(prompt=wrap("It's é. " * 900 + ending))) for ending in ("Who?", 'Say "hi".')]
+    first, second = (job.keys.prefixes for job in jobs)
     assert first[1:] == second[1:] != [] and first[0] != second[0]

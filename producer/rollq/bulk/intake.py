@@ -56,12 +56,12 @@ def _entry(record: Record | BadRecord, position: int, maker: JobMaker) -> Entry:
     if isinstance(record, BadRecord):
         raise ValueError(record.problem)
     try:
-        job, payload, digest, _ = encode_job(maker.job(record, position))
+        item = encode_job(maker.job(record, position))
     except ValueError as error:
         if (id := maker.request_id(record)) is None:
             raise
         return Entry(id, openai_batch.refusal_digest(id, str(error))[:16], problem=str(error))
-    return Entry(job.id, digest[:16], payload)
+    return Entry(item.job.id, item.digest[:16], item.payload)
 
 
 def read_earlier(output: Output, ledger: Ledger, summary: Summary, progress: Progress) -> str | None:

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from rollq.client.ordering import longest_first, may_end_by_waiting
+from rollq.client.ordering import longest_first
 from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job
@@ -105,7 +105,7 @@ class Batch:
         """Each wait has a tracker of its own, so that several tasks can wait for one batch."""
         tracker = Tracker(await self._queue.ready(), self._reader, as_stored=self._as_stored)
         jobs = list(self._jobs.values())
-        keeps_order = self._is_submitted or any(may_end_by_waiting(item.job) for item in jobs)
+        keeps_order = self._is_submitted or any(item.job.max_staleness is not None for item in jobs)
         tracker.add(jobs if keeps_order else await longest_first(self._queue, jobs))
         if self._is_submitted:
             tracker.attach(id for id in self.ids if id not in self._results)

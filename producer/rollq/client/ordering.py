@@ -8,16 +8,12 @@ from rollq_schemas.jobs import Job
 from rollq_schemas.queue import Queue
 
 
-def may_end_by_waiting(job: Job) -> bool:
-    """Whether the time at which the job runs could decide whether its caller gets it."""
-    return (job.deadline, job.max_version, job.max_staleness) != (None, None, None)
-
-
 async def longest_first(queue: Queue, jobs: list[EncodedJob]) -> list[EncodedJob]:
     """Jobs of which nothing is known count as average ones, and equals keep their order."""
-    if len(jobs) < 2:
+    # If a job can expire, the time at which it runs could decide whether its caller gets it.
+    if len(jobs) < 2 or any((item.job.deadline, item.job.max_version) != (None, None) for item in jobs):
         return jobs
-    learned = await queue.jobs.mean_lengths([item.job for item in jobs])
+    learned = await queue.jobs.mean_lengths(jobs)
     lengths = [_expected(item.job, mean) for item, mean in zip(jobs, learned, strict=True)]
     if not (known := [length for length in lengths if length is not None]):
         return jobs

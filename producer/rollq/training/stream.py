@@ -88,10 +88,7 @@ class RolloutStream(GroupStream[Job, Result]):
     async def _unsent_jobs(self) -> list[EncodedJob]:
         jobs = await encode_all([job for id, job in self._open.items() if id in self._unsent])
         # With more groups under way than a batch takes, their order would decide which of them the trainer gets.
-        may_expire = any(item.job.deadline or item.job.max_version is not None for item in jobs)
-        if self._max_staleness or self._oversample or may_expire:
-            return jobs
-        return await longest_first(self._queue, jobs)
+        return jobs if self._max_staleness or self._oversample else await longest_first(self._queue, jobs)
 
     def _admit(self, item: Job) -> None:
         if not isinstance(item, Job):

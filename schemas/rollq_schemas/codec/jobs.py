@@ -14,6 +14,7 @@ from rollq_schemas import limits
 from rollq_schemas.codec.containers import plain, plain_tools
 from rollq_schemas.codec.envelope import encode, seal, unseal
 from rollq_schemas.codec.parts import Buffer
+from rollq_schemas.codec.prompts import PromptKeys, prompt_keys
 from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling, sample_count
 from rollq_schemas.text import is_printable, printable
@@ -41,6 +42,7 @@ class EncodedJob(NamedTuple):
     """A hash that is equal for jobs of equal content."""
     settings: str
     """The sampling settings as JSON, for people who look at the job's hash."""
+    keys: PromptKeys
 
 
 def encode_job(job: Job) -> EncodedJob:
@@ -63,7 +65,7 @@ def encode_job(job: Job) -> EncodedJob:
         raise InvalidJob(f"job {_label(job)}: it nests deeper than {limits.MAX_NESTING} levels") from None
     except (msgspec.MsgspecError, ValueError, TypeError, OverflowError) as error:
         raise InvalidJob(f"job {_label(job)}: {printable(str(error))}") from None
-    return EncodedJob(checked, payload, hashlib.sha256(payload).hexdigest()[:32], settings)
+    return EncodedJob(checked, payload, hashlib.sha256(payload).hexdigest()[:32], settings, prompt_keys(checked))
 
 
 def decode_job(payload: Buffer) -> Job:

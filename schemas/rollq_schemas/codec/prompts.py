@@ -1,6 +1,6 @@
 """Short names for a prompt and for its beginnings, by which jobs are scheduled. They never decide a result."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -13,29 +13,30 @@ _PREFIXES = 3
 _BODY_FIELDS = ("model", "tools", "instructions", "system", "messages", "input", "prompt", "token_ids")
 
 
-def prompt_key(job: Job) -> str | None:
-    """Jobs with the same key make rollouts of much the same length. A later turn of a conversation has none."""
+class PromptKeys(NamedTuple):
+    whole: str
+    """Jobs with the same key make rollouts of much the same length. It is empty if nothing can be learned."""
+    prefixes: list[str]
+    """Keys of the whole prompt and of its longest beginnings, longest first."""
+
+
+def prompt_keys(job: Job) -> PromptKeys:
+    if job.turn is not None and job.turn.after is not None and not job.turn.whole:
+        return PromptKeys("", [])  # The job holds only what its turn adds.
+    content = memoryview(_content(job))
     # The rollouts that `best_of` returns are not typical of those that it makes.
-    if _is_partial(job) or job.best_of:
-        return None
-    return xxhash.xxh3_64_hexdigest(_content(job), job.sampling.max_tokens or 0)
+    whole = "" if job.best_of else xxhash.xxh3_64_hexdigest(content, job.sampling.max_tokens or 0)
+    return PromptKeys(whole, _prefix_keys(job, content))
 
 
-def prefix_keys(job: Job) -> list[str]:
-    """Keys of the whole prompt and of its longest beginnings, longest first.
-
-    The beginnings end at powers of two, so that prompts of unlike lengths cut theirs at the same places.
-    """
-    if _is_partial(job) or len(content := memoryview(_content(job))) < _SHORTEST_PREFIX_BYTES:
+def _prefix_keys(job: Job, content: memoryview) -> list[str]:
+    """The beginnings end at powers of two, so that prompts of unlike lengths cut theirs at the same places."""
+    if len(content) < _SHORTEST_PREFIX_BYTES:
         return []
     longest = 1 << (len(content) - 1).bit_length() - 1
     ends = [len(content), *(longest >> halvings for halvings in range(_PREFIXES))]
     seed = xxhash.xxh3_64_intdigest(repr((job.adapter, job.cache_salt)).encode())
     return [xxhash.xxh3_64_hexdigest(content[:end], seed) for end in ends if end >= _SHORTEST_PREFIX_BYTES]
-
-
-def _is_partial(job: Job) -> bool:
-    return job.turn is not None and job.turn.after is not None and not job.turn.whole
 
 
 def _content(job: Job) -> bytes:

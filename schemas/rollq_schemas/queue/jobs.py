@@ -9,7 +9,6 @@ import msgspec
 
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
 from rollq_schemas.codec.parts import Buffer
-from rollq_schemas.codec.prompts import prefix_keys, prompt_key
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job, new_id, sample_count
@@ -80,8 +79,8 @@ class Jobs:
             "digests": [item.digest for item in batch],
             "sizes": [str(len(item.payload)) for item in batch],
             "payloads": [payloads.add(item.payload) for item in batch],
-            "prompts": [prompt_key(item.job) or "" for item in batch],
-            "prefixes": [" ".join(prefix_keys(item.job)) for item in batch],
+            "prompts": [item.keys.whole for item in batch],
+            "prefixes": [" ".join(item.keys.prefixes) for item in batch],
             "kind_of": [kinds.setdefault(_kind(item), len(kinds) + 1) for item in batch],
             "kinds": [_Kind(*map(_as_text, kind)) for kind in kinds],
         }
@@ -89,11 +88,11 @@ class Jobs:
             args["reader"] = {"name": reader.name, "lease_ms": reader.lease_ms}
         return [outcome.decode() for outcome in await run(self._redis, "submit", args, payloads)]
 
-    async def mean_lengths(self, jobs: Sequence[Job]) -> list[float | None]:
+    async def mean_lengths(self, jobs: Sequence[EncodedJob]) -> list[float | None]:
         """For each job, the mean length of the earlier rollouts of its prompt."""
         stored = []
         for first in range(0, len(jobs), _LENGTHS_AT_ONCE):
-            keys = [prompt_key(job) or "" for job in jobs[first : first + _LENGTHS_AT_ONCE]]
+            keys = [item.keys.whole for item in jobs[first : first + _LENGTHS_AT_ONCE]]
             stored += await self._redis.call("HMGET", self._keys("lengths"), *keys)
         return [entry and float(entry.split()[0]) for entry in stored]
 

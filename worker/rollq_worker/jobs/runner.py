@@ -31,7 +31,6 @@ from rollq_worker.settings import Settings
 log = logging.getLogger("rollq")
 
 _PAUSED_ADAPTER_MS = 1000
-_CACHE_TICK_SECONDS = 0.05
 _LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
 
 
@@ -236,7 +235,7 @@ class Runner:
         """Room comes free with time too, as the worker stops waiting for conversations that stay away."""
         while admission := self.slots.admission:
             await admission.is_tight.wait()
-            await asyncio.sleep(_CACHE_TICK_SECONDS)
+            await asyncio.sleep(admission.tick_seconds)
             blocked = len(admission.blocked)
             self._admit()
             if len(admission.blocked) < blocked or ((room := self.slots.cache_room()) and room.newcomers):

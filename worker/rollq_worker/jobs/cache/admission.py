@@ -17,6 +17,7 @@ from rollq_worker.jobs.cache.working_set import Context, WorkingSet
 from rollq_worker.jobs.held_job import HeldJob
 
 _REFRESH_SECONDS = 0.1
+_SHORTEST_TICK, _LONGEST_TICK = 0.05, 0.25
 _SHORTEST_IDLE, _LONGEST_PATIENCE = 0.1, 10.0
 # Forecasts err, and the engine evicts by age, so it may prefer an ended conversation to one that waits. New jobs leave
 # a margin for that. It grows with each miss and shrinks with each hit, and rests where one token in forty is lost.
@@ -38,6 +39,11 @@ class Admission:
         self._running = 0
         self._refreshed_at = self._idle_seconds = 0.0
         self._idle_since: float | None = None
+
+    @property
+    def tick_seconds(self) -> float:
+        """How often to look for room that time has freed. A delay matters little if a prefill takes far longer."""
+        return min(_LONGEST_TICK, max(_SHORTEST_TICK, self._forecast.recompute_seconds / 4))
 
     def arrive(self, held: HeldJob, weights_id: str) -> None:
         job = held.job
@@ -157,13 +163,7 @@ class Admission:
         # With no conversation to protect, the last job may wait in the engine, which starts each sample that fits.
         may_overflow = not members or (not self._set.conversations and self._excess() < 0)
         self._set.add(context)
-        reserve = self._reserve()
-        if context.session is None:
-            # A single turn is gone before the conversations have grown far.
-            reserve = min(
-                reserve, self._margin * self._size.tokens + self._set.conversations * self._forecast.turn_tokens
-            )
-        if may_overflow or self._excess() + reserve <= 0:
+        if may_overflow or self._has_room_for(context):
             return True
         outranked = list(self._outranked_by(context))
         if outranked and sum(map(self._set.own_tokens, outranked)) >= self._excess():
@@ -177,6 +177,13 @@ class Admission:
             return True
         self._set.discard(context)
         return False
+
+    def _has_room_for(self, member: Context) -> bool:
+        if (free := -self._excess()) < 0:
+            return False
+        # A single turn is gone before the conversations have grown far.
+        one_turn = self._margin * self._size.tokens + self._set.conversations * self._forecast.turn_tokens
+        return (member.session is None and one_turn <= free) or self._reserve() <= free
 
     def _outranked_by(self, context: Context) -> Iterator[Context]:
         """Those that are less urgent, or whose tag has more than its share, with the first to give way first."""

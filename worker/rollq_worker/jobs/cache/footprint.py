@@ -65,8 +65,10 @@ class Footprint:
         self._resize()
         if self.was_awaited:
             self._set.add(context)
+        else:
+            context.borrowed = self._set.overlap(context.chunks)
         if not self.is_guessed:
-            self._teach(self._set.overlap(context.chunks))
+            self._teach()
         context.is_provisional = forecast.growth.value is None
 
     def start(self) -> None:
@@ -81,7 +83,7 @@ class Footprint:
             self._read(next(iter(self.held.call.samples.values())).prompt)
             self._known = self._set.chunk * self._prefills.see(self.context.chunks)
             self._resize()
-            self._teach(self.context.borrowed)
+            self._teach()
         else:
             self._resize()
 
@@ -125,11 +127,11 @@ class Footprint:
         self._prompt, self.context.prompt_tokens = prompt, len(prompt)
         self._set.set_chunks(self.context, block_hashes(prompt, self._set.chunk, self.context.salt))
 
-    def _teach(self, borrowed: int) -> None:
+    def _teach(self) -> None:
         context, forecast = self.context, self._forecast
         forecast.prompt_tokens.add(context.prompt_tokens)
         if self.after is None:
-            forecast.first_tokens.add(self._set.chunk * len(context.chunks) - borrowed + context.rest)
+            forecast.first_tokens.add(self._set.own_tokens(context))
         else:
             forecast.growth.add(max(0, context.prompt_tokens - self.after.context.prompt_tokens))
 
