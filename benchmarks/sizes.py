@@ -90,9 +90,13 @@ async def _redis_share(workers, longest, options):
                     pass
                 batch = None
 
-        async def counters():
-            status, scripts = await b.client.status(), b.server.admin.info("commandstats")["cmdstat_evalsha"]
-            return np.array([time.monotonic(), b.redis_cpu(), status.tokens, scripts["calls"]])
+        def counters():
+            scripts = b.server.admin.info("commandstats")["cmdstat_evalsha"]
+            return np.array([time.monotonic(), b.redis_cpu(), scripts["calls"]])
+
+        async def speed():
+            """The queue's own count has only the jobs that ended, which at first are the short ones."""
+            return sum(worker.tokens_per_second for worker in (await b.client.status()).workers)
 
         await b.client.configure(result_budget=100_000_000)
         # The first jobs fill the slots, and are as long as what is left of the running jobs in a steady state.
@@ -103,14 +107,14 @@ async def _redis_share(workers, longest, options):
         await asyncio.sleep(sized(15, 0))
         windows = []
         for _ in range(sized(3, 1)):
-            before = await counters()
+            first_speed, before = await speed(), counters()
             await asyncio.sleep(sized(8, 2.5))
-            change = await counters() - before
-            windows.append(change[1:] / change[0])
+            change = counters() - before
+            windows.append([*change[1:] / change[0], (first_speed + await speed()) / 2])
         for trainer in trainers:
             trainer.cancel()
         await asyncio.wait(trainers)
-    cpu, tokens, calls = np.array(windows).T
+    cpu, calls, tokens = np.array(windows).T
     return idle, (cpu - idle) / (tokens / TOKENS_A_SECOND), tokens / workers, calls / workers
 
 
