@@ -40,8 +40,9 @@ CASES = {
     "deltas of dora": (LORA | {"use_dora": True}, {}, False),
     "inductor": (None, {"torch_compile": True}, False),
 }
-# The default backend needs a C++ compiler, and minutes.
-NAMES = [pytest.param(name, marks=pytest.mark.extra_models) if name == "inductor" else name for name in CASES]
+# These take each path once. Torch's default backend, inductor, needs a C++ compiler and minutes.
+ALWAYS = ("full", "lora", "compiled lora", "deltas of dora")
+NAMES = [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.extra_models) for name in CASES]
 
 
 @pytest.fixture(autouse=True)
