@@ -14,7 +14,7 @@ for name in [name for name in os.environ if name.startswith("ROLLQ_")]:
 
 # These start engines of their own, so they need not be in the process that has the shared ones.
 _WITH_OWN_ENGINES = ("test_drop_in_fleet.py", "test_families.py", "test_parallel.py")
-_BENCHMARKS_WITH_THE_ENGINES = ("[prefill]", "[dense]", "[moe]", "[weights]")
+_BENCHMARKS_WITH_THE_ENGINES = ("[prefill]", "[router]", "[dense]", "[moe]", "[weights]")
 
 
 @pytest.hookimpl(tryfirst=True)
