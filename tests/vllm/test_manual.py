@@ -27,7 +27,7 @@ from arq.connections import RedisSettings
 from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
 from rollq_worker.settings import load_settings
 from tests.support.gateway import gateway
-from tests.support.models import assert_matches, make_model, make_tokenizer
+from tests.support.models import assert_matches, make_model
 from tests.support.training import nudge
 from tests.support.updates import served
 from tests.support.workers import BIN
@@ -104,6 +104,12 @@ async def test_drop_in(page, tmp_path):
     names = {"AsyncGRPOTrainer": trainer, "AsyncGRPOConfig": config, "LoraConfig": peft.LoraConfig}
     await page.run(shared_folder=str(tmp_path), **names, **dict.fromkeys(["model", "dataset", "reward"]))
     assert trainer.call_args.kwargs["args"].vllm_server_base_url.endswith(":8000")
+
+
+async def test_episodes(page, moe, monkeypatch, capsys):
+    connect(moe.fleet, monkeypatch)
+    await page.run()
+    assert capsys.readouterr().out.count("rewards [") == 2
 
 
 async def test_weights(page, dense, trainer, tmp_path):
@@ -191,16 +197,11 @@ async def test_trainer_adapters(page, dense, trainer, client, fleet, tmp_path):
     await llm_client.close()
 
 
-async def test_trainers(page, trainer, tmp_path):
-    batches = []
-    await page.run(
-        {'"cuda"': '"cpu"', "512": 4},
-        loader=[["a"], ["b"]],
-        model=make_model("dense", 1),
-        tokenizer=make_tokenizer(),
-        train_step=lambda _, batch: batches.append(batch),
-    )
-    assert [len(batch.input_ids) for batch in batches] == [8, 8] and trainer.status().version == 2
+async def test_trainers(page, dense, trainer, tmp_path):
+    made = await page.run({"HuggingFaceTB/SmolLM2-135M-Instruct": dense.first_folder})
+    assert (len(made.batch.input_ids), made.batch.versions.max(), made.version) == (8, 2, 3)
+    (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
+    assert_matches(result, {3: made.model})
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
