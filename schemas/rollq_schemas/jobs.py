@@ -176,6 +176,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     """Jobs share a prefix cache only if they have the same salt."""
     expected_tokens: Count | None = None
     """A guess at a rollout's length. Of the jobs that are submitted together, the longest start first."""
+    prompt_text: bool = False
+    """Whether to fill `Result.prompt_text`."""
 
 
 def sample_count(job: Job) -> int:

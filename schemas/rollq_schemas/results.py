@@ -201,3 +201,5 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     constrained: bool = False
     """A grammar narrowed the choice of tokens, so the logprobs are not those of a plain forward pass."""
     join: Join | None = None
+    prompt_text: str | None = None
+    """If the job asked for it, the text of `prompt_ids`, with the chat template's markers."""

@@ -249,6 +249,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     started_at: float | None = None
     finished_at: float | None = None
     version: int | None = None
+    """Once it has ended, the newest version of its tokens."""
     tokens: int = 0
     error_code: str | None = None
     error: str | None = None

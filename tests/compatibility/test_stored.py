@@ -46,6 +46,7 @@ async def test_a_queue_is_taken_up_where_a_release_left_it(release, client, flee
     assert (status.paused, status.version, status.adapters, status.settings.max_queued) == (True, 3, {"a": 5}, 77)
     assert (status.done, status.queued, status.groups) == (3, 3, ["trainer"])
     assert await client.attach(result.id for result in ended).results(30) == ended
+    assert [job.id for job in await client.jobs(version=3)] == [result.id for result in ended]
     await client.submit(Job(id="newer", prompt=[1], session="s", min_version=99))
     for _ in range(2):
         assert [job.id for job in await client.jobs(session="s")] == ["waiting", "newer"]

@@ -132,7 +132,7 @@ def test_oversized_claims_are_refused(name, body):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"prompt": bytes(8_000_004)}, {"prompt": "x" * (65 << 20)}, {"n": 1025}, {"meta": bytes(70_000)}, {"other": 1}],
+    [{"prompt": bytes(8_000_004)}, {"prompt": "x" * (65 << 20)}, {"n": 1025}, {"meta": bytes(65 << 20)}, {"other": 1}],
 )
 def test_workers_check_the_limits_again(fields):
     assert not decodes_or_says_why("text.job", msgspec.msgpack.encode((1, "job", {"id": "a", "prompt": "x"} | fields)))

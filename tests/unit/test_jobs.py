@@ -45,7 +45,7 @@ BAD_FIELDS = [
     ({"id": ""}, "non-empty"),
     ({"id": 7}, r"\$\.id"),
     ({"tag": "a\tb"}, "tag contains"),
-    ({"meta": "x" * 65_536}, "64 KiB"),
+    ({"meta": "x" * 2**26}, "64 MiB"),
     ({"meta": nested(65)}, "deeper than 64"),
     ({"meta": cyclic()}, "deeper than 64"),
     ({"meta": object()}, "cannot be stored"),

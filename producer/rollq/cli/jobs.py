@@ -37,6 +37,12 @@ All = Annotated[bool, Option("--all", help="Every job of the queue.")]
 def jobs(
     state: InState = None,
     tag: Tag = None,
+    version: Annotated[
+        int | None, Option(min=0, metavar="N", help="The ended jobs that have a token from these weights.")
+    ] = None,
+    session: Annotated[
+        str | None, Option("--session", "--episode", metavar="ID", help="The jobs of this session or episode.")
+    ] = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="Stop at this many.")] = 50,
     *,
     at: Address,
@@ -44,17 +50,19 @@ def jobs(
 ) -> None:
     """List jobs."""
     with Progress("listing"):
-        found = at.on_client(lambda client: client.jobs(state=state, tag=tag, limit=limit + 1))
+        found = at.on_client(lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1))
     shown = found[:limit]
     if as_json:
         print_json([_fields(job) for job in shown])
     elif shown:
-        rows = ((j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.error_code) for j in shown)
-        out.print(table(("ID", "STATE", "SUBMITTED", "TOKENS", "ERROR"), rows, numbers=("TOKENS",)))
+        rows = (
+            (j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.version, j.error_code) for j in shown
+        )
+        out.print(table(("ID", "STATE", "SUBMITTED", "TOKENS", "VERSION", "ERROR"), rows, ("TOKENS", "VERSION")))
     else:
         note(f"the queue {at.queue!r} has no such jobs")
     if len(found) > limit:
-        note(f"these are {limit:,} of more; raise --limit, or choose with --state and --tag")
+        note(f"these are {limit:,} of more; raise --limit, or choose with --state, --tag, --version or --session")
 
 
 def show(

@@ -36,7 +36,7 @@ class Client(WeightCalls):
         self.queue = (os.environ.get("ROLLQ_QUEUE") or "default") if queue is None else queue
         self._queue = Queue(url, self.queue, outage_timeout)
         self._closers: set[Callable[[], Awaitable[None]]] = set()
-        """These stop the streams whose agents run on this client."""
+        """These stop the streams whose agents run on this client, and wait for their archives."""
 
     def __repr__(self) -> str:
         return f"Client({self._queue.address!r}, queue={self.queue!r})"
@@ -141,16 +141,20 @@ class Client(WeightCalls):
         state: str | None = None,
         tag: str | None = None,
         session: str | None = None,
+        version: int | None = None,
         limit: int | None = None,
     ) -> list[JobStatus]:
         """The jobs that match, sorted by age. It stops at any `limit` matches.
 
-        Without `ids` or a `session`, it scans the queue.
+        `version` finds the ended jobs that have a token from those weights. An episode's id is a `session`.
+        Without `ids`, a `session` or a `version`, it scans the queue.
         """
         if state not in (None, "queued", "running", *ENDINGS):
             raise ValueError(f"state must be queued, running or one of {', '.join(ENDINGS)}, not {state!r}")
+        if version is not None and (isinstance(version, bool) or not isinstance(version, int | np.integer)):
+            raise ValueError(f"version must be an integer, not {version!r}")
         queue, found = await self._queue.ready(), dict[str, JobStatus]()
-        async for page in queue.jobs.find(None if ids is None else _id_list(ids), state, tag, session):
+        async for page in queue.jobs.find(None if ids is None else _id_list(ids), state, tag, session, version):
             found.update((job.id, job) for job in page)
             if limit is not None and len(found) >= limit:
                 break

@@ -14,7 +14,7 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items() if not ("role" in value and _is_missing(item))}
+        return {key: plain(item) for key, item in value.items() if not ("role" in value and is_missing(item))}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if hasattr(value, "model_dump"):
@@ -29,7 +29,7 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, Collection) and not isinstance(value, Set) else value
 
 
-def _is_missing(field: Any) -> bool:
+def is_missing(field: Any) -> bool:
     """pandas fills in a field that only other messages have, and a template would print that as `nan`."""
     return (isinstance(field, float) and math.isnan(field)) or type(field).__name__ in ("NAType", "NaTType")
 

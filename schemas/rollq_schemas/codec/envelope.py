@@ -29,6 +29,10 @@ class Bulk:
 def _plain(value: object) -> Any:
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
+    # pandas has types of its own for a column of times.
+    for conversion in ("to_pydatetime", "to_pytimedelta"):
+        if hasattr(value, conversion) and type(value).__name__ != "NaTType":
+            return getattr(value, conversion)()
     raise TypeError(f"a {type(value).__name__} cannot be stored; use numbers, text, bytes, lists and dicts")
 
 

@@ -161,8 +161,6 @@ def _check(job: Job) -> None:
         raise ValueError(f"min_version {job.min_version} is above max_version {job.max_version}")
     if job.meta is not None:
         _check_nesting("meta", job.meta)
-        if (size := len(encode(job.meta))) > limits.MAX_META_BYTES:
-            raise ValueError(f"meta is {size:,} bytes, over the limit of 64 KiB; store a reference instead")
 
 
 def _check_rollout_options(job: Job) -> None:
@@ -185,7 +183,7 @@ def _check_request(job: Job) -> None:
     _check_sampling(job.sampling)
     bare = Job(id="", sampling=job.sampling if job.turn and not job.turn.whole else Sampling())
     rollout_only = ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", "cache_salt")
-    for name in (*rollout_only, *_CHAT_FIELDS):
+    for name in (*rollout_only, "prompt_text", *_CHAT_FIELDS):
         if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
     if isinstance(job.request.body, dict):

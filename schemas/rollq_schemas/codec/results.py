@@ -40,6 +40,7 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     """vLLM's API takes values that a job may not have, such as a negative seed, so these are not checked."""
     constrained: bool = False
     join: Join | None = None
+    prompt_text: str | None = None
     new_ids: bytes | None = None
     """A turn has these, compressed, in place of `prompt_ids`. So an earlier release refuses it, and takes no part of a
     prompt for the whole."""

@@ -62,12 +62,12 @@ class Queue:
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
         return twin
 
-    async def ready(self) -> Self:
+    async def ready(self, *, quietly: bool = False) -> Self:
         """The first call raises `RedisUnavailable` for a server that cannot hold a queue, and logs its risks."""
         async with self._checking:
             if self.risks is None:
                 self.risks = await server.check_server(self._connection)
-                for risk in self.risks:
+                for risk in () if quietly else self.risks:
                     log.log(logging.WARNING if risk.is_certain else logging.INFO, "%s", risk.message)
         return self
 

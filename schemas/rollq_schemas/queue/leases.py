@@ -111,7 +111,8 @@ class Finish(Struct, kw_only=True):
     size: int = 0
     file: str | None = None
     tokens: int = 0
-    version: int | None = None
+    versions: Sequence[int] = ()
+    """Those of its tokens, oldest first."""
     made_by: list[tuple[int, int]] | None = None
     """The version and the place of its tokens' weights, if it has a `max_staleness`."""
     code: str | None = None
@@ -126,6 +127,7 @@ class _Ending(Struct, omit_defaults=True, gc=False):
     payload: int | str | None = None
     size: str | None = None
     version: str | None = None
+    older: str | None = None
     made_by: list[tuple[int, int]] | None = None
     file: str | None = None
     code: str | None = None
@@ -205,7 +207,8 @@ class Leases:
                 *(item.id, item.lease, item.state, str(item.tokens)),
                 None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
                 None if item.payload is None else str(item.size),
-                None if item.version is None else str(item.version),
+                str(item.versions[-1]) if item.versions else None,
+                " ".join(map(str, item.versions[:-1])) or None,
                 *(item.made_by, item.file, item.code, item.message),
             )
             for item in batch

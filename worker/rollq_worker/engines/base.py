@@ -191,6 +191,9 @@ class Engine(Protocol):
     async def render(self, job: Job) -> Rendered:
         """Tokenise a prompt of text or chat messages."""
 
+    async def text_of(self, tokens: Tokens) -> str:
+        """Special tokens are spelled out."""
+
     async def start(self, request: Request) -> Generation: ...
 
     async def abort(self, generations: Sequence[Generation]) -> None: ...

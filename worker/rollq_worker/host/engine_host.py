@@ -138,7 +138,7 @@ class EngineHost:
     def _ailment(self) -> str | None:
         executor, target = self._executor, self._view.control.weights
         refusal = self._view.refused.get(target.weights_id) if target and executor.state == "needs_weights" else None
-        return executor.unfit or refusal or self._files.problem
+        return self._view.halted or executor.unfit or refusal or self._files.problem
 
     def _drained(self) -> None:
         """The worker or one of its adapters may have run empty, and a step or a pause may be waiting for that."""

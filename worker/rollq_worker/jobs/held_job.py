@@ -67,6 +67,7 @@ class HeldJob:
         self.claim, self.job = claim, _NOT_DECODED
         self.state: State = "preparing"
         self.prompt: Tokens = NOTHING.token_ids
+        self.prompt_text: str | None = None
         self._samples: list[Sample] = []
         self.call: ApiCall | None = None
         """This is set for an API request, whose samples appear as vLLM's serving code starts them."""
@@ -282,6 +283,7 @@ class HeldJob:
             status="expired" if expired else "done",
             error=expired,
             prompt_ids=self.prompt,
+            prompt_text=self.prompt_text,
             rollouts=rollouts if any(len(rollout.token_ids) for rollout in rollouts) else [],
             meta=self.job.meta,
             worker=worker,

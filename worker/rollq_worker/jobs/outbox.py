@@ -250,7 +250,7 @@ def _finish(lease: str, job: Job, result: Result, payload: Payload) -> Finish:
         payload=payload,
         size=len(payload),
         tokens=sum(len(rollout.token_ids) for rollout in result.rollouts),
-        version=max(weights)[0] if weights else None,
+        versions=sorted({version for version, _ in weights}),
         made_by=None if job.max_staleness is None else sorted((version, place_of(id)) for version, id in so_far),
         code=result.error.code if result.error else None,
         message=result.error.message if result.error else None,

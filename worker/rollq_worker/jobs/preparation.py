@@ -53,6 +53,8 @@ class Preparer:
         if held.continuation is not None:
             rendered = Rendered(held.continuation.after_earlier_tokens(rendered.tokens), rendered.media)
         check_fit(job, rendered.tokens, self._engine.info)
+        if job.prompt_text:
+            held.prompt_text = await self._engine.text_of(rendered.tokens)
         await held.adopt(rendered, await self._checkpoints(held) if held.claim.checkpoints else [])
 
     async def _prepare_request(self, held: HeldJob) -> None:

@@ -1,6 +1,7 @@
 -- running -> done, failed or expired
--- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, made_by?, code?, message?}
---            What goes into the hash comes as text. `made_by` has the {version, place} of its tokens' weights.
+-- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, older?, made_by?, code?, message?}
+--            What goes into the hash comes as text. `version` is the newest of its tokens, and `older` has any others,
+--            with spaces between them. `made_by` has the {version, place} of its tokens' weights.
 -- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
 -- arrive, -4 its weights were undone, or the wanted version if its oldest token is too stale for it to be done.
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
@@ -8,7 +9,9 @@ local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key',
 }
-local OPTIONAL = {'version', 'version', 'error_code', 'code', 'error', 'message', 'result_file', 'file'}
+local OPTIONAL = {
+  'version', 'version', 'older_versions', 'older', 'error_code', 'code', 'error', 'message', 'result_file', 'file',
+}
 local wanted = number(call('HGET', K.control, 'version'), 0)
 
 local rollbacks
@@ -65,7 +68,11 @@ local function store(id, job, ending)
       fields[#fields + 1] = value
     end
   end
-  if ending.payload then count('tokens', tonumber(ending.tokens)) end
+  if ending.payload then
+    count('tokens', tonumber(ending.tokens))
+    count('tokens_indexed', tonumber(ending.tokens))
+  end
+  index_versions('SADD', id, ending.version, ending.older)
   if ending.file then gather('SADD', K.files, ending.file) end
   end_job(id, job, ending.state, fields, ending.size)
   -- The other endings keep the job, for `retry`.

@@ -10,7 +10,7 @@ for _, id in ipairs(args.ids) do
     drop_ending(id, job)
     job.place = next_place()
     call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'suspicions', 'started_at', 'finished_at',
-      'version', 'tokens', 'error_code', 'error', 'entry', 'dropped_at', 'doubted')
+      'version', 'older_versions', 'tokens', 'error_code', 'error', 'entry', 'dropped_at', 'doubted')
     call('HSET', key, 'state', 'queued', 'run', number(job.run, 1) + 1, 'attempts', 0, 'place', job.place,
       'submitted_at', stamp, 'retry_token', args.token)
     admit(id, job)

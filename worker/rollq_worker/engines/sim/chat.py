@@ -11,7 +11,7 @@ from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import Engine, Exchange, Rejected, Request
 from rollq_worker.engines.joining import Tokenizer
 
-_BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
+BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
 
 
 def tokens_of(prompt: Any) -> Tokens:
@@ -25,7 +25,7 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
     if exchange.request.path != "/v1/chat/completions" or sampling is None or not isinstance(body, dict):
         raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's chat; use vLLM")
     try:
-        prompt = await exchange.prompt_for(tokens_of(body["messages"]), _BYTES)
+        prompt = await exchange.prompt_for(tokens_of(body["messages"]), BYTES)
     except (KeyError, TypeError) as error:
         raise Rejected("invalid_request", "every message needs a role") from error
     if (room := engine.info.context - len(prompt)) < 1:

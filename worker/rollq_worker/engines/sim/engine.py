@@ -92,6 +92,9 @@ class SimEngine:
     async def render(self, job: Job) -> Rendered:
         return Rendered(chat.tokens_of(job.prompt))
 
+    async def text_of(self, tokens: Tokens) -> str:
+        return chat.BYTES.decode(tokens.tolist())
+
     async def serve(self, exchange: Exchange) -> None:
         await chat.answer(self, exchange)
 

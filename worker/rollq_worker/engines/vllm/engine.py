@@ -169,6 +169,9 @@ class VllmEngine:
     async def render(self, job: Job) -> Rendered:
         return await self._renderer.render(job)
 
+    async def text_of(self, tokens: Tokens) -> str:
+        return await self._renderer.text_of(tokens)
+
     async def serve(self, exchange: Exchange) -> None:
         await self._front_end.serve(exchange)
         if failure := self.failure():

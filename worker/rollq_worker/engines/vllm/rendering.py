@@ -18,6 +18,7 @@ from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.params import ChatParams
 
 from rollq_schemas.jobs import Job
+from rollq_schemas.results import Tokens
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Rejected, RejectedHere, Rendered
 
@@ -67,6 +68,11 @@ class Renderer:
             raise Rejected(code, f"the prompt cannot be tokenised: {reason}") from error
         tokens = np.array(rendered["prompt_token_ids"], np.int32)
         return Rendered(tokens, rendered if rendered.get("type") == "multimodal" else None)
+
+    async def text_of(self, tokens: Tokens) -> str:
+        if (tokenizer := self._tokenizer or self._renderer.tokenizer) is None:
+            raise Rejected("unsupported", "the workers have no tokenizer; leave out prompt_text")
+        return str(await self._in_thread(partial(tokenizer.decode, tokens.tolist(), skip_special_tokens=False)))
 
     async def _render(self, job: Job) -> Any:
         renderer = self._renderer

@@ -3,7 +3,7 @@ local JOB_FIELDS = {
   'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
   'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
-  'reader', 'error_code', 'keeps_spec',
+  'reader', 'error_code', 'keeps_spec', 'version', 'older_versions',
 }
 -- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
 local CROWD_DIVISOR = 8

@@ -123,11 +123,19 @@ local function record_bytes(job, state)
   return RECORD_BYTES + number(job.settings_bytes, 0) + (has_spec and number(job.spec_bytes, 0) or 0)
 end
 
+-- An ended job is listed under every version that made some of its tokens. `command` is SADD or SREM.
+local function index_versions(command, id, newest, older)
+  if newest then gather(command, K.of_version .. newest, id) end
+  if not older then return end
+  for version in older:gmatch('%d+') do gather(command, K.of_version .. version, id) end
+end
+
 -- Undo all that ending a job recorded, except its hash.
 local function drop_ending(id, job)
   drop_result(id, job)
   call('ZREM', K.retained, id)
   call('ZREM', K.dropped, id)
+  index_versions('SREM', id, job.version, job.older_versions)
   count('bulky_bytes', -record_bytes(job, job.state) * call('ZREM', K.bulky, id))
   count(job.state, -1)
   if not job.entry then return end
