@@ -18,6 +18,7 @@ BENCHMARKS = {
     "fleet_use": ("slots", "update", "recovery"),
     "scaling": ("backlog", "fleet"),
     "episodes": ("turns", "agents"),
+    "files": ("files",),
     "sizes": ("stall", "peak", "redis_cpu"),
 }
 WITH_VLLM = ("caching", "real_engine", "updates")

@@ -22,7 +22,7 @@ import fsspec
 import torch
 import transformers
 
-from rollq import Job, Sampling, SyncClient, SyncRolloutStream, collate
+from rollq import Job, Sampling, SyncClient, SyncRolloutStream, collate, logprob_gap
 from rollq.local.fleet import local_fleet
 
 ARROW = 10  # The tokens 0 to 9 are the digits.
@@ -69,16 +69,15 @@ def train_step(model, optimizer, groups):
     batch = collate(groups, pad_id=0, device="cpu")
     logits = model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
     logprobs = logits.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None]).squeeze(2)
-    gap, sampled = logprobs - batch.logprobs[:, 1:], batch.loss_mask[:, 1:]
     # The ratio is to the weights that sampled, which corrects for rollouts that are a step old.
-    ratio = gap.exp()
-    objective = torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
+    gap = logprob_gap(batch, logprobs)
+    objective = torch.minimum(gap.ratio * advantages, gap.ratio.clamp(1 - CLIP, 1 + CLIP) * advantages)
 
     optimizer.zero_grad()
-    (-objective[sampled].mean()).backward()
+    (-objective[gap.mask].mean()).backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    return rewards.mean().item(), gap[sampled].abs().mean().item()
+    return rewards.mean().item(), gap.metrics["rollq/gap/mean"]
 
 
 def train(client, model, folder, args, delta=False):

@@ -1,6 +1,7 @@
 """A durable rollout queue for reinforcement learning on language models."""
 
 from rollq import _moved  # noqa: F401 (importing it registers the old names)
+from rollq.bulk.run import run
 from rollq.client import Client
 from rollq.client.batch import Batch
 from rollq.client.episodes.episode import Episode
@@ -8,6 +9,7 @@ from rollq.client.sync import SyncBatch, SyncClient
 from rollq.convergence import Reached
 from rollq.training.collate import Tensors, collate
 from rollq.training.episode_stream import EpisodeStream
+from rollq.training.importance import logprob_gap
 from rollq.training.session import Session
 from rollq.training.stream import RolloutStream, SyncRolloutStream
 from rollq.weights.probe import make_probe
@@ -65,5 +67,7 @@ __all__ = [
     "WaitTimeout",
     "WorkerStatus",
     "collate",
+    "logprob_gap",
     "make_probe",
+    "run",
 ]

@@ -9,7 +9,7 @@ import pytest
 from rollq import Job
 from rollq.bulk import FileError, json_input
 from rollq.bulk.prompts import JobMaker
-from rollq.bulk.reading import read_records
+from rollq.bulk.reading import open_input
 from rollq.bulk.records import BadRecord
 
 ROWS = [
@@ -24,11 +24,11 @@ CHAT = [{"role": "user", "content": "hi"}]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, prompt_field=None, chat=False):
+    def read(name, content, prompt_field=None, chat=False, encoding=None):
         """The jobs as (id, prompt, meta), and where the bad records are."""
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         maker, jobs, bad = JobMaker(Job(prompt="-"), prompt_field, chat), [], []
-        for position, record in enumerate(read_records(str(tmp_path / name), prompt_field), 1):
+        for position, record in enumerate(open_input(tmp_path / name, prompt_field, encoding).records, 1):
             if isinstance(record, BadRecord):
                 bad.append(record.where)
             else:
@@ -72,6 +72,35 @@ def test_every_form_gives_the_same_jobs(read, name):
 def test_an_array_may_be_cut_anywhere(read, monkeypatch, chunk):
     monkeypatch.setattr(json_input, "_CHUNK", chunk)
     assert read("a.json", json.dumps(ROWS, indent=1)) == (JOBS, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("Où est la crème brûlée à Noël?", "½ of 25°C ± 2", "5 € or £4", "Straße", "what’s “this”", "\x1b[31mred\x1b[0m"),  # noqa: RUF001
+        *('<meta charset="windows-1252"> é', "# coding: cp1252 é", "%PDF- is what?", "a" * 200_000 + "é"),
+    ],
+    ids=itertools.count(),
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_the_encoding_is_detected(read, text, encoding):
+    assert read("a.txt", f"{text}\n".encode(encoding)) == ([("1", text, None)], [])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "Compute 12 ÷ 3."), ("cp1251", "Сколько будет два плюс два?"), ("gbk", "二加二等于多少")],
+)
+def test_a_code_page_is_told_by_its_language_and_named(read, encoding, text, caplog):
+    jobs, _ = read("a.csv", ("id,prompt\n" + "".join(f"{id},{text}\n" for id in range(50))).encode(encoding))
+    assert {prompt for _, prompt, _ in jobs} == {text} and "--encoding" in caplog.text
+
+
+def test_a_named_encoding_is_used(read):
+    assert read("a.csv", "prompt\nлюди\n".encode("cp1251"), encoding="cp1251") == ([("1", "люди", None)], [])
+    assert read("a.txt", "é\n".encode() + b"\xff\n", encoding="utf-8") == ([("1", "é", None)], ["line 2"])
+    with pytest.raises(FileError, match="no encoding 'klingon'"):
+        read("a.txt", "a", encoding="klingon")
 
 
 def test_parquet_drops_the_fields_that_a_message_lacks(read, tmp_path):
@@ -124,7 +153,6 @@ def test_a_bad_record_is_placed_and_costs_no_other(read, name, content, where):
     [
         ("a.csv", "question,answer\na,b\n", "found: question, answer.*--prompt-field"),
         ("a.csv", "prompt,x,x\na,b,c\n", "two columns called 'x'"),
-        ("a.csv", "prompt\nлюди\n".encode("cp1251"), "save it as UTF-8"),
         ("a.xlsx", b"PK\x03\x04rest", "save it as CSV"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cut short"),
         ("a.parquet", b"PAR1 and no more", "damaged"),

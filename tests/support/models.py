@@ -13,6 +13,7 @@ EOS = 256
 TOLERANCE = 1e-4
 
 _TEMPLATE = (
+    "{% if show_all %}{{ tools | tojson }}{{ messages | map('dictsort') | list | tojson }}{% endif %}"
     "{% for message in messages %}<{{ message.role }}>{{ message.content }}{% for call in message.tool_calls or [] %}"
     '<tool_call> {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}} </tool_call>'
     "{% endfor %}<|end|>{% endfor %}"

@@ -1,4 +1,4 @@
-"""From a file of prompts to a file of results. It prints nothing itself. Internal."""
+"""From a data set to a file of results. It prints nothing itself. Only `rollq.run` is public."""
 
 import contextlib
 import importlib

@@ -5,15 +5,19 @@ import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from rollq.bulk import FileError, openai_batch
 from rollq.bulk.ledger import Entry, Ledger
 from rollq.bulk.output import START_OVER, Output
+from rollq.bulk.progress import Progress
 from rollq.bulk.prompts import JobMaker
-from rollq.bulk.reading import read_records, source_name
+from rollq.bulk.reading import Input
 from rollq.bulk.records import BadRecord, Record
-from rollq.bulk.summary import Progress, Summary
+from rollq.bulk.summary import Summary
 from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.errors import InvalidJob
+from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.limits import MAX_NAME_BYTES
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Ending, Failure
@@ -30,10 +34,23 @@ class _EarlierRow(msgspec.Struct):
     digest: str
 
 
-def read_jobs(source: str, maker: JobMaker, ledger: Ledger, summary: Summary, progress: Progress) -> str:
+def job_template(
+    sampling: Sampling | None, n: int, experts: bool | None, adapter: str | None, prompt_text: bool, priority: int
+) -> Job:
+    """The options are checked here, so that a bad one is one error and not one for each row."""
+    job = Job(id="-", prompt="-", n=n, experts=experts, adapter=adapter, prompt_text=prompt_text, priority=priority)
+    try:
+        # The priority is no part of a row's digest, so that a run can go on at another.
+        return replace(encode_job(replace(job, sampling=sampling or Sampling())).job, priority=0)
+    except InvalidJob as error:
+        problem = str(error).removeprefix("job '-': ").replace("$.", "")
+        raise InvalidJob(f"a setting is not valid: {problem}") from None
+
+
+def read_jobs(source: Input, maker: JobMaker, ledger: Ledger, summary: Summary, progress: Progress) -> str:
     """Check every row before any runs. Returns a digest of the good ones."""
     whole, good = hashlib.sha256(), 0
-    for position, record in enumerate(read_records(source, maker.prompt_field), 1):
+    for position, record in enumerate(source.records, 1):
         progress.advance()
         try:
             entry = _entry(record, position, maker)
@@ -47,8 +64,8 @@ def read_jobs(source: str, maker: JobMaker, ledger: Ledger, summary: Summary, pr
             whole.update(entry.digest.encode())
             good += 1
     if not good:
-        name = source_name(source)
-        raise FileError(f"{name} has no usable row" if summary.bad_rows else f"{name} has no prompts in it")
+        raise FileError(f"{source.name} has {'no usable row' if summary.bad_rows else 'no prompts in it'}")
+    maker.warn()
     return whole.hexdigest()
 
 
@@ -57,6 +74,8 @@ def _entry(record: Record | BadRecord, position: int, maker: JobMaker) -> Entry:
         raise ValueError(record.problem)
     try:
         item = encode_job(maker.job(record, position))
+    except RecursionError:
+        raise ValueError("it nests too deeply; flatten it") from None
     except ValueError as error:
         if (id := maker.request_id(record)) is None:
             raise
@@ -81,17 +100,21 @@ def read_earlier(output: Output, ledger: Ledger, summary: Summary, progress: Pro
 
 
 async def list_submitted(queue: Queue, tag: str, ledger: Ledger) -> bool:
-    """Add the jobs that were submitted under `tag`. Returns whether there are any."""
+    """Add the jobs of `rollq submit`, whose ids are TAG:ID, and all others with the tag. Returns whether any exist."""
     found, prefix = False, f"{tag}:"
     async for page in queue.jobs.scan():
-        for job in await queue.jobs.statuses(id for id in page if id.startswith(prefix)):
+        for job in await queue.jobs.statuses(page):
+            if job.tag != tag and not job.id.startswith(prefix):
+                continue
             digest = hashlib.sha256(repr((job.settings, job.n, job.adapter)).encode()).hexdigest()[:16]
             # Workers take the oldest first. Waiting in another order could let unread results fill the budget.
-            ledger.add(Entry(job.id.removeprefix(prefix), digest), job.submitted_at or 0)
+            entry = Entry(job.id.removeprefix(prefix), digest, job=job.id)
+            if (other := ledger.add(entry, job.submitted_at or 0, job.id)) not in (None, job.id):
+                raise FileError(f"the jobs {other!r} and {job.id!r} would share an id in the output; purge one")
             found = True
     return found
 
 
-def make_tag(prompts: str, suffix: str) -> str:
-    stem = "stdin" if prompts == "-" else Path(prompts).name.partition(".")[0]
+def make_tag(source: Input, suffix: str) -> str:
+    stem = "stdin" if source.location == "-" else Path(source.location).name.partition(".")[0]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:24] or 'file'}-{suffix}"

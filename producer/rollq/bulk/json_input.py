@@ -7,7 +7,7 @@ from typing import IO
 
 from rollq.bulk import FileError
 from rollq.bulk.records import BadRecord, Record, clean_line
-from rollq.bulk.sources import MAX_LINE_CHARS, NOT_UTF8, TOO_LONG, has_undecoded, lines_of
+from rollq.bulk.sources import MAX_LINE_CHARS, TOO_LONG, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.limits import MAX_JSON_PARTS
 
@@ -27,7 +27,7 @@ def read_json(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]
     values = _lines(text) if _is_one_value_a_line(text) else _items(text)
     for where, source in values:
         if has_undecoded(source):
-            yield BadRecord(where, NOT_UTF8)
+            yield BadRecord(where, UNDECODED)
             continue
         try:
             check_json(source.encode(errors="replace"))

@@ -11,16 +11,20 @@ class Entry(NamedTuple):
     payload: bytes = b""
     problem: str | None = None
     """Why a line of a Batch file cannot become a job. It still gets a line in the output."""
+    job: str | None = None
+    """The id in the queue, for a job that is there already."""
 
 
 class Ledger:
     def __init__(self) -> None:
         # SQLite unlinks a nameless database at once, so not even SIGKILL leaves it behind.
-        self._db = sqlite3.connect("")
+        self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(
             """
             PRAGMA journal_mode = OFF;
-            CREATE TABLE jobs (id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT);
+            CREATE TABLE jobs (
+                id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT, job TEXT
+            );
             CREATE INDEX by_rank ON jobs (rank);
             CREATE TABLE written (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
             """
@@ -32,7 +36,7 @@ class Ledger:
     def add(self, entry: Entry, rank: float, origin: str = "") -> str | None:
         """If the id is taken, adds nothing and returns the origin of the entry that has it."""
         values = (entry.id, origin, rank, *entry[1:])
-        if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", values).rowcount:
+        if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", values).rowcount:
             return None
         return str(self._db.execute("SELECT origin FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
 
@@ -50,5 +54,5 @@ class Ledger:
 
     def unwritten(self) -> Iterator[Entry]:
         """The entries that have no row yet, in order of rank."""
-        query = "SELECT id, digest, payload, problem FROM jobs WHERE id NOT IN (SELECT id FROM written)"
+        query = "SELECT id, digest, payload, problem, job FROM jobs WHERE id NOT IN (SELECT id FROM written)"
         return (Entry(*row) for row in self._db.execute(f"{query} ORDER BY rank, rowid"))

@@ -57,7 +57,7 @@ def as_row(result: Result, id: str, digest: str) -> dict[str, Any]:
         "id": f"batch_req_{hashlib.sha256(result.id.encode()).hexdigest()[:24]}",
         "custom_id": id,
         "response": response
-        and {"status_code": response.status, "request_id": result.id, "body": _body(response.body)},
+        and {"status_code": response.status, "request_id": result.id, "body": body_of(response.body)},
         "error": result.error,
         "rollq": {
             "status": result.status,
@@ -76,7 +76,7 @@ def as_plain_row(row: dict[str, Any]) -> dict[str, Any]:
     return {**row["rollq"], "id": row.get("custom_id"), "error": row.get("error")}
 
 
-def _body(data: bytes) -> Any:
+def body_of(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:

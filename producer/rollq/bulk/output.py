@@ -5,7 +5,6 @@ command is through. For a local JSON Lines file the spool is that file. A note b
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import sys
@@ -195,6 +194,9 @@ class FileOutput:
         return self._folder.scratch / f".{self._stem}.{kind}"
 
     def _take_lock(self) -> None:
+        # Not every system that a trainer imports rollq on has this module.
+        import fcntl
+
         self._folder.scratch.mkdir(parents=True, exist_ok=True)
         lock = self._scratch("lock").open("wb")
         try:

@@ -13,6 +13,8 @@ from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.results import Timing
 from rollq_schemas.text import describe
 
+# These are stored as JSON text, because their type may differ from row to row.
+_JSON_COLUMNS = ("meta", "response")
 _GROUP_BYTES = 16 * 1024 * 1024
 _READ_ROWS, _READ_BYTES = 256, 512 * 1024 * 1024
 
@@ -21,11 +23,7 @@ def library() -> tuple[Any, Any]:
     return optional("pyarrow", "Parquet", "parquet"), optional("pyarrow.parquet", "Parquet", "parquet")
 
 
-def read_input(file: IO[bytes]) -> Iterator[dict[str, Any]]:
-    return _read_table(file, MAX_JOB_BYTES)
-
-
-def _read_table(file: IO[bytes], row_limit: float = math.inf) -> Iterator[dict[str, Any]]:
+def batches(file: IO[bytes], row_limit: float = MAX_JOB_BYTES) -> Iterator[Any]:
     arrow, parquet = library()
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
@@ -40,13 +38,15 @@ def _read_table(file: IO[bytes], row_limit: float = math.inf) -> Iterator[dict[s
             for batch in table.iter_batches(max(1, min(_READ_ROWS, _READ_BYTES // size)), row_groups=[index]):
                 if batch.nbytes > row_limit * batch.num_rows:
                     raise FileError(f"a row of its row group {index + 1} unpacks to over the limit of 64 MiB")
-                yield from batch.to_pylist()
+                yield batch
     except arrow.ArrowException as error:
         raise FileError(f"the Parquet file is damaged or cut short ({describe(error)})") from None
 
 
 def read_rows(file: IO[bytes]) -> Iterator[Row]:
-    return (row | {"meta": msgspec.json.decode(row.get("meta") or "null")} for row in _read_table(file))
+    for batch in batches(file, math.inf):
+        for row in batch.to_pylist():
+            yield row | {name: msgspec.json.decode(row[name] or "null") for name in _JSON_COLUMNS if name in row}
 
 
 def convert(spool: Path, finished: Path) -> None:
@@ -64,8 +64,7 @@ def _row(line: bytes) -> Row:
     row: Row = msgspec.json.decode(line)
     if "custom_id" in row:
         raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
-    # The meta is stored as JSON text, because its type may differ from row to row.
-    return row | {"meta": None if row["meta"] is None else msgspec.json.encode(row["meta"]).decode()}
+    return row | {name: msgspec.json.encode(row[name]).decode() for name in _JSON_COLUMNS if row.get(name) is not None}
 
 
 def _schema(arrow: Any) -> Any:
@@ -113,6 +112,8 @@ def _schema(arrow: Any) -> Any:
             "session": text,
             "tag": text,
             "fingerprint": text,
+            "prompt_text": text,
+            "response": text,
             "digest": text,
             "format": whole,
         }

@@ -1,17 +1,40 @@
 """What every reader yields."""
 
+import ast
+import contextlib
+import json
 from typing import Any, NamedTuple
+
+from rollq_schemas.codec.json_limits import check_json
 
 
 class Record(NamedTuple):
     where: str
     """Its place in the file, such as "line 7"."""
     fields: dict[str, Any]
+    is_padded: bool = False
+    """Whether it comes from Arrow, which gives every object in a column the fields of all the others, as null."""
+
+
+class Verbatim(dict[str, Any]):
+    """An object that was stored as JSON text. Its nulls are its own, and no padding."""
 
 
 class BadRecord(NamedTuple):
     where: str
     problem: str
+
+
+def parse_cell(text: str) -> Any:
+    """The list or object that a table holds as text. Raises `ValueError`."""
+    check_json(text.encode(errors="replace"))
+    try:
+        return json.loads(text, object_hook=Verbatim)
+    except ValueError as error:
+        # pandas writes a list in Python's notation.
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(text.strip())
+        raise ValueError(f"it is not JSON ({error})") from None
 
 
 def clean_line(line: str) -> str:

@@ -40,8 +40,9 @@ def as_row(result: Result, id: str, digest: str = "") -> Row:
         return openai_batch.as_row(result, id, digest)
     rollouts = [_rollout(rollout) for rollout in result.rollouts]
     fields = asdict(result)
-    # A file's prompts make no API requests and no turns, and are sampled as its run says.
-    del fields["response"], fields["join"], fields["sampling"], fields["constrained"]
+    # A file's prompts make no turns, and are sampled as their rows and the run say.
+    del fields["join"], fields["sampling"], fields["constrained"]
+    fields["response"] = result.response and openai_batch.body_of(result.response.body)
     return {**fields, "id": id, "rollouts": rollouts, "digest": digest, "format": FORMAT}
 
 

@@ -1,136 +1,156 @@
-"""Getting a result for each of a ledger's unwritten rows, a window of jobs at a time."""
+"""`rollq.run`: from a data set to a file of results, in one call."""
 
-import asyncio
-import itertools
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal
 
-from rollq.bulk import FileError, openai_batch
-from rollq.bulk.intake import list_submitted
-from rollq.bulk.ledger import Entry, Ledger
-from rollq.bulk.output import START_OVER, Output
-from rollq.bulk.rows import as_row
-from rollq.bulk.submission import PAGE_ROWS, queued_job
-from rollq.bulk.summary import Progress, Summary
-from rollq.local.fleet import LocalFleet
-from rollq_schemas.errors import JobConflict, UnknownJob
+import msgspec
+
+from rollq.bulk import FileError
+from rollq.bulk.intake import job_template, make_tag, read_earlier, read_jobs
+from rollq.bulk.ledger import Ledger
+from rollq.bulk.output import START_OVER, Origin, make_output
+from rollq.bulk.progress import Report, Reporter
+from rollq.bulk.prompts import JobMaker
+from rollq.bulk.reading import open_input
+from rollq.bulk.summary import Summary
+from rollq.bulk.window import BulkRun
+from rollq.client.sync import LoopThread
+from rollq.local.fleet import local_fleet
+from rollq_schemas.errors import RollqError
+from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.tracker import Tracker
-from rollq_schemas.results import Failure, Result
+from rollq_schemas.text import redact
 
-_MIN_WINDOW = 1024
-_JOBS_PER_SLOT = 3
-_LOOK_SECONDS = 1.0
-_LOST = Failure("lost", "Redis no longer holds its result: it was purged, read before and dropped, or lost")
+log = logging.getLogger("rollq")
+
+Engine = Literal["vllm", "sim"]
+
+_OUTAGE_SECONDS, _PRIVATE_OUTAGE_SECONDS = 300.0, 15.0
+# The worker's arguments are noted beside the output, which gets shared.
+_SECRET_FLAG = re.compile(r" --hf[-_]token[ =](?!-)\S+")
 
 
-@dataclass
-class BulkRun:
-    queue: Queue
-    ledger: Ledger
-    output: Output
-    summary: Summary
-    progress: Progress
-    model: str | None
-    """The model that made the rows written so far. Rows of another one are refused."""
-    priority: int = 0
-    local: LocalFleet | None = None
-    purge: bool = False
-    """Whether to forget each job once it is written."""
-    _window: int = _MIN_WINDOW
-    _under_way: dict[str, Entry] = field(default_factory=dict)
+def run(
+    prompts: str | os.PathLike[str] | Iterable[Any],
+    output: str | os.PathLike[str],
+    sampling: Sampling | None = None,
+    *,
+    n: int = 1,
+    model: str | os.PathLike[str] | None = None,
+    engine: Engine = "vllm",
+    engine_flags: Sequence[str] = (),
+    redis: str | None = None,
+    queue: str | None = None,
+    prompt_field: str | None = None,
+    chat: bool = False,
+    system: str | None = None,
+    drop_answer: bool = False,
+    prompt_text: bool = False,
+    encoding: str | None = None,
+    experts: bool | None = None,
+    adapter: str | None = None,
+    priority: int = 0,
+    shard_rows: int | None = None,
+    overwrite: bool = False,
+    on_progress: Callable[[Report], object] | None = None,
+) -> Summary:
+    """Write `n` rollouts for each row of `prompts` to `output`. Called again, it does only what is missing.
 
-    async def collect(self, submitter: str) -> None:
-        """Write the results of jobs that another process has submitted, and of those that it still adds."""
-        while True:
-            missing = self.ledger.count_unwritten()
-            self.progress.total = self.summary.endings.total() + missing
-            await self.run()
-            if submitter != "working":
-                break
-            if not missing:
-                self.progress.waiting("`rollq submit` is still adding jobs")
-                await asyncio.sleep(0.5)
-            # This is asked before each listing, so that the last listing comes after the last job.
-            submitter = await self.queue.jobs.submitter(self.summary.tag)
-            await list_submitted(self.queue, self.summary.tag, self.ledger)
-        self.summary.is_partial = submitter == "stopped"
+    `prompts` is a file, a folder, a glob, a URL, a list of `Path`s, a `datasets.Dataset`, a table of pandas, polars or
+    pyarrow, or any iterable of rows. The other arguments are the options of the command `rollq run`. With `model` it
+    starts a worker, and without `redis` or ROLLQ_REDIS a private Redis too. `on_progress` gets a report about once a
+    second, perhaps on another thread. Bad rows and failed jobs raise nothing: the summary counts them.
+    """
+    redis, queue = redis or os.environ.get("ROLLQ_REDIS"), queue or os.environ.get("ROLLQ_QUEUE") or "default"
+    worker, target = _worker_arguments(model, engine, engine_flags), os.fspath(output)
+    if not (worker or redis):
+        raise RollqError("give --model to start a worker here, or --redis to use a running fleet")
+    if shard_rows is not None and not (isinstance(shard_rows, int) and shard_rows > 0):
+        raise ValueError(f"shard_rows must be a positive integer, not {shard_rows!r}")
+    template = job_template(sampling, n, experts, adapter, prompt_text, priority)
+    maker = JobMaker(template, prompt_field, chat, system, drop_answer)
+    source, rows = open_input(prompts, prompt_field, encoding, target), make_output(target, shard_rows)
+    summary = Summary(rows.name)
+    with contextlib.closing(Ledger()) as ledger, contextlib.closing(rows):
+        with Reporter(on_progress, "reading") as progress:
+            read_jobs(source, maker, ledger, summary, progress)
+        if maker.has_requests and target.rstrip("/").endswith(".parquet"):
+            raise FileError("the results of a Batch file are JSON Lines; write to a .jsonl file")
+        origin = Origin(make_tag(source, os.urandom(4).hex()), _settings(template, worker, system, drop_answer))
+        summary.tag = rows.open(origin, overwrite).tag
+        with Reporter(on_progress, "resuming") as progress:
+            earlier_model = read_earlier(rows, ledger, summary, progress)
+        if (stray := ledger.stray(or_unknown=True)) is not None:
+            remedy = f"delete that result, or {START_OVER}"
+            raise FileError(f"{rows.name} has a result for the id {stray!r} from another input row; {remedy}")
+        if missing := ledger.count_unwritten():
+            with (
+                resumable(summary, leaves_jobs=bool(redis)),
+                Reporter(on_progress, "rollouts", summary.earlier + missing, summary.earlier) as progress,
+                local_fleet(redis or None, queue, worker) if worker else contextlib.nullcontext() as local,
+            ):
+                patience = _OUTAGE_SECONDS if redis else _PRIVATE_OUTAGE_SECONDS
+                opened = Queue(local.url if local else redis, queue, patience)
+                _complete(BulkRun(opened, ledger, rows, summary, progress, earlier_model, priority, local, not redis))
+        with Reporter(on_progress, "saving"):
+            rows.finish()
+    return summary
 
-    async def run(self) -> None:
-        """Entries that hold a job are submitted, and the others are in the queue already."""
-        entries = self.ledger.unwritten()
-        looked_at = moved_at = time.monotonic()
-        # An interrupted run may have left jobs that were cancelled since, and those must run again.
-        with Tracker(self.queue, retries_known=True, waits_for_memory=True) as tracker:
-            while self._fill_window(entries, tracker):
-                try:
-                    results = await tracker.next(None)
-                except (JobConflict, UnknownJob) as error:
-                    await self._replace(error.ids, tracker)
-                    continue
-                if results:
-                    self._write(results)
-                    release = self.queue.jobs.purge if self.purge else self.queue.results.mark_read
-                    await release([result.id for result in results])
-                    moved_at = time.monotonic()
-                if self.local is not None:
-                    self.local.check()
-                if time.monotonic() - looked_at >= _LOOK_SECONDS:
-                    looked_at = time.monotonic()
-                    await self._look(tracker, is_quiet=looked_at - moved_at >= _LOOK_SECONDS)
 
-    def _fill_window(self, entries: Iterator[Entry], tracker: Tracker) -> bool:
-        """Returns whether any job is under way."""
-        tag = self.summary.tag
-        tracker.already_there.clear()
-        while self._window - len(tracker) >= PAGE_ROWS and (page := list(itertools.islice(entries, PAGE_ROWS))):
-            for entry in page:
-                self._under_way[id := f"{tag}:{entry.id}"] = entry
-                if entry.problem is not None:
-                    self._write([openai_batch.refusal(id, entry.problem, tag)])
-                elif entry.payload:
-                    tracker.add([queued_job(entry, tag, self.priority)])
-                else:
-                    tracker.attach([id])
-        return len(tracker) > 0
+@contextlib.contextmanager
+def resumable(summary: Summary, leaves_jobs: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        raise
+    except BaseException:
+        done = summary.endings.total()
+        log.warning(
+            "stopped after %s; the same command goes on with %s",
+            f"{done:,} result{'' if done == 1 else 's'}",
+            summary.output,
+        )
+        if leaves_jobs:
+            log.warning("the jobs that are in the queue go on; `rollq cancel --tag %s` ends them", summary.tag)
+        raise
 
-    async def _replace(self, ids: list[str], tracker: Tracker) -> None:
-        """The queue has lost these jobs' results, or holds other jobs under their ids, from rows that were edited."""
-        for id in ids:
-            if not self._under_way[id].payload:
-                self._count(self._under_way.pop(id), "lost", _LOST)
-                self.progress.advance(failed=1)
-        again = [id for id in ids if id in self._under_way]
-        await self.queue.jobs.cancel(again)
-        await self.queue.jobs.purge(again)
-        tracker.add(queued_job(self._under_way[id], self.summary.tag, self.priority) for id in again)
 
-    def _write(self, results: list[Result]) -> None:
-        results = list(map(openai_batch.explained, results))
-        for result in results:
-            self.model = self.model or result.model
-            if result.model not in (None, self.model):
-                raise FileError(f"{self.output.name} is from {self.model}, not {result.model}; {START_OVER}")
-        entries = [self._under_way.pop(result.id) for result in results]
-        self.output.write([as_row(result, e.id, e.digest) for result, e in zip(results, entries, strict=True)])
-        for result, entry in zip(results, entries, strict=True):
-            self._count(entry, result.status, result.error)
-        tokens = sum(rollout.token_count for result in results for rollout in result.rollouts)
-        self.summary.tokens += tokens
-        self.progress.advance(len(results), tokens, sum(result.status != "done" for result in results))
+def _complete(bulk: BulkRun) -> None:
+    """On a loop of its own, it works in a notebook, and Ctrl-C stops it between two writes and never within one."""
 
-    def _count(self, entry: Entry, status: str, error: Failure | None) -> None:
-        self.summary.count(entry.id, status, error)
-        # Only `collect` goes through the ledger more than once, and its entries hold no jobs.
-        if not entry.payload:
-            self.ledger.mark_written(entry.id, entry.digest)
+    async def work() -> None:
+        try:
+            # The output is what lasts, so a private server's lack of persistence is no risk.
+            await bulk.queue.ready(quietly=bulk.purge)
+            await bulk.run()
+        finally:
+            await bulk.queue.close()
 
-    async def _look(self, tracker: Tracker, is_quiet: bool) -> None:
-        status = (await self.queue.control.snapshot()).status
-        self._window = max(_MIN_WINDOW, _JOBS_PER_SLOT * sum(worker.slots for worker in status.workers))
-        if is_quiet:
-            # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
-            await self.queue.jobs.sweep()
-            is_starting = self.local is not None and all(worker.state == "starting" for worker in status.workers)
-            self.progress.waiting("the worker is starting" if is_starting else status.obstacle or tracker.obstacle)
+    thread = LoopThread()
+    try:
+        thread.run(work())
+    finally:
+        thread.stop()
+
+
+def _worker_arguments(model: str | os.PathLike[str] | None, engine: Engine, flags: Sequence[str]) -> list[str]:
+    if isinstance(flags, str):
+        raise RollqError('engine_flags is a list of words, such as ["--dtype", "float32"]')
+    if model is None and engine == "vllm":
+        if flags:
+            raise RollqError("vLLM's flags are for a worker that this command starts; add --model")
+        return []
+    own = ["--engine", engine, *(["--model", os.fspath(model)] if model else [])]
+    return [*own, "--", *map(str, flags)] if flags else own
+
+
+def _settings(template: Job, worker: list[str], system: str | None, drop_answer: bool) -> dict[str, Any]:
+    """Those that are not at their default, in the form in which an output's note reads back from JSON."""
+    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(template))
+    del fields["id"], fields["prompt"]
+    others = {"worker": _SECRET_FLAG.sub("", redact(" ".join(worker))), "system": system, "drop_answer": drop_answer}
+    return {**fields.pop("sampling", {}), **fields, **{name: value for name, value in others.items() if value}}

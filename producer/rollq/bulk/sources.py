@@ -1,20 +1,21 @@
-"""From a path, a URL or standard input to bytes that can be read twice, and from those to text."""
+"""From a file to bytes that can be read twice, and from those to text."""
 
-import codecs
 import contextlib
 import gzip
 import io
 import logging
 import re
 import shutil
-import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
-from typing import IO, cast
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import IO, NamedTuple, cast
 
 from rollq.bulk import FileError, reaching
 from rollq_schemas.limits import MAX_JOB_BYTES
+from rollq_schemas.text import redact
 
 log = logging.getLogger("rollq")
 
@@ -23,13 +24,11 @@ TOO_LONG = f"is over the limit of {MAX_LINE_CHARS:,} characters, which no job co
 # Prompts shrink to a tenth or so, and to a hundredth if they mostly repeat one another.
 _MAX_EXPANSION, _ANY_EXPANSION_BELOW = 200, 256 * 1024 * 1024
 _CHUNK = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_SAMPLE_BYTES = 1 << 16
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "gb18030", "big5", "cp932", "cp949")
+# English with a few signs, as in arithmetic, fits every code page badly, and one of the others often wins by chance.
+_LEAST_CONFIDENCE = 0.1
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
@@ -37,15 +36,23 @@ _FOREIGN = {
     b"\xfd7zXZ": "compressed with xz; pipe it in with `xzcat FILE | rollq ... -`",
     b"BZh91AY": "compressed with bzip2; pipe it in with `bzcat FILE | rollq ... -`",
 }
-_UNDECODED = re.compile("[\udc80-\udcff]")
-# Western text has an accent here and there; other scripts have whole words outside ASCII.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\x81\x8d\x8f\x90\x9d]|[A-Za-z][\x87\x88\x8e\x9a\x9f\xb3\xb9][a-z]")
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
-NOT_UTF8 = "it is not UTF-8; save the file as UTF-8"
+_NAME_IT = "save the file as UTF-8, or name its encoding with --encoding"
+UNDECODED = f"it has bytes that are no text in the file's encoding; {_NAME_IT}"
+
+
+class Source(NamedTuple):
+    name: str
+    """A path, a URL, or - for standard input."""
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+
+    def __str__(self) -> str:
+        return "standard input" if self.name == "-" else redact(self.name)
 
 
 def has_undecoded(text: str) -> bool:
-    return not text.isascii() and _UNDECODED.search(text) is not None
+    return not text.isascii() and _ESCAPED_BYTE.search(text) is not None
 
 
 def peek(file: IO[bytes], size: int) -> bytes:
@@ -55,30 +62,24 @@ def peek(file: IO[bytes], size: int) -> bytes:
 
 
 @contextlib.contextmanager
-def open_bytes(source: str) -> Iterator[IO[bytes]]:
+def open_bytes(source: Source) -> Iterator[IO[bytes]]:
     """Open the file so that it is seekable, and unzip it if it is gzipped."""
     with contextlib.ExitStack() as stack:
-        file: IO[bytes]
-        if source == "-":
-            if sys.stdin.isatty():
-                log.info("reading prompts from the terminal, one a line; Ctrl-D ends them")
-            file = sys.stdin.buffer
-        elif "://" in source:
-            import fsspec
-
-            with reaching(source):
-                file = stack.enter_context(fsspec.open(source, "rb"))
-        else:
-            file = stack.enter_context(open(source, "rb"))
-        if source == "-" or "://" in source or not file.seekable():
-            copy = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(file, copy)
-            copy.seek(0)
-            file = copy
+        is_remote = "://" in source.name
+        with reaching(source.name) if is_remote else contextlib.nullcontext():
+            file = stack.enter_context(source.open())
+            if source.name == "-" or is_remote or not file.seekable():
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(file, copy, _CHUNK)
+                copy.seek(0)
+                file = copy
         try:
             if peek(file, 2) == b"\x1f\x8b":
                 packed, file = file, cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=file, mode="rb")))
                 _check_expansion(packed, file)
+            head = peek(file, 8)
+            if what := next((what for magic, what in _FOREIGN.items() if head.startswith(magic)), None):
+                raise FileError(f"it is {what}")
             yield file
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise FileError(f"the gzip data is damaged or cut short ({error}); fetch the file again") from None
@@ -99,44 +100,25 @@ def lines_of(text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def open_text(file: IO[bytes], may_be_legacy: bool) -> IO[str]:
-    """Every line ends in LF. Bytes that are not UTF-8 survive, for `has_undecoded` to find."""
-    encoding = _marked_encoding(peek(file, 4096))
-    if encoding is None:
-        encoding = _unmarked_encoding(file) if may_be_legacy else "utf-8"
-    return io.TextIOWrapper(file, encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+def open_text(file: IO[bytes], encoding: str | None, is_json: bool) -> IO[str]:
+    """Every line ends in LF. Bytes that do not decode survive, for `has_undecoded` to find."""
+    return io.TextIOWrapper(file, encoding or _detect_encoding(file, is_json), "surrogateescape")
 
 
-def _marked_encoding(head: bytes) -> str | None:
-    for magic, what in _FOREIGN.items():
-        if head.startswith(magic):
-            raise FileError(f"it is {what}")
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) < max(even, odd) / 8:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd > len(head) / 100 + 1:
-        raise FileError("it is not text; rollq reads JSON Lines, JSON, CSV, TSV, Parquet and plain text")
-    return None
+def _detect_encoding(file: IO[bytes], is_json: bool) -> str:
+    import chardet
 
-
-def _unmarked_encoding(file: IO[bytes]) -> str:
-    decode = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode
-    good = bad = 0
-    is_western = True
-    while chunk := file.read(_CHUNK):
-        if not chunk.isascii():
-            text = decode(chunk)
-            undecoded = len(_UNDECODED.findall(text))
-            bad += undecoded
-            good += len(text) - len(text.encode("ascii", "ignore")) - undecoded
-            is_western = is_western and not _NOT_WESTERN.search(chunk)
+    # Plain ASCII says nothing about the encoding, so the sample begins where the file first has something else.
+    pieces = iter(partial(file.read, _SAMPLE_BYTES), b"")
+    telling = next((piece + next(pieces, b"") for piece in pieces if not piece.isascii()), None)
     file.seek(0)
-    if bad <= good:
-        return "utf-8"
-    if good or not is_western:
-        raise FileError("it is not UTF-8 or UTF-16, and its encoding cannot be told; save it as UTF-8")
-    log.warning("the file is not UTF-8, so it is read as Windows-1252; if it is not that, save it as UTF-8")
-    return "cp1252"
+    # JSON is Unicode by its standard. Spreadsheets on Windows save tables and text in the code page of their language.
+    candidates = _UNICODE if is_json else _UNICODE + _CODE_PAGES
+    found = chardet.detect(
+        telling or peek(file, _SAMPLE_BYTES), include_encodings=candidates, no_match_encoding="utf-8"
+    )
+    encoding = found["encoding"] or "utf-8"
+    if encoding.lower() not in _UNICODE:
+        encoding = encoding if found["confidence"] >= _LEAST_CONFIDENCE else "Windows-1252"
+        log.warning("the file is not UTF-8, so it is read as %s; if it is not that, %s", encoding, _NAME_IT)
+    return encoding

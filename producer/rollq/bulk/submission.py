@@ -1,20 +1,30 @@
 """Putting a ledger's jobs into the queue, where a row's id is TAG:ID."""
 
 import asyncio
-import itertools
 from collections import Counter
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from rollq.bulk import openai_batch
 from rollq.bulk.ledger import Entry, Ledger
-from rollq.bulk.summary import Progress, Summary
+from rollq.bulk.progress import Progress
+from rollq.bulk.summary import Summary
 from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
 from rollq_schemas.errors import JobConflict
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.tracker import Tracker
 
 PAGE_ROWS = 128
+_PAGE_BYTES = 16 * 1024 * 1024
+
+
+def next_page(entries: Iterator[Entry]) -> list[Entry]:
+    page, size = list[Entry](), 0
+    while len(page) < PAGE_ROWS and size < _PAGE_BYTES and (entry := next(entries, None)):
+        page.append(entry)
+        size += len(entry.payload)
+    return page
 
 
 def queued_job(entry: Entry, tag: str, priority: int) -> EncodedJob:
@@ -30,7 +40,7 @@ async def submit_all(queue: Queue, ledger: Ledger, priority: int, summary: Summa
     """Submit under the summary's tag, waiting for room as long as it takes. Counts the jobs that are new and known."""
     tag, entries, counts = summary.tag, ledger.unwritten(), Counter[str]()
     await queue.jobs.begin_submitting(tag)
-    while page := list(itertools.islice(entries, PAGE_ROWS)):
+    while page := next_page(entries):
         await queue.jobs.still_submitting(tag)
         tracker = Tracker(queue, waits_for_memory=True)
         tracker.add(queued_job(entry, tag, priority) for entry in page if entry.problem is None)

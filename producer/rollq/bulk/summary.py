@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from typing import Protocol
 
 from msgspec import Struct, field
 
@@ -49,13 +48,3 @@ class Summary(Struct):
         if status != "done":
             error = error or Failure(status, "")
             self.causes.setdefault(error.code, Cause(0, id, error.message)).count += 1
-
-
-class Progress(Protocol):
-    """How a long step tells its caller how far it has come."""
-
-    total: int | None
-
-    def advance(self, count: int = 1, tokens: int = 0, failed: int = 0) -> None: ...
-
-    def waiting(self, reason: str | None) -> None: ...

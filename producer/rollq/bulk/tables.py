@@ -1,10 +1,8 @@
 """CSV and TSV, as spreadsheets and people write them."""
 
-import ast
 import contextlib
 import csv
 import itertools
-import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,9 +10,8 @@ from typing import IO, Any, NamedTuple
 
 from rollq.bulk import FileError
 from rollq.bulk.prompts import column_key
-from rollq.bulk.records import BadRecord, Record, clean_line
-from rollq.bulk.sources import MAX_LINE_CHARS, NOT_UTF8, has_undecoded, lines_of
-from rollq_schemas.codec.json_limits import check_json
+from rollq.bulk.records import BadRecord, Record, clean_line, parse_cell
+from rollq.bulk.sources import MAX_LINE_CHARS, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.limits import MAX_JOB_BYTES, MAX_JSON_VALUES
 
 _DELIMITERS = ",\t;|"
@@ -26,7 +23,7 @@ _MAX_ROW_LINES = 500_000
 # The lines after an unclosed quote are read twice. Only quotes that swallow one another make it more often than this.
 _MAX_READINGS = 10
 _UNCLOSED = 'a quote is not closed; quote the whole cell, and write "" for a quote in it'
-_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class Header(NamedTuple):
@@ -68,7 +65,7 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
         elif not any(bare := [cell.strip() for cell in cells]) or bare == names:
             continue
         elif any(map(has_undecoded, cells)):
-            yield BadRecord(where, NOT_UTF8)
+            yield BadRecord(where, UNDECODED)
         elif any(bare[len(names) :]) or (len(cells) > len(names) and names[-1]):
             extra = f"it has {len(cells)} cells and the header {len(names)}"
             yield BadRecord(where, f"{extra}; put quotes around a cell that contains {header.delimiter!r}")
@@ -116,9 +113,6 @@ def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None
 
 def _chat_or_text(cell: str) -> Any:
     if _CHAT.match(cell):
-        # pandas writes a list in Python's notation.
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                check_json(cell.encode(errors="replace"))
-                return parse(cell)
+        with contextlib.suppress(ValueError):
+            return parse_cell(cell)
     return cell

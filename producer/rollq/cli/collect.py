@@ -1,4 +1,4 @@
-"""`collect`: the results of what `submit` sent."""
+"""`collect`: the results of the jobs that have a tag."""
 
 import contextlib
 from typing import Annotated
@@ -9,17 +9,18 @@ from rollq.bulk import FileError
 from rollq.bulk.intake import list_submitted, read_earlier
 from rollq.bulk.ledger import Ledger
 from rollq.bulk.output import START_OVER, Origin, make_output
-from rollq.bulk.run import BulkRun
+from rollq.bulk.run import resumable
 from rollq.bulk.summary import Summary
+from rollq.bulk.window import BulkRun
 from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, Json
-from rollq.cli.outputs import Overwrite, ShardRows, Target, finish, resumable
+from rollq.cli.outputs import Overwrite, ShardRows, Target, report
 from rollq.cli.progress import Progress
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 
 
 def collect(
-    tag: Annotated[str, Argument(metavar="TAG", help="What `rollq submit` printed.")],
+    tag: Annotated[str, Argument(metavar="TAG", help="What `rollq submit` printed, or the tag of jobs from Python.")],
     target: Target,
     at: Address,
     shard_rows: ShardRows = None,
@@ -45,6 +46,8 @@ def collect(
             await BulkRun(queue, ledger, output, summary, progress, model).collect(submitter)
 
     with contextlib.closing(Ledger()) as ledger, contextlib.closing(output):
-        with resumable(output, summary, leaves_jobs=False):
+        with resumable(summary, leaves_jobs=False):
             at.on_queue(fetch, LONG_OUTAGE_SECONDS)
-        finish(output, summary, as_json)
+        with Progress("saving"):
+            output.finish()
+    report(summary, as_json)

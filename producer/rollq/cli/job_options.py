@@ -1,25 +1,36 @@
-"""The options that `run` and `submit` share, and the job that they describe."""
+"""The options that `run` and `submit` share, and their form in Python."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
-from typer import Argument, Option
+from typer import Option
 
-from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.errors import InvalidJob
-from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.jobs import Sampling
 from rollq_schemas.limits import MAX_INT32, MAX_SAMPLES
 
-Prompts = Annotated[
-    str, Argument(metavar="PROMPTS", help="JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input.")
-]
+PROMPTS_HELP = (
+    "Files, folders, globs or URLs of JSON Lines, JSON, CSV, TSV, Parquet, Arrow or text; - is standard input."
+)
 
 
 @dataclass
 class JobOptions:
     prompt_field: Annotated[str | None, Option(metavar="COLUMN", help="The column that holds the prompt.")] = None
     chat: Annotated[bool, Option("--chat", help="Send each text prompt as a user's chat message.")] = False
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="The system message of chats that have none. It implies --chat.")
+    ] = None
+    drop_answer: Annotated[
+        bool, Option("--drop-answer", help="Leave the assistant's answer at the end of a chat out of the prompt.")
+    ] = False
+    prompt_text: Annotated[
+        bool, Option("--prompt-text", help="Also write each prompt as text, as the model saw it.")
+    ] = False
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="That of text files, such as cp1251. By default it is detected.")
+    ] = None
     n: Annotated[int, Option("--n", "-n", min=1, max=MAX_SAMPLES, metavar="N", help="Rollouts per prompt.")] = 1
     max_tokens: Annotated[int | None, Option(metavar="N", help="By default the context that is left.")] = None
     temperature: Annotated[float | None, Option(metavar="X", help="By default 1; 0 is greedy.")] = None
@@ -37,24 +48,17 @@ class JobOptions:
     adapter: Annotated[str | None, Option(metavar="NAME", help="A LoRA adapter that the queue has loaded.")] = None
     priority: Annotated[int, Option(min=-MAX_INT32, max=MAX_INT32, metavar="N", help="Lower runs first.")] = 0
 
-    def template(self) -> Job:
-        """The options are checked here, so that a bad one is one error and not one for each row."""
+    def as_sampling(self) -> Sampling:
         try:
             given = msgspec.json.decode(self.sampling, type=dict)
         except msgspec.DecodeError as error:
             raise InvalidJob(f'--sampling takes a JSON object, such as {{"min_p": 0.05}}: {error}') from None
         given |= {k: v for k, v in vars(self).items() if k in Sampling.__struct_fields__ and v not in (None, [])}
         try:
-            sampling = msgspec.convert(given, Sampling, str_keys=True)
-            job = Job(id="-", prompt="-", sampling=sampling, n=self.n, experts=self.experts, adapter=self.adapter)
-            return encode_job(job).job
-        except (msgspec.ValidationError, InvalidJob) as error:
-            problem = str(error).removeprefix("job '-': ").replace("$.", "")
-            raise InvalidJob(f"a setting is not valid: {problem}") from None
+            return msgspec.convert(given, Sampling, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise InvalidJob(f"a setting is not valid: {str(error).replace('$.', '')}") from None
 
-
-def settings_of(template: Job) -> dict[str, Any]:
-    """The settings that are not at their default, in the form in which an output's note reads back from JSON."""
-    fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(template))
-    del fields["id"], fields["prompt"]
-    return {**fields.pop("sampling", {}), **fields}
+    def for_run(self) -> dict[str, Any]:
+        others = {name: value for name, value in vars(self).items() if name not in Sampling.__struct_fields__}
+        return others | {"sampling": self.as_sampling()}

@@ -1,16 +1,12 @@
 """What `run` and `collect` share: the options of an output, and the last words about it."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from rollq.bulk.output import DEFAULT_SHARD_ROWS, Output
+from rollq.bulk.output import DEFAULT_SHARD_ROWS
 from rollq.bulk.summary import Summary
-from rollq.cli.connecting import Interrupted
-from rollq.cli.progress import Progress
 from rollq.cli.terminal import counted, note, print_json
 
 Target = Annotated[
@@ -23,28 +19,15 @@ ShardRows = Annotated[
 ]
 
 
-@contextlib.contextmanager
-def resumable(output: Output, summary: Summary, leaves_jobs: bool) -> Iterator[None]:
-    try:
-        yield
-    except Interrupted:
-        note(f"stopped after {counted(summary.endings.total(), 'result')}; the same command goes on with {output.name}")
-        if leaves_jobs:
-            note(f"the jobs that are in the queue go on; `rollq cancel --tag {summary.tag}` ends them")
-        raise
-
-
-def finish(output: Output, summary: Summary, as_json: bool) -> None:
-    with Progress("saving"):
-        output.finish()
+def report(summary: Summary, as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        _report(summary)
+        _in_words(summary)
     raise typer.Exit(0 if summary.is_clean else 1)
 
 
-def _report(summary: Summary) -> None:
+def _in_words(summary: Summary) -> None:
     parts = [f"{summary.endings['done']:,} done"]
     parts += (f"{count:,} {status}" for status, count in summary.endings.items() if status != "done")
     if summary.bad_rows:

@@ -1,5 +1,6 @@
 """A progress bar on a terminal, and now and then a line anywhere else."""
 
+import contextlib
 import time
 from typing import Self
 
@@ -8,6 +9,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from rollq.bulk.progress import Report
 from rollq.cli.terminal import duration, err, note, plain
 
 _SECONDS_BETWEEN_LINES = 15.0
@@ -72,3 +74,19 @@ class Progress:
         line.add_column(no_wrap=True)
         line.add_row(self._verb, ProgressBar(self.total, self._done), self._figures())
         return Group(line, plain(self._reason, "yellow")) if self._reason else line
+
+
+class Stages(contextlib.ExitStack):
+    """Shows the reports of `rollq.run`, with a bar for each stage."""
+
+    _last = Report(stage="")
+
+    def show(self, report: Report) -> None:
+        last, self._last = self._last, report
+        if report.stage != last.stage:
+            self.close()
+            self._bar = self.enter_context(Progress(report.stage, report.total, report.done))
+            return
+        if report.done > last.done:
+            self._bar.advance(report.done - last.done, report.tokens - last.tokens, report.failed - last.failed)
+        self._bar.waiting(report.waiting)

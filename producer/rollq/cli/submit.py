@@ -4,15 +4,17 @@ import contextlib
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from rollq.bulk.intake import MAX_TAG_BYTES, make_tag, read_jobs
+from rollq.bulk.intake import MAX_TAG_BYTES, job_template, make_tag, read_jobs
 from rollq.bulk.ledger import Ledger
+from rollq.bulk.paths import Location
 from rollq.bulk.prompts import JobMaker
+from rollq.bulk.reading import open_input
 from rollq.bulk.submission import submit_all
 from rollq.bulk.summary import Summary
 from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, Json
-from rollq.cli.job_options import JobOptions, Prompts
+from rollq.cli.job_options import PROMPTS_HELP, JobOptions
 from rollq.cli.progress import Progress
 from rollq.cli.terminal import counted, note, print_json, say
 from rollq.client.controls import checked_name
@@ -22,18 +24,28 @@ Tag = Annotated[
 ]
 
 
-def submit(prompts: Prompts, at: Address, *, tag: Tag = None, options: JobOptions, as_json: Json = False) -> None:
-    """Queue a file of prompts, and print their tag.
+def submit(
+    prompts: Annotated[list[str], Argument(metavar="PROMPTS...", help=PROMPTS_HELP)],
+    at: Address,
+    *,
+    tag: Tag = None,
+    options: JobOptions,
+    as_json: Json = False,
+) -> None:
+    """Queue files of prompts, and print their tag.
 
     `rollq collect TAG` fetches the results. Submitting the same again adds only what is missing.
     """
     if tag is not None and (len(checked_name("--tag", tag).encode()) > MAX_TAG_BYTES or ":" in tag):
         raise ValueError(f"--tag must be at most {MAX_TAG_BYTES} bytes, without a colon")
-    maker, summary = JobMaker(options.template(), options.prompt_field, options.chat), Summary()
+    shared = (options.n, options.experts, options.adapter, options.prompt_text, options.priority)
+    template = job_template(options.as_sampling(), *shared)
+    maker = JobMaker(template, options.prompt_field, options.chat, options.system, options.drop_answer)
+    source, summary = open_input(list(map(Location, prompts)), options.prompt_field, options.encoding), Summary()
     with contextlib.closing(Ledger()) as ledger:
         with Progress("reading") as progress:
-            digest = read_jobs(prompts, maker, ledger, summary, progress)
-        name = summary.tag = tag or make_tag(prompts, digest[:12])
+            digest = read_jobs(source, maker, ledger, summary, progress)
+        name = summary.tag = tag or make_tag(source, digest[:12])
         with Progress("submitting", ledger.count_unwritten()) as progress:
             parts = (ledger, options.priority, summary, progress)
             counts = at.on_queue(lambda queue: submit_all(queue, *parts), LONG_OUTAGE_SECONDS)

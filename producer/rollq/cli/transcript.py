@@ -9,9 +9,8 @@ import msgspec
 from rollq.cli.terminal import counted, print_json, say
 from rollq.client.episodes.episode import Episode
 from rollq.client.episodes.ledger import Ledger
-from rollq.client.episodes.placing import messages_in
-from rollq.client.episodes.replies import is_assistants, reply_in, said_first, text_of
-from rollq_schemas.episodes import Entry
+from rollq.client.episodes.messages import added_messages
+from rollq.client.episodes.replies import reply_in, said_first, text_of
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Result
 from rollq_schemas.text import printable
@@ -30,20 +29,7 @@ async def read_transcript(queue: Queue, id: str) -> Transcript | None:
     if not await (ledger := Ledger(id, keeps_results=True)).refresh(queue):
         return None
     await (episode := Episode(queue, ledger))._load()
-    counts = {entry.job: entry.count for entry in ledger.turns}
-    return Transcript(episode, ledger, {e.job: await _added(queue, e, counts) for e in ledger.turns})
-
-
-async def _added(queue: Queue, entry: Entry, counts: dict[str, int]) -> list[Any]:
-    job = await queue.jobs.load(entry.job)
-    if job is None or job.request is None or not isinstance(job.request.body, dict):
-        return []
-    messages = messages_in(job.request.path, job.request.body)[counts.get(entry.after or "", 0) - entry.count :]
-    if entry.after is not None and entry.edit is None:
-        # The reply that the agent has written back stands above already.
-        while messages and is_assistants(messages[0]):
-            del messages[0]
-    return messages
+    return Transcript(episode, ledger, await added_messages(queue, ledger.turns))
 
 
 def print_transcript(transcript: Transcript, *, as_json: bool) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,10 +15,12 @@ from msgspec.structs import replace
 from rollq.client import Client
 from rollq.client.episodes.episode import Episode, checked_settings
 from rollq.client.episodes.ledger import Ledger
+from rollq.client.episodes.messages import added_messages
 from rollq.client.episodes.placing import digest
 from rollq.training.attempts import Attempt, Solve
 from rollq.training.gateways import Gateway, OwnGateway, RemoteGateway
 from rollq.training.groups import GroupStream, check_count, index_of
+from rollq.training.samples import Sample, turns_of
 from rollq_schemas.episodes import Entry, EpisodeSettings, MadeBy
 from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob
 from rollq_schemas.jobs import Sampling
@@ -37,7 +40,7 @@ _MASK_THEM = "such logprobs match no plain forward pass, so mask those tokens wi
 class EpisodeStream(GroupStream[Any, list[Episode]]):
     """Runs `solve(episode, task)` `group_size` times for each task, and yields lists of `batch_size` such groups.
 
-    `solve` returns the reward. Batches, staleness, `oversample`, `keep`, `on_drop` and `timeout` are as in
+    `solve` returns the reward. Batches, staleness, `oversample`, `keep`, `on_drop`, `timeout` and `archive` are as in
     `RolloutStream`. At most `concurrency` agents run at once, each within `max_turns` calls, `max_tokens` sampled
     tokens and `episode_timeout` seconds. `gateway` is the URL of a `rollq gateway`, for agents on other machines.
     `adapter`, `tag`, `priority` and `experts` apply to every turn's job.
@@ -64,11 +67,12 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         max_tokens: int | None = None,
         episode_timeout: float = 3600,
         gateway: str | None = None,
+        archive: str | os.PathLike[str] | None = None,
         **job_fields: Any,
     ) -> None:
         if not isinstance(client, Client) or not callable(solve):
             raise TypeError("EpisodeStream takes a Client, the tasks, and a function solve(episode, task)")
-        super().__init__(client, tasks, batch_size, max_staleness, oversample, keep, on_drop, timeout)
+        super().__init__(client, tasks, batch_size, max_staleness, oversample, keep, on_drop, timeout, archive)
         for name, value in ("group_size", group_size), ("concurrency", concurrency), ("max_turns", max_turns):
             check_count(name, value, 1)
         check_count("max_tokens", 1 if max_tokens is None else max_tokens, 1)
@@ -124,6 +128,7 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
                 )
                 await asyncio.gather(*(self._let_go(id, unpins=not self._is_saved) for id in self._open))
         await self._chores.cancel()
+        await self._record.flush()
 
     async def _fill_batch(self) -> None:
         self._client._closers.add(self.close)
@@ -246,6 +251,16 @@ class EpisodeStream(GroupStream[Any, list[Episode]]):
         """An agent learns its own episode's id, and must not be able to work out another's from it."""
         hashes = (hashlib.sha256(f"{id} {number}".encode()).hexdigest()[:20] for number in range(self._group_size))
         return [f"{index_of(id)}-{number}-{secret}" for number, secret in enumerate(hashes)]
+
+    async def _samples(self, batch: dict[str, list[Episode]]) -> list[Sample]:
+        samples = []
+        for id, group in batch.items():
+            entries = [entry for episode in group for entry in episode._entries]
+            messages = await added_messages(self._queue, entries) if self._record.archive else None
+            for number, one in enumerate(group):
+                staleness, turns = self._age(_weights_of(one._entries)), turns_of(one, messages)
+                samples.append(Sample(id, number, one.task, staleness, turns, one.id, one.reward, one.error))
+        return samples
 
     def _made_by(self, group: list[Episode]) -> set[MadeBy]:
         return _weights_of(entry for episode in group for entry in episode._entries)

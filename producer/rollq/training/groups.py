@@ -9,6 +9,7 @@ import inspect
 import itertools
 import logging
 import math
+import os
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -17,6 +18,8 @@ from typing import Any, Generic, Self, TypeVar
 import msgspec
 
 from rollq.client import Client
+from rollq.training.record import RunRecord
+from rollq.training.samples import Sample
 from rollq_schemas.control import WEIGHTS_SLOT, Publication, adapter_slot
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
@@ -56,6 +59,7 @@ class GroupStream(ABC, Generic[Item, Group]):
         keep: Callable[[Group], bool] | None,
         on_drop: Callable[[Item, str], object] | None,
         timeout: float | None,
+        archive: str | os.PathLike[str] | None,
     ) -> None:
         check_count("batch_size", batch_size, 1)
         check_count("max_staleness", max_staleness, 0)
@@ -67,7 +71,9 @@ class GroupStream(ABC, Generic[Item, Group]):
         self._client, self._queue, self._source = client, client._queue, iter(source)
         self._batch_size, self._max_staleness, self._oversample = batch_size, max_staleness, oversample
         self._keep, self._on_drop, self._timeout = keep, on_drop, timeout
-        self._name = new_id()[:16]
+        self._name, self._record = new_id()[:16], RunRecord(archive)
+        if archive is not None:
+            client._closers.add(self._record.flush)
         self._position = self._acked_below = self._failures_in_a_row = 0
         self._dropped_before = self._warn_at = 0
         self._versions: dict[str, int] = {}
@@ -83,6 +89,19 @@ class GroupStream(ABC, Generic[Item, Group]):
         return self
 
     async def __anext__(self) -> list[Group]:
+        with self._record.waiting():
+            await self._record.flush()
+            return await self._next_batch()
+
+    def metrics(self) -> dict[str, float]:
+        """Figures of the last batch, and the drops and waits so far, as a flat dict for W&B or TensorBoard."""
+        return self._record.metrics(self.dropped)
+
+    def set_rewards(self, rewards: Iterable[Any]) -> None:
+        """Note the last batch's rewards for the archive and the metrics: one for each rollout or episode, in order."""
+        self._record.set_rewards(rewards)
+
+    async def _next_batch(self) -> list[Group]:
         before = self.dropped.copy()
         self._dropped_before, self._warn_at = before.total(), 10 * self._batch_size
         try:
@@ -107,10 +126,12 @@ class GroupStream(ABC, Generic[Item, Group]):
         await self._give_up(surplus)
         for id in surplus:
             self._drop(id, "surplus")
-        await self._hand_over(list(chosen))
         batch = {id: self._ready[id] for id in self._open if id in chosen}
+        samples = await self._samples(batch)
+        await self._hand_over(list(chosen))
         for id in batch:
             self._close(id)
+        self._record.add(self._name, samples)
         return list(batch.values())
 
     def state_dict(self) -> dict[str, Any]:
@@ -134,6 +155,8 @@ class GroupStream(ABC, Generic[Item, Group]):
         self._versions = self._saved_versions = saved.versions
         self._outlive_the_process()
         self._acked_below = min(saved.open, default=saved.position)
+        yielded = saved.position - len(saved.open) - self.dropped.total()
+        self._record.step = math.ceil(yielded / self._batch_size)
         still_open = set(saved.open)
         for item in itertools.islice(self._source, saved.position):
             if self._position in still_open:
@@ -162,6 +185,9 @@ class GroupStream(ABC, Generic[Item, Group]):
     @abstractmethod
     async def _fill_batch(self) -> None:
         """Return once a batch is ready, or no group is under way."""
+
+    @abstractmethod
+    async def _samples(self, batch: dict[str, Group]) -> list[Sample]: ...
 
     @abstractmethod
     def _made_by(self, group: Group) -> set[MadeBy]: ...
@@ -227,6 +253,9 @@ class GroupStream(ABC, Generic[Item, Group]):
         """Weights that a rollback has undone are stale, whatever their number."""
         if any(name in self._published and self._published[name].undoes(version, id) for name, version, id in made_by):
             return math.inf
+        return self._age(made_by)
+
+    def _age(self, made_by: set[MadeBy]) -> int:
         return max((self._versions.get(name, 0) - version for name, version, _ in made_by), default=0)
 
     def _fail(self, id: str, error: Failure | None) -> None:

@@ -1,5 +1,7 @@
 """Asynchronous RL: batches of whole groups of rollouts, made while the trainer steps. A group is one job."""
 
+import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -12,12 +14,16 @@ from rollq.client.batch import encode_all
 from rollq.client.ordering import longest_first
 from rollq.client.sync import SyncClient
 from rollq.training.groups import GroupStream
+from rollq.training.samples import Generated, Sample
+from rollq_schemas.codec.containers import plain
 from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.episodes import MadeBy, made_by
 from rollq_schemas.errors import InvalidJob, JobConflict, UnknownJob
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
+
+log = logging.getLogger("rollq")
 
 _ROOM_SECONDS = 60.0
 
@@ -27,7 +33,8 @@ class RolloutStream(GroupStream[Job, Result]):
 
     It keeps `max_staleness + 1` batches under way, and `oversample` more groups, which it cancels once
     a batch is full. `keep` filters groups, on a thread. `on_drop` hears of each job that is not yielded,
-    with the reason. `timeout` bounds the wait for one batch.
+    with the reason. `timeout` bounds the wait for one batch. `archive` is a folder or a URL where each batch
+    is kept as Parquet.
     """
 
     _ITEM = "job"
@@ -43,18 +50,21 @@ class RolloutStream(GroupStream[Job, Result]):
         keep: Callable[[Result], bool] | None = None,
         on_drop: Callable[[Job, str], object] | None = None,
         timeout: float | None = None,
+        archive: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError("RolloutStream takes a Client, and SyncRolloutStream a SyncClient")
-        super().__init__(client, jobs, batch_size, max_staleness, oversample, keep, on_drop, timeout)
+        super().__init__(client, jobs, batch_size, max_staleness, oversample, keep, on_drop, timeout, archive)
         self._readers = self._queue.results.readers
         self._reader = self._readers.new()
         self._tracker = Tracker(self._queue, self._reader, resumed=True)
+        self._has_warned = archive is None
 
     async def close(self) -> None:
         """Cancel the jobs under way. A stream restored from a saved state runs them again."""
         await self._client.cancel(list(self._open))
         await self._readers.abandon(self._reader)
+        await self._record.flush()
 
     async def _fill_batch(self) -> None:
         with self._tracker:
@@ -114,6 +124,18 @@ class RolloutStream(GroupStream[Job, Result]):
         else:
             await self._accept(result.id, result)
 
+    async def _samples(self, batch: dict[str, Result]) -> list[Sample]:
+        samples = []
+        for id, result in batch.items():
+            prompt = _readable_prompt(self._open[id], result) if self._record.archive else None
+            for number, rollout in enumerate(result.rollouts):
+                staleness = self._age(made_by(replace(result, rollouts=[rollout])))
+                samples.append(Sample(id, number, result.meta, staleness, [Generated(result, rollout, prompt)]))
+        if not self._has_warned and any(sample.parts[0].rollout.text is None for sample in samples):
+            self._has_warned = True
+            log.warning("the archive gets token ids and no text; to have both, sample with Sampling(detokenize=True)")
+        return samples
+
     def _made_by(self, group: Result) -> set[MadeBy]:
         return made_by(group)
 
@@ -148,6 +170,15 @@ class RolloutStream(GroupStream[Job, Result]):
         return super()._close(id)
 
 
+def _readable_prompt(job: Job, result: Result) -> Any:
+    if result.prompt_text is not None:
+        return result.prompt_text
+    if job.request is not None:
+        return job.request.body if isinstance(job.request.body, dict) else None
+    prompt = plain(job.prompt)
+    return prompt if isinstance(prompt, str) or (prompt and isinstance(prompt[0], dict)) else None
+
+
 class SyncRolloutStream:
     """`RolloutStream`, without await. The source and `on_drop` run on the client's thread and must not call it."""
 
@@ -156,6 +187,7 @@ class SyncRolloutStream:
             raise TypeError("SyncRolloutStream takes a SyncClient, and RolloutStream a Client")
         self._stream, self._thread = RolloutStream(client._client, jobs, **options), client._thread
         self.state_dict, self.load_state_dict = self._stream.state_dict, self._stream.load_state_dict
+        self.metrics, self.set_rewards = self._stream.metrics, self._stream.set_rewards
 
     @property
     def dropped(self) -> Counter[str]:

@@ -1,0 +1,102 @@
+"""The files that a path, a folder, a glob or a URL stands for."""
+
+import contextlib
+import glob
+import logging
+import os
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+from rollq.bulk import FileError, reaching
+from rollq.bulk.sources import Source
+from rollq_schemas.blobs import filesystem
+from rollq_schemas.text import listing, redact
+
+log = logging.getLogger("rollq")
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+TABLE_SUFFIXES = (".csv", ".tsv")
+DATA_SUFFIXES = (".parquet", ".arrow", *JSON_SUFFIXES, *TABLE_SUFFIXES)
+# The `datasets` library saves these beside the rows.
+_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+
+class Location(str):
+    """A path or a URL, marked so that it is not taken for a prompt. `pathlib` would drop a slash of a URL."""
+
+    def __fspath__(self) -> str:
+        return str(self)
+
+
+def suffix_of(name: str) -> str:
+    return PurePosixPath(name.partition("?")[0].lower().removesuffix(".gz")).suffix
+
+
+def find_files(locations: Iterable[str], output: str | None = None) -> list[Source]:
+    """In the order given, and by name within a folder or a glob. `output` is never read as input."""
+    found: dict[str, Source] = {}
+    for location in locations:
+        for source in _expand(location, output):
+            if _is_within(source.name, output):
+                raise FileError("the output is the input file, or holds it; write to another one")
+            found.setdefault(source.name, source)
+    return list(found.values())
+
+
+def _expand(location: str, output: str | None) -> list[Source]:
+    if location == "-":
+        if sys.stdin.isatty():
+            log.info("reading prompts from the terminal, one a line; Ctrl-D ends them")
+        return [Source(location, lambda: contextlib.nullcontext(sys.stdin.buffer))]
+    is_remote = "://" in location
+    if not is_remote:
+        location = os.path.expanduser(location)
+    with reaching(location) if is_remote else contextlib.nullcontext():
+        system, path = filesystem(location if is_remote else os.path.abspath(location))
+        # The question mark of a web address is no wildcard, and a web page is no folder.
+        paths = None if location.startswith(("http://", "https://")) else _list(system, path, is_remote)
+    if paths is None:
+        return [Source(location, partial(system.open, path, "rb") if is_remote else lambda: open(location, "rb"))]
+    name_of = system.unstrip_protocol if is_remote else str if os.path.isabs(location) else os.path.relpath
+    files = [Source(name_of(path), partial(system.open, path, "rb")) for path in sorted(paths)]
+    files = [file for file in files if not _is_within(file.name, output)]
+    # Beside other data, a text file is a licence or a note. In a folder of its like, it holds prompts.
+    data = [file for file in files if suffix_of(file.name) in DATA_SUFFIXES and not file.name.endswith(_METADATA)]
+    data = data or [file for file in files if suffix_of(file.name) == ".txt" or not system.isdir(path)]
+    if not data:
+        raise FileError(
+            f"{redact(location)} has no file of prompts; rollq looks for {', '.join(DATA_SUFFIXES)} and .txt"
+        )
+    if len(data) < len(files):
+        log.warning("these files are not read as prompts: %s", listing(map(str, sorted({*files} - {*data})), 5))
+    return data
+
+
+def _list(system: Any, path: str, is_remote: bool) -> list[str] | None:
+    """Returns None for the name of a single file, even one with brackets in it."""
+    system.invalidate_cache()
+    if system.isdir(path):
+        found = system.find(path) if is_remote else glob.glob(f"{glob.escape(path)}/**", recursive=True)
+        root = path
+    elif glob.has_magic(path) and not system.exists(path):
+        found = system.glob(path) if is_remote else glob.glob(path, recursive=True)
+        root = str(next(parent for parent in PurePosixPath(path).parents if not glob.has_magic(str(parent))))
+    else:
+        return None
+    # Spark and Hadoop mark the files that hold no rows with an underscore.
+    visible = (name for name in found if "/." not in name.removeprefix(root) and "/_" not in name.removeprefix(root))
+    return [name for name in visible if system.isfile(name)]
+
+
+def _is_within(name: str, output: str | None) -> bool:
+    if output is None or "-" in (name, output):
+        return False
+    name, output = (_canonical(one.removeprefix("file://")) for one in (name, output))
+    return name == output or name.startswith(f"{output}/")
+
+
+def _canonical(name: str) -> str:
+    return name.rstrip("/") if "://" in name else os.path.realpath(os.path.expanduser(name))

@@ -1,0 +1,141 @@
+"""Getting a result for each of a ledger's unwritten rows, a window of jobs at a time."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rollq.bulk import FileError, openai_batch
+from rollq.bulk.intake import list_submitted
+from rollq.bulk.ledger import Entry, Ledger
+from rollq.bulk.output import START_OVER, Output
+from rollq.bulk.progress import Progress
+from rollq.bulk.rows import as_row
+from rollq.bulk.submission import PAGE_ROWS, next_page, queued_job
+from rollq.bulk.summary import Summary
+from rollq.local.fleet import LocalFleet
+from rollq_schemas.errors import JobConflict, UnknownJob
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.tracker import Tracker
+from rollq_schemas.results import Failure, Result
+
+_MIN_WINDOW = 1024
+_JOBS_PER_SLOT = 3
+# Rows with large columns, such as a task's tests, make the window narrower, so that memory stays bounded.
+_WINDOW_BYTES = 256 * 1024 * 1024
+_LOOK_SECONDS = 1.0
+_LOST = Failure("lost", "Redis no longer holds its result: it was purged, read before and dropped, or lost")
+
+
+@dataclass
+class BulkRun:
+    queue: Queue
+    ledger: Ledger
+    output: Output
+    summary: Summary
+    progress: Progress
+    model: str | None
+    """The model that made the rows written so far. Rows of another one are refused."""
+    priority: int = 0
+    local: LocalFleet | None = None
+    purge: bool = False
+    """Whether to forget each job once it is written."""
+    _window: int = _MIN_WINDOW
+    _bytes: int = 0
+    _under_way: dict[str, Entry] = field(default_factory=dict)
+
+    async def collect(self, submitter: str) -> None:
+        """Write the results of jobs that another process has submitted, and of those that it still adds."""
+        while True:
+            missing = self.ledger.count_unwritten()
+            self.progress.total = self.summary.endings.total() + missing
+            await self.run()
+            if submitter != "working":
+                break
+            if not missing:
+                self.progress.waiting("`rollq submit` is still adding jobs")
+                await asyncio.sleep(0.5)
+            # This is asked before each listing, so that the last listing comes after the last job.
+            submitter = await self.queue.jobs.submitter(self.summary.tag)
+            await list_submitted(self.queue, self.summary.tag, self.ledger)
+        self.summary.is_partial = submitter == "stopped"
+
+    async def run(self) -> None:
+        """Entries that hold a job are submitted, and the others are in the queue already."""
+        entries = self.ledger.unwritten()
+        looked_at = moved_at = time.monotonic()
+        # An interrupted run may have left jobs that were cancelled since, and those must run again.
+        with Tracker(self.queue, retries_known=True, waits_for_memory=True) as tracker:
+            while self._fill_window(entries, tracker):
+                try:
+                    results = await tracker.next(None)
+                except (JobConflict, UnknownJob) as error:
+                    await self._replace(error.ids, tracker)
+                    continue
+                if results:
+                    self._write(results)
+                    release = self.queue.jobs.purge if self.purge else self.queue.results.mark_read
+                    await release([result.id for result in results])
+                    moved_at = time.monotonic()
+                if self.local is not None:
+                    self.local.check()
+                if time.monotonic() - looked_at >= _LOOK_SECONDS:
+                    looked_at = time.monotonic()
+                    await self._look(tracker, is_quiet=looked_at - moved_at >= _LOOK_SECONDS)
+
+    def _fill_window(self, entries: Iterator[Entry], tracker: Tracker) -> bool:
+        """Returns whether any job is under way."""
+        tag = self.summary.tag
+        tracker.already_there.clear()
+        while self._window - len(tracker) >= PAGE_ROWS and self._bytes < _WINDOW_BYTES and (page := next_page(entries)):
+            for entry in page:
+                self._under_way[id := entry.job or f"{tag}:{entry.id}"] = entry
+                self._bytes += len(entry.payload)
+                if entry.problem is not None:
+                    self._write([openai_batch.refusal(id, entry.problem, tag)])
+                elif entry.payload:
+                    tracker.add([queued_job(entry, tag, self.priority)])
+                else:
+                    tracker.attach([id])
+        return len(tracker) > 0
+
+    async def _replace(self, ids: list[str], tracker: Tracker) -> None:
+        """The queue has lost these jobs' results, or holds other jobs under their ids, from rows that were edited."""
+        for id in ids:
+            if not self._under_way[id].payload:
+                self._count(self._under_way.pop(id), "lost", _LOST)
+                self.progress.advance(failed=1)
+        again = [id for id in ids if id in self._under_way]
+        await self.queue.jobs.cancel(again)
+        await self.queue.jobs.purge(again)
+        tracker.add(queued_job(self._under_way[id], self.summary.tag, self.priority) for id in again)
+
+    def _write(self, results: list[Result]) -> None:
+        results = list(map(openai_batch.explained, results))
+        for result in results:
+            self.model = self.model or result.model
+            if result.model not in (None, self.model):
+                raise FileError(f"{self.output.name} is from {self.model}, not {result.model}; {START_OVER}")
+        entries = [self._under_way.pop(result.id) for result in results]
+        self.output.write([as_row(result, e.id, e.digest) for result, e in zip(results, entries, strict=True)])
+        for result, entry in zip(results, entries, strict=True):
+            self._count(entry, result.status, result.error)
+        tokens = sum(rollout.token_count for result in results for rollout in result.rollouts)
+        self.summary.tokens += tokens
+        self.progress.advance(len(results), tokens, sum(result.status != "done" for result in results))
+
+    def _count(self, entry: Entry, status: str, error: Failure | None) -> None:
+        self.summary.count(entry.id, status, error)
+        self._bytes -= len(entry.payload)
+        # Only `collect` goes through the ledger more than once, and its entries hold no jobs.
+        if not entry.payload:
+            self.ledger.mark_written(entry.id, entry.digest)
+
+    async def _look(self, tracker: Tracker, is_quiet: bool) -> None:
+        status = (await self.queue.control.snapshot()).status
+        self._window = max(_MIN_WINDOW, _JOBS_PER_SLOT * sum(worker.slots for worker in status.workers))
+        if is_quiet:
+            # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
+            await self.queue.jobs.sweep()
+            is_starting = self.local is not None and all(worker.state == "starting" for worker in status.workers)
+            self.progress.waiting("the worker is starting" if is_starting else status.obstacle or tracker.obstacle)

@@ -1,0 +1,192 @@
+"""The same rows make the same jobs, whichever library has saved them or holds them."""
+
+import copy
+import datetime
+import json
+
+import datasets
+import pandas
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rollq import Job, Sampling
+from rollq.bulk import FileError
+from rollq.bulk.prompts import JobMaker
+from rollq.bulk.reading import open_input
+from rollq_schemas.codec.jobs import encode_job
+from tests.support.data_sets import FORMS, ROWS, in_form
+
+SYSTEM, QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}
+ANSWER = {"role": "assistant", "content": "4"}
+SHARED = Sampling(max_tokens=9, top_k=5)
+
+
+def jobs_of(prompts, prompt_field=None, chat=False, output=None, **options):
+    maker = JobMaker(Job(prompt="-", sampling=SHARED), prompt_field, chat, **options)
+    records = open_input(prompts, prompt_field, output=output).records
+    jobs = [encode_job(maker.job(record, position)).job for position, record in enumerate(records, 1)]
+    maker.warn()
+    return jobs
+
+
+def as_text(chat, tools):
+    """Unlike `==`, this tells 2 from 2.0 and sees the order of arguments, as a chat template does."""
+    return json.dumps([[sorted(message.items()) for message in chat], tools])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_chats_and_tools_are_the_same_in_every_form(form, tmp_path):
+    before = copy.deepcopy(ROWS)
+    jobs = jobs_of(in_form(form, ROWS, tmp_path))
+    assert [as_text(job.prompt, job.tools) for job in jobs] == [as_text(r["messages"], r.get("tools")) for r in ROWS]
+    assert [(job.id, job.meta, job.chat_template_kwargs) for job in jobs] == [
+        (row["id"], {"gold": row["gold"]}, {"show_all": True}) for row in ROWS
+    ]
+    assert before == ROWS
+
+
+@pytest.mark.parametrize("form", ["plain.jsonl", "datasets.parquet", "json-text.parquet", "list", "Dataset"])
+def test_a_null_that_is_meant_stays_where_the_form_can_tell(form, tmp_path):
+    rows = copy.deepcopy(ROWS)
+    rows[0]["tools"][0]["function"]["parameters"]["properties"]["city"]["default"] = None
+    rows[0]["messages"][1]["tool_calls"][0]["function"]["arguments"]["city"] = None
+    job = jobs_of(in_form(form, rows, tmp_path))[0]
+    assert (job.prompt, job.tools) == (rows[0]["messages"], rows[0]["tools"])
+
+
+@pytest.mark.parametrize("form", ["pyarrow.parquet", "polars.jsonl", "datasets.parquet", "to_pylist"])
+def test_parts_with_images_are_not_padded(form, tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "text", "text": "What is it?"}]
+    chat = [{"role": "user", "content": parts}]
+    assert jobs_of(in_form(form, [{"messages": chat}], tmp_path))[0].prompt == chat
+
+
+def test_arrows_maps_are_objects_and_its_dates_are_kept():
+    options = pyarrow.array([[("effort", "low")]], pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    day = datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC)
+    days = pyarrow.array([day], pyarrow.timestamp("ns", "UTC"))
+    table = pyarrow.table({"prompt": [[QUESTION]], "chat_template_kwargs": options, "day": days})
+    for rows in (table, table.to_pandas(maps_as_pydicts="strict")):
+        (job,) = jobs_of(rows)
+        assert (job.chat_template_kwargs, job.meta) == ({"effort": "low"}, {"day": day})
+
+
+@pytest.mark.parametrize("form", ["plain.jsonl", "pyarrow.parquet", "pandas.csv"])
+def test_sharegpt_becomes_chat_messages(form, tmp_path):
+    call = {"name": "add", "arguments": {"a": 2}}
+    turns = [("human", "2 + 2?"), ("function_call", json.dumps(call)), ("observation", "4"), ("gpt", "4")]
+    row = {"conversations": [{"from": who, "value": text} for who, text in turns], "system": "Be brief."}
+    (job,) = jobs_of(in_form(form, [row | {"tools": '[{"name": "add"}]'}], tmp_path))
+    called = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    assert job.prompt == [SYSTEM, QUESTION, called, {"role": "tool", "content": "4"}, ANSWER]
+    assert (job.tools, job.meta) == ([{"name": "add"}], None)
+
+
+def test_a_reference_answer_is_left_out_on_request_and_otherwise_reported(caplog):
+    rows = [{"messages": [QUESTION]}, *[{"messages": [QUESTION, ANSWER, QUESTION, ANSWER]}] * 3]
+    assert jobs_of(rows)[1].prompt[-1] == ANSWER
+    (warning,) = caplog.messages
+    assert warning.startswith("row 2 and 2 more:") and "--drop-answer" in warning
+    caplog.clear()
+    plain, dropped, *_ = jobs_of(rows, drop_answer=True)
+    assert (plain.prompt, plain.meta) == ([QUESTION], None)
+    assert (dropped.prompt, dropped.meta) == ([QUESTION, ANSWER, QUESTION], {"reference_messages": [ANSWER]})
+    prefilled = {"messages": [QUESTION, ANSWER], "chat_template_kwargs": {"continue_final_message": True}}
+    assert jobs_of([prefilled], drop_answer=True)[0].prompt == [QUESTION, ANSWER]
+    assert caplog.messages == []
+
+
+def test_a_system_message_goes_to_the_rows_that_have_none(caplog):
+    own = {"role": "system", "content": "Mine."}
+    rows = ["2 + 2?", [QUESTION], [own, QUESTION], {"prompt": "2 + 2?", "System": "Mine."}]
+    prompts = [job.prompt for job in jobs_of(rows, system="Be brief.")]
+    assert prompts == [[SYSTEM, QUESTION]] * 2 + [[own, QUESTION]] * 2
+    assert caplog.messages == [
+        "row 3 and 1 more: the row keeps its own system message, and does not get the one of --system"
+    ]
+
+
+@pytest.mark.parametrize("form", ["plain.jsonl", "pyarrow.parquet", "pandas.csv", "pandas from Arrow"])
+def test_a_rows_own_sampling_settings_win(form, tmp_path):
+    rows = [{"prompt": "a", "sampling": {"max_tokens": 3, "n": 2}}, {"prompt": "b", "sampling": {"stop": ["."]}}]
+    assert [(job.sampling, job.n) for job in jobs_of(in_form(form, [*rows, {"prompt": "c"}], tmp_path))] == [
+        (Sampling(max_tokens=3, top_k=5), 2),
+        (Sampling(max_tokens=9, top_k=5, stop=["."]), 1),
+        (SHARED, 1),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"prompt": "a", "max_tokens": 3}, "a column `sampling`"),
+        ({"prompt": "a", "sampling": "uniform"}, "write it as"),
+        ({"prompt": "a", "tools": [{"name": "add"}]}, "add --chat"),
+        ({"messages": [QUESTION], "tools": ["hammer"]}, "JSON schemas"),
+        ({"messages": [QUESTION], "images": ["cat.png"]}, "image_url"),
+    ],
+)
+def test_a_column_that_looks_like_a_setting_and_is_none_is_reported(row, words, caplog):
+    (job,) = jobs_of([row])
+    assert job.meta == dict([*row.items()][1:]) and (job.sampling, job.tools) == (SHARED, None)
+    assert words in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "words"),
+    [
+        ({"prompt": "a", "sampling": {"max_new_tokens": 3}}, {}, "unknown field `max_new_tokens`"),
+        ({"messages": [QUESTION], "tools": '[{"name": '}, {}, "its tools cannot be read"),
+        ({"conversations": [{"from": "narrator", "value": "a"}]}, {}, "from 'narrator'"),
+        ({"messages": [SYSTEM, QUESTION], "system": "Other."}, {}, "keep one"),
+        ({"messages": [SYSTEM, ANSWER]}, {"drop_answer": True}, "no question"),
+        ({"prompt_token_ids": [1]}, {"system": "Be brief."}, "token ids take no --system"),
+    ],
+)
+def test_a_row_that_cannot_be_meant_names_the_cause(row, options, words):
+    with pytest.raises(ValueError, match=words):
+        jobs_of([row], **options)
+
+
+def test_a_datasets_transform_and_choice_of_columns_hold():
+    rows = datasets.Dataset.from_dict({"question": ["a"], "hidden": [1]})
+    assert (
+        jobs_of(rows.with_transform(lambda batch: {"prompt": [f"Q: {q}" for q in batch["question"]]}))[0].prompt
+        == "Q: a"
+    )
+    assert jobs_of(rows.with_format(columns=["question"]), "question")[0].meta is None
+    assert [job.prompt for job in jobs_of(pandas.Series(["a", "b"]))] == ["a", "b"]
+
+
+@pytest.fixture
+def shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / "data [v2]" / "train").mkdir(parents=True)
+    for index in (1, 0):
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": [f"shard {index}"]}), folder / f"part-{index}.parquet")
+    for name in ("README.md", "LICENSE.txt", "_SUCCESS", ".part-0.parquet.crc", "out.jsonl"):
+        (folder / name).write_text("no prompt")
+    return folder
+
+
+def test_folders_globs_and_urls_give_their_files_in_order(shards, monkeypatch, caplog):
+    output = str(shards / "out.jsonl")
+    for prompts in (shards.parent, "data [v2]/train/", "**/*.parquet", f"file://{shards}", sorted(shards.glob("p*"))):
+        assert [(job.id, job.prompt) for job in jobs_of(prompts, output=output)] == [("1", "shard 0"), ("2", "shard 1")]
+    assert "LICENSE.txt" in caplog.text and "_SUCCESS" not in caplog.text
+    assert next(open_input("*/*/p*", None).records).where == "row 1 of data [v2]/train/part-0.parquet"
+
+
+def test_input_that_cannot_be_meant_is_refused(shards):
+    mistakes = {
+        "has no file of prompts": "*.csv",
+        "give one split": datasets.DatasetDict(train=datasets.Dataset.from_dict({"prompt": ["a"]})),
+        "names of files": [str(shards / "part-0.parquet")],
+        "Client.submit": [Job(prompt="a")],
+        "not int": 7,
+        "the output is the input": shards / "out.jsonl",
+    }
+    for words, prompts in mistakes.items():
+        with pytest.raises(FileError, match=words):
+            jobs_of(prompts, output=str(shards / "out.jsonl"))
