@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -61,11 +62,18 @@ def wheel(repository, tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.extra_models)])
-def test_rollq_run_works_from_an_install_with_no_redis_server(origin, wheel, repository, tmp_path):
+async def test_an_install_runs_the_readme_and_a_file(origin, wheel, repository, client, fleet, tmp_path):
     scripts = environment(
         tmp_path / "venv",
         f"{wheel}[worker]" if origin == "wheel" else f"rollq[worker] @ git+file://localhost{repository}",
     )
+    await fleet.spawn(client)
+    (example,) = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    variables = {"ROLLQ_REDIS": fleet.url, "ROLLQ_QUEUE": fleet.queue}
+    printed = run(scripts / "python", "-c", example, cwd=tmp_path, env=variables)
+    assert printed.count("Span(version=0") == 8
+
+    # There is no redis-server on this PATH.
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
 
     def assert_runs(output):

@@ -36,8 +36,14 @@ async def test_an_example_runs(name, client, fleet, server, queue, tmp_path, mon
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(name, anchor):
+        if not (target := page.parent / name if name else page).exists():
+            return False
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        return not anchor or anchor in {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_every_worker_setting_and_every_key_is_documented():
