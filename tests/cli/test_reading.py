@@ -53,6 +53,9 @@ FORMS = {
     "one-line.json": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2),
     "from-jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "fenced.jsonl": f"```json\n// From a chat\n{JSONL}```\n",
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=2)}\n```\n",
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "plain.csv": CSV,
     "excel.csv": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "ansi.csv": CSV.encode("cp1252"),
@@ -77,7 +80,7 @@ def test_an_array_may_be_cut_anywhere(read, monkeypatch, chunk):
 @pytest.mark.parametrize(
     "text",
     [
-        *("Où est la crème brûlée à Noël?", "½ of 25°C ± 2", "5 € or £4", "Straße", "what’s “this”", "\x1b[31mred\x1b[0m"),  # noqa: RUF001
+        *("Où est la crème brûlée à Noël?", "½ of 25°C ± 2", "5 € or £4", "Straße", "“this”", "\x1b[31mred\x1b[0m"),
         *('<meta charset="windows-1252"> é', "# coding: cp1252 é", "%PDF- is what?", "a" * 200_000 + "é"),
     ],
     ids=itertools.count(),
@@ -137,7 +140,7 @@ def test_prompts(read, name, content, options, prompts):
         ("a.jsonl", '{"prompt": "a"}\n' + "[" * 100_000 + '\n{"prompt": "b"}\n', "line 2"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": oops},\n{"prompt": "b"}\n]', "item 2 (line 3)"),
         ("a.json", '[\n{"prompt": "a"},\n{"prompt": "b"},', "the end (line 3), where the array should close"),
-        ("a.json", '// note\n[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "item 1 (line 1)"),
+        ("a.json", 'note\n[\n{"prompt": "a"},\n{"prompt": "b"}\n]', "item 1 (line 1)"),
         ("a.csv", 'id,prompt\n1,a\n2,"never closed\n3,b\n', "line 3"),
         ("a.csv", "id,prompt\n1,a\n2,not, quoted\n3,b\n", "line 3"),
     ],

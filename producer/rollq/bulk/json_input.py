@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from rollq.bulk import FileError
-from rollq.bulk.records import BadRecord, Record, clean_line
+from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line
 from rollq.bulk.sources import MAX_LINE_CHARS, TOO_LONG, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.limits import MAX_JSON_PARTS
@@ -26,6 +26,8 @@ def read_json(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]
     """A value that is no object is itself the prompt."""
     values = _lines(text) if _is_one_value_a_line(text) else _items(text)
     for where, source in values:
+        if DECORATION.fullmatch(source):
+            continue
         if has_undecoded(source):
             yield BadRecord(where, UNDECODED)
             continue

@@ -3,9 +3,13 @@
 import ast
 import contextlib
 import json
+import re
 from typing import Any, NamedTuple
 
 from rollq_schemas.codec.json_limits import check_json
+
+# A file that was copied from a chat or a README may still have its code fence, and one typed by hand a comment.
+DECORATION = re.compile(r"```\w*|// .*")
 
 
 class Record(NamedTuple):

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from rollq.bulk import FileError
 from rollq.bulk.prompts import column_key
-from rollq.bulk.records import BadRecord, Record, clean_line, parse_cell
+from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line, parse_cell
 from rollq.bulk.sources import MAX_LINE_CHARS, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.limits import MAX_JOB_BYTES, MAX_JSON_VALUES
 
@@ -62,7 +62,7 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
         where = f"line {number}"
         if cells is None:
             yield BadRecord(where, _UNCLOSED)
-        elif not any(bare := [cell.strip() for cell in cells]) or bare == names:
+        elif not any(bare := [cell.strip() for cell in cells]) or bare == names or _is_decoration(bare, names):
             continue
         elif any(map(has_undecoded, cells)):
             yield BadRecord(where, UNDECODED)
@@ -73,6 +73,11 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
             columns = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
             fields: dict[str, Any] = {name or f"column {at}": cell for at, (name, cell) in columns if name or cell}
             yield Record(where, fields | {name: _chat_or_text(fields[name]) for name in prompts})
+
+
+def _is_decoration(cells: list[str], names: list[str]) -> bool:
+    """In a table of one column, such a line may be a prompt."""
+    return len(cells) == 1 < len(names) and DECORATION.fullmatch(cells[0]) is not None
 
 
 def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None]]:
