@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+import rollq
 from rollq import Job, Sampling
 from rollq.bulk import FileError
 from rollq.bulk.prompts import JobMaker
@@ -60,6 +61,53 @@ def test_parts_with_images_are_not_padded(form, tmp_path):
     parts = [{"type": "image_url", "image_url": {"url": "data:,"}}, {"type": "text", "text": "What is it?"}]
     chat = [{"role": "user", "content": parts}]
     assert jobs_of(in_form(form, [{"messages": chat}], tmp_path))[0].prompt == chat
+
+
+@pytest.mark.parametrize("form", ["pandas from Arrow", "to_pylist", "polars.jsonl"])
+def test_padding_is_found_in_a_single_turn_and_in_settings(form, tmp_path):
+    schemas = [{"properties": {"a": {"description": "x"}}, "required": ["a"]}, {"properties": {"a": {"type": "null"}}}]
+    rows = [
+        {"messages": [QUESTION], "tools": [{"name": "f", "parameters": schema}], "chat_template_kwargs": {name: False}}
+        | {"sampling": {"logit_bias": {token: 1.0}}}
+        for schema, name, token in zip(schemas, "ab", "12", strict=True)
+    ]
+    for job, row, token in zip(jobs_of(in_form(form, rows, tmp_path)), rows, (1, 2), strict=True):
+        assert (job.tools, job.chat_template_kwargs) == (row["tools"], row["chat_template_kwargs"])
+        assert job.sampling.logit_bias == {token: 1.0}
+
+
+@pytest.mark.parametrize(
+    ("who", "what"), [("from", "text"), ("from", "content"), ("role", "value"), ("role", "content")]
+)
+def test_sharegpts_dialects_keep_their_question_and_lose_their_answer(who, what):
+    turns = [{who: "human", what: QUESTION["content"]}, {who: "gpt", what: "4"}]
+    for prompt in (turns, json.dumps(turns)):
+        assert jobs_of([{"prompt": prompt}], drop_answer=True)[0].prompt == [QUESTION]
+
+
+def test_a_value_that_cannot_be_kept_costs_its_row_and_names_its_column(tmp_path, caplog):
+    days = pyarrow.array([2**31 - 1, 0], pyarrow.date32())
+    bad, good = open_input(pyarrow.table({"prompt": ["a", "b"], "day": days}), None).records
+    assert "cannot be read" in bad.problem and good.fields["prompt"] == "b"
+    with pytest.raises(FileError, match="no usable row"):
+        rollq.run([{"prompt": "a", "band": pandas.Interval(0, 1)}], tmp_path / "out.jsonl", engine="sim")
+    assert "its column 'band'" in caplog.text
+
+
+def test_a_folder_gives_each_row_once_and_with_its_partition(tmp_path):
+    pandas.DataFrame({"prompt": ["a", "b"], "topic": ["x/y", "z"]}).to_parquet(
+        tmp_path / "n=1", partition_cols=["topic"]
+    )
+    (tmp_path / "n=1" / "zz").symlink_to("topic=z")
+    assert [(job.prompt, job.meta) for job in jobs_of(tmp_path / "n=1")] == [
+        ("a", {"topic": "x/y"}),
+        ("b", {"topic": "z"}),
+    ]
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"prompt": ["a"]})).save_to_disk(tmp_path / "saved")
+    datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"prompt": "cached"})
+    assert [job.prompt for job in jobs_of(tmp_path / "saved" / "train")] == ["a"]
+    with pytest.raises(FileError, match="holds the splits"):
+        jobs_of(tmp_path / "saved")
 
 
 def test_arrows_maps_are_objects_and_its_dates_are_kept():
@@ -121,6 +169,7 @@ def test_a_rows_own_sampling_settings_win(form, tmp_path):
     ("row", "words"),
     [
         ({"prompt": "a", "max_tokens": 3}, "a column `sampling`"),
+        ({"prompt": "[{'role': 'user'} {'role': 'user'}]"}, "sent as plain text"),
         ({"prompt": "a", "sampling": "uniform"}, "write it as"),
         ({"prompt": "a", "tools": [{"name": "add"}]}, "add --chat"),
         ({"messages": [QUESTION], "tools": ["hammer"]}, "JSON schemas"),
@@ -129,7 +178,7 @@ def test_a_rows_own_sampling_settings_win(form, tmp_path):
 )
 def test_a_column_that_looks_like_a_setting_and_is_none_is_reported(row, words, caplog):
     (job,) = jobs_of([row])
-    assert job.meta == dict([*row.items()][1:]) and (job.sampling, job.tools) == (SHARED, None)
+    assert (job.meta or {}) == dict([*row.items()][1:]) and (job.sampling, job.tools) == (SHARED, None)
     assert words in caplog.text
 
 
@@ -141,6 +190,7 @@ def test_a_column_that_looks_like_a_setting_and_is_none_is_reported(row, words, 
         ({"conversations": [{"from": "narrator", "value": "a"}]}, {}, "from 'narrator'"),
         ({"messages": [SYSTEM, QUESTION], "system": "Other."}, {}, "keep one"),
         ({"messages": [SYSTEM, ANSWER]}, {"drop_answer": True}, "no question"),
+        ({"messages": [{"role": "user", "question": "a"}]}, {}, "has no text"),
         ({"prompt_token_ids": [1]}, {"system": "Be brief."}, "token ids take no --system"),
     ],
 )

@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import duckdb
 import pandas
 import polars
 import pyarrow
@@ -79,6 +80,9 @@ HOLDERS = {
     "pandas": pandas.DataFrame,
     "pandas from Arrow": lambda rows: _table(rows).to_pandas(),
     "polars": polars.DataFrame,
+    "polars from a Dataset": lambda rows: _dataset(rows).to_polars(),
+    "DuckDB": lambda rows: duckdb.from_arrow(_table(rows)),
+    "pandas with an index": lambda rows: pandas.DataFrame(rows).set_index("id"),
 }
 FORMS = [*WRITERS, *HOLDERS]
 

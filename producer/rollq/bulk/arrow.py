@@ -17,12 +17,20 @@ def read_batches(batches: Iterable[Any]) -> Iterator[Record | BadRecord]:
     number = 0
     for batch in batches:
         decode = _struct_decoder(batch.schema)
-        for row in batch.to_pylist():
+        try:
+            rows = batch.to_pylist()
+        except (ValueError, OverflowError):
+            # One value that Python has no form for, such as a date after the year 9999, must cost only its own row.
+            rows = [None] * len(batch)
+        for index, row in enumerate(rows):
             number += 1
             try:
+                row = row or batch.slice(index, 1).to_pylist()[0]
                 yield Record(f"row {number}", decode(row) if decode else row, is_padded=True)
-            except ValueError as error:
-                yield BadRecord(f"row {number}", f"a value of Arrow's JSON type cannot be read: {error}")
+            except (ValueError, OverflowError) as error:
+                yield BadRecord(
+                    f"row {number}", f"one of its values cannot be read ({error}); mend or drop that column"
+                )
 
 
 def in_pieces(batches: Iterable[Any]) -> Iterator[Any]:

@@ -15,6 +15,7 @@ from rollq.bulk.prompts import JobMaker
 from rollq.bulk.reading import Input
 from rollq.bulk.records import BadRecord, Record
 from rollq.bulk.summary import Summary
+from rollq_schemas.codec.envelope import encode
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job, Sampling
@@ -78,9 +79,20 @@ def _entry(record: Record | BadRecord, position: int, maker: JobMaker) -> Entry:
         raise ValueError("it nests too deeply; flatten it") from None
     except ValueError as error:
         if (id := maker.request_id(record)) is None:
-            raise
+            raise ValueError(_unstorable_column(record) or str(error)) from None
         return Entry(id, openai_batch.refusal_digest(id, str(error))[:16], problem=str(error))
     return Entry(item.job.id, item.digest[:16], item.payload)
+
+
+def _unstorable_column(record: Record) -> str | None:
+    for name, value in record.fields.items():
+        try:
+            encode(value)
+        except (TypeError, OverflowError) as error:
+            return f"its column {name!r} cannot be kept ({error}); drop that column or turn it into text"
+        except (ValueError, RecursionError):
+            continue
+    return None
 
 
 def read_earlier(output: Output, ledger: Ledger, summary: Summary, progress: Progress) -> str | None:

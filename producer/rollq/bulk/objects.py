@@ -4,7 +4,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollq.bulk import FileError, arrow
+import numpy as np
+
+from rollq.bulk import FileError, arrow, optional
 from rollq.bulk.paths import DATA_SUFFIXES, suffix_of
 from rollq.bulk.records import BadRecord, Record
 from rollq_schemas.codec.containers import is_missing, plain
@@ -14,8 +16,12 @@ from rollq_schemas.text import listing
 
 def read_objects(rows: Any, prompt_column: str) -> Iterator[Record | BadRecord]:
     """An item that is no mapping is itself the prompt."""
-    if hasattr(rows, "to_batches"):
-        return arrow.read_batches(arrow.in_pieces(rows.to_batches()))
+    if hasattr(rows, "collect_schema") and not hasattr(rows, "iter_rows"):
+        raise FileError("the prompts are a lazy frame; give its collect(), or the files that it reads")
+    is_table = hasattr(rows, "columns") or hasattr(rows, "schema")
+    if is_table and hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "itertuples"):
+        reader = optional("pyarrow", "A table", "parquet").RecordBatchReader.from_stream(rows)
+        return arrow.read_batches(arrow.in_pieces(reader))
     # A Dataset that has a transform gives other rows than its table holds, so it is iterated like any list.
     if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type", "custom") != "custom":
         shown = rows.column_names if rows.format["output_all_columns"] else rows.format["columns"]
@@ -26,14 +32,14 @@ def read_objects(rows: Any, prompt_column: str) -> Iterator[Record | BadRecord]:
         raise FileError(f"the prompts must be a path, a table or an iterable of rows, not {type(rows).__name__}")
     if isinstance(rows, list | tuple) and rows and all(map(_names_a_file, rows)):
         raise FileError('these prompts are the names of files; give each as a Path, or as {"prompt": name}')
-    is_padded = hasattr(rows, "iter_rows") or hasattr(rows, "with_format")
+    is_padded = hasattr(rows, "with_format")
     return (_record(f"row {at}", row, prompt_column, is_padded) for at, row in enumerate(_items(rows), 1))
 
 
 def _items(rows: Any) -> Any:
-    if hasattr(rows, "iter_rows"):
-        return rows.iter_rows(named=True)
     if hasattr(rows, "itertuples"):
+        # A named index, such as `id`, is a column in every other form of the same table.
+        rows = rows.reset_index() if any(rows.index.names) and not {*rows.index.names} & {*rows.columns} else rows
         return (dict(zip(rows.columns, row, strict=True)) for row in rows.itertuples(index=False, name=None))
     return rows
 
@@ -47,8 +53,12 @@ def _names_a_file(item: object) -> bool:
 def _record(where: str, item: Any, prompt_column: str, is_padded: bool) -> Record | BadRecord:
     if isinstance(item, Job):
         raise FileError("a row is a dict or a prompt, and no Job; give jobs to Client.submit")
+    if isinstance(item, os.PathLike):
+        raise FileError("give several files as a list that holds only Paths, or as one glob")
     try:
         columns = item.items() if isinstance(item, Mapping) else [(prompt_column, item)]
+        # pandas holds the lists that it has from Arrow as arrays of objects.
+        is_padded = is_padded or any(isinstance(one, np.ndarray) and one.dtype == object for _, one in columns)
         return Record(where, {str(name): None if is_missing(one) else plain(one) for name, one in columns}, is_padded)
     except RecursionError:
         return BadRecord(where, "it nests too deeply, or contains itself")

@@ -10,6 +10,8 @@ from typing import Any
 from rollq.bulk.records import Verbatim
 
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
+# In a JSON schema, no other keyword and no property can be null.
+_MAY_BE_NULL = ("default", "const", "example")
 
 
 def without_padding(messages: Any, tools: Any, is_padded: bool) -> tuple[Any, Any]:
@@ -22,20 +24,28 @@ def without_padding(messages: Any, tools: Any, is_padded: bool) -> tuple[Any, An
     return [{name: one for name, one in m.items() if one is not None or name == "content"} for m in messages], tools
 
 
-def without_nulls(value: Any, spared: Any = Verbatim) -> Any:
+def _without_nulls(value: Any, spared: Any) -> Any:
     if isinstance(value, dict) and not isinstance(value, spared):
-        return {name: without_nulls(item, spared) for name, item in value.items() if item is not None}
-    return [without_nulls(item, spared) for item in value] if isinstance(value, list) else value
+        return {name: _without_nulls(item, spared) for name, item in value.items() if item is not None}
+    return [_without_nulls(item, spared) for item in value] if isinstance(value, list) else value
+
+
+def settings_without_padding(settings: dict[str, Any], is_padded: bool) -> dict[str, Any]:
+    """A setting that is null counts as not set, in every form of input."""
+    nested = (pair for one in _objects(list(settings.values())) for pair in one.items())
+    if is_padded or any(value is None and name not in _MAY_BE_NULL for name, value in nested):
+        settings = _without_nulls(settings, Verbatim if is_padded else ())
+    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _shows_padding(messages: Any, tools: Any) -> bool:
     """Nobody writes these nulls on purpose. Others, such as an argument or a default, may be meant."""
     parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
-    schemas = [one["properties"] for one in _objects(tools) if isinstance(one.get("properties"), dict)]
+    schemas = _objects([tool.get("parameters") for tool in _objects(tools)])
     return (
         any(m.get("role") == "user" and m.get("tool_calls", ()) is None for m in messages)
         or any(part.get("image_url", ()) is None or part.get("text", ()) is None for part in _objects(parts))
-        or any(schema is None for properties in schemas for schema in properties.values())
+        or any(one is None and name not in _MAY_BE_NULL for schema in schemas for name, one in schema.items())
     )
 
 
@@ -44,10 +54,10 @@ def _unpadded(messages: Any, tools: Any, spared: Any) -> tuple[Any, Any]:
     messages = [
         m
         if isinstance(m, spared)
-        else {k: without_nulls(v, spared) for k, v in m.items() if v is not None or k == "content"}
+        else {k: _without_nulls(v, spared) for k, v in m.items() if v is not None or k == "content"}
         for m in messages
     ]
-    tools = without_nulls(tools, spared)
+    tools = _without_nulls(tools, spared)
     parameters = {}
     for schema in _objects(tools, spared):
         names = schema if schema.get("type") == "integer" else _COUNTS

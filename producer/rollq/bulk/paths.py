@@ -4,11 +4,13 @@ import contextlib
 import glob
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterable
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from rollq.bulk import FileError, reaching
 from rollq.bulk.sources import Source
@@ -20,8 +22,8 @@ log = logging.getLogger("rollq")
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv")
 DATA_SUFFIXES = (".parquet", ".arrow", *JSON_SUFFIXES, *TABLE_SUFFIXES)
-# The `datasets` library saves these beside the rows.
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+# The `datasets` library saves these beside the rows. A cache holds the rows again, after a `map` or a `filter`.
+_METADATA = re.compile(r"(dataset_infos?|state)\.json|cache-\w+\.arrow")
 
 
 class Location(str):
@@ -42,7 +44,7 @@ def find_files(locations: Iterable[str], output: str | None = None) -> list[Sour
         for source in _expand(location, output):
             if _is_within(source.name, output):
                 raise FileError("the output is the input file, or holds it; write to another one")
-            found.setdefault(source.name, source)
+            found.setdefault(_canonical(source.name), source)
     return list(found.values())
 
 
@@ -61,10 +63,13 @@ def _expand(location: str, output: str | None) -> list[Source]:
     if paths is None:
         return [Source(location, partial(system.open, path, "rb") if is_remote else lambda: open(location, "rb"))]
     name_of = system.unstrip_protocol if is_remote else str if os.path.isabs(location) else os.path.relpath
-    files = [Source(name_of(path), partial(system.open, path, "rb")) for path in sorted(paths)]
+    files = [Source(name_of(one), partial(system.open, one, "rb"), _partitions(one, path)) for one in sorted(paths)]
+    if any(one.endswith("/dataset_dict.json") for one in paths):
+        raise FileError(f"{redact(location)} holds the splits of a data set; name the folder of each one that you want")
     files = [file for file in files if not _is_within(file.name, output)]
     # Beside other data, a text file is a licence or a note. In a folder of its like, it holds prompts.
-    data = [file for file in files if suffix_of(file.name) in DATA_SUFFIXES and not file.name.endswith(_METADATA)]
+    data = [file for file in files if suffix_of(file.name) in DATA_SUFFIXES]
+    data = [file for file in data if not _METADATA.fullmatch(PurePosixPath(file.name).name)]
     data = data or [file for file in files if suffix_of(file.name) == ".txt" or not system.isdir(path)]
     if not data:
         raise FileError(
@@ -88,15 +93,24 @@ def _list(system: Any, path: str, is_remote: bool) -> list[str] | None:
         return None
     # Spark and Hadoop mark the files that hold no rows with an underscore.
     visible = (name for name in found if "/." not in name.removeprefix(root) and "/_" not in name.removeprefix(root))
-    return [name for name in visible if system.isfile(name)]
+    return [name for name in visible if not system.isdir(name)]
+
+
+def _partitions(file: str, location: str) -> tuple[tuple[str, str], ...]:
+    """Hive's layout, which pandas, polars and Spark write too, has a folder NAME=VALUE for each value of a column."""
+    folders = PurePosixPath(file.removeprefix(os.path.commonpath([file, location]))).parent.parts
+    pairs = (folder.partition("=") for folder in folders if "=" in folder)
+    return tuple((name, unquote(value)) for name, _, value in pairs if value != "__HIVE_DEFAULT_PARTITION__")
 
 
 def _is_within(name: str, output: str | None) -> bool:
     if output is None or "-" in (name, output):
         return False
-    name, output = (_canonical(one.removeprefix("file://")) for one in (name, output))
+    name, output = _canonical(name), _canonical(output)
     return name == output or name.startswith(f"{output}/")
 
 
 def _canonical(name: str) -> str:
-    return name.rstrip("/") if "://" in name else os.path.realpath(os.path.expanduser(name))
+    """Two names of one file, such as a link and its target, give the same."""
+    scheme, is_url, rest = name.removeprefix("file://").rpartition("://")
+    return f"{scheme}://{rest.strip('/')}" if is_url else os.path.realpath(os.path.expanduser(rest))

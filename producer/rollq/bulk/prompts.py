@@ -1,7 +1,9 @@
 """From a record's columns to a job."""
 
+import contextlib
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollq.bulk import FileError, openai_batch, sharegpt
-from rollq.bulk.padding import without_nulls, without_padding
+from rollq.bulk.padding import settings_without_padding, without_padding
 from rollq.bulk.records import Record, parse_cell
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.text import listing
@@ -21,6 +23,7 @@ log = logging.getLogger("rollq")
 PROMPT_COLUMNS = ("prompt_token_ids", "messages", "prompt", "conversations", "conversation")
 _LIST_COLUMNS = ("prompt_token_ids", "messages", "conversations", "conversation")
 _CHAT_COLUMNS = ("tools", "system", "chat_template_kwargs")
+_CHAT_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _AS_META = "comes back in meta, and changes nothing"
 _LOOKALIKES = {
     **dict.fromkeys(
@@ -138,6 +141,10 @@ class JobMaker:
             if not value.lstrip().startswith("["):
                 raise ValueError(f"{key} must be a JSON list; put plain text in a column called prompt")
         elif isinstance(value, str):
+            if _CHAT_TEXT.match(value):
+                with contextlib.suppress(ValueError):
+                    return parse_cell(value)
+                self._remark("the prompt looks like chat messages but is not valid JSON, so it is sent as plain text")
             return [{"role": "user", "content": value}] if self._chat else value
         return _structured(key, value) or ""
 
@@ -148,9 +155,7 @@ class JobMaker:
         if isinstance(own, Sampling):
             own = msgspec.structs.asdict(own) | msgspec.to_builtins(own)
         elif isinstance(own, dict):
-            own = {
-                name: value for name, value in (without_nulls(own) if is_padded else own).items() if value is not None
-            }
+            own = settings_without_padding(own, is_padded)
         else:
             self._remark(f"the column 'sampling' {_AS_META}; to have it used, write it as {{\"max_tokens\": 64}}")
             return {}
@@ -167,8 +172,10 @@ class JobMaker:
         tools, options = self._tools(columns), _structured("chat_template_kwargs", columns.get("chat_template_kwargs"))
         if not isinstance(options, dict | None):
             raise ValueError('chat_template_kwargs must be an object, such as {"enable_thinking": false}')
-        options = (without_nulls(options) if is_padded else options) or None
+        options = settings_without_padding(options or {}, is_padded) or None
         messages, tools = without_padding([*map(sharegpt.as_message, turns)], tools, is_padded)
+        if any(message.get("role") == "user" and message.get("content") is None for message in messages):
+            raise ValueError("a user's message has no text; put that in its field `content`")
         messages = self._with_system(messages, columns.get("system"))
         for key in _CHAT_COLUMNS:
             if key != "tools" or tools is not None or columns.get(key) is None:
@@ -179,7 +186,7 @@ class JobMaker:
 
     def _tools(self, columns: _Columns) -> list[dict[str, Any]] | None:
         if (tools := _structured("tools", columns.get("tools"))) is None or _are_tools(tools):
-            return [tools] if isinstance(tools, dict) else tools or None
+            return _with_parsed_schemas([tools] if isinstance(tools, dict) else tools) or None
         self._remark(f"the column 'tools' {_AS_META}; to have it used, give a list of the tools' JSON schemas")
         return None
 
@@ -231,6 +238,16 @@ def _structured(key: str, value: Any) -> Any:
         return parse_cell(value)
     except ValueError as error:
         raise ValueError(f"its {key} cannot be read: {error}") from None
+
+
+def _with_parsed_schemas(value: Any) -> Any:
+    """A library that does not know Arrow's JSON type hands such parts of a tool on as text."""
+    if isinstance(value, list):
+        return list(map(_with_parsed_schemas, value))
+    if type(value) is not dict:
+        return value
+    parts = (name for name in ("function", "parameters", "properties") if name in value)
+    return value | {name: _with_parsed_schemas(_structured("tools", value[name])) for name in parts}
 
 
 def _are_tools(value: Any) -> bool:

@@ -47,6 +47,8 @@ def open_input(prompts: Any, prompt_field: str | None, encoding: str | None = No
 def _read_files(files: list[Source], prompt_field: str | None, encoding: str | None) -> Iterator[Record | BadRecord]:
     for source in files:
         records = _read_file(source, prompt_field, encoding)
+        if shared := source.columns:
+            records = (r._replace(fields=dict(shared) | r.fields) if isinstance(r, Record) else r for r in records)
         try:
             yield from records if len(files) == 1 else (r._replace(where=f"{r.where} of {source}") for r in records)
         except UnicodeError as error:
@@ -64,7 +66,7 @@ def _read_file(source: Source, prompt_field: str | None, encoding: str | None) -
         elif head.startswith((_ARROW_FILE, _ARROW_STREAM)) or suffix == ".arrow":
             yield from arrow.read_batches(arrow.ipc_batches(file, is_stream=head != _ARROW_FILE))
         else:
-            yield from _read_text(open_text(file, encoding, suffix in JSON_SUFFIXES), suffix, prompt_field)
+            yield from _read_text(open_text(file, source, encoding, suffix in JSON_SUFFIXES), suffix, prompt_field)
 
 
 def _read_text(text: IO[str], suffix: str, prompt_field: str | None) -> Iterator[Record | BadRecord]:
@@ -81,7 +83,7 @@ def _read_text(text: IO[str], suffix: str, prompt_field: str | None) -> Iterator
             raise FileError(no_prompt_column(max(candidates[:5], key=lambda h: len(h.names)).names, prompt_field))
     elif header is not None and not _is_surely_a_header(header, header is candidates[0], suffix):
         header = None
-    return _plain_lines(text) if header is None else tables.read_table(text, header, keys)
+    return _plain_lines(text) if header is None else tables.read_table(text, header)
 
 
 def _is_surely_a_header(header: tables.Header, is_first: bool, suffix: str) -> bool:

@@ -46,6 +46,8 @@ class Source(NamedTuple):
     name: str
     """A path, a URL, or - for standard input."""
     open: Callable[[], AbstractContextManager[IO[bytes]]]
+    columns: tuple[tuple[str, str], ...] = ()
+    """Those that a partitioned data set keeps in the names of its folders."""
 
     def __str__(self) -> str:
         return "standard input" if self.name == "-" else redact(self.name)
@@ -100,12 +102,12 @@ def lines_of(text: IO[str]) -> Iterator[str]:
         yield line
 
 
-def open_text(file: IO[bytes], encoding: str | None, is_json: bool) -> IO[str]:
+def open_text(file: IO[bytes], source: Source, encoding: str | None, is_json: bool) -> IO[str]:
     """Every line ends in LF. Bytes that do not decode survive, for `has_undecoded` to find."""
-    return io.TextIOWrapper(file, encoding or _detect_encoding(file, is_json), "surrogateescape")
+    return io.TextIOWrapper(file, encoding or _detect_encoding(file, source, is_json), "surrogateescape")
 
 
-def _detect_encoding(file: IO[bytes], is_json: bool) -> str:
+def _detect_encoding(file: IO[bytes], source: Source, is_json: bool) -> str:
     import chardet
 
     # Plain ASCII says nothing about the encoding, so the sample begins where the file first has something else.
@@ -120,5 +122,5 @@ def _detect_encoding(file: IO[bytes], is_json: bool) -> str:
     encoding = found["encoding"] or "utf-8"
     if encoding.lower() not in _UNICODE:
         encoding = encoding if found["confidence"] >= _LEAST_CONFIDENCE else "Windows-1252"
-        log.warning("the file is not UTF-8, so it is read as %s; if it is not that, %s", encoding, _NAME_IT)
+        log.warning("%s is not UTF-8, so it is read as %s; if it is not that, %s", source, encoding, _NAME_IT)
     return encoding

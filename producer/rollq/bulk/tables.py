@@ -1,16 +1,14 @@
 """CSV and TSV, as spreadsheets and people write them."""
 
-import contextlib
 import csv
 import itertools
-import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from rollq.bulk import FileError
 from rollq.bulk.prompts import column_key
-from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line, parse_cell
+from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line
 from rollq.bulk.sources import MAX_LINE_CHARS, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.limits import MAX_JOB_BYTES, MAX_JSON_VALUES
 
@@ -23,7 +21,6 @@ _MAX_ROW_LINES = 500_000
 # The lines after an unclosed quote are read twice. Only quotes that swallow one another make it more often than this.
 _MAX_READINGS = 10
 _UNCLOSED = 'a quote is not closed; quote the whole cell, and write "" for a quote in it'
-_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class Header(NamedTuple):
@@ -53,11 +50,10 @@ def names_a_prompt(header: Header, prompt_keys: Sequence[str]) -> bool:
     return any(column_key(name) in prompt_keys for name in header.names)
 
 
-def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Iterator[Record | BadRecord]:
+def read_table(text: IO[str], header: Header) -> Iterator[Record | BadRecord]:
     names = header.names
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise FileError(f"line {header.line} has two columns called {twice!r}; rename one")
-    prompts = [name for name in names if column_key(name) in prompt_keys]
     for number, cells in _rows(text, header):
         where = f"line {number}"
         if cells is None:
@@ -72,7 +68,7 @@ def read_table(text: IO[str], header: Header, prompt_keys: Sequence[str]) -> Ite
         else:
             columns = enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), 1)
             fields: dict[str, Any] = {name or f"column {at}": cell for at, (name, cell) in columns if name or cell}
-            yield Record(where, fields | {name: _chat_or_text(fields[name]) for name in prompts})
+            yield Record(where, fields)
 
 
 def _is_decoration(cells: list[str], names: list[str]) -> bool:
@@ -114,10 +110,3 @@ def _rows(text: IO[str], header: Header) -> Iterator[tuple[int, list[str] | None
             taken.clear()
         else:
             return
-
-
-def _chat_or_text(cell: str) -> Any:
-    if _CHAT.match(cell):
-        with contextlib.suppress(ValueError):
-            return parse_cell(cell)
-    return cell

@@ -23,6 +23,7 @@ from rollq_schemas.text import listing, printable
 
 _SHOWN_CHARS = 400
 _SHOWN_ROLLOUTS = 8
+_UNFOLDED_WIDTH = 1000
 
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
@@ -55,6 +56,9 @@ def jobs(
     if as_json:
         print_json([_fields(job) for job in shown])
     elif shown:
+        if not out.is_terminal:
+            # Scripts take ids from these lines, so none may be folded.
+            out.width = _UNFOLDED_WIDTH
         rows = (
             (j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.version, j.error_code) for j in shown
         )

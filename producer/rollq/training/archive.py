@@ -48,7 +48,7 @@ class Archive:
         self._is_stuck = False
 
     def write(self, stream: str, step: int, at: float, samples: list[Sample]) -> None:
-        """Writing a step again replaces its file."""
+        """The samples have their meta as JSON text. Writing a step again replaces its file."""
         if self._is_stuck:
             self._fail(step, "an earlier write has not ended")
             return
@@ -98,7 +98,7 @@ def _table(shared: dict[str, Any], samples: list[Sample]) -> Any:
     rows = []
     for sample in samples:
         own = shared | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode, "format": FORMAT}
-        own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": as_json(sample.meta)}
+        own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
         # An episode that has failed before its first answer still has a row.
         rows += [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)] or [

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rollq.training.archive import Archive
+from rollq.training.archive import Archive, as_json
 from rollq.training.metrics import batch_metrics
 from rollq.training.samples import Sample, with_rewards
 from rollq_schemas.errors import RollqError
@@ -37,6 +37,10 @@ class RunRecord:
                 self._last_wait, self._waited_by_last_batch = self._waited - self._waited_by_last_batch, self._waited
 
     def add(self, stream: str, samples: list[Sample]) -> None:
+        if self.archive is not None:
+            # The trainer may change a meta or a task once it has the batch. The samples of a group share theirs.
+            texts = {group: as_json(meta) for group, meta in {one.group: one.meta for one in samples}.items()}
+            samples = [sample._replace(meta=texts[sample.group]) for sample in samples]
         self._stream, self._yielded_at, self._samples = stream, time.time(), samples
         self.step += 1
         # It is written before its rewards are known, because the step that crashes is the one that people look for.

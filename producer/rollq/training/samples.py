@@ -1,11 +1,10 @@
 """A batch that a stream has yielded, in one form for rollouts and episodes. The metrics and the archive read it."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from rollq.client.episodes.episode import Episode
-from rollq_schemas.codec.containers import plain
+from rollq_schemas.codec.containers import is_missing, plain
 from rollq_schemas.results import Failure, Result, Rollout
 from rollq_schemas.text import printable
 
@@ -50,8 +49,8 @@ def turns_of(episode: Episode, messages: dict[str, list[Any]] | None) -> list[Ge
 
 def with_rewards(samples: list[Sample], rewards: Iterable[Any]) -> list[Sample]:
     try:
-        flat = [None if one is None or math.isnan(one) else float(one) for one in _flat(plain(_listed(rewards)))]
-    except TypeError:
+        flat = [None if one is None or is_missing(one) else float(one) for one in _flat(plain(_listed(rewards)))]
+    except (TypeError, ValueError):
         raise ValueError(f"rewards must be numbers, in lists or an array, not {printable(repr(rewards), 80)}") from None
     if len(flat) != len(samples):
         kind = "episode, failed ones included" if samples[0].episode else "rollout"
