@@ -53,7 +53,7 @@ async def test_a_frozen_job_keeps_its_lease_and_makes_no_token(client, fleet, se
     audit(result, seed=1)
 
 
-async def test_one_worker_hands_its_jobs_to_another(client, fleet):
+async def test_one_worker_hands_its_jobs_to_another(client, fleet, caplog):
     first = await fleet.start(sim_experts="2x2x8", **SLOW)
     await client.submit(Job(id="a", prompt=[1, 2], sampling=LONG, n=2))
     await freeze_after_progress(client, ["a"])
@@ -62,6 +62,7 @@ async def test_one_worker_hands_its_jobs_to_another(client, fleet):
     with pytest.raises(ControlError, match="whole queue is paused"):
         await client.resume(worker=second.id)
     await client.resume()
+    assert f"stay so until each is resumed: {first.id}" in caplog.text
     result = await client.result("a", timeout=30)
     assert (result.worker, result.attempts, [r.continued for r in result.rollouts]) == (second.id, 1, [1, 1])
     audit(result, seed=1, experts=8)

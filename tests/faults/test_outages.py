@@ -155,6 +155,7 @@ async def test_a_worker_stops_claiming_when_the_control_record_goes_backwards(cl
     batch = await client.submit(Job(prompt=[1], sampling=SHORT))
     status = await until_status(client, lambda status: [worker.state for worker in status.workers] == ["halted"])
     assert status.queued == 1 and "went backwards" in status.obstacle and "version 5" in status.obstacle
+    assert "went backwards" in (await client.health())[status.workers[0].id]
     await client.update_weights(6, checkpoint)
     assert versions((await batch.results(30))[0].rollouts[0]) == [6]
 

@@ -30,6 +30,8 @@ from rollq_schemas.queue.control import Change, Snapshot, as_json
 from rollq_schemas.status import QueueStatus, WorkerStatus
 from rollq_schemas.text import listing
 
+log = logging.getLogger("rollq")
+
 
 def checked_name(what: str, name: str) -> str:
     check_name(what, name)
@@ -117,6 +119,8 @@ class ControlCalls:
                 convergence.require_worker(seen, worker)
                 if worker is not None and None in seen.control.pauses:
                     raise ControlError("the whole queue is paused; resume it without naming a worker")
+            if worker is None and adapter is None and (alone := sorted(filter(None, seen.control.pauses))):
+                log.warning("these workers were paused alone, and stay so until each is resumed: %s", listing(alone))
             return Change({scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter): ""})
 
         def holds(control: ControlRecord) -> bool:
