@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 from rollq.bulk import FileError
-from rollq.bulk.prompts import column_key
+from rollq.bulk.columns import column_key
 from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line
 from rollq.bulk.sources import MAX_LINE_CHARS, UNDECODED, has_undecoded, lines_of
 from rollq_schemas.limits import MAX_JOB_BYTES, MAX_JSON_VALUES
