@@ -58,6 +58,13 @@ async def test_a_worker_that_exits_gives_its_reason(rollq, tmp_path):
     assert "takes no engine flags, but got --bogus" in outcome.err
 
 
+async def test_a_worker_that_cannot_join_a_fleet_says_how_to_end_the_jobs(rollq, client, tmp_path):
+    rollq.prompts(1)
+    outcome = await rollq(*RUN, "--engine", "sim", "--", "--bogus", status=2, TMPDIR=str(tmp_path))
+    (tag,) = (await client.status()).tags
+    assert f"`rollq cancel --tag {tag}` ends them" in outcome.err
+
+
 async def test_bad_rows_and_failed_jobs_are_counted_and_a_mended_row_is_added(rollq, fleet, tmp_path):
     await fleet.start()
     lines = ['{"id": "a", "prompt": "x"}', "{oops", '{"id": "a", "prompt": "y"}', '{"id": "b", "prompt": [999999]}']

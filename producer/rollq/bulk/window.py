@@ -14,7 +14,7 @@ from rollq.bulk.rows import as_row
 from rollq.bulk.submission import PAGE_ROWS, next_page, queued_job
 from rollq.bulk.summary import Summary
 from rollq.local.fleet import LocalFleet
-from rollq_schemas.errors import JobConflict, UnknownJob
+from rollq_schemas.errors import JobConflict, RollqError, UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Failure, Result
@@ -77,11 +77,20 @@ class BulkRun:
                     release = self.queue.jobs.purge if self.purge else self.queue.results.mark_read
                     await release([result.id for result in results])
                     moved_at = time.monotonic()
-                if self.local is not None:
-                    self.local.check()
+                self._check_worker()
                 if time.monotonic() - looked_at >= _LOOK_SECONDS:
                     looked_at = time.monotonic()
                     await self._look(tracker, is_quiet=looked_at - moved_at >= _LOOK_SECONDS)
+
+    def _check_worker(self) -> None:
+        try:
+            if self.local is not None:
+                self.local.check()
+        except RollqError as error:
+            if self.purge:
+                raise
+            left = f"the jobs that are in the queue go on, and `rollq cancel --tag {self.summary.tag}` ends them"
+            raise RollqError(f"{error}; {left}") from None
 
     def _fill_window(self, entries: Iterator[Entry], tracker: Tracker) -> bool:
         """Returns whether any job is under way."""
