@@ -38,6 +38,10 @@ def describe(error: BaseException) -> str:
     return printable(redact(message))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def listing(items: Iterable[str], limit: int = 10, separator: str = ", ") -> str:
     """The first `limit` items, and how many more there are."""
     everything = list(items)

@@ -70,7 +70,8 @@ def _expand(location: str, output: str | None) -> list[Source]:
     # Beside other data, a text file is a licence or a note. In a folder of its like, it holds prompts.
     data = [file for file in files if suffix_of(file.name) in DATA_SUFFIXES]
     data = [file for file in data if not _METADATA.fullmatch(PurePosixPath(file.name).name)]
-    data = data or [file for file in files if suffix_of(file.name) == ".txt" or not system.isdir(path)]
+    if not data:
+        data = [file for file in files if suffix_of(file.name) == ".txt"] if system.isdir(path) else files
     if not data:
         raise FileError(
             f"{redact(location)} has no file of prompts; rollq looks for {', '.join(DATA_SUFFIXES)} and .txt"

@@ -23,7 +23,7 @@ from rollq.local.fleet import local_fleet
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
-from rollq_schemas.text import redact
+from rollq_schemas.text import counted, redact
 
 log = logging.getLogger("rollq")
 
@@ -108,12 +108,8 @@ def resumable(summary: Summary, leaves_jobs: bool) -> Iterator[None]:
     except Exception:
         raise
     except BaseException:
-        done = summary.endings.total()
-        log.warning(
-            "stopped after %s; the same command goes on with %s",
-            f"{done:,} result{'' if done == 1 else 's'}",
-            summary.output,
-        )
+        done = counted(summary.endings.total(), "result")
+        log.warning("stopped after %s; the same command goes on with %s", done, summary.output)
         if leaves_jobs:
             log.warning("the jobs that are in the queue go on; `rollq cancel --tag %s` ends them", summary.tag)
         raise

@@ -11,13 +11,13 @@ from typer import Argument, Option
 
 from rollq.bulk.rows import encode_row
 from rollq.cli.connecting import Address, Json
-from rollq.cli.terminal import counted, out, print_json, say, table
+from rollq.cli.terminal import out, print_json, say, table
 from rollq.client import Client
 from rollq.convergence import Reached
 from rollq_schemas.control import PauseMode, UpdateMode, WakeTag
 from rollq_schemas.errors import ControlError
 from rollq_schemas.status import QueueSettings
-from rollq_schemas.text import listing
+from rollq_schemas.text import counted, listing
 
 Worker = Annotated[str | None, Option(metavar="ID", help="Only this worker.")]
 OneAdapter = Annotated[str | None, Option(metavar="NAME", help="Only this adapter's jobs.")]

@@ -15,11 +15,12 @@ from msgspec import Struct
 
 from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
-from rollq.cli.terminal import counted, out, plain, print_json, table
+from rollq.cli.terminal import out, plain, print_json, table
 from rollq_schemas.errors import RollqError
 from rollq_schemas.limits import untried_vllm
 from rollq_schemas.queue import Queue
 from rollq_schemas.status import QueueStatus
+from rollq_schemas.text import counted
 
 _IMPORT_SECONDS = 120
 _NEARLY_FULL = 0.9

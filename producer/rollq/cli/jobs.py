@@ -12,14 +12,14 @@ from typer import Argument, Option
 from rollq.bulk.rows import as_row, encode_row
 from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
-from rollq.cli.terminal import counted, note, out, print_json, say, table
+from rollq.cli.terminal import note, out, print_json, say, table
 from rollq.cli.transcript import Transcript, print_transcript, read_transcript
 from rollq.client.controls import checked_name
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS, Result
 from rollq_schemas.status import JobStatus
-from rollq_schemas.text import listing, printable
+from rollq_schemas.text import counted, listing, printable
 
 _SHOWN_CHARS = 400
 _SHOWN_ROLLOUTS = 8

@@ -7,7 +7,8 @@ from typer import Option
 
 from rollq.bulk.output import DEFAULT_SHARD_ROWS
 from rollq.bulk.summary import Summary
-from rollq.cli.terminal import counted, note, print_json
+from rollq.cli.terminal import note, print_json
+from rollq_schemas.text import counted
 
 Target = Annotated[
     str, Option("--output", "-o", metavar="PATH", help="A .jsonl or .parquet file, a folder/, an fsspec URL, or -.")

@@ -16,8 +16,9 @@ from rollq.bulk.summary import Summary
 from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, Json
 from rollq.cli.job_options import PROMPTS_HELP, JobOptions
 from rollq.cli.progress import Progress
-from rollq.cli.terminal import counted, note, print_json, say
+from rollq.cli.terminal import note, print_json, say
 from rollq.client.controls import checked_name
+from rollq_schemas.text import counted
 
 Tag = Annotated[
     str | None, Option("--tag", metavar="TAG", help="Names the jobs. By default from the file and the settings.")

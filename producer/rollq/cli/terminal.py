@@ -47,10 +47,6 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Seq
     return grid
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

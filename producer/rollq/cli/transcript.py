@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollq.cli.terminal import counted, print_json, say
+from rollq.cli.terminal import print_json, say
 from rollq.client.episodes.episode import Episode
 from rollq.client.episodes.ledger import Ledger
 from rollq.client.episodes.messages import added_messages
 from rollq.client.episodes.replies import reply_in, said_first, text_of
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Result
-from rollq_schemas.text import printable
+from rollq_schemas.text import counted, printable
 
 _SHOWN_CHARS = 1500
 

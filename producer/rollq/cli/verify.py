@@ -12,12 +12,13 @@ from typer import Argument, Option
 
 from rollq.cli.connecting import Address, Json
 from rollq.cli.progress import Progress
-from rollq.cli.terminal import counted, out, plain, print_json, say, table
+from rollq.cli.terminal import out, plain, print_json, say, table
 from rollq.client import Client
 from rollq.local.fleet import LocalFleet, local_fleet
 from rollq.verification.report import Finding, Limits, limits_for
 from rollq_schemas.errors import RollqError
 from rollq_schemas.status import WorkerStatus
+from rollq_schemas.text import counted
 
 _QUEUE = "verify"
 _STEP_SECONDS = 1800.0

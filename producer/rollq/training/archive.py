@@ -31,13 +31,12 @@ class Archive:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         url = os.fspath(location)
         self._name, self._is_local = redact(url), "://" not in url
-        self._url = os.path.abspath(os.path.expanduser(url)) if self._is_local else url
         if importlib.util.find_spec("pyarrow") is None:
             raise RollqError("an archive needs pyarrow: install rollq with its `parquet` extra")
         if url.endswith(".parquet"):
             raise ValueError(f"an archive has a file for each batch, so name a folder and not {self._name}")
         try:
-            self._files, self._folder = filesystem(self._url)
+            self._files, self._folder = filesystem(os.path.abspath(os.path.expanduser(url)) if self._is_local else url)
             self._files.makedirs(self._folder, exist_ok=True)
         except Exception as error:
             raise RollqError(f"cannot keep an archive in {self._name} ({describe(error)}); choose another") from None
@@ -100,10 +99,9 @@ def _table(shared: dict[str, Any], samples: list[Sample]) -> Any:
         own = shared | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode, "format": FORMAT}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
+        parts = [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)]
         # An episode that has failed before its first answer still has a row.
-        rows += [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)] or [
-            own
-        ]
+        rows += parts or [own]
     return pyarrow.Table.from_pylist(rows, _schema(pyarrow))
 
 
