@@ -1,5 +1,5 @@
 # A worker on vLLM's official image. docker-compose.yml names the CPU image for its `cpu` profile.
-ARG VLLM_IMAGE=vllm/vllm-openai:v0.30.0
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${VLLM_IMAGE}
 
 COPY pyproject.toml README.md LICENSE /opt/rollq/

@@ -1,10 +1,10 @@
 BIN := .venv/bin
-# tests/conftest.py says which tests each of the two processes runs.
-PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
+# Tests often wait, so it takes more processes than cores. tests/conftest.py groups and orders their work.
+PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 READY := .venv/ready
-VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0
+VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
 
-.PHONY: setup demo test test-all lint check-vllm chaos bench
+.PHONY: setup demo test-fast test test-all lint check-vllm chaos bench
 
 setup: $(READY)
 
@@ -14,6 +14,9 @@ $(READY): pyproject.toml constraints.txt scripts/setup.sh scripts/official_vllm.
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+test-fast: $(READY)
+	$(PYTEST) -n 4 -m "not (vllm or slow or extra_models)" --ignore tests/vllm
 
 test: $(READY)
 	$(PYTEST)

@@ -14,7 +14,7 @@ from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import Settings
 from tests.support.models import make_model, save_model
 from tests.support.servers import free_port
-from tests.support.vllm_flags import ENVIRONMENT
+from tests.support.vllm_flags import OWN_PROCESS
 from tests.support.workers import BIN
 
 ROUNDS, OVERLOAD, TOOL_SECONDS = 2, 5, sized(0.1, 0.01)
@@ -40,7 +40,7 @@ def flags_for(cache_tokens):
 async def start_engines(b, http, count, cache_tokens):
     """As many workers as servers of vLLM's own, with one thread each. Returns both, and the servers' URLs."""
     set_up_vllm()
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(OWN_PROCESS)
     model, flags = agent_model(b), flags_for(cache_tokens)
     workers = [b.fleet.spawn(b.client, *flags, engine="vllm", model=model, lease=3600) for _ in range(count)]
     servers = [start_server(b, model, [*flags, "--enable-prompt-tokens-details"]) for _ in range(count)]

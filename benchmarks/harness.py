@@ -53,6 +53,7 @@ class Bench:
 @contextlib.asynccontextmanager
 async def bench(*redis_options):
     with tempfile.TemporaryDirectory() as name, RedisServer(name, *DURABLE, *redis_options) as server:
+        server.url += "" if server.admin.info()["aof_enabled"] else "?durable=false"
         async with Client(server.url, "bench") as client, Fleet(server.url, "bench", name) as fleet:
             yield Bench(Path(name), server, client, fleet)
 

@@ -67,7 +67,7 @@ def set_up_vllm():
         os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", TORCHDYNAMO_DISABLE="1")
     if TINY:
         # The model then runs in the engine core's process, which saves one import of vLLM.
-        os.environ.update(ENVIRONMENT, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+        os.environ.update(ENVIRONMENT)
 
 
 async def call_over_http(session, url, prompt, length, n):

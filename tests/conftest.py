@@ -1,29 +1,47 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
 from rollq import Client
 from tests.support.audit import CHECKPOINT
 from tests.support.servers import RedisServer
-from tests.support.workers import Fleet
+from tests.support.workers import Fleet, python_path
 
 # A developer's own fleet must never be a test's default.
 for name in [name for name in os.environ if name.startswith("ROLLQ_")]:
     del os.environ[name]
 
-# These start engines of their own, so they need not be in the process that has the shared ones.
-_WITH_OWN_ENGINES = ("test_drop_in_fleet.py", "test_families.py", "test_parallel.py")
-_BENCHMARKS_WITH_THE_ENGINES = ("[prefill]", "[router]", "[dense]", "[moe]", "[weights]")
+# Tests start hundreds of Python processes, and with this set each would compile rollq's source anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The tests run side by side, so the threads of torch and numpy would only spin while they wait for a core.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = python_path(Path(__file__).parent / "support" / "startup")
+
+# The fixtures that hold engines, and the group of the tests that share them. The longest group comes first.
+_SHARED_ENGINES = {
+    **dict.fromkeys(("dense", "moe", "rig", "chatting"), "rebuild"),
+    **dict.fromkeys(("official_dense", "official_moe"), "official"),
+    "pair": "pair",
+}
+
+
+def _group_of(item):
+    """Tests of one group run in one process, so that they share its fixtures. The others go wherever there is room."""
+    if engines := [group for fixture, group in _SHARED_ENGINES.items() if fixture in item.fixturenames]:
+        return engines[0]
+    return None if item.path.parent.name in ("vllm", "benchmarks") else item.nodeid.partition("::")[0]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two processes take about half the work each, and run it in the usual order."""
+    """The longest work starts first, so that no process is left alone with it at the end."""
+    order = [*dict.fromkeys(_SHARED_ENGINES.values()), None]
+    items.sort(key=lambda item: order.index(group) if (group := _group_of(item)) in order else len(order))
     for item in items:
-        shares_engines = item.path.parent.name == "vllm" and item.path.name not in _WITH_OWN_ENGINES
-        evens_out = item.path.parent.name == "benchmarks" and item.name.endswith(_BENCHMARKS_WITH_THE_ENGINES)
-        item.add_marker(pytest.mark.xdist_group("engines" if shares_engines or evens_out else "rest"))
+        if group := _group_of(item):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -218,6 +218,8 @@ class ControlRecord(Struct, kw_only=True):
     """For each weights id, the fingerprint of its source as the first worker to read it found it."""
     rejections: dict[str, Rejection] = {}
     gateway: GatewayState = GatewayState()
+    publishers: list[str] = []
+    """The ids of the latest clients that have written files for this queue. Only their files are ever pruned."""
 
     def pause_of(self, worker: str | None) -> PauseMode | None:
         return self.pauses.get(worker) or self.pauses.get(None)
@@ -272,6 +274,8 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
             control.sleeps[name or None] = msgspec.json.decode(value, type=Sleep)
         case "gateway":
             control.gateway = msgspec.json.decode(value, type=GatewayState)
+        case "publishers":
+            control.publishers = value.split()
         case "pin":
             control.pins[name] = value
         case "rejected":

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from rollq_schemas.text import redact
+
 if TYPE_CHECKING:
     from rollq_schemas.results import Result
 
 
 class RollqError(Exception):
-    """The base of rollq's exceptions."""
+    """The base of rollq's exceptions. No message shows the login or the query of a URL."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class InvalidJob(RollqError, ValueError):
@@ -63,7 +68,7 @@ class ControlTimeout(ControlError, TimeoutError):
 
 
 class RedisUnavailable(RollqError, ConnectionError):
-    """Redis cannot be reached, refuses the login, or is of a kind that rollq cannot use."""
+    """Redis cannot be reached, refuses the login, is of a kind that rollq cannot use, or has lost published weights."""
 
 
 class CorruptRecord(RollqError, ValueError):

@@ -22,7 +22,7 @@ MAX_VERSION = 10**12
 MAX_INT32 = 2**31 - 1
 
 # The releases of vLLM that the tests run or `make check-vllm` checks. The `gpu` extra admits the same.
-OLDEST_VLLM, NEWEST_VLLM = "0.30.0", "0.35.0"
+OLDEST_VLLM, NEWEST_VLLM = "0.30.0", "0.36.0"
 
 
 def release_of(version: str) -> tuple[int, ...]:

@@ -113,7 +113,7 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     """Limits that all clients and workers of a queue share."""
 
     retention: float = 86_400.0
-    """Seconds for which an ended job's id and result are kept."""
+    """Seconds for which a job's id and result are kept once the result has been read."""
     max_queued: int = 2_000_000
     """Jobs that may wait before `submit` does."""
     result_budget: int = 2 * 1024**3

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterable
 
-from rollq_schemas.errors import RollqError
 from rollq_schemas.limits import MAX_ERROR_CHARS
 
 # These are control characters, lone surrogates, line separators and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_LOGIN = re.compile(r"(?<=://)([^:/@\s]*):\S*@")
-_SECRET_PARAMETER = re.compile(r"([?&][\w-]*(?:password|secret|signature|token)=)[^&\s]*", re.IGNORECASE)
+# People forget to percent-encode a password, so after a colon the login reaches to the last @.
+_LOGIN = re.compile(r"(?<![\w+.-])([\w+.-]*)://([^\s/:]*:\S*|[^\s/]*)@")
+# Here an @ follows the name of a container, a bucket or a repository.
+_SCHEMES_WITHOUT_USERS = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf")
+# HTTP libraries also quote a path with its query and no host. The punctuation of the sentence around it stays.
+_QUERY = re.compile(r"""(://[^\s?]*|(?<=[\w/])(?=\?[\w%.-]+=))\?\S*[^\s'")\]>,;.:]""")
 
 
 def printable(text: str, limit: int = MAX_ERROR_CHARS) -> str:
@@ -23,12 +26,22 @@ def is_printable(text: str) -> bool:
 
 
 def redact(text: str) -> str:
-    """`text` without the passwords of the URLs in it."""
-    return _SECRET_PARAMETER.sub(r"\1***", _LOGIN.sub(r"\1:***@", text))
+    """`text` without the logins and the queries of the URLs in it. Any part of either may be a secret."""
+    return _QUERY.sub(r"\1?***", _LOGIN.sub(_masked_login, text))
+
+
+def _masked_login(match: re.Match[str]) -> str:
+    scheme, login = match.groups()
+    if scheme in _SCHEMES_WITHOUT_USERS and ":" not in login:
+        return match[0]
+    # If the @ may lie within a query, the rest of that query must go too.
+    return f"{scheme}://***{'?' if '?' in login else '@'}"
 
 
 def describe(error: BaseException) -> str:
     """An exception as plain text, even one whose `__str__` raises."""
+    from rollq_schemas.errors import RollqError  # That module imports this one.
+
     try:
         message = str(error)
     except Exception:

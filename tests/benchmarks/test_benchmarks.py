@@ -19,6 +19,7 @@ CASES = [
 ]
 
 
+@pytest.mark.extra_models
 @pytest.mark.parametrize("name", CASES)
 async def test_a_benchmark_reports_its_figures(name, fleet, monkeypatch):
     monkeypatch.chdir(ROOT)

@@ -173,7 +173,8 @@ class Storm:
             await self.replenish()
             status = await self.client.status()
             now = (status.done, status.queued, status.running, status.unread_bytes, sum(w.jobs for w in status.workers))
-            if now == (jobs, 0, 0, 0, 0):
+            # More endings than jobs are a fault already, and the counts would never settle.
+            if now == (jobs, 0, 0, 0, 0) or self.server.admin.xlen("rollq:{chaos}:ended") > jobs:
                 return
             last, moved_at = now, moved_at if now == last else time.monotonic()
             await asyncio.sleep(0.1)

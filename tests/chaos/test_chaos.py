@@ -1,6 +1,10 @@
 import shutil
 
+import pytest
+
 from tests.chaos.driver import ROOT, run
+
+pytestmark = pytest.mark.slow
 
 OWNER_CHECK = "return job ~= nil and job.state == 'running' and job.lease == lease"
 
@@ -11,6 +15,7 @@ async def test_a_short_storm_loses_nothing(tmp_path):
     assert figures["continued"] > 0
 
 
+@pytest.mark.extra_models
 async def test_the_audit_fails_without_the_owner_check(tmp_path):
     package = shutil.copytree(ROOT / "schemas" / "rollq_schemas", tmp_path / "mutant" / "rollq_schemas")
     library = package / "queue" / "lua" / "lib" / "jobs.lua"

@@ -16,6 +16,7 @@ from rollq.bulk import FileError
 from rollq.bulk.prompts import JobMaker
 from rollq.bulk.reading import open_input
 from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.jobs import StructuredOutputs
 from tests.support.data_sets import FORMS, ROWS, in_form
 
 SYSTEM, QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}
@@ -26,9 +27,7 @@ SHARED = Sampling(max_tokens=9, top_k=5)
 def jobs_of(prompts, prompt_field=None, chat=False, output=None, **options):
     maker = JobMaker(Job(prompt="-", sampling=SHARED), prompt_field, chat, **options)
     records = open_input(prompts, prompt_field, output=output).records
-    jobs = [encode_job(maker.job(record, position)).job for position, record in enumerate(records, 1)]
-    maker.warn()
-    return jobs
+    return [encode_job(maker.job(record, position)).job for position, record in enumerate(records, 1)]
 
 
 def as_text(chat, tools):
@@ -127,32 +126,37 @@ def test_sharegpt_becomes_chat_messages(form, tmp_path):
     row = {"conversations": [{"from": who, "value": text} for who, text in turns], "system": "Be brief."}
     (job,) = jobs_of(in_form(form, [row | {"tools": '[{"name": "add"}]'}], tmp_path))
     called = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
-    assert job.prompt == [SYSTEM, QUESTION, called, {"role": "tool", "content": "4"}, ANSWER]
-    assert (job.tools, job.meta) == ([{"name": "add"}], None)
+    assert job.prompt == [SYSTEM, QUESTION, called, {"role": "tool", "content": "4"}]
+    assert (job.tools, job.meta) == ([{"name": "add"}], {"reference_messages": [ANSWER]})
 
 
-def test_a_reference_answer_is_left_out_on_request_and_otherwise_reported(caplog):
-    rows = [{"messages": [QUESTION]}, *[{"messages": [QUESTION, ANSWER, QUESTION, ANSWER]}] * 3]
-    assert jobs_of(rows)[1].prompt[-1] == ANSWER
-    (warning,) = caplog.messages
-    assert warning.startswith("row 2 and 2 more:") and "--drop-answer" in warning
-    caplog.clear()
-    plain, dropped, *_ = jobs_of(rows, drop_answer=True)
-    assert (plain.prompt, plain.meta) == ([QUESTION], None)
+def test_a_reference_answer_moves_to_meta():
+    rows = [[QUESTION], [QUESTION, ANSWER, QUESTION, ANSWER], [QUESTION, ANSWER | {"role": "model"}]]
+    plain, dropped, geminis = jobs_of(rows)
+    assert (plain.prompt, plain.meta, geminis.prompt) == ([QUESTION], None, [QUESTION])
     assert (dropped.prompt, dropped.meta) == ([QUESTION, ANSWER, QUESTION], {"reference_messages": [ANSWER]})
-    prefilled = {"messages": [QUESTION, ANSWER], "chat_template_kwargs": {"continue_final_message": True}}
-    assert jobs_of([prefilled], drop_answer=True)[0].prompt == [QUESTION, ANSWER]
-    assert caplog.messages == []
+    assert jobs_of(rows, drop_answer=False)[1].prompt == rows[1]
 
 
-def test_a_system_message_goes_to_the_rows_that_have_none(caplog):
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [QUESTION, ANSWER], "chat_template_kwargs": {"continue_final_message": True}},
+        {"messages": [QUESTION, ANSWER], "continue_final_message": "TRUE"},
+        {"messages": [QUESTION, ANSWER | {"prefix": True}]},
+    ],
+)
+def test_a_row_may_ask_to_continue_its_answer(row):
+    (job,) = jobs_of([row])
+    assert (job.prompt, job.chat_template_kwargs) == (row["messages"], {"continue_final_message": True})
+
+
+def test_a_system_message_goes_to_the_rows_that_have_none():
     own = {"role": "system", "content": "Mine."}
     rows = ["2 + 2?", [QUESTION], [own, QUESTION], {"prompt": "2 + 2?", "System": "Mine."}]
     prompts = [job.prompt for job in jobs_of(rows, system="Be brief.")]
     assert prompts == [[SYSTEM, QUESTION]] * 2 + [[own, QUESTION]] * 2
-    assert caplog.messages == [
-        "row 3 and 1 more: the row keeps its own system message, and does not get the one of --system"
-    ]
+    assert jobs_of([{"prompt": "2 + 2?", "System prompt": "Mine."}], chat=True)[0].prompt == [own, QUESTION]
 
 
 @pytest.mark.parametrize("form", ["plain.jsonl", "pyarrow.parquet", "pandas.csv", "pandas from Arrow"])
@@ -165,27 +169,68 @@ def test_a_rows_own_sampling_settings_win(form, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("form", ["plain.jsonl", "pyarrow.parquet", "pandas.csv", "pandas from Arrow"])
+def test_columns_that_name_a_setting_are_used(form, tmp_path):
+    schema = {"type": "array"}
+    rows = [
+        {"prompt": "a", "Temperature": 0.0, "max_tokens": 3, "n": 2, "stop": ["[END]", "."], "ignore_eos": True},
+        {"prompt": "b", "max_new_tokens": 4, "stop_sequences": "\n", "tool_choice": "auto", "guided_regex": "[ab]"},
+        {"prompt": "c", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+        {"prompt": "d", "response_format": {"type": "text"}},
+        {"prompt": "e", "generation_config": {"max_new_tokens": 5, "do_sample": True, "num_return_sequences": 3}},
+    ]
+    jobs = jobs_of(in_form(form, rows, tmp_path))
+    assert [(job.sampling, job.n) for job in jobs] == [
+        (Sampling(max_tokens=3, top_k=5, temperature=0, stop=["[END]", "."], ignore_eos=True), 2),
+        (Sampling(max_tokens=4, top_k=5, stop="\n", structured_outputs=StructuredOutputs(regex="[ab]")), 1),
+        (Sampling(max_tokens=9, top_k=5, structured_outputs=StructuredOutputs(json=schema)), 1),
+        (SHARED, 1),
+        (Sampling(max_tokens=5, top_k=5), 3),
+    ]
+    assert float(jobs[0].meta["n"]) == 2
+
+
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"prompt": "a", "max_tokens": 3}, "a column `sampling`"),
-        ({"prompt": "[{'role': 'user'} {'role': 'user'}]"}, "sent as plain text"),
-        ({"prompt": "a", "sampling": "uniform"}, "write it as"),
+        ({"prompt": "a", "system": "Be brief."}, "add --chat"),
         ({"prompt": "a", "tools": [{"name": "add"}]}, "add --chat"),
+        ({"prompt": "a", "enable_thinking": False}, "add --chat"),
+        ({"prompt": "a", "sampling": "uniform"}, "write them as"),
+        ({"prompt": "a", "response_format": "a poem"}, "json_schema"),
+        ({"prompt": "a", "history": [["Hi", "Hello"]]}, "earlier turns"),
+        ({"messages": [QUESTION], "tool_choice": "required"}, "Batch file"),
         ({"messages": [QUESTION], "tools": ["hammer"]}, "JSON schemas"),
         ({"messages": [QUESTION], "images": ["cat.png"]}, "image_url"),
     ],
 )
-def test_a_column_that_looks_like_a_setting_and_is_none_is_reported(row, words, caplog):
-    (job,) = jobs_of([row])
-    assert (job.meta or {}) == dict([*row.items()][1:]) and (job.sampling, job.tools) == (SHARED, None)
-    assert words in caplog.text
+def test_a_setting_that_cannot_be_used_refuses_the_file_unless_it_is_data(row, words):
+    _, (name, value) = row.items()
+    with pytest.raises(FileError, match=f"the column '{name}'.*{words}.*--meta-column"):
+        jobs_of([row])
+    (job,) = jobs_of([row], meta_columns=[name])
+    assert (job.meta, job.sampling, job.tools) == ({name: value}, SHARED, None)
+
+
+@pytest.mark.parametrize("column", ["prompt", "messages"])
+@pytest.mark.parametrize("first", ["role", "name"])
+def test_a_chat_that_to_csv_has_mangled_is_never_sent_as_text(column, first, tmp_path):
+    chat = [{first: "x"} | message for message in (SYSTEM, QUESTION)]
+    datasets.Dataset.from_list([{column: chat}]).to_csv(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="save the data set as JSON Lines"):
+        jobs_of(tmp_path / "a.csv")
 
 
 @pytest.mark.parametrize(
     ("row", "options", "words"),
     [
-        ({"prompt": "a", "sampling": {"max_new_tokens": 3}}, {}, "unknown field `max_new_tokens`"),
+        ({"prompt": "a", "sampling": {"max_length": 3}}, {}, "unknown field `max_length`"),
+        ({"prompt": "a", "gen_kwargs": {"do_sample": False}}, {}, "unknown field `do_sample`"),
+        ({"prompt": "a", "sampling": {"max_new_tokens": 3, "max_tokens": 4}}, {}, "under two names"),
+        ({"prompt": "a", "temperature": 25, "seed": 1}, {}, "mend the column temperature, or give --meta-column"),
+        ({"prompt": "a", "max_tokens": 2, "sampling": {"max_tokens": 3}}, {}, "two of its columns set max_tokens"),
+        ({"prompt": "a", "bad_words": "['a' 'b']"}, {}, "its bad_words cannot be read"),
+        ({"prompt": "a", "stop": "['a' 'b']"}, {}, "its stop cannot be read"),
         ({"messages": [QUESTION], "tools": '[{"name": '}, {}, "its tools cannot be read"),
         ({"conversations": [{"from": "narrator", "value": "a"}]}, {}, "from 'narrator'"),
         ({"messages": [SYSTEM, QUESTION], "system": "Other."}, {}, "keep one"),
@@ -226,6 +271,13 @@ def test_folders_globs_and_urls_give_their_files_in_order(shards, monkeypatch, c
         assert [(job.id, job.prompt) for job in jobs_of(prompts, output=output)] == [("1", "shard 0"), ("2", "shard 1")]
     assert "LICENSE.txt" in caplog.text and "_SUCCESS" not in caplog.text
     assert next(open_input("*/*/p*", None).records).where == "row 1 of data [v2]/train/part-0.parquet"
+
+
+@pytest.mark.parametrize("name", ["more.txt", "more.xlsx", "more.jsonl.lz4"])
+def test_a_folder_is_refused_if_rows_would_be_left_out(shards, name):
+    (shards / name).write_text("a prompt")
+    with pytest.raises(FileError, match=f"also holds .*{name}"):
+        jobs_of(shards, output=str(shards / "out.jsonl"))
 
 
 def test_input_that_cannot_be_meant_is_refused(shards):

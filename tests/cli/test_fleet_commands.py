@@ -2,10 +2,17 @@ import json
 import re
 import signal
 
+import pytest
+from msgspec.structs import replace
+
 from rollq import Job, Sampling
+from rollq_schemas.control import Model
+from rollq_schemas.queue import Queue
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.servers import RedisServer
 from tests.support.waiting import until_status
+
+pytestmark = pytest.mark.slow
 
 NASTY = "[bold]x\x1b[2J\x1b]0;title\x07"
 
@@ -112,16 +119,37 @@ async def test_cancel_retry_and_purge(rollq, client, fleet):
 async def test_doctor_names_remedies_and_no_password(rollq, tmp_path):
     # A package of this name in the working folder stands in for a broken install, and imports at once.
     (tmp_path / "vllm.py").write_text("raise ImportError('libcuda is missing')")
-    with RedisServer(tmp_path / "redis", "--maxmemory-policy", "allkeys-lru", "--requirepass", "hunter2") as server:
+    options = ("--appendonly", "no", "--maxmemory-policy", "allkeys-lru", "--requirepass", "hunter2")
+    with RedisServer(tmp_path / "redis", *options) as server:
         url = server.url.replace("//", "//:hunter2@")
         outcome = await rollq.finish(await rollq.start("doctor", "--json", "--redis", url))
+        status = await rollq("status", "--redis", url)
+    assert "0 queued" in status.out and "set appendonly yes" in status.err
     checks = {check["message"]: check["level"] for check in outcome.json}
-    for remedy in ("set maxmemory-policy noeviction", "set appendonly yes", "start one with `rollq worker`"):
-        assert [level for message, level in checks.items() if remedy in message] == ["warning"]
+    remedies = ("set maxmemory-policy noeviction", "set appendonly yes", "start one with `rollq worker`")
+    levels = [level for remedy in remedies for message, level in checks.items() if remedy in message]
+    assert levels == ["problem", "problem", "warning"]
     assert any("libcuda is missing" in message or "not installed" in message for message in checks)
     gone = await rollq("doctor", "--redis", url, status=1)
     assert "cannot reach Redis" in gone.out
     assert "hunter2" not in outcome.out + outcome.err + gone.out + gone.err
+
+
+async def test_no_command_shows_the_login_or_the_query_of_a_url(rollq, client, fleet):
+    url = "https://SECRET@host.invalid/model?sig=SECRET"
+    worker = await fleet.start(model=url)
+    # A worker that starts from a URL records it, so that others can fetch version 0.
+    await Queue(fleet.url, "other", 5).control.join(
+        Model(url, "0" * 32, "simulated"), replace(worker._model.publication, source=url), "pin"
+    )
+    outcomes = [
+        await rollq("status", "--json"),
+        await rollq("status", "--json", "--queue", "other"),
+        await rollq("status", url, status=2),
+        await rollq("status", "--redis", fleet.url.replace("//", "//SECRET:SECRET SECRET@"), status=2),
+    ]
+    for outcome in outcomes:
+        assert "***@" in outcome.out + outcome.err and "SECRET" not in outcome.out + outcome.err
 
 
 async def test_help_loads_nothing_heavy_and_completion_knows_the_commands(rollq):

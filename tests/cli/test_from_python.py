@@ -60,7 +60,7 @@ async def test_several_files_run_as_one_and_a_large_column_comes_back(rollq, fle
     (tmp_path / "more" / "b.jsonl").write_text('{"prompt": "b", "sampling": {"max_tokens": 1}}\n')
     options = ("--max-tokens", 2, "--prompt-text")
     await rollq("run", "a.parquet", "more", "-o", "more/out.jsonl", *options)
-    assert "2 were there already" in (await rollq("run", "a.parquet", "more", "-o", "more/out.jsonl", *options)).err
+    assert "2 from before" in (await rollq("run", "a.parquet", "more", "-o", "more/out.jsonl", *options)).err
     await rollq("submit", "a.parquet", "more/b*", "--tag", "t", *options)
     await rollq("collect", "t", "-o", "out.jsonl")
     for name in ("more/out.jsonl", "out.jsonl"):

@@ -17,6 +17,8 @@ from rollq_schemas.codec.json_limits import check_json
 from tests.support.gateway import gateway
 from tests.support.waiting import until_status
 
+pytestmark = pytest.mark.slow
+
 MIB = 1024 * 1024
 CAPS = {resource.RLIMIT_DATA: 1500 * MIB, resource.RLIMIT_CPU: 20}
 
@@ -50,7 +52,7 @@ def packed(path, head, filler, megabytes, tail=b""):
         ("a.txt.gz", b"hello\n", b"a", 200, b"", "line 2 is over the limit"),
         ("a.csv.gz", b"id,prompt\n1,", b"a", 200, b"", "line 2 is over the limit"),
         ("a.csv.gz", b"id,prompt\n1,", b",", 60, b"", "over 4,000,000 delimiters"),
-        ("a.csv.gz", b"id,prompt\n", b'a","b\n', 1, b"", "one of many on which a quote is not closed"),
+        ("a.csv.gz", b"id,prompt\n", b'a","b\n', 1, b"", "a quote on line 2 is not closed"),
         ("a.jsonl.gz", b'{"prompt": [', b"[],", 60, b"[]]}\n", "over 500,000 lists"),
         ("a.json.gz", b'[\n{"prompt": [', b"[],", 60, b"[]]}]", "over 500,000 lists"),
         ("a.jsonl.gz", b'{"prompt": [', b"0,", 60, b"0]}\n", "over 4,000,000 values"),
@@ -58,18 +60,20 @@ def packed(path, head, filler, megabytes, tail=b""):
     ],
     ids=range(12),
 )
+@pytest.mark.extra_models
 async def test_a_file_past_a_limit_is_refused(rollq, tmp_path, name, head, filler, megabytes, tail, words):
     done = capped(rollq, "submit", packed(tmp_path / name, head, filler, megabytes, tail))
     assert done.returncode == 2 and words in done.stderr and name in done.stderr
 
 
-async def test_an_unclosed_quote_does_not_gather_the_rest_of_a_table(rollq, client, tmp_path):
+async def test_an_unclosed_quote_is_placed_within_little_memory(rollq, client, tmp_path):
     name = packed(tmp_path / "a.csv.gz", b'prompt\n"open\n', b"\n", 3, b"last\n")
     done = capped(rollq, "submit", name, caps=CAPS | {resource.RLIMIT_DATA: 300 * MIB})
-    assert "line 2" in done.stderr and "a quote is not closed" in done.stderr
-    assert (await client.status()).queued == 1
+    assert done.returncode == 2 and "a quote on line 2 is not closed" in done.stderr
+    assert (await client.status()).queued == 0
 
 
+@pytest.mark.extra_models
 async def test_a_parquet_file_that_repeats_one_huge_value_is_refused(rollq, tmp_path):
     column = pyarrow.DictionaryArray.from_arrays([0] * 256, ["a" * (100 * MIB)])
     table = pyarrow.table({"prompt": column})

@@ -6,7 +6,10 @@ import pytest
 
 from tests.support.waiting import until, until_status
 
+pytestmark = pytest.mark.slow
+
 RUN = ("run", "prompts.jsonl", "-o", "out.jsonl", "--max-tokens", 4)
+WORKER = ["-m", "rollq_worker"]
 ALONE = {"ROLLQ_REDIS": ""}
 
 
@@ -58,11 +61,14 @@ async def test_a_worker_that_exits_gives_its_reason(rollq, tmp_path):
     assert "takes no engine flags, but got --bogus" in outcome.err
 
 
-async def test_a_worker_that_cannot_join_a_fleet_says_how_to_end_the_jobs(rollq, client, tmp_path):
+async def test_a_worker_that_dies_on_a_fleet_says_how_to_end_the_jobs(rollq, client, tmp_path):
     rollq.prompts(1)
-    outcome = await rollq(*RUN, "--engine", "sim", "--", "--bogus", status=2, TMPDIR=str(tmp_path))
-    (tag,) = (await client.status()).tags
-    assert f"`rollq cancel --tag {tag}` ends them" in outcome.err
+    process = await rollq.start(*RUN, "--engine", "sim", TMPDIR=str(tmp_path), ROLLQ_SIM_STEP_MS="60000")
+    (tag,) = (await until_status(client, lambda status: status.tags)).tags
+    (worker,) = (one for one in psutil.Process(process.pid).children(True) if one.cmdline()[1:3] == WORKER)
+    worker.kill()
+    outcome = await rollq.finish(process)
+    assert outcome.status == 2 and f"`rollq cancel --tag {tag}` ends them" in outcome.err
 
 
 async def test_bad_rows_and_failed_jobs_are_counted_and_a_mended_row_is_added(rollq, fleet, tmp_path):
@@ -75,11 +81,11 @@ async def test_bad_rows_and_failed_jobs_are_counted_and_a_mended_row_is_added(ro
     assert "1 done, 1 failed, 2 bad rows skipped" in err
     assert "such as id b" in err
     (tmp_path / "prompts.jsonl").write_text("\n".join([lines[0], '{"id": "c", "prompt": "z"}', lines[3]]))
-    assert "2 done, 1 failed (2 were there already)" in (await rollq(*RUN, status=1)).err
+    assert "2 done, 1 failed (1 from before)" in (await rollq(*RUN, status=1)).err
 
     before = rollq.rows()
     assert "max_tokens was 4, now 5" in (await rollq(*RUN, "--max-tokens", 5, status=2)).err
-    assert "from another input row" in (await rollq(*RUN, "--chat", status=2)).err
+    assert "chat was false, now true" in (await rollq(*RUN, "--chat", status=2)).err
     assert rollq.rows() == before
     await rollq(*RUN, "--chat", "--overwrite", status=1)
     assert list(b"user: x\nassistant: ") in [row["prompt_ids"] for row in rollq.rows()]

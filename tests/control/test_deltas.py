@@ -1,6 +1,7 @@
 """Publishing to a store, and staging from it, on a real Redis, a real S3 server and the simulated engine."""
 
 import copy
+import dataclasses
 import itertools
 import os
 import shutil
@@ -15,6 +16,7 @@ import torch
 from rollq import Client, ControlError, Job, Probe, RollqError, Sampling
 from rollq.weights.chain import LONGEST_CHAIN
 from rollq_schemas.weights import delta
+from rollq_schemas.weights.files import UNROUNDED_TRAIT
 from rollq_worker.host import worker as worker_module
 from rollq_worker.settings import StartupError
 from tests.support.audit import versions
@@ -69,7 +71,7 @@ def newest_delta(shelf):
     return max(shelf.glob("*.delta.safetensors"), key=lambda path: path.name.partition("-")[2])
 
 
-@pytest.mark.parametrize("place", ["s3", "folder", "file"])
+@pytest.mark.parametrize("place", [pytest.param("s3", marks=pytest.mark.slow), "folder", "file"])
 async def test_workers_that_follow_come_late_or_were_away_hold_the_trainers_bits(
     request, client, fleet, model, shelf, queue, place
 ):
@@ -97,6 +99,7 @@ async def test_workers_that_follow_come_late_or_were_away_hold_the_trainers_bits
 
 
 @pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"adapter": "a"}], ids=["own", "rounded", "lora"])
+@pytest.mark.slow
 async def test_a_whole_checkpoint_goes_to_a_url_and_is_pruned_there(client, fleet, model, s3, queue, options):
     worker, is_adapter = await fleet.start(Reading), "adapter" in options
     for seed in range(4):
@@ -108,6 +111,34 @@ async def test_a_whole_checkpoint_goes_to_a_url_and_is_pruned_there(client, flee
     else:
         expected = {name: p.detach().to(options.get("dtype")) for name, p in model.named_parameters()}
         assert_same_bits(worker.host.engine.tensors, expected)
+
+
+def keeping(kind):
+    class InHalfPrecision(Reading):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.info = dataclasses.replace(self.info, settings={"--dtype": "bfloat16", UNROUNDED_TRAIT: kind})
+
+    return InHalfPrecision
+
+
+@pytest.mark.parametrize("options", [{"delta": True}, {"dtype": "bfloat16"}], ids=["delta", "dtype"])
+async def test_what_any_engine_keeps_in_float32_is_not_rounded(client, fleet, model, shelf, options):
+    kinds = ("mlp.up_proj.weight", "norm.weight")
+    workers = [await fleet.start(keeping(kind)) for kind in kinds]
+    await until_status(client, lambda status: [worker.state for worker in status.workers] == ["serving"] * 2)
+    for seed in range(2):
+        await client.publish_model(nudge(model, seed), shelf, **options)
+    kept = {name: p.detach() for name, p in model.named_parameters() if "up_proj" in name or "model.norm" in name}
+    for worker in workers:
+        assert_same_bits(worker.host.engine.tensors, in_bfloat16(model) | kept)
+
+
+async def test_a_router_is_not_rounded_before_any_engine_has_said_what_it_keeps(client, shelf):
+    await client.publish_model(make_model("moe", 0), shelf, dtype="bfloat16", wait=False)
+    tensors = read_checkpoint(next(shelf.iterdir()))
+    assert tensors["model.layers.0.mlp.gate.weight"].dtype == torch.float32
+    assert tensors["model.layers.0.mlp.experts.0.gate_proj.weight"].dtype == torch.bfloat16
 
 
 async def test_a_worker_that_is_a_little_behind_a_whole_checkpoint_takes_the_deltas(client, fleet, model, shelf):

@@ -14,6 +14,8 @@ from tests.support.servers import free_port
 from tests.support.updates import freeze_a_trainer
 from tests.support.waiting import until, until_status
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"host": "127.0.0.1", "bucket_bytes": 4096, "timeout": 120}
 TENSORS = {f"layer{index}": torch.ones(1000, dtype=torch.bfloat16) for index in range(12)}
 

@@ -147,11 +147,23 @@ async def test_nothing_is_generated_until_every_tag_is_awake(engine):
         (("--max-model",), "unrecognized arguments"),
         (("--dtype", "float7"), "--dtype"),
         (("--logprobs-mode", "raw_logits"), "gives no logprobs"),
+        (("--port", "1"), "--port.*rollq gateway"),
+        (("--seed", "0"), "--seed.*repeat each other"),
+        (("--enable-eplb",), "--enable-eplb.*wrong slots"),
+        (("--default-mm-loras", '{"image": "folder"}'), "--default-mm-loras.*load_adapter"),
+        (("--load-format", "dummy"), "--load-format dummy.*other weights"),
+        (("--data-parallel-rank", "0"), "--data-parallel-rank.*all the ranks"),
+        (("--offload-group-size", "2"), "--offload-group-size"),
+        (("--kv-transfer-config", '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'), "ExampleConnector"),
+        (("--kv-offloading-backend", "lmcache"), "lmcache.*other weights"),
+        (("--speculative-config.rejection_sample_method", "synthetic"), "synthetic.*distribution"),
     ],
 )
-async def test_a_bad_engine_flag_is_an_error_before_any_download(tmp_path, flags, words):
+async def test_a_bad_engine_flag_is_an_error_before_any_download(tmp_path, monkeypatch, flags, words):
+    monkeypatch.setattr("rollq_worker.control.sources.fetch", fetch := mock.Mock())
     with mock.patch.dict(os.environ), pytest.raises(StartupError, match=words):
-        await fetch_model(Settings(model=str(tmp_path / "absent"), engine_args=flags), tmp_path)
+        await fetch_model(Settings(model="lab/policy", engine_args=flags), tmp_path)
+    fetch.assert_not_called()
 
 
 @pytest.mark.vllm

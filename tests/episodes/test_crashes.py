@@ -11,6 +11,8 @@ from tests.support.servers import free_port
 from tests.support.waiting import until, until_status
 from tests.support.workers import BIN
 
+pytestmark = pytest.mark.slow
+
 EPISODES = TASKS * GROUP
 
 

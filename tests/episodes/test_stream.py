@@ -23,6 +23,18 @@ def versions(group):
     return {span.version for episode in group for turn in episode.turns for span in turn.rollouts[0].versions}
 
 
+async def test_agents_that_append_to_their_tasks_messages_do_not_see_each_other(client, fleet):
+    async def solve(episode, task):
+        task["messages"].append(await episode.chat(task["messages"]))
+        return len(task["messages"])
+
+    await fleet.start()
+    task = {"messages": [user("hello")]}
+    ((group,),) = [groups async for groups in stream_of(client, [task], solve, group_size=3)]
+    assert [episode.reward for episode in group] == [2, 2, 2]
+    assert group[0].task is task and task == {"messages": [user("hello")]}
+
+
 async def test_whole_groups_come_with_their_rewards_and_an_ack_frees_redis(client, fleet):
     await fleet.start()
     stream = stream_of(client, range(5), solve, group_size=3, batch_size=2, max_staleness=1, tag="agents")

@@ -13,6 +13,8 @@ from tests.support.cluster import Cluster, cluster
 from tests.support.waiting import until, until_status
 from tests.support.workers import Fleet
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 async def shards(tmp_path_factory):

@@ -7,13 +7,27 @@ from unittest.mock import Mock
 
 import pytest
 import uvloop
+from msgspec.structs import replace
 
-from rollq import Client, Job, QueueFull, RedisUnavailable, Sampling, UnknownJob
+from rollq import (
+    Client,
+    ControlError,
+    Job,
+    QueueFull,
+    RedisUnavailable,
+    RolloutStream,
+    Sampling,
+    Session,
+    UnknownJob,
+    convergence,
+)
 from rollq_schemas.queue import tracker
 from rollq_schemas.queue.arq import arq_connection
 from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.control import Change
 from rollq_schemas.queue.results import Results
 from rollq_schemas.queue.scripts import _source
+from tests.support.agents import stream_of, user
 from tests.support.audit import audit, versions
 from tests.support.servers import Proxy, RedisServer
 from tests.support.waiting import until, until_job, until_status
@@ -152,12 +166,107 @@ async def test_a_worker_stops_claiming_when_the_control_record_goes_backwards(cl
     await fleet.start()
     await client.update_weights(5, checkpoint)
     server.admin.flushall()
-    batch = await client.submit(Job(prompt=[1], sampling=SHORT))
+    newcomer = Client(server.url, client.queue)
+    batch = await newcomer.submit(Job(prompt=[1], sampling=SHORT))
     status = await until_status(client, lambda status: [worker.state for worker in status.workers] == ["halted"])
     assert status.queued == 1 and "went backwards" in status.obstacle and "version 5" in status.obstacle
     assert "went backwards" in (await client.health())[status.workers[0].id]
     await client.update_weights(6, checkpoint)
     assert versions((await batch.results(30))[0].rollouts[0]) == [6]
+    await newcomer.close()
+
+
+async def lose_everything(server, fleet):
+    """Redis comes back empty, and its new worker serves version 0."""
+    for worker in list(fleet.services):
+        await fleet.stop(worker)
+    server.admin.flushall()
+    await fleet.start()
+
+
+@pytest.mark.parametrize("has_published", [True, False])
+async def test_a_client_raises_when_the_version_falls_behind_its_own(client, fleet, server, checkpoint, has_published):
+    await fleet.start()
+    async with Client(server.url, client.queue) as other:
+        await (client if has_published else other).update_weights(40, checkpoint)
+    session, episode = Session([1]), await client.episode(sampling=SHORT)
+    await session.generate(client, SHORT, timeout=30)
+    await lose_everything(server, fleet)
+
+    async def solve(episode, task):
+        await episode.chat([user(task)])
+        return 1.0
+
+    job = Job(prompt=[1], sampling=SHORT)
+    for call in (
+        lambda: client.generate([[1]], SHORT, timeout=30),
+        lambda: client.submit(Job(prompt=range(50_000))),
+        lambda: anext(client.stream(job)),
+        lambda: session.generate(client, SHORT, timeout=30),
+        lambda: episode.chat([user("task")]),
+        lambda: anext(RolloutStream(client, [job], batch_size=1, max_staleness=0)),
+        lambda: anext(stream_of(client, ["task"], solve)),
+        lambda: client.update_weights(1, checkpoint),
+    ):
+        with pytest.raises(RedisUnavailable, match="had version 40, and is back at version 0"):
+            await call()
+    assert not any(key.startswith(("job:", "staged:")) for key in server.keys(client.queue))
+    await client.update_weights(40, checkpoint)
+    assert versions((await client.generate([[1]], SHORT, timeout=30))[0].rollouts[0]) == [40]
+
+
+@pytest.mark.parametrize("adapter", [None, "math"])
+async def test_a_job_that_outlives_the_last_update_is_not_passed_off(client, fleet, server, queue, checkpoint, adapter):
+    def publish(version):
+        return (
+            client.load_adapter(adapter, version, checkpoint) if adapter else client.update_weights(version, checkpoint)
+        )
+
+    worker, key = await fleet.start(), f"rollq:{{{queue}}}:control"
+    await publish(1)
+    older = server.admin.hgetall(key)
+    await publish(2)
+    await fleet.stop(worker)
+    job = Job(prompt=[1], sampling=SHORT, adapter=adapter)
+    batch = await client.submit(job)
+    server.admin.hset(key, mapping=older)
+    await fleet.start()
+    # What another trainer does to its own adapter explains nothing of this loss.
+    async with Client(server.url, queue) as other:
+        await other.load_adapter("other", 1, checkpoint, rollback=True)
+        await other.unload_adapter("other")
+    for call in (lambda: batch.results(30), lambda: anext(client.consume("g")), lambda: client.submit(job)):
+        with pytest.raises(RedisUnavailable, match=r"had version 2.* back at version 1"):
+            await call()
+
+
+async def test_going_back_on_purpose_is_no_loss(client, fleet, server, checkpoint):
+    async def version(**fields):
+        (result,) = await client.generate([[1]], SHORT, timeout=30, **fields)
+        return result.adapter_version if fields else versions(result.rollouts[0])[0]
+
+    await fleet.start()
+    async with Client(server.url, client.queue) as other:
+        await client.update_weights(40, checkpoint)
+        await other.update_weights(30, checkpoint, rollback=True)
+        await other.update_weights(31, checkpoint)
+        assert await version() == 31
+
+        with pytest.raises(ControlError, match="no worker could load"):
+            await client.update_weights(50, checkpoint / "missing")
+        assert await version() == 31
+
+        await client.load_adapter("math", 9, checkpoint)
+        await other.unload_adapter("math")
+        await other.load_adapter("math", 2, checkpoint)
+        assert await version(adapter="math") == 2
+
+        # A restored trainer goes back from what Redis has lost.
+        restored = replace((await other._queue.control.read()).weights, version=20)
+        await lose_everything(server, fleet)
+        await convergence.change(other._queue, lambda _: Change({}, ("weights", restored), is_rollback=True))
+        await until_status(other, lambda status: [worker.version for worker in status.workers] == [20])
+        assert await version() == 20
 
 
 async def test_a_damaged_control_record_halts_workers_until_it_is_repaired(client, fleet, server, queue):

@@ -1,18 +1,25 @@
 """The kinds of Redis that people run."""
 
+import contextlib
 import logging
 import subprocess
+import sys
 
+import arq
 import pytest
-import redis
+import redis.asyncio
 
 from rollq import Client, Job, RedisUnavailable, Sampling
+from rollq_schemas.queue.arq import arq_connection, settings_for_checking
 from tests.support.audit import CHECKPOINT, audit
 from tests.support.servers import RedisServer, free_port
 from tests.support.tools import TOOLS, require
 from tests.support.waiting import until, until_job
 from tests.support.workers import BIN, Fleet
 
+pytestmark = pytest.mark.slow
+
+ROLLQ = (sys.executable, "-m", "rollq")
 PERSISTENT = ("--save", "", "--appendonly", "yes")
 
 
@@ -47,16 +54,47 @@ async def test_a_unix_socket(tmp_path_factory):
         await round_trip(f"unix://{folder}/r.sock", folder)
 
 
-async def test_tls(tmp_path):
-    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
-    names = ("-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1")
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *names]
+def tls_options(folder, name):
+    """A server's options and its port, for a certificate with this name, and the query that trusts it."""
+    key, certificate, port = folder / f"{name}.key", folder / f"{name}.pem", free_port()
+    kind = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes")
+    names = ("-subj", "/CN=rollq", "-addext", f"subjectAltName={name}")
+    request = ["openssl", "req", "-x509", *kind, "-keyout", key, "-out", certificate, *names]
     subprocess.run(request, check=True, capture_output=True)
-    tls = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no")
-    with RedisServer(tmp_path, *PERSISTENT, *tls):
-        await round_trip(f"rediss://127.0.0.1:{port}?ssl_ca_certs={certificate}", tmp_path)
+    options = ("--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no")
+    return options, port, f"?ssl_ca_certs={certificate}"
+
+
+async def test_tls(tmp_path):
+    options, port, trust = tls_options(tmp_path, "IP:127.0.0.1")
+    with RedisServer(tmp_path, *PERSISTENT, *options):
+        await round_trip(f"rediss://127.0.0.1:{port}{trust}", tmp_path)
         with pytest.raises(RedisUnavailable, match="certificate"):
             await Client(f"rediss://127.0.0.1:{port}").status()
+
+
+@pytest.mark.parametrize("behind_a_sentinel", [False, True])
+async def test_a_certificate_for_another_host_is_refused(tmp_path, behind_a_sentinel):
+    options, port, trust = tls_options(tmp_path, "DNS:elsewhere.invalid")
+    url = f"rediss://127.0.0.1:{port}{trust}"
+    with RedisServer(tmp_path / "redis", *options), contextlib.ExitStack() as stack:
+        if behind_a_sentinel:
+            own, sentinel_port, _ = tls_options(tmp_path, "IP:127.0.0.1")
+            (both := tmp_path / "both").write_text("".join(file.read_text() for file in tmp_path.glob("*.pem")))
+            (config := tmp_path / "sentinel.conf").write_text(f"sentinel monitor main 127.0.0.1 {port} 1\n")
+            stack.enter_context(RedisServer(tmp_path / "sentinel", "--sentinel", *own, config=config))
+            url = f"rediss+sentinel://127.0.0.1:{sentinel_port}/main?ssl_ca_certs={both}"
+        with pytest.raises(RedisUnavailable, match="certificate is not valid for"):
+            await Client(url).status()
+        with pytest.raises(redis.ConnectionError, match="certificate is not valid for"):
+            await redis.asyncio.Redis(
+                connection_pool=arq_connection(url, "q", "w")["redis_pool"].connection_pool
+            ).ping()
+        for opt_out in ("&ssl_check_hostname=false", "&ssl_cert_reqs=none"):
+            async with Client(url + opt_out) as client:
+                assert (await client.status()).queued == 0
+            pool = await arq.create_pool(await settings_for_checking(url + opt_out, "q"))
+            await pool.aclose()
 
 
 async def test_an_acl_user_confined_to_one_queue(tmp_path, caplog):
@@ -73,17 +111,41 @@ async def test_an_acl_user_confined_to_one_queue(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("options", "warnings"),
+    ("options", "remedy"),
     [
-        (PERSISTENT, []),
-        ((*PERSISTENT, "--maxmemory-policy", "volatile-lru"), ["may evict"]),
-        ((), ["no append-only file"]),
+        (("--maxmemory-policy", "volatile-lru"), "CONFIG SET maxmemory-policy noeviction"),
+        (("--appendonly", "no", "--save", "60 1"), "CONFIG SET appendonly yes"),
     ],
 )
-async def test_risky_settings_are_warned_of(tmp_path, caplog, options, warnings):
+async def test_a_redis_that_can_lose_the_queue_is_refused_unless_the_url_opts_out(tmp_path, caplog, options, remedy):
     with RedisServer(tmp_path, *options) as server:
-        async with Client(server.url):
-            assert len(caplog.records) == len(warnings) and all(words in caplog.text for words in warnings)
+        client = Client(server.url, "q")
+        with pytest.raises(RedisUnavailable, match=rf"{remedy}.*\?durable=false"):
+            await client.submit(Job(prompt=[1]))
+        async with Fleet(server.url, "q", tmp_path) as fleet:
+            programs = [["worker", "--engine", "sim"], ["gateway", "--port", "0"]]
+            for program in [fleet.run([*ROLLQ, *words], {"ROLLQ_REDIS": server.url}) for words in programs]:
+                assert await program.exit_status() != 0 and remedy in program.log and "?durable=false" in program.log
+        assert not server.keys("q")
+
+        await round_trip(server.url + "?durable=false", tmp_path)
+        server.admin.execute_command(*remedy.split())
+        assert (await client.status()).done == 2 and not caplog.records
+        await client.close()
+
+
+async def test_a_replica_will_do_and_a_queue_under_way_bears_its_absence(tmp_path):
+    with RedisServer(tmp_path / "master", "--appendonly", "no", "--repl-diskless-sync-delay", 0) as master:
+        with RedisServer(tmp_path / "replica", "--appendonly", "no", "--replicaof", "127.0.0.1", master.port):
+            await until(lambda: master.admin.info()["connected_slaves"])
+            async with Client(master.url, "q") as client:
+                await client.update_weights(1, CHECKPOINT, wait=False)
+        await until(lambda: not master.admin.info()["connected_slaves"])
+        async with Client(master.url, "q") as client, Fleet(master.url, "q", tmp_path) as fleet:
+            await fleet.start()
+            assert (await client.generate([[1]], Sampling(max_tokens=1), timeout=30))[0].status == "done"
+        with pytest.raises(RedisUnavailable, match="no append-only file and no replica"):
+            await Client(master.url, "a-new-queue").status()
 
 
 async def test_a_sentinel_failover(tmp_path):

@@ -51,6 +51,7 @@ def file_of(server, queue, id):
     return server.admin.hget(f"rollq:{{{queue}}}:job:{id}", "result_file").partition("://")[2]
 
 
+@pytest.mark.slow
 async def test_results_and_checkpoints_go_through_s3_and_not_through_redis(client, fleet, server, queue, s3):
     async with Proxy(server.port) as proxy:
         options = {"store": f"s3://{BUCKET}", "redis": proxy.url, **MOE}
@@ -71,6 +72,7 @@ async def test_results_and_checkpoints_go_through_s3_and_not_through_redis(clien
         await asyncio.to_thread(second.stop)
 
 
+@pytest.mark.slow
 async def test_a_file_that_is_lost_on_s3_harms_its_own_job_alone(client, fleet, server, queue, s3):
     await fleet.start(store=f"s3://{BUCKET}", **MOE)
     batch = await client.submit(jobs(10))
@@ -84,6 +86,7 @@ async def test_a_file_that_is_lost_on_s3_harms_its_own_job_alone(client, fleet, 
         ] * 8
 
 
+@pytest.mark.slow
 async def test_a_hung_s3_server_shows_and_holds_no_small_result_back(client, fleet, s3, monkeypatch):
     monkeypatch.setattr(worker_files, "_SUSPECT_SECONDS", 0.2)
     await fleet.start(store=f"s3://{BUCKET}", lease=1, **MOE)

@@ -83,6 +83,7 @@ async def test_no_job_suffers_and_the_worker_is_named(client, fleet, kind, place
     assert list(problems) == [odd] and words in problems[odd]
 
 
+@pytest.mark.extra_models
 async def test_doctor_and_a_waiting_trainer_name_the_worker(client, fleet, server, queue):
     await fleet.start()
     odd = await fleet.start(configured(context=16))
@@ -103,6 +104,14 @@ async def test_the_record_outlasts_its_workers_until_an_operator_removes_it(clie
     server.admin.hdel(f"rollq:{{{queue}}}:control", "traits")
     (result,) = await batch.results(30)
     assert len(result.rollouts[0].token_ids) == 15
+
+
+async def test_a_trait_that_the_queue_has_not_recorded_yet_binds_the_next_worker(client, fleet):
+    await fleet.stop(await fleet.start())
+    first, second = [await fleet.start(configured(settings={"--tool-call-parser": name})) for name in ("a", "b")]
+    await until_status(client, lambda status: [w.id for w in status.workers if w.state == "halted"] == [second.id])
+    results = await client.generate([[at] for at in range(20)], SAMPLING, timeout=30)
+    assert {result.worker for result in results} == {first.id}
 
 
 async def test_a_job_that_two_workers_find_bad_fails_and_blames_neither(client, fleet):

@@ -1,14 +1,17 @@
 """Workers and engines that die, hang or lie, on a real Redis and the simulated engine."""
 
 import asyncio
+import contextlib
 import signal
 
 import numpy as np
 import pytest
 
 from rollq import Job, Sampling, StructuredOutputs
+from rollq_schemas.jobs import ApiRequest
 from rollq_schemas.queue import Queue, leases
 from rollq_worker.engines.sim.engine import SimEngine
+from tests.support.agents import converse
 from tests.support.audit import audit, versions
 from tests.support.engines import POISON, Mortal, with_outcome
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
@@ -135,6 +138,63 @@ async def test_a_stalled_engine_is_restarted_and_its_jobs_move_on(client, fleet)
     assert (result.worker, result.attempts, result.rollouts[0].continued) == (other.id, 2, 1)
     audit(result, seed=1)
     await until(lambda: worker.status().state == "paused" and worker.host.engine is not stalled)
+
+
+class Tokenizing(SimEngine):
+    """As in vLLM, /tokenize is answered without the engine core, and an embedding records no sample."""
+
+    async def serve(self, exchange):
+        if exchange.request.path == "/tokenize":
+            await asyncio.sleep(0.05)
+        else:
+            await until(lambda: not self._frozen)
+            exchange.note_progress()
+        exchange.respond(200, "application/json")
+        exchange.write(b"{}")
+
+
+@contextlib.asynccontextmanager
+async def again_and_again(client, **fields):
+    async def repeat():
+        while True:
+            await (await client.submit(Job(**fields))).results(30)
+
+    task = asyncio.create_task(repeat())
+    try:
+        yield
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+
+
+@pytest.mark.parametrize("waiting", ["a rollout", "an embedding", "short deadlines", "embeddings that give up"])
+async def test_a_stopped_engine_core_is_restarted_whatever_else_comes_and_goes(client, fleet, waiting):
+    worker = await fleet.start(Tokenizing, stall_timeout=0.6, lease=0.3)
+    stalled = worker.host.engine
+    await stalled.freeze(clear_cache=False)
+    fields = {
+        "a rollout": {"prompt": [1], "sampling": SHORT},
+        "an embedding": {"request": ApiRequest("/v1/embeddings", {})},
+        "short deadlines": {"prompt": [1], "sampling": SHORT, "deadline": 0.1},
+        "embeddings that give up": {"request": ApiRequest("/v1/embeddings", {}), "deadline": 0.3},
+    }[waiting]
+    async with again_and_again(client, request=ApiRequest("/tokenize", {})), again_and_again(client, **fields):
+        await until(lambda: worker.host and worker.host.engine is not stalled, 10)
+
+
+async def test_requests_that_need_no_engine_core_are_neither_a_stall_nor_tokens(client, fleet):
+    worker = await fleet.start(Tokenizing, stall_timeout=0.4, slots=2)
+    engine = worker.host.engine
+    batch = await client.submit(Job(request=ApiRequest("/tokenize", {})) for _ in range(40))
+    assert {result.status for result in await batch.results(30)} == {"done"}
+    assert (worker.host.engine, worker.status().tokens_per_second) == (engine, 0)
+
+
+async def test_the_token_rate_counts_every_agent(client, fleet):
+    worker = await fleet.start(sim_step_ms=1)
+    episodes = [await client.episode(sampling=Sampling(max_tokens=50)) for _ in range(16)]
+    await asyncio.gather(*(converse(episode.chat, "task") for episode in episodes))
+    assert worker.host.runner.tokens() == (await client.status()).tokens == 16 * 3 * 50
 
 
 async def test_a_job_that_kills_engines_is_isolated_at_no_cost_to_its_neighbours(client, fleet):

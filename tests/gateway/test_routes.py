@@ -1,17 +1,18 @@
 """Every route of vLLM's server is served, or refused with a reason."""
 
 import ast
+import importlib.util
 import json
 from pathlib import Path
 
 import pytest
-import vllm
 
 from rollq import Client
 from rollq.gateway.app import Gateway
+from rollq_schemas.limits import NEWEST_VLLM
 from rollq_worker.engines.sim.engine import SimEngine
+from scripts.official_vllm import folder_of
 from tests.support.gateway import TOKENS, http_gateway, ok
-from tests.support.tools import TOOLS, require
 
 
 def routes_of(package):
@@ -26,7 +27,9 @@ def routes_of(package):
 
 @pytest.mark.parametrize("release", ["oldest", "newest"])
 def test_each_route_of_vllm_is_served_or_knowingly_refused(release):
-    package = Path(vllm.__file__).parent if release == "oldest" else require(TOOLS / "vllm-official") / "vllm"
+    package = (
+        Path(importlib.util.find_spec("vllm").origin).parent if release == "oldest" else folder_of(NEWEST_VLLM) / "vllm"
+    )
     ours = {(method, route.path) for route in Gateway(Client(), None, 1).app.routes for method in route.methods}
     theirs = set(routes_of(package))
     assert len(theirs) > 55 and theirs - ours == set()

@@ -62,6 +62,7 @@ def wheel(repository, tmp_path_factory):
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.extra_models)])
+@pytest.mark.slow
 async def test_an_install_runs_the_readme_and_a_file(origin, wheel, repository, client, fleet, tmp_path):
     scripts = environment(
         tmp_path / "venv",
@@ -87,6 +88,7 @@ async def test_an_install_runs_the_readme_and_a_file(origin, wheel, repository, 
     assert_runs("with-the-oldest-fakeredis.jsonl")
 
 
+@pytest.mark.extra_models
 async def test_the_base_install_works_with_the_oldest_and_the_newest_redis_py(
     wheel, tmp_path, client, fleet, server, queue
 ):

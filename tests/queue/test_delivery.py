@@ -6,6 +6,8 @@ import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
 from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.episodes import EpisodeSettings
+from tests.support.agents import converse
 from tests.support.audit import audit
 from tests.support.servers import Proxy
 from tests.support.waiting import until, until_job, until_status
@@ -54,8 +56,73 @@ async def test_a_group_holds_results_past_their_retention(client, fleet):
     await client.configure(retention=0.05)
     await until_status(client, lambda status: status.done == 1)
     assert (await anext(client.consume("trainer"))).id == second
+    await client.result(second)
     await client.drop_group("trainer")
     await until_status(client, lambda status: status.done == 0)
+
+
+async def outlast_the_retention(client):
+    """A job that ends and is read now is forgotten only after every older one has been looked at."""
+    (result,) = await client.generate([[0]], SHORT, timeout=30)
+
+    async def is_forgotten():
+        return not await client.jobs([result.id])
+
+    await until(is_forgotten)
+
+
+async def test_unread_results_and_their_files_outlast_the_retention(client, fleet, tmp_path):
+    await fleet.start(lease=0.5, store=str(tmp_path / "store"), store_above=0)
+    await client.configure(retention=0.05)
+    batch = await client.submit(
+        [*jobs(100), Job(id="bad", prompt=[10**9]), Job(id="late", prompt=[1], min_version=9, deadline=0.01)]
+    )
+    await until_status(client, lambda status: not status.queued + status.running)
+    await outlast_the_retention(client)
+    assert (await client.status()).unread_bytes > 0
+    results = await client.attach(batch.ids[1:]).results(30)
+    assert [result.status for result in results] == ["done"] * 99 + ["failed", "expired"]
+
+    await until_status(client, lambda status: (status.done, status.failed, status.expired) == (1, 0, 0))
+    assert await client.purge() == 1
+    await until(lambda: not any(path.is_file() for path in (tmp_path / "store").rglob("*")))
+    assert (await client.status()).stored_bytes == 0
+
+
+async def test_results_stay_unread_when_their_only_group_is_dropped(client, fleet):
+    await fleet.start(lease=0.5)
+    await client.submit(jobs(2))
+    await take(client.consume("trainer", timeout=30), 2)
+    await client.configure(retention=0.05)
+    await client.drop_group("trainer")
+    await outlast_the_retention(client)
+    assert len(await client.attach(["job0", "job1"]).results(30)) == 2
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+async def test_an_episode_that_nobody_has_received_outlasts_the_retention(client, fleet, server, queue, has_ended):
+    await fleet.start(lease=0.5)
+    await client.configure(retention=0.5)
+    episode = await client.episode(sampling=SHORT)
+    await converse(episode.chat, "task")
+    if has_ended:
+        await client._queue.episodes.end(episode.id, 1.0)
+    await outlast_the_retention(client)
+    assert (await client.status()).unread_bytes > 0
+    again = await client.episode(episode.id)
+    assert (len(again.turns), again.status) == (3, "done" if has_ended else "open")
+    await again.finish(1.0)
+    await until(lambda: not any(key.startswith(("job:", "episode:", "turns:")) for key in server.keys(queue)))
+    assert (await client.status()).unread_bytes == 0
+
+
+async def test_an_episode_that_a_dead_stream_left_open_goes_after_the_retention(client, fleet, server, queue):
+    await fleet.start(lease=0.5)
+    episode = await client.episode(sampling=SHORT)
+    await converse(episode.chat, "task")
+    await client.configure(retention=0.2)
+    await client._queue.episodes.open(episode.id, EpisodeSettings(), again=True)
+    await until(lambda: not any(key.startswith(("job:", "episode:", "turns:")) for key in server.keys(queue)))
 
 
 async def test_no_key_is_left_after_the_retention(client, fleet, server, queue, checkpoint):

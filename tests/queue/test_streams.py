@@ -46,24 +46,21 @@ async def test_best_of_returns_the_likeliest_samples(client, fleet):
     assert [r.logprob_sum for r in best.rollouts] == sorted((r.logprob_sum for r in every.rollouts), reverse=True)[:2]
 
 
-async def test_trace_context_and_kv_parameters_reach_the_engine_and_a_rejection_releases_them(client, fleet):
-    started, declined = [], []
+async def test_trace_context_and_kv_parameters_reach_the_engine(client, fleet):
+    started = []
 
     class Observed(SimEngine):
         async def start(self, request):
             started.append((request.trace, request.kv_transfer_params))
             return await super().start(request)
 
-        async def decline(self, job):
-            declined.append(job.kv_transfer_params)
-
     await fleet.start(Observed)
     fields = {
         "trace": {"traceparent": "00-" + "1" * 32 + "-" + "2" * 16 + "-01"},
-        "kv_transfer_params": {"do_remote_prefill": True},
+        "kv_transfer_params": {"max_offload_tokens": 16},
     }
-    good, bad = await client.generate([[1], [10**9]], Sampling(max_tokens=2), **fields, timeout=30)
-    assert (started, declined, bad.status) == ([tuple(fields.values())], [fields["kv_transfer_params"]], "failed")
+    (good,) = await client.generate([[1]], Sampling(max_tokens=2), **fields, timeout=30)
+    assert started == [tuple(fields.values())]
     assert good.rollouts[0].timing.tokens_per_second > 0 <= good.rollouts[0].timing.redis_queue
 
 

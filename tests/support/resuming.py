@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 
 import numpy as np
 
+from rollq import Sampling
 from tests.support.gateway import ok
-from tests.support.models import assert_matches
+from tests.support.models import assert_matches, make_tokenizer
 from tests.support.waiting import freeze_after_progress, until
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -50,3 +52,17 @@ async def check_a_streamed_chat(rig, http, tokens, take_away=hand_back):
         assert [choice["delta"].get("role") for choice in own].count("assistant") == 1
         scores = [entry["logprob"] for choice in own for entry in (choice["logprobs"] or {}).get("content", ())]
         assert np.array_equal(np.float32(scores), rollout.logprobs) and rollout.restarted == 0
+
+
+async def assert_a_stop_string_cuts(rig, prompt):
+    """A greedy rollout is made again with a word of its own text as the stop string."""
+    greedy, tokenizer = {"max_tokens": 24, "temperature": 0, "ignore_eos": True}, make_tokenizer()
+    (whole,) = await rig.client.generate([prompt], Sampling(**greedy), timeout=120)
+    tokens = whole.rollouts[0].token_ids.tolist()
+    words = [tokenizer.decode(token) for token in tokens[:-1]]
+    stop = max((word for word in words if re.fullmatch(r"[ -~]+", word)), key="".join(words).index)
+    end = next(count for count in range(1, len(tokens)) if stop in tokenizer.decode(tokens[:count]))
+    (result,) = await rig.client.generate([prompt], Sampling(**greedy, stop=[stop]), timeout=120)
+    (rollout,) = result.rollouts
+    assert (rollout.token_ids.tolist(), rollout.stop_reason) == (tokens[:end], stop)
+    assert_matches(result, rig.models)

@@ -35,6 +35,8 @@ class RedisServer:
         binary = shutil.which(program)
         assert binary, f"{program} is not on PATH; `make setup` installs it"
         own = ["--bind", "127.0.0.1", "--port", self.port, "--dir", self.folder, "--logfile", "redis.log"]
+        # rollq refuses a Redis that keeps nothing. A Sentinel, which has a `config`, takes no such options.
+        own += [] if config else ["--save", "", "--appendonly", "yes", "--appendfsync", "no"]
         self._command = [binary, *([config] if config else []), *own, *options]
         self.admin = redis.Redis(port=self.port, host="127.0.0.1", decode_responses=True)
         self.start()

@@ -1,7 +1,6 @@
 """Proofs of deltas and of a kept KV cache, for a rig of either build of vLLM."""
 
 import copy
-import os
 import sys
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from rollq import Job, Sampling
 from tests.support.models import TOLERANCE, assert_matches, chosen, long_prompt, output_logits
 from tests.support.training import nudge
 from tests.support.waiting import freeze_after_progress, until
+from tests.support.workers import python_path
 from tests.vllm.engine_weights import digests
 
 ROOT = Path(__file__).parents[2]
@@ -91,6 +91,6 @@ async def assert_a_kept_cache_is_marked_and_reproducible(rig, length):
 async def freeze_a_trainer(fleet, kind, version):
     """A process that has stopped in the middle of its transfer. The caller kills it."""
     command = [sys.executable, "-m", "tests.support.frozen_trainer", fleet.url, fleet.queue, kind, version]
-    trainer = fleet.run(command, {"PYTHONPATH": os.fspath(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
+    trainer = fleet.run(command, {"PYTHONPATH": python_path(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
     await until(lambda: psutil.Process(trainer.process.pid).status() == psutil.STATUS_STOPPED, 120)
     return trainer.process

@@ -7,10 +7,11 @@ from tests.support.models import TOLERANCE, long_prompt
 PROMPTS = [long_prompt(seed).tolist() for seed in range(2)]
 
 
-async def assert_checks_pass(client, model, source, folder, *, experts, adapter, dtype="float32"):
+async def assert_checks_pass(client, model, source, folder, *, experts, adapter, dtype="float32", requeues=False):
     checks = Checks(client, model, str(source), PROMPTS, folder, limits_for(dtype, None), 120)
-    findings = [finding async for finding in checks.run()]
+    findings = [finding async for finding in checks.run(without=() if requeues else ("API request", "episode"))]
     print(*findings, sep="\n")
+    assert len(findings) == (10 if requeues else 8)
     assert [finding for finding in findings if finding.problem] == []
     assert [finding.check for finding in findings if finding.skipped] == ([] if adapter else ["adapter"])
     for finding in (finding for finding in findings if not finding.skipped):

@@ -5,13 +5,15 @@ import time
 
 async def until(condition, timeout=30):
     """Poll `condition`, which may be async, and return its first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while True:
         value = condition()
         if value := await value if inspect.isawaitable(value) else value:
             return value
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {inspect.getsource(condition)}"
-        await asyncio.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s: {inspect.getsource(condition)}"
+        # Polling fast through a long wait, such as an engine's start, would take much of a core from it.
+        await asyncio.sleep(max(0.01, waited / 100))
 
 
 async def until_status(client, condition, timeout=30):

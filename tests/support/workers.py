@@ -7,12 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
+
 from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.host.worker import Worker
 from rollq_worker.settings import Settings
 from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
+
+
+def python_path(*folders):
+    """A PYTHONPATH that begins with these."""
+    return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
 
 
 class WorkerProcess:
@@ -32,6 +39,11 @@ class WorkerProcess:
 
     def signal(self, number):
         self.process.send_signal(number)
+
+    def engine_core(self):
+        children = psutil.Process(self.process.pid).children()
+        (core,) = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
+        return core
 
     async def exit_status(self, timeout=60):
         await until(lambda: self.process.poll() is not None, timeout)

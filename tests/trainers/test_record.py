@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+import tempfile
 import threading
 
 import duckdb
@@ -137,8 +138,11 @@ async def test_the_metrics_describe_the_last_batch_and_the_drops(client, fleet, 
     assert 0 < metrics["rollq/wait/share"] < 1
 
 
-async def test_an_archive_that_fails_or_hangs_does_not_stop_the_training(client, fleet, tmp_path, caplog, monkeypatch):
+async def test_an_archive_that_fails_or_hangs_stops_no_training_and_loses_no_step(
+    client, fleet, tmp_path, caplog, monkeypatch
+):
     await fleet.start()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     (tmp_path / "taken").touch()
     with pytest.raises(RollqError, match="cannot keep an archive in"):
         RolloutStream(client, [], batch_size=1, max_staleness=0, archive=tmp_path / "taken")
@@ -146,6 +150,9 @@ async def test_an_archive_that_fails_or_hangs_does_not_stop_the_training(client,
     shutil.rmtree(tmp_path / "run")
     assert len([groups async for groups in stream]) == stream.metrics()["rollq/archive_errors"] == 2
     assert "step 2 is not in the archive" in caplog.text
+    (tmp_path / "run").mkdir()
+    await stream.close()
+    assert set(pandas.read_parquet(tmp_path / "run")["step"]) == {1, 2} and not [*tmp_path.glob("rollq-archive-*")]
 
     answers = threading.Event()
     monkeypatch.setattr(archive, "_PATIENCE_SECONDS", 0.05)

@@ -213,6 +213,8 @@ async def test_bad_arguments_are_named(client):
         SyncRolloutStream(client, [], batch_size=1, max_staleness=0)
     with pytest.raises(InvalidJob, match="wrap each prompt"):
         await anext(RolloutStream(client, ["text"], batch_size=1, max_staleness=0))
+    with pytest.raises(InvalidJob, match="lower max_staleness"):
+        await anext(RolloutStream(client, [Job(prompt=[1], max_staleness=0)], batch_size=1, max_staleness=2, timeout=5))
 
 
 async def test_a_blocking_loop(client, fleet, server, queue):

@@ -36,6 +36,7 @@ def test_bad_option(rollq_client):
 
 
 @pytest.mark.parametrize("redis_server", ["installed", "missing"])
+@pytest.mark.slow
 def test_a_users_suite_gets_a_queue_and_a_worker(tmp_path, redis_server):
     (tmp_path / "test_mine.py").write_text(USERS_TESTS)
     environment = os.environ | {"ROLLQ_ENGINE_ARGS": "--dtype float32", "TMPDIR": str(tmp_path)}

@@ -1,7 +1,5 @@
 """The manual's ```python blocks run, and its links and its list of settings are right."""
 
-import ast
-import asyncio
 import re
 from pathlib import Path
 from typing import get_args
@@ -11,27 +9,16 @@ import pytest
 from rollq_schemas.queue.keys import NAMES
 from rollq_worker.jobs.states import TRANSITIONS, Gone, Held
 from rollq_worker.settings import Settings
+from tests.support.manuals import PAGES, examples, run_example
 
 ROOT = Path(__file__).parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
-EXAMPLES = {
-    f"{page.name}:{number}": code
-    for page in PAGES
-    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
-}
+EXAMPLES = examples()
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-async def test_an_example_runs(name, client, fleet, server, queue, tmp_path, monkeypatch):
-    monkeypatch.setenv("ROLLQ_REDIS", server.url)
-    monkeypatch.setenv("ROLLQ_QUEUE", queue)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "checkpoints" / "1").mkdir(parents=True)
-    await fleet.spawn(client)
-    code = compile(EXAMPLES[name], name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-    if (pending := eval(code, {"__name__": "example"})) is not None:
-        await asyncio.wait_for(pending, 60)
+async def test_an_example_runs(name, client, fleet, monkeypatch):
+    await run_example(EXAMPLES[name], client, fleet, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,5 +1,6 @@
 """Decisions that depend on a release of vLLM or on a GPU, made on stand-ins for what this machine lacks."""
 
+import contextlib
 import os
 import socket
 import tomllib
@@ -13,7 +14,7 @@ from rollq.weights.sending import routable_host
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM
 from rollq_schemas.weights.transfer import Hello, choose_backend
 from rollq_worker.engines.vllm import launch
-from rollq_worker.settings import StartupError
+from rollq_worker.settings import Settings, StartupError
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,17 +32,41 @@ def vllm():
 def test_the_gpu_extra_admits_the_releases_that_are_checked():
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert f"vllm>={OLDEST_VLLM},<={NEWEST_VLLM}" in extras["gpu"]
+    assert f"=vllm/vllm-openai:v{NEWEST_VLLM}\n" in (ROOT / "Dockerfile").read_text()
     checked = (ROOT / "Makefile").read_text().partition("VLLM_RELEASES := ")[2].splitlines()[0].split()
     assert (checked[0], checked[-1]) == (OLDEST_VLLM, NEWEST_VLLM)
 
 
 @pytest.mark.parametrize(
-    ("release", "warns"), [("0.30.0+cpu", False), ("0.35.0", False), ("0.35.1", True), ("1.0", True)]
+    ("release", "warns"), [("0.30.0+cpu", False), ("0.36.0", False), ("0.36.1", True), ("1.0", True)]
 )
 def test_a_worker_on_a_newer_release_says_so(vllm, monkeypatch, caplog, release, warns):
     monkeypatch.setattr(vllm, "__version__", release)
     launch.warn_of_an_untried_release()
     assert ("rollq verify" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("error", "goes_on"),
+    [
+        ("CUDA out of memory", False),
+        ("Engine core initialization failed. See root cause above.", False),
+        ("Routed-experts capture is not supported with monolithic MoE kernel X.", True),
+        ("--enable-return-routed-experts is incompatible with pipeline parallelism (PP > 1).", True),
+    ],
+)
+def test_a_failed_start_turns_the_capture_of_experts_off_only_if_that_is_its_cause(vllm, monkeypatch, error, goes_on):
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    from rollq_worker.engines.vllm import engine
+
+    build = mock.Mock(side_effect=[RuntimeError(error), ("engine", "readings")])
+    config = mock.Mock(is_moe=True, is_diffusion=False, quantization=None, hf_config=None)
+    monkeypatch.setattr(engine, "build_llm", build)
+    monkeypatch.setattr(AsyncEngineArgs, "create_model_config", lambda _: config)
+    with contextlib.nullcontext() if goes_on else pytest.raises(Exception, match=error):
+        assert error in launch._build(Settings(), Path())[2]
+    assert [call.args[0].enable_return_routed_experts for call in build.call_args_list] == [True, False][: 1 + goes_on]
 
 
 def test_experts_of_an_fp8_model_are_not_captured_on_blackwell_before_0_32(vllm, monkeypatch):

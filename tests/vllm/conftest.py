@@ -6,15 +6,13 @@ import pytest
 
 from rollq import Client
 from tests.support.models import make_model, save_model
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS, environment_of
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS, REASONING, environment_of
 from tests.support.workers import Fleet
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.parent.name == "vllm":
-            item.add_marker(pytest.mark.vllm)
-            item.add_marker(pytest.mark.timeout(600), append=True)
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.vllm)
+    item.add_marker(pytest.mark.timeout(600), append=True)
 
 
 class Rig:
@@ -53,7 +51,7 @@ class Rig:
 
 
 async def _rig(kind, server, folder, *flags, setup=None, **options):
-    queue = f"official-{kind}" if setup else kind
+    queue = folder.name
     async with Client(server.url, queue) as client, Fleet(server.url, queue, folder) as fleet:
         rig = Rig(kind, client, fleet, **setup or {})
         rig.worker = await rig.start_worker(*flags, **options)
@@ -64,9 +62,9 @@ async def _rig(kind, server, folder, *flags, setup=None, **options):
 async def dense(shared_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dense")
     profiler = ("--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces")
-    flags = ("--enable-lora", "--max-loras", "2", *profiler, "--trust-request-chat-template")
-    flags += ("--reasoning-parser", "deepseek_r1", "--structured-outputs-config.enable_in_reasoning", "true")
-    async for rig in _rig("dense", shared_server, folder, *flags):
+    flags = ("--enable-lora", "--max-loras", "2", *profiler, "--trust-request-chat-template", *REASONING)
+    resolver = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_LORA_RESOLVER_CACHE_DIR": str(folder)}
+    async for rig in _rig("dense", shared_server, folder, *flags, setup={"environment": ENVIRONMENT | resolver}):
         yield rig
 
 
@@ -111,8 +109,8 @@ def own_rig(client, fleet):
 
 @pytest.fixture(scope="module")
 async def official_moe(shared_server, tmp_path_factory):
-    """With the flags that users get. vLLM would compute a float32 model in half precision."""
-    setup = {"environment": environment_of("official"), "flags": ("--dtype", "float32")}
+    """With the flags and the scheduling that users get on a GPU. vLLM would compute it in half precision."""
+    setup = {"environment": environment_of("official", async_scheduling=True), "flags": ("--dtype", "float32")}
     flags = ("--served-model-name", "policy", *PARSERS)
     async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("official"), *flags, setup=setup):
         yield rig
@@ -120,6 +118,6 @@ async def official_moe(shared_server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def official_dense(shared_server, tmp_path_factory):
-    setup, flags = {"environment": environment_of("official")}, ("--enable-lora", "--return-sampling-mask")
-    async for rig in _rig("dense", shared_server, tmp_path_factory.mktemp("official"), *flags, setup=setup):
+    setup = {"environment": environment_of("official")}
+    async for rig in _rig("dense", shared_server, tmp_path_factory.mktemp("official"), "--enable-lora", setup=setup):
         yield rig

@@ -1,4 +1,4 @@
-"""A worker extension that shows what an engine holds. vLLM fuses and repacks tensors, so order is left out."""
+"""A worker extension that shows what an engine holds."""
 
 import hashlib
 import itertools
@@ -12,7 +12,7 @@ from tests.vllm import gloo_transfer  # noqa: F401 (it registers its backend)
 
 
 def digests(named_tensors):
-    """For each block of each layer, a hash of all its values' bits."""
+    """For each block of each layer, a hash of its values' bits. vLLM fuses and repacks, so order is left out."""
     blocks = defaultdict(list)
     for name, tensor in named_tensors:
         block = re.match(r"model\.layers\.\d+\.\w+|model\.\w+|lm_head", name)[0]
@@ -20,7 +20,19 @@ def digests(named_tensors):
     return {name: hashlib.sha256(torch.cat(bits).sort().values.numpy()).hexdigest() for name, bits in blocks.items()}
 
 
+def exact_digests(model):
+    """For each tensor as the engine holds it, a hash of its bits in their order."""
+    tensors = {name: tensor for name, tensor in model.state_dict().items() if torch.is_tensor(tensor)}
+    return {
+        name: hashlib.sha256(tensor.contiguous().reshape(-1).view(torch.uint8).numpy()).hexdigest()
+        for name, tensor in tensors.items()
+    }
+
+
 class Extension:
+    def exact_digests(self):
+        return exact_digests(self.get_model())
+
     def weight_digests(self):
         return digests(self.get_model().named_parameters())
 

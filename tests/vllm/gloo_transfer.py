@@ -16,6 +16,7 @@ FLAGS = ("--weight-transfer-config.backend", "gloo")
 
 class Group:
     def __init__(self, host, port, rank, size, device):
+        self.rank, self.device = rank, torch.device("cpu")
         self._store = dist.TCPStore(host, port, size, is_master=rank == 0, timeout=timedelta(seconds=120))
         self._group = dist.ProcessGroupGloo(self._store, rank, size, timedelta(seconds=120))
 
@@ -32,6 +33,7 @@ def without_a_gpu():
         mock.patch.object(nccl_common, "stateless_init_process_group", Group),
         mock.patch.object(torch.accelerator, "current_device_index", lambda: 0),
         mock.patch.object(torch.cuda, "current_stream", lambda: None),
+        mock.patch.object(torch.accelerator, "current_stream", lambda: None),
     ):
         yield
 

@@ -1,11 +1,14 @@
-"""A worker extension that spoils updates, and leaves the starting weights alone."""
+"""Worker extensions that make vLLM fail."""
 
 import os
+from pathlib import Path
 
 SPOILED = "layers.1.self_attn.o_proj.weight"
 
 
 class Sabotage:
+    """It spoils updates, and leaves the starting weights alone."""
+
     def __init_subclass__(cls):
         from vllm.v1.worker.gpu_worker import Worker
 
@@ -23,3 +26,17 @@ class Sabotage:
             return honest(self, weights_iterator=scaled)
 
         Worker.reload_weights = reload_weights
+
+
+class FailedStart:
+    """One start fails with the text of the file that ERROR_FILE names."""
+
+    def __init_subclass__(cls):
+        from vllm.v1.worker.gpu_worker import Worker
+
+        def fail(*_, **__):
+            raise ValueError(text)
+
+        if (file := Path(os.environ["ERROR_FILE"])).exists():
+            text, Worker.load_model = file.read_text(), fail
+            file.unlink()

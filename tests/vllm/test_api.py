@@ -71,6 +71,7 @@ async def answers(api):
     }
 
 
+@pytest.mark.extra_models
 async def test_answers_equal_those_of_vllms_own_server(moe, api):
     version, folder = moe.next_checkpoint()
     await moe.client.update_weights(version, folder)
@@ -213,6 +214,24 @@ async def test_tokenize_and_a_model_that_names_an_adapter(dense, tmp_path):
     assert (await ask("/v1/completions", model="tenant", prompt="hello")).error.code == "not_found"
 
 
+async def test_an_adapter_that_only_a_resolver_plugin_knows_is_not_found(dense):
+    """The rig's worker has vLLM's `lora_filesystem_resolver`, with the rig's folder."""
+    tuned = adapted(await dense.serve(), 1)
+    tuned.peft_config["default"].base_model_name_or_path = str(dense.first_folder)
+    tuned.save_pretrained(dense.fleet.folder / "unknown")
+    body = {"model": "unknown", "prompt": "hello", "max_tokens": 2}
+    (result,) = await (await dense.client.submit(Job(request=ApiRequest("/v1/completions", body)))).results(120)
+    assert (result.response.status, result.rollouts) == (404, [])
+
+
+async def test_the_parsers_are_among_what_workers_must_share(dense, moe):
+    (reasoner,), (caller,) = [(await rig.client.status()).workers for rig in (dense, moe)]
+    flags = ("--reasoning-parser", "--tool-call-parser", "--enable-auto-tool-choice")
+    assert [reasoner.traits[flag] for flag in flags] == ["deepseek_r1", "null", "null"]
+    assert [caller.traits[flag] for flag in flags] == ["null", "hermes", "true"]
+    assert json.loads(caller.traits["the other flags"]) == {"return_tokens_as_token_ids": True}
+
+
 async def test_native_rollouts_take_tools_templates_and_streams(dense, moe):
     template = "{{ greeting }}{% for tool in tools %}[{{ tool.function.name }}]{% endfor %}{{ messages[0].content }}"
     fields = {"tools": [TOOL], "chat_template": template, "chat_template_kwargs": {"greeting": "Hi"}}
@@ -240,7 +259,8 @@ async def test_a_batch_file_gives_one_line_per_custom_id_across_a_kill(moe, tmp_
     good = [line(f"good{index}", stream=index == 0) for index in range(100)]
     (tmp_path / "in.jsonl").write_text("".join([*good[:50], *bad, "not JSON\n", *good[50:]]))
     out = tmp_path / "out.jsonl"
-    command = [BIN / "rollq", "run", tmp_path / "in.jsonl", "-o", out, "--redis", moe.fleet.url, "--queue", "moe"]
+    command = [BIN / "rollq", "run", tmp_path / "in.jsonl", "-o", out, "--redis", moe.fleet.url]
+    command += ["--queue", moe.fleet.queue]
     killed = moe.fleet.run(command)
     await until(lambda: out.exists() and b"good" in out.read_bytes(), 120)
     killed.signal(signal.SIGKILL)

@@ -45,6 +45,13 @@ async def test_sharegpt(dense, drop_answer, tmp_path):
     assert_rendered(row, CHAT if drop_answer else [*CHAT, ANSWER])
 
 
+async def test_a_rows_own_columns_shape_its_rollouts(dense, tmp_path):
+    row = {"prompt": CHAT[1]["content"], "system": CHAT[0]["content"], "n": 2, "max_tokens": 3, "ignore_eos": True}
+    (written,) = await run(dense, in_form("pandas.csv", [row], tmp_path), tmp_path, chat=True)
+    assert_rendered(written, CHAT)
+    assert [len(rollout["token_ids"]) for rollout in written["rollouts"]] == [3, 3]
+
+
 async def test_a_large_column(dense, tmp_path):
     rest = {"data_source": "code", "reward_model": {"style": "rule", "ground_truth": "1 2 3\n" * 25_000}}
     (row,) = await run(dense, in_form("pyarrow.parquet", [{"prompt": CHAT} | rest], tmp_path), tmp_path)

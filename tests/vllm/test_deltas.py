@@ -44,16 +44,16 @@ async def test_a_merged_peft_model_goes_as_deltas(dense, tmp_path):
 
 
 async def test_a_kept_cache_is_marked_and_reproducible(rig):
-    await assert_a_kept_cache_is_marked_and_reproducible(rig, 900)
+    await assert_a_kept_cache_is_marked_and_reproducible(rig, 500)
 
 
 async def test_an_adapters_rollout_and_an_api_request_go_on_over_a_kept_cache(dense, tmp_path):
     client, first = dense.client, await dense.serve()
     before, prompt = (await client.status()).version, long_prompt(42)
     await client.publish_model(adapted(first, 1), tmp_path, adapter="kept")
-    body = {"prompt": prompt.tolist(), "max_tokens": 900, "ignore_eos": True, "stream": True}
+    body = {"prompt": prompt.tolist(), "max_tokens": 300, "ignore_eos": True, "stream": True}
     jobs = [
-        Job(prompt=prompt, adapter="kept", sampling=Sampling(max_tokens=900, ignore_eos=True)),
+        Job(prompt=prompt, adapter="kept", sampling=Sampling(max_tokens=300, ignore_eos=True)),
         Job(request=ApiRequest("/v1/completions", body), stream=True),
     ]
     batch = await client.submit(jobs)

@@ -1,4 +1,4 @@
-"""Trainers that know only a URL, on several real workers. The tests share the workers, and kill two."""
+"""Trainers that know only a URL, on several real workers. The tests share the workers, and kill some."""
 
 import asyncio
 import json
@@ -8,7 +8,6 @@ import sys
 import time
 
 import numpy as np
-import psutil
 import pytest
 from vllm.distributed.weight_transfer.base import ModuleSource
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
@@ -33,11 +32,24 @@ async def start_workers(rig, *names, flags=LORA):
     rig.workers |= zip(names, await asyncio.gather(*starts), strict=True)
 
 
+async def holder(rig, id):
+    (job,) = await rig.client.jobs([id])
+    return rig.workers[job.worker.rpartition("-")[0]]
+
+
+async def kill_the_engine(rig, id):
+    (await holder(rig, id)).engine_core().kill()
+
+
+async def kill_the_worker(rig, id):
+    (await holder(rig, id)).signal(signal.SIGKILL)
+
+
 @pytest.fixture(scope="module")
 async def pair(shared_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     async with Client(shared_server.url, "pair") as client, Fleet(shared_server.url, "pair", folder) as fleet:
-        rig = Rig("dense", client, fleet)
+        rig = Rig("dense", client, fleet, environment_of("rebuild"))
         rig.workers = {}
         await start_workers(rig, "a", "b")
         async with http_gateway(fleet, "--control") as rig.http:
@@ -114,6 +126,7 @@ async def test_weights_that_do_not_fit_fail_the_call_and_are_never_served(pair):
     await workers_that_match(pair, await trainer.send(), requests=2)
 
 
+@pytest.mark.extra_models
 async def test_a_late_worker_waits_for_weights_and_a_death_in_mid_transfer_is_an_error(pair):
     http, trainer = pair.http, Trainer(pair)
     await trainer.join()
@@ -174,15 +187,23 @@ async def train(rig, steps, kill_at):
     return rewards
 
 
+@pytest.mark.extra_models
 async def test_trls_asynchronous_trainer_learns_through_the_death_of_a_worker(pair):
     rewards = await train(pair, steps=12, kill_at=4)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.15
     await until_status(pair.client, lambda status: len(status.adapters) <= 4)
 
 
+async def test_a_stream_goes_on_at_the_other_worker_when_its_own_is_killed(pair):
+    if sum(worker.process.poll() is None for worker in pair.workers.values()) < 2:
+        await start_workers(pair, "d")
+    await pair.serve()
+    await check_a_streamed_chat(pair, pair.http, 400, kill_the_worker)
+
+
 @pytest.mark.extra_models
 @pytest.mark.timeout(1500)
-async def test_it_does_so_for_a_long_run(own_rig):
+async def test_trls_asynchronous_trainer_learns_the_task_in_a_long_run(own_rig):
     rig = own_rig("dense")
     rig.workers = {}
     await start_workers(rig, "a", "b")
@@ -193,18 +214,6 @@ async def test_it_does_so_for_a_long_run(own_rig):
 
 @pytest.mark.extra_models
 async def test_a_stream_goes_on_when_its_engine_or_its_worker_is_killed(own_rig):
-    async def holder(rig, id):
-        (job,) = await rig.client.jobs([id])
-        return rig.workers[job.worker.rpartition("-")[0]]
-
-    async def kill_the_engine(rig, id):
-        children = psutil.Process((await holder(rig, id)).process.pid).children(recursive=True)
-        (core,) = [child for child in children if "EngineCore" in " ".join(child.cmdline())]
-        core.kill()
-
-    async def kill_the_worker(rig, id):
-        (await holder(rig, id)).signal(signal.SIGKILL)
-
     rig = own_rig("moe")
     rig.workers = {}
     await start_workers(rig, "a", "b", flags=())

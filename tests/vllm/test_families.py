@@ -2,15 +2,12 @@
 
 import base64
 import itertools
-import os
-import shutil
 
 import pytest
 import transformers
 
 from rollq import Job, Sampling
 from rollq.verification.judge import measure
-from scripts.official_vllm import lay_out, official
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
 from tests.support.models import TOLERANCE, adapted, assert_matches
 from tests.support.verification import PROMPTS, assert_checks_pass
@@ -26,6 +23,8 @@ ONLY_IN_BFLOAT16 = {("qwen3.5", "rebuild"), ("qwen3.5", "official"), ("gpt-oss",
 WITHOUT_LORA = ROUTED | {"gpt2"}
 WITHOUT_PREFIX_CACHE = {("deepseek-v3", "official"), ("nemotron-h", "official")}
 CANNOT_RUN = {("minimax-m2", "rebuild")}
+# The Python of later releases needs newer CPU kernels for these models than there are.
+NEWEST_THAT_RUNS = {("qwen3.5", "official"): "0.35.0", ("nemotron-h", "official"): "0.35.0"}
 
 PAIRS = [pair for pair in itertools.product(FAMILIES, ("rebuild", "official")) if pair not in CANNOT_RUN]
 
@@ -40,7 +39,8 @@ async def test_a_family_is_right_when_fresh_and_after_every_kind_of_update(clien
     flags += ["--no-enable-prefix-caching"] if (family, build) in WITHOUT_PREFIX_CACHE else []
     # On a CPU with AMX, vLLM would choose an attention kernel that takes no float32.
     flags += ["--attention-backend", "CPU_MLA"] if family == "deepseek-v3" else []
-    worker = await fleet.spawn(client, *flags, engine="vllm", model=start, slots=8, environment=environment_of(build))
+    environment = environment_of(NEWEST_THAT_RUNS.get((family, build), build))
+    worker = await fleet.spawn(client, *flags, engine="vllm", model=start, slots=8, environment=environment)
     # The official release captures experts only with a prefix cache.
     experts = family in ROUTED and (family, build) not in WITHOUT_PREFIX_CACHE
     await assert_checks_pass(client, model, start, tmp_path, experts=experts, adapter=adapter, dtype=dtype)
@@ -63,18 +63,14 @@ async def assert_a_text_model_alone_updates(client, family, folder, tolerance):
         assert measure(text, result, rollout, *rollout.versions).logprobs.max() < tolerance
 
 
-@pytest.mark.parametrize("release", ["0.31.0", "0.32.0", "0.33.0", "0.34.0"])
+@pytest.mark.parametrize("release", ["0.31.0", "0.32.0", "0.33.0", "0.34.0", "0.35.0"])
 async def test_a_moe_is_right_on_the_releases_in_between(client, fleet, tmp_path, release):
-    model, environment = make_family("qwen3-moe", 0), environment_of("official")
+    model, environment = make_family("qwen3-moe", 0), environment_of(release)
     start = save_as_on_the_hub("qwen3-moe", model, tmp_path / "start")
-    lay_out(tmp_path / "site", official(release))
-    environment["PYTHONPATH"] = f"{tmp_path / 'site'}{os.pathsep}{environment['PYTHONPATH']}"
-    worker = await fleet.spawn(client, *ENGINE_FLAGS, engine="vllm", model=start, slots=8, environment=environment)
+    await fleet.spawn(client, *ENGINE_FLAGS, engine="vllm", model=start, slots=8, environment=environment)
     await assert_checks_pass(client, model, start, tmp_path, experts=True, adapter=False)
     (result,) = await client.generate([[1]], Sampling(max_tokens=1), timeout=120)
     assert result.fingerprint.startswith(f"vllm-{release}-")
-    worker.stop()
-    shutil.rmtree(tmp_path / "site")
 
 
 async def test_a_moe_with_lora_support_does_not_join_on_a_cpu(client, fleet, tmp_path):

@@ -1,16 +1,14 @@
 """The manual's ```py blocks, which are fragments. Each runs here with the names that its page takes for granted.
 
+The released manuals run too, so a page's test must go on serving their fragments when the page changes.
 Ray, SkyRL and verl are not installed, so stand-ins take the place of their classes. Everything else is real.
 """
 
-import ast
 import asyncio
 import itertools
-import re
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,22 +25,35 @@ from arq.connections import RedisSettings
 from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
 from rollq_worker.settings import load_settings
 from tests.support.gateway import gateway
+from tests.support.manuals import blocks, connect, of_all_releases, run_block
 from tests.support.models import assert_matches, make_model
+from tests.support.releases import RELEASES
 from tests.support.training import nudge
 from tests.support.updates import served
 from tests.support.workers import BIN
 
-ROOT = Path(__file__).parents[2]
-FRAGMENTS = {
-    page.stem.replace("-", "_").lower(): found
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    if (found := re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S))
-}
+
+def fragments(release=None):
+    """Each page's fragments, by the name of the page's test."""
+    pages = blocks("py", release).items()
+    return {"test_" + page.removesuffix(".md").replace("-", "_").lower(): found for page, found in pages}
+
+
+def pytest_generate_tests(metafunc):
+    """A page's test runs the present page and, in `make test-all`, that page of each release."""
+    if "page" in metafunc.fixturenames:
+        name = metafunc.function.__name__
+        cases = [pytest.param(None, id="present")] if name in fragments() else []
+        released = of_all_releases(lambda release: {name: "".join(fragments(release).get(name, []))})
+        cases += [
+            pytest.param(release, marks=pytest.mark.extra_models) for (release, _), code in released.items() if code
+        ]
+        metafunc.parametrize("page", cases, indirect=True)
 
 
 class Page:
-    def __init__(self, name):
-        self.unrun = list(FRAGMENTS[name])
+    def __init__(self, name, release):
+        self.release, self.unrun = release, fragments(release)[name]
 
     def next(self):
         return self.unrun.pop(0)
@@ -53,9 +64,7 @@ class Page:
         for theirs, ours in dict(replacing).items():
             assert theirs in source
             source = source.replace(theirs, str(ours))
-        code = compile(source, "fragment", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if (pending := await asyncio.to_thread(eval, code, names)) is not None:
-            await pending
+        await run_block(source, names)
         return SimpleNamespace(**names)
 
 
@@ -63,13 +72,17 @@ class Page:
 def page(request, tmp_path, monkeypatch):
     """The page that the test is named after."""
     monkeypatch.chdir(tmp_path)
-    yield (page := Page(request.node.name.removeprefix("test_")))
+    yield (page := Page(request.node.originalname, request.param))
     assert page.unrun == []
 
 
-def connect(fleet, monkeypatch):
-    monkeypatch.setenv("ROLLQ_REDIS", fleet.url)
-    monkeypatch.setenv("ROLLQ_QUEUE", fleet.queue)
+@pytest.fixture
+def chatting(request):
+    """The worker that answers chats. All released pages make do with one engine.
+
+    Name it before `page`, which leaves the folder where a starting engine finds the tests' extension.
+    """
+    return request.getfixturevalue("dense" if request.node.callspec.params["page"] else "moe")
 
 
 @pytest.fixture
@@ -83,18 +96,25 @@ async def trainer(dense, monkeypatch):
     await dense.serve()
 
 
-def test_every_page_with_fragments_has_a_test():
-    assert [name for name in FRAGMENTS if f"test_{name}" not in globals()] == []
+@pytest.mark.parametrize("release", [None, *RELEASES])
+def test_every_page_with_fragments_has_a_test(release):
+    assert [name for name in fragments(release) if name not in globals()] == []
 
 
-async def test_api(page, moe):
+async def test_api(chatting, page):
     messages = [{"role": "user", "content": "hello"}]
-    async with gateway(moe.fleet) as api:
-        await page.run({"http://127.0.0.1:8000/v1": api.base_url}, openai=openai, messages=messages)
-    with SyncClient(moe.fleet.url, moe.fleet.queue) as client:
-        (turn,) = (await page.run(client=client)).turns
-        assert turn.session == "episode-7" and turn.rollouts[0].token_count > 0
-        direct = await page.run(client=client, Job=Job, ApiRequest=ApiRequest, messages=messages)
+    # The manuals share a queue, so each needs a session of its own.
+    own = {"episode-7": (session := f"episode-7-{page.release}")}
+    async with gateway(chatting.fleet) as api:
+        ours = {"http://127.0.0.1:8000/v1": api.base_url, "policy": (await api.models.list()).data[0].id}
+        # A random model would otherwise go on to the end of its context.
+        ours["messages=messages"] = "messages=messages, max_tokens=8"
+        await page.run(own | ours, openai=openai, messages=messages)
+    with SyncClient(chatting.fleet.url, chatting.fleet.queue) as client:
+        (turn,) = (await page.run(own, client=client)).turns
+        assert turn.session == session and turn.rollouts[0].token_count > 0
+        short = {'"messages": messages': '"messages": messages, "max_tokens": 8'}
+        direct = await page.run(short, client=client, Job=Job, ApiRequest=ApiRequest, messages=messages)
     assert direct.result.response.json()["object"] == "chat.completion"
 
 
@@ -106,8 +126,8 @@ async def test_drop_in(page, tmp_path):
     assert trainer.call_args.kwargs["args"].vllm_server_base_url.endswith(":8000")
 
 
-async def test_episodes(page, moe, monkeypatch, capsys):
-    connect(moe.fleet, monkeypatch)
+async def test_episodes(chatting, page, monkeypatch, capsys):
+    connect(chatting.fleet, monkeypatch)
     await page.run()
     assert capsys.readouterr().out.count("rewards [") == 2
 
@@ -198,8 +218,14 @@ async def test_trainer_adapters(page, dense, trainer, client, fleet, tmp_path):
 
 
 async def test_trainers(page, dense, trainer, tmp_path):
-    made = await page.run({"HuggingFaceTB/SmolLM2-135M-Instruct": dense.first_folder})
-    assert (len(made.batch.input_ids), made.batch.versions.max(), made.version) == (8, 2, 3)
+    if page.release == "2005cee":
+        batches, tokenizer = [], SimpleNamespace(pad_token_id=0)
+        names = {"loader": [[[1, 2]]] * 3, "model": make_model("dense", 61), "tokenizer": tokenizer}
+        made = await page.run({"cuda": "cpu", "512": 4}, train_step=lambda _, batch: batches.append(batch), **names)
+        assert [(len(batch.input_ids), batch.versions.max()) for batch in batches] == [(8, 0), (8, 1), (8, 2)]
+    else:
+        made = await page.run({"HuggingFaceTB/SmolLM2-135M-Instruct": dense.first_folder})
+        assert (len(made.batch.input_ids), made.batch.versions.max(), made.version) == (8, 2, 3)
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {3: made.model})
 

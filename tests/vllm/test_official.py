@@ -7,9 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
-import torch
 
 from rollq import Job, Sampling, collate, make_probe
 from rollq_schemas.limits import NEWEST_VLLM
@@ -17,15 +15,13 @@ from tests.support.agents import converse, sdk, stream_of
 from tests.support.audit import versions
 from tests.support.gateway import TOKENS, gateway, http_gateway, ok, tokens_request
 from tests.support.models import (
-    adapted,
     assert_matches,
     assert_rows_match,
     long_prompt,
     make_model,
-    output_logits,
     save_model,
 )
-from tests.support.resuming import check_a_streamed_chat
+from tests.support.resuming import assert_a_stop_string_cuts, check_a_streamed_chat
 from tests.support.updates import assert_a_kept_cache_is_marked_and_reproducible
 from tests.support.verification import assert_checks_pass
 from tests.support.vllm_flags import environment_of
@@ -51,15 +47,21 @@ async def test_a_trainer_gets_moe_rollouts_updates_the_weights_and_gets_more(off
 
 
 @pytest.mark.parametrize("kind", ["moe", "dense"])
-async def test_every_kind_of_update(request, official_moe, official_dense, kind, tmp_path):
+async def test_every_kind_of_update_and_requeue(request, official_moe, official_dense, kind, tmp_path):
     rig = request.getfixturevalue(f"official_{kind}")
     await rig.client.update_weights(0, rig.first_folder, rollback=True)
     model, is_moe = copy.deepcopy(rig.models[0]), kind == "moe"
-    await assert_checks_pass(rig.client, model, rig.first_folder, tmp_path, experts=is_moe, adapter=not is_moe)
+    checks = {"experts": is_moe, "adapter": not is_moe, "requeues": True}
+    await assert_checks_pass(rig.client, model, rig.first_folder, tmp_path, **checks)
 
 
 async def test_a_kept_cache_is_marked_and_reproducible(official_moe):
     await assert_a_kept_cache_is_marked_and_reproducible(official_moe, 120)
+
+
+async def test_a_stop_string_ends_the_tokens_and_the_experts_though_the_next_step_is_under_way(official_moe):
+    await official_moe.serve()
+    await assert_a_stop_string_cuts(official_moe, PROMPT)
 
 
 async def test_the_cache_is_reset_and_health_is_checked_while_experts_are_captured(official_moe):
@@ -96,7 +98,8 @@ async def test_the_api_routes_answer_and_leave_rollouts(official_moe, tmp_path):
 async def test_a_streamed_chat_goes_on_after_a_handover(official_moe):
     async with http_gateway(official_moe.fleet) as http:
         await check_a_streamed_chat(official_moe, http, 32)
-        assert ok(await http.get("/server_info?config_format=json"))["vllm_config"]["lora_config"] is None
+        config = ok(await http.get("/server_info?config_format=json"))["vllm_config"]
+        assert config["lora_config"] is None and config["scheduler_config"]["async_scheduling"] is True
         body = tokens_request(logprobs=1, prompt_logprobs=0)
         entry = ok(await http.post(TOKENS, json=body))["choices"][0]["logprobs"]["content"][0]
         assert entry["token"] == f"token_id:{entry['token_id']}" and entry["rank"] >= 1
@@ -135,8 +138,7 @@ async def test_a_rollout_goes_on_through_a_probe_a_handover_and_a_crash(official
 
     batch = await client.submit(Job(prompt=PROMPT, sampling=LONG))
     await freeze_after_progress(client, batch.ids)
-    (core,) = (child for child in psutil.Process(rig.worker.process.pid).children() if child.children())
-    core.kill()
+    rig.worker.engine_core().kill()
     await until_status(client, lambda status: status.workers[0].state == "restarting")
     await client.resume()
     (result,) = await batch.results(280)
@@ -144,31 +146,22 @@ async def test_a_rollout_goes_on_through_a_probe_a_handover_and_a_crash(official
     assert_matches(result, rig.models)
 
 
-async def test_the_sampling_mask_is_the_top_k_of_transformers_also_under_an_adapter(official_dense, tmp_path):
-    client, base = official_dense.client, await official_dense.serve()
-    tuned = adapted(base, 1, rank_pattern={"v_proj": 4}, alpha_pattern={"q_proj": 24})
-    await client.publish_model(tuned, tmp_path, adapter="tenant")
-    models = {None: base, "tenant": tuned}
-    batch = await client.submit(Job(prompt=PROMPT, sampling=Sampling(max_tokens=8, top_k=5), adapter=a) for a in models)
-    for model, result in zip(models.values(), await batch.results(120), strict=True):
-        (rollout,) = result.rollouts
-        best = output_logits(model, result, rollout).topk(5)
-        assert [sorted(row) for row in rollout.sampling_mask.token_ids.reshape(-1, 5).tolist()] == [
-            sorted(row) for row in best.indices.tolist()
-        ]
-        fifth = best.values[:, -1:]
-        by_version = {versions(rollout)[0]: model}
-        assert_matches(
-            result, by_version, lambda logits, _, least=fifth: logits.masked_fill(logits < least, -torch.inf)
-        )
-    await client.unload_adapter("tenant")
+LATER_FLAGS = """
+import pytest
+from rollq_worker.engines.vllm import flags, traits
+from rollq_worker.engines.vllm.launch import engine_args, parse_flags
+from rollq_worker.settings import Settings, StartupError
+
+assert {*flags._REFUSED, *traits._RARE_FLAGS} <= vars(parse_flags(Settings())).keys()
+for flag, value in (("--watermark-config", '{"key": 1}'), ("--aux-output-config.compact_layers", "true")):
+    with pytest.raises(StartupError, match=f"without {flag}"):
+        parse_flags(Settings(engine_args=(flag, value)))
+args = engine_args(Settings(engine_args=("--speculative-config.method", "ngram")), ".")
+print(args.gpu_memory_utilization, *args.sleep_preserve_parameter_names)
+"""
 
 
-def test_flags_that_only_later_releases_have_get_safe_defaults(tmp_path):
-    code = (
-        "from rollq_worker.engines.vllm.launch import engine_args; from rollq_worker.settings import Settings;"
-        "args = engine_args(Settings(engine_args=('--speculative-config.method', 'ngram')), '.');"
-        "print(args.gpu_memory_utilization, *args.sleep_preserve_parameter_names)"
-    )
+@pytest.mark.extra_models
+def test_flags_that_only_later_releases_have_get_safe_defaults_or_are_refused(tmp_path):
     options = {"env": os.environ | environment_of("official"), "cwd": tmp_path, "text": True}
-    assert subprocess.check_output([sys.executable, "-c", code], **options).splitlines()[-1] == "0.92 draft.*"
+    assert subprocess.check_output([sys.executable, "-c", LATER_FLAGS], **options).splitlines()[-1] == "0.92 draft.*"

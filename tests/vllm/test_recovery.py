@@ -5,11 +5,13 @@ import signal
 
 import numpy as np
 import psutil
+import pytest
 
 from rollq import Job, Sampling
 from rollq_schemas.codec.checkpoints import decode_checkpoint
 from tests.support.audit import versions
 from tests.support.models import assert_matches, long_prompt
+from tests.support.vllm_flags import OWN_PROCESS
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 
 LONG = Sampling(max_tokens=800, ignore_eos=True)
@@ -27,9 +29,10 @@ def stored_tokens(server, queue, id):
     return np.concatenate([tail.token_ids for payload in payloads for _, tail in decode_checkpoint(payload)])
 
 
+@pytest.mark.extra_models
 async def test_moe_rollouts_survive_a_kill_a_sigterm_and_a_dead_engine(own_rig, client, server, queue):
     """One story, because every worker and every restart takes most of a minute."""
-    rig = own_rig("moe")
+    rig = own_rig("moe", environment=OWN_PROCESS)
     workers = await asyncio.gather(*(rig.start_worker(name=name, lease=5) for name in ("one", "two", "three")))
     by_id = {worker.id: worker for worker in workers}
 
@@ -72,7 +75,7 @@ async def test_moe_rollouts_survive_a_kill_a_sigterm_and_a_dead_engine(own_rig, 
     await client.submit(Job(id="orphaned", prompt=long_prompt(7), sampling=LONG))
     await freeze_after_progress(client, ["orphaned"])
     last = await owner("orphaned")
-    (core,) = (child for child in psutil.Process(last.process.pid).children() if child.children())
+    core = last.engine_core()
     engine_processes = [core, *core.children(recursive=True)]
     core.kill()
     await until_status(client, lambda status: status.workers[0].state == "restarting")

@@ -6,6 +6,7 @@ import torch
 
 from rollq import Sampling, Session, collate
 from tests.support.models import EOS, TOLERANCE, long_prompt
+from tests.support.vllm_flags import REASONING
 from tests.support.waiting import until
 
 
@@ -70,7 +71,7 @@ async def test_later_turns_hit_the_prefix_cache_on_two_workers(dense, server):
     client, sampling = dense.client, Sampling(max_tokens=8, ignore_eos=True)
     # A checkpoint, which a worker that joins late can load whatever earlier tests have published.
     await client.update_weights(*dense.next_checkpoint(), rollback=True)
-    second = await dense.start_worker()
+    second = await dense.start_worker(*REASONING)
     try:
         await client.wait_for_workers(2, timeout=120)
         sessions = [Session(long_prompt(9000 + index)) for index in range(6)]

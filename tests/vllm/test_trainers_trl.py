@@ -10,7 +10,7 @@ import trl
 
 from rollq import ControlError, SyncClient
 from rollq.integrations.trl import RolloutFunc
-from tests.support.models import TOLERANCE, adapted, make_model, make_tokenizer
+from tests.support.models import EOS, TOLERANCE, adapted, make_model, make_tokenizer
 
 STEPS = 4
 TEMPERATURE = 0.8
@@ -93,8 +93,11 @@ async def test_grpo_trainer_steps_and_the_worker_follows(dense, tmp_path, monkey
             return output
 
         try:
+            model = make_model("dense", start)
+            # TRL adds such a token itself where a base model's chat template ends a turn with it.
+            model.generation_config.eos_token_id = [EOS, 7]
             trl.GRPOTrainer(
-                model=make_model("dense", start),
+                model=model,
                 processing_class=make_tokenizer(),
                 args=config,
                 train_dataset=datasets.Dataset.from_dict({"prompt": chat}),

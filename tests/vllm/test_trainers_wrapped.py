@@ -13,6 +13,7 @@ from rollq import ControlError, Sampling, make_probe
 from tests.support.models import assert_matches, long_prompt, make_model
 
 
+@pytest.mark.extra_models
 async def test_two_ranks_publish_through_every_wrapper(rig, tmp_path):
     await rig.serve()
     command = (sys.executable, "-m", "tests.vllm.wrapped_trainer")

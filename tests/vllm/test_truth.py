@@ -66,7 +66,7 @@ async def test_bad_jobs_fail_once_and_the_engine_stays_up(dense, shared_server):
     good = [Job(prompt=prompt, sampling=short) for prompt in PROMPTS]
     await client.pause()
     batch = await client.submit([good[0], *(job for job, _ in bad), *good[1:]])
-    shared_server.admin.set("rollq:{dense}:spec:undecodable", b"\xc1\xff")
+    shared_server.admin.set(f"rollq:{{{client.queue}}}:spec:undecodable", b"\xc1\xff")
     await client.resume()
     first, *failed, second, third = await batch.results(120)
     assert [(r.status, r.attempts, r.error.code) for r in failed] == [("failed", 1, code) for _, code in bad]

@@ -1,11 +1,13 @@
 """Weight updates on real vLLM, judged by transformers."""
 
 import asyncio
+import copy
 import json
 import os
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from rollq import ControlError, Job, Sampling, StructuredOutputs, make_probe
 from tests.support.audit import versions
-from tests.support.models import assert_matches, long_prompt, make_model, make_tokenizer, penalised
+from tests.support.models import adapted, assert_matches, long_prompt, make_model, make_tokenizer, penalised, save_model
 from tests.support.waiting import freeze_after_progress
 
 PROMPT = long_prompt(3)
@@ -79,13 +81,14 @@ async def test_a_handed_back_rollout_goes_on_with_its_text_and_its_stop_string(d
     assert accented.text.rstrip("\ufffd") == make_tokenizer().decode(accented.token_ids).rstrip("\ufffd")
 
 
+@pytest.mark.parametrize("rig", [pytest.param("dense", marks=pytest.mark.extra_models), "moe"], indirect=True)
 async def test_a_sharded_trainer_sends_its_weights_into_a_running_rollout(rig, shared_server, tmp_path):
     before = (await rig.client.status()).version
     version, folder = rig.next_checkpoint()
     batch = await rig.client.submit(Job(prompt=PROMPT, sampling=Sampling(max_tokens=500, ignore_eos=True)))
     await freeze_after_progress(rig.client, batch.ids)
     script = Path(__file__).with_name("sharded_trainer.py")
-    arguments = [tmp_path / "rendezvous", shared_server.url, rig.kind, str(version), folder]
+    arguments = [tmp_path / "rendezvous", shared_server.url, rig.fleet.queue, str(version), folder]
     options = {"stdout": asyncio.subprocess.PIPE, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
     ranks = [await asyncio.create_subprocess_exec(sys.executable, script, rank, *arguments, **options) for rank in "01"]
     outputs = [(await rank.communicate())[0].decode().splitlines()[-1:] for rank in ranks]
@@ -136,6 +139,51 @@ async def test_a_bad_checkpoint_fails_by_name_and_the_old_version_serves_on(dens
     await assert_serves(dense, before)
 
 
+def _ends_elsewhere(model):
+    model.generation_config.eos_token_id = 5
+
+
+def _attends_in_a_window(model):
+    model.config.update({"use_sliding_window": True, "layer_types": ["sliding_attention"] * 2})
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"), [(_ends_elsewhere, "eos_token_id"), (_attends_in_a_window, "layer_types")]
+)
+@pytest.mark.parametrize("way", ["folder", "url", "delta", "send_weights", "merged"])
+async def test_a_trainer_that_changes_more_than_the_weights_is_refused(dense, tmp_path, way, change, reason):
+    async def publish():
+        dense.models[version := dense.next_version()] = unchanged
+        if way in ("send_weights", "merged"):
+            sent = adapted(model, 0, init_lora_weights=True) if way == "merged" else model
+            await dense.client.send_weights(version, sent, host="127.0.0.1")
+        else:
+            place = f"file://{tmp_path}" if way == "url" else tmp_path
+            await dense.client.publish_model(model, place, version=version, delta=way == "delta")
+        return version
+
+    unchanged = await dense.serve()
+    model = copy.deepcopy(unchanged)
+    model.config.update({"use_cache": False, "pad_token_id": 3})
+    before = await publish()
+    change(model)
+    with pytest.raises(ControlError, match=reason):
+        await publish()
+    await assert_serves(dense, before)
+    model = unchanged
+    await assert_serves(dense, await publish())
+    await dense.serve()
+
+
+@pytest.mark.parametrize("kind", ["weights", "adapter"])
+async def test_another_chat_template_beside_weights_or_an_adapter_is_refused(dense, tmp_path, kind):
+    save_model(dense.models[0] if kind == "weights" else adapted(dense.models[0], 1), tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    publish = dense.client.update_weights if kind == "weights" else partial(dense.client.load_adapter, "other")
+    with pytest.raises(ControlError, match="chat template is not the running model's"):
+        await publish(dense.next_version(), f"file://{tmp_path}")
+
+
 async def test_a_wrong_probe_fails_the_update_and_no_token_of_it_is_delivered(rig):
     before = (await rig.client.status()).version
     checkpoint, probe = rig.next_checkpoint(), make_probe(rig.models[before])
@@ -151,6 +199,10 @@ async def test_a_wrong_probe_fails_the_update_and_no_token_of_it_is_delivered(ri
 
 
 async def test_a_transfer_that_is_wrong_or_breaks_off_leaves_the_old_version_serving(rig):
+    await assert_a_broken_transfer_leaves_the_old_version(rig)
+
+
+async def assert_a_broken_transfer_leaves_the_old_version(rig):
     before = (await rig.client.status()).version
     version, model = rig.next_model()
     tensors = model.state_dict()

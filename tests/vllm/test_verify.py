@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.models import make_model, save_model
-from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM
-from tests.support.workers import BIN
+from tests.support.vllm_flags import ENGINE_FLAGS, OWN_PROCESS, SMOLLM
+from tests.support.workers import BIN, python_path
 
 
 def verify(*arguments, **variables):
@@ -21,8 +21,8 @@ def test_it_fails_on_a_load_that_is_sabotaged(tmp_path):
     folder = save_model(make_model("dense", 0), tmp_path)
     flags = (*ENGINE_FLAGS, "--worker-extension-cls", "tests.vllm.sabotage.Sabotage")
     # One word for each load. The second is the worker's way back from the refused first.
-    variables = {"SABOTAGE": "skip honest scale honest ignore", "PYTHONPATH": str(Path(__file__).parents[2])}
-    done = verify("--model", folder, "--json", "--", *flags, **ENVIRONMENT, **variables)
+    variables = {"SABOTAGE": "skip honest scale honest ignore", "PYTHONPATH": python_path(Path(__file__).parents[2])}
+    done = verify("--model", folder, "--json", "--", *flags, **OWN_PROCESS, **variables)
     assert done.returncode == 1, done.stderr
     report = json.loads(done.stdout)
     Path(report["log"]).unlink()
@@ -54,5 +54,5 @@ def test_what_cannot_be_checked_is_an_error(arguments, words, tmp_path):
 def test_it_passes_on_trained_models_with_default_flags(model):
     done = verify("--model", model)
     print(done.stdout)
-    assert done.returncode == 0 and done.stdout.count(" ok") == 7, done.stderr
+    assert done.returncode == 0 and done.stdout.count(" ok") == 9, done.stderr
     assert ("%" in done.stdout) == ("granite" in model)

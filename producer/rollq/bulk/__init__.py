@@ -8,6 +8,8 @@ from typing import Any
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe, redact
 
+START_OVER = "write to another file, or add --overwrite"
+
 
 class FileError(RollqError):
     """A whole file cannot be used."""

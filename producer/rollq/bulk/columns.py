@@ -1,16 +1,14 @@
-"""A row's columns, and the warnings about those that may not do what their author meant."""
+"""A row's columns."""
 
-import logging
 import math
-from collections import Counter
+from collections.abc import Container
 from typing import Any
 
+from rollq.bulk import FileError
 from rollq.bulk.records import parse_cell
 from rollq_schemas.text import listing
 
-log = logging.getLogger("rollq")
-
-AS_META = "comes back in meta, and changes nothing"
+_SYNONYMS = dict.fromkeys(("system_prompt", "system_message"), "system")
 
 
 def column_key(name: str) -> str:
@@ -18,13 +16,14 @@ def column_key(name: str) -> str:
 
 
 class Columns:
-    """A row's columns by their keys. Those that nobody takes are its meta."""
+    """A row's columns by their keys. Those that nobody takes are its meta, and those of `only_meta` have no key."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], only_meta: Container[str], prompt_keys: Container[str]) -> None:
         self.rest = dict(fields)
         self.names: dict[str, list[str]] = {}
         for name in fields:
-            self.names.setdefault(column_key(name), []).append(name)
+            if (key := column_key(name)) not in only_meta:
+                self.names.setdefault(key if key in prompt_keys else _SYNONYMS.get(key, key), []).append(name)
 
     def get(self, key: str) -> Any:
         """Returns None for a column that is missing or blank."""
@@ -35,24 +34,10 @@ class Columns:
     def take(self, key: str) -> Any:
         return self.rest.pop(self.names.pop(key)[0]) if key in self.names else None
 
-
-class Remarks:
-    """Each remark is logged once, with the first row that it is about and the number of others."""
-
-    def __init__(self) -> None:
-        self.where = ""
-        """The place of the row that is being read."""
-        self._counts: Counter[str] = Counter()
-        self._first_places: dict[str, str] = {}
-
-    def add(self, remark: str) -> None:
-        self._counts[remark] += 1
-        self._first_places.setdefault(remark, self.where)
-
-    def warn(self) -> None:
-        for remark, count in self._counts.items():
-            others = f" and {count - 1:,} more" if count > 1 else ""
-            log.warning("%s%s: %s", self._first_places[remark], others, remark)
+    def refusal(self, key: str, problem: str, remedy: str) -> FileError:
+        """Without the column every row would run, but not as its author meant, so the whole file is refused."""
+        name = self.names[key][0]
+        return FileError(f"the column {name!r} {problem}; {remedy}, or give --meta-column {name!r} if it is only data")
 
 
 def structured(key: str, value: Any) -> Any:

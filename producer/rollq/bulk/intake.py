@@ -1,19 +1,18 @@
-"""Filling a ledger: with the jobs of a file or a tag, and with the rows that an output already holds."""
+"""Filling a ledger with the jobs of a file or a tag."""
 
 import hashlib
 import re
-from pathlib import Path
+from collections.abc import AsyncIterator
 
-import msgspec
 from msgspec.structs import replace
 
 from rollq.bulk import FileError, openai_batch
 from rollq.bulk.ledger import Entry, Ledger
-from rollq.bulk.output import START_OVER, Output
 from rollq.bulk.progress import Progress
 from rollq.bulk.prompts import JobMaker
 from rollq.bulk.reading import Input
 from rollq.bulk.records import BadRecord, Record
+from rollq.bulk.sources import file_name
 from rollq.bulk.summary import Summary
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.codec.jobs import encode_job
@@ -21,18 +20,10 @@ from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.limits import MAX_NAME_BYTES
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import Ending, Failure
+from rollq_schemas.status import JobStatus
 
 MAX_TAG_BYTES = 55
 _MAX_ID_BYTES = MAX_NAME_BYTES - MAX_TAG_BYTES - 1
-
-
-class _EarlierRow(msgspec.Struct):
-    id: str
-    status: Ending
-    error: Failure | None
-    model: str | None
-    digest: str
 
 
 def job_template(
@@ -66,7 +57,6 @@ def read_jobs(source: Input, maker: JobMaker, ledger: Ledger, summary: Summary, 
             good += 1
     if not good:
         raise FileError(f"{source.name} has {'no usable row' if summary.bad_rows else 'no prompts in it'}")
-    maker.warn()
     return whole.hexdigest()
 
 
@@ -75,6 +65,8 @@ def _entry(record: Record | BadRecord, position: int, maker: JobMaker) -> Entry:
         raise ValueError(record.problem)
     try:
         item = encode_job(maker.job(record, position))
+    except FileError as error:
+        raise FileError(f"{record.where}: {error}") from None
     except RecursionError:
         raise ValueError("it nests too deeply; flatten it") from None
     except ValueError as error:
@@ -95,38 +87,27 @@ def _unstorable_column(record: Record) -> str | None:
     return None
 
 
-def read_earlier(output: Output, ledger: Ledger, summary: Summary, progress: Progress) -> str | None:
-    """Returns the model that made the earlier rows."""
-    model = None
-    for fields in output.earlier_rows():
-        try:
-            row = msgspec.convert(openai_batch.as_plain_row(fields), _EarlierRow)
-        except msgspec.ValidationError:
-            raise FileError(f"{output.name} has rows that rollq did not write; {START_OVER}") from None
-        ledger.mark_written(row.id, row.digest)
-        summary.count(row.id, row.status, row.error)
-        summary.earlier += 1
-        model = model or row.model
-        progress.advance()
-    return model
+async def tagged_jobs(queue: Queue, tag: str) -> AsyncIterator[JobStatus]:
+    """The jobs of `rollq submit`, whose ids are TAG:ID, and all others with the tag. One may come twice."""
+    async for page in queue.jobs.scan():
+        for job in await queue.jobs.statuses(page):
+            if job.tag == tag or job.id.startswith(f"{tag}:"):
+                yield job
 
 
 async def list_submitted(queue: Queue, tag: str, ledger: Ledger) -> bool:
-    """Add the jobs of `rollq submit`, whose ids are TAG:ID, and all others with the tag. Returns whether any exist."""
+    """Add the tag's jobs. Returns whether any exist."""
     found, prefix = False, f"{tag}:"
-    async for page in queue.jobs.scan():
-        for job in await queue.jobs.statuses(page):
-            if job.tag != tag and not job.id.startswith(prefix):
-                continue
-            digest = hashlib.sha256(repr((job.settings, job.n, job.adapter)).encode()).hexdigest()[:16]
-            # Workers take the oldest first. Waiting in another order could let unread results fill the budget.
-            entry = Entry(job.id.removeprefix(prefix), digest, job=job.id)
-            if (other := ledger.add(entry, job.submitted_at or 0, job.id)) not in (None, job.id):
-                raise FileError(f"the jobs {other!r} and {job.id!r} would share an id in the output; purge one")
-            found = True
+    async for job in tagged_jobs(queue, tag):
+        digest = hashlib.sha256(repr((job.settings, job.n, job.adapter)).encode()).hexdigest()[:16]
+        # Workers take the oldest first. Waiting in another order could let unread results fill the budget.
+        entry = Entry(job.id.removeprefix(prefix), digest, job=job.id)
+        if (other := ledger.add(entry, job.submitted_at or 0, job.id)) not in (None, job.id):
+            raise FileError(f"the jobs {other!r} and {job.id!r} would share an id in the output; purge one")
+        found = True
     return found
 
 
 def make_tag(source: Input, suffix: str) -> str:
-    stem = "stdin" if source.location == "-" else Path(source.location).name.partition(".")[0]
+    stem = "stdin" if source.location == "-" else file_name(source.location).name.partition(".")[0]
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:24] or 'file'}-{suffix}"

@@ -1,13 +1,15 @@
 """JSON Lines and JSON arrays, read one value at a time."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
 
 from rollq.bulk import FileError
+from rollq.bulk.columns import column_key
 from rollq.bulk.records import DECORATION, BadRecord, Record, clean_line
-from rollq.bulk.sources import MAX_LINE_CHARS, TOO_LONG, UNDECODED, has_undecoded, lines_of
+from rollq.bulk.sources import MAX_LINE_CHARS, TOO_LONG, lines_of
 from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.limits import MAX_JSON_PARTS
 
@@ -22,14 +24,44 @@ _WITHIN_A_VALUE = re.compile(_STRING + r"|[\[\]{}]")
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 
 
-def read_json(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]:
+def read_json(text: IO[str], prompt_column: str, prompt_keys: Sequence[str]) -> Iterator[Record | BadRecord]:
     """A value that is no object is itself the prompt."""
+    records = _records(text, prompt_column)
+    match list(itertools.islice(records, 2)):
+        case [Record(fields=columns)] if _is_by_columns(columns, prompt_keys):
+            yield from _transposed(columns)
+        case [Record(fields=fields)] if _is_another_layout(fields):
+            raise FileError('rollq does not read this layout of pandas; save it with to_json(orient="records")')
+        case first:
+            yield from itertools.chain(first, records)
+
+
+def _is_by_columns(fields: dict[str, Any], prompt_keys: Sequence[str]) -> bool:
+    """By default pandas writes one object, which maps each column to its cells by their index."""
+    index = next((cells for name, cells in fields.items() if column_key(name) in prompt_keys), None)
+    if not isinstance(index, dict) or index.keys() & {"role", "content", "from", "type", "text"}:
+        return False
+    return all(isinstance(cells, dict) and cells.keys() == index.keys() for cells in fields.values())
+
+
+def _is_another_layout(fields: dict[str, Any]) -> bool:
+    """These are the orients "split" and "table", and "index" or a Series."""
+    has_data = fields.keys() in ({"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"})
+    return has_data or (len(fields) > 1 and all(map(str.isdecimal, fields)))
+
+
+def _transposed(columns: dict[str, Any]) -> Iterator[Record]:
+    index = list(next(iter(columns.values())))
+    if "id" not in map(column_key, columns) and index != [*map(str, range(len(index)))]:
+        columns = columns | {"id": {key: key for key in index}}
+    for number, key in enumerate(index, 1):
+        yield Record(f"row {number}", {name: cells[key] for name, cells in columns.items()})
+
+
+def _records(text: IO[str], prompt_column: str) -> Iterator[Record | BadRecord]:
     values = _lines(text) if _is_one_value_a_line(text) else _items(text)
     for where, source in values:
         if DECORATION.fullmatch(source):
-            continue
-        if has_undecoded(source):
-            yield BadRecord(where, UNDECODED)
             continue
         try:
             check_json(source.encode(errors="replace"))

@@ -26,7 +26,7 @@ class Ledger:
                 id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT, job TEXT
             );
             CREATE INDEX by_rank ON jobs (rank);
-            CREATE TABLE written (id TEXT PRIMARY KEY, digest TEXT) WITHOUT ROWID;
+            CREATE TABLE written (id TEXT PRIMARY KEY) WITHOUT ROWID;
             """
         )
 
@@ -40,14 +40,16 @@ class Ledger:
             return None
         return str(self._db.execute("SELECT origin FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
 
-    def mark_written(self, id: str, digest: str) -> None:
-        self._db.execute("INSERT OR IGNORE INTO written VALUES (?, ?)", (id, digest))
+    def find(self, id: str) -> Entry | None:
+        """The entry without its payload."""
+        row = self._db.execute("SELECT digest, job FROM jobs WHERE id = ?", (id,)).fetchone()
+        return None if row is None else Entry(id, row[0], job=row[1])
 
-    def stray(self, *, or_unknown: bool) -> str | None:
-        """The id of a written row whose entry has other content or, with `or_unknown`, does not exist."""
-        join = "LEFT JOIN" if or_unknown else "JOIN"
-        query = f"SELECT id FROM written w {join} jobs j USING (id) WHERE j.digest IS NOT w.digest LIMIT 1"
-        return next((str(id) for (id,) in self._db.execute(query)), None)
+    def mark_written(self, id: str) -> None:
+        self._db.execute("INSERT OR IGNORE INTO written VALUES (?)", (id,))
+
+    def is_written(self, id: str) -> bool:
+        return self._db.execute("SELECT 1 FROM written WHERE id = ?", (id,)).fetchone() is not None
 
     def count_unwritten(self) -> int:
         return int(self._db.execute("SELECT count(*) FROM jobs WHERE id NOT IN (SELECT id FROM written)").fetchone()[0])

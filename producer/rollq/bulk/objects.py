@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from rollq.bulk import FileError, arrow, optional
-from rollq.bulk.paths import DATA_SUFFIXES, suffix_of
+from rollq.bulk.paths import SUFFIXES
 from rollq.bulk.records import BadRecord, Record
+from rollq.bulk.sources import suffix_of
 from rollq_schemas.codec.containers import is_missing, plain
 from rollq_schemas.jobs import Job
 from rollq_schemas.text import listing
@@ -45,7 +46,7 @@ def _items(rows: Any) -> Any:
 
 
 def _names_a_file(item: object) -> bool:
-    if not isinstance(item, str) or suffix_of(item) not in (*DATA_SUFFIXES, ".txt"):
+    if not isinstance(item, str) or suffix_of(item) not in (*SUFFIXES, ".txt"):
         return False
     return os.path.exists(item) or ("://" in item and " " not in item)
 

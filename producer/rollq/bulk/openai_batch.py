@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from rollq.bulk.weights import weights_of
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import ApiRequest, Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
@@ -63,6 +64,7 @@ def as_row(result: Result, id: str, digest: str) -> dict[str, Any]:
             "status": result.status,
             "model": result.model,
             "versions": [version for version, _ in response.versions] if response else [],
+            "weights": weights_of(result),
             "digest": digest,
             "format": FORMAT,
         },

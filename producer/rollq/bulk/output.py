@@ -8,22 +8,22 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Protocol
 
 import msgspec
 
-from rollq.bulk import FileError, jsonl, parquet
+from rollq.bulk import START_OVER, FileError, jsonl, parquet
 from rollq.bulk.folders import LocalFolder, locate
 from rollq.bulk.rows import Row, encode_row
 from rollq_schemas.text import listing, redact
 
 DEFAULT_SHARD_ROWS = 100_000
-START_OVER = "write to another file, or add --overwrite"
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _ROW_START = b'{"id":"'
+_SECRET_FLAG = re.compile(r" --(hf[-_]token|api[-_]key)[ =](?!-)\S+")
 _SHARD = re.compile(r"part-\d{5,}\.(jsonl|parquet)")
 
 
@@ -31,6 +31,8 @@ class Origin(msgspec.Struct, frozen=True):
     tag: str
     """The tag that the jobs have in the queue."""
     settings: dict[str, Any]
+    reading: dict[str, Any] = {}
+    """How the input became jobs. It may change between two commands, and then explains why a row's job has."""
 
 
 class Output(Protocol):
@@ -40,6 +42,8 @@ class Output(Protocol):
         """Returns the origin in force: that of an earlier command, if this one goes on with it."""
 
     def earlier_rows(self) -> Iterator[Row]: ...
+    def keep_only(self, is_kept: Callable[[Row], bool]) -> None: ...
+    def note(self, origin: Origin) -> None: ...
     def write(self, rows: Sequence[Row]) -> None: ...
     def finish(self) -> None: ...
     def close(self) -> None: ...
@@ -69,6 +73,12 @@ class StandardOutput:
 
     def earlier_rows(self) -> Iterator[Row]:
         return iter(())
+
+    def keep_only(self, is_kept: Callable[[Row], bool]) -> None:
+        """It has no earlier rows."""
+
+    def note(self, origin: Origin) -> None:
+        """No later command can go on with it."""
 
     def write(self, rows: Sequence[Row]) -> None:
         with _writing(self.name):
@@ -117,15 +127,39 @@ class FileOutput:
         if has_rows and not overwrite:
             if earlier is None:
                 raise FileError(f"{self.name} exists, and is not from this command; {START_OVER}")
-            raise FileError(f"{self.name} was made with {_differences(earlier, origin)}; {START_OVER}")
+            changes = differences(earlier.settings, origin.settings)
+            raise FileError(f"{self.name} was made with other settings: {changes}; {START_OVER}")
         self._spool.unlink(missing_ok=True)
         while self._parts:
             self._folder.remove(self._parts.pop())
+        self.note(origin)
+        self._spool.write_bytes(b"")
+        return origin
+
+    def note(self, origin: Origin) -> None:
         with _writing(self.name):
             self._scratch("new").write_bytes(msgspec.json.encode(origin))
             self._folder.put(self._scratch("new"), self._note)
-        self._spool.write_bytes(b"")
-        return origin
+
+    def keep_only(self, is_kept: Callable[[Row], bool]) -> None:
+        """Each part is replaced as a whole, so a crash leaves it either as it was or as it should be."""
+        with _writing(self.name):
+            self._finish()
+            for part in list(self._parts):
+                has_changed, kept = False, self._scratch("kept")
+                with self._folder.open(part) as file, kept.open("wb") as copy:
+                    for row in self._format.read_rows(file):
+                        if is_kept(row):
+                            copy.write(encode_row(row) + b"\n")
+                        else:
+                            has_changed = True
+                if not kept.stat().st_size:
+                    self._folder.remove(part)
+                    self._parts.remove(part)
+                elif has_changed:
+                    self._format.convert(kept, self._scratch("new"))
+                    self._folder.put(self._scratch("new"), part)
+                kept.unlink()
 
     def earlier_rows(self) -> Iterator[Row]:
         try:
@@ -168,15 +202,15 @@ class FileOutput:
                 part += f"/part-{self._next_shard:05d}.{'parquet' if self._is_parquet else 'jsonl'}"
             self._format.convert(spool, self._scratch("new"))
             self._folder.put(self._scratch("new"), part)
-            self._parts.append(part)
+            self._parts = [*self._parts, part] if self._shard_rows else [part]
         if not self._in_place:
             spool.unlink(missing_ok=True)
         self._spooled = 0
 
     def close(self) -> None:
         if self._lock is not None:
-            self._scratch("new").unlink(missing_ok=True)
-            self._scratch("lock").unlink(missing_ok=True)
+            for kind in ("new", "kept", "lock"):
+                self._scratch(kind).unlink(missing_ok=True)
             self._lock.close()
 
     @property
@@ -216,7 +250,12 @@ class FileOutput:
     def _read_note(self) -> Origin | None:
         if self._folder.exists(self._note):
             with contextlib.suppress(msgspec.DecodeError), self._folder.open(self._note) as file:
-                return msgspec.json.decode(file.read(), type=Origin)
+                origin = msgspec.json.decode(file.read(), type=Origin)
+                # The notes of earlier releases have this among the settings, and may show more of a URL.
+                origin.settings.pop("drop_answer", None)
+                if "worker" in origin.settings:
+                    origin.settings["worker"] = without_secrets(origin.settings["worker"])
+                return origin
         return None
 
     def _spooled_rows(self) -> Iterator[Row]:
@@ -232,12 +271,14 @@ class FileOutput:
                     raise FileError(f"{self.name} has rows that rollq did not write; {START_OVER}")
 
 
-def _differences(earlier: Origin, now: Origin) -> str:
-    def shown(origin: Origin, name: str) -> str:
-        return msgspec.json.encode(origin.settings[name]).decode() if name in origin.settings else "unset"
+def without_secrets(arguments: str) -> str:
+    """A worker's arguments are noted beside the output, which gets shared."""
+    return _SECRET_FLAG.sub("", redact(arguments))
 
-    names = sorted(earlier.settings.keys() | now.settings.keys())
-    changed = [name for name in names if shown(earlier, name) != shown(now, name)]
-    return "other settings: " + listing(
-        f"{name} was {shown(earlier, name)}, now {shown(now, name)}" for name in changed
-    )
+
+def differences(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+    def shown(values: dict[str, Any], name: str) -> str:
+        return msgspec.json.encode(values[name]).decode() if name in values else "unset"
+
+    changed = [name for name in sorted(earlier.keys() | now.keys()) if shown(earlier, name) != shown(now, name)]
+    return listing(f"{name} was {shown(earlier, name)}, now {shown(now, name)}" for name in changed)

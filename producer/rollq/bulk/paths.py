@@ -13,17 +13,20 @@ from typing import Any
 from urllib.parse import unquote
 
 from rollq.bulk import FileError, reaching
-from rollq.bulk.sources import Source
+from rollq.bulk.sources import Source, suffix_of
 from rollq_schemas.blobs import filesystem
 from rollq_schemas.text import listing, redact
 
 log = logging.getLogger("rollq")
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".csv", ".tsv")
-DATA_SUFFIXES = (".parquet", ".arrow", *JSON_SUFFIXES, *TABLE_SUFFIXES)
+SUFFIXES = {f".{name}": name for name in ("parquet", "arrow", "jsonl", "json", "csv", "tsv")}
+SUFFIXES |= {".pq": "parquet", ".feather": "arrow", ".ndjson": "jsonl", ".tab": "tsv"}
 # The `datasets` library saves these beside the rows. A cache holds the rows again, after a `map` or a `filter`.
 _METADATA = re.compile(r"(dataset_infos?|state)\.json|cache-\w+\.arrow")
+_OTHER_DATA = re.compile(
+    r"(?!licen[cs]e|readme|notice|copying|requirements).*\.(txt|xlsx?|ods|zip|tar|tgz|7z|gz|lz4|br|snappy|avro|orc|pkl)",
+    re.IGNORECASE,
+)
 
 
 class Location(str):
@@ -31,10 +34,6 @@ class Location(str):
 
     def __fspath__(self) -> str:
         return str(self)
-
-
-def suffix_of(name: str) -> str:
-    return PurePosixPath(name.partition("?")[0].lower().removesuffix(".gz")).suffix
 
 
 def find_files(locations: Iterable[str], output: str | None = None) -> list[Source]:
@@ -67,17 +66,19 @@ def _expand(location: str, output: str | None) -> list[Source]:
     if any(one.endswith("/dataset_dict.json") for one in paths):
         raise FileError(f"{redact(location)} holds the splits of a data set; name the folder of each one that you want")
     files = [file for file in files if not _is_within(file.name, output)]
-    # Beside other data, a text file is a licence or a note. In a folder of its like, it holds prompts.
-    data = [file for file in files if suffix_of(file.name) in DATA_SUFFIXES]
+    # Beside other data, a text file may be a licence. In a folder of its like, it holds prompts.
+    data = [file for file in files if suffix_of(file.name) in SUFFIXES]
     data = [file for file in data if not _METADATA.fullmatch(PurePosixPath(file.name).name)]
     if not data:
         data = [file for file in files if suffix_of(file.name) == ".txt"] if system.isdir(path) else files
     if not data:
-        raise FileError(
-            f"{redact(location)} has no file of prompts; rollq looks for {', '.join(DATA_SUFFIXES)} and .txt"
-        )
-    if len(data) < len(files):
-        log.warning("these files are not read as prompts: %s", listing(map(str, sorted({*files} - {*data})), 5))
+        raise FileError(f"{redact(location)} has no file of prompts; rollq looks for {', '.join(SUFFIXES)} and .txt")
+    left_out = sorted({*files} - {*data})
+    if doubtful := [file for file in left_out if _OTHER_DATA.fullmatch(PurePosixPath(file.name).name)]:
+        problem = f"{redact(location)} also holds {listing(map(str, doubtful), 5)}, whose rows would be left out"
+        raise FileError(f"{problem}; name the files that you want, or a glob that matches only those")
+    if left_out:
+        log.warning("these files are not read as prompts: %s", listing(map(str, left_out), 5))
     return data
 
 

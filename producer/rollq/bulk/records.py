@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rollq_schemas.codec.json_limits import check_json
 
 # A file that was copied from a chat or a README may still have its code fence, and one typed by hand a comment.
-DECORATION = re.compile(r"```\w*|// .*")
+FENCE = re.compile(r"```\w*")
+DECORATION = re.compile(f"{FENCE.pattern}|// .*")
 
 
 class Record(NamedTuple):
@@ -35,10 +36,13 @@ def parse_cell(text: str) -> Any:
     try:
         return json.loads(text, object_hook=Verbatim)
     except ValueError as error:
-        # pandas writes a list in Python's notation.
+        # pandas writes a list in Python's notation. numpy's has no commas, so Python would join its strings.
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(text.strip())
-        raise ValueError(f"it is not JSON ({error})") from None
+            value = ast.literal_eval(text.strip())
+            if "".join(repr(value).split()) == "".join(text.split()):
+                return value
+        remedy = "write it as JSON, or save the data set as JSON Lines or Parquet"
+        raise ValueError(f"it is not JSON ({error}); {remedy}") from None
 
 
 def clean_line(line: str) -> str:

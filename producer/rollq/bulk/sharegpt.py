@@ -7,11 +7,17 @@ from rollq_schemas.text import listing, printable
 
 _ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_call"), "assistant"),
+    **dict.fromkeys(
+        ("gpt", "chatgpt", "assistant", "model", "bard", "bing", "bot", "ai", "function_call"), "assistant"
+    ),
     **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
     "system": "system",
 }
 _TEXT_FIELDS = ("value", "text")
+
+
+def is_answer(message: dict[str, Any]) -> bool:
+    return _ROLES.get(str(message.get("role")).lower()) == "assistant"
 
 
 def as_message(turn: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,83 @@
 """Putting a ledger's jobs into the queue, where a row's id is TAG:ID."""
 
 import asyncio
+import contextlib
+import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 
+import msgspec
 from msgspec.structs import replace
 
 from rollq.bulk import openai_batch
+from rollq.bulk.intake import tagged_jobs
 from rollq.bulk.ledger import Entry, Ledger
 from rollq.bulk.progress import Progress
 from rollq.bulk.summary import Summary
+from rollq.bulk.weights import STARTING_MODEL
 from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
-from rollq_schemas.errors import JobConflict
+from rollq_schemas.errors import JobConflict, RollqError
+from rollq_schemas.jobs import new_id
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.tracker import Tracker
+from rollq_schemas.status import JobStatus
 
 PAGE_ROWS = 128
 _PAGE_BYTES = 16 * 1024 * 1024
+
+
+class Submission(msgspec.Struct, frozen=True):
+    """What the queue remembers of a tag, even after it has forgotten some of its jobs."""
+
+    id: str
+    """It is new whenever the tag had no job left."""
+    weights: str
+    rows: int
+    files: list[str]
+    """A digest of each input that was submitted under it."""
+
+
+async def read_submission(queue: Queue, tag: str) -> Submission | None:
+    """Jobs from Python or from an earlier release have none."""
+    record = await queue.jobs.submission(tag)
+    return msgspec.json.decode(record, type=Submission) if record else None
+
+
+def tag_suffix(digest: str, weights: str, version: int) -> str:
+    """The same file gets a new tag under other weights, and so new answers."""
+    if weights == STARTING_MODEL:
+        return digest[:12]
+    return f"v{version}-{hashlib.sha256(f'{digest} {weights}'.encode()).hexdigest()[:12]}"
+
+
+async def claim_tag(queue: Queue, tag: str, ledger: Ledger, digest: str, weights: str, version: int) -> None:
+    """Record the rows that the tag is to have. Raises if other weights have already answered some of them."""
+    earlier, has_jobs, overlaps = await read_submission(queue, tag), False, False
+    with contextlib.closing(Ledger()) as others:
+        async for job in tagged_jobs(queue, tag) if earlier else _first_jobs(queue, tag, ledger):
+            has_jobs, then = True, earlier.weights if earlier else f"version {job.version}"
+            is_outdated = earlier.weights != weights if earlier else job.version not in (None, version)
+            if is_outdated and job.state in ("running", "done"):
+                change = f"the tag {tag} was submitted under {then}, and {weights} would answer now"
+                raise RollqError(f"the weights have changed: {change}; give a new --tag")
+            if ledger.find(id := job.id.removeprefix(f"{tag}:")) is None:
+                others.add(Entry(id), 0)
+            else:
+                overlaps = True
+        given = ledger.count_unwritten()
+        record = Submission(new_id(), weights, given + others.count_unwritten(), [digest])
+    if earlier and has_jobs:
+        # The queue may have forgotten some of the tag's rows, and those still count.
+        added = 0 if overlaps or digest in earlier.files else given
+        files = sorted({*earlier.files, digest})
+        record = Submission(earlier.id, weights, max(record.rows, earlier.rows + added), files)
+    await queue.jobs.note_submission(tag, msgspec.json.encode(record))
+
+
+async def _first_jobs(queue: Queue, tag: str, ledger: Ledger) -> AsyncIterator[JobStatus]:
+    """A tag without a record is nearly always new, which is not worth a scan of the whole queue."""
+    for job in await queue.jobs.statuses(f"{tag}:{entry.id}" for entry in next_page(ledger.unwritten())):
+        yield job
 
 
 def next_page(entries: Iterator[Entry]) -> list[Entry]:
@@ -42,7 +103,7 @@ async def submit_all(queue: Queue, ledger: Ledger, priority: int, summary: Summa
     await queue.jobs.begin_submitting(tag)
     while page := next_page(entries):
         await queue.jobs.still_submitting(tag)
-        tracker = Tracker(queue, waits_for_memory=True)
+        tracker = Tracker(queue, retries_known=True, waits_for_memory=True)
         tracker.add(queued_job(entry, tag, priority) for entry in page if entry.problem is None)
         bad = {f"{tag}:{entry.id}": entry.problem for entry in page if entry.problem is not None}
         outcomes = await asyncio.gather(*(_reject(queue, id, problem, tag, priority) for id, problem in bad.items()))

@@ -31,10 +31,12 @@ class Summary(Struct):
     causes: dict[str, Cause] = {}
     is_partial: bool = False
     """Whether `submit` stopped before the end of its file."""
+    missing: int = 0
+    """Rows that were submitted, and are neither in the output nor in the queue."""
 
     @property
     def is_clean(self) -> bool:
-        return not (self.bad_rows or self.causes or self.is_partial)
+        return not (self.bad_rows or self.causes or self.is_partial or self.missing)
 
     def reject(self, where: str, problem: str) -> None:
         self.bad_rows += 1

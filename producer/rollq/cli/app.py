@@ -5,18 +5,32 @@ import sqlite3
 import sys
 from collections.abc import Callable
 from importlib import metadata
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit, verify
 from rollq.cli.connecting import Interrupted, raise_on_signals, with_option_groups
 from rollq.cli.terminal import complain, say, show_logs
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import RedisError
-from rollq_schemas.text import describe
+from rollq_schemas.text import describe, redact
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            # A usage error quotes the argument that it is about, which may be a URL.
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = redact(message)
+            raise
+
 
 app = typer.Typer(
+    cls=_Commands,
     no_args_is_help=True,
     # Plain help starts faster, and a rich traceback would show passwords among the locals.
     rich_markup_mode=None,

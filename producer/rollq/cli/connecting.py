@@ -39,18 +39,34 @@ class Address:
     redis: RedisUrl = None
     queue: QueueName = "default"
 
-    def on_client(self, work: Callable[[Client], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
+    def on_client(
+        self,
+        work: Callable[[Client], Awaitable[T]],
+        outage_timeout: float = _OUTAGE_SECONDS,
+        *,
+        only_looks: bool = False,
+    ) -> T:
         async def connected() -> T:
-            async with Client(self.redis, self.queue, outage_timeout=outage_timeout) as client:
+            client = Client(self.redis, self.queue, outage_timeout=outage_timeout)
+            try:
+                await client._queue.ready(only_looks=only_looks)
                 return await work(client)
+            finally:
+                await client.close()
 
         return _run(connected)
 
-    def on_queue(self, work: Callable[[Queue], Awaitable[T]], outage_timeout: float = _OUTAGE_SECONDS) -> T:
+    def on_queue(
+        self,
+        work: Callable[[Queue], Awaitable[T]],
+        outage_timeout: float = _OUTAGE_SECONDS,
+        *,
+        only_looks: bool = False,
+    ) -> T:
         async def connected() -> T:
             queue = Queue(self.redis, self.queue, outage_timeout)
             try:
-                return await work(await queue.ready())
+                return await work(await queue.ready(only_looks=only_looks))
             finally:
                 await queue.close()
 

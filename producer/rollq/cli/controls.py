@@ -137,7 +137,7 @@ def stop_profile(at: Address, worker: Worker = None, timeout: Timeout = 600) -> 
 
 def health(at: Address, worker: Worker = None, timeout: Timeout = 10, as_json: Json = False) -> None:
     """Ask every engine whether it is well."""
-    problems = at.on_client(lambda client: client.health(worker=worker, timeout=timeout))
+    problems = at.on_client(lambda client: client.health(worker=worker, timeout=timeout), only_looks=True)
     if not problems:
         raise ControlError(f"no worker of the queue {at.queue!r} has an engine; see `rollq status`")
     if as_json:
@@ -167,7 +167,7 @@ def rpc(
 
 
 def configure(
-    retention: Annotated[float | None, Option(metavar="SECONDS", help="How long ended jobs are kept.")] = None,
+    retention: Annotated[float | None, Option(metavar="SECONDS", help="How long read results are kept.")] = None,
     max_queued: Annotated[int | None, Option(metavar="N", help="Jobs that may wait.")] = None,
     result_budget: Annotated[str | None, Option(metavar="SIZE", help="Of ended jobs' results, such as 8GiB.")] = None,
     backlog_budget: Annotated[str | None, Option(metavar="SIZE", help="Of unfinished jobs and checkpoints.")] = None,

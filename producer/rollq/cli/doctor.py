@@ -43,7 +43,7 @@ def doctor(at: Address, as_json: Json = False) -> None:
     with Progress("checking"):
         checks = [*_packages(), _vllm()]
         try:
-            checks += at.on_queue(_server_and_fleet)
+            checks += at.on_queue(_server_and_fleet, only_looks=True)
         except RollqError as error:
             checks.append(Check("redis", "problem", str(error)))
     if as_json:
@@ -102,7 +102,10 @@ def _vllm() -> Check:
 async def _server_and_fleet(queue: Queue) -> list[Check]:
     info = await queue.server_info()
     checks = [Check("redis", "ok", f"{queue.address} answers (version {info.get('redis_version', 'unknown')})")]
-    checks += (Check("redis", "warning", risk.message) for risk in queue.risks or ())
+    for risk in queue.risks or ():
+        checks.append(
+            Check("redis", "problem" if risk.is_certain and queue.wants_durability else "warning", risk.message)
+        )
     try:
         status = (await queue.control.snapshot()).status
     except RollqError as error:

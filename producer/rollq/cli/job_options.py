@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from typer import Option
 
+from rollq.bulk.reading import Format
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Sampling
 from rollq_schemas.limits import MAX_INT32, MAX_SAMPLES
@@ -23,14 +24,19 @@ class JobOptions:
         str | None, Option(metavar="TEXT", help="The system message of chats that have none. It implies --chat.")
     ] = None
     drop_answer: Annotated[
-        bool, Option("--drop-answer", help="Leave the assistant's answer at the end of a chat out of the prompt.")
-    ] = False
+        bool, Option("--drop-answer/--keep-answer", help="Move the answer that ends a chat to meta, or send it too.")
+    ] = True
+    meta_columns: Annotated[
+        list[str] | None,
+        Option("--meta-column", metavar="COLUMN", help="It is only data, whatever its name. May be repeated."),
+    ] = None
     prompt_text: Annotated[
         bool, Option("--prompt-text", help="Also write each prompt as text, as the model saw it.")
     ] = False
     encoding: Annotated[
-        str | None, Option(metavar="NAME", help="That of text files, such as cp1251. By default it is detected.")
+        str | None, Option(metavar="NAME", help="That of text files, such as cp1251. By default Unicode.")
     ] = None
+    format: Annotated[Format | None, Option(help="That of the files. By default their suffixes name it.")] = None
     n: Annotated[int, Option("--n", "-n", min=1, max=MAX_SAMPLES, metavar="N", help="Rollouts per prompt.")] = 1
     max_tokens: Annotated[int | None, Option(metavar="N", help="By default the context that is left.")] = None
     temperature: Annotated[float | None, Option(metavar="X", help="By default 1; 0 is greedy.")] = None
@@ -61,4 +67,4 @@ class JobOptions:
 
     def for_run(self) -> dict[str, Any]:
         others = {name: value for name, value in vars(self).items() if name not in Sampling.__struct_fields__}
-        return others | {"sampling": self.as_sampling()}
+        return others | {"sampling": self.as_sampling(), "meta_columns": self.meta_columns or ()}

@@ -51,7 +51,9 @@ def jobs(
 ) -> None:
     """List jobs."""
     with Progress("listing"):
-        found = at.on_client(lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1))
+        found = at.on_client(
+            lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1), only_looks=True
+        )
     shown = found[:limit]
     if as_json:
         print_json([_fields(job) for job in shown])
@@ -89,7 +91,7 @@ def show(
         prompt = job.prompt if job else None
         return status, result.prompt_ids if prompt is None and result else prompt, result
 
-    if isinstance(found := at.on_queue(look), Transcript):
+    if isinstance(found := at.on_queue(look, only_looks=True), Transcript):
         print_transcript(found, as_json=as_json)
         return
     job, prompt, result = found

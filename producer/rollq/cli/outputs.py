@@ -33,9 +33,14 @@ def _in_words(summary: Summary) -> None:
     parts += (f"{count:,} {status}" for status, count in summary.endings.items() if status != "done")
     if summary.bad_rows:
         parts.append(f"{counted(summary.bad_rows, 'bad row')} skipped")
-    before = f" ({summary.earlier:,} were there already)" if summary.earlier else ""
+    if summary.missing:
+        parts.append(f"{summary.missing:,} missing")
+    before = f" ({summary.earlier:,} from before)" if summary.earlier else ""
     note(f"{summary.output}: {', '.join(parts)}{before}", "green" if summary.is_clean else "yellow")
     for code, cause in sorted(summary.causes.items(), key=lambda item: -item[1].count)[:_CAUSES_SHOWN]:
         note(f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}")
+    if summary.missing:
+        gone = "they were purged, read before and forgotten, or lost"
+        note(f"  Redis no longer holds the missing rows' jobs: {gone}; submit the file again, and then collect it")
     if summary.is_partial:
         note("  `rollq submit` stopped before the end of its file; run it again, and then this command")

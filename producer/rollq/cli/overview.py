@@ -54,7 +54,7 @@ class Overview:
 
 def status(at: Address, as_json: Json = False) -> None:
     """Show the backlog and the workers."""
-    _print(*at.on_queue(lambda queue: Overview(queue).look()), as_json)
+    _print(*at.on_queue(lambda queue: Overview(queue).look(), only_looks=True), as_json)
 
 
 def top(
@@ -83,7 +83,7 @@ def top(
                 live.update(Group(view, Text("\nCtrl-C quits", "dim")), refresh=True)
                 await asyncio.sleep(interval)
 
-    at.on_queue(watch if out.is_terminal and not as_json else stream, float("inf"))
+    at.on_queue(watch if out.is_terminal and not as_json else stream, float("inf"), only_looks=True)
 
 
 def _print(status: QueueStatus, seconds_left: float | None, as_json: bool) -> None:

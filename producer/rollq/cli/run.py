@@ -17,7 +17,10 @@ def run(
     prompts: Annotated[str, Argument(metavar="PROMPTS...", help=PROMPTS_HELP)],
     target: Target,
     more: Annotated[list[str] | None, Argument(metavar="[-- VLLM_FLAGS]", help="For the worker.")] = None,
-    model: Annotated[str | None, Option("--model", metavar="MODEL", help="Start a worker with this model.")] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", metavar="MODEL", help="Start a worker with this model, and take rollouts of no other."),
+    ] = None,
     engine: Annotated[bulk.Engine, Option(help="sim starts a simulated worker, which needs no model.")] = "vllm",
     redis: Annotated[
         str | None, Option(envvar="ROLLQ_REDIS", metavar="URL", help="A fleet's Redis. By default a private one.")
@@ -27,6 +30,9 @@ def run(
     options: JobOptions,
     shard_rows: ShardRows = None,
     overwrite: Overwrite = False,
+    redo_changed: Annotated[
+        bool, Option("--redo-changed", help="Replace the results whose input rows have changed or gone.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Generate rollouts for files of prompts.
@@ -47,6 +53,7 @@ def run(
             queue=queue,
             shard_rows=shard_rows,
             overwrite=overwrite,
+            redo_changed=redo_changed,
             on_progress=stages.show,
             **options.for_run(),
         )

@@ -22,6 +22,8 @@ from rollq_schemas.text import counted
 
 _QUEUE = "verify"
 _STEP_SECONDS = 1800.0
+# A job's progress shows only at its checkpoints, and the checks must catch short rollouts in the middle.
+_WORKER_OPTIONS = ("--engine", "vllm", "--checkpoint-interval", "0.1")
 
 
 def verify(
@@ -29,7 +31,7 @@ def verify(
     engine_flags: Annotated[list[str] | None, Argument(metavar="[-- VLLM_FLAGS]", help="For the worker.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a model's rollouts against transformers: fresh, after each kind of update, and across an interrupt.
+    """Check a model's rollouts against transformers: fresh, after each kind of update, and across a requeue.
 
     It starts a private queue and a worker, and needs host memory for a copy of the model and TMPDIR for two.
     """
@@ -44,7 +46,7 @@ def verify(
     with (
         Progress("checks") as progress,
         tempfile.TemporaryDirectory(prefix="rollq-verify-") as folder,
-        local_fleet(None, _QUEUE, ["--engine", "vllm", "--model", model, "--", *flags]) as local,
+        local_fleet(None, _QUEUE, [*_WORKER_OPTIONS, "--model", model, "--", *flags]) as local,
     ):
         options = (local, Path(folder), progress, trusts_code)
         worker, limits, findings = Address(local.url, _QUEUE).on_client(lambda client: _verify(client, *options))

@@ -14,6 +14,7 @@ from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
 from rollq.client.episodes.episode import Episode, get_episode
 from rollq.client.weight_calls import WeightCalls
+from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
 from rollq_schemas.queue import Queue
@@ -204,6 +205,7 @@ async def _consume(queue: Queue, group: str, timeout: float | None) -> AsyncGene
     async with contextlib.aclosing(queue.results.consume(group, block)) as pages:
         async for results in pages:
             if results is not None:
+                await queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
                 for result in await queue.conversations.with_whole_prompts(results):
                     yield result
                 quiet_since = time.monotonic()

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from rollq.client.controls import ControlCalls, checked_name
@@ -29,6 +29,10 @@ def without_adapter(name: str) -> dict[str, str]:
 
 class WeightCalls(ControlCalls):
     _chain: "ChainWriter | None" = None
+
+    @cached_property
+    def _publisher(self) -> str:
+        return os.urandom(6).hex()
 
     async def update_weights(
         self,
@@ -146,7 +150,7 @@ class WeightCalls(ControlCalls):
         publishing = Publishing(
             update=update,
             version=version,
-            folder=CheckpointFolder(folder, self._queue.name, slot),
+            folder=CheckpointFolder(folder, self._publisher, slot),
             dtype=dtype,
             chain=self._chain_writer(delta) if by_tensor else None,
             keep=keep,

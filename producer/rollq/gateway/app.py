@@ -26,7 +26,7 @@ from rollq.gateway.running import Runs
 from rollq.gateway.token_requests import SKYRL_ROUTE
 from rollq.gateway.tokens import TokenRoutes
 from rollq_schemas import jobs
-from rollq_schemas.routes import TOKEN_ROUTE
+from rollq_schemas.routes import TOKEN_ROUTE, WORKER_ROUTES
 
 Guard = Callable[[Request], None]
 
@@ -50,7 +50,7 @@ class Gateway:
         queues, runs = Queues([client, *others], timeout), Runs()
         forwarding, self._information = Forwarding(queues, runs, timeout), Information(queues)
         tokens, information = TokenRoutes(queues, runs, forwarding, timeout), self._information
-        self._control = ControlRoutes(queues.first, timeout).handlers
+        self._first, self._control = queues.first, ControlRoutes(queues.first, timeout).handlers
         self._posts: dict[str, Handler] = {
             **dict.fromkeys(get_args(jobs.Route), forwarding.handle),
             **dict.fromkeys((TOKEN_ROUTE, SKYRL_ROUTE), tokens.handle),
@@ -58,7 +58,7 @@ class Gateway:
             "/finish_session": _finish_session,
         }
         self._gets: dict[str, Handler] = {
-            **dict.fromkeys(("/version", "/server_info", "/tokenizer_info"), information.from_a_worker),
+            **dict.fromkeys(WORKER_ROUTES, information.from_a_worker),
             **dict.fromkeys(("/is_paused", "/is_sleeping"), information.is_held),
             "/v1/models": information.models,
             "/get_world_size": information.world_size,
@@ -90,7 +90,7 @@ class Gateway:
         ]
 
     async def _openapi(self, methods: dict[str, str], request: Request) -> Response:
-        vllms = await self._information.vllms_paths()
+        vllms = await self._first.vllms_description()
         paths = {path: vllms["paths"].get(path, {method: {}}) for path, method in methods.items()}
         return JSONResponse(vllms | {"paths": paths})
 
@@ -102,7 +102,7 @@ class Gateway:
             return RedirectResponse(request.url.replace(path=path.rstrip("/")))
         known = False
         with contextlib.suppress(ApiError, TimeoutError):
-            known = path in (await asyncio.wait_for(self._information.vllms_paths(), _ASKING_SECONDS))["paths"]
+            known = path in (await asyncio.wait_for(self._first.vllms_description(), _ASKING_SECONDS))["paths"]
         if known:
             raise VllmError(501, f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq")
         raise unknown_route(request)

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-import msgspec
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
@@ -37,8 +36,6 @@ class Information:
 
     def __init__(self, queues: Queues) -> None:
         self._queues, self._first = queues, queues.first
-        self._description: tuple[list[str], dict[str, Any]] | None = None
-        self._describing = asyncio.Lock()
 
     async def health(self, request: Request) -> Response:
         for served in self._queues.all:
@@ -56,16 +53,6 @@ class Information:
     async def from_a_worker(self, request: Request) -> Response:
         status, text = await self._first.ask_a_worker(request.url.path, request.url.query)
         return Response(text, status, media_type="application/json")
-
-    async def vllms_paths(self) -> dict[str, Any]:
-        """vLLM's own description of its application, unless the workers have turned it off."""
-        # Every request for an unknown path comes here, so the workers are asked only when they have changed.
-        workers = [worker.id for worker in with_an_engine(await self._first.look())]
-        async with self._describing:
-            if self._description is None or self._description[0] != workers:
-                status, text = await self._first.ask_a_worker("/openapi.json")
-                self._description = workers, msgspec.json.decode(text) if status == 200 else {"paths": {}}
-            return self._description[1]
 
     async def world_size(self, request: Request) -> Response:
         """The trainer sizes its process group by this, so it counts the ranks of every worker."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from rollq import convergence
@@ -71,6 +72,8 @@ class Served(Watched):
     def __init__(self, client: Client) -> None:
         super().__init__(client._queue)
         self.client = client
+        self._description: tuple[list[str], dict[str, Any]] | None = None
+        self._describing = asyncio.Lock()
 
     async def remember(self, changes: Callable[[Snapshot], Mapping[str, Any]]) -> None:
         """Change the state that gateways share."""
@@ -110,6 +113,18 @@ class Served(Watched):
             raise VllmError(501, reply.error)
         status, text = reply.value
         return status, text
+
+    async def vllms_description(self, patience: float = 0) -> dict[str, Any]:
+        """vLLM's OpenAPI document, unless the workers have turned it off. It waits `patience` seconds for a worker."""
+        deadline = time.monotonic() + patience
+        while not (workers := [one.id for one in with_an_engine(await self.look())]) and time.monotonic() < deadline:
+            await asyncio.sleep(_RETRY_SECONDS)
+        # Every request for an unknown path comes here, so the workers are asked only when they have changed.
+        async with self._describing:
+            if self._description is None or self._description[0] != workers:
+                status, text = await self.ask_a_worker("/openapi.json")
+                self._description = workers, msgspec.json.decode(text) if status == 200 else {"paths": {}}
+            return self._description[1]
 
     def no_worker(self) -> ApiError:
         return VllmError(

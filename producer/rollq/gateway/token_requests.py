@@ -8,6 +8,7 @@ from rollq.gateway.errors import VllmError
 from rollq.gateway.requests import checked
 from rollq.gateway.token_choices import Dialect, Json
 from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.routes import TOKEN_ROUTE
 
 SKYRL_ROUTE = "/skyrl/v1/generate"
 
@@ -52,6 +53,30 @@ def as_job(fields: Json, template: Job) -> tuple[Job, Body]:
         raise ValueError("n must be 1 when using greedy sampling")
     what: Json = {"n": n, "experts_start": start, "cache_salt": body.cache_salt, "stream": body.stream}
     return replace(template, prompt=body.token_ids, sampling=sampling, **what), body
+
+
+def settings_beyond_a_job(params: Json) -> set[str]:
+    return _given(params).keys() - {
+        *Sampling.__struct_fields__,
+        *_OF_NO_CONSEQUENCE,
+        "n",
+        "routed_experts_prompt_start",
+    }
+
+
+def settings_of_vllm(description: Json) -> set[str] | None:
+    """The names that `sampling_params` takes by vLLM's OpenAPI document, or None if that does not say."""
+
+    def properties(schema: Json) -> Json:
+        name = schema.get("$ref", "").rpartition("/")[2]
+        found: Json = (description["components"]["schemas"][name] if name else schema)["properties"]
+        return found
+
+    try:
+        body = description["paths"][TOKEN_ROUTE]["post"]["requestBody"]["content"]["application/json"]["schema"]
+        return set(properties(properties(body)["sampling_params"]))
+    except KeyError:
+        return None
 
 
 def dialect_of(request: Request, params: Json) -> Dialect:

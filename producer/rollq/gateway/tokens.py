@@ -17,15 +17,15 @@ from rollq.gateway.queues import Queues, Served, Target
 from rollq.gateway.requests import Received, receive
 from rollq.gateway.running import EventStream, Runs, versions_header, versions_in
 from rollq.gateway.token_answers import Asked, completed, events, whole
-from rollq.gateway.token_choices import Dialect
-from rollq.gateway.token_requests import as_job, dialect_of, take_support
+from rollq.gateway.token_choices import Dialect, Json
+from rollq.gateway.token_requests import as_job, dialect_of, settings_beyond_a_job, settings_of_vllm, take_support
 from rollq_schemas.codec.rollouts import size_of
 from rollq_schemas.errors import InvalidJob, JobConflict
 from rollq_schemas.jobs import Job, new_id
 from rollq_schemas.results import Delta, Result
 from rollq_schemas.routes import TOKEN_ROUTE
 from rollq_schemas.runtime.tasks import off_loop
-from rollq_schemas.text import printable
+from rollq_schemas.text import listing, printable
 
 log = logging.getLogger("rollq")
 
@@ -56,6 +56,7 @@ class TokenRoutes:
                 raise ValueError("a job cannot choose its data-parallel rank")
             job, body = await off_loop(received.size, as_job, fields, replace(received.job, adapter=target.adapter))
         except ValueError as error:
+            await unless_it_leaves(request, self._refuse_unknown_settings(target.served, params))
             return await self._by_vllm(request, received, target, str(error), dialect, support)
         await target.served.look()
         id = f"generate-tokens-{body.request_id or job.id}"
@@ -67,6 +68,15 @@ class TokenRoutes:
             raise
         except InvalidJob as error:
             return await self._by_vllm(request, received, target, str(error), dialect, support)
+
+    async def _refuse_unknown_settings(self, served: Served, params: Json) -> None:
+        """vLLM would drop them without a word, and sample in another way than the trainer believes."""
+        if not (unusual := settings_beyond_a_job(params)):
+            return
+        known = settings_of_vllm(await served.vllms_description(self._timeout))
+        if known is not None and (unknown := sorted(unusual - known)):
+            names = printable(listing(unknown))
+            raise VllmError(400, f"the workers' vLLM has no sampling setting {names}; correct that or leave it out")
 
     async def _as_a_job(
         self, request: Request, received: Received, served: Served, job: Job, asked: Asked, support: bool | None

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import weakref
 from typing import Any
 
 from rollq.client.sync import SyncClient
@@ -13,6 +14,7 @@ from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import MERGE
 from rollq_schemas.errors import ControlError, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.results import Result
 
 __all__ = ["RolloutFunc"]
 
@@ -32,8 +34,10 @@ class RolloutFunc:
         if not isinstance(client, SyncClient):
             raise TypeError("TRL's loop blocks, so RolloutFunc takes a SyncClient")
         self._client, self._folder, self._delta, self._timeout = client, folder, delta, timeout
-        self._published_step: int | None = None
+        self._published_at: object = None
         self._adapter: str | None = _ADAPTER
+        self._version: int | None = None
+        self._adapter_version: int | None = None
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         # This is the trainer's own method, so that templates and tools are rendered as it would render them.
@@ -41,8 +45,10 @@ class RolloutFunc:
         if images:
             raise InvalidJob("this adapter takes no images; train this model with TRL's own generation")
         sampling = _sampling(trainer)
-        if trainer.state.global_step != self._published_step:
+        # The weights also change without a step: a trainer may load its best checkpoint when the training ends.
+        if (now := (weakref.ref(trainer), trainer.state.global_step, trainer.is_in_train)) != self._published_at:
             self._publish(trainer)
+            self._published_at = now
         # TRL repeats each prompt. The repeats become one job, so that they share a prefill.
         jobs = [
             Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=self._adapter, experts=False)
@@ -50,11 +56,22 @@ class RolloutFunc:
         ]
         results = self._client._run_privately(jobs, self._timeout)
         rollouts = [rollout for result in results for rollout in rollouts_of(result)]
+        for result in results:
+            self._check_weights(result)
         return {
             "prompt_ids": prompt_ids,
             "completion_ids": [rollout.token_ids.tolist() for rollout in rollouts],
             "logprobs": [rollout.logprobs.tolist() for rollout in rollouts],
         }
+
+    def _check_weights(self, result: Result) -> None:
+        """TRL takes every rollout for one of its own policy, so one from other weights must not reach it."""
+        versions = {span.version for rollout in result.rollouts for span in rollout.versions}
+        if versions - {self._version} or result.adapter_version != self._adapter_version:
+            what = "base weights" if versions - {self._version} else f"adapter {_ADAPTER!r}"
+            raise ControlError(
+                f"another client has replaced the {what} of this trainer; give each trainer a queue of its own"
+            )
 
     def _publish(self, trainer: Any) -> None:
         from accelerate.utils import broadcast_object_list
@@ -64,17 +81,26 @@ class RolloutFunc:
         state = accelerator.get_state_dict(trainer.model_wrapped)
         if accelerator.is_main_process:
             self._publish_gathered(unwrap(trainer.model), state)
-        (self._adapter,) = broadcast_object_list([self._adapter])
-        self._published_step = trainer.state.global_step
+        published = [self._adapter, self._version, self._adapter_version]
+        self._adapter, self._version, self._adapter_version = broadcast_object_list(published)
 
     def _publish_gathered(self, model: Any, state: Any) -> None:
         from rollq.weights.export import Export, beyond_one_adapter
 
         def publish(adapter: str | None) -> None:
             delta = self._delta and adapter is None
-            export = Export(model, as_adapter=adapter is not None, state=state, by_tensor=delta)
-            self._client.publish_model(export, self._folder, adapter=adapter, delta=delta, timeout=self._timeout)
-            self._adapter = adapter
+            # TRL may add an end token to this file, which workers would refuse. Each job carries those tokens itself.
+            without = ["generation_config.json"]
+            export = Export(model, as_adapter=adapter is not None, state=state, by_tensor=delta, without=without)
+            version = self._client.publish_model(
+                export, self._folder, adapter=adapter, delta=delta, timeout=self._timeout
+            )
+            if adapter is None:
+                self._version = version
+            elif self._version is None:
+                # An adapter is trained on one base model, so the version that it began on must stay.
+                self._version = self._client.status().version
+            self._adapter, self._adapter_version = adapter, None if adapter is None else version
 
         if self._adapter is not None and hasattr(model, "peft_config"):
             status, folder = self._client.status(), location(self._folder)

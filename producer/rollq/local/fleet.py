@@ -18,6 +18,8 @@ from urllib.parse import quote
 
 from rollq_schemas.errors import RollqError
 from rollq_schemas.runtime.reaper import Reaper
+from rollq_schemas.status import WorkerStatus
+from rollq_schemas.text import redact
 
 _START_SECONDS = 30.0
 _STOP_SECONDS = 20.0
@@ -28,10 +30,14 @@ _ENGINE_ERROR = re.compile(r"^\(\w+ pid=\d+\) ERROR .*?\] (\w+Error: .+)", re.MU
 
 
 class LocalFleet:
-    def __init__(self, url: str, worker: subprocess.Popen[bytes], log: IO[bytes]) -> None:
+    def __init__(self, url: str, worker: subprocess.Popen[bytes], log: IO[bytes], name: str) -> None:
         self.url = url
+        self._name = name
         self._worker = worker
         self._log = log
+
+    def owns(self, worker: WorkerStatus) -> bool:
+        return worker.id.startswith(f"{self._name}-")
 
     def check(self) -> None:
         """Raises with the worker's own reason if it has exited."""
@@ -44,7 +50,7 @@ class LocalFleet:
             reason = (_COMPLAINT.findall(tail) or tail.splitlines() or [f"exit status {status}"])[-1]
             if "root cause above" in reason:
                 reason = f"vLLM did not start: {(_ENGINE_ERROR.findall(tail) or [reason])[0]}"
-        raise RollqError(f"the worker stopped: {reason} (its log is {self.keep_log()})")
+        raise RollqError(f"the worker stopped: {redact(reason)} (its log is {self.keep_log()})")
 
     def keep_log(self) -> str:
         """The name of a copy of the worker's log that outlasts this process."""
@@ -68,9 +74,10 @@ def local_fleet(url: str | None, queue: str, worker_arguments: Sequence[str]) ->
         log = stack.enter_context(tempfile.TemporaryFile("a+b"))
         reaper = stack.enter_context(contextlib.closing(Reaper(_STOP_SECONDS)))
         own = {"ROLLQ_REDIS": url, "ROLLQ_QUEUE": queue, "ROLLQ_GRACE": "0", "ROLLQ_LOG_FORMAT": "text"}
+        own["ROLLQ_NAME"] = f"{os.environ.get('ROLLQ_NAME') or socket.gethostname()}-{os.urandom(3).hex()}"
         command = [sys.executable, "-m", "rollq_worker", *worker_arguments]
         worker = reaper.spawn(command, env=os.environ | own, stdout=log, stderr=log, pass_fds=inherited)
-        yield LocalFleet(url, worker, log)
+        yield LocalFleet(url, worker, log, own["ROLLQ_NAME"])
 
 
 @contextlib.contextmanager
@@ -88,7 +95,9 @@ def _server_command(address: Path) -> list[str]:
     if program := shutil.which("redis-server"):
         version = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=10, check=False)
         if not re.search(r"\bv=[1-6]\.", version.stdout):
-            return [program, "--port", "0", "--unixsocket", str(address), "--dir", str(address.parent), "--save", ""]
+            place = ["--port", "0", "--unixsocket", str(address), "--dir", str(address.parent)]
+            # Clients refuse a server without an append-only file. This one ends with its folder, so it never syncs.
+            return [program, *place, "--save", "", "--appendonly", "yes", "--appendfsync", "no"]
     return [sys.executable, "-m", "rollq.local.fake_redis", str(address)]
 
 

@@ -4,9 +4,14 @@ import asyncio
 import importlib.util
 import logging
 import os
+import shutil
+import tempfile
 import threading
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -26,7 +31,10 @@ _PATIENCE_SECONDS = 60.0
 
 
 class Archive:
-    """Files are written on a thread while the trainer steps. A failed write is logged, and never stops the training."""
+    """Files are written on a thread while the trainer steps. A failed write never stops the training.
+
+    Its file waits on this machine, and goes to the archive once that works again.
+    """
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         url = os.fspath(location)
@@ -45,35 +53,73 @@ class Archive:
         self._run = new_id()[:8]
         self._last: Future[None] | None = None
         self._is_stuck = False
+        self._aside: deque[Path] = deque()
 
     def write(self, stream: str, step: int, at: float, samples: list[Sample]) -> None:
         """The samples have their meta as JSON text. Writing a step again replaces its file."""
-        if self._is_stuck:
-            self._fail(step, "an earlier write has not ended")
-            return
-        before, self._last = self._last, Future()
+        name = f"step-{step:06d}-{self._run}.parquet"
         shared = {"stream": stream, "run": self._run, "step": step, "time": datetime.fromtimestamp(at, UTC)}
-        threading.Thread(target=self._write, args=(before, self._last, shared, samples), name="rollq-archive").start()
+        if self._is_stuck:
+            self._set_aside(name, shared, samples, "an earlier write has not ended")
+        else:
+            self._in_turn(lambda: self._write(name, shared, samples))
 
     async def flush(self) -> None:
         """Wait for the writes so far. A store that hangs is waited for once, and then passed by until it answers."""
         if self._last is not None:
+            if self._aside and self._last.done():
+                self._in_turn(self._catch_up)
             patience = 0 if self._is_stuck else _PATIENCE_SECONDS
             if not self._last.done():
                 await asyncio.wait([asyncio.wrap_future(self._last)], timeout=patience)
             self._is_stuck = not self._last.done()
 
-    def _write(
-        self, before: Future[None] | None, own: Future[None], shared: dict[str, Any], samples: list[Sample]
-    ) -> None:
-        try:
+    def _in_turn(self, work: Callable[[], None]) -> None:
+        before, own = self._last, Future[None]()
+        self._last, self._is_stuck = own, False
+
+        def run() -> None:
             if before is not None:
                 before.result()
-            self._store(f"step-{shared['step']:06d}-{self._run}.parquet", _table(shared, samples))
+            try:
+                work()
+            except Exception as error:
+                log.warning("the archive %s still takes no files (%s)", self._name, describe(error))
+            finally:
+                own.set_result(None)
+
+        threading.Thread(target=run, name="rollq-archive").start()
+
+    def _write(self, name: str, shared: dict[str, Any], samples: list[Sample]) -> None:
+        try:
+            # What was set aside goes first, because it may be an older form of this very step.
+            self._catch_up()
+            self._store(name, _table(shared, samples))
         except Exception as error:
-            self._fail(shared["step"], describe(error))
-        finally:
-            own.set_result(None)
+            self._set_aside(name, shared, samples, describe(error))
+
+    def _catch_up(self) -> None:
+        import pyarrow.parquet
+
+        while self._aside:
+            file = self._aside[0]
+            self._store(file.name, pyarrow.parquet.read_table(file))
+            shutil.rmtree(self._aside.popleft().parent, ignore_errors=True)
+
+    def _set_aside(self, name: str, shared: dict[str, Any], samples: list[Sample], cause: str) -> None:
+        import pyarrow.parquet
+
+        self.errors += 1
+        try:
+            table, file = _table(shared, samples), Path(tempfile.mkdtemp(prefix="rollq-archive-"), name)
+            pyarrow.parquet.write_table(table, file, compression="zstd")
+        except Exception as error:
+            fate = f"it is lost, since TMPDIR cannot keep it either ({describe(error)})"
+        else:
+            self._aside.append(file)
+            fate = f"it waits in {file} until the archive takes files again"
+        problem = f"step {shared['step']} is not in the archive {self._name} ({cause})"
+        log.error("%s; %s; check the room and the rights there", problem, fate)
 
     def _store(self, name: str, table: Any) -> None:
         import pyarrow.parquet
@@ -85,10 +131,6 @@ class Archive:
             pyarrow.parquet.write_table(table, file, compression="zstd")
         if self._is_local:
             os.replace(first, path)
-
-    def _fail(self, step: int, cause: str) -> None:
-        self.errors += 1
-        log.error("step %d is not in the archive %s (%s); check the room and the rights there", step, self._name, cause)
 
 
 def _table(shared: dict[str, Any], samples: list[Sample]) -> Any:

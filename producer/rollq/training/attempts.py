@@ -99,10 +99,18 @@ class Attempt:
 
 
 async def _call(solve: Solve, episode: Episode) -> object:
+    task = _own_copy(episode.task)
     if inspect.iscoroutinefunction(solve):
-        return await solve(episode, episode.task)
-    outcome = await in_background(solve, episode, episode.task)
+        return await solve(episode, task)
+    outcome = await in_background(solve, episode, task)
     return await outcome if inspect.isawaitable(outcome) else outcome
+
+
+def _own_copy(task: Any) -> Any:
+    """An agent that appends to the task's messages must not reach its group. Other objects may be meant for sharing."""
+    if type(task) is dict:
+        return {key: _own_copy(value) for key, value in task.items()}
+    return type(task)(map(_own_copy, task)) if type(task) in (list, tuple) else task
 
 
 def _described(error: BaseException) -> str:

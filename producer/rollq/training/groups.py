@@ -216,7 +216,7 @@ class GroupStream(ABC, Generic[Item, Group]):
 
     async def _read_versions(self) -> None:
         self._own_before = dict(self._queue.control.published)
-        control = await self._queue.control.read()
+        control = await self._queue.control.read_checked()
         self._published = control.adapters | ({BASE: control.weights} if control.weights else {})
         self._versions = {BASE: 0} | {name: weights.version for name, weights in self._published.items()}
         stale = [id for id, group in self._ready.items() if self._lag(self._made_by(group)) > self._max_staleness]

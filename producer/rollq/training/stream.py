@@ -103,6 +103,8 @@ class RolloutStream(GroupStream[Job, Result]):
     def _admit(self, item: Job) -> None:
         if not isinstance(item, Job):
             raise InvalidJob(f"the source gave a {type(item).__name__}; wrap each prompt as Job(prompt=..., n=...)")
+        if item.max_staleness is not None and item.max_staleness < self._max_staleness:
+            raise InvalidJob("a job has a lower max_staleness than its stream; set it on the stream alone")
         super()._admit(replace(item, id=self._id(self._position), max_staleness=self._max_staleness))
 
     async def _judge_all(self, results: list[Result]) -> None:

@@ -1,12 +1,12 @@
-"""Takes a fleet through each kind of update, and judges its rollouts after each."""
+"""Takes a fleet through each kind of update and requeue, and judges its rollouts after each."""
 
 import asyncio
 import contextlib
 import importlib.util
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,7 +16,7 @@ from rollq.verification.judge import Gaps, measure
 from rollq.verification.report import Finding, Limits
 from rollq.verification.variants import Variants
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.jobs import ApiRequest, Job, Sampling
 from rollq_schemas.results import Result
 
 _TOKENS = 16
@@ -25,7 +25,12 @@ _ADAPTED_LAYERS = ("o_proj", "v_proj", "c_attn", "query_key_value")
 # A rollout must run long enough to be caught in the middle, however fast the engine is.
 _INTERRUPTED_SECONDS = 1.0
 _LONGEST_INTERRUPTED = 4096
+_QUESTIONS = ("Tell me a strange story about a ferry.", "Now list twenty unrelated words.")
+# A request would otherwise get the defaults of the model's generation config, which transformers' side does not apply.
+_PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+_NEVER_CAUGHT = "the rollout ended before it could be interrupted"
 
+T = TypeVar("T")
 Check = Callable[[], Awaitable[Finding]]
 
 
@@ -55,7 +60,7 @@ class Checks:
         self._context = 0
         self._top_k = 0
 
-    async def run(self) -> AsyncIterator[Finding]:
+    async def run(self, without: Collection[str] = ()) -> AsyncIterator[Finding]:
         status = await self._client.status()
         traits = status.workers[0].traits
         self._version, self._context = status.version or 0, int(traits["the context (--max-model-len)"])
@@ -72,10 +77,12 @@ class Checks:
             "sleep and wake": self._sleep,
             "adapter": self._adapter,
             "delta": self._delta,
+            "API request": self._api_request,
+            "episode": self._episode,
         }
-        for name, check in checks.items():
+        for name in (name for name in checks if name not in without):
             try:
-                finding = await check()
+                finding = await checks[name]()
             except RollqError as error:
                 finding = Finding(problem=str(error))
             yield replace(finding, check=name)
@@ -104,12 +111,10 @@ class Checks:
         return await self._judge(await self._generate(), other=1)
 
     async def _interrupt(self) -> Finding:
-        client, room = self._client, min(self._context - len(self._prompts[0]), _LONGEST_INTERRUPTED)
-        length = max(2 * _TOKENS, math.ceil(_INTERRUPTED_SECONDS / max(self._seconds_per_token, 1e-4)))
-        for variant in (3, 4, 5):
-            job = Job(prompt=self._prompts[0], sampling=self._sampling(min(length, room)), stream=True)
-            batch = await client.submit(job)
-            await self._until_started(job.id)
+        client = self._client
+        for variant, length in enumerate(self._lengths(self._context - len(self._prompts[0])), 3):
+            batch = await client.submit(Job(prompt=self._prompts[0], sampling=self._sampling(length), stream=True))
+            await self._until_started(ids=batch.ids)
             await client.pause("freeze", timeout=self._timeout)
             try:
                 await self._publish(variant, mode="interrupt")
@@ -118,8 +123,62 @@ class Checks:
             results = _completed(await batch.results(self._timeout))
             if len(spans := results[0].rollouts[0].versions) == 2 and spans[1].end - spans[1].start >= _TOKENS:
                 return await self._judge(results, other=self._variant_of[spans[0].version])
-            length *= 4
-        return Finding(skipped="the rollout ended before it could be interrupted")
+        return Finding(skipped=_NEVER_CAUGHT)
+
+    async def _api_request(self) -> Finding:
+        """vLLM's serving code answers it, and is given the stored tokens again after the requeue."""
+        await self._check_serving()
+        chat = ApiRequest("/v1/chat/completions", {"messages": [{"role": "user", "content": _QUESTIONS[0]}]})
+        request = chat if await self._has_chat_template() else ApiRequest("/v1/completions", {"prompt": _QUESTIONS[0]})
+        assert isinstance(request.body, dict)
+        for length in self._lengths(self._context // 2):
+            settings = _PLAIN | {"max_tokens": length, "top_k": self._top_k, "stream": True}
+            batch = await self._client.submit(Job(request=replace(request, body=request.body | settings)))
+            await self._requeue(ids=batch.ids)
+            if self._are_worth_judging(results := _completed(await batch.results(self._timeout))):
+                return await self._judge(results, other=7)
+        return Finding(skipped=_NEVER_CAUGHT)
+
+    async def _episode(self) -> Finding:
+        """The second turn goes on from the tokens of the first, and is requeued."""
+        await self._check_serving()
+        if not await self._has_chat_template():
+            return Finding(skipped="it needs a chat template")
+        for length in self._lengths(self._context // 4):
+            episode = await self._client.episode(sampling=self._sampling(length))
+            messages = [{"role": "user", "content": _QUESTIONS[0]}]
+            messages += [await self._in_time(episode.chat(messages)), {"role": "user", "content": _QUESTIONS[1]}]
+            turn = asyncio.create_task(episode.chat(messages))
+            try:
+                await self._requeue(session=episode.id, earlier=1, unless=turn)
+                await self._in_time(turn)
+            finally:
+                turn.cancel()
+            await episode.finish(0)
+            if self._are_worth_judging(episode.turns[1:]):
+                return await self._judge(episode.turns, other=7)
+        return Finding(skipped=_NEVER_CAUGHT)
+
+    async def _has_chat_template(self) -> bool:
+        chat = [{"role": "user", "content": _QUESTIONS[0]}]
+        (result,) = await self._client.generate([chat], self._sampling(1), timeout=self._timeout)
+        return result.error is None or "chat template" not in result.error.message
+
+    def _lengths(self, room: int) -> list[int]:
+        """The lengths of three tries at catching a rollout in the middle."""
+        length = max(2 * _TOKENS, math.ceil(_INTERRUPTED_SECONDS / max(self._seconds_per_token, 1e-4)))
+        return [min(length * factor, room, _LONGEST_INTERRUPTED) for factor in (1, 4, 16)]
+
+    async def _requeue(self, **job: Any) -> None:
+        # A request with a sampling mask stores no tokens on its way, so a requeue would only begin it again.
+        if not self._top_k:
+            await self._until_started(**job)
+            await self._client.pause("handback", timeout=self._timeout)
+            await self._client.resume(timeout=self._timeout)
+
+    def _are_worth_judging(self, results: list[Result]) -> bool:
+        rollouts = [rollout for result in results for rollout in result.rollouts]
+        return bool(self._top_k) or all(rollout.continued or rollout.restarted for rollout in rollouts)
 
     async def _update_weights(self) -> Finding:
         await self._next_version(0)
@@ -170,24 +229,37 @@ class Checks:
     def _sampling(self, tokens: int) -> Sampling:
         return Sampling(max_tokens=tokens, ignore_eos=True, top_k=self._top_k)
 
-    async def _generate(self, adapter: str | None = None) -> list[Result]:
+    async def _check_serving(self) -> int | None:
+        """Returns the version that the queue serves."""
         status = await self._client.status()
         if status.workers and all(worker.state == "needs_weights" for worker in status.workers):
             raise RollqError(status.obstacle)
-        sampling = self._sampling(_TOKENS)
+        return status.version
+
+    async def _generate(self, adapter: str | None = None) -> list[Result]:
+        version, sampling = await self._check_serving(), self._sampling(_TOKENS)
         results = await self._client.generate(self._prompts, sampling, n=2, adapter=adapter, timeout=self._timeout)
         for rollout in (rollout for result in _completed(results) for rollout in result.rollouts):
-            if (versions := [span.version for span in rollout.versions]) != [status.version]:
-                raise RollqError(f"a rollout names the versions {versions}, and the queue is at {status.version}")
+            if (versions := [span.version for span in rollout.versions]) != [version]:
+                raise RollqError(f"a rollout names the versions {versions}, and the queue is at {version}")
         return results
 
-    async def _until_started(self, id: str) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._timeout):
-                while not any(job.tokens or job.finished_at for job in await self._client.jobs([id])):
-                    await asyncio.sleep(0.005)
-                return
-        raise RollqError(f"a rollout made no token within {self._timeout:g} s")
+    async def _until_started(self, earlier: int = 0, unless: asyncio.Task[Any] | None = None, **which: Any) -> None:
+        """Wait for a token of the job that follows so many `earlier` ones, unless the call behind it ends first."""
+
+        async def poll() -> None:
+            while not any(job.tokens or job.finished_at for job in (await self._client.jobs(**which))[earlier:]):
+                if unless is not None and unless.done():
+                    return
+                await asyncio.sleep(0.005)
+
+        await self._in_time(poll())
+
+    async def _in_time(self, step: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(step, self._timeout)
+        except TimeoutError:
+            raise RollqError(f"a rollout did not go on within {self._timeout:g} s") from None
 
     async def _judge(self, results: list[Result], other: int) -> Finding:
         gaps = await asyncio.to_thread(self._measure, results)

@@ -54,9 +54,11 @@ def measure(model: Any, result: Result, rollout: Rollout, span: Span) -> Gaps:
     expected = logits.log_softmax(-1).gather(1, ids[0, prompt + span.start :, None])[:, 0].numpy()
     same = [np.empty(0, bool)]
     if rollout.experts is not None and routes:
-        rows = slice(prompt + span.start - 1 if span.start else 0, prompt + span.end - 1)
+        # A later turn of an episode leaves out the rows that the earlier turns hold.
+        first = result.experts_start
+        rows = slice(prompt + span.start - 1 if span.start else first, prompt + span.end - 1)
         for layer in sorted({*routes, *result.moe_layers}):
-            named = rollout.experts[rows, layer]
+            named = rollout.experts[rows.start - first : rows.stop - first, layer]
             chosen = routes[layer][rows] if layer in routes else np.full(named.shape, -1)
             same.append((named[:, :, None] == chosen[:, None, :]).any(axis=2).ravel())
     return Gaps(np.abs(expected - rollout.logprobs[span.start : span.end]), np.concatenate(same))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch.distributed.tensor import DTensor
 
 from rollq.weights.merging import layer_of, merged, tuned_layers
-from rollq.weights.precision import is_rounded_by_the_engine
+from rollq.weights.precision import Rounding
 from rollq.weights.wrappers import plain_name, plain_state, without_peft
 from rollq_schemas.weights.transfer import ALIGNMENT, Header, TensorInfo, dtype_name, on_device
 
@@ -28,11 +28,13 @@ class TensorSource:
         self.device = torch.device("cpu")
         self.aliases: dict[str, str] = {}
         """For each further name of a shared tensor, its first."""
+        self.model: Any = None
+        """The model inside the wrappers, if the source is one."""
         if isinstance(source, torch.nn.Module):
             parameters = without_peft(source, plain_state(dict(source.named_parameters(remove_duplicate=False))))[1]
             state = plain_state(source.state_dict() if state is None else state)
             model, state = without_peft(source, state)
-            layers = tuned_layers(model)
+            self.model, layers = model, tuned_layers(model)
             # A tensor that an adapter is merged into is shared no longer.
             plain = (name for name in state if name in parameters and layer_of(name, layers) is None)
             self.aliases = _aliases((name, id(parameters[name])) for name in plain)
@@ -48,8 +50,7 @@ class TensorSource:
             source = source.items()
         self._items = iter(source)
 
-    def buckets(self, limit: int, dtype: Any = None) -> Iterator[tuple[Header, Any]]:
-        """`dtype` is the engine's, if that is half precision."""
+    def buckets(self, limit: int, rounding: Rounding) -> Iterator[tuple[Header, Any]]:
         pending: list[tuple[TensorInfo, Any]] = []
         size = 0
         for name, tensor in self.gathered():
@@ -57,8 +58,9 @@ class TensorSource:
                 # It follows its first name at once, and points at the same bytes.
                 pending.append((replace(pending[-1][0], name=name), None))
                 continue
-            if dtype is not None and is_rounded_by_the_engine(name, tensor):
-                tensor = tensor.to(dtype)
+            # Rounding vectors would save next to nothing.
+            if tensor.ndim > 1 and rounding.applies_to(tensor, name):
+                tensor = tensor.to(rounding.dtype)
             if pending and size + tensor.nbytes > limit:
                 yield self._pack(pending, size)
                 pending, size = [], 0

@@ -5,11 +5,11 @@ import logging
 import tempfile
 from collections import deque
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
 from rollq.weights.export import Export
+from rollq.weights.precision import Rounding
 from rollq.weights.saving import CheckpointFolder
 from rollq.weights.served import ServedCopy
 from rollq_schemas.control import Chain, Link, Publication
@@ -46,20 +46,24 @@ class ChainWriter:
         self._whole: tuple[str, asyncio.Task[Link]] | None = None
         """A checkpoint that is being written beside the last delta. Nothing waits for it but the next publication."""
 
-    async def write(self, export: Export, dtype: Any, folder: CheckpointFolder, name: str, seen: Snapshot) -> Chain:
+    async def write(
+        self, export: Export, rounding: Rounding, folder: CheckpointFolder, name: str, seen: Snapshot
+    ) -> Chain:
         """The chain that leads to the model's weights. Without deltas, it is a whole checkpoint."""
         await self._await_whole()
         # If the last one was refused, or someone else has published since, its files may be damaged or pruned.
         current = seen.control.weights
         goes_on = current is not None and current.weights_id == self._weights_id
         chain, self._chain, self._weights_id = self._chain, None, None
-        configs, self._configs = self._configs, export.config_files(dtype)
-        if chain and not (goes_on and chain.folder == folder.url and _config(configs) == _config(self._configs)):
+        configs, self._configs = self._configs, export.config_files(rounding.dtype)
+        if chain and not (goes_on and chain.folder == folder.url and configs == self._configs):
             chain = None
         with tempfile.TemporaryFile() as spool:
             delta = DeltaWriter(spool)
             # After Ctrl-C, the next publication must not find the copy still changing.
-            is_complete = await to_its_end(self._copy.update, export.stored_tensors(dtype), delta if chain else None)
+            is_complete = await to_its_end(
+                self._copy.update, export.stored_tensors(*rounding), delta if chain else None
+            )
             size, whole = spool.tell(), self._copy.size
             self._delta_bytes += size
             if chain is None or not is_complete or (self._delta_bytes > whole and size > whole / 2):
@@ -128,7 +132,3 @@ class ChainWriter:
         troubled = {w.id for w in seen.status.workers if w.detail and w.state in ("fetching", "needs_weights")}
         before, self._troubled = self._troubled, troubled
         return bool(troubled - before)
-
-
-def _config(files: dict[str, bytes]) -> bytes | None:
-    return files.get("config.json")

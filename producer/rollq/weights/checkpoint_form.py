@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rollq.weights.buckets import TensorSource
-from rollq.weights.precision import is_castable, kept_in_float32
+from rollq.weights.precision import Rounding, kept_in_float32
 
 _LAYER = re.compile(r".*?\.\d+\.")
 
@@ -19,22 +19,22 @@ def config_files(model: Any, dtype: Any) -> dict[str, bytes]:
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
     config = copy.deepcopy(model.config)
-    config.dtype = dtype or model.dtype
+    config.dtype = dtype or getattr(model, "dtype", None)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     configs = {"config.json": config, "generation_config.json": getattr(model, "generation_config", None)}
     return {name: content.to_json_string().encode() for name, content in configs.items() if content is not None}
 
 
-def stored_tensors(model: Any, source: TensorSource, dtype: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each tensor under its name on disk, and the dtype to round it to. None leaves every dtype as it is."""
+def stored_tensors(model: Any, source: TensorSource, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
+    """Each tensor under its name on disk, and the dtype to round it to."""
     tied = set(getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ())
     shared = {name for pair in source.aliases.items() if not tied.issuperset(pair) for name in pair}
     left_out = tied & shared
     tensors = ((name, tensor) for name, tensor in source.gathered() if name not in left_out)
-    is_kept = kept_in_float32(model, dtype)
+    is_kept = kept_in_float32(model, rounding.dtype)
     for name, stored_name, tensor in _renamed(model, tensors):
-        is_cast = dtype is not None and is_castable(tensor) and not is_kept(name)
-        yield stored_name, tensor, dtype if is_cast else tensor.dtype
+        is_cast = rounding.applies_to(tensor, name, stored_name) and not is_kept(name)
+        yield stored_name, tensor, rounding.dtype if is_cast else tensor.dtype
 
 
 def _renamed(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, Any]]:

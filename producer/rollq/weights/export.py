@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from rollq.weights import checkpoint_form
 from rollq.weights.buckets import TensorSource, is_first_rank
 from rollq.weights.merging import tuned_layers
+from rollq.weights.precision import Rounding
 from rollq.weights.wrappers import plain_state, unwrap, without_peft
 from rollq_schemas.errors import ControlError
 from rollq_schemas.text import describe, listing
+from rollq_schemas.weights.files import BASE_PREFIX
 
 
 def beyond_one_adapter(model: Any) -> str | None:
@@ -49,12 +51,20 @@ def _is_rescaled(layer: Any, adapter: str) -> bool:
 
 class Export:
     def __init__(
-        self, model: Any, *, as_adapter: bool, state: Mapping[str, Any] | None = None, by_tensor: bool = False
+        self,
+        model: Any,
+        *,
+        as_adapter: bool,
+        state: Mapping[str, Any] | None = None,
+        by_tensor: bool = False,
+        without: Collection[str] = (),
     ) -> None:
         """`state` stands in for the model's own state dict, where a framework has gathered that already.
 
-        With `by_tensor`, it is read through `stored_tensors`, and otherwise through `save_pretrained`.
+        With `by_tensor`, it is read through `stored_tensors`, and otherwise through `save_pretrained`. `without` names
+        the config files to leave out.
         """
+        self._without = {prefix + name for name in without for prefix in ("", BASE_PREFIX)}
         self.model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
         if self._as_adapter and (what := beyond_one_adapter(self.model)):
             raise ValueError(
@@ -94,11 +104,14 @@ class Export:
         await asyncio.to_thread(self._tensors.agree, version)
         return version
 
-    def stored_tensors(self, dtype: Any) -> Iterator[tuple[str, Any, Any]]:
-        return checkpoint_form.stored_tensors(self.model, self._tensors, dtype)
+    def stored_tensors(
+        self, dtype: Any, unrounded: frozenset[str] | None = frozenset()
+    ) -> Iterator[tuple[str, Any, Any]]:
+        return checkpoint_form.stored_tensors(self.model, self._tensors, Rounding(dtype, unrounded))
 
     def config_files(self, dtype: Any) -> dict[str, bytes]:
-        return checkpoint_form.config_files(self.model, dtype)
+        files = checkpoint_form.config_files(self.model, dtype)
+        return {name: content for name, content in files.items() if name not in self._without}
 
     def save_pretrained(self, folder: Path) -> None:
         if self._state is None:
@@ -107,6 +120,8 @@ class Export:
             options = {"state_dict": self._state | {name: tensor.cpu() for name, tensor in self._tensors.gathered()}}
         if self._as_adapter:
             self._save_adapter(folder, options)
+            for name, content in checkpoint_form.config_files(without_peft(self.model, {})[0], None).items():
+                (folder / f"{BASE_PREFIX}{name}").write_bytes(content)
         elif vars(self.model).get("_hf_peft_config_loaded"):
             # transformers would save only the adapter that was added to this model.
             self.model._hf_peft_config_loaded = False
@@ -116,6 +131,8 @@ class Export:
                 self.model._hf_peft_config_loaded = True
         else:
             self.model.save_pretrained(folder, **options)
+        for name in self._without:
+            (folder / name).unlink(missing_ok=True)
 
     def _save_adapter(self, folder: Path, options: dict[str, Any]) -> None:
         if callable(self.model.active_adapters):

@@ -4,12 +4,16 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from rollq import convergence
 from rollq.weights.publishing import Update, await_loading, check, publish
 from rollq.weights.saving import CheckpointFolder
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Change, Snapshot
 
 if TYPE_CHECKING:
     from rollq.weights.chain import ChainWriter
+
+_MOST_PUBLISHERS = 256
 
 
 @dataclass(kw_only=True)
@@ -34,8 +38,13 @@ class Publishing:
         async with self.chain.turn if self.chain else contextlib.nullcontext():
             return await self._lead(await queue.ready(), model)
 
+    def _enlist(self, seen: Snapshot) -> Change | None:
+        """This comes before the first write, so that a successor also deletes what a crash has left half written."""
+        publisher, known = self.folder.publisher, seen.control.publishers
+        return None if publisher in known else Change({"publishers": " ".join([publisher, *known][:_MOST_PUBLISHERS])})
+
     async def _lead(self, queue: Queue, model: Any) -> int:
-        seen, folder, chain = await queue.control.snapshot(), self.folder, self.chain
+        seen, folder, chain = await convergence.change(queue, self._enlist), self.folder, self.chain
         current = seen.control.published(self.update.slot)
         version = (current.version if current else 0) + 1 if self.version is None else self.version
         update, name = replace(self.update, version=version), folder.new_name(version)
@@ -45,10 +54,9 @@ class Publishing:
             whole = await folder.save(model, name)
             update.stamp = whole.checksum
         else:
-            from rollq.weights.precision import chosen_dtype
+            from rollq.weights.precision import chosen_rounding
 
-            dtype = chosen_dtype(model.model, self.dtype, seen.control.traits)
-            written = await chain.write(model, dtype, folder, name, seen)
+            written = await chain.write(model, chosen_rounding(model.model, self.dtype, seen), folder, name, seen)
             update.stamp = chain.stamp
             update.chain, whole = written if written.deltas else None, written.whole
         if update.chain is None:

@@ -112,7 +112,7 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
         )
         made.append(_validated(publication))
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
-        return Change(woken, (update.slot, made[-1]))
+        return Change(woken, (update.slot, made[-1]), is_rollback=update.rollback)
 
     return await convergence.change(queue, plan), made[-1]
 

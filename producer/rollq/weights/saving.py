@@ -39,24 +39,33 @@ Content = Callable[[], Iterable[bytes | memoryview]]
 
 _PAUSES = (0.5, 2.0)
 _PARTIAL = ".partial"
+_NAME = re.compile(
+    rf"v\d+-(?P<mark>[0-9a-f]{{12}})(?P<time>[0-9a-f]{{14}})(?P<suffix>({re.escape(DELTA_SUFFIX)})?(\{_PARTIAL})?)"
+)
 
 
 class CheckpointFolder:
-    """The checkpoints of one queue's base weights, or of one adapter, in a folder that may hold others."""
+    """The checkpoints of one queue's base weights, or of one adapter, in a folder that may hold others.
 
-    def __init__(self, folder: str | os.PathLike[str], queue: str, slot: str) -> None:
+    Another run may have the same queue name and even the same address, so a file is marked with the random id of the
+    client that wrote it, and the control record lists the clients that belong to the queue.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], publisher: str, slot: str) -> None:
         self.url = location(folder)
         try:
             self._system, self._path = filesystem(self.url)
         except (ImportError, ValueError) as error:
             raise RollqError(f"cannot publish to {self.url} ({describe(error)})") from None
         self._is_local = "://" not in self.url or self.url.startswith(("file://", "local://"))
-        self._mark = hashlib.sha256(f"{queue} {slot}".encode()).hexdigest()[:6]
-        self._name = re.compile(rf"v(\d+)-{self._mark}([0-9a-f]{{6,}})({re.escape(DELTA_SUFFIX)})?(\{_PARTIAL})?")
+        self.publisher, self._slot = publisher, slot
 
     def new_name(self, version: int) -> str:
         """A store keeps no time for a folder, so the name has it."""
-        return f"v{version}-{self._mark}{time.time_ns() // 1000:014x}"
+        return f"v{version}-{self._mark(self.publisher)}{time.time_ns() // 1000:014x}"
+
+    def _mark(self, publisher: str) -> str:
+        return hashlib.sha256(f"{publisher} {self._slot}".encode()).hexdigest()[:12]
 
     async def save(self, model: Any, name: str) -> Link:
         """Write what the model's own `save_pretrained` gives."""
@@ -90,16 +99,15 @@ class CheckpointFolder:
         places += [source for worker in seen.status.workers for source in worker.sources]
         needed, pulse = {*spared, *(Path(place).name for place in places)}, Pulse()
         try:
-            await pulse.watch(SILENCE_SECONDS, self._prune, needed, keep, pulse)
+            await pulse.watch(SILENCE_SECONDS, self._prune, {*map(self._mark, control.publishers)}, needed, keep, pulse)
         except Exception as error:
             # The weights are published, and the next publication prunes again.
             log.warning("could not prune %s: %s", self.url, describe(error))
 
-    def _prune(self, needed: set[str], keep: int, pulse: Pulse) -> None:
-        mine = [match for name in list_names(self.url) if (match := self._name.fullmatch(name))]
-        # Earlier releases put six random digits where the time is.
-        mine.sort(key=lambda match: (match[2] if len(match[2]) > 6 else "", int(match[1])), reverse=True)
-        needed |= {*[match[0] for match in mine if not (match[3] or match[4])][:keep]}
+    def _prune(self, marks: set[str], needed: set[str], keep: int, pulse: Pulse) -> None:
+        mine = [match for name in list_names(self.url) if (match := _NAME.fullmatch(name)) and match["mark"] in marks]
+        mine.sort(key=lambda match: match["time"], reverse=True)
+        needed |= {*[match[0] for match in mine if not match["suffix"]][:keep]}
         for match in mine:
             if match[0].removesuffix(_PARTIAL) not in needed:
                 self._remove(f"{self._path}/{match[0]}")

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from rollq import convergence
 from rollq.convergence import Reached
 from rollq.weights.buckets import TensorSource, is_first_rank
-from rollq.weights.precision import half_precision_of
+from rollq.weights.checkpoint_form import config_files
+from rollq.weights.precision import Rounding, fleet_rounding
 from rollq.weights.publishing import Update, await_loading, publish
 from rollq_schemas.control import Publication, Transfer
 from rollq_schemas.errors import ControlError, RollqError
@@ -92,7 +93,7 @@ class _Member:
         device = self._tensors.device
         self._backend = choose_backend(Hello(1, gpu_id(device), nccl_release(device)), ranks)
         self._ranks = first.ranks
-        channel.put("plan", Plan(self._backend, self._tensors.manifest))
+        channel.put("plan", Plan(self._backend, self._tensors.manifest, config_files(self._tensors.model, None)))
 
 
 def _send_to_all(members: list[_Member], index: int, header: Header, bucket: Any) -> None:
@@ -101,10 +102,10 @@ def _send_to_all(members: list[_Member], index: int, header: Header, bucket: Any
         wait(sending, timeout=0.1)
 
 
-def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int, dtype: Any) -> None:
+def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int, rounding: Rounding) -> None:
     index, end = 0, Header()
     try:
-        for header, bucket in tensors.buckets(bucket_bytes, dtype):
+        for header, bucket in tensors.buckets(bucket_bytes, rounding):
             _send_to_all(members, index, header, bucket)
             index += 1
     except Exception as error:
@@ -168,7 +169,7 @@ async def _lead(
     members = [_Member(id, publication, tensors, began + timeout / 2) for id in publication.transfer.members]
     tracker = asyncio.create_task(_track(queue, members, publication.weights_id))
     try:
-        await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes, half_precision_of(before.control.traits))
+        await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes, fleet_rounding(before))
         return await await_loading(queue, update, before, publication, timeout - (time.monotonic() - began))
     finally:
         tracker.cancel()

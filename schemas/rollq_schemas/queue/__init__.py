@@ -9,7 +9,8 @@ from typing import Self
 
 from redis.exceptions import RedisError
 
-from rollq_schemas.errors import RollqError
+from rollq_schemas.episodes import BASE
+from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.queue import server
 from rollq_schemas.queue.connection import Connection, RedisFull
 from rollq_schemas.queue.control import Control
@@ -20,11 +21,22 @@ from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
 from rollq_schemas.queue.leases import Leases
 from rollq_schemas.queue.results import Results
-from rollq_schemas.queue.urls import DEFAULT_URL
+from rollq_schemas.queue.urls import DEFAULT_URL, parse, wants_durability
+from rollq_schemas.text import redact
 
 __all__ = ["DEFAULT_URL", "Queue", "RedisError", "RedisFull", "arq_queue_name", "check_queue_name"]
 
 log = logging.getLogger("rollq")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """A trainer's own handlers print rollq's records too, so they are masked before any handler gets them."""
+    if (masked := redact(message := record.getMessage())) != message:
+        record.msg, record.args = masked, ()
+    return True
+
+
+log.addFilter(_hide_secrets)
 
 _LOOK_SECONDS = 1.0
 _FIRST_NOTICE_SECONDS = 2.0
@@ -39,10 +51,13 @@ class Queue:
         self._url = url
         self._connection = connection = Connection(url, name, outage_timeout)
         self.name, self.address = name, connection.address
-        self.jobs = Jobs(connection)
+        self.database: int = parse(url)[0].get("db", 0)
+        """The address may not show it, because a URL's query is masked."""
+        self.wants_durability = wants_durability(url)
+        self.control = Control(connection)
+        self.jobs = Jobs(connection, self.control)
         self.results = Results(connection)
         self.leases = Leases(connection)
-        self.control = Control(connection)
         self.files = Files(connection)
         self.episodes = Episodes(connection, self.jobs)
         self.conversations = Conversations(self.jobs, self.results)
@@ -60,14 +75,22 @@ class Queue:
         """The same queue, for another event loop."""
         twin = Queue(self._url, self.name, self._connection.patience)
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
+        twin.control.known = self.control.known
         return twin
 
-    async def ready(self, *, quietly: bool = False) -> Self:
-        """The first call raises `RedisUnavailable` for a server that cannot hold a queue, and logs its risks."""
+    async def ready(self, *, quietly: bool = False, only_looks: bool = False) -> Self:
+        """The first call raises `RedisUnavailable` for a server that cannot hold a queue, or may lose it.
+
+        A caller that `only_looks` has nothing to lose, and is warned instead.
+        """
         async with self._checking:
             if self.risks is None:
-                self.risks = await server.check_server(self._connection)
-                for risk in () if quietly else self.risks:
+                risks = await server.check_server(self._connection)
+                certain = "; ".join(risk.message for risk in risks if risk.is_certain)
+                if certain and self.wants_durability and not only_looks:
+                    raise RedisUnavailable(f"{self.address}: {certain}, or add ?durable=false to the URL to risk it")
+                self.risks = risks
+                for risk in risks if self.wants_durability and not quietly else ():
                     log.log(logging.WARNING if risk.is_certain else logging.INFO, "%s", risk.message)
         return self
 
@@ -90,6 +113,7 @@ class Queue:
         # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
         await self.jobs.sweep()
         status = (await self.control.snapshot()).status
+        await self.control.check_versions([(BASE, status.version or 0)])
         if (obstacle := status.obstacle or status.why_full) and now - quiet_since >= _FIRST_NOTICE_SECONDS:
             self.notify(logging.WARNING, what, obstacle)
         elif now - quiet_since >= _REPEAT_SECONDS:

@@ -98,36 +98,28 @@ def arq_connection(url: str, queue: str, worker_name: str) -> dict[str, Any]:
         "queue_name": keys("arq"),
         "health_check_key": keys("health", worker_name),
         "redis_pool": PatientRedis(pool, default_queue_name=keys("arq"), **codec),
-        "redis_settings": _redis_settings(url),
     }
 
 
 async def settings_for_checking(url: str, queue: str) -> RedisSettings:
-    """`arq --check` follows no redirection, so on a Cluster it is given the node that serves the queue."""
-    settings, connection = _redis_settings(url), Connection(url, queue, patience=0)
+    """`arq --check` makes a connection of its own, which is given the server that has the queue now.
+
+    It would follow no redirection of a Cluster, and would drop the TLS options behind a Sentinel.
+    """
+    (options, _), connection = parse(url), Connection(url, queue, patience=0)
     try:
-        await connection.call("PING")
+        host, port = ("", 0) if "path" in options else await connection.node()
     finally:
         await connection.close()
-    if connection.shard.is_cluster:
-        settings.host, settings.port = connection.shard.nodes[0]
-    return settings
-
-
-def _redis_settings(url: str) -> RedisSettings:
-    """`arq --check` makes a connection of its own from these."""
-    options, sentinel = parse(url)
     tls = {name: value for name, value in options.items() if name.startswith("ssl_")}
     return RedisSettings(
-        host=sentinel.sentinels if sentinel else options.get("host", "localhost"),
-        port=options.get("port", 6379),
+        host=host,
+        port=port,
         unix_socket_path=options.get("path"),
         database=options.get("db", 0),
         username=options.get("username"),
         password=options.get("password"),
-        ssl=url.startswith("rediss"),
-        sentinel=sentinel is not None,
-        sentinel_master=sentinel.service if sentinel else "",
+        ssl=bool(tls),
         conn_retries=1,
         **{name: value for name, value in tls.items() if name in RedisSettings.__dataclass_fields__},
     )

@@ -91,7 +91,8 @@ class Connection:
         self.keys = Keys(queue)
         self.shard = shard or shard_of(url, self.keys)
         self._url, self._pool = url, make_pool(url, self.shard)
-        self.address = redact(url)
+        # In running text a space ends a URL, but redis-py takes one in a password.
+        self.address = redact("%20".join(url.split()))
         self.interruptions = 0
         """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
         self.has_script_flags = True
@@ -153,6 +154,11 @@ class Connection:
                 pulse.beat()
         return value.data.toreadonly()
 
+    async def node(self) -> tuple[str, int]:
+        """The server that has the queue now, to which Sentinel or a Cluster has led."""
+        await self.call("PING")
+        return self._idle[-1].host, self._idle[-1].port
+
     async def close(self) -> None:
         await self._pool.disconnect()
         for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
@@ -202,7 +208,8 @@ class Connection:
             raise error
         self.interruptions += 1
         loading = isinstance(error, exceptions.BusyLoadingError)
-        if lasted >= self.patience or not (self._reached or loading or self.shard.is_cluster):
+        is_moving = self.shard.is_cluster and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+        if lasted >= self.patience or not (self._reached or loading or is_moving):
             raise RedisUnavailable(
                 f"cannot reach Redis at {self.address} ({describe(error)}); start it or correct the URL"
             ) from error

@@ -1,7 +1,7 @@
 """Reading and changing the control record, and the commands that go with it."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -16,12 +16,14 @@ from rollq_schemas.control import (
     TransferCall,
     parse_control,
 )
-from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.episodes import BASE
+from rollq_schemas.errors import CorruptRecord, RedisUnavailable
 from rollq_schemas.queue import history
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import ENDINGS
-from rollq_schemas.status import QueueSettings, QueueStatus, TagCounts, WorkerStatus
+from rollq_schemas.status import QueueSettings, QueueStatus, TagCounts, WorkerStatus, name_version
+from rollq_schemas.text import redact
 
 _COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 
@@ -38,6 +40,15 @@ class Change(NamedTuple):
     fields: Mapping[str, str]
     """An empty value removes its field."""
     publish: tuple[str, Publication] | None = None
+    is_rollback: bool = False
+    """The publisher means to go back, even from a version that Redis has lost."""
+
+
+class Known(NamedTuple):
+    """The queue had this version when its control record had this epoch."""
+
+    version: int
+    epoch: int
 
 
 def as_json(record: object) -> str:
@@ -48,20 +59,70 @@ def _publication(record: str) -> Publication:
     return msgspec.json.decode(record, type=Publication)
 
 
+def _version(control: ControlRecord, name: str) -> int:
+    weights = control.weights if name == BASE else control.adapters.get(name)
+    return weights.version if weights else 0
+
+
+def _is_lost(name: str, known: Known, control: ControlRecord, fields: Mapping[str, str]) -> bool:
+    """Scripts note the epoch at which they take a version down on purpose."""
+    slot = "weights" if name == BASE else f"adapter:{name}" if name in control.adapters else "adapter"
+    lowered = int(fields.get(f"lowered:{slot}", 0))
+    return _version(control, name) < known.version and lowered <= known.epoch
+
+
 class Control:
     def __init__(self, connection: Connection) -> None:
         self._redis = connection
         self._keys = connection.keys
         self.published: dict[str, Publication] = {}
         """By slot, the latest that was published through this object."""
+        self.known: dict[str, Known] = {}
+        """By adapter, or `BASE`, the version that this object has last published or seen. A loss does not lower it."""
+
+    def known_version(self, name: str) -> int:
+        return known.version if (known := self.known.get(name)) else 0
 
     async def read(self) -> ControlRecord:
-        return parse_control(as_dict(await self._redis.call("HGETALL", self._keys("control"))))
+        return await self.read_checked(())
+
+    async def read_checked(self, names: Iterable[str] = (BASE,)) -> ControlRecord:
+        """Raises `RedisUnavailable` if Redis has lost the known version of any of these weights."""
+        # What becomes known while the reply is on its way may rightly be ahead of it.
+        before = {name: known for name in names if (known := self.known.get(name))}
+        fields = as_dict(await self._redis.call("HGETALL", self._keys("control")))
+        control = self._observe(fields)
+        for name, known in before.items():
+            if _is_lost(name, known, control, fields):
+                raise RedisUnavailable(
+                    f"Redis at {self._redis.address} has lost writes: the queue {self._keys.queue!r} had "
+                    f"{name_version(known.version, name)}, and is back at version {_version(control, name)}; publish "
+                    f"the weights again as version {known.version} or higher, or a lower one with rollback=True"
+                )
+        return control
+
+    async def check_versions(self, versions: Iterable[tuple[str, int]]) -> None:
+        """Weights of another version than the known one are newer, merely stale, or the sign of a loss."""
+        if names := {name for name, version in versions if version != self.known_version(name)}:
+            await self.read_checked(names)
+
+    def _observe(self, fields: dict[str, str]) -> ControlRecord:
+        control = parse_control(fields)
+        for name in {BASE, *control.adapters, *self.known}:
+            known = self.known.get(name)
+            # Replies may overtake each other, so an older record teaches nothing.
+            if known and (control.epoch < known.epoch or _is_lost(name, known, control, fields)):
+                continue
+            if not (version := _version(control, name)):
+                self.known.pop(name, None)
+            else:
+                self.known[name] = Known(version, control.epoch)
+        return control
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
         reply = await run(self._redis, "status", {"tags": tags})
         fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups = reply
-        control, counts = parse_control(as_dict(fields)), as_dict(flat_counts)
+        control, counts = self._observe(as_dict(fields)), as_dict(flat_counts)
         try:
             confirmed = {slot: _publication(record) if record else None for slot, record in as_dict(pending).items()}
             unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
@@ -71,7 +132,7 @@ class Control:
                 **{name: int(counts.get(name, 0)) for name in _COUNTS},
                 paused=None in control.pauses,
                 asleep=None in control.sleeps,
-                model=control.model.name if control.model else None,
+                model=redact(control.model.name) if control.model else None,
                 version=control.weights.version if control.weights else None,
                 weights_id=control.weights.weights_id if control.weights else None,
                 adapters={name: adapter.version for name, adapter in control.adapters.items()},
@@ -94,9 +155,13 @@ class Control:
         if change.publish is not None:
             slot, publication = change.publish
             args |= {"slot": slot, "record": as_json(publication), "entry": history.entry(slot, publication)}
+            args["is_rollback"], name = change.is_rollback, slot.partition(":")[2]
+            # Numbering on from what a loss has left would give old numbers to new weights.
+            if _version(seen, name) < publication.version < self.known_version(name) and not change.is_rollback:
+                await self.read_checked([name])
         epoch: int = await run(self._redis, "control", args)
         if epoch >= 0 and change.publish is not None:
-            self.published[slot] = publication
+            self.published[slot], self.known[name] = publication, Known(publication.version, epoch)
         return None if epoch < 0 else epoch
 
     async def configure(self, changes: Mapping[str, float]) -> None:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, Publication, adapter_slot
 from rollq_schemas.status import Fate, PublicationStatus
+from rollq_schemas.text import redact
 
 # Lua knows no integers, and writes a large one with an exponent.
 _decode = msgspec.json.Decoder(PublicationStatus, strict=False).decode
@@ -39,7 +40,8 @@ def read(
         if (rejection := control.rejections.get(slot)) and rejection.weights_id == stored.weights_id:
             stored = replace(stored, fate="refused", reasons=stored.reasons or rejection.reasons)
         current = control.published(slot)
-        history.append(replace(stored, fate=_fate(stored, current, confirmed.get(slot, current))))
+        fate = _fate(stored, current, confirmed.get(slot, current))
+        history.append(replace(stored, fate=fate, source=stored.source and redact(stored.source)))
     return history
 
 

@@ -11,9 +11,11 @@ import msgspec
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
 from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.codec.results import encode_result
+from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import Job, new_id, sample_count
 from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import BATCH_JOBS, Payloads, batches, run
 from rollq_schemas.results import Result
@@ -22,8 +24,9 @@ from rollq_schemas.status import JobStatus
 Acceptance = Literal["new", "known", "conflict", "full"]
 """A known id has a job of the same content, and a conflict one of other content."""
 
-# A submitter renews its mark with every batch. One that has been silent for longer has stopped.
-_MARK_SECONDS, _SILENCE_SECONDS = 7 * 86_400, 15
+# A submitter renews its mark with every batch. One that has been silent for longer has stopped. Its mark must last as
+# long as its unread results do, or they would pass for the whole file.
+_MARK_SECONDS, _SILENCE_SECONDS = 3650 * 86_400, 15
 _LENGTHS_AT_ONCE = 1024
 
 
@@ -64,8 +67,8 @@ def parse_job_status(id: str, flat: Sequence[bytes]) -> JobStatus:
 
 
 class Jobs:
-    def __init__(self, connection: Connection) -> None:
-        self._redis = connection
+    def __init__(self, connection: Connection, control: Control) -> None:
+        self._redis, self._control = connection, control
         self._keys = connection.keys
 
     async def submit(
@@ -87,7 +90,12 @@ class Jobs:
         }
         if reader is not None and reader.is_owner:
             args["reader"] = {"name": reader.name, "lease_ms": reader.lease_ms}
-        return [outcome.decode() for outcome in await run(self._redis, "submit", args, payloads)]
+        names = {BASE, *(item.job.adapter or BASE for item in batch)}
+        while True:
+            args["known"] = {name: self._control.known_version(name) for name in names}
+            if outcomes := await run(self._redis, "submit", args, payloads):
+                return [outcome.decode() for outcome in outcomes]
+            await self._control.read_checked(names)
 
     async def mean_lengths(self, jobs: Sequence[EncodedJob]) -> list[float | None]:
         """For each job, the mean length of the earlier rollouts of its prompt."""
@@ -231,3 +239,10 @@ class Jobs:
         if (left := await self._redis.call("TTL", self._keys("submitting", tag))) < 0:
             return "finished"
         return "working" if _MARK_SECONDS - left <= _SILENCE_SECONDS else "stopped"
+
+    async def note_submission(self, tag: str, record: bytes) -> None:
+        await self._redis.call("SET", self._keys("submitted", tag), record, "EX", _MARK_SECONDS)
+
+    async def submission(self, tag: str) -> bytes | None:
+        record: bytes | None = await self._redis.call("GET", self._keys("submitted", tag))
+        return record

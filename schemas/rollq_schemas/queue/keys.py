@@ -8,7 +8,7 @@ _QUEUE_NAME = re.compile(r"[\w.:@/+-]{1,128}", re.ASCII)
 NAMES = (
     *("job:", "spec:", "result:", "progress:", "blob:", "staged:"),
     *("lane:", "lanes", "parked", "delayed", "deadlines", "counts", "busy", "tags", "tagged:", "session:"),
-    *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:"),
+    *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:", "submitted:"),
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("of_session:", "of_version:", "episode:", "turns:", "prefix:", "lengths"),
     *("control", "pending", "overtaken", "history"),

@@ -8,10 +8,13 @@ from redis.exceptions import NoPermissionError, ResponseError
 from rollq_schemas.errors import RedisUnavailable
 from rollq_schemas.queue.connection import Connection, as_dict
 
+_PERSIST = "set appendonly yes (`redis-cli CONFIG SET appendonly yes`)"
+_NEVER_EVICT = "set maxmemory-policy noeviction (`redis-cli CONFIG SET maxmemory-policy noeviction`)"
+
 
 class Risk(NamedTuple):
     is_certain: bool
-    """This is False if the server hides the setting, which may then be fine."""
+    """A certain risk is refused. This is False if the server hides the setting, or the risk may pass."""
     message: str
 
 
@@ -24,7 +27,7 @@ async def check_server(connection: Connection) -> list[Risk]:
     if int(info.get("redis_version", "7").partition(".")[0]) < 7:
         raise RedisUnavailable(f"Redis at {connection.address} is {info['redis_version']}; rollq needs 7 or later")
     connection.has_script_flags = await _knows_script_flags(connection)
-    return [*_eviction(info), *_persistence(info)]
+    return [*_eviction(info), *await _persistence(connection, info)]
 
 
 def _eviction(info: dict[str, str]) -> list[Risk]:
@@ -32,16 +35,20 @@ def _eviction(info: dict[str, str]) -> list[Risk]:
     if policy is None:
         return [Risk(False, "Redis's eviction policy is unknown; make sure that it is noeviction")]
     if policy != "noeviction":
-        return [Risk(True, f"Redis's policy {policy} may evict rollq's keys; set maxmemory-policy noeviction")]
+        return [Risk(True, f"Redis's policy {policy} may evict rollq's keys; {_NEVER_EVICT}")]
     return []
 
 
-def _persistence(info: dict[str, str]) -> list[Risk]:
-    if "aof_enabled" not in info:
-        return [Risk(False, "Redis's persistence is unknown; make sure that appendonly is on")]
-    if info["aof_enabled"] == "0":
-        return [Risk(True, "Redis has no append-only file, so a restart loses jobs; set appendonly yes")]
-    return []
+async def _persistence(connection: Connection, info: dict[str, str]) -> list[Risk]:
+    if info.get("aof_enabled") == "1" or info.get("connected_slaves", "0") != "0" or info.get("role") == "slave":
+        return []
+    if "aof_enabled" not in info or "connected_slaves" not in info:
+        return [Risk(False, "Redis's persistence is unknown; make sure that it has appendonly on, or a replica")]
+    # Redis keeps its replication backlog for an hour after its last replica has left, or after a failover. Meanwhile
+    # workers and trainers must be able to join a queue that is under way.
+    if info.get("repl_backlog_active") == "1" and await connection.call("EXISTS", connection.keys("control")):
+        return [Risk(False, "Redis's replica is away and it has no append-only file; bring the replica back")]
+    return [Risk(True, "Redis has no append-only file and no replica, so a crash loses the queue; " + _PERSIST)]
 
 
 async def server_info(connection: Connection) -> dict[str, str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Self
 
 from rollq_schemas.codec.jobs import EncodedJob
+from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob
 from rollq_schemas.queue import Queue, RedisFull
 from rollq_schemas.queue.inbox import without_rollouts
@@ -241,8 +242,11 @@ class Tracker:
             sample = [*itertools.islice(self._jobs, _AUDITED_JOBS), *itertools.islice(accepted, _AUDITED_JOBS)]
             if await self._inspect(sample):
                 self._unchecked = self._accepted()
-        self._missing += await self._inspect(self._unchecked)
-        self._unchecked = []
+        # Another task may attach more jobs meanwhile.
+        asked, count = self._unchecked, len(self._unchecked)
+        missing = await self._inspect(asked)
+        self._missing += missing
+        del asked[:count]
 
     async def _inspect(self, ids: list[str]) -> list[str]:
         asked = (id for id in dict.fromkeys(ids) if id not in self._inbox)
@@ -278,6 +282,7 @@ class Tracker:
                 self._given_up.append(result.id)
             else:
                 results.append(result)
+        await self._queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
         if not self._as_stored:
             results = await self._queue.conversations.with_whole_prompts(results)
         self.discard(result.id for result in results)
@@ -312,7 +317,7 @@ class Tracker:
             self.discard(unknown)
             raise UnknownJob(
                 f"the queue {self._queue.name!r} has no job {listing(unknown)}: it was never submitted there, "
-                "was purged, is past its retention or max_retained, or Redis has lost it; submit it again",
+                "was purged, was read and is past its retention or max_retained, or Redis has lost it; submit it again",
                 unknown,
             )
         if lost:

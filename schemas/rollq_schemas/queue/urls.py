@@ -1,11 +1,12 @@
 """From a URL to a redis-py connection pool, Sentinel and Cluster included."""
 
+import re
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool
-from redis.asyncio.connection import parse_url
+from redis.asyncio.connection import parse_url, to_bool
 from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
 
 from rollq_schemas.errors import RedisUnavailable
@@ -16,8 +17,8 @@ from rollq_schemas.text import printable, redact
 DEFAULT_URL = "redis://localhost:6379"
 
 _FORMS = (
-    "redis://[USER:PASSWORD@]HOST:PORT[/DB], rediss://..., unix:///PATH or "
-    "redis+sentinel://HOST:PORT[,HOST:PORT]/SERVICE[/DB], with special characters percent-encoded"
+    "redis://HOST:PORT[/DB], rediss://..., unix:///PATH or redis+sentinel://HOST:PORT[,HOST:PORT]/SERVICE[/DB], "
+    "with any USER:PASSWORD@ before the host, and special characters percent-encoded"
 )
 _CONNECT_TIMEOUT = 3.0
 
@@ -33,7 +34,7 @@ def parse(url: str) -> tuple[dict[str, Any], SentinelAddress | None]:
     try:
         scheme, _, rest = url.partition("://")
         if not scheme.endswith("+sentinel"):
-            return dict(parse_url(url)), None
+            return _options(url), None
         location, _, query = rest.partition("?")
         authority, _, path = location.partition("/")
         login, at, hosts = authority.rpartition("@")
@@ -42,7 +43,7 @@ def parse(url: str) -> tuple[dict[str, Any], SentinelAddress | None]:
         if not service:
             raise ValueError("no service name")
         plain = f"{scheme.removesuffix('+sentinel')}://{login}{at}master/{database}?{query}"
-        options = dict(parse_url(plain))
+        options = _options(plain)
         for name in ("host", "sentinel_password", "connection_class"):
             options.pop(name, None)
         sentinels = [(address.hostname or "localhost", address.port or 26379) for address in addresses]
@@ -50,8 +51,26 @@ def parse(url: str) -> tuple[dict[str, Any], SentinelAddress | None]:
         return {**options, "ssl": scheme.startswith("rediss")}, SentinelAddress(sentinels, unquote(service), password)
     except (ValueError, AttributeError):
         # The parser's own message can quote part of a password.
-        shown = printable(redact(url), 200) if isinstance(url, str) and "://" in url else "the address"
+        is_maskable = isinstance(url, str) and re.match(r"[^/]*://[^/]", url)
+        shown = printable(redact("%20".join(url.split())), 200) if is_maskable else "the address"
         raise RedisUnavailable(f"{shown} is not a Redis URL; write {_FORMS}") from None
+
+
+def _options(url: str) -> dict[str, Any]:
+    options: dict[str, Any] = dict(parse_url(url))
+    # redis-py drops a path that is no number, so with a slash too few or too many it would go to localhost.
+    if "path" not in options and not re.fullmatch(r"[\d/]*", urlsplit(url).path):
+        raise ValueError("no database number")
+    options.pop("durable", None)
+    if url.lower().startswith("rediss"):
+        # redis-py 5 would take a certificate for any host.
+        options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+    return options
+
+
+def wants_durability(url: str) -> bool:
+    """With `durable=false` in the URL, the user accepts a Redis that can lose the queue."""
+    return to_bool(dict(parse_qsl(url.partition("?")[2])).get("durable")) is not False
 
 
 def shard_of(url: str, keys: Keys) -> Shard:
@@ -60,6 +79,16 @@ def shard_of(url: str, keys: Keys) -> Shard:
 
 
 def make_pool(url: str, shard: Shard) -> ConnectionPool:
+    pool = _pool_for(url, shard)
+    try:
+        # This opens no socket. redis-py would meet an unknown option only at the first command.
+        pool.connection_class(**pool.connection_kwargs)
+    except TypeError as error:
+        raise RedisUnavailable(f"the Redis URL has an unknown option ({error}); correct it") from None
+    return pool
+
+
+def _pool_for(url: str, shard: Shard) -> ConnectionPool:
     options, address = parse(url)
     # Replies are read raw, in the shapes of protocol 2, and the caller sets each deadline.
     options |= {"protocol": 2, "decode_responses": False, "socket_timeout": None, "max_connections": 1 << 20}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
@@ -12,6 +13,18 @@ from typing import NamedTuple
 import xxhash
 
 WEIGHT_FILES = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json")
+# An adapter comes with its base model's configs under this prefix. As config.json, one would pass for a whole model.
+BASE_PREFIX = "base_"
+# These say what is computed with the weights. Workers compare them with their own, and no checksum covers them.
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*", "merges.txt", "*.tiktoken")
+CONFIG_FILES = (
+    *("config.json", "params.json", "generation_config.json", "chat_template.*", "*processor_config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TOKENIZER_FILES),
+    f"{BASE_PREFIX}*config.json",
+)
+UPDATE_FILES = (*WEIGHT_FILES, *CONFIG_FILES)
+# Under this trait a worker lists, each by its `kind_of`, the tensors that a trainer must not round for it.
+UNROUNDED_TRAIT = "unrounded tensors"
 INDEX = "model.safetensors.index.json"
 DELTA_SUFFIX = ".delta.safetensors"
 # Files move and are hashed a block at a time, so that no library copies a whole one. S3 takes no parts under 5 MiB.
@@ -33,6 +46,12 @@ class Entry(NamedTuple):
 
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def kind_of(tensor: str) -> str:
+    """A tensor's name within its layer. It is the same in every layer, and in a text model that stands alone."""
+    *before, within = re.split(r"\.\d+\.", tensor, maxsplit=1)
+    return re.sub(r"\b\d+\b", "N", within) if before else ".".join(tensor.split(".")[-2:])
 
 
 def sizes_and_times(folder: Path) -> tuple[tuple[str, int, int], ...]:

@@ -6,13 +6,15 @@ the store that they are ready, because a collective is the one wait that cannot 
 """
 
 import contextlib
+import ctypes
+import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -21,6 +23,8 @@ import torch.distributed as dist
 
 from rollq_schemas.control import Transfer
 from rollq_schemas.runtime.tasks import on_a_thread
+
+log = logging.getLogger("rollq")
 
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
 ALIGNMENT = 64
@@ -56,6 +60,8 @@ class Plan(msgspec.Struct):
     backend: Backend
     manifest: list[TensorInfo] | None
     """All that will come, where the trainer knows it in advance."""
+    configs: dict[str, bytes] = {}
+    """The config files of the trainer's model, by name."""
 
 
 class Header(msgspec.Struct):
@@ -71,13 +77,35 @@ def gpu_id(device: Any) -> str | None:
 
 
 def nccl_release(device: Any) -> str | None:
-    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
+    """torch reports the release that it was compiled against, and vLLM's image puts another in its place."""
+    if device.type != "cuda":
+        return None
+    try:
+        library = ctypes.CDLL("libnccl.so.2", mode=os.RTLD_NOLOAD)
+    except OSError:
+        # No such library is loaded, so this build of torch has NCCL linked in.
+        return ".".join(map(str, torch.cuda.nccl.version()))
+    library.ncclGetVersion(ctypes.byref(code := ctypes.c_int()))
+    return f"{code.value // 10_000}.{code.value // 100 % 100}.{code.value % 100}"
 
 
 def choose_backend(trainer: Hello, ranks: list[Hello]) -> Backend:
-    # NCCL cannot join two processes on one GPU. A worker that names no release is of an older rollq.
-    joinable = all(rank.gpu not in (None, trainer.gpu) and rank.nccl in (None, trainer.nccl) for rank in ranks)
-    return "nccl" if trainer.gpu and joinable else "gloo"
+    if not all(side.gpu for side in ranks):
+        return "gloo"
+    if trainer.gpu is None:
+        return _fall_back("the trainer's tensors are not on a GPU")
+    if any(rank.gpu == trainer.gpu for rank in ranks):
+        return _fall_back("NCCL cannot join the trainer and a worker on the same GPU")
+    if other := next((rank.nccl for rank in ranks if rank.nccl not in (None, trainer.nccl)), None):
+        return _fall_back(f"the trainer has NCCL {trainer.nccl} and a worker has {other}; give both the same release")
+    return "nccl"
+
+
+@cache
+def _fall_back(reason: str) -> Backend:
+    """The cache keeps the warning from coming again at every step."""
+    log.warning("weights go over gloo, which is slower than NCCL, because %s", reason)
+    return "gloo"
 
 
 def on_device(device: Any) -> Any:

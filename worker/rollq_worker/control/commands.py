@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import re
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
+
+import msgspec
 
 from rollq_schemas.control import Command, Reply
 from rollq_schemas.queue import Queue
@@ -14,6 +17,16 @@ from rollq_worker.engines.base import ApiServer, Engine, EngineDead, Maintenance
 from rollq_worker.settings import Settings
 
 _REMEMBERED = 64
+
+
+def _without_secrets(path: str, status: int, answer: str) -> str:
+    if status == 200 and path == "/server_info":
+        # vLLM copies the worker's environment there, and its filter lets some credentials of object stores pass.
+        info = msgspec.json.decode(answer)
+        info.get("system_env", {}).pop("env_vars", None)
+        answer = msgspec.json.encode(info).decode()
+    # The configuration holds the token that `--hf-token` gave, and agents may read it.
+    return re.sub(r'(?<="hf_token":)"[^"]*"', '"***"', answer)
 
 
 class Commands:
@@ -58,7 +71,8 @@ class Commands:
         if command.name == "answer":
             if not isinstance(engine, ApiServer) or command.method not in (*INFORMATION_ROUTES, *TOKENIZER_ROUTES):
                 raise Refused(f"this worker does not answer {command.method} outside a job")
-            return await engine.answer_at_once(command.method, *command.args)
+            status, text = await engine.answer_at_once(command.method, *command.args)
+            return status, _without_secrets(command.method, status, text)
         if command.name == "join_trainer":
             if not isinstance(engine, NativeTransfer):
                 raise Refused("this worker's engine has no weight transfer of vLLM's; publish a checkpoint")

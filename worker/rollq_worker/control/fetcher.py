@@ -14,7 +14,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background
 from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe, redact
-from rollq_schemas.weights.files import WEIGHT_FILES
+from rollq_schemas.weights.files import UPDATE_FILES
 from rollq_worker.control import sources
 from rollq_worker.control.downloads import Meter
 from rollq_worker.control.sources import LocalCopy
@@ -145,7 +145,7 @@ class Fetcher:
             return local
 
         fetch = partial(
-            sources.fetch, source, into=self._scratch / id, files=WEIGHT_FILES, copy=is_adapter, meter=meter
+            sources.fetch, source, into=self._scratch / id, files=UPDATE_FILES, copy=is_adapter, meter=meter
         )
         if uses_stage := is_staged(publication) and not is_adapter:
             wanted_at = partial(self._view.epoch_if_wanted, id)

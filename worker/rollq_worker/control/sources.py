@@ -44,12 +44,19 @@ def fetch(
         download_matching(source, files, folder := _fresh(into), Pulse(), meter or Meter())
     elif (folder := Path(source).expanduser().absolute()).is_dir():
         folder = _copy(folder, into, files) if copy else folder
-    elif (hub := _HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists():
-        folder = _download_from_hub(hub[1], (pin or "").partition("@")[2] or hub[2], files)
-        commit = f"@{folder.name}"
     else:
-        raise Refused(f"there is no folder {folder} on this worker; paths are resolved on the worker")
+        name, revision = hub_id(source)
+        folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
+        commit = f"@{folder.name}"
     return inspect(folder, commit)
+
+
+def hub_id(source: str) -> tuple[str, str | None]:
+    """The name and the revision of a source that is neither a URL nor a folder."""
+    if (hub := _HUB_ID.fullmatch(source)) and not Path(source.partition("/")[0]).exists():
+        return hub[1], hub[2]
+    folder = Path(source).expanduser().absolute()
+    raise Refused(f"there is no folder {folder} on this worker; paths are resolved on the worker")
 
 
 def needs_download(source: str) -> bool:

@@ -20,7 +20,7 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.runtime.tasks import Pulse, to_its_end
 from rollq_schemas.text import describe, redact
 from rollq_schemas.weights import delta
-from rollq_schemas.weights.files import SILENCE_SECONDS, WEIGHT_FILES, checksum_of, hash_file
+from rollq_schemas.weights.files import SILENCE_SECONDS, UPDATE_FILES, checksum_of, hash_file
 from rollq_worker.control.downloads import Meter, download, download_matching
 from rollq_worker.control.sources import LocalCopy, check_checksum
 from rollq_worker.engines.base import Refused
@@ -46,6 +46,11 @@ class _State(msgspec.Struct):
     checksum: str = ""
     hashes: dict[str, str] | None = None
     """After a delta, these take the place of the checksum."""
+    source: str | None = None
+    """Of a whole checkpoint. One with the same checksum may still have another tokenizer or generation config."""
+
+    def holds(self, publication: Publication) -> bool:
+        return self.mark == _mark(publication) and publication.source in (None, self.source)
 
 
 def is_staged(publication: Publication) -> bool:
@@ -75,11 +80,12 @@ class Stage:
         """`wanted_at` gives the epoch of a record that asks for this publication, or -1."""
         while True:
             with self._lock(fcntl.LOCK_SH) as is_locked:
-                if is_locked and (state := self._state()).mark == _mark(publication):
+                if is_locked and (state := self._state()).holds(publication):
                     return await to_its_end(self._checked, state, inspect)
             with self._lock(fcntl.LOCK_EX) as is_locked:
-                if is_locked and (state := self._state()).mark != _mark(publication) and state.epoch <= wanted_at():
-                    await self._advance(publication, state, _State(_mark(publication), wanted_at()), meter)
+                if is_locked and not (state := self._state()).holds(publication) and state.epoch <= wanted_at():
+                    new = _State(_mark(publication), wanted_at(), source=publication.source)
+                    await self._advance(publication, state, new, meter)
                     continue
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -90,7 +96,7 @@ class Stage:
         while time.monotonic() < deadline:
             with self._lock(fcntl.LOCK_SH) as is_locked:
                 if is_locked:
-                    if self._state().mark != _mark(publication) or stamp_of(self._copy) != local.stamp:
+                    if not self._state().holds(publication) or stamp_of(self._copy) != local.stamp:
                         break
                     yield
                     return
@@ -181,7 +187,7 @@ class Stage:
             self._state_file.write_bytes(msgspec.json.encode(state))
 
         await to_its_end(make_room)
-        await _watched(download_matching, url, WEIGHT_FILES, into, meter=meter)
+        await _watched(download_matching, url, UPDATE_FILES, into, meter=meter)
         await to_its_end(swap)
 
     async def _patch(self, chain: Chain, links: list[Link], state: _State, meter: Meter) -> None:

@@ -225,12 +225,6 @@ class ApiServer(Protocol):
 
 
 @runtime_checkable
-class KvTransfer(Protocol):
-    async def decline(self, job: Job) -> None:
-        """The job will never enter the engine, so free what its `kv_transfer_params` hold elsewhere."""
-
-
-@runtime_checkable
 class WeightTransfer(Protocol):
     async def receive_weights(self, publication: Publication, worker: str) -> int:
         """Do as `load_weights` does, but from the trainer's memory. Returns the bytes that came."""

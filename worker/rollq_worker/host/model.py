@@ -57,15 +57,17 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
     from rollq_worker.engines.vllm import launch
 
-    # The flags are parsed before the download, so that a mistyped one is reported at once.
-    flags = await in_background(launch.parse_flags, settings)
-    source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
-    files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
     try:
+        # A mistyped path is reported before vLLM's long import, and a mistyped flag before the download.
+        if "://" not in settings.model and sources.needs_download(settings.model):
+            sources.hub_id(settings.model)
+        flags = await in_background(launch.parse_flags, settings)
+        source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
+        files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
         local = await in_background(sources.fetch, source, None, scratch / "model", files)
     except Refused as error:
         raise StartupError(f"cannot get the model: {error}") from error
-    if not any(local.folder.glob("*.safetensors")) and flags.load_format != "dummy":
+    if not any(local.folder.glob("*.safetensors")):
         raise StartupError(f"{local.folder} has no safetensors files; save the model with save_pretrained")
     on_disk = local.folder == Path(source).expanduser().absolute()
     return StartingModel(redact(settings.model), str(local.folder.resolve()) if on_disk else source, local)

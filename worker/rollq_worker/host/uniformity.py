@@ -2,6 +2,7 @@
 
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.queue.control import Control
+from rollq_schemas.weights.files import UNROUNDED_TRAIT
 from rollq_worker.engines.base import EngineInfo
 
 
@@ -23,14 +24,15 @@ def _differences(mine: dict[str, str], recorded: dict[str, str]) -> list[str]:
     return [
         f"{name} is {value} here and {recorded[name]} on the queue"
         for name, value in mine.items()
-        if recorded.get(name, value) != value
+        if recorded.get(name, value) != value and name != UNROUNDED_TRAIT
     ]
 
 
 async def find_mismatch(control: Control, worker: str, mine: dict[str, str], recorded: dict[str, str]) -> str | None:
     """How this worker differs from the queue. The first worker's traits stand until more workers agree on others."""
-    if not recorded:
-        await control.record_traits(mine, {})
+    if mine.keys() - recorded.keys() and not _differences(mine, recorded):
+        # The queue is new, or an earlier release of rollq recorded fewer traits.
+        await control.record_traits(recorded | mine, recorded)
         recorded = (await control.read()).traits
     if _differences(mine, recorded):
         workers = (await control.snapshot()).status.workers

@@ -65,7 +65,7 @@ class Worker:
         )
         self._commands = Commands(self.queue, self.id, settings)
         # Each queue has a copy of its own, named so that no queue's name can lead out of the folder.
-        copy = hashlib.sha256(f"{self.queue.address} {settings.queue}".encode()).hexdigest()[:16]
+        copy = hashlib.sha256(f"{self.queue.address} {self.queue.database} {settings.queue}".encode()).hexdigest()[:16]
         self._stage = Stage(Path(settings.weights_dir or self.scratch).expanduser().absolute() / copy)
         self._fetcher = Fetcher(self.queue, self._view, self.scratch, self._stage, settings, self._background)
         self._model: StartingModel | None = None
@@ -193,6 +193,8 @@ class Worker:
             self._view.mismatch = mismatch
             host.runner.suspend()
             self._view.observe(control)
+            # The view halts this worker after a loss, and lets it go on once an operator has accepted that loss.
+            self.queue.control.known.clear()
 
     def _outbox_moved(self) -> None:
         self._claims.room_changed()

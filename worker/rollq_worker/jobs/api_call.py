@@ -49,7 +49,7 @@ class ApiCall:
         self.response = Response()
         self.weights: list[Publication] = []
         self.steps = 0
-        """Work that no running sample shows, in tokens."""
+        """What the engine core has done for it that no running sample shows, in tokens."""
         self._info = info
         self._stale_cache = False
         self._adapter: Publication | None = None
@@ -140,8 +140,8 @@ class ApiCall:
 
     # The job's own task calls the methods below.
 
-    async def answer(self, engine: Engine, waited: float) -> int:
-        """Have the engine answer, and check and label the rollouts. Returns the work done, in tokens."""
+    async def answer(self, engine: Engine, waited: float) -> None:
+        """Have the engine answer, and check and label the rollouts."""
         if not isinstance(engine, ApiServer):
             raise Rejected("unsupported", "this worker's engine answers no API requests; use vLLM")
         self._waited = waited
@@ -161,8 +161,6 @@ class ApiCall:
             for collector in self._collectors:
                 if not collector.cancel() and not collector.cancelled():
                     collector.exception()
-        steps, self.steps = self.steps, 0
-        return max(1, steps)
 
     def unstored_chunk(self) -> bytes | None:
         """Call this after storing the samples. What a client reads must never be ahead of them."""

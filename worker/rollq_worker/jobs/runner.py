@@ -15,7 +15,7 @@ from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Failure
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, EngineDead, KvTransfer, Rejected, RejectedHere
+from rollq_worker.engines.base import Engine, EngineDead, Rejected, RejectedHere
 from rollq_worker.jobs.api_call import ApiCall
 from rollq_worker.jobs.checkpoints import Checkpointer
 from rollq_worker.jobs.faults import Faults
@@ -32,6 +32,10 @@ log = logging.getLogger("rollq")
 
 _PAUSED_ADAPTER_MS = 1000
 _LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
+
+
+def _live_tokens(held: HeldJob) -> int:
+    return sum(generation.count() for generation in held.generations()) + (held.call.steps if held.call else 0)
 
 
 class Runner:
@@ -89,7 +93,6 @@ class Runner:
                 is_unknown_to_redis = held.call is not None and held.call.job.adapter != held.job.adapter
                 self._give_back([held], _PAUSED_ADAPTER_MS if is_unknown_to_redis else 0)
             elif (held.call or held.unfinished()) and (expired := held.expiry(config.weights.version, config.wanted)):
-                self._decline(held)
                 await self._deliver(held, expired)
             else:
                 held.started_at = held.checkpointed_at = time.monotonic()
@@ -144,7 +147,7 @@ class Runner:
     async def _answer(self, held: HeldJob, call: ApiCall, weights: Publication) -> None:
         call.begin(weights, held.adapter, held.job.adapter)
         self.slots.move(held, "running")
-        self._absorbed_tokens += await call.answer(self._engine, held.waited)
+        await call.answer(self._engine, held.waited)
 
     async def _finish(self, held: HeldJob) -> None:
         if held.is_gone:
@@ -174,7 +177,6 @@ class Runner:
         if held.is_gone:
             log.warning("an error came after its job had left: %s", describe(error))
         elif isinstance(error, Rejected) and not isinstance(error, RejectedHere):
-            self._decline(held)
             self._outbox.fail(held.claim, Failure(error.code, str(error)))
             self._leave(held, "failed")
         else:
@@ -205,16 +207,12 @@ class Runner:
                 self._chores.spawn(asyncio.wait([held.task]))
             else:
                 held.task.cancel()
+        self._absorbed_tokens += _live_tokens(held)
         self.slots.move(held, state)
         self._admit()
         self._on_room()
         if not self.slots.jobs or held.adapter:
             self._on_drained()
-
-    def _decline(self, held: HeldJob) -> None:
-        # A job whose samples have begun has already fetched what a prefill engine held for it.
-        if isinstance(self._engine, KvTransfer) and not any(sample.lineage for sample in held.samples):
-            self._chores.spawn(self._engine.decline(held.job))
 
     async def _abort(self, *jobs: HeldJob) -> None:
         try:
@@ -226,10 +224,8 @@ class Runner:
     # The heartbeat, the watchdog and the host call the methods below.
 
     def tokens(self) -> int:
-        """The number of tokens that this engine has generated."""
-        jobs = self.slots.jobs.values()
-        live = sum(generation.count() for held in jobs for generation in held.generations())
-        return self._absorbed_tokens + live + sum(held.call.steps for held in jobs if held.call)
+        """The tokens that the engine core has generated. Nothing else changes this, not even a job's leaving."""
+        return self._absorbed_tokens + sum(map(_live_tokens, self.slots.jobs.values()))
 
     async def watch_cache(self) -> None:
         """Room comes free with time too, as the worker stops waiting for conversations that stay away."""

@@ -93,6 +93,7 @@ class Episode:
     async def _chat(self, body: dict[str, Any]) -> dict[str, Any]:
         queue, ledger, *_ = self._linked()
         if self._is_stopped or not await ledger.refresh(queue):
+            await queue.control.read_checked()
             raise over(ledger.id)
         (message,), _ = reply_in(await answer(queue, ledger, "/v1/chat/completions", body))
         await self._load()
@@ -108,8 +109,10 @@ class Episode:
     async def _load(self) -> None:
         """Take on what the ledger says."""
         queue, ledger, *_ = self._linked()
+        # A call that runs beside this one may add a turn meanwhile, which an older view must not overwrite.
+        while any(entry.job not in ledger.results for entry in ledger.turns):
+            await ledger.fetch_results(queue, ledger.turns)
         state, entries = ledger.state, ledger.turns
-        await ledger.fetch_results(queue, entries)
         self._entries, self._stored, self._branches = entries, ledger.results, None
         self.status, self.reward = state.state, state.reward
         self.error = state.failure if state.state == "failed" else None

@@ -1,5 +1,5 @@
 -- (nothing) -> open; or with `again`, open -> open as the next run
--- args: id, settings (JSON), pinned, again, token (the same when a call is repeated)
+-- args: id, settings (JSON), pinned, again (only streams give it), token (the same when a call is repeated)
 -- Returns nothing.
 local key = K.episode .. args.id
 local state, token = unpack(call('HMGET', key, 'state', 'token'))
@@ -15,4 +15,5 @@ elseif state == 'open' and token ~= args.token then
   call('HDEL', key, 'error_code', 'error')
 end
 if args.pinned then call('HSET', key, 'pinned', 1) end
+if args.again then call('HSET', key, 'has_stream', 1) end
 keep_episode(args.id)

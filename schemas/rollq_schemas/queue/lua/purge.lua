@@ -1,7 +1,7 @@
 -- ended -> (nothing), whether or not the result was read or acknowledged
 -- args: ids? (without them, a batch of the oldest ended jobs), unless_held? (spare those that a consumer group holds)
 -- Returns {jobs purged, ids looked at}.
-local purged, ids = 0, args.ids or due(K.retained, now)
+local purged, ids = 0, args.ids or due(K.retained, '+inf')
 for _, id in ipairs(ids) do
   local job = load_job(id)
   if not (job and has_ended(job)) then

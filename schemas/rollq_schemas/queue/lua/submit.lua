@@ -4,7 +4,18 @@
 -- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`), and prompts and
 --           prefixes, which are keys from codec/prompts.py or empty
 -- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
--- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'.
+-- args.known: by adapter ('' for the base weights), the version that the caller knows the queue to have reached
+-- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'; or no word at all, and
+-- no job is accepted, if the queue is behind a known version.
+for name, known in pairs(args.known) do
+  local version = name == '' and number(call('HGET', K.control, 'version'))
+    or name ~= '' and publication(call('HGET', K.control, 'adapter:' .. name)).version
+  if (version or 0) < known then
+    for _, payload in ipairs(args.payloads) do discard(payload) end
+    return {}
+  end
+end
+
 local OPTIONAL = {
   'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'keeps_spec', 'reader', 'settings_bytes',
 }

@@ -77,13 +77,30 @@ each_due(K.delayed, now, function(id, job)
   if job.state == 'queued' then enqueue(id, job) end
 end)
 
-each_due(K.retained, now - setting('retention') * 1000, function(id, job)
+-- Time never takes an unread result. It stays until it is read or purged, and counts toward the result budget.
+local retention_ms = setting('retention') * 1000
+flush_gathered()
+each_due(K.retained, now - retention_ms, function(id, job)
   if not has_ended(job) then return end
-  if is_held(job.entry) then call('ZADD', K.retained, now, id) else forget(id, job) end
+  local episode_ms = job.state == 'done' and job.bytes and is_pinned(job) and call('PTTL', K.episode .. job.session)
+  if episode_ms == -1 then
+    -- Nobody has come for its episode, so from now on the budget must bound it.
+    call('ZREM', K.read, id)
+    count('unread_bytes', tonumber(job.bytes) * call('HSETNX', K.unread, id, job.bytes))
+  end
+  if call('HEXISTS', K.unread, id) == 1 then
+    call('ZADD', K.retained, '+inf', id)
+  elseif episode_ms then
+    call('ZADD', K.retained, whole(now + episode_ms + 1 - retention_ms), id)
+  elseif is_held(job.entry) then
+    call('ZADD', K.retained, now, id)
+  else
+    forget(id, job)
+  end
 end)
 wake_if_back_in_budget()
 
-call('ZREMRANGEBYSCORE', K.purged, '-inf', now - setting('retention') * 1000)
+call('ZREMRANGEBYSCORE', K.purged, '-inf', now - retention_ms)
 call('ZREMRANGEBYRANK', K.purged, 0, -1 - setting('max_retained'))
 
 -- Takes the oldest jobs out of a sorted set, for as long as `is_needed` says so.

@@ -14,9 +14,12 @@ from rollq_worker.engines.joining import Tokenizer
 BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
 
 
-def tokens_of(prompt: Any) -> Tokens:
+def tokens_of(prompt: Any, options: dict[str, Any]) -> Tokens:
+    """`options` are those of the chat template."""
     if not isinstance(prompt, str):
-        prompt = "".join(f"{message['role']}: {message.get('content')}\n" for message in prompt) + "assistant: "
+        prompt = "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt)
+        if not options.get("continue_final_message"):
+            prompt += "\nassistant: " if options.get("add_generation_prompt", True) else "\n"
     return np.frombuffer(prompt.encode(), np.uint8).astype(np.int32)
 
 
@@ -25,7 +28,7 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
     if exchange.request.path != "/v1/chat/completions" or sampling is None or not isinstance(body, dict):
         raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's chat; use vLLM")
     try:
-        prompt = await exchange.prompt_for(tokens_of(body["messages"]), BYTES)
+        prompt = await exchange.prompt_for(tokens_of(body["messages"], body), BYTES)
     except (KeyError, TypeError) as error:
         raise Rejected("invalid_request", "every message needs a role") from error
     if (room := engine.info.context - len(prompt)) < 1:

@@ -13,6 +13,7 @@ from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.tasks import Supervisor
+from rollq_schemas.text import redact
 from rollq_worker.engines.base import (
     CacheSize,
     EngineInfo,
@@ -90,7 +91,7 @@ class SimEngine:
         return self._preempted
 
     async def render(self, job: Job) -> Rendered:
-        return Rendered(chat.tokens_of(job.prompt))
+        return Rendered(chat.tokens_of(job.prompt, job.chat_template_kwargs or {}))
 
     async def text_of(self, tokens: Tokens) -> str:
         return chat.BYTES.decode(tokens.tolist())
@@ -280,7 +281,7 @@ def _rank(generation: SimGeneration) -> tuple[int, int]:
 
 
 def model_name(settings: Settings) -> str:
-    return ":".join(filter(None, ["simulated", settings.model, settings.sim_experts]))
+    return ":".join(filter(None, ["simulated", redact(settings.model), settings.sim_experts]))
 
 
 def _drain_transfer(publication: Publication, worker: str, is_called_off: Callable[[], bool]) -> int:

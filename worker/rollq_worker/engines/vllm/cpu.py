@@ -7,12 +7,14 @@ import contextlib
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 from vllm.v1.sample.ops import topk_topp_sampler
 
 _pack_linear = utils.dispatch_cpu_unquantized_gemm
@@ -46,21 +48,40 @@ def repair_adapters() -> None:
     PunicaWrapperCPU.add_lora_logits = lambda self, logits, *args, **kwargs: logits
 
 
+def repair_rotary_embedding() -> None:
+    kernel = RotaryEmbedding.forward_cpu
+
+    def rotate(self: Any, positions: Any, query: Any, key: Any = None) -> Any:
+        # The kernel takes the heads of such a query for tokens. DeepSeek-V3 without YaRN has one.
+        return (self.forward_native if query.ndim > 2 else partial(kernel, self))(positions, query, key)
+
+    RotaryEmbedding.forward_cpu = rotate
+
+
 def repair_interpreter() -> None:
-    """Triton's interpreter, which stands in for a compiler beside the official vLLM, fails on two of its kernels."""
+    """Triton's interpreter, which stands in for a compiler beside the official vLLM, fails on some of its kernels."""
     if os.environ.get("TRITON_INTERPRET") != "1":
         return
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    store = InterpreterBuilder.create_masked_store
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def as_booleans(mask: Any) -> Any:
+        # The masks of grammars and of draft tokens come as integers, and the interpreter takes only booleans.
+        return TensorHandle(mask.data.astype(bool), mask.dtype)
+
+    def load_by_any_mask(self: Any, pointers: Any, mask: Any, *args: Any) -> Any:
+        return load(self, pointers, as_booleans(mask), *args)
 
     def store_by_any_mask(self: Any, pointers: Any, values: Any, mask: Any, *args: Any) -> Any:
-        # A grammar's mask comes as integers, and the interpreter takes only booleans.
-        return store(self, pointers, values, TensorHandle(mask.data.astype(bool), mask.dtype), *args)
+        return store(self, pointers, values, as_booleans(mask), *args)
 
-    InterpreterBuilder.create_masked_store = store_by_any_mask
-    # The other kernel is that of top-k and top-p. This switches to vLLM's version of it in plain torch.
+    InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = load_by_any_mask, store_by_any_mask
+    # It also fails on the kernel of top-k and top-p. This switches to vLLM's version of it in plain torch.
     topk_topp_sampler.HAS_TRITON = False
+    if hasattr(topk_topp_sampler, "apply_top_k_top_p_cpu"):
+        # The kernel behind this one is newer than the CPU kernels that there are to borrow.
+        topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
 
 @contextlib.contextmanager

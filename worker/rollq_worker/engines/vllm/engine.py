@@ -40,7 +40,7 @@ from rollq_worker.engines.base import (
 )
 from rollq_worker.engines.checks import check_fit
 from rollq_worker.engines.vllm.adapters import LoraAdapters
-from rollq_worker.engines.vllm.fit import Reference
+from rollq_worker.engines.vllm.fit import Reference, unrounded_trait
 from rollq_worker.engines.vllm.front_end import FrontEnd
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
 from rollq_worker.engines.vllm.peft_files import AdapterFiles
@@ -114,7 +114,7 @@ class VllmEngine:
         """Read all that is needed from the starting folder now, because a trainer may prune it later."""
         model_config, parallel = self._config.model_config, self._config.parallel_config
         self._reference, self._renderer, _ = await asyncio.gather(
-            in_background(Reference, self._folder, model_config),
+            in_background(Reference, self._folder, model_config, bool(self._flags.chat_template)),
             in_background(Renderer, self.llm.renderer, self._flags, model_config),
             self._on_all_ranks("rollq_prepare", str(self._folder)),
         )
@@ -154,7 +154,8 @@ class VllmEngine:
                 "pipeline": parallel.pipeline_parallel_size,
                 "data": parallel.data_parallel_size,
             },
-            settings=await in_background(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer),
+            settings=await in_background(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer)
+            | unrounded_trait(await self._on_all_ranks("rollq_unrounded"), model_config),
         )
 
     def failure(self) -> str | None:
@@ -179,13 +180,6 @@ class VllmEngine:
 
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
         return await self._front_end.answer_at_once(path, query, body)
-
-    async def decline(self, job: Job) -> None:
-        body = job.request.body if job.request else None
-        held = body.get("kv_transfer_params") if isinstance(body, dict) else job.kv_transfer_params
-        if self._config.kv_transfer_config is not None and isinstance(held, dict) and held.get("do_remote_prefill"):
-            with translated():
-                await self.llm.notify_kv_transfer_request_rejected(new_id(), held)
 
     async def start(self, request: Request) -> Generation:
         if request.media is None:
@@ -301,6 +295,7 @@ class VllmEngine:
 
     def check_adapter(self, folder: Path) -> None:
         self._adapters.check(folder)
+        self._reference.check_adapter(folder)
 
     async def add_adapter(self, folder: Path, publication: Publication) -> None:
         await self._adapters.add(folder, publication.weights_id)

@@ -6,6 +6,7 @@ They return their errors, because an exception on one rank leaves vLLM's RPC que
 import os
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,23 +16,29 @@ from vllm.platforms import current_platform
 
 from rollq_schemas.control import Transfer
 from rollq_schemas.text import describe
-from rollq_schemas.weights.transfer import Receiver
+from rollq_schemas.weights.files import kind_of
+from rollq_schemas.weights.transfer import Receiver, dtype_name
+from rollq_worker.engines.base import Refused
+from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.fit import starting_layout
 from rollq_worker.engines.vllm.launch import USER_EXTENSION
 from rollq_worker.engines.vllm.layout import read_files
 from rollq_worker.engines.vllm.native_update import NativeUpdate
 from rollq_worker.engines.vllm.reloading import Outcome, reload
+from rollq_worker.engines.vllm.start_errors import report_the_first_error
 from rollq_worker.engines.vllm.writes import watch_loads
 
 # vLLM takes one extension class, so the operator's own becomes this one's base.
 _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSION)) else object
 
+report_the_first_error()
 watch_loads()
 if current_platform.is_cpu():
     from rollq_worker.engines.vllm import cpu
 
     cpu.keep_plain_weights()
     cpu.repair_adapters()
+    cpu.repair_rotary_embedding()
     cpu.repair_interpreter()
 
 
@@ -46,6 +53,13 @@ class Extension(_Base):  # type: ignore[misc]
 
     def rollq_prepare(self, folder: str) -> None:
         self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
+        self._rollq_configs = Configs(Path(folder), self.vllm_config.model_config)
+
+    def rollq_unrounded(self) -> list[str] | None:
+        """The kinds of tensor that a trainer must not round, under both their names. None if no load has shown them."""
+        names = getattr(getattr(self.get_model(), "rollq_load_watch", None), "unrounded", None)
+        keys = self._rollq_layout.keys
+        return None if names is None else [*{kind_of(one) for name in names for one in (name, keys.get(name, name))}]
 
     def rollq_permutes_qk(self) -> bool:
         return any(hasattr(module, "permute_qk_weight_for_rotary") for module in self.get_model().modules())
@@ -65,8 +79,7 @@ class Extension(_Base):  # type: ignore[misc]
         decoded = msgspec.json.decode(transfer, type=Transfer)
         receiver = Receiver(decoded, weights_id, worker, self._rollq_rank(), ranks, self.device, Path(stop_file).exists)
         try:
-            if (manifest := receiver.greet().manifest) is not None:
-                self._rollq_layout.check(((info.name, info.dtype, info.shape) for info in manifest), in_memory=True)
+            self._rollq_check(receiver)
         except Exception as error:
             outcome = {"error": describe(error), "touched": False}
         else:
@@ -74,11 +87,23 @@ class Extension(_Base):  # type: ignore[misc]
         receiver.close(outcome["error"])  # type: ignore[arg-type]
         return outcome | {"bytes": receiver.bytes}
 
+    def _rollq_check(self, receiver: Receiver) -> None:
+        check_tensors = partial(self._rollq_layout.check, in_memory=True)
+        if (plan := receiver.greet()).manifest is not None:
+            check_tensors((info.name, info.dtype, info.shape) for info in plan.manifest)
+        try:
+            self._rollq_configs.check(plan.configs)
+        except Refused:
+            if plan.manifest is None:
+                # As for a checkpoint, a tensor that does not fit is named first, since that says more.
+                check_tensors((name, dtype_name(one.dtype), tuple(one.shape)) for name, one in receiver.tensors())
+            raise
+
     def rollq_join_trainer(self, init_info: str) -> str | None:
         return self._rollq_try(lambda: self.init_weight_transfer_engine(msgspec.json.decode(init_info)))
 
     def rollq_begin_update(self) -> str | None:
-        self._rollq_update = NativeUpdate(self, self._rollq_layout)
+        self._rollq_update = self._rollq_update or NativeUpdate(self, self._rollq_layout)
         return self._rollq_try(self._rollq_update.begin)
 
     def rollq_take_update(self, update_info: str, first_rank: int) -> str | None:
@@ -89,8 +114,7 @@ class Extension(_Base):  # type: ignore[misc]
         return self._rollq_try(lambda: update.take(info[rank] if isinstance(info, list) else info))
 
     def rollq_end_update(self, failure: str | None) -> Outcome:
-        update, self._rollq_update = self._rollq_update, None
-        if update is None:
+        if (update := self._rollq_update) is None or not update.is_under_way:
             return {"error": failure, "touched": False}
         with set_current_vllm_config(self.vllm_config):
             return update.end(failure)

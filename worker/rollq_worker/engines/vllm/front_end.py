@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -33,8 +33,12 @@ def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
     os.environ.pop("VLLM_API_KEY", None)
     # A response that one worker kept could not be found by the next request, so vLLM is to refuse what needs one.
     os.environ.pop("VLLM_ENABLE_RESPONSES_API_STORE", None)
+    # With this set, a plugin would load any adapter that a request names, unchecked and unknown to the queue.
+    os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
     flags.enable_scale_out = True
     attach_router(app := build_app(flags, tasks, model_config))
+    # vLLM's handler of engine errors tells its server to exit, and without one would hide the error behind its own.
+    app.state.server = SimpleNamespace()
     return app
 
 
@@ -76,8 +80,7 @@ class FrontEnd:
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
         answer, data = bytearray(), None if body is None else msgspec.json.encode(_modernised(body))
         status = await _call(await self._app(), path, query, _JSON, data, lambda *_: None, answer.extend)
-        # The configuration holds the token that `--hf-token` gave, and agents may read it.
-        return status or 404, re.sub(r'(?<="hf_token":)"[^"]*"', '"***"', answer.decode())
+        return status or 404, answer.decode()
 
     async def _app(self) -> Any:
         # The app is built at the first request, because a fleet that only makes rollouts need not pay for it.

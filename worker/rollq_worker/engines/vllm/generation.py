@@ -138,7 +138,7 @@ class VllmGeneration:
             stop_reason=output.stop_reason,
             timing=read_timing(final.metrics, len(tokens)),
             cached_tokens=final.num_cached_tokens or 0,
-            sampling_mask=output.sampling_mask and _mask(output.sampling_mask.token_ids[: len(tokens)]),
+            sampling_mask=output.sampling_mask and read_mask(output.sampling_mask.token_ids[: len(tokens)]),
             prompt_logprobs=scores,
             prompt_top_logprobs=top_scores,
             speculation=read_speculation(output.spec_decode_metrics),
@@ -155,7 +155,7 @@ class VllmGeneration:
         return rows
 
 
-def _mask(rows: list[list[int]]) -> SamplingMask:
+def read_mask(rows: list[list[int]]) -> SamplingMask:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int32)
     return SamplingMask(np.fromiter(itertools.chain.from_iterable(rows), np.int32), offsets)
 

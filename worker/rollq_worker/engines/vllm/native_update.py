@@ -21,15 +21,18 @@ from rollq_worker.engines.vllm.reloading import Outcome, reload
 
 
 class NativeUpdate(torch.nn.Module):  # type: ignore[misc]
+    """One object serves every round, because a sender names its tensors once and vLLM keeps the names by model."""
+
     def __init__(self, worker: Any, layout: Layout) -> None:
         super().__init__()
         self._worker, self._layout, self._engine = worker, layout, worker.weight_transfer_engine
-        self._bytes = 0
+        self.is_under_way = False
+
+    def begin(self) -> None:
+        self.is_under_way, self._bytes = True, 0
         self._batches: SimpleQueue[list[Item] | Refused | None] = SimpleQueue()
         self._taken: SimpleQueue[object] = SimpleQueue()
         self._loading: Future[Outcome] | None = None
-
-    def begin(self) -> None:
         self._engine.set_weight_update_target(self, self._worker.vllm_config.model_config)
         self._engine.start_weight_update()
 
@@ -39,6 +42,7 @@ class NativeUpdate(torch.nn.Module):  # type: ignore[misc]
             raise Refused(self._loading.result()["error"])
 
     def end(self, failure: str | None) -> Outcome:
+        self.is_under_way = False
         try:
             if failure is None:
                 self._engine.drain_pending()

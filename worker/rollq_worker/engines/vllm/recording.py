@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from vllm.exceptions import VLLMNotFoundError
 from vllm.sampling_params import RequestOutputKind
 
 from rollq_schemas.results import Rollout, TopLogprobs
@@ -20,7 +21,7 @@ from rollq_worker.engines.base import Exchange, Rejected
 from rollq_worker.engines.joining import Tokenizer
 from rollq_worker.engines.vllm import replaying
 from rollq_worker.engines.vllm.adapters import LoraAdapters
-from rollq_worker.engines.vllm.generation import read_speculation, read_timing, stop_at_the_first_match
+from rollq_worker.engines.vllm.generation import read_mask, read_speculation, read_timing, stop_at_the_first_match
 from rollq_worker.engines.vllm.ranks import Ranks
 from rollq_worker.engines.vllm.requests import as_sampling, check_list_lengths, overridden, seed_apart
 
@@ -34,11 +35,15 @@ class Recording:
         self._state, self._earlier, self._top, self._experts_start = state, earlier, top, experts_start
         self._ending: tuple[str, int | str | None] | None = None
         self._has_ended = asyncio.Event()
+        self._mask: list[list[int]] = []
         # The serving code may learn of a sample's end only with that of its last sibling.
         make_output = state._new_completion_output
 
         def note_the_end(*args: Any, **kwargs: Any) -> Any:
             output = make_output(*args, **kwargs)
+            if output.sampling_mask is not None:
+                # A stream's outputs each hold their own rows. Otherwise the last one holds all.
+                self._mask += output.sampling_mask.token_ids
             if output.finish_reason:
                 self._ending = output.finish_reason, output.stop_reason
                 self._has_ended.set()
@@ -69,6 +74,7 @@ class Recording:
             stop_reason=self._ending[1],
             timing=read_timing(state.stats, self.count()),
             cached_tokens=state.num_cached_tokens or 0,
+            sampling_mask=read_mask(self._mask[: self.count()]) if self._mask else None,
             speculation=read_speculation(state.spec_decode_metrics),
         )
 
@@ -121,22 +127,24 @@ class RecordingClient:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.llm, name)
 
-    def _add_and_record(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        self._add_request(request, *args, **kwargs)
-        call, state = CURRENT.get(), self.llm.output_processor.request_states[request.request_id]
+    def _add_and_record(self, core_request: Any, *args: Any, **kwargs: Any) -> None:
+        self._add_request(core_request, *args, **kwargs)
+        call, state = CURRENT.get(), self.llm.output_processor.request_states[core_request.request_id]
         if call is None or not call.records or state.detokenizer is None or not state.prompt_token_ids:
             return
-        exchange, params = call.exchange, request.sampling_params
+        exchange, params = call.exchange, core_request.sampling_params
         if params.stop:
             stop_at_the_first_match(state.detokenizer)
         index = call.first_samples[state.external_req_id] + state.request_index
         # The token route shows each token's rank, which a checkpoint does not hold.
-        can_continue = exchange.request.path != TOKEN_ROUTE and replaying.can_continue(request, self.llm.model_config)
+        can_continue = exchange.request.path != TOKEN_ROUTE and replaying.can_continue(
+            core_request, self.llm.model_config
+        )
         stored = exchange.open_sample(index, np.array(state.prompt_token_ids, np.int32), can_continue=can_continue)
         if exchange.has_stored_samples:
             replaying.expect_siblings(state)
         if earlier := stored.rollout.token_count:
-            replaying.replay(self.llm, state, request, stored)
+            replaying.replay(self.llm, state, core_request, stored)
         if stored.rollout.finish_reason == "abort":
             top = 0 if params.logprob_token_ids else params.logprobs
             experts_start = exchange.experts_start if exchange.wants_experts else None
@@ -147,6 +155,9 @@ class RecordingClient:
         assert call is not None
         exchange = call.exchange
         has_media = isinstance(prompt, dict) and prompt.get("type") == "multimodal"
+        if exchange.adapter is None and (named := options.get("lora_request")) is not None:
+            # The base model must never answer in the name of an adapter, wherever vLLM has found that name.
+            raise VLLMNotFoundError(f"The model `{named.lora_name}` does not exist; load an adapter with load_adapter.")
         try:
             options["lora_request"] = exchange.adapter and self._adapters.request(
                 exchange.adapter[1], has_media=has_media
@@ -155,7 +166,7 @@ class RecordingClient:
             # vLLM's serving code answers a ValueError with the status 400.
             raise ValueError(str(error)) from error
         options["priority"] = exchange.job.priority or options.get("priority", 0)
-        if isinstance(prompt, dict) and "prompt_token_ids" in prompt:
+        if isinstance(prompt, dict) and {"prompt_token_ids", "prompt_embeds"} & prompt.keys():
             prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
         return call, prompt
 
@@ -212,7 +223,8 @@ class RecordingClient:
         if call.records and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0
         if call.records:
-            call.exchange.note_sampling(as_sampling(params), constrained=params.structured_outputs is not None)
+            is_forced = params.structured_outputs is not None or params.trace_decode_token_ids is not None
+            call.exchange.note_sampling(as_sampling(params), constrained=is_forced)
         if call.exchange.has_stored_samples:
             # A dead worker's requests come all at once, and heartbeats must go on between their replays.
             async with self._replaying:

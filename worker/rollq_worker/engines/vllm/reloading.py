@@ -22,6 +22,7 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
     # Some load formats build the model in a way of their own, and then there is no first load to compare with.
     watch = getattr(model, "rollq_load_watch", None) or LoadWatch(model)
     watch.latest.clear()
+    watch.is_judge = True
     try:
         with _repacking(model):
             worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))
@@ -29,6 +30,8 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
             problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
+    finally:
+        watch.is_judge = False
     return {"error": problem, "touched": True}
 
 

@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+from importlib.metadata import entry_points
 from typing import Any
+
+from vllm import envs
 
 from rollq_worker.engines.base import CacheSize
 from rollq_worker.engines.vllm.rendering import operators_template
@@ -18,6 +21,17 @@ _DECIDING_FLAGS = (
     "max_logprobs",
     "mm_processor_kwargs",
     "tokenizer_mode",
+)
+# These change how an answer is split into text, reasoning and tool calls.
+_PARSER_FLAGS = ("tool_call_parser", "enable_auto_tool_choice")
+# These do either, but few workers have them and not every release does. Those that are set share one trait.
+_RARE_FLAGS = (
+    *("exclude_tools_when_tool_choice_none", "tool_strict_level", "tool_server", "response_role", "middleware"),
+    *("reasoning_config", "reasoning_effort_map", "anthropic_disabled_thinking_effort", "cohere_format"),
+    *("return_tokens_as_token_ids", "masked_token_ids", "enable_trace_replay", "io_processor_plugin"),
+    *("interleave_mm_strings", "media_io_kwargs", "video_pruning_rate", "pooler_config", "convert"),
+    *("hf_config_path", "model_class_overrides", "worker_cls", "quantization_config", "kv_cache_dtype_skip_layers"),
+    *("mamba_cache_dtype", "mamba_ssm_cache_dtype", "lora_dtype", "structured_outputs_config"),
 )
 
 
@@ -38,11 +52,21 @@ def deciding_settings(vllm_config: Any, flags: Any, tokenizer: Any) -> dict[str,
         "--quantization": model_config.quantization or "none",
         "--kv-cache-dtype": "auto" if cache_dtype == dtype else cache_dtype,
         "--runner": model_config.runner_type,
-        "--load-format": "dummy" if flags.load_format == "dummy" else "real",
         "the tokenizer": _digest(None if tokenizer is None else tokenizer.get_vocab()),
         "the chat template": _digest(template or getattr(tokenizer, "chat_template", None)),
         "the generation config": _text(generation),
-    } | {f"--{name.replace('_', '-')}": _text(getattr(flags, name)) for name in _DECIDING_FLAGS}
+        "--reasoning-parser": vllm_config.structured_outputs_config.reasoning_parser or "null",
+        "the other flags": _text({name: value for name, value in flags.rollq_given.items() if name in _RARE_FLAGS}),
+        "vLLM's plugins": _text(_plugins()),
+    } | {f"--{name.replace('_', '-')}": _text(getattr(flags, name)) for name in (*_DECIDING_FLAGS, *_PARSER_FLAGS)}
+
+
+def _plugins() -> list[str]:
+    """Those of other packages that vLLM loads by itself, and that can replace a model or change its logits."""
+    general = entry_points(group="vllm.general_plugins")
+    loaded = (plugin for plugin in general if envs.VLLM_PLUGINS is None or plugin.name in envs.VLLM_PLUGINS)
+    plugins = (*loaded, *entry_points(group="vllm.logits_processors"))
+    return sorted({plugin.name for plugin in plugins if not plugin.value.startswith("vllm.")})
 
 
 def _text(value: object) -> str:

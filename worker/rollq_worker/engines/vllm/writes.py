@@ -1,7 +1,10 @@
 """Checks that a reload has written all that the first load wrote.
 
 vLLM reloads a model by putting its layers on the meta device and recording the calls of their weight loaders. A
-loader that skips a tensor, or copies into it directly, raises nothing and leaves the old values in place.
+loader that skips a tensor, or copies into it directly, raises nothing and leaves the old values in place. From 0.35
+vLLM can also reload in place, which it calls direct. The same count holds there.
+
+The first load also shows which tensors of a checkpoint a trainer may round without changing the engine's bits.
 """
 
 from collections import Counter, defaultdict
@@ -11,6 +14,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.reload import layerwise
 
@@ -21,10 +25,38 @@ Slot = tuple[Any, str]
 
 _initialize_model = base_loader.initialize_model
 _get_numel_loaded = layerwise.get_numel_loaded
+# Like views, these operations only move values, so it does not matter whether those are rounded before or after.
+_MOVES = {"copy_", "_to_copy", "clone", "cat", "stack", "index", "index_select", "constant_pad_nd", "_unsafe_view"}
 
 
 def _storage(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _storages(values: Any) -> list[int]:
+    return [_storage(leaf) for leaf in tree_leaves(values) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
+
+
+class Trace:
+    """Follows a checkpoint's tensors through the first load, up to where they are copied into the model."""
+
+    def __init__(self) -> None:
+        self.unrounded: set[str] = set()
+        """The names of those that end in a wider dtype than half precision, or are computed with on the way."""
+        self.rounded: dict[str, Any] = {}
+        """The dtype that each of the others ends in."""
+        self.names: dict[int, set[str]] = {}
+        """For each storage, the tensors whose values it holds."""
+
+    def follow(self, func: Any, args: Any, result: Any) -> None:
+        names = {name for storage in _storages(args) for name in self.names.get(storage, ())}
+        is_copy = func is torch.ops.aten.copy_.default
+        if not (func.is_view or func.overloadpacket.__name__ in _MOVES) or (is_copy and result.element_size() != 2):
+            self.unrounded |= names
+        elif is_copy:
+            self.rounded |= dict.fromkeys(names, result.dtype)
+        if not (func.is_view or is_copy):
+            self.names |= dict.fromkeys(_storages(result), names)
 
 
 class Writes(TorchDispatchMode):  # type: ignore[misc]
@@ -32,8 +64,9 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
 
     in_a_weight_loader = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, trace: Trace | None) -> None:
         super().__init__()
+        self._trace = trace
         self.counts: Counter[Slot] = Counter()
         self.slots: dict[int, list[Slot]] = defaultdict(list)
         """The slots by their storage. Several have the same one if they share a tensor."""
@@ -50,7 +83,10 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
             self.counts[slots[0]] += args[0].numel()
             if args[0].is_meta and not args[1].is_meta and not Writes.in_a_weight_loader:
                 self._direct.append((slots[0], args[0], args[1]))
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if self._trace is not None:
+            self._trace.follow(func, args, result)
+        return result
 
     def between(self, tensors: Iterable[Any]) -> Iterator[Any]:
         items = iter(tensors)
@@ -60,6 +96,8 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
                 item = next(items, None)
             if item is None:
                 return
+            if self._trace is not None:
+                self._trace.names[_storage(item[1])] = {item[0]}
             yield item
             self.redo_direct_copies()
 
@@ -91,6 +129,10 @@ class LoadWatch:
 
     def __init__(self, model: Any) -> None:
         self.latest: Counter[Slot] = Counter()
+        self.unrounded: set[str] | None = None
+        self._rounded: dict[str, Any] = {}
+        self.is_judge = False
+        """Whether the caller will ask for the `problem` of the next load."""
         self._model = model
         self._load_weights = model.load_weights
         self._needs: list[tuple[list[Slot], int, bool]] | None = None
@@ -98,14 +140,24 @@ class LoadWatch:
         model.load_weights = model.rollq_load_watch = self
 
     def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        writes = Writes(self._model)
+        trace = Trace() if self._needs is None and not self.is_judge else None
+        writes = Writes(self._model, trace)
         with writes:
-            loaded = self._load_weights(writes.between(weights), *args, **kwargs)
+            loaded = self._load_weights(writes.between(map(self._as_at_first, weights)), *args, **kwargs)
         writes.redo_direct_copies()
         self.latest = writes.counts
         if self._needs is None:
             self._needs = writes.needs()
-        return loaded
+        if trace is not None:
+            self.unrounded = trace.unrounded
+            self._rounded = {name: dtype for name, dtype in trace.rounded.items() if name not in trace.unrounded}
+        # Given the names of an incomplete load, a direct reload raises before it has made the model runnable again.
+        return None if self.is_judge else loaded
+
+    def _as_at_first(self, item: Any) -> Any:
+        """A kernel may widen a bias after the first load has rounded it, and a reload would then not round it."""
+        dtype = self._rounded.get(item[0])
+        return (item[0], item[1].to(dtype)) if dtype is not None and item[1].ndim < 2 else item
 
     def problem(self, skipped: Any) -> str | None:
         """What is wrong with the model after its latest load, leaving out the module `skipped`."""
@@ -127,9 +179,9 @@ class LoadWatch:
 
 
 def _holds_nan(tensor: Any) -> bool:
-    # Some kernels keep their weights as packed bytes.
+    # Some kernels keep their weights as packed bytes, and some leave an empty tensor in their place.
     is_plain = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
-    return bool(is_plain and tensor.max().isnan())
+    return bool(is_plain and tensor.numel() and tensor.max().isnan())
 
 
 def watch_loads() -> None:

@@ -82,6 +82,14 @@ local function announce_change()
   return changed
 end
 
+-- A rollback, a refusal or an unloading takes a version down on purpose. Clients tell that from a loss by this note.
+-- Adapters that are gone share one note, so that their names do not pile up.
+local function note_lowering(slot)
+  call('HDEL', K.control, 'lowered:' .. slot)
+  local name = call('HEXISTS', K.control, slot) == 1 and slot or slot:match('^%a+')
+  call('HSET', K.control, 'lowered:' .. name, whole(math.max(epoch() + 1, now)))
+end
+
 local function reasons_if_all_refuse(weights_id)
   local reasons = {}
   for _, worker in ipairs(live_workers()) do
@@ -98,6 +106,7 @@ end
 local function revert(slot, weights_id, reasons)
   local MAX_REASONS, earlier = 5, overtaken(slot)
   set_slot(slot, earlier[1] or call('HGET', K.pending, slot))
+  note_lowering(slot)
   if table.remove(earlier, 1) then set_overtaken(slot, earlier) else settle(slot) end
   call('HSET', K.control, 'rejected:' .. slot, cjson.encode({weights_id = weights_id, reasons = reasons}))
   change_history(weights_id, function(entry)

@@ -70,6 +70,9 @@ local function keep_for_groups(id)
   if bytes then count('kept_bytes', bytes * call('SADD', K.kept, id)) end
 end
 
+-- The retention runs from the moment at which a result is read.
+local function start_retention(id) gather('ZADD', K.retained, now_text, id) end
+
 local function mark_read(ids)
   local free = ids
   if next(consumer_groups()) then
@@ -78,13 +81,16 @@ local function mark_read(ids)
       if is_held(call('HGET', K.job .. id, 'entry')) then keep_for_groups(id) else free[#free + 1] = id end
     end
   end
-  for id in pairs(forget_unread(free)) do gather('ZADD', K.read, now_text, id) end
+  for id in pairs(forget_unread(free)) do
+    gather('ZADD', K.read, now_text, id)
+    start_retention(id)
+  end
 end
 
 -- No consumer group holds this result any more. If the job has a reader of its own, it waits for that one too.
 local function mark_released(id, job)
   if not job.bytes or (job.reader and call('SISMEMBER', K.reader .. job.reader, id) == 1) then return end
-  forget_unread({id})
+  if forget_unread({id})[id] then start_retention(id) end
   call('ZADD', K.read, 'NX', now_text, id)
 end
 
@@ -148,25 +154,28 @@ local function is_pinned(job)
   return job.session and call('HEXISTS', K.episode .. job.session, 'pinned') == 1
 end
 
+-- An episode that nobody has received stays. One with no job, or left open by a stream, holds nothing that a reader
+-- would miss, since a restored stream runs it again. Those and all others go after the retention.
+local function keep_episode(id)
+  local pinned, state, has_stream = unpack(call('HMGET', K.episode .. id, 'pinned', 'state', 'has_stream'))
+  local stays = pinned and not (has_stream and state == 'open') and call('EXISTS', K.of_session .. id) == 1
+  for _, key in ipairs({K.episode .. id, K.turns .. id}) do
+    if stays then call('PERSIST', key) else call('PEXPIRE', key, whole(setting('retention') * 1000 + 1)) end
+  end
+end
+
 local function forget(id, job)
   drop_ending(id, job)
   call('UNLINK', K.job .. id, K.spec .. id)
   if not job.session then return end
   call('SREM', K.of_session .. job.session, id)
-  if call('EXISTS', K.of_session .. job.session) == 0 and not is_pinned(job) then
-    call('UNLINK', K.episode .. job.session, K.turns .. job.session)
-  end
+  if call('EXISTS', K.of_session .. job.session) == 1 then return end
+  if is_pinned(job) then return keep_episode(job.session) end
+  call('UNLINK', K.episode .. job.session, K.turns .. job.session)
 end
 
 -- Whoever still waits for a cancelled job must not take it for one that Redis has lost, and submit it again.
 local function forget_early(id, job)
   forget(id, job)
   if job.state == 'cancelled' and job.error_code ~= 'abandoned' then call('ZADD', K.purged, now_text, id) end
-end
-
--- An episode is forgotten with the last of its jobs, or else after the retention.
-local function keep_episode(id)
-  local ms = whole(setting('retention') * 1000 + 1)
-  call('PEXPIRE', K.episode .. id, ms)
-  call('PEXPIRE', K.turns .. id, ms)
 end

@@ -1,5 +1,0 @@
-"""Released programs import `local_fleet` from here."""
-
-from rollq.local.fleet import LocalFleet, local_fleet
-
-__all__ = ["LocalFleet", "local_fleet"]

@@ -1,0 +1,65 @@
+"""The login and the query of a URL are never shown."""
+
+import logging
+
+import pytest
+
+from rollq import Client, RollqError
+from rollq_schemas.text import redact
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("http://TOKEN@host/a", "http://***@host/a"),
+        ("redis://user:p/a@ss@host:6379/0", "redis://***@host:6379/0"),
+        ("redis://:pa?ss@host", "redis://***?***"),
+        ("https://host/a?sv=1&sig=a/b%3D", "https://host/a?***"),
+        ("https://host:443/a?who=a@b&key=K", "https://***?***"),
+        ("https://host?TOKEN", "https://host?***"),
+        ("unix:///run/r.sock?password=P", "unix:///run/r.sock?***"),
+        ("zip://a/b::https://T@host/c.zip?k=K", "zip://a/b::https://***@host/c.zip?***"),
+        ("no (url='s3://b/a?api_key=K'), nor gs://T@b.", "no (url='s3://b/a?***'), nor gs://***@b."),
+        ("Max retries exceeded with url: /a?key=K (timeout)", "Max retries exceeded with url: /a?*** (timeout)"),
+        ("abfs://account:KEY@host/a", "abfs://***@host/a"),
+    ],
+)
+def test_every_login_and_query_is_masked(text, shown):
+    assert redact(text) == redact(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "s3://bucket/run@1/step",
+        "hf://gpt2@main",
+        "org/name@revision",
+        "abfs://container@account.dfs.core.windows.net/run",
+        "is it at http://host:8000? Or add ?durable=false to the URL",
+    ],
+)
+def test_what_is_no_secret_stays(text):
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    ("url", "words"),
+    [
+        ("redis:/:SECRET@host.invalid", "is not a Redis URL"),
+        ("redis:///:SECRET@host.invalid", "is not a Redis URL"),
+        ("redis://:SECRET@host.invalid/queue", "is not a Redis URL"),
+        ("redis://:SECRET@host.invalid?durabel=false", "unknown option.*durabel"),
+        ("redis+sentinel://:SECRET@host.invalid/main?durabel=false", "unknown option.*durabel"),
+    ],
+)
+def test_a_mistyped_url_is_refused_before_any_connection(url, words):
+    with pytest.raises(RollqError, match=words) as caught:
+        Client(url)
+    assert "SECRET" not in str(caught.value)
+
+
+def test_errors_logs_and_reprs_are_masked_whoever_writes_them(caplog):
+    url = "rediss://SECRET@host.invalid?password=SECRET"
+    logging.getLogger("rollq").warning("cannot read %s", url)
+    for text in (caplog.text, str(RollqError(url)), repr(RollqError(url)), repr(Client(url))):
+        assert "host.invalid" in text and "SECRET" not in text
