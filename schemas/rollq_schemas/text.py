@@ -30,6 +30,15 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1?***", _LOGIN.sub(_masked_login, text))
 
 
+def check_no_secret(what: str, url: str) -> None:
+    """Refuse a URL that is bound for Redis if it has a login or a query."""
+    if redact(url) != url:
+        raise ValueError(
+            f"{what} holds a secret (a login or a query), which every client could read in Redis; "
+            "leave it out, and give workers their credentials through the environment"
+        )
+
+
 def _masked_login(match: re.Match[str]) -> str:
     scheme, login = match.groups()
     if scheme in _SCHEMES_WITHOUT_USERS and ":" not in login:

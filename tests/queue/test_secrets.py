@@ -6,6 +6,7 @@ import pytest
 
 from rollq import Client, RollqError
 from rollq_schemas.text import redact
+from rollq_worker.settings import StartupError, load_settings
 
 
 @pytest.mark.parametrize(
@@ -56,6 +57,17 @@ def test_a_mistyped_url_is_refused_before_any_connection(url, words):
     with pytest.raises(RollqError, match=words) as caught:
         Client(url)
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["model", "store"])
+@pytest.mark.parametrize("url", ["sftp://user:SECRET@host.invalid/run", "https://host.invalid/run?sig=SECRET"])
+def test_a_worker_refuses_a_url_whose_secret_would_go_into_redis(name, url):
+    for given in ([f"--{name}", url], {}), ([], {f"ROLLQ_{name.upper()}": url}):
+        with pytest.raises(StartupError, match=f"--{name} holds a secret.*through the environment") as caught:
+            load_settings(*given)
+        assert "SECRET" not in str(caught.value)
+    plain = "abfs://container@account.dfs.core.windows.net/run"
+    assert getattr(load_settings([f"--{name}", plain], {}), name) == plain
 
 
 def test_errors_logs_and_reprs_are_masked_whoever_writes_them(caplog):

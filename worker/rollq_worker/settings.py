@@ -13,7 +13,7 @@ from msgspec import Meta
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import DEFAULT_URL, check_queue_name
-from rollq_schemas.text import printable, redact
+from rollq_schemas.text import check_no_secret, printable, redact
 
 _DAY = 86_400
 
@@ -146,6 +146,8 @@ def load_settings(argv: Sequence[str] = (), environment: Mapping[str, str] = os.
         settings = Settings(**values, engine_args=engine_args)
         check_queue_name(settings.queue)
         check_name("--name", settings.worker_name)
+        check_no_secret("--model", settings.model)
+        check_no_secret("--store", settings.store)
         if settings.metrics and len(settings.metrics_address[1]) < settings.replicas:
             raise ValueError("--metrics needs a port up to 65535 for each replica, such as 9400 or 9400-9407")
     except ValueError as error:

@@ -29,7 +29,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import WorkerStatus, name_version
-from rollq_schemas.text import listing, redact
+from rollq_schemas.text import check_no_secret, listing
 from rollq_schemas.weights.files import DELTA_SUFFIX, sizes_and_times
 
 log = logging.getLogger("rollq")
@@ -73,8 +73,7 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
     source = None if update.source is None else os.fspath(update.source)
     if source == "":
         raise ValueError("the source is empty; give a folder, a Hub id or an fsspec URL")
-    if source is not None and redact(source) != source:
-        raise ValueError("the source's URL holds a secret, which every client could read; give workers credentials")
+    check_no_secret("the source's URL", source or "")
     if source is not None and source.endswith(DELTA_SUFFIX):
         raise ValueError("a delta alone is no checkpoint; restore the model, and publish it with publish_model")
     on_disk = None if source is None or update.stamp else await in_background(_stamp_on_disk, source)

@@ -20,7 +20,7 @@ from rollq_schemas.control import Link
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.runtime.tasks import Pulse
-from rollq_schemas.text import describe, redact
+from rollq_schemas.text import check_no_secret, describe
 from rollq_schemas.weights.files import (
     BLOCK_BYTES,
     DELTA_SUFFIX,
@@ -181,8 +181,7 @@ def location(folder: str | os.PathLike[str]) -> str:
         if re.match(r"[a-z][a-z0-9]+:/", text):
             raise ValueError(f"{text!r} looks like a URL that has lost a slash; pass a URL as a string, not as a Path")
         return str(Path(text).expanduser().absolute())
-    if redact(text) != text:
-        raise ValueError("the URL holds a secret, which every client could read; give workers credentials")
+    check_no_secret("the URL", text)
     scheme, _, rest = text.rpartition("://")
     # Stores take these parts in different ways, and each worker would resolve a relative path from its own folder.
     if {"", ".", ".."} & {*rest.removeprefix("/").rstrip("/").split("/")} or (
