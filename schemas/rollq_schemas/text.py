@@ -7,12 +7,16 @@ from rollq_schemas.limits import MAX_ERROR_CHARS
 
 # These are control characters, lone surrogates, line separators and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# People forget to percent-encode a password, so after a colon the login reaches to the last @.
-_LOGIN = re.compile(r"(?<![\w+.-])([\w+.-]*)://([^\s/:]*:\S*|[^\s/]*)@")
-# Here an @ follows the name of a container, a bucket or a repository.
-_SCHEMES_WITHOUT_USERS = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf")
+# People forget to percent-encode a password, so after a colon the login reaches to the last @, even across spaces
+# unless the colon begins a port. Two colons before a scheme chain fsspec URLs.
+_PASSWORD = r":(?!:[\w+.-]+://)(?:\S*|(?!\d+\b|\s)[^@\n]{,256})"
+_LOGIN = re.compile(rf"(?<![\w+.-])([\w+.-]*)://((?!\[)[^\s/:]*{_PASSWORD}|[^\s/:]*)@")
+# Here an @ follows the name of a container, a bucket or a repository, or is part of a file's name.
+_SCHEMES_WITHOUT_USERS = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf", "zip", "tar")
+# This is the first part of a chain that is no local file. A Path leaves a URL only one of its slashes.
+_REMOTE = re.compile(r"(?:^|(?<=::))(?!file:)([\w+.-]+)://?(.*)", re.DOTALL)
 # HTTP libraries also quote a path with its query and no host. The punctuation of the sentence around it stays.
-_QUERY = re.compile(r"""(://[^\s?]*|(?<=[\w/])(?=\?[\w%.-]+=))\?\S*[^\s'")\]>,;.:]""")
+_QUERY = re.compile(r"""(://[^\s?]*|(?<=[\w/)])(?=\?[\w%.-]+=))\?\S*[^\s'")\]>,;.:]""")
 
 
 def printable(text: str, limit: int = MAX_ERROR_CHARS) -> str:
@@ -30,9 +34,18 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1?***", _LOGIN.sub(_masked_login, text))
 
 
+def redact_url(url: str) -> str:
+    """`redact` for a text that is one URL, spaces and all. A local path stays as it is, so it can be compared."""
+    if remote := _REMOTE.search(url):
+        spelled = "%20".join(f"{remote[1]}://{remote[2]}".split())
+        if (masked := redact(spelled)) != spelled:
+            return url[: remote.start()] + masked
+    return url
+
+
 def check_no_secret(what: str, url: str) -> None:
     """Refuse a URL that is bound for Redis if it has a login or a query."""
-    if redact(url) != url:
+    if redact_url(url) != url:
         raise ValueError(
             f"{what} holds a secret (a login or a query), which every client could read in Redis; "
             "leave it out, and give workers their credentials through the environment"

@@ -23,6 +23,9 @@ from rollq_worker.settings import StartupError, load_settings
         ("no (url='s3://b/a?api_key=K'), nor gs://T@b.", "no (url='s3://b/a?***'), nor gs://***@b."),
         ("Max retries exceeded with url: /a?key=K (timeout)", "Max retries exceeded with url: /a?*** (timeout)"),
         ("abfs://account:KEY@host/a", "abfs://***@host/a"),
+        ("cannot read http://me:it's my word@host/a", "cannot read http://***@host/a"),
+        ("http://me::word@host/a", "http://***@host/a"),
+        ("http://host/my model (1)?sig=K", "http://host/my model (1)?***"),
     ],
 )
 def test_every_login_and_query_is_masked(text, shown):
@@ -36,6 +39,9 @@ def test_every_login_and_query_is_masked(text, shown):
         "hf://gpt2@main",
         "org/name@revision",
         "abfs://container@account.dfs.core.windows.net/run",
+        "zip://m@1::file:///data/a@b.zip",
+        "http://host:8000 and http://[::1]:8000 have no org/name@main",
+        "s3://bucket: it has no org/name@main",
         "is it at http://host:8000? Or add ?durable=false to the URL",
     ],
 )
@@ -60,14 +66,38 @@ def test_a_mistyped_url_is_refused_before_any_connection(url, words):
 
 
 @pytest.mark.parametrize("name", ["model", "store"])
-@pytest.mark.parametrize("url", ["sftp://user:SECRET@host.invalid/run", "https://host.invalid/run?sig=SECRET"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "sftp://user:SECRET@host.invalid/run",
+        "sftp:/user:SECRET@host.invalid/run",
+        "simplecache::https://the user:1 SECRET@host.invalid/run",
+        "https://host.invalid/my run?SECRET",
+    ],
+)
 def test_a_worker_refuses_a_url_whose_secret_would_go_into_redis(name, url):
     for given in ([f"--{name}", url], {}), ([], {f"ROLLQ_{name.upper()}": url}):
         with pytest.raises(StartupError, match=f"--{name} holds a secret.*through the environment") as caught:
             load_settings(*given)
         assert "SECRET" not in str(caught.value)
-    plain = "abfs://container@account.dfs.core.windows.net/run"
-    assert getattr(load_settings([f"--{name}", plain], {}), name) == plain
+
+
+@pytest.mark.parametrize(
+    "url", ["/runs/a?lr=3", "file:///runs/a?lr=3", "run:1@2", "s3://bucket/my run@1", "zip://m::file:///a@b.zip"]
+)
+def test_a_path_that_only_looks_like_a_secret_is_taken(url):
+    settings = load_settings(["--model", url, "--store", url], {})
+    assert settings.model == settings.store == url
+
+
+async def test_status_names_a_local_folder_exactly_so_that_weights_in_use_are_kept(client, fleet, tmp_path):
+    await fleet.start()
+    folder = tmp_path / "run?lr=3"
+    folder.mkdir()
+    await client.update_weights(1, folder)
+    status = await client.status()
+    assert str(folder) in status.workers[0].sources
+    assert status.publications[0].source == str(folder)
 
 
 def test_errors_logs_and_reprs_are_masked_whoever_writes_them(caplog):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, Publication, adapter_slot
 from rollq_schemas.status import Fate, PublicationStatus
-from rollq_schemas.text import redact
+from rollq_schemas.text import redact_url
 
 # Lua knows no integers, and writes a large one with an exponent.
 _decode = msgspec.json.Decoder(PublicationStatus, strict=False).decode
@@ -41,7 +41,7 @@ def read(
             stored = replace(stored, fate="refused", reasons=stored.reasons or rejection.reasons)
         current = control.published(slot)
         fate = _fate(stored, current, confirmed.get(slot, current))
-        history.append(replace(stored, fate=fate, source=stored.source and redact(stored.source)))
+        history.append(replace(stored, fate=fate, source=stored.source and redact_url(stored.source)))
     return history
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
-from rollq_schemas.text import redact
+from rollq_schemas.text import redact_url
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.executor import Executor
 from rollq_worker.control.fetcher import Fetcher
@@ -119,7 +119,7 @@ class EngineHost:
             adapters={name: adapter.weights_id for name, adapter in executor.adapters.current().items()},
             busy_adapters=sorted({job.job.adapter for job in runner.slots.in_engine() if job.job.adapter}),
             refused=view.refused,
-            sources=sorted({redact(weights.source) for weights in needed if weights and weights.source}),
+            sources=sorted({redact_url(weights.source) for weights in needed if weights and weights.source}),
             slots=info.slots,
             running=runner.slots.running,
             jobs=len(runner.slots.jobs) + unwritten,

@@ -18,7 +18,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import HeartbeatReply
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
-from rollq_schemas.text import describe, redact
+from rollq_schemas.text import describe, redact_url
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.staging import Stage
@@ -111,7 +111,7 @@ class Worker:
         if self.host is None:
             # Nobody may prune the checkpoint that the engine is starting from.
             start = self._model.publication.source if self._model else self.settings.model
-            sources = [redact(start)] if start else []
+            sources = [redact_url(start)] if start else []
             return WorkerStatus(
                 id=self.id, state=self._phase or "starting", refused=self._view.refused, sources=sources
             )
