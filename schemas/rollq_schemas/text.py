@@ -13,8 +13,8 @@ _PASSWORD = r":(?!:[\w+.-]+://)(?:\S*|(?!\d+\b|\s)[^@\n]{,256})"
 _LOGIN = re.compile(rf"(?<![\w+.-])([\w+.-]*)://((?!\[)[^\s/:]*{_PASSWORD}|[^\s/:]*)@")
 # Here an @ follows the name of a container, a bucket or a repository, or is part of a file's name.
 _SCHEMES_WITHOUT_USERS = ("abfs", "abfss", "az", "wasb", "wasbs", "oci", "hf", "zip", "tar")
-# This is the first part of a chain that is no local file. A Path leaves a URL only one of its slashes.
-_REMOTE = re.compile(r"(?:^|(?<=::))(?!file:)([\w+.-]+)://?(.*)", re.DOTALL)
+# This is the first URL that is no local file, whatever precedes it. A Path leaves a URL only one of its slashes.
+_REMOTE = re.compile(r"(?<![\w+.-])(?!file:)([\w+.-]+)://?(.*)", re.DOTALL)
 # HTTP libraries also quote a path with its query and no host. The punctuation of the sentence around it stays.
 _QUERY = re.compile(r"""(://[^\s?]*|(?<=[\w/)])(?=\?[\w%.-]+=))\?\S*[^\s'")\]>,;.:]""")
 

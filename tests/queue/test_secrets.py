@@ -71,6 +71,8 @@ def test_a_mistyped_url_is_refused_before_any_connection(url, words):
     [
         "sftp://user:SECRET@host.invalid/run",
         "sftp:/user:SECRET@host.invalid/run",
+        " sftp://user:SECRET@host.invalid/run",
+        '"https://host.invalid/run?sig=SECRET"',
         "simplecache::https://the user:1 SECRET@host.invalid/run",
         "https://host.invalid/my run?SECRET",
     ],
