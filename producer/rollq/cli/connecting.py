@@ -63,14 +63,7 @@ class Address:
         *,
         only_looks: bool = False,
     ) -> T:
-        async def connected() -> T:
-            queue = Queue(self.redis, self.queue, outage_timeout)
-            try:
-                return await work(await queue.ready(only_looks=only_looks))
-            finally:
-                await queue.close()
-
-        return _run(connected)
+        return self.on_client(lambda client: work(client._queue), outage_timeout, only_looks=only_looks)
 
 
 def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
