@@ -1,6 +1,5 @@
 """A durable rollout queue for reinforcement learning on language models."""
 
-from rollq import _moved  # noqa: F401 (importing it registers the old names)
 from rollq.bulk.run import run
 from rollq.client import Client
 from rollq.client.batch import Batch
