@@ -1,14 +1,17 @@
 """The control record: the state that every worker of a queue should be in."""
 
+import math
 import os
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
-from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.errors import ControlError, CorruptRecord
 from rollq_schemas.jobs import TokenId, Version
 from rollq_schemas.limits import FORMAT
+from rollq_schemas.results import Failure
 
 PauseMode = Literal["wait", "freeze", "handback"]
 UpdateMode = Literal["drain", "interrupt"]
@@ -20,8 +23,15 @@ WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
 
 WEIGHTS_SLOT = "weights"
 SLEEP_REFUSAL = "sleep"
-# The refusal of an adapter ends in these words if merging would help. A trainer that can merge looks for them.
-MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
+# Redis keeps a worker's refusal as one text, so a code that programs may act on goes at its end, in brackets.
+_NEEDS_MERGING = "[needs_merging]"
+MERGE = f"publish it as merged weights, by calling publish_model without `adapter` {_NEEDS_MERGING}"
+"""The remedy that ends the refusal of an adapter, if the same model could be served merged."""
+
+
+def needs_merging(error: ControlError) -> bool:
+    """Whether the workers refused an adapter that they could serve as merged weights."""
+    return any(reason.endswith(_NEEDS_MERGING) for reason in error.workers.values())
 
 
 def adapter_slot(name: str) -> str:
@@ -114,7 +124,7 @@ def place_of(weights_id: str) -> int:
     return int(weights_id[:12], 16) if len(weights_id) == 24 else 0
 
 
-class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One set of base or adapter weights."""
 
     version: Version
@@ -147,9 +157,40 @@ class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return [f"{chain.folder}/{link.name}" for link in (chain.whole, *chain.deltas)]
 
     def undoes(self, version: int, weights_id: str) -> bool:
-        """Whether these earlier weights were taken back on the way to this publication. Redis asks the same."""
+        """Whether a rollback on the way to this version took back these earlier weights."""
         place = place_of(weights_id)
         return version > self.version or any(place < back.place and version >= back.floor for back in self.rollbacks)
+
+
+# A pickle names a record's class, so the name that the releases gave it must resolve.
+Publication = WeightVersion
+
+
+def staleness(made_by: Collection[tuple[int, str]], wanted: WeightVersion | None) -> float:
+    """How many versions the oldest of these weights, each a version and a weights id, is behind `wanted`.
+
+    It is infinite if a rollback has undone any of them, and otherwise an `int`. This is the only rule of staleness in
+    Python. `staleness` in lib/control.lua is the same rule for Redis.
+    """
+    if wanted is None:
+        return 0
+    if any(wanted.undoes(*weights) for weights in made_by):
+        return math.inf
+    return max((wanted.version - version for version, _ in made_by), default=0)
+
+
+def stale_failure(made_by: Collection[tuple[int, str]], behind: float, max_staleness: int | None) -> Failure | None:
+    """Why a job expires whose tokens have the staleness `behind`, or None if that is within its bound."""
+    if max_staleness is None or behind <= max_staleness:
+        return None
+    if behind == math.inf:
+        return Failure("stale", "some of its tokens are from weights that a rollback has undone")
+    oldest = min(made_by)[0]
+    return Failure(
+        "stale",
+        f"its oldest token is from version {oldest} and the queue is at {oldest + int(behind)}, "
+        f"past its max_staleness of {max_staleness}",
+    )
 
 
 class Rejection(Struct, frozen=True):
@@ -209,8 +250,8 @@ class ControlRecord(Struct, kw_only=True):
     model: Model | None = None
     traits: dict[str, str] = {}
     """The settings that decide what a rollout holds. A worker with others takes no jobs."""
-    weights: Publication | None = None
-    adapters: dict[str, Publication] = {}
+    weights: WeightVersion | None = None
+    adapters: dict[str, WeightVersion] = {}
     paused_adapters: set[str] = set()
     pauses: dict[str | None, PauseMode] = {}
     sleeps: dict[str | None, Sleep] = {}
@@ -234,7 +275,7 @@ class ControlRecord(Struct, kw_only=True):
             fields[scoped_field("asleep", worker)] = msgspec.json.encode(self.sleeps[worker]).decode()
         return fields
 
-    def published(self, slot: str) -> Publication | None:
+    def published(self, slot: str) -> WeightVersion | None:
         return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(slot.partition(":")[2])
 
 
@@ -262,9 +303,9 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
         case "traits":
             control.traits = msgspec.json.decode(value, type=dict[str, str])
         case "weights":
-            control.weights = msgspec.json.decode(value, type=Publication)
+            control.weights = msgspec.json.decode(value, type=WeightVersion)
         case "adapter":
-            control.adapters[name] = msgspec.json.decode(value, type=Publication)
+            control.adapters[name] = msgspec.json.decode(value, type=WeightVersion)
         case "paused_adapter":
             control.paused_adapters.add(name)
         case "paused":

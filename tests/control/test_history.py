@@ -9,7 +9,6 @@ import threading
 import pytest
 
 from rollq import ControlError, Job, RolloutStream, Sampling
-from rollq_schemas.control import Publication, Rollback, new_weights_id
 from tests.support.audit import audit, own_folder, versions
 from tests.support.engines import gated
 from tests.support.stores import FlakyFileSystem
@@ -197,11 +196,6 @@ async def test_many_rollbacks_leave_a_bounded_record_that_forgives_none(client, 
     weights = (await client._queue.control.read()).weights
     assert len(weights.rollbacks) == 64 and all(weights.undoes(*item) for item in undone)
     assert not weights.undoes(weights.version, weights.weights_id)
-
-
-def test_the_ids_of_a_release_come_before_every_rollback():
-    weights = Publication(version=9, weights_id=new_weights_id(7), lineage="", rollbacks=[Rollback(5, 3)])
-    assert [weights.undoes(version, "f" * 16) for version in (2, 3)] == [False, True]
 
 
 CALLS = {

@@ -7,6 +7,29 @@ local function publication(record)
   return ok and type(parsed) == 'table' and parsed or {}
 end
 
+-- How many versions the oldest of `made_by`, a list of {version, weights id}, is behind the wanted base weights, or
+-- math.huge if a rollback has undone any of them. `staleness` in control.py is the same rule for Python.
+-- The wanted weights are read once, so a script that changes them must not call this afterwards.
+local wanted_version, wanted_rollbacks
+local function staleness(made_by)
+  if not wanted_version then
+    local version, record = unpack(call('HMGET', K.control, 'version', 'weights'))
+    -- The record may hold a long probe and a chain of deltas, so only its rollbacks are decoded.
+    wanted_version, wanted_rollbacks = number(version, 0), publication((record or ''):match('"rollbacks":(%[%[.-%]%])'))
+  end
+  local behind = 0
+  for _, weights in ipairs(made_by) do
+    local version, id = unpack(weights)
+    local sequence = #id == 24 and tonumber(id:sub(1, 12), 16) or 0
+    if version > wanted_version then return math.huge end
+    for _, rollback in ipairs(wanted_rollbacks) do
+      if sequence < rollback[1] and version >= rollback[2] then return math.huge end
+    end
+    behind = math.max(behind, wanted_version - version)
+  end
+  return behind
+end
+
 local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
 
 -- Whether some other worker takes jobs of this adapter ('' for none), or will once the whole fleet does.
