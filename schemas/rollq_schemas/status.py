@@ -4,7 +4,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rollq_schemas.engine_config import EngineConfig
 from rollq_schemas.text import listing
+
+# Workers of two releases never share a queue. Every release has the same package version, so this number tells them
+# apart. Raise it after each release. The first two releases report none.
+RELEASE = 3
 
 WorkerState = Literal[
     "starting",
@@ -71,6 +76,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
 
     id: str
     state: WorkerState
+    release: int = 0
+    """The `RELEASE` of its rollq."""
     detail: str | None = None
     """Why it takes no jobs or, if it is `hampered`, fewer than it could, where the state alone does not say."""
     epoch: int = -1
@@ -101,12 +108,17 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     no_experts: str | None = None
     """Why its rollouts come without experts."""
     traits: dict[str, str] = {}
-    """Its settings that decide what a rollout holds, which must be the queue's."""
+    """Its `engine_config`, as it is stored and shown."""
     unfit: str | None = None
     """Why its rollouts would differ from those of the other workers, or be wrong. It takes no jobs meanwhile."""
     hampered: bool = False
     """Whether it takes jobs in spite of its `detail`."""
     last_update: UpdateCost | None = None
+
+    @property
+    def engine_config(self) -> EngineConfig | None:
+        """None while its engine starts."""
+        return EngineConfig.from_traits(self.traits)
 
 
 class QueueSettings(Struct, frozen=True, kw_only=True):

@@ -1,15 +1,23 @@
-"""The model that a worker starts with: getting it, starting an engine on it, and joining a queue with it."""
+"""Getting a worker's model, starting an engine on it, and the rules for joining a queue.
+
+A rollout must not depend on which worker made it. So a worker exits if the queue has a live worker of another release,
+or another model or logprob mode. If only its engine config differs from the queue's, it stays and takes no jobs,
+because the queue may yet take that config: the first worker's stands until more workers agree on another.
+"""
 
 import hashlib
 from pathlib import Path
 
 from rollq_schemas.control import ControlRecord, Model, Publication
+from rollq_schemas.engine_config import EngineConfig
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Control
 from rollq_schemas.runtime.tasks import in_background
-from rollq_schemas.text import redact
+from rollq_schemas.status import RELEASE
+from rollq_schemas.text import listing, redact
 from rollq_worker.control import sources
 from rollq_worker.control.sources import LocalCopy
-from rollq_worker.engines.base import Engine, Refused
+from rollq_worker.engines.base import Engine, EngineInfo, Refused
 from rollq_worker.engines.sim.engine import SimEngine, model_name
 from rollq_worker.settings import Settings, StartupError
 
@@ -86,3 +94,48 @@ async def start_engine(settings: Settings, model: StartingModel) -> Engine:
         await engine.close()
         raise
     return engine
+
+
+async def check_release(control: Control) -> None:
+    """Call this before the worker's first heartbeat."""
+    status = (await control.snapshot()).status
+    if others := [worker.id for worker in status.workers if worker.release != RELEASE]:
+        raise StartupError(
+            f"the queue {status.queue!r} has live workers of another release of rollq ({listing(others, 3)}); stop "
+            "them, wait until `rollq status` no longer lists them, and start this worker again. The jobs stay in the "
+            "queue. To run both releases, give this worker another --queue"
+        )
+
+
+def engine_config(info: EngineInfo) -> EngineConfig:
+    routing = info.routing
+    return EngineConfig(
+        context=info.context,
+        vocab_size=info.vocab_size,
+        experts=f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
+        sampling_masks=info.sampling_masks,
+        full_precision=info.full_precision,
+        flags=info.settings,
+    )
+
+
+async def find_mismatch(control: Control, worker: str, mine: EngineConfig, recorded: dict[str, str]) -> str | None:
+    """How this worker's engine config differs from the queue's, whose stored form is `recorded`."""
+    traits = mine.as_traits()
+    if mine.differences(recorded):
+        workers = (await control.snapshot()).status.workers
+        others = [config for other in workers if other.id != worker and (config := other.engine_config)]
+        like_mine = 1 + sum(not other.differences(traits) for other in others)
+        is_mine_now = like_mine > max(1, sum(not other.differences(recorded) for other in others))
+    else:
+        # The first worker that has a setting records it.
+        is_mine_now = bool(traits.keys() - recorded.keys())
+    if is_mine_now:
+        await control.record_traits(traits, recorded)
+        recorded = (await control.read()).traits
+    if not (differences := mine.differences(recorded)):
+        return None
+    return (
+        f"{'; '.join(differences)}. Start it with the others' flags or, to make its settings the queue's, run "
+        f"`{control.forget_traits_command}` in its Redis"
+    )
