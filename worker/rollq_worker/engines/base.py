@@ -63,7 +63,12 @@ class EngineInfo:
     """Why `routing` is None."""
     cache: CacheSize | None = None
     """The prefix cache. This is None if there is none, or if what it evicts lives on elsewhere."""
-    quantised: bool = False
+    dtype: str | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    unrounded: frozenset[str] | None = None
+    """The kinds of tensor that a trainer must not round, if the engine knows them."""
+    quantised: bool = False  # SEAM: quantised -> quantization is not None
     sampling_masks: bool = False
     generates: bool = True
     """This is False for a model that only embeds, scores or transcribes."""
@@ -71,7 +76,7 @@ class EngineInfo:
     model_names: list[str] = field(default_factory=list)
     parallel: dict[str, int] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
-    """The engine's own settings that decide what a rollout holds, by their flags."""
+    """The engine's further settings that all workers of a queue must share, by their labels."""
 
 
 class Request(NamedTuple):

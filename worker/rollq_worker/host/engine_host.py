@@ -7,15 +7,14 @@ from typing import Any
 
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import Supervisor
-from rollq_schemas.status import WorkerState, WorkerStatus
+from rollq_schemas.status import RELEASE, WorkerState, WorkerStatus
 from rollq_schemas.text import redact_url
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.executor import Executor
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
-from rollq_worker.host.model import StartingModel
-from rollq_worker.host.uniformity import traits_of
+from rollq_worker.host.model import StartingModel, engine_config
 from rollq_worker.host.watchdog import Watchdog
 from rollq_worker.jobs.claims import Claims
 from rollq_worker.jobs.faults import Faults
@@ -45,7 +44,7 @@ class EngineHost:
         claims: Claims,
         commands: Commands,
     ) -> None:
-        self.engine, self.traits = engine, traits_of(engine.info)
+        self.engine, self.config = engine, engine_config(engine.info)
         self._settings, self._view, self._claims, self._commands = settings, view, claims, commands
         self._files, self._start = files, model.publication
         preparer, worker, first = Preparer(queue, files, engine), view.worker, (model.publication, model.local)
@@ -113,6 +112,7 @@ class EngineHost:
             id=view.worker,
             state=phase or executor.state,
             detail=view.halted or executor.unfit or (target and view.refused.get(target.weights_id)) or detail,
+            release=RELEASE,
             epoch=executor.epoch,
             version=held.version if held else None,
             weights_id=held.weights_id if held else None,
@@ -130,7 +130,7 @@ class EngineHost:
             model_names=info.model_names,
             parallel=info.parallel,
             no_experts=info.no_experts,
-            traits=self.traits,
+            traits=self.config.as_traits(),
             unfit=executor.unfit,
             last_update=view.last_update,
         )

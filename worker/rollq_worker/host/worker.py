@@ -17,7 +17,7 @@ from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import HeartbeatReply
 from rollq_schemas.runtime.tasks import Supervisor
-from rollq_schemas.status import WorkerState, WorkerStatus
+from rollq_schemas.status import RELEASE, WorkerState, WorkerStatus
 from rollq_schemas.text import describe, redact_url
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.fetcher import Fetcher
@@ -25,8 +25,7 @@ from rollq_worker.control.staging import Stage
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
 from rollq_worker.host.engine_host import EngineHost
-from rollq_worker.host.model import StartingModel, fetch_model, start_engine
-from rollq_worker.host.uniformity import find_mismatch
+from rollq_worker.host.model import StartingModel, check_release, fetch_model, find_mismatch, start_engine
 from rollq_worker.jobs.claims import Claims
 from rollq_worker.jobs.files import FileStore
 from rollq_worker.jobs.janitor import Janitor
@@ -74,6 +73,7 @@ class Worker:
     async def start(self) -> None:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
         await self.queue.ready()
+        await check_release(self.queue.control)
         await self._files.check(self.queue)
         self._stage.check_writable()
         self._outbox.start()
@@ -113,7 +113,11 @@ class Worker:
             start = self._model.publication.source if self._model else self.settings.model
             sources = [redact_url(start)] if start else []
             return WorkerStatus(
-                id=self.id, state=self._phase or "starting", refused=self._view.refused, sources=sources
+                id=self.id,
+                state=self._phase or "starting",
+                release=RELEASE,
+                refused=self._view.refused,
+                sources=sources,
             )
         slots, unwritten = self.host.runner.slots, 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
         status = self.host.status(self._phase, self._outbox.obstacle(slots.capacity), unwritten)
@@ -182,7 +186,7 @@ class Worker:
         try:
             control = await self.queue.control.read()
             model.check_may_join(control, self.settings.queue, mode)
-            mismatch = await find_mismatch(self.queue.control, self.id, host.traits, control.traits)
+            mismatch = await find_mismatch(self.queue.control, self.id, host.config, control.traits)
         except CorruptRecord as error:
             if self._phase == "starting":
                 raise
