@@ -107,6 +107,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     parallel: dict[str, int] = {}
     no_experts: str | None = None
     """Why its rollouts come without experts."""
+    can_sleep: bool = True
+    has_lora: bool = True
+    """Whether it can load adapters."""
     traits: dict[str, str] = {}
     """Its `engine_config`, as it is stored and shown."""
     unfit: str | None = None
