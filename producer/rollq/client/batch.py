@@ -1,170 +1,472 @@
-"""Jobs that were submitted together, and waiting for their results."""
+"""The one way to submit jobs and wait for them, which clients, streams, episodes, bulk runs and the gateway share.
+
+A batch follows its pending jobs while it has a listener, which is an `async with` block. It hears of their endings on
+a Redis stream, and asks after them whenever it may have missed one. It keeps each job until the result is in, so that
+it can submit again what Redis loses. When its last listener leaves, it cancels the jobs that it owns.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Literal, Self
 
-from rollq.client.ordering import longest_first
-from rollq_schemas.codec.jobs import EncodedJob, encode_job
-from rollq_schemas.errors import InvalidJob, WaitTimeout
+from rollq.client.ordering import encode_all, longest_first
+from rollq_schemas.codec.jobs import EncodedJob
+from rollq_schemas.episodes import made_by
+from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob, WaitTimeout
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue import Queue
-from rollq_schemas.queue.inbox import UnreadableStore
-from rollq_schemas.queue.readers import Reader
+from rollq_schemas.queue import Queue, RedisFull
+from rollq_schemas.queue.inbox import Notice, UnreadableStore, purged_result
 from rollq_schemas.queue.results import ARRIVING_SECONDS
-from rollq_schemas.queue.tracker import Tracker
 from rollq_schemas.results import Result
-from rollq_schemas.text import listing
+from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
+from rollq_schemas.text import describe, listing
 
 log = logging.getLogger("rollq")
 
-_TURN_SECONDS = 0.02
+Owner = Literal["queue", "listener", "process"]
+
+# One script call takes no more jobs than this.
+_PAGE = 64
+# A turn of the loop waits this long for news, and less while jobs wait for room or downloads for another try.
+_TICK_SECONDS, _RETRY_SECONDS = 1.0, 0.25
+# An audit asks after this many of the oldest and of the newest jobs. Thousands of agents may each wait for a turn, so
+# all batches of a client together audit no more often than the second figure.
+_AUDITED_JOBS, _AUDITS_A_SECOND = 16, 50
+# Asking for jobs past the budget takes at most a fifth of a reader's time.
+_REST_PER_DEMAND = 4
 # However short its timeout, a wait has this long to ask which of its jobs have ended.
 _LOOK_SECONDS, _LOOK_SECONDS_PER_JOB = 1.0, 0.001
+# An interrupted caller waits no longer than this for Redis. The cancellation then goes on in the background.
+_CANCEL_SECONDS = 3.0
+_FULL = "the backlog is at the queue's max_queued or backlog_budget"
 
-
-async def encode_all(jobs: Iterable[Job]) -> list[EncodedJob]:
-    """Raises one `InvalidJob` that names every bad job."""
-    encoded, problems, digests = [], [], dict[str, str]()
-    turn_began = time.monotonic()
-    for job in jobs:
-        try:
-            encoded.append(item := encode_job(job))
-        except InvalidJob as error:
-            problems.append(str(error))
-        else:
-            if digests.setdefault(item.job.id, item.digest) != item.digest:
-                problems.append(f"job {item.job.id!r}: two different jobs have this id")
-        if time.monotonic() - turn_began > _TURN_SECONDS:
-            await asyncio.sleep(0)
-            turn_began = time.monotonic()
-    if problems:
-        raise InvalidJob(f"nothing was submitted: {listing(problems, 5, '; ')}")
-    return encoded
+_cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s", describe(error)))
 
 
 class Batch:
-    """Iterate over it for results as they finish, or await `results` for all of them in order."""
+    """Iterate over it for results as they finish, or await `results` for all of them in order.
 
-    def __init__(self, link: Queue, ids: Sequence[str], jobs: Iterable[EncodedJob] = ()) -> None:
-        self.ids = list(ids)
+    `owner` says what the jobs live on. Those of the `queue` go on whatever happens. Those of a `listener` are
+    cancelled when the last one leaves. Those of the `process` are private: they also end when its lease lapses.
+    With `retries`, a job that the queue already knows is run again unless it is done.
+
+    A caller that adds jobs as it goes calls `send` and `next` in turn, and `mark_read` once results are safe.
+    The ids of a `JobConflict` or an `UnknownJob` are no longer pending, and the caller may go on with the rest.
+    """
+
+    def __init__(
+        self, queue: Queue, jobs: Iterable[EncodedJob] = (), *, owner: Owner = "queue", retries: bool = False
+    ) -> None:
+        jobs = list(jobs)
+        self.ids = [item.job.id for item in jobs]
         """The ids in the order given. `Client.attach(ids)` makes the same batch in another process."""
-        self.already_there: list[str] = []
-        """The ids that the queue knew with the same content. Their results are those of that earlier job."""
-        self._queue = link  # The argument keeps the name that it was released with.
-        self._jobs = {item.job.id: item for item in jobs}
-        self._is_submitted = not self._jobs
+        self.pending: dict[str, EncodedJob | None] = {item.job.id: item for item in jobs}
+        """The jobs whose results are not in yet. One that was only attached is None."""
+        self.unsent = {item.job.id: item for item in jobs}
+        self.known: dict[str, None] = {}
+        """The ids that the queue knew when they were last submitted."""
+        self.obstacle: str | None = None
+        """Why the unsent jobs found no room."""
+        self.cancels = owner != "queue"
+        self._queue, self._retries = queue, retries
+        self._reader = queue.results.readers.new() if owner == "process" else None
         self._results: dict[str, Result] = {}
-        self._reader: Reader | None = None
-        self._as_stored = False
+        self._listeners, self._is_collecting, self._is_sorted = 0, False, False
+        # A pending job is unchecked until Redis was asked about it, and ended until its result is ordered from the
+        # inbox. It is missing if Redis lacks the job or its result.
+        self._unchecked: list[str] = []
+        self._ended: dict[str, Notice] = {}
+        self._missing: list[str] = []
+        self._missed_once: set[str] = set()
+        self._news = asyncio.Event()
+        self._inbox = queue.results.inbox(self._news)
+        self._interruptions = 0
+        self._audited_at = self._quiet_since = self._next_demand = 0.0
 
     def __len__(self) -> int:
         return len(self.ids)
 
+    async def __aenter__(self) -> Self:
+        self._listeners += 1
+        if self._listeners == 1:
+            self._queue.results.waits += 1
+            self._unchecked, self._interruptions = self._accepted(self.pending), self._queue.interruptions
+            self._audited_at = self._quiet_since = time.monotonic()
+            for id in self.pending:
+                self._queue.results.endings.subscribe(id, self._note_ending)
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._listeners -= 1
+        if self._listeners:
+            return
+        self._queue.results.waits -= 1
+        self._ended = {}
+        for id in self.pending:
+            self._queue.results.endings.unsubscribe(id, self._note_ending)
+        if self.cancels and isinstance(error, QueueFull):
+            self.discard(error.ids)
+        if self.cancels and self._reader and (self.pending or error):
+            await self._queue.results.readers.abandon(self._reader)
+        elif self.cancels and self.pending:
+            await asyncio.wait([_cancellations.spawn(self._cancel_unheard())], timeout=_CANCEL_SECONDS)
+
     async def __aiter__(self) -> AsyncIterator[Result]:
         for result in list(self._results.values()):
             yield result
-        with await self._tracker() as tracker:
-            while tracker:
-                # These count as read already, so those that a `break` skips must stay in the batch.
-                for result in await self._next(tracker):
-                    self._results.pop(result.id, None)
-                    yield result
+        with self._collector() as batch:
+            async with batch:
+                while batch.pending:
+                    # These count as read already, so those that a `break` skips must stay in the batch.
+                    for result in await batch._collect():
+                        yield batch._results.pop(result.id)
 
-    async def results(self, timeout: float | None = None) -> list[Result]:
+    @property
+    def already_there(self) -> list[str]:
+        """The ids that the queue knew with the same content. Their results are those of that earlier job."""
+        return list(self.known)
+
+    @property
+    def moved_at(self) -> float:
+        """When the last result, or the last piece of one, came in."""
+        return max(self._quiet_since, self._inbox.moved_at)
+
+    async def results(self, timeout: float | None = None, *, as_stored: bool = False) -> list[Result]:
         """The results in the order of `ids`. A job that failed has one too, with its `status` and `error`."""
-        tracker = None
+        with self._collector() as batch:
+            async with batch:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
+                        if (deadline := limit.when()) is not None and not batch.unsent:
+                            await batch._collect_ended(limit, deadline, as_stored)
+                        while batch.pending:
+                            await batch._collect(as_stored)
+                results = [batch._results[id] for id in self.ids if id in batch._results]
+                if unfinished := [id for id in dict.fromkeys(self.ids) if id not in batch._results]:
+                    unsent = f" ({len(batch.unsent):,} not yet accepted)" if batch.unsent else ""
+                    raise WaitTimeout(
+                        f"{len(unfinished):,} of {len(self.ids):,} jobs had not ended after {timeout:g} s{unsent}: "
+                        f"{listing(unfinished)}{await self._queue.explanation()}",
+                        unfinished,
+                        results,
+                    )
+                return results
+
+    def add(self, jobs: Iterable[EncodedJob]) -> None:
+        """Follow jobs that have yet to be submitted."""
+        for item in jobs:
+            self._follow(item.job.id, item)
+            self._inbox.discard(item.job.id)
+            self.known.pop(item.job.id, None)
+            self.unsent[item.job.id] = item
+
+    def attach(self, ids: Iterable[str]) -> None:
+        """Follow jobs that the queue has accepted before."""
+        for id in ids:
+            self._follow(id, self.unsent.pop(id, None) or self.pending.get(id))
+            if self._listeners:
+                self._unchecked.append(id)
+
+    def discard(self, ids: Iterable[str]) -> None:
+        """Stop following these jobs. They go on in the queue."""
+        for id in ids:
+            if self._listeners and id in self.pending:
+                self._queue.results.endings.unsubscribe(id, self._note_ending)
+            self.pending.pop(id, None)
+            self.unsent.pop(id, None)
+            self._ended.pop(id, None)
+            self._missed_once.discard(id)
+            self._inbox.discard(id)
+
+    async def cancel(self, ids: list[str]) -> None:
+        """End those of these jobs that are unfinished, and give up the results of all."""
+        await self._queue.jobs.cancel(ids)
+        await self.mark_read(ids)
+        self.discard(ids)
+
+    async def run_again(self, jobs: list[EncodedJob]) -> None:
+        """Remove whatever the queue has under these jobs' ids, and submit the jobs anew."""
+        ids = [item.job.id for item in jobs]
+        self._missed_once.difference_update(ids)
+        self.add(jobs)
+        await self._queue.jobs.cancel(ids)
+        await self._queue.jobs.purge(ids)
+
+    def disown(self) -> None:
+        """The ids have become known, so the jobs go on without this process."""
+        self.cancels = False
+        if self._reader is not None:
+            self._queue.results.readers.disown(self._reader)
+
+    async def mark_read(self, ids: Iterable[str]) -> None:
+        await self._queue.results.mark_read(ids, self._reader)
+
+    async def submit(self, timeout: float | None, began: float | None = None) -> None:
+        """Submit all jobs. Raises `QueueFull` if some have found no room `timeout` seconds after the wait `began`."""
+        began, pause = began or time.monotonic(), 0.01
+        await self._prepare()
+        while not await self.send():
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise QueueFull(
+                    f"{_FULL}, and {len(self.unsent):,} jobs found no room within "
+                    f"{timeout:g} s; submit them later, or raise it with configure{await self._queue.explanation()}",
+                    list(self.unsent),
+                )
+            await self._queue.still_waiting("room in the queue", began)
+            await asyncio.sleep(pause := min(pause * 2, _RETRY_SECONDS))
+
+    async def send(self) -> bool:
+        """Submit jobs until the queue is full, and return whether all are in. A full Redis raises `QueueFull`."""
+        conflicts: list[str] = []
+        # Walking a dict from its start grows slower with every key that is deleted there, so a copy is walked.
+        rest, sent, self.obstacle = list(self.unsent.values()), 0, None
         try:
-            async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
-                deadline = limit.when() if self._is_submitted else None
-                _extend(limit, deadline, time.monotonic() + _LOOK_SECONDS + _LOOK_SECONDS_PER_JOB * len(self.ids))
-                with await self._tracker() as tracker:
-                    # Even a timeout of 0 gets the results that are there, however large, as long as they keep coming.
-                    there = set() if deadline is None else await tracker.ended_already()
-                    while there:
-                        _extend(limit, deadline, tracker.moved_at + ARRIVING_SECONDS)
-                        there.difference_update(result.id for result in await self._next(tracker))
-                    _extend(limit, deadline, 0)
-                    while tracker:
-                        await self._next(tracker)
-        except TimeoutError:
-            if unfinished := [id for id in dict.fromkeys(self.ids) if id not in self._results]:
-                unsent = f" ({len(tracker.unsent):,} not yet accepted)" if tracker and tracker.unsent else ""
-                raise WaitTimeout(
-                    f"{len(unfinished):,} of {len(self.ids):,} jobs had not ended after {timeout:g} s{unsent}: "
-                    f"{listing(unfinished)}{await self._queue.explanation()}",
-                    unfinished,
-                    [self._results[id] for id in self.ids if id in self._results],
-                ) from None
-        return [self._results[id] for id in self.ids]
+            while sent < len(rest) and self.obstacle is None:
+                sent += await self._send_page(rest[sent : sent + _PAGE], conflicts)
+        except RedisFull as error:
+            self.obstacle = f"{error}; collect or purge results, or raise it"
+            if not conflicts:
+                message = f"{error}, so {len(self.unsent):,} jobs were not accepted; read or purge results, or raise it"
+                raise QueueFull(message, list(self.unsent)) from error
+        if conflicts:
+            others = f"{len(self.unsent):,} jobs found no room" if self.unsent else "any other jobs were accepted"
+            message = f"the queue has other content under the id {listing(conflicts)}; use new ids ({others})"
+            raise JobConflict(message, conflicts)
+        return not self.unsent
 
-    async def _tracker(self) -> Tracker:
-        """Each wait has a tracker of its own, so that several tasks can wait for one batch."""
-        tracker = Tracker(await self._queue.ready(), self._reader, as_stored=self._as_stored)
-        jobs = list(self._jobs.values())
-        keeps_order = self._is_submitted or any(item.job.max_staleness is not None for item in jobs)
-        tracker.add(jobs if keeps_order else await longest_first(self._queue, jobs))
-        if self._is_submitted:
-            tracker.attach(id for id in self.ids if id not in self._results)
-        return tracker
+    async def next(self, waiting_for: str | None, *, as_stored: bool = False) -> list[Result]:
+        """Some results, or none after about a second. A long wait is logged under the name `waiting_for`, if any.
 
-    async def _next(self, tracker: Tracker) -> list[Result]:
-        results = await tracker.next(f"{len(tracker):,} jobs")
-        _warn_of_failures(results)
-        for result in results:
-            self._jobs.pop(result.id, None)
-            self._results[result.id] = result
-        await tracker.mark_read(result.id for result in results)
+        The result of a turn gets its whole prompt back, unless the caller takes it `as_stored`.
+        """
+        if self._missing:
+            return await self._recover()
+        await self._check()
+        if self.pending and not (self._ended or self._missing or self._inbox.has_arrivals):
+            self._news.clear()
+            await wait_for_event(self._news, await self._demand())
+        if results := await self._fetch():
+            await self._queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
+            results = results if as_stored else await self._queue.conversations.with_whole_prompts(results)
+            self.discard(result.id for result in results)
+            self._quiet_since = time.monotonic()
+        elif waiting_for is not None:
+            await self._queue.still_waiting(waiting_for, self.moved_at)
         return results
+
+    @contextlib.contextmanager
+    def _collector(self) -> Iterator["Batch"]:
+        """The batch that collects the results of `ids`: this one or, while another task collects here, a copy."""
+        batch = self
+        if self._is_collecting:
+            batch = Batch(self._queue)
+            batch.pending, batch._results = dict(self.pending), dict(self._results)
+        batch.attach([id for id in self.ids if id not in batch._results and id not in batch.pending])
+        batch._is_collecting = True
+        try:
+            yield batch
+        finally:
+            batch._inbox.clear()
+            batch._is_collecting, batch._unchecked = False, list(batch.pending)
+
+    async def _prepare(self) -> None:
+        await self._queue.ready()
+        if not self._is_sorted and all(item.job.max_staleness is None for item in self.unsent.values()):
+            self.unsent = {item.job.id: item for item in await longest_first(self._queue, list(self.unsent.values()))}
+            # Jobs past the budget are asked for in the order of `pending`.
+            self.pending = {**self.unsent, **self.pending}
+        self._is_sorted = True
+
+    async def _collect(self, as_stored: bool = False) -> list[Result]:
+        # Results are read while the rest is submitted, so neither limit of the queue can block the batch.
+        await self._prepare()
+        await self.send()
+        results = await self.next(f"{len(self.pending):,} jobs", as_stored=as_stored)
+        self._results.update((result.id, result) for result in results)
+        _warn_of_failures(results)
+        await self.mark_read(result.id for result in results)
+        return results
+
+    async def _collect_ended(self, limit: asyncio.Timeout, deadline: float, as_stored: bool) -> None:
+        """Even a timeout of 0 gets the results that are there, however large, as long as they keep coming."""
+
+        def allow(until: float) -> None:
+            limit.reschedule(max(deadline, asyncio.get_running_loop().time() + until - time.monotonic()))
+
+        allow(time.monotonic() + _LOOK_SECONDS + _LOOK_SECONDS_PER_JOB * len(self.pending))
+        await self._queue.ready()
+        await self._check()
+        if not (there := set(self._ended)):
+            await self._demand()
+        self._quiet_since = time.monotonic()
+        while there:
+            allow(self.moved_at + ARRIVING_SECONDS)
+            there.difference_update(result.id for result in await self._collect(as_stored))
+        limit.reschedule(deadline)
+
+    async def _cancel_unheard(self) -> None:
+        """A repeated call may meet the same job. So this waits out any outage first, and spares what is awaited."""
+        await self._queue.results.inspect(list(self.pending))
+        await self.cancel([id for id in self.pending if id not in self._queue.results.endings])
+
+    async def _send_page(self, page: list[EncodedJob], conflicts: list[str]) -> int:
+        # The ending of a new job cannot be missed if the listener runs first, so nobody has to ask for it.
+        if self._listeners:
+            await self._listen()
+        # A full backlog that cannot move lets in a few jobs of a listener that has none in the queue.
+        is_shut_out = bool(self._listeners) and len(self.unsent) == len(self.pending)
+        outcomes, known = await self._queue.jobs.submit(page, self._reader, awaited=is_shut_out), []
+        for item, outcome in zip(page, outcomes, strict=False):
+            if outcome == "new":
+                del self.unsent[item.job.id]
+            elif outcome == "known":
+                known.append(item.job.id)
+            elif outcome == "conflict":
+                conflicts.append(item.job.id)
+                self.discard([item.job.id])
+            else:
+                self.obstacle = f"{_FULL}; wait, or raise it with `rollq configure`"
+        if self._retries:
+            await self._queue.jobs.retry(known)
+        self.known.update(dict.fromkeys(known))
+        self.attach(known)
+        return len(outcomes)
+
+    def _follow(self, id: str, job: EncodedJob | None) -> None:
+        if self._listeners and id not in self.pending:
+            self._queue.results.endings.subscribe(id, self._note_ending)
+        self.pending[id] = job
+
+    def _accepted(self, ids: Iterable[str]) -> list[str]:
+        return [id for id in dict.fromkeys(ids) if id in self.pending and id not in self.unsent]
+
+    def _note_ending(self, notice: Notice) -> None:
+        self._ended[notice.id] = notice
+        self._news.set()
+
+    async def _listen(self) -> None:
+        if await self._queue.results.endings.start():
+            self._unchecked = self._accepted(self.pending)
+
+    async def _check(self) -> None:
+        """Ask after the jobs whose ending may have been missed."""
+        await self._listen()
+        if self._interruptions != self._queue.interruptions:
+            self._interruptions, self._unchecked = self._queue.interruptions, list(self.pending)
+        elif time.monotonic() - self._audited_at > max(2 * _TICK_SECONDS, self._queue.results.waits / _AUDITS_A_SECOND):
+            # Redis can lose jobs with no break in the connection. If it has, the oldest or the newest will show it.
+            self._audited_at, newest = time.monotonic(), (id for id in reversed(self.pending) if id not in self.unsent)
+            sample = [*itertools.islice(self.pending, _AUDITED_JOBS), *itertools.islice(newest, _AUDITED_JOBS)]
+            if await self._inspect(sample):
+                self._unchecked = list(self.pending)
+        self._missing += await self._inspect(self._unchecked)
+        self._unchecked = []
+
+    async def _inspect(self, ids: list[str]) -> list[str]:
+        """Note which of these jobs have ended, and return those that Redis does not have."""
+        asked = self._accepted(id for id in ids if id not in self._inbox)
+        ended, unknown, purged = await self._queue.results.inspect(asked)
+        self._ended.update((notice.id, notice) for notice in ended)
+        return unknown + purged
+
+    async def _demand(self) -> float:
+        """Keep other readers' unread results from stopping these jobs. Returns how long to wait for news."""
+        pause = _RETRY_SECONDS if self.unsent or self._inbox else _TICK_SECONDS
+        if self._inbox.is_receiving or not await self._queue.results.is_over_budget():
+            return pause
+        if (began := time.monotonic()) < self._next_demand:
+            return min(pause, self._next_demand - began)
+        await self._queue.results.demand(id for id in self.pending if id not in self.unsent)
+        self._next_demand = time.monotonic() + _REST_PER_DEMAND * (time.monotonic() - began)
+        return pause
+
+    async def _fetch(self) -> list[Result]:
+        page = list(itertools.islice(self._ended.values(), _PAGE))
+        # The id of an unsent job may still belong to another job, whose ending is not the one that is awaited.
+        for id in self.unsent.keys() & [notice.id for notice in page]:
+            del self._ended[id]
+        for notice in await self._inbox.order(notice for notice in page if notice.id in self._ended):
+            # A retried job may have ended again during the fetch, and that newer notice must stay.
+            if self._ended.get(notice.id) is notice:
+                del self._ended[notice.id]
+        results, gone = self._inbox.take()
+        self._missing += gone
+        await self._rerun_private([one.id for one in results if one.error and one.error.code == "abandoned"])
+        return [result for result in results if result.id not in self.unsent]
+
+    async def _recover(self) -> list[Result]:
+        """Submit the missing jobs again, or say what has become of them."""
+        ended, lost, purged = await self._queue.results.inspect(self._accepted(self._missing))
+        self._missing = lost + purged
+        # A job may have been retried and have ended again since its result was missed, so it gets a second look.
+        dropped = [notice.id for notice in ended if notice.size == 0 or notice.id in self._missed_once]
+        self._missed_once.update(notice.id for notice in ended)
+        self._ended.update((notice.id, notice) for notice in ended)
+        await self._rerun_private(dropped)
+        if dropped := self._accepted(dropped):
+            self.discard(dropped)
+            raise UnknownJob(
+                f"the results of {listing(dropped)} were read before, and dropped to stay within the queue's "
+                "result_budget, or Redis has evicted them; raise it with configure, or submit the jobs under new ids",
+                dropped,
+            )
+        if unknown := [id for id in lost + purged if self.pending[id] is None]:
+            self.discard(unknown)
+            raise UnknownJob(
+                f"the queue {self._queue.name!r} has no job {listing(unknown)}: it was never submitted there, "
+                "was purged, was read and is past its retention or max_retained, or Redis has lost it; submit it again",
+                unknown,
+            )
+        if lost:
+            log.warning("Redis has lost %d jobs (%s); submitting them again", len(lost), listing(lost, 3))
+            self.add(self._jobs(lost))
+        self._missing, results = [], list(map(purged_result, self._jobs(purged)))
+        self.discard(purged)
+        return results
+
+    async def _rerun_private(self, ids: list[str]) -> None:
+        """The queue gives up private jobs and their results if it takes their reader for dead."""
+        if self._reader is not None and (jobs := self._jobs(ids)):
+            log.warning("the queue has given up %d jobs or their results; submitting them again", len(jobs))
+            await self.run_again(jobs)
+
+    def _jobs(self, ids: list[str]) -> list[EncodedJob]:
+        return [item for id in ids if (item := self.pending.get(id))]
 
 
 async def run_privately(
     queue: Queue, jobs: Iterable[Job], timeout: float | None, *, as_stored: bool = False
 ) -> list[Result]:
-    """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
-    encoded = await encode_all(jobs)
-    batch, readers = Batch(queue, [item.job.id for item in encoded], encoded), queue.results.readers
-    batch._reader = reader = readers.new()
-    batch._as_stored = as_stored
-    try:
-        # Results are read while the rest is submitted, so neither limit of the queue can block it.
-        return await batch.results(timeout)
-    except (WaitTimeout, UnreadableStore) as error:
-        # The error names the jobs, so the caller can come back for them.
-        if isinstance(error, UnreadableStore):
-            error.ids = batch.ids
-        readers.disown(reader)
-        await readers.flush()
-        raise
-    except BaseException:
-        await readers.abandon(reader)
-        raise
-
-
-async def submit_batch(
-    queue: Queue, encoded: list[EncodedJob], timeout: float | None, *, awaited: bool = False
-) -> Batch:
-    """With `awaited`, the caller will wait for the results at once, so a backlog that is stuck lets the jobs in."""
-    batch = Batch(queue, [item.job.id for item in encoded], encoded)
-    tracker = await batch._tracker()
-    with tracker if awaited else contextlib.nullcontext():
-        await tracker.submit(timeout)
-    batch.already_there, batch._is_submitted = list(tracker.already_there), True
-    return batch
-
-
-def _extend(limit: asyncio.Timeout, deadline: float | None, until: float) -> None:
-    """Set the limit to the later of the two. `deadline` is on the event loop's clock, and `until` is not."""
-    if deadline is not None:
-        limit.reschedule(max(deadline, asyncio.get_running_loop().time() + until - time.monotonic()))
+    """Run jobs whose ids nobody else knows. They go on after an error that names them, so the caller can come back."""
+    async with Batch(queue, await encode_all(jobs), owner="process") as batch:
+        try:
+            return await batch.results(timeout, as_stored=as_stored)
+        except (WaitTimeout, UnreadableStore) as error:
+            if isinstance(error, UnreadableStore):
+                error.ids = batch.ids
+            batch.disown()
+            await queue.results.readers.flush()
+            raise
 
 
 def _warn_of_failures(results: list[Result]) -> None:
-    failed = [result for result in results if result.status == "failed" and result.error]
-    if failed:
-        causes = Counter(f"{result.error.code}: {result.error.message}" for result in failed if result.error)
-        ids = listing((result.id for result in failed), 5)
-        log.warning("%d jobs failed (%s): %s", len(failed), ids, listing(causes, 3, "; "))
+    if failed := {result.id: result.error for result in results if result.status == "failed" and result.error}:
+        causes = Counter(f"{error.code}: {error.message}" for error in failed.values())
+        log.warning("%d jobs failed (%s): %s", len(failed), listing(failed, 5), listing(causes, 3, "; "))
+
+
+# SEAM: submit_batch -> async with Batch(queue, encoded) as batch: await batch.submit(timeout)
+async def submit_batch(
+    queue: Queue, encoded: list[EncodedJob], timeout: float | None, *, awaited: bool = False
+) -> Batch:
+    async with Batch(queue, encoded) as batch:
+        await batch.submit(timeout)
+    return batch
+
+
+__all__ = ["Batch", "encode_all", "run_privately", "submit_batch"]

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollq.client.batch import Batch, encode_all, run_privately, submit_batch
+from rollq.client.batch import Batch, encode_all, run_privately
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
 from rollq.client.episodes.episode import Episode, get_episode
@@ -63,7 +63,9 @@ class Client(WeightCalls):
 
     async def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> Batch:
         """Put jobs in the queue. It is safe to repeat. `timeout` bounds the wait for room in a full one."""
-        return await submit_batch(self._queue, await encode_all([jobs] if isinstance(jobs, Job) else jobs), timeout)
+        batch = Batch(self._queue, await encode_all([jobs] if isinstance(jobs, Job) else jobs))
+        await batch.submit(timeout)
+        return batch
 
     async def generate(
         self,
@@ -90,10 +92,14 @@ class Client(WeightCalls):
                 raise InvalidJob(f"{error}; sampling settings go in Sampling(...)") from None
 
         if "id" not in job_fields:
-            return await self._run_privately(map(job_for, listed), timeout)
-        encoded = await encode_all(map(job_for, listed))
-        return await Batch(self._queue, [item.job.id for item in encoded], encoded).results(timeout)
+            return await run_privately(self._queue, map(job_for, listed), timeout)
+        return await Batch(self._queue, await encode_all(map(job_for, listed))).results(timeout)
 
+    async def _run_or_cancel(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+        """This is for callers that never learn the jobs' ids, so a timeout cancels the jobs too."""
+        return await Batch(self._queue, await encode_all(jobs), owner="process").results(timeout)
+
+    # SEAM: _run_privately -> _run_or_cancel, or run_privately(queue, ...)
     async def _run_privately(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
         return await run_privately(self._queue, jobs, timeout)
 
@@ -107,7 +113,9 @@ class Client(WeightCalls):
 
     def attach(self, ids: Iterable[str]) -> Batch:
         """A batch of jobs that were submitted before, by any process."""
-        return Batch(self._queue, _id_list(ids))
+        batch = Batch(self._queue)
+        batch.ids = _id_list(ids)
+        return batch
 
     async def result(self, id: str, *, timeout: float | None = None) -> Result:
         return (await self.attach([id]).results(timeout))[0]

@@ -181,7 +181,7 @@ class SyncClient:
         self._thread.run(cycle.__aexit__(None, None, None))
 
     generate = _blocking(Client.generate)
-    _run_privately = _blocking(Client._run_privately)
+    _run_or_cancel = _blocking(Client._run_or_cancel)
     result = _blocking(Client.result)
     episode = _blocking(Client.episode)
     cancel = _blocking(Client.cancel)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollq.client import Client
-from rollq_schemas.errors import InvalidJob, WaitTimeout
+from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Experts, Result
 
@@ -53,12 +53,7 @@ class PortableClient:
         return self._clients[loop]
 
     async def run(self, jobs: list[Job]) -> list[Result]:
-        try:
-            return await self.here._run_privately(jobs, self.timeout)
-        except WaitTimeout:
-            # The jobs are cancelled here, because the caller never learns their ids.
-            await self.here.cancel([job.id for job in jobs])
-            raise
+        return await self.here._run_or_cancel(jobs, self.timeout)
 
     async def close(self) -> None:
         if client := self._clients.pop(asyncio.get_running_loop(), None):

@@ -54,7 +54,7 @@ class RolloutFunc:
             Job(prompt=ids, n=len(list(repeats)), sampling=sampling, adapter=self._adapter, experts=False)
             for ids, repeats in itertools.groupby(prompt_ids)
         ]
-        results = self._client._run_privately(jobs, self._timeout)
+        results = self._client._run_or_cancel(jobs, self._timeout)
         rollouts = [rollout for result in results for rollout in rollouts_of(result)]
         for result in results:
             self._check_weights(result)

@@ -2,17 +2,18 @@
 
 import asyncio
 import importlib.util
+import itertools
 import logging
 import os
 import shutil
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from msgspec.structs import asdict
@@ -28,6 +29,8 @@ from rollq_schemas.text import describe, redact
 log = logging.getLogger("rollq")
 
 _PATIENCE_SECONDS = 60.0
+# Python objects are many times the size of their Arrow form, so rows are converted a few at a time.
+_PAGE_ROWS = 256
 
 
 class Archive:
@@ -131,6 +134,25 @@ class Archive:
             pyarrow.parquet.write_table(table, file, compression="zstd")
         if self._is_local:
             os.replace(first, path)
+
+
+def write_parquet(file: Path | IO[bytes], schema: Any, row_groups: Iterable[Iterable[dict[str, Any]]]) -> None:
+    """Each item of `row_groups` holds the rows of one row group."""
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for rows in map(iter, row_groups):
+            tables = []
+            while page := list(itertools.islice(rows, _PAGE_ROWS)):
+                tables.append(pyarrow.Table.from_pylist(page, schema))
+            writer.write_table(pyarrow.concat_tables(tables or [schema.empty_table()]))
+
+
+def spans_type(arrow: Any) -> Any:
+    """The type of a column that holds `Rollout.versions`."""
+    whole = arrow.int64()
+    span = {"version": whole, "weights_id": arrow.string(), "start": whole, "end": whole, "stale_cache": arrow.bool_()}
+    return arrow.list_(arrow.struct(span))
 
 
 def _table(shared: dict[str, Any], samples: list[Sample]) -> Any:

@@ -1,4 +1,4 @@
-"""Fetching the results of ended jobs: small ones a page at a time, and large ones side by side.
+"""Hearing that jobs have ended, and fetching their results: small ones a page at a time, and large ones side by side.
 
 A download that is slow, or fails and is tried again, keeps no other result waiting.
 """
@@ -6,33 +6,105 @@ A download that is slow, or fails and is tried again, keeps no other result wait
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, Literal, cast
 
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rollq_schemas import blobs
-from rollq_schemas.codec.jobs import decode_job
+from rollq_schemas.codec.jobs import EncodedJob, decode_job
 from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.codec.results import decode_result
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue.connection import READ_BYTES, Connection
 from rollq_schemas.queue.jobs import parse_job_status
-from rollq_schemas.queue.listening import Notice
-from rollq_schemas.queue.scripts import batches
+from rollq_schemas.queue.scripts import BATCH_JOBS, batches
 from rollq_schemas.results import ENDINGS, NO_TOKENS, Ending, Failure, Result
 from rollq_schemas.runtime.tasks import Pulse, Supervisor, off_loop
+from rollq_schemas.status import JobStatus
 from rollq_schemas.text import describe, listing, redact
 
 log = logging.getLogger("rollq")
 
+_BLOCK_SECONDS = 1.0
+# This much of a large result shows whether it is a pointer to the store.
 _LONGEST_POINTER = 8192
 # From Redis and from the store each, a few downloads run whatever their size, and more if they are small.
 _FEW, _MANY, _BYTES_OF_MANY = 4, 32, 16 * 1024 * 1024
+# A shared folder may show a new file late, so even a missing one gets several tries.
 _TRIES_OF_A_MISSING_FILE = 4
 _FIRST_PAUSE, _LONGEST_PAUSE, _WARNING_SECONDS = 0.2, 5.0, 30.0
+_JOB_FIELDS = ("adapter", "session", "tag")
+
+
+class Notice(Struct, frozen=True, gc=False):
+    id: str
+    size: int
+    """The bytes of the job's stored result."""
+    entry: bytes = b""
+
+
+def parse_notices(entries: Any) -> list[Notice]:
+    notices = []
+    for entry, flat in entries:
+        fields = dict(zip(flat[::2], flat[1::2], strict=True)) if flat else {}
+        id, size = fields.get(b"id", b"").decode(errors="replace"), fields.get(b"bytes", b"")
+        notices.append(Notice(id, int(size) if size.isdigit() else 0, entry))
+    return notices
+
+
+class Listener:
+    """All waits of a process share one blocking read of the stream, which runs while any job has a subscriber."""
+
+    def __init__(self, connection: Connection, stream: Literal["ended", "grown"]) -> None:
+        self._redis = connection
+        self._stream = connection.keys(stream)
+        self._callbacks: dict[str, list[Callable[[Notice], None]]] = {}
+        # Whoever needs the listener next meets the same error in a call of their own, and reports it.
+        self._tasks = Supervisor(lambda error: log.debug("stopped listening: %s", error))
+        self._listening = asyncio.Event()
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._callbacks
+
+    def subscribe(self, id: str, callback: Callable[[Notice], None]) -> None:
+        self._callbacks.setdefault(id, []).append(callback)
+
+    def unsubscribe(self, id: str, callback: Callable[[Notice], None]) -> None:
+        self._callbacks[id].remove(callback)
+        if not self._callbacks[id]:
+            del self._callbacks[id]
+
+    async def start(self) -> bool:
+        """No notice is missed after this, while there are subscribers. Returns whether some may have been before."""
+        if not self._tasks.is_busy:
+            self._listening.clear()
+            self._tasks.spawn(self._listen())
+        was_listening = self._listening.is_set()
+        await self._listening.wait()
+        return not was_listening
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    async def _listen(self) -> None:
+        try:
+            newest = await self._redis.call("XREVRANGE", self._stream, "+", "-", "COUNT", 1)
+        finally:
+            self._listening.set()
+        cursor = newest[0][0] if newest else b"0-0"
+        command = ("XREAD", "COUNT", 8 * BATCH_JOBS, "BLOCK", int(_BLOCK_SECONDS * 1000), "STREAMS", self._stream)
+        while True:
+            reply = await self._redis.call(*command, cursor, block=_BLOCK_SECONDS)
+            for notice in parse_notices(reply[0][1] if reply else ()):
+                cursor = notice.entry
+                for callback in self._callbacks.get(notice.id, ()):
+                    callback(notice)
+            if not self._callbacks:
+                return
 
 
 class UnreadableStore(RollqError):
@@ -217,26 +289,23 @@ class Inbox:
             if await self._redis.call("HGET", self._keys("job", id), "result_file") != pointer.url.encode():
                 return None
             # A reader without the store must not take every result for lost, and so give them all up.
-            if await self._is_alone_to_blame(pointer, error):
+            if await self._is_store_readable(pointer, error):
                 return _failed(id, "lost_result", f"{problem}; purge the job, and submit it again")
         except Exception as cause:
             problem += f", nor anything else there ({describe(cause)})"
         return RollqError(f"{problem}; readers need access to the workers' --store")
 
-    async def _is_alone_to_blame(self, pointer: blobs.Pointer, error: Exception) -> bool:
+    async def _is_store_readable(self, pointer: blobs.Pointer, error: Exception) -> bool:
         if isinstance(error, FileNotFoundError):
             return await blobs.has_place_for(pointer.url)
         return self._last_read is not None and await blobs.is_readable(self._last_read.url)
 
     async def _without_payloads(self, ended: list[Notice]) -> dict[str, Result | _Download | None]:
-        """A job that ended without its worker's word has no stored result, so one is made from its hash."""
+        """A job that Redis itself has ended has no stored result, so one is made from its hash."""
         found: dict[str, Result | _Download | None] = {}
-        if not ended:
-            return found
-        hashes = [("HGETALL", self._keys("job", item.id)) for item in ended]
-        records = [("MGET", self._keys("spec", item.id)) for item in ended]
-        results = [("EXISTS", self._keys("result", item.id)) for item in ended]
-        replies = await self._redis.call_all([*hashes, *records, *results], size=sum(item.size for item in ended))
+        looks = [("HGETALL", "job"), ("MGET", "spec"), ("EXISTS", "result")]
+        commands = [(command, self._keys(key, item.id)) for command, key in looks for item in ended]
+        replies = await self._redis.call_all(commands, size=sum(item.size for item in ended)) if ended else []
         for index, item in enumerate(ended):
             flat, (spec,), has_result = replies[index :: len(ended)]
             status = parse_job_status(item.id, flat) if flat else None
@@ -248,26 +317,32 @@ class Inbox:
             elif status is None or status.state == "done" or b"dropped_at" in flat[::2]:
                 found[item.id] = None
             else:
-                error = Failure(status.error_code or status.state, status.error or "")
-                fields = {
-                    name: getattr(status, name) for name in ("worker", "attempts", "run", "adapter", "session", "tag")
-                }
-                ending = cast(Ending, status.state)
-                found[item.id] = await off_loop(
-                    len(spec or b""), without_rollouts, item.id, ending, error, spec, fields
-                )
+                found[item.id] = await off_loop(len(spec or b""), _from_status, status, spec or b"")
         return found
 
 
-def without_rollouts(id: str, ending: Ending, error: Failure, spec: bytes | None, fields: dict[str, object]) -> Result:
-    try:
-        job = decode_job(spec or b"")
-    except CorruptRecord:
-        job = None
-    prompt = np.asarray(job.prompt, np.int32) if job and isinstance(job.prompt, np.ndarray) else NO_TOKENS
-    return replace(
-        Result(id=id, status=ending, error=error, prompt_ids=prompt, meta=job.meta if job else None), **fields
+def purged_result(item: EncodedJob) -> Result:
+    """The result of a job that was cancelled and then purged, for a reader that still has the job."""
+    error = Failure("cancelled", "a client cancelled and purged it")
+    fields = {name: getattr(item.job, name) for name in _JOB_FIELDS}
+    return _with_prompt(
+        Result(id=item.job.id, status="cancelled", error=error, prompt_ids=NO_TOKENS, **fields), item.payload
     )
+
+
+def _from_status(status: JobStatus, spec: bytes) -> Result:
+    error = Failure(status.error_code or status.state, status.error or "")
+    fields = {name: getattr(status, name) for name in ("id", "worker", "attempts", "run", *_JOB_FIELDS)}
+    return _with_prompt(Result(status=cast(Ending, status.state), error=error, prompt_ids=NO_TOKENS, **fields), spec)
+
+
+def _with_prompt(result: Result, spec: bytes) -> Result:
+    try:
+        job = decode_job(spec)
+    except CorruptRecord:
+        return result
+    prompt = np.asarray(job.prompt, np.int32) if isinstance(job.prompt, np.ndarray) else NO_TOKENS
+    return replace(result, prompt_ids=prompt, meta=job.meta)
 
 
 def _failed(id: str, code: str, message: str) -> Result:

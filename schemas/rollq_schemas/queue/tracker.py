@@ -3,6 +3,7 @@
 Batches, streams, bulk files and the gateway all use it. It lives here because the worker's arq task does too.
 """
 
+# SEAM: Tracker -> rollq.client.batch.Batch
 import asyncio
 import itertools
 import logging
@@ -14,11 +15,11 @@ from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob
 from rollq_schemas.queue import Queue, RedisFull
-from rollq_schemas.queue.inbox import without_rollouts
+from rollq_schemas.queue.inbox import purged_result
 from rollq_schemas.queue.listening import Notice
 from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import BATCH_JOBS
-from rollq_schemas.results import Failure, Result
+from rollq_schemas.results import Result
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.text import listing
 
@@ -32,7 +33,6 @@ _AUDITS_A_SECOND = 50
 # Asking for jobs past the budget takes at most a fifth of a reader's time.
 _REST_PER_DEMAND = 4
 _FULL = "the backlog is at the queue's max_queued or backlog_budget"
-_PURGED = Failure("cancelled", "a client cancelled and purged it")
 
 
 class Tracker:
@@ -323,7 +323,7 @@ class Tracker:
         if lost:
             log.warning("Redis has lost %d jobs (%s); submitting them again", len(lost), listing(lost, 3))
             self.add(filter(None, map(self._jobs.get, lost)))
-        self._missing, results = [], list(map(_cancelled, filter(None, map(self._jobs.get, purged))))
+        self._missing, results = [], list(map(purged_result, filter(None, map(self._jobs.get, purged))))
         self.discard(purged)
         return results
 
@@ -335,8 +335,3 @@ class Tracker:
             self._missed_once.difference_update(ids)
             self.add(filter(None, map(self._jobs.get, ids)))
         self._given_up = []
-
-
-def _cancelled(item: EncodedJob) -> Result:
-    fields: dict[str, object] = {name: getattr(item.job, name) for name in ("adapter", "session", "tag")}
-    return without_rollouts(item.job.id, "cancelled", _PURGED, item.payload, fields)

@@ -11,15 +11,16 @@ import msgspec
 from arq.worker import func
 from msgspec.structs import replace
 
-from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.errors import InvalidJob, RollqError
+from rollq_schemas.codec.jobs import EncodedJob, encode_job
+from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError, UnknownJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.arq import arq_connection, settings_for_checking
-from rollq_schemas.queue.tracker import Tracker
+from rollq_schemas.queue.inbox import Notice, purged_result
 from rollq_schemas.results import Result
 from rollq_schemas.runtime.reaper import Reaper
-from rollq_schemas.text import describe
+from rollq_schemas.runtime.tasks import wait_for_event
+from rollq_schemas.text import describe, printable
 from rollq_worker.host.logs import configure_logging
 from rollq_worker.host.metrics import Endpoint
 from rollq_worker.host.replicas import replica
@@ -31,19 +32,57 @@ log = logging.getLogger("rollq")
 Hook = Callable[[dict[str, Any]], Awaitable[Any]]
 
 _HEALTH_SECONDS = 5
+# A request to run a job past the result budget lapses after three seconds, so a waiting task repeats it sooner.
+_LOOK_SECONDS = 2.0
 # arq cannot renew its lock, so this is also how long a dead worker's handles stay locked.
 _HANDLE_SECONDS = 3600
 
 
 async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
     """Submit a `Job`, or a prompt and the job's other fields, under the arq job's id."""
-    with Tracker(ctx["rollq_worker"].queue) as tracker:
-        tracker.add([encode_job(_as_job(ctx["job_id"], given, fields))])
-        await tracker.submit(timeout=0)
-        while not (results := await tracker.next(waiting_for=None)):
-            pass
-        await tracker.mark_read([results[0].id])
-        return results[0]
+    queue: Queue = ctx["rollq_worker"].queue
+    item = encode_job(_as_job(ctx["job_id"], given, fields))
+    if not await _run_to_its_end(queue, item):
+        return purged_result(item)
+    if (result := await queue.results.peek(item.job.id)) is None:
+        raise UnknownJob(f"the result of {item.job.id!r} was read before, and dropped; use a new id", [item.job.id])
+    (result,) = await queue.conversations.with_whole_prompts([result])
+    await queue.results.mark_read([result.id])
+    return result
+
+
+async def _run_to_its_end(queue: Queue, item: EncodedJob) -> bool:
+    """Submit the job, and again whenever Redis has lost it. Returns False if it was cancelled and purged."""
+    id, results, news = item.job.id, queue.results, asyncio.Event()
+
+    def note(_: Notice) -> None:
+        news.set()
+
+    results.endings.subscribe(id, note)
+    try:
+        await _submit(queue, item)
+        while True:
+            await results.endings.start()
+            ended, lost, purged = await results.inspect([id])
+            if ended or purged:
+                return bool(ended)
+            if lost:
+                log.warning("Redis has lost the job %s; submitting it again", printable(id))
+                await _submit(queue, item)
+            elif await results.is_over_budget():
+                await results.demand([id])
+            await wait_for_event(news, _LOOK_SECONDS)
+            news.clear()
+    finally:
+        results.endings.unsubscribe(id, note)
+
+
+async def _submit(queue: Queue, item: EncodedJob) -> None:
+    (outcome,) = await queue.jobs.submit([item], awaited=True)
+    if outcome == "conflict":
+        raise JobConflict(f"the queue has other content under the id {item.job.id!r}; use a new id", [item.job.id])
+    if outcome == "full":
+        raise QueueFull("the backlog is at the queue's max_queued or backlog_budget; try later", [item.job.id])
 
 
 def _as_job(id: str, given: tuple[Any, ...], fields: dict[str, Any]) -> Job:
