@@ -1,4 +1,4 @@
-"""What Redis holds of an episode beside its jobs, whose messages and results are the turns themselves."""
+"""An episode's settings, state and log. Its turns themselves are ordinary jobs and results."""
 
 from typing import Any, Literal
 
@@ -20,7 +20,7 @@ MadeBy = tuple[str, int, str]
 BASE = ""
 
 UNANSWERED = Failure("unanswered", "its last call was given up, or cut off, before it had an answer")
-"""Each call notes this as it begins, and an answer takes it back."""
+"""Each call notes this failure on its episode as it begins, and an answer clears it."""
 
 
 class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -37,7 +37,7 @@ class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_secret: bool = False
     """Nobody can guess its id, so whoever knows the id may make its calls."""
     is_session: bool = False
-    """It is a session of the gateway's, whose calls are sampled as they ask."""
+    """`X-Session-ID` opened it, so its calls are sampled as they ask, and its turns are stored whole and not pinned."""
 
 
 class EpisodeState(Struct, frozen=True, kw_only=True):
@@ -51,7 +51,7 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     token: str
     """This is new for each run, and tells the calls of an earlier run's agent apart."""
     since: int = 1
-    """The last run that departed from the record. The turns of the runs before it are never replayed."""
+    """The last run that departed from the log. The turns of the runs before it are never replayed."""
     reward: float | None = None
     error_code: str | None = None
     error: str | None = None
@@ -62,8 +62,8 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
         return None if self.error_code is None else Failure(self.error_code, self.error or "")
 
 
-class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A call that was answered. Its digests let a gateway place the next call without reading any turn."""
+class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A call that was answered. Its digests let any process match the next call without reading any turn."""
 
     job: str
     run: int
@@ -73,6 +73,7 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     call: str
     """A digest of the whole request."""
     messages: str
+    """A digest of all its `count` messages."""
     count: int
     preamble: str
     reply: tuple[str, str]
@@ -83,6 +84,9 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the agent has changed of the turn that this one follows."""
     tokens: int
     made_by: list[MadeBy]
+
+
+Entry = LogEntry  # SEAM: Entry -> LogEntry
 
 
 def checksum(token_ids: Tokens) -> str:

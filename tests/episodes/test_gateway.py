@@ -51,6 +51,21 @@ async def test_a_url_makes_an_episode_and_a_post_ends_it(client, fleet):
     assert (episode.reward, streamed.usage.total_tokens) == (1, len(branch.token_ids))
 
 
+async def test_the_session_header_and_an_episodes_url_do_not_share_an_id(client, fleet):
+    await fleet.start()
+    taken = await client.episode(sampling=SHORT)
+    async with gateway(fleet) as api:
+        chat = through_sdk(f"{root(api)}/v1", max_retries=0)
+        with pytest.raises(openai.ConflictError, match="is an episode's id"):
+            await chat(**CHAT, extra_headers={"X-Session-ID": taken.id})
+        # Only vLLM answers such a request, but it opens its episode first.
+        with pytest.raises(openai.NotFoundError, match="use vLLM"):
+            await chat(**CHAT, extra_headers={"X-Session-ID": "s"})
+        with pytest.raises(openai.ConflictError, match="is a session's"):
+            await through_sdk(f"{root(api)}/episodes/s/v1", max_retries=0)(**CHAT)
+    assert (await client.episode("s")).status == "open"
+
+
 async def test_only_the_answer_counts_when_the_sdk_times_out_and_retries(client, fleet):
     await fleet.start(engine := counting_engine())
     await client.pause()
@@ -162,7 +177,7 @@ async def test_with_a_key_an_agent_reaches_its_own_episode_and_nothing_else(clie
         assert (await http.post(f"/episodes/{mine.id}/v1/chat/completions", json=CHAT)).status_code == 200
         for path in (
             f"/episodes/{mine.id}/finish",
-            f"/episodes/{mine.id}/runs/{mine._link.ledger.state.token}/finish",
+            f"/episodes/{mine.id}/runs/{mine._log.state.token}/finish",
             f"/episodes/{named.id}/v1/chat/completions",
             "/episodes/new/v1/chat/completions",
             "/v1/chat/completions",

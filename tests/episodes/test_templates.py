@@ -10,7 +10,9 @@ import pytest
 import tokenizers
 import transformers
 
-from rollq_worker.engines.joining import Earlier, Tokenizer, join
+from rollq_schemas.queue.episodes import StoredTurn
+from rollq_worker.engines.joining import Tokenizer
+from rollq_worker.jobs.continuation import join
 from tests.support.agents import user
 from tests.support.templates import TEMPLATES, TOOLS, calling
 
@@ -44,15 +46,16 @@ class Conversation:
 
     def call(self, messages, *, echoes=True):
         self.text = self.render(messages, add_generation_prompt=True)
-        self.joined = join(np.array(self.tokenizer.encode(self.text)), self.earlier, self.tokenizer, echoes=echoes)
+        rendered = np.array(self.tokenizer.encode(self.text))
+        self.prompt, self.joined = join(rendered, self.earlier, self.tokenizer, echoes=echoes)
         return self.joined
 
     def sample(self, text, shown=None):
         """A character at a time, which no tokenizer would do."""
         pieces = re.findall(f"{MARKER.pattern}|.", text, re.DOTALL)
         ids = [id for piece in pieces for id in self.tokenizer.encode(f"<s>{piece}")[1:]]
-        row = np.array([*self.joined.prompt, *ids])
-        self.earlier = Earlier(row, len(ids), self.joined.mark, shown, bool(MARKER.fullmatch(pieces[-1])))
+        row = np.array([*self.prompt, *ids])
+        self.earlier = StoredTurn(self.joined, row, len(ids), shown, bool(MARKER.fullmatch(pieces[-1])))
 
     def as_a_model_writes(self, messages, reply):
         """The reply as the template has it, up to the marker that ends it."""
@@ -93,15 +96,15 @@ def play(template, kind, with_tools):
         row, messages = conversation.earlier.token_ids, [*messages, reply, *more]
         joined = conversation.call(messages)
         assert (joined.rewritten is None) == only_appends, joined.rewritten
-        assert squeezed(decode(joined.prompt)) == squeezed(following)
-        assert joined.prompt[: joined.shared].tolist() == row[: joined.shared].tolist()
+        assert squeezed(decode(conversation.prompt)) == squeezed(following)
+        assert conversation.prompt[: joined.shared].tolist() == row[: joined.shared].tolist()
         if only_appends:
             assert joined.shared == len(row)
         else:
             quotes = re.search(r"after (.*) the model had (.*), and it now gets (.*)", joined.rewritten).groups()
             before, had, has = map(ast.literal_eval, quotes)
             assert before + had in decode(row) and squeezed(before + has) in squeezed(following)
-            assert joined.prompt.tolist() == conversation.tokenizer.encode(following)
+            assert conversation.prompt.tolist() == conversation.tokenizer.encode(following)
         yield only_appends
 
 
@@ -125,7 +128,7 @@ def second_call(sampled, echoed, shown=None, template=TEMPLATES["qwen2_5"], **op
     conversation.sample(sampled, shown)
     reply = echoed if isinstance(echoed, dict) else {"role": "assistant", "content": echoed}
     joined = conversation.call([user("hi"), reply, user("more")], **options)
-    return joined.rewritten or conversation.tokenizer.decode(joined.prompt[joined.shared :])
+    return joined.rewritten or conversation.tokenizer.decode(conversation.prompt[joined.shared :])
 
 
 NEXT = "\n<|im_start|>user\nmore<|im_end|>\n<|im_start|>assistant\n"

@@ -7,9 +7,30 @@ import pickle
 import numpy as np
 import pytest
 
-from rollq import Client, InvalidJob, RollqError, Sampling, SyncClient, UnknownJob, collate
+from rollq import Client, InvalidJob, Result, Rollout, RollqError, Sampling, Span, SyncClient, UnknownJob, collate
+from rollq.episodes.rows import NOT_SAMPLED, branches_of, trajectories_of
+from rollq_schemas.results import Join
 from tests.support.agents import SHORT, converse, counting_engine, text_of, transcript, user
 from tests.support.workers import BIN
+
+
+def stored_turn(id, after, omitted, new, reply, rewritten=None):
+    new, reply = (np.array(list(text.encode()), np.int32) for text in (new, reply))
+    rollout = Rollout(token_ids=reply, logprobs=np.full(1, -1, np.float32), versions=[Span(0, "", 0, 1)])
+    join = Join(after=after and (after, ""), omitted=omitted, rewritten=rewritten)
+    return Result(id=id, status="done", prompt_ids=new, rollouts=[rollout], join=join)
+
+
+def test_the_worked_example_of_the_rule_for_rows():
+    turns = [
+        stored_turn("1", None, 0, "A", "a"),
+        stored_turn("2", "1", 2, "B", "b"),
+        stored_turn("3", "1", 2, "C", "c"),
+        stored_turn("4", "2", 1, "BbD", "d", rewritten="the template dropped a reply"),
+    ]
+    rows = trajectories_of(branches_of(turns))
+    assert [text_of(row.token_ids) for row in rows] == ["AaBb", "AaCc", "ABbDd"]
+    assert [text_of(row.token_ids[row.versions != NOT_SAMPLED]) for row in rows] == ["ab", "c", "d"]
 
 
 async def test_a_conversation_that_only_grows_is_one_row(client, fleet, checkpoint):

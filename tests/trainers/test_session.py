@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import redis.asyncio
@@ -27,6 +29,17 @@ async def test_turns_join_in_token_space_and_send_only_new_expert_rows(client, f
     assert np.array_equal(batch.experts[0, :9], np.concatenate([first.experts, second.experts]))
     assert session.turns == [first, second]
     assert len(await client.jobs(tag="agent")) == 2
+
+
+async def test_a_pickled_session_goes_on_and_holds_each_token_once(client, fleet):
+    await fleet.start()
+    session = Session(np.arange(10_000))
+    assert not collate([session], pad_id=0).loss_mask.any()
+    for _ in range(10):
+        await session.generate(client, THREE)
+        session = pickle.loads(stored := pickle.dumps(session))
+    assert collate([session], pad_id=0).token_count.tolist() == [30]
+    assert len(stored) < 3 * session.token_ids.nbytes
 
 
 async def test_a_text_prompt_is_tokenised_once_and_every_turn_has_text(client, fleet):

@@ -1,21 +1,35 @@
-"""An episode's hash, and its list of answered calls."""
+"""Conversations in Redis: an episode's hash and log, and turns that each store only what is new.
 
-from typing import Literal
+A turn names the one before it by its job's id and a checksum of its tokens. Workers and readers follow these links to
+put a conversation together. A process caches the turns that it has seen, so it seldom reads one twice.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
-from rollq_schemas.episodes import Entry, EpisodeSettings, EpisodeState
-from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.jobs import new_id
+from rollq_schemas.episodes import EpisodeSettings, EpisodeState, LogEntry, checksum
+from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.jobs import After, Job, new_id
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.control import as_json
 from rollq_schemas.queue.jobs import Jobs
+from rollq_schemas.queue.results import Results
 from rollq_schemas.queue.scripts import batches, run
-from rollq_schemas.results import Failure
+from rollq_schemas.results import NO_TOKENS, Failure, Join, Result, Tokens
 
 Addition = Literal["added", "taken", "over", "max_turns", "max_tokens"]
 
-_decode_entry = msgspec.json.Decoder(Entry).decode
+# This holds about 60 million tokens, which is more than the KV cache of any worker.
+_CACHE_BYTES = 256 * 1024 * 1024
+# A cached turn's Python objects take about this much.
+_OVERHEAD_BYTES = 1024
+
+_decode_entry = msgspec.json.Decoder(LogEntry).decode
 
 
 class Episodes:
@@ -29,12 +43,12 @@ class Episodes:
 
     async def read(
         self, id: str, known: int, *, with_settings: bool
-    ) -> tuple[EpisodeState, EpisodeSettings | None, list[Entry]] | None:
+    ) -> tuple[EpisodeState, EpisodeSettings | None, list[LogEntry]] | None:
         """Its state, and the entries after the first `known`."""
         names = [*EpisodeState.__struct_fields__, *(["settings"] if with_settings else [])]
         # The state is read first, so an episode that has ended comes with all of its entries.
-        looks = [("HMGET", self._keys("episode", id), *names), ("LRANGE", self._keys("turns", id), known, -1)]
-        values, entries = await self._redis.call_all(looks)
+        commands = [("HMGET", self._keys("episode", id), *names), ("LRANGE", self._keys("turns", id), known, -1)]
+        values, entries = await self._redis.call_all(commands)
         fields = {name: value.decode(errors="replace") for name, value in zip(names, values, strict=True) if value}
         if not fields:
             return None
@@ -45,32 +59,25 @@ class Episodes:
             raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
 
     async def add(
-        self, id: str, born: str, settings: EpisodeSettings, known: int, entry: Entry, *, departs: bool
-    ) -> tuple[Addition, list[Entry]]:
+        self, id: str, born: str, settings: EpisodeSettings, known: int, entry: LogEntry, *, departs: bool
+    ) -> tuple[Addition, list[LogEntry]]:
         """The outcome, and the entries after the first `known`."""
         args = {"id": id, "born": born, "run": str(entry.run), "known": known, "job": entry.job, "departs": departs}
         args |= {"entry": as_json(entry), "tokens": entry.tokens, "max_turns": settings.max_turns}
-        args |= {"token": new_id()[:12]} | ({"max_tokens": settings.max_tokens} if settings.max_tokens else {})
-        outcome, *news = await run(self._redis, "add_turn", args)
-        return outcome.decode(), [_decode_entry(text) if text else entry for text in news]
+        args |= {"token": new_id()[:12], "max_tokens": settings.max_tokens or False}
+        outcome, *entries = await run(self._redis, "add_turn", args)
+        return outcome.decode(), [_decode_entry(text) if text else entry for text in entries]
 
     async def refuse(self, id: str, in_run: int, why: Failure) -> None:
         """Unless a later call is answered, the episode will fail for this."""
         args = {"id": id, "run": str(in_run), "ends": False, "code": why.code, "message": why.message}
         await run(self._redis, "end_episode", args)
 
-    async def end(
-        self, id: str, outcome: float | Failure, *, in_run: int | None = None, overrides: bool = False
-    ) -> None:
-        """End it with a reward or a cause."""
-        args: dict[str, object] = {"id": id, "ends": True, "overrides": overrides} | (
-            {"run": str(in_run)} if in_run else {}
-        )
-        if isinstance(outcome, Failure):
-            args |= {"code": outcome.code, "message": outcome.message}
-        else:
-            args["reward"] = repr(outcome)
-        await run(self._redis, "end_episode", args)
+    async def end(self, id: str, outcome: float | Failure, *, in_run: int = 0, overrides: bool = False) -> None:
+        """End it with a reward or a failure. With `in_run`, nothing happens once a later run has begun."""
+        args = {"id": id, "run": str(in_run) if in_run else False, "ends": True, "overrides": overrides}
+        given = msgspec.to_builtins(outcome) if isinstance(outcome, Failure) else {"reward": repr(outcome)}
+        await run(self._redis, "end_episode", args | given)
 
     async def cancel_calls(self, id: str) -> None:
         await self._jobs.cancel(await self._jobs.of_session(id))
@@ -85,3 +92,101 @@ class Episodes:
         await self.cancel_calls(id)
         await self.unpin(id)
         return await self._jobs.purge(await self._jobs.of_session(id), unless_held=unless_held)
+
+
+class LostTurn(RollqError):
+    def __init__(self, id: str) -> None:
+        super().__init__(
+            f"it goes on from job {id!r}, whose result Redis no longer holds; purge no turns of a running "
+            "conversation, and raise the queue's retention and result_budget with configure"
+        )
+
+
+class StoredTurn(NamedTuple):
+    join: Join
+    token_ids: Tokens
+    """The prompt after its first `join.omitted` tokens, and then the `sampled` tokens."""
+    sampled: int
+    text: str | None
+    """The reply as the engine passed it on, without a stop string or the special tokens that it hides."""
+    ends_in_a_stop_token: bool
+    job: Job | None = None
+    """It is there only if somebody needed the turn's messages."""
+    size: int = 0
+
+
+class Conversations:
+    def __init__(self, jobs: Jobs, results: Results) -> None:
+        self._jobs, self._results = jobs, results
+        self._cache: OrderedDict[After, StoredTurn] = OrderedDict()
+        self._bytes = 0
+
+    def keep(self, name: After, result: Result, job: Job | None = None) -> StoredTurn:
+        """`result` is as it is stored."""
+        (rollout,) = result.rollouts
+        token_ids = np.concatenate([result.prompt_ids, rollout.token_ids])
+        stopped = rollout.finish_reason == "stop" and not isinstance(rollout.stop_reason, str)
+        # Decoded JSON takes about four times the room of its text.
+        request_bytes = 4 * len(msgspec.msgpack.encode(job.request)) if job else 0
+        size = _OVERHEAD_BYTES + token_ids.nbytes + len(rollout.text or "") + request_bytes
+        turn = StoredTurn(result.join or Join(), token_ids, rollout.token_count, rollout.text, stopped, job, size)
+        self._evict([name])
+        self._cache[name], self._bytes = turn, self._bytes + size
+        while self._bytes > _CACHE_BYTES:
+            self._evict([next(iter(self._cache))])
+        return turn
+
+    async def up_to(self, last: After, *, with_jobs: bool = False) -> tuple[StoredTurn, list[Job]]:
+        """A turn with all its tokens. `with_jobs` adds the jobs that hold its messages, newest first."""
+        turns: dict[After, StoredTurn] = {}
+        parts: list[Tokens] = []
+        name: After | None = last
+        missing = None
+        while name is not None and name not in turns and (with_jobs or missing != 0):
+            turn = turns[name] = await self._turn(name, with_jobs)
+            start = turn.join.omitted
+            parts.append(turn.token_ids if missing is None else turn.token_ids[: max(0, missing - start)])
+            name, missing = turn.join.after, start if missing is None else min(missing, start)
+        whole = turns[last]._replace(join=replace(turns[last].join, omitted=0), token_ids=np.concatenate(parts[::-1]))
+        if checksum(whole.token_ids) != last[1]:
+            self._evict(turns)
+            raise LostTurn(last[0])
+        return whole, [turn.job for turn in turns.values() if with_jobs and turn.job]
+
+    async def with_whole_prompts(self, results: list[Result]) -> list[Result]:
+        return [await self._whole(r, r.join) if r.join and r.join.omitted else r for r in results]
+
+    async def _whole(self, result: Result, join: Join) -> Result:
+        try:
+            result = await self._with_new_tokens(result)
+            earlier = (await self.up_to(join.after))[0].token_ids if join.after else NO_TOKENS
+        except LostTurn as error:
+            lost = Failure("lost_result", str(error))
+            return replace(result, status="failed", error=lost, prompt_ids=NO_TOKENS, rollouts=[], join=None)
+        prompt = np.concatenate([earlier[: join.omitted], result.prompt_ids])
+        prompt.flags.writeable = False
+        if result.status == "done":
+            self.keep((result.id, join.checksum), result)
+        return replace(result, prompt_ids=prompt, join=replace(join, omitted=0, in_job=False))
+
+    async def _turn(self, name: After, with_job: bool) -> StoredTurn:
+        if (turn := self._cache.get(name)) and (turn.job or not with_job):
+            self._cache.move_to_end(name)
+            return turn
+        result = await self._results.peek(name[0])
+        job = await self._jobs.load(name[0]) if with_job else None
+        if result is None or result.status != "done" or len(result.rollouts) != 1 or (with_job and job is None):
+            raise LostTurn(name[0])
+        return self.keep(name, await self._with_new_tokens(result), job)
+
+    async def _with_new_tokens(self, result: Result) -> Result:
+        if not (result.join and result.join.in_job):
+            return result
+        if (job := await self._jobs.load(result.id)) is None or not isinstance(job.prompt, np.ndarray):
+            raise LostTurn(result.id)
+        return replace(result, prompt_ids=np.asarray(job.prompt, np.int32))
+
+    def _evict(self, names: Iterable[After]) -> None:
+        for name in names:
+            if turn := self._cache.pop(name, None):
+                self._bytes -= turn.size

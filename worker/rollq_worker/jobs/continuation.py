@@ -1,14 +1,38 @@
-"""A job that goes on from an earlier turn: made whole for the engine, and cut to what is new for Redis."""
+"""A job that follows an earlier turn: made whole for the engine, and cut to what is new for Redis.
+
+A turn's prompt must contain the very tokens that the model sampled earlier. For token ids that is a concatenation.
+For messages, the engine renders and tokenises the whole conversation as usual, and `join` then works on the outcome:
+
+1. It checks by a checksum that the rendered tokens begin as the earlier turn's rendered prompt did.
+2. It finds the earlier reply after that by comparing text, and puts the sampled tokens in its place.
+3. If either step fails, the history was rewritten. The prompt stays as it was rendered, and starts a new branch.
+
+This needs no knowledge of any model. Tokenising only the new text would save work, but would need a hook in each of
+vLLM's renderers, and many tokenizers treat the start of a text specially.
+"""
+
+import bisect
+import json
 
 import numpy as np
 from msgspec.structs import replace
 
+from rollq_schemas.codec.rollouts import equal_rows
 from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, checksum
 from rollq_schemas.jobs import ApiRequest, Job, Turn
-from rollq_schemas.queue.conversations import Conversations, LostTurn, StoredTurn
-from rollq_schemas.results import NO_TOKENS, Join, Result, Tokens
+from rollq_schemas.queue.episodes import Conversations, LostTurn, StoredTurn
+from rollq_schemas.results import NO_TOKENS, Join, Mark, Result, Tokens
 from rollq_worker.engines.base import Rejected
-from rollq_worker.engines.joining import Earlier, Tokenizer, join
+from rollq_worker.engines.joining import Tokenizer
+
+# A tokenizer may merge the last tokens of a prompt with the start of the reply, so these are compared as text.
+_TAIL = 8
+# A branch's reason quotes both texts, and should fit in a line or two.
+_SHOWN_CHARS = 40
+# Text may hold any number of braces that never close, so only the latest are tried as the start of JSON.
+_DEPTH = 16
+_WITH_IMAGES = "the history is tokenised in another way, and a prompt with images must keep the template's tokens"
+_JSON = json.JSONDecoder(strict=False)
 
 
 class Continuation:
@@ -16,8 +40,9 @@ class Continuation:
         self.job, self.turn = job, turn
         self._conversations = conversations
         self._join = Join(after=turn.after)
-        self._earlier_ids = NO_TOKENS
-        self._earlier: list[StoredTurn] = []
+        self._earlier: StoredTurn | None = None
+        self._earlier_jobs: list[Job] = []
+        self._needs_messages = job.request is not None and not turn.whole
 
     @property
     def shared(self) -> int:
@@ -25,66 +50,158 @@ class Continuation:
         return self._join.shared
 
     async def fetch(self) -> None:
-        if self.turn.after is None:
+        if (after := self.turn.after) is None:
             return
-        needs_messages = self.job.request is not None and not self.turn.whole
         try:
-            self._earlier_ids, self._earlier = await self._conversations.up_to(
-                self.turn.after, with_jobs=needs_messages
-            )
+            self._earlier, self._earlier_jobs = await self._conversations.up_to(after, with_jobs=self._needs_messages)
         except LostTurn as error:
             if not self.turn.whole:
                 raise Rejected("lost_turn", str(error)) from error
             self._join = Join(rewritten="Redis no longer holds the turn before it")
 
     def after_earlier_tokens(self, new: Tokens) -> Tokens:
-        if self.turn.whole:
+        if self.turn.whole or self._earlier is None:
             return new
-        self._join = replace(self._join, shared=len(self._earlier_ids))
-        return np.concatenate([self._earlier_ids, new])
+        self._join = replace(self._join, shared=len(self._earlier.token_ids))
+        return np.concatenate([self._earlier.token_ids, new])
 
     def whole_request(self) -> ApiRequest:
-        request = self.job.request
+        request, jobs = self.job.request, [self.job, *self._earlier_jobs]
         assert request is not None
-        if self.turn.whole or not self._earlier:
+        if not self._earlier_jobs:
             return request
         try:
-            jobs = [self.job, *(turn.job for turn in self._earlier if turn.job)]
             bodies = [job.request.body for job in jobs if job.request and isinstance(job.request.body, dict)]
             field = MESSAGES_FIELD[request.path]
             messages = [message for body in reversed(bodies) for message in body[field]]
-            first = next(body for job, body in zip(jobs, bodies, strict=True) if not _inherits_preamble(job))
+            inherits = [job.turn is not None and job.turn.same_preamble for job in jobs]
+            source = next(body for body, is_bare in zip(bodies, inherits, strict=True) if not is_bare)
         except (KeyError, TypeError, ValueError, StopIteration) as error:
             raise Rejected("invalid_job", "its `turn` names a job that is no call of the same route") from error
-        preamble = {name: first[name] for name in PREAMBLE_FIELDS if name in first}
+        preamble = {name: source[name] for name in PREAMBLE_FIELDS if name in source}
         return replace(request, body=bodies[0] | preamble | {field: messages})
 
     def joined(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         """The prompt for a request that the engine has rendered. This may be much work, and may run on a thread."""
-        earlier = None
-        if self._earlier:
-            last = self._earlier[0]
-            earlier = Earlier(self._earlier_ids, last.sampled, last.join.mark, last.text, last.ends_in_a_stop_token)
-        prompt, shared, mark, rewritten = join(rendered, earlier, tokenizer, echoes=self.turn.echoes)
-        self._join = replace(self._join, shared=shared, mark=mark, rewritten=rewritten or self._join.rewritten)
+        prompt, found = join(rendered, self._earlier, tokenizer, echoes=self.turn.echoes)
+        self._join = replace(found, after=self._join.after, rewritten=found.rewritten or self._join.rewritten)
         return prompt
 
     def first_new_row(self, prompt: Tokens) -> int:
         """The earlier turn has the experts of the shared tokens, except for its last token, which was never routed."""
-        return 0 if self.turn.whole else max(0, min(self._join.shared, len(self._earlier_ids) - 1, len(prompt) - 1))
+        if self.turn.whole or self._earlier is None:
+            return 0
+        return max(0, min(self.shared, len(self._earlier.token_ids) - 1, len(prompt) - 1))
 
     def stored(self, result: Result) -> Result:
-        omitted = 0 if self.turn.whole else min(self._join.shared, len(result.prompt_ids))
+        omitted = 0 if self.turn.whole else min(self.shared, len(result.prompt_ids))
         of_all = checksum(np.concatenate([result.prompt_ids, *(rollout.token_ids for rollout in result.rollouts)]))
-        join = replace(self._join, omitted=omitted, checksum=of_all)
-        cut = replace(result, prompt_ids=result.prompt_ids[omitted:], join=join)
+        link = replace(self._join, omitted=omitted, checksum=of_all)
+        cut = replace(result, prompt_ids=result.prompt_ids[omitted:], join=link)
         if result.status == "done" and len(result.rollouts) == 1:
-            job = self.job if self.job.request and not self.turn.whole else None
-            self._conversations.keep((result.id, of_all), cut, job)
-        if self.job.request is None and omitted and not isinstance(self.job.prompt, str | list):
-            return replace(cut, prompt_ids=NO_TOKENS, join=replace(join, in_job=True))
+            self._conversations.keep((result.id, of_all), cut, self.job if self._needs_messages else None)
+        if omitted and isinstance(self.job.prompt, np.ndarray):
+            return replace(cut, prompt_ids=NO_TOKENS, join=replace(link, in_job=True))
         return cut
 
 
-def _inherits_preamble(job: Job) -> bool:
-    return job.turn is not None and job.turn.same_preamble
+def join(
+    rendered: Tokens, earlier: StoredTurn | None, tokenizer: Tokenizer | None, *, echoes: bool
+) -> tuple[Tokens, Join]:
+    """The prompt, and how it stands to the earlier turn. Without a tokenizer, the rendered prompt stays as it is.
+
+    With `echoes`, the agent has sent the reply back unchanged, so mere spacing is the template's doing.
+    """
+    prompt, rewritten = rendered, None
+    shared = 0 if earlier is None else equal_rows(earlier.token_ids, rendered)
+    if earlier is not None and shared < len(earlier.token_ids):
+        rest = _WITH_IMAGES if tokenizer is None else _rest(rendered, earlier, tokenizer, echoes)
+        if isinstance(rest, str):
+            rewritten = rest
+        else:
+            prompt, shared = np.concatenate([earlier.token_ids, rest]), len(earlier.token_ids)
+    tail = equal_rows(rendered[::-1][:_TAIL], prompt[::-1][:_TAIL])
+    mark = Mark(len(rendered) - tail, checksum(rendered[: len(rendered) - tail]), tail)
+    return prompt, Join(shared=shared, mark=mark, rewritten=rewritten)
+
+
+def _rest(rendered: Tokens, earlier: StoredTurn, tokenizer: Tokenizer, echoes: bool) -> Tokens | str:
+    """The tokens that follow the earlier reply, or else where the template departs from the earlier turn."""
+    mark, decode = earlier.join.mark, tokenizer.decode
+    if mark is None or checksum(rendered[: mark.length]) != mark.checksum:
+        difference = _difference(decode(earlier.token_ids.tolist()), decode(rendered.tolist()))
+        return f"the chat template rewrites history{difference}"
+    ours, new = earlier.token_ids[-earlier.sampled - mark.tail :].tolist(), rendered[mark.length :].tolist()
+    if new[: len(ours)] == ours:
+        return rendered[mark.length + len(ours) :]
+    text, sampled = decode(new), decode(ours)
+    if text.startswith(sampled):
+        return _tokens_from(len(sampled), text, new, tokenizer)
+    if echoes:
+        readings = [sampled]
+        if earlier.text is not None:
+            # The agent sends back what it was shown, which lacks a stop string and hidden special tokens.
+            stop = decode(ours[-1:]) if earlier.ends_in_a_stop_token else ""
+            readings.append(decode(ours[: -earlier.sampled]) + earlier.text.removesuffix(stop) + stop)
+        for reading in readings:
+            read, end = _match(reading, text)
+            if read == len(reading):
+                return _tokens_from(end, text, new, tokenizer)
+    return f"the chat template or the engine's parser rewrites the reply{_difference(sampled, text)}"
+
+
+def _match(ours: str, theirs: str) -> tuple[int, int]:
+    """How far the two read the same, apart from white space, broken characters and the form of equal JSON."""
+    at = to = 0
+    # This holds where each object that is still open begins, in both texts.
+    opened: list[tuple[int, int]] = []
+    while at < len(ours):
+        if ours[at] == theirs[to : to + 1]:
+            if ours[at] == "{":
+                opened.append((at, to))
+            elif ours[at] == "}" and opened:
+                opened.pop()
+            at, to = at + 1, to + 1
+        elif _is_ignored(ours[at]):
+            at += 1
+        elif _is_ignored(theirs[to : to + 1]):
+            to += 1
+        elif ends := next(filter(None, (_same_json(ours, theirs, *starts) for starts in opened[-_DEPTH:])), None):
+            (at, to), opened = ends, []
+        else:
+            break
+    return at, to
+
+
+def _is_ignored(character: str) -> bool:
+    return character.isspace() or character == "\N{REPLACEMENT CHARACTER}"
+
+
+def _same_json(ours: str, theirs: str, at: int, to: int) -> tuple[int, int] | None:
+    try:
+        (one, our_end), (other, their_end) = _JSON.raw_decode(ours, at), _JSON.raw_decode(theirs, to)
+    except (ValueError, RecursionError):
+        return None
+    return (our_end, their_end) if one == other else None
+
+
+def _tokens_from(end: int, text: str, tokens: list[int], tokenizer: Tokenizer) -> Tokens:
+    """The tokens of `text[end:]`. They are taken from `tokens`, except where one of those spans the cut."""
+    decode = tokenizer.decode
+    count = bisect.bisect_right(range(1, len(tokens) + 1), end, key=lambda count: len(decode(tokens[:count])))
+    while (head := decode(tokens[:count])) != text[: max(end, len(head))] and count < len(tokens):
+        count += 1
+    between = tokenizer.encode(head[end:]) if len(head) > end else []
+    return np.array([*between, *tokens[count:]], np.int32)
+
+
+def _difference(ours: str, theirs: str) -> str:
+    at, to = _match(ours, theirs)
+    if at == len(ours):
+        return " with other spacing"
+    # A quotation that begins inside a marker is hard to read.
+    if at and to and ours[at - 1] == theirs[to - 1] == "<":
+        at, to = at - 1, to - 1
+    had, has = ours[at : at + _SHOWN_CHARS], theirs[to : to + _SHOWN_CHARS]
+    before = ours[max(0, at - _SHOWN_CHARS // 2) : at]
+    return f": after {before!r} the model had {had!r}, and it now gets {has!r}"

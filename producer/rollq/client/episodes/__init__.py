@@ -1,1 +1,2 @@
-"""An agent's calls as the turns of an episode. `Episode.chat` and the gateway share all of this."""
+# SEAM: this module -> rollq.episodes
+
