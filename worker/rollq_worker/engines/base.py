@@ -70,6 +70,8 @@ class EngineInfo:
     """The kinds of tensor that a trainer must not round, if the engine knows them."""
     quantised: bool = False  # SEAM: quantised -> quantization is not None
     sampling_masks: bool = False
+    can_sleep: bool = True
+    has_lora: bool = True
     generates: bool = True
     """This is False for a model that only embeds, scores or transcribes."""
     fingerprint: str | None = None

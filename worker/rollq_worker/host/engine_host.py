@@ -130,6 +130,8 @@ class EngineHost:
             model_names=info.model_names,
             parallel=info.parallel,
             no_experts=info.no_experts,
+            can_sleep=info.can_sleep,
+            has_lora=info.has_lora,
             traits=self.config.as_traits(),
             unfit=executor.unfit,
             last_update=view.last_update,
