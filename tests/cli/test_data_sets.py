@@ -13,8 +13,9 @@ import pytest
 import rollq
 from rollq import Job, Sampling
 from rollq.bulk import FileError
-from rollq.bulk.prompts import JobMaker
-from rollq.bulk.reading import open_input
+from rollq.bulk.prompts import make_job
+from rollq.bulk.reading import read_records
+from rollq.bulk.records import ReadOptions
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import StructuredOutputs
 from tests.support.data_sets import FORMS, ROWS, in_form
@@ -24,10 +25,10 @@ ANSWER = {"role": "assistant", "content": "4"}
 SHARED = Sampling(max_tokens=9, top_k=5)
 
 
-def jobs_of(prompts, prompt_field=None, chat=False, output=None, **options):
-    maker = JobMaker(Job(prompt="-", sampling=SHARED), prompt_field, chat, **options)
-    records = open_input(prompts, prompt_field, output=output).records
-    return [encode_job(maker.job(record, position)).job for position, record in enumerate(records, 1)]
+def jobs_of(prompts, prompt_field=None, output=None, **given):
+    template, options = Job(prompt="-", sampling=SHARED), ReadOptions(prompt_field, **given)
+    records = enumerate(read_records(prompts, options, output), 1)
+    return [encode_job(make_job(record, position, template, options)).job for position, record in records]
 
 
 def as_text(chat, tools):
@@ -86,7 +87,7 @@ def test_sharegpts_dialects_keep_their_question_and_lose_their_answer(who, what)
 
 def test_a_value_that_cannot_be_kept_costs_its_row_and_names_its_column(tmp_path, caplog):
     days = pyarrow.array([2**31 - 1, 0], pyarrow.date32())
-    bad, good = open_input(pyarrow.table({"prompt": ["a", "b"], "day": days}), None).records
+    bad, good = read_records(pyarrow.table({"prompt": ["a", "b"], "day": days}), ReadOptions())
     assert "cannot be read" in bad.problem and good.fields["prompt"] == "b"
     with pytest.raises(FileError, match="no usable row"):
         rollq.run([{"prompt": "a", "band": pandas.Interval(0, 1)}], tmp_path / "out.jsonl", engine="sim")
@@ -270,7 +271,7 @@ def test_folders_globs_and_urls_give_their_files_in_order(shards, monkeypatch, c
     for prompts in (shards.parent, "data [v2]/train/", "**/*.parquet", f"file://{shards}", sorted(shards.glob("p*"))):
         assert [(job.id, job.prompt) for job in jobs_of(prompts, output=output)] == [("1", "shard 0"), ("2", "shard 1")]
     assert "LICENSE.txt" in caplog.text and "_SUCCESS" not in caplog.text
-    assert next(open_input("*/*/p*", None).records).where == "row 1 of data [v2]/train/part-0.parquet"
+    assert next(read_records("*/*/p*", ReadOptions())).where == "row 1 of data [v2]/train/part-0.parquet"
 
 
 @pytest.mark.parametrize("name", ["more.txt", "more.xlsx", "more.jsonl.lz4"])

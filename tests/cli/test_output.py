@@ -28,6 +28,7 @@ def opened(target, shard_rows=None, origin=ORIGIN, overwrite=False):
     with contextlib.closing(make_output(str(target), shard_rows)) as output:
         output.origin = output.open(origin, overwrite)
         output.earlier = [(row["id"], row["meta"]["k"]) for row in output.earlier_rows()]
+        output.begin(output.origin, None)
         yield output
 
 

@@ -13,10 +13,9 @@ import pytest
 import zstandard
 
 from rollq import Job
-from rollq.bulk import FileError, json_input
-from rollq.bulk.prompts import JobMaker
-from rollq.bulk.reading import open_input
-from rollq.bulk.records import BadRecord
+from rollq.bulk import FileError, reading, tables
+from rollq.bulk.prompts import make_job
+from rollq.bulk.records import BadRecord, ReadOptions
 
 ROWS = [
     {"id": 1, "prompt": 'Café, "au lait"; ]}\nwhy?', "gold": "a"},
@@ -32,15 +31,15 @@ CHAT = [{"role": "user", "content": "hi"}]
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, prompt_field=None, chat=False, **options):
+    def read(name, content, **given):
         """The jobs as (id, prompt, meta), and where the bad records are."""
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        maker, jobs, bad = JobMaker(Job(prompt="-"), prompt_field, chat), [], []
-        for position, record in enumerate(open_input(tmp_path / name, prompt_field, **options).records, 1):
+        options, jobs, bad = ReadOptions(**given), [], []
+        for position, record in enumerate(reading.read_records(tmp_path / name, options), 1):
             if isinstance(record, BadRecord):
                 bad.append(record.where)
             else:
-                job = maker.job(record, position)
+                job = make_job(record, position, Job(prompt="-"), options)
                 jobs.append((job.id, job.prompt, job.meta))
         return jobs, bad
 
@@ -87,9 +86,16 @@ def test_every_form_gives_the_same_jobs(read, name):
     assert read(name, FORMS[name]) == (JOBS, [])
 
 
+@pytest.mark.parametrize(("name", "content"), [("a.csv", CSV), ("a.tsv", "id\tprompt\n1\ta\n")])
+def test_a_table_whose_quotes_have_one_reading_is_parsed_once(read, monkeypatch, name, content):
+    passes, rows = [], tables._rows
+    monkeypatch.setattr(tables, "_rows", lambda *arguments: passes.append(name) or rows(*arguments))
+    assert read(name, content)[0] and len(passes) == 1
+
+
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7])
 def test_an_array_may_be_cut_anywhere(read, monkeypatch, chunk):
-    monkeypatch.setattr(json_input, "_CHUNK", chunk)
+    monkeypatch.setattr(reading, "_CHUNK", chunk)
     assert read("a.json", json.dumps(ROWS, indent=1)) == (JOBS, [])
 
 

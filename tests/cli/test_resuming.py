@@ -47,11 +47,11 @@ async def has_no_jobs(client):
     return await client.jobs() == []
 
 
-async def test_a_fleet_never_answers_for_another_model(run, fleet, client):
+async def test_a_fleet_never_answers_for_another_model(run, fleet, client, tmp_path):
     await fleet.start()
-    with pytest.raises(RollqError, match=r"serves simulated .* has simulated:other"):
+    with pytest.raises(RollqError, match=r"serves simulated .* has simulated:other.*leave out --model"):
         await run(["a"], model="other", engine="sim")
-    assert await has_no_jobs(client)
+    assert await has_no_jobs(client) and list(tmp_path.glob("*out*")) == []
 
 
 async def test_a_trained_fleet_never_answers_for_its_base_model(run, fleet, client, tmp_path):
@@ -60,14 +60,14 @@ async def test_a_trained_fleet_never_answers_for_its_base_model(run, fleet, clie
     assert versions_in(tmp_path / "before.jsonl") == [0]
     await client.purge()
     await client.update_weights(40, own_folder(tmp_path, 40))
-    with pytest.raises(RollqError, match=r"moved on to version 40.*another --queue"):
-        await run(["a"], model="base", engine="sim")
-    assert await has_no_jobs(client)
+    with pytest.raises(RollqError, match=r"moved on to version 40.*another --queue.*leave out --model"):
+        await run(["a"], "before.jsonl", model="base", engine="sim", overwrite=True)
+    assert await has_no_jobs(client) and versions_in(tmp_path / "before.jsonl") == [0]
 
 
 async def test_a_fleet_with_other_engine_settings_never_answers_for_a_worker(run, fleet, client):
     await fleet.start(sim_cache_tokens=128)
-    with pytest.raises(RollqError, match="--max-model-len"):
+    with pytest.raises(RollqError, match=r"--max-model-len.*leave out --model"):
         await run(["a"], engine="sim")
     assert await has_no_jobs(client)
 

@@ -1,4 +1,8 @@
-"""From a data set to a file of results. It prints nothing itself. Only `rollq.run` is public."""
+"""From a data set to a file of results. It prints nothing itself, and only `rollq.run` is public.
+
+`sources` finds the files, `reading` turns them into records, and `prompts` makes a job of each record. `pipeline` runs
+those jobs, and `output` keeps their `rows`. `run` and `tags` put these steps together for the three commands.
+"""
 
 import contextlib
 import importlib
@@ -23,11 +27,11 @@ def optional(module: str, purpose: str, extra: str) -> Any:
 
 
 @contextlib.contextmanager
-def reaching(url: str) -> Iterator[None]:
-    """Each of fsspec's file systems has exceptions of its own."""
+def reaching(location: str) -> Iterator[None]:
+    """Turn any error at a URL into a `FileError`, because each of fsspec's file systems has exceptions of its own."""
     try:
         yield
-    except FileError:
-        raise
     except Exception as error:
-        raise FileError(f"{redact(url)} failed ({describe(error)}); check the URL and its credentials") from None
+        if isinstance(error, FileError) or "://" not in location:
+            raise
+        raise FileError(f"{redact(location)} failed ({describe(error)}); check the URL and its credentials") from None

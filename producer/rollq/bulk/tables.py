@@ -1,15 +1,18 @@
-"""CSV and TSV, as spreadsheets, people and Spark write them. The `csv` module does the parsing."""
+"""CSV and TSV, as spreadsheets, people and Spark write them. The `csv` module does the parsing.
+
+The header is the first row that names a prompt column, under any delimiter. Quotes are read in the way that gives every
+row the header's width. If another header or another way of quoting would fit too, the file is refused.
+"""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal, NamedTuple
 
 from rollq.bulk import FileError
-from rollq.bulk.columns import column_key
-from rollq.bulk.records import FENCE, BadRecord, Record, clean_line
-from rollq.bulk.sources import MAX_LINE_CHARS, lines_of
+from rollq.bulk.records import FENCE, BadRecord, ReadOptions, Record, column_key
+from rollq.bulk.sources import MAX_LINE_CHARS, clean_line, lines_of, peek
 from rollq_schemas.limits import MAX_JSON_VALUES
 from rollq_schemas.text import listing
 
@@ -39,11 +42,25 @@ class Header(NamedTuple):
     """Whether an empty row is above it and none below, as after a title."""
 
 
-def headers(text: IO[str]) -> list[Header]:
+def find_header(text: IO[str], options: ReadOptions, is_required: bool) -> Header | None:
+    """Returns None for an empty file, and for any without a header unless one `is_required`."""
+    candidates = _candidates(text)
+    found = [h for h in candidates if any(column_key(name) in options.prompt_keys for name in h.names)]
+    if is_required and candidates and not found:
+        raise FileError(options.no_prompt_column(max(candidates[:20], key=lambda h: len(h.names)).names))
+    if found and sum(map(bool, found[0].names)) == 1:
+        # A title may be the very word "prompt". The header is then the next row, or the one after an empty row.
+        for below in found:
+            if 0 < below.line - found[0].line <= 2 and sum(map(bool, below.names)) > 1:
+                remedy = "delete the title, or put quotes around that row if it is a prompt"
+                raise FileError(f"its header may be line {found[0].line} or line {below.line}; {remedy}")
+    return found[0] if found else None
+
+
+def _candidates(text: IO[str]) -> list[Header]:
     """Each of the first rows under each delimiter, read as a header. Of a line's readings, the widest is first."""
     csv.field_size_limit(MAX_LINE_CHARS)
-    lines = [clean_line(line) + "\n" for line in text.read(_HEAD_CHARS).split("\n")[:_TITLE_LINES]]
-    text.seek(0)
+    lines = [clean_line(line) + "\n" for line in peek(text, _HEAD_CHARS).split("\n")[:_TITLE_LINES]]
     found = []
     for delimiter in _DELIMITERS:
         reader, above = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), list[list[str]]()
@@ -55,17 +72,6 @@ def headers(text: IO[str]) -> list[Header]:
             found.append(Header(line, between, names, padded, above, is_set_apart))
             above = [*above, names]
     return sorted((header for header in found if any(header.names)), key=lambda h: (h.line, -len(h.names)))
-
-
-def find_header(candidates: Iterable[Header], prompt_keys: Sequence[str]) -> Header | None:
-    found = [h for h in candidates if any(column_key(name) in prompt_keys for name in h.names)]
-    if found and sum(map(bool, found[0].names)) == 1:
-        # A title may be the very word "prompt". The header is then the next row, or the one after an empty row.
-        for below in found:
-            if 0 < below.line - found[0].line <= 2 and sum(map(bool, below.names)) > 1:
-                remedy = "delete the title, or put quotes around that row if it is a prompt"
-                raise FileError(f"its header may be line {found[0].line} or line {below.line}; {remedy}")
-    return found[0] if found else None
 
 
 def read_table(text: IO[str], header: Header, format: str, file_name: str) -> Iterator[Record | BadRecord]:
@@ -116,7 +122,7 @@ def _check_title(header: Header) -> None:
 
 
 def _quoting(text: IO[str], header: Header, format: str, file_name: str) -> Quoting:
-    """No suffix says how a table treats quotes, so it is read in the one way that all of its rows allow."""
+    """No suffix says how a table treats quotes. Trying a way parses the file, so only those that differ are tried."""
 
     def fits(quoting: Quoting) -> bool:
         try:
@@ -124,18 +130,22 @@ def _quoting(text: IO[str], header: Header, format: str, file_name: str) -> Quot
         except FileError:
             return False
 
+    def has(mark: str) -> bool:
+        return any(mark in line for line in lines_of(text))
+
     if format == "unquoted-tsv":
         return "none"
     if _SPARK_FILE.match(file_name) and fits("spark"):
         return "spark"
-    is_standard = fits("standard")
-    is_tsv = format == "tsv" and header.delimiter in ("\t", _NO_DELIMITER)
-    is_unquoted = is_tsv and fits("none")
+    may_be_unquoted = format == "tsv" and header.delimiter in ("\t", _NO_DELIMITER) and has('"')
+    if not (may_be_spark := has('\\"')) and not may_be_unquoted:
+        return "standard"
+    is_standard, is_unquoted = fits("standard"), may_be_unquoted and fits("none")
     if is_unquoted and not is_standard:
         return "none"
-    if not is_standard and any('\\"' in line for line in lines_of(text)) and fits("spark"):
+    if may_be_spark and not is_standard and fits("spark"):
         return "spark"
-    if is_tsv and is_standard == is_unquoted:
+    if may_be_unquoted and is_standard == is_unquoted:
         _check_quotes_enclose(text, header)
     return "standard"
 
@@ -158,7 +168,7 @@ def _rows(text: IO[str], header: Header, quoting: Quoting) -> Iterator[tuple[int
         for line in itertools.islice(lines_of(text), header.line, None):
             if (delimiters := delimiters + line.count(header.delimiter)) > MAX_JSON_VALUES:
                 raise FileError(f"line {number} has over {MAX_JSON_VALUES:,} delimiters; give one prompt a row")
-            yield clean_line(line) + "\n"
+            yield line + "\n"
 
     reader = csv.reader(
         _from_spark(lines()) if quoting == "spark" else lines(),

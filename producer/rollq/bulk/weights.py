@@ -1,6 +1,6 @@
 """Which weights made a row, so that no command passes off old answers as those of the present weights."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from rollq_schemas.results import Result
 from rollq_schemas.status import name_version
 from rollq_schemas.text import listing, redact
 
-STARTING_MODEL = "version 0"
+USE_ANOTHER_QUEUE = "give another --queue to run that model, or leave out --model to use the fleet's weights"
 
 
 class Weights(NamedTuple):
@@ -43,13 +43,17 @@ def served(control: ControlRecord, adapter: str | None) -> Weights | None:
     return Weights(base.version, base.weights_id, adapter, loaded.version, loaded.weights_id)
 
 
-def name_served(control: ControlRecord, adapters: Collection[str]) -> str:
-    """The starting model has one name before and after the first worker joins, since no job can tell the two apart."""
+def updated_weights(control: ControlRecord, adapters: Collection[str]) -> list[Weights]:
+    """Those that would answer now. The starting model gives none, both before and after its first worker joins."""
     loaded = [served(control, name) for name in sorted(adapters) if name in control.adapters]
     base, first = control.weights, control.model
     if base is None or (not loaded and first and base.version == 0 and first.fingerprint.startswith(base.weights_id)):
-        return STARTING_MODEL
-    return " and ".join(map(str, loaded or [served(control, None)]))
+        return []
+    return [*filter(None, loaded or [served(control, None)])]
+
+
+def name_weights(updated: Sequence[Weights]) -> str:
+    return " and ".join(map(str, updated)) or "version 0"
 
 
 def weights_of(result: Result) -> Weights | None:
@@ -58,6 +62,11 @@ def weights_of(result: Result) -> Weights | None:
     if not (spans := spans or (result.response.versions if result.response else [])):
         return None
     return Weights(*max(spans), result.adapter, result.adapter_version, result.adapter_weights_id)
+
+
+def is_outdated(result: Result, control: ControlRecord) -> bool:
+    weights = weights_of(result)
+    return bool(weights and control.weights and not weights.are_served(control))
 
 
 def find_change(earlier: Collection[Weights], control: ControlRecord, output: str) -> str | None:
@@ -77,7 +86,5 @@ def check_serves(control: ControlRecord, model: str, queue: str) -> None:
     if fingerprint.partition("@")[0] == control.model.fingerprint or source in (model, str(Path(model).resolve())):
         return
     present = f"version {control.weights.version}" + (f" from {redact(source)}" if source else "")
-    raise RollqError(
-        f"the queue {queue!r} has moved on to {present}, which would answer in the place of {redact(model)}; "
-        "give another --queue to run that model, or leave out --model to use the fleet's weights"
-    )
+    problem = f"the queue {queue!r} has moved on to {present}, which would answer in the place of {redact(model)}"
+    raise RollqError(f"{problem}; {USE_ANOTHER_QUEUE}")
