@@ -7,23 +7,28 @@
 4. Add the turn to the log, and only then pass the answer on. A turn that nobody waited for is never added.
 
 A refused call is noted on the episode, which fails for it unless a later call is answered.
+
+A request with `X-Session-ID` is a turn too, with only steps 1 and 4. It is sampled as it says and streams as usual, and
+its job and result stay whole, because programs read them one by one.
 """
 
+import contextlib
 import itertools
 import re
-from typing import Any
+from collections.abc import AsyncGenerator, Callable
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from rollq.client.batch import Batch
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import MatchedCall, digest, match_call, reply_in
-from rollq_schemas.codec.jobs import EncodedJob, encode_job
-from rollq_schemas.episodes import BASE, UNANSWERED, LogEntry
+from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
+from rollq_schemas.episodes import BASE, MESSAGES_FIELD, UNANSWERED, EpisodeSettings, LogEntry
 from rollq_schemas.errors import InvalidJob, RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling
+from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling, sample_count
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import ApiResponse, Failure, Result
+from rollq_schemas.results import ApiResponse, Delta, Failure, Result
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 
@@ -36,6 +41,7 @@ _UNSUPPORTED_FIELDS = (
 )
 # vLLM has no error code for a prompt that is too long, only these wordings.
 _VLLM_OVERFLOW = re.compile(r"context length|max_model_len|maximum model length")
+_LAST_EVENTS = (b"data: [DONE]\n", b"event: response.completed\n")
 
 
 class CallRefused(RollqError):
@@ -184,6 +190,55 @@ class Call:
     def _past(self, limit: str) -> CallRefused:
         message = f"the agent has asked for more than the episode's {limit} of {getattr(self._settings, limit):,}"
         return CallRefused(Failure(limit, message))
+
+
+class SessionTurn:
+    """A request with `X-Session-ID`. The gateway runs `job` like any other, and passes its output to `recording`."""
+
+    def __init__(self, queue: Queue, log: EpisodeLog, match: MatchedCall, job: Job) -> None:
+        self._queue, self._log, self._state, self._match = queue, log, log.state, match
+        self.job = replace(job, turn=match.turn(whole=True))
+
+    @classmethod
+    async def of(cls, job: Job, size: int, queue: Queue, log_of: Callable[[str], EpisodeLog]) -> Self | None:
+        """None stands for a request that is no turn: one with no session, no conversation or several answers."""
+        request = job.request
+        if job.session is None or request is None or request.path not in MESSAGES_FIELD:
+            return None
+        if not isinstance(request.body, dict) or sample_count(job) > 1 or request.body.get("use_beam_search"):
+            return None
+        # If the request is malformed, the checks of any job, or vLLM's, will say what is wrong with it.
+        with contextlib.suppress(ValueError):
+            check_name("session", job.session)
+            log = log_of(job.session)
+            if not await log.refresh(queue) and not await log.open(queue, EpisodeSettings(is_session=True)):
+                return None
+            if not log.settings.is_session:
+                raise CallRefused(Failure("id_in_use", "this session's name is an episode's id; use /episodes/ID/v1"))
+            return cls(queue, log, await off_loop(size, match_call, request.path, request.body, log.turns), job)
+        return None
+
+    async def recording(self, items: AsyncGenerator[Delta | Result, None]) -> AsyncGenerator[Delta | Result, None]:
+        """The end of the answer waits until the turn is in the log, since the agent's next call may follow at once."""
+        held: list[Delta | Result] = []
+        async with contextlib.aclosing(items):
+            async for item in items:
+                if isinstance(item, Result):
+                    await self._record(item)
+                if held or isinstance(item, Result) or any(event in item.data for event in _LAST_EVENTS):
+                    held.append(item)
+                else:
+                    yield item
+        for item in held:
+            yield item
+
+    async def _record(self, result: Result) -> None:
+        if result.status != "done" or result.response is None or len(result.rollouts) != 1:
+            return
+        entry = await off_loop(len(result.response.body), self._match.entry, self._state.run, result)
+        if await self._log.add(self._queue, self._state.born, entry, result) == "max_turns":
+            limit = Failure("max_turns", f"only its first {self._log.settings.max_turns:,} turns are recorded")
+            await self._queue.episodes.end(self._log.id, limit, in_run=self._state.run)
 
 
 def _listed(stop: Any) -> list[Any]:
