@@ -223,14 +223,6 @@ async def test_waiting_jobs_and_checkpoints_are_bounded_by_their_bytes(client, f
     assert (await client.status()).backlog_bytes == 0
 
 
-async def test_a_count_of_the_backlog_that_has_drifted_is_corrected(client, server, queue):
-    await client.submit(Job(prompt=[1], min_version=9))
-    before = (await client.status()).backlog_bytes
-    server.admin.hset(f"rollq:{{{queue}}}:counts", "backlog_bytes", 2**40)
-    await client.submit(Job(prompt=[2], min_version=9), timeout=0)
-    assert (await client.status()).backlog_bytes == 2 * before
-
-
 async def test_long_settings_count_and_their_job_is_still_known_without_its_result(client, fleet, server, queue):
     await fleet.start()
     sampling = Sampling(max_tokens=4000, allowed_token_ids=list(range(1000)))

@@ -14,17 +14,17 @@ from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.queue import server
 from rollq_schemas.queue.connection import Connection, RedisFull
 from rollq_schemas.queue.control import Control
-from rollq_schemas.queue.conversations import Conversations
-from rollq_schemas.queue.episodes import Episodes
+from rollq_schemas.queue.episodes import Conversations, Episodes
 from rollq_schemas.queue.files import Files
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
 from rollq_schemas.queue.leases import Leases
 from rollq_schemas.queue.results import Results
+from rollq_schemas.queue.scripts import BATCH_JOBS
 from rollq_schemas.queue.urls import DEFAULT_URL, parse, wants_durability
 from rollq_schemas.text import redact
 
-__all__ = ["DEFAULT_URL", "Queue", "RedisError", "RedisFull", "arq_queue_name", "check_queue_name"]
+__all__ = ["BATCH_JOBS", "DEFAULT_URL", "Queue", "RedisError", "RedisFull", "arq_queue_name", "check_queue_name"]
 
 log = logging.getLogger("rollq")
 

@@ -1,7 +1,6 @@
 """What clients do to jobs: submit, cancel, retry, purge and list them."""
 
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Literal
@@ -162,40 +161,32 @@ class Jobs:
         version: int | None = None,
     ) -> AsyncIterator[list[JobStatus]]:
         """Pages of the jobs that match all that is not None. Without ids, a session or a version it scans the queue."""
-        if ids is None and session is not None:
-            await self._catch_up("accepted", "indexed", "caught_up")
+        has_indexes = ids is None and (session, version) != (None, None) and await self._has_indexes()
+        if has_indexes and session is not None:
             ids = await self.of_session(session)
-        if version is not None:
-            await self._catch_up("tokens", "tokens_indexed", "tokens_caught_up")
-        async for page in self.scan(ids) if version is None else self._of_version(version, ids):
+        of_version = self._keys("of_version", str(version))
+        async for page in self._members(of_version) if has_indexes and ids is None else self.scan(ids):
             found = [j for j in await self.statuses(page) if state in (None, j.state) and tag in (None, j.tag)]
-            if version is not None:
-                # The first release leaves a job in the index when it starts that job again.
-                found = [j for j in found if j.version is not None and j.version >= version]
+            if found and version is not None:
+                listed = await self._redis.call("SMISMEMBER", of_version, *(j.id for j in found))
+                found = [j for j, is_listed in zip(found, listed, strict=True) if is_listed or j.version == version]
             yield [j for j in found if session in (None, j.session)]
 
     async def of_session(self, session: str) -> list[str]:
         return [id.decode() for id in await self._redis.call("SMEMBERS", self._keys("of_session", session))]
 
-    async def _of_version(self, version: int, among: list[str] | None) -> AsyncIterator[list[str]]:
-        key, cursor = self._keys("of_version", str(version)), b"0"
-        for batch in batches(among or ()):
-            yield list(itertools.compress(batch, await self._redis.call("SMISMEMBER", key, *batch)))
-        while among is None:
+    async def _has_indexes(self) -> bool:
+        """The first release listed no job under its session or version, so a queue that it has used is scanned."""
+        accepted, indexed = await self._redis.call("HMGET", self._keys("counts"), "accepted", "indexed")
+        return bool(accepted == indexed)
+
+    async def _members(self, key: str) -> AsyncIterator[list[str]]:
+        cursor = b"0"
+        while True:
             cursor, ids = await self._redis.call("SSCAN", key, cursor, "COUNT", BATCH_JOBS)
             yield [id.decode() for id in ids]
             if int(cursor) == 0:
                 return
-
-    async def _catch_up(self, by_all: str, by_indexers: str, caught_up: str) -> None:
-        """The first release keeps no index. Its jobs show as a gap between two counters, and are found by one scan."""
-        counts = await self._redis.call("HMGET", self._keys("counts"), by_all, by_indexers, caught_up)
-        total, indexed, scanned = (int(count or 0) for count in counts)
-        if total > indexed + scanned:
-            async for page in self.scan():
-                for batch in batches(page):
-                    await run(self._redis, "index", {"ids": batch})
-            await run(self._redis, "index", {"ids": [], "caught_up": [caught_up, str(total - indexed)]})
 
     async def scan(self, ids: list[str] | None = None) -> AsyncIterator[list[str]]:
         """The ids of all jobs, a page at a time, or else just `ids`. As with SCAN, one may come twice."""

@@ -11,30 +11,25 @@ from msgspec.structs import asdict
 from rollq_schemas.codec.parts import Payload
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.scripts import BATCH_BYTES, INLINE_BYTES, INLINE_RESULT_BYTES, Payloads, batches, run
+from rollq_schemas.queue.routing import CacheRoom as CacheRoom
+from rollq_schemas.queue.routing import Claimant, Survey, route
+from rollq_schemas.queue.routing import ClaimFilter as ClaimFilter
+from rollq_schemas.queue.scripts import (
+    BATCH_BYTES,
+    BATCH_JOBS,
+    INLINE_BYTES,
+    INLINE_RESULT_BYTES,
+    Payloads,
+    batches,
+    run,
+)
 from rollq_schemas.results import Ending
 from rollq_schemas.status import UpdateCost, WorkerStatus
 
 STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 Record = TypeVar("Record", "Checkpoint", "Finish")
 _STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
-
-
-class ClaimFilter(Struct, frozen=True, omit_defaults=True):
-    """What a worker has reached, which decides the jobs that it may claim. claim.lua explains the fields."""
-
-    epoch: int
-    version: int
-    without: list[str]
-    last_job: int | None = None
-
-
-class CacheRoom(Struct, frozen=True, omit_defaults=True):
-    """What a worker's KV cache allows. claim.lua explains the fields."""
-
-    newcomers: int
-    patience_ms: int
-    waiting: dict[str, int] | None = None
+_decode_survey = msgspec.json.Decoder(Survey, strict=False).decode
 
 
 class Claim(NamedTuple):
@@ -43,14 +38,22 @@ class Claim(NamedTuple):
     run: int
     attempt: int
     n: int
-    crowd: int
+    max_co_scheduled: int
     """How many jobs may share the engine with it, itself included. 0 is no limit."""
-    suspicions: int
+    crash_count: int
     """How often it has been suspected of ending an engine or a worker."""
     checkpoints: int
     waited: float
     spec: bytes
     """The encoded job. It is empty if the job is so large that it has to be fetched."""
+
+    @property
+    def crowd(self) -> int:  # SEAM: crowd -> max_co_scheduled
+        return self.max_co_scheduled
+
+    @property
+    def suspicions(self) -> int:  # SEAM: suspicions -> crash_count
+        return self.crash_count
 
 
 class HeartbeatReply(NamedTuple):
@@ -113,8 +116,8 @@ class Finish(Struct, kw_only=True):
     tokens: int = 0
     versions: Sequence[int] = ()
     """Those of its tokens, oldest first."""
-    made_by: list[tuple[int, int]] | None = None
-    """The version and the place of its tokens' weights, if it has a `max_staleness`."""
+    made_by: Sequence[tuple[int, str | int]] | None = None  # SEAM: a place -> a weights id
+    """The version and the id of its tokens' weights, if it has a `max_staleness`."""
     code: str | None = None
     message: str | None = None
 
@@ -128,10 +131,11 @@ class _Ending(Struct, omit_defaults=True, gc=False):
     size: str | None = None
     version: str | None = None
     older: str | None = None
-    made_by: list[tuple[int, int]] | None = None
+    made_by: list[tuple[int, str]] | None = None
     file: str | None = None
     code: str | None = None
     message: str | None = None
+    by_place: bool = False  # SEAM: a place -> a weights id
 
 
 def _cost(item: Checkpoint | Finish) -> int:
@@ -148,16 +152,36 @@ class Leases:
     async def claim(
         self, worker: str, allowed: ClaimFilter, *, free: int, spare: int, load: int, cache: CacheRoom | None = None
     ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim], float]:
-        """The last value is the seconds after which a job that waits for another worker is worth taking."""
+        """Take jobs by the rules of routing.py, whose `Claimant` explains the arguments.
+
+        The outcome is `behind` (read the control record first), `more` (claim again when there is room), `listed`
+        (Redis will wake the worker) or `none`. The last value is the seconds after which a job that is left to another
+        worker may be taken.
+        """
+        args = {"worker": worker, "epoch": allowed.epoch, "load": load}
+        view = {
+            "version": allowed.version,
+            "depth": min(BATCH_JOBS, free + spare),
+            "by_prefix": cache is not None,
+            "idle_below": free if cache is None or cache.new_jobs else 0,
+        }
+        if (reply := await run(self._redis, "survey", args | view)) is None:
+            return "behind", [], math.inf
+        survey = _decode_survey(reply.decode(errors="replace"))
+        plan = route(survey, Claimant(worker, allowed, free, spare, load, cache))
+        if not (plan.picks or plan.leaves_work) and survey.is_listed == (plan.may_idle and free > 0):
+            return "listed" if survey.is_listed else "none", [], plan.retry_in
         lease = new_id()
-        args = {"worker": worker, "lease": lease, "free": free, "spare": spare, "load": load}
-        args |= msgspec.to_builtins(allowed) | (msgspec.to_builtins(cache) or {})
-        outcome, rows, *retry_ms = await run(self._redis, "claim", args)
+        args |= {"lease": lease, "free": free, "by_prefix": survey.by_prefix, "picks": plan.picks, "room": plan.room}
+        args |= {"may_idle": plan.may_idle, "leaves_work": plan.leaves_work}
+        if (reply := await run(self._redis, "claim", args)) is None:
+            return "behind", [], math.inf
+        is_listed, is_met, rows = reply
         claims = [
-            Claim(id.decode(errors="replace"), lease, run, attempt, n, crowd, suspicions, stored, waited / 1000, spec)
-            for id, run, attempt, n, crowd, suspicions, stored, waited, spec in rows
+            Claim(id.decode(errors="replace"), lease, run, attempt, n, most, crashes, stored, waited_ms / 1000, spec)
+            for id, run, attempt, n, most, crashes, stored, waited_ms, spec in rows
         ]
-        return outcome.decode(), claims, min(retry_ms, default=math.inf) / 1000
+        return "listed" if is_listed else "more" if plan.has_more or not is_met else "none", claims, plan.retry_in
 
     async def heartbeat(
         self,
@@ -166,7 +190,8 @@ class Leases:
         lease: float,
         max_attempts: int,
         held: Sequence[str],
-        hungry: bool,
+        has_room: bool = False,
+        hungry: bool = False,  # SEAM: hungry -> has_room
         own_fields: Mapping[str, str],
         costs: Sequence[tuple[str, UpdateCost]],
         uploads: str,
@@ -179,7 +204,7 @@ class Leases:
             "state": report.state,
             "report": msgspec.json.encode(report).decode(),
             "held": held,
-            "hungry": hungry,
+            "has_room": has_room or hungry,
             # A worker that serves nothing must not be the one that confirms a publication.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,
@@ -200,7 +225,7 @@ class Leases:
         return next(batches(records, (lambda item: len(item.payload or b"")) if redis_is_full else _cost), [])
 
     async def finish(self, batch: Sequence[Finish], *, past_the_limit: bool = False) -> list[int]:
-        """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, `UNDONE`, or the version it is too stale for."""
+        """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, `UNDONE`, or a staleness that is too high."""
         payloads = Payloads(past_the_limit=past_the_limit)
         jobs = [
             _Ending(
@@ -209,7 +234,9 @@ class Leases:
                 None if item.payload is None else str(item.size),
                 str(item.versions[-1]) if item.versions else None,
                 " ".join(map(str, item.versions[:-1])) or None,
-                *(item.made_by, item.file, item.code, item.message),
+                [(v, id if isinstance(id, str) else f"{id:012x}{0:012}") for v, id in item.made_by or ()] or None,
+                *(item.file, item.code, item.message),
+                any(isinstance(id, int) for _, id in item.made_by or ()),
             )
             for item in batch
         ]

@@ -117,7 +117,7 @@ class Results:
 
     async def consume(self, group: str, block: float) -> AsyncGenerator[list[Result] | None, None]:
         """Pages of results, first those that the group has not acknowledged. None follows a quiet while."""
-        await run(self._redis, "group", {"group": group, "exists": True})
+        await self.join_group(group)
         last, catching_up, ended = b"0-0", True, list[Notice]()
         inbox, warned_at = self.inbox(news := asyncio.Event()), -_WARNING_SECONDS
         try:
@@ -136,12 +136,12 @@ class Results:
                     if inbox.has_arrivals:
                         continue
                 if not (catching_up or inbox.is_receiving) and await self.is_over_budget():
-                    await run(self._redis, "demand", {"group": group})
+                    await self.demand_for_group(group)
                     if time.monotonic() - warned_at > _WARNING_SECONDS:
                         warned_at = time.monotonic()
                         log.warning(_PAST_THE_BUDGET, printable(group))
                 interruptions = self._redis.interruptions
-                ended = await self._deliver(group, last if catching_up else b">", 0.001 if inbox else block)
+                ended = await self.deliver(group, last if catching_up else b">", 0.001 if inbox else block)
                 if not catching_up and interruptions != self._redis.interruptions:
                     # Entries whose reply was lost count as delivered, so they are found among the unacknowledged.
                     catching_up, ended = True, []
@@ -154,14 +154,23 @@ class Results:
         finally:
             inbox.clear()
 
-    async def _deliver(self, group: str, after: bytes, block: float) -> list[Notice]:
+    async def join_group(self, group: str) -> None:
+        """Create the consumer group, at the oldest retained result, unless it exists."""
+        await run(self._redis, "group", {"group": group, "exists": True})
+
+    async def demand_for_group(self, group: str) -> None:
+        """Let any job be claimed in spite of the budget for a while, because this group has read all there is."""
+        await run(self._redis, "demand", {"group": group})
+
+    async def deliver(self, group: str, after: bytes, block: float) -> list[Notice]:
+        """The group's unacknowledged entries after the entry `after`, or with `>` those not yet delivered."""
         command = ("XREADGROUP", "GROUP", group, _CONSUMER, "COUNT", BATCH_JOBS, "BLOCK", int(block * 1000))
         try:
             reply = await self._redis.call(*command, "STREAMS", self._keys("ended"), after, block=block)
         except ResponseError as error:
             if not str(error).startswith("NOGROUP"):
                 raise
-            await run(self._redis, "group", {"group": group, "exists": True})
+            await self.join_group(group)
             return []
         return parse_notices(reply[0][1] if reply else ())
 

@@ -31,7 +31,11 @@ INLINE_BYTES = 32 * 1024
 INLINE_RESULT_BYTES = 4 * 1024
 
 _STAGED_SECONDS = 600
-_LIBRARIES = ("base", "lanes", "results", "jobs", "control", "demand")
+# A library may use those before it.
+_LIBRARIES = (
+    *("base", "workers", "lanes", "results", "retention", "eviction", "jobs"),
+    *("control", "versions", "faults", "demand"),
+)
 # All other scripts must work at maxmemory, because they are how the memory is freed.
 _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
 # Redis undoes nothing after an error, so what was gathered until then must still be written.
@@ -70,7 +74,7 @@ def _without_unused_functions(code: str) -> str:
 def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
     defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
     flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
-    libraries = "".join(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES)
+    libraries = "".join(_TEXTS.get(f"lib/{library}.lua", "") for library in _LIBRARIES)  # SEAM: .get -> []
     code = _without_unused_functions(f"{libraries}local function main()\n{_TEXTS[f'{name}.lua']}end\n{_EPILOGUE}")
     source = "".join(
         [

@@ -1,6 +1,10 @@
 -- A reader that has taken all there is for it asks for more, although unread results are over the budget.
 -- args: group; or ids, and room? (samples still to ask for; at first, the fleet's slots)
 -- Returns the room that is left.
+
+-- A reader that still waits asks again sooner than this, so a dead one soon asks for nothing.
+local DEMAND_MS = 3000
+
 local function ask(key, member, rank)
   call('ZADD', key, string.format('%.3f', now + DEMAND_MS + rank / 1000), member)
   call('PEXPIRE', key, 2 * DEMAND_MS)

@@ -1,9 +1,9 @@
 -- running -> done, failed or expired
 -- args.jobs: {id, lease, state, payload?, size?, file?, tokens, version?, older?, made_by?, code?, message?}
 --            What goes into the hash comes as text. `version` is the newest of its tokens, and `older` has any others,
---            with spaces between them. `made_by` has the {version, place} of its tokens' weights.
+--            with spaces between them. `made_by` has the {version, weights id} of its tokens' weights.
 -- Returns a number per job: -1 stored, -2 the lease is not the caller's, -3 the payload did not
--- arrive, -4 its weights were undone, or the wanted version if its oldest token is too stale for it to be done.
+-- arrive, -4 its weights were undone, or its staleness if that is too high for it to be done.
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
@@ -12,23 +12,13 @@ local FIELDS = {
 local OPTIONAL = {
   'version', 'version', 'older_versions', 'older', 'error_code', 'code', 'error', 'message', 'result_file', 'file',
 }
-local wanted = number(call('HGET', K.control, 'version'), 0)
 
-local rollbacks
-local function is_undone(version, place)
-  -- The record may hold a long probe and a chain of deltas, so only this part is decoded.
-  rollbacks = rollbacks or publication((call('HGET', K.control, 'weights') or ''):match('"rollbacks":(%[%[.-%]%])'))
-  for _, rollback in ipairs(rollbacks) do
-    if place < rollback[1] and version >= rollback[2] then return true end
-  end
-  return version > wanted
-end
-
-local function staleness(job, ending)
-  for _, weights in ipairs(ending.state == 'done' and job.max_staleness and ending.made_by or {}) do
-    if is_undone(unpack(weights)) then return UNDONE end
-    if wanted - weights[1] > number(job.max_staleness, math.huge) then return wanted end
-  end
+-- The outcome for a job that is too stale to be done.
+local function stale_outcome(job, finish)
+  if not (finish.state == 'done' and job.max_staleness and finish.made_by) then return end
+  local behind = staleness(finish.made_by)
+  if behind == math.huge then return UNDONE end
+  if behind > number(job.max_staleness, math.huge) then return finish.by_place and wanted_version or behind end
 end
 
 -- K.lengths has "mean samples" for each prompt. The samples are capped, so that the mean follows the policy.
@@ -59,47 +49,45 @@ local function store_lengths()
   call('PEXPIRE', K.lengths, whole(setting('retention') * 1000 + 1))
 end
 
-local function store(id, job, ending)
-  local fields = {'tokens', ending.tokens}
+local function store(id, job, finish)
+  local fields = {'tokens', finish.tokens}
   for i = 1, #OPTIONAL, 2 do
-    local value = ending[OPTIONAL[i + 1]]
+    local value = finish[OPTIONAL[i + 1]]
     if value then
       fields[#fields + 1] = OPTIONAL[i]
       fields[#fields + 1] = value
     end
   end
-  if ending.payload then
-    count('tokens', tonumber(ending.tokens))
-    count('tokens_indexed', tonumber(ending.tokens))
-  end
-  index_versions('SADD', id, ending.version, ending.older)
-  if ending.file then gather('SADD', K.files, ending.file) end
-  end_job(id, job, ending.state, fields, ending.size)
-  -- The other endings keep the job, for `retry`.
-  if ending.state == 'done' then
-    note_length(job, tonumber(ending.tokens))
+  if finish.payload then count('tokens', tonumber(finish.tokens)) end
+  count('tokens_indexed', tonumber(finish.tokens)) -- SEAM: goes
+  index_versions('SADD', id, finish.version, finish.older)
+  if finish.file then gather('SADD', K.files, finish.file) end
+  end_job(id, job, finish.state, fields, finish.size)
+  -- The other states keep the job, for `retry`.
+  if finish.state == 'done' then
+    note_length(job, tonumber(finish.tokens))
     if not job.keeps_spec then gather('UNLINK', '', K.spec .. id) end
     if job.error_code then call('HDEL', K.job .. id, 'error_code', 'error') end
   end
 end
 
 local outcomes, worker = {}, nil
-for i, ending in ipairs(args.jobs) do
-  local job = load_job(ending.id, FIELDS)
-  local stale = job and staleness(job, ending)
-  if job and has_ended(job) and job.lease == ending.lease then
+for i, finish in ipairs(args.jobs) do
+  local job = load_job(finish.id, FIELDS)
+  local stale = job and stale_outcome(job, finish)
+  if job and has_ended(job) and job.lease == finish.lease then
     outcomes[i] = STORED
-  elseif not is_owned(job, ending.lease) then
+  elseif not is_owned(job, finish.lease) then
     outcomes[i] = NOT_OWNER
   elseif stale then
     outcomes[i] = stale
-  elseif ending.payload and not adopt(ending.payload, K.result .. ending.id) then
+  elseif finish.payload and not adopt(finish.payload, K.result .. finish.id) then
     outcomes[i] = NO_PAYLOAD
   else
-    store(ending.id, job, ending)
-    outcomes[i], worker, ending.payload = STORED, job.worker, nil
+    store(finish.id, job, finish)
+    outcomes[i], worker, finish.payload = STORED, job.worker, nil
   end
-  discard(ending.payload)
+  discard(finish.payload)
 end
 store_lengths()
 flush_gathered()

@@ -1,15 +1,19 @@
 -- A worker's one regular call. It is made of parts so that it costs one round trip.
--- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), hungry,
+-- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), has_room,
 --       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
 --       record), costs ({weights id, cost} of each update since its last heartbeat),
 --       and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
--- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the queue's traits,
+-- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the engine config,
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
-local TRASH_AT_ONCE, STORE_SWEEP_MS, GATHERING_MS = 256, 300000, 200
+
+-- Listing a store is slow and may cost money, so one worker does it every five minutes.
+local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
+-- Making room is never urgent. It waits until a batch has gathered, or every worker would sweep at every beat.
+local GATHERING_MS = 200
 local me = args.worker
 
--- One deadline stands for all of a worker's leases. `steady_ms` starts an unbroken run of heartbeats, for sweep.lua.
+-- One deadline stands for all of a worker's leases. `steady_ms` starts an unbroken run of heartbeats, for `reap_worker`.
 local function renew_leases()
   local key = K.worker .. me
   local seen = number(call('HGET', key, 'seen_ms'))
@@ -21,7 +25,7 @@ local function renew_leases()
     'refused', cjson.encode(args.refused), 'slots', args.slots, 'uploads', args.uploads or '')
   call('HDEL', key, 'company')
   call('ZADD', K.workers, now + args.lease_ms, me)
-  if not args.hungry then call('ZREM', K.idle, me) end
+  if not args.has_room then call('ZREM', K.idle, me) end
 end
 
 -- Requeues the jobs of a claim whose reply was lost. Returns the ids that were cancelled or have gone to another worker.
@@ -54,23 +58,10 @@ local function record_costs()
   end
 end
 
-local function first_score(zset)
-  return number(call('ZRANGE', zset, 0, 0, 'WITHSCORES')[2], math.huge)
-end
-
--- Making room is never urgent. It waits until a batch has gathered, or every worker would sweep at every beat.
-local function has_room_to_make()
-  local gathered_by = now - GATHERING_MS
-  if math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000 <= gathered_by then
-    return true
-  end
-  local has_too_many = excess_jobs() > 0
-  if has_too_many and first_score(K.dropped) <= gathered_by then return true end
-  return (has_too_many or excess_bytes() > 0) and first_score(K.read) + READ_GRACE_MS <= gathered_by
-end
-
 local function ms_until_a_sweep()
-  if has_room_to_make() or first_score(K.readers) <= now then return 0 end
+  local gathered_by = now - GATHERING_MS
+  local retention_ends = math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000
+  if retention_ends <= gathered_by or is_eviction_due(gathered_by) or first_score(K.readers) <= now then return 0 end
   return math.max(0, math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers)) - now)
 end
 

@@ -1,4 +1,4 @@
--- Changes nothing.
+-- Finds which of these jobs have ended. It changes nothing.
 -- args: ids
 -- Returns a number per id: -3 cancelled and purged, -2 unknown, -1 not ended, or the bytes that it stores.
 local sizes = {}

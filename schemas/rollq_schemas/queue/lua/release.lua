@@ -1,11 +1,12 @@
 -- running -> queued, or failed when a fault uses its last attempt
--- args.jobs: {id, lease, fault?, delay_ms?, to_anyone?}; see `fault_job`. Without a fault it costs no attempt.
+-- args.jobs: {id, lease, fault?, delay_ms?, to_anyone?}; see `Release` in leases.py.
+--            Without a fault it costs no attempt.
 -- Returns nothing. Jobs under another lease are left alone.
 
 -- The cause may lie with the worker, so the job's next try is on another one if there is any.
 local function blame(id, job, fault)
   local key, elsewhere = K.job .. id, another_serves(job.worker, job.lane:match('\t([^\t]*)'))
-  if elsewhere then set_home(id, job, '!' .. job.worker) end
+  if elsewhere then set_affinity(id, job, '!' .. job.worker) end
   if not fault.repeatable then
     fault_job(id, job, fault)
   elseif elsewhere and call('HSETNX', key, 'doubted', job.worker) == 1 then
@@ -19,7 +20,7 @@ end
 for _, release in ipairs(args.jobs) do
   local job = load_job(release.id)
   if is_owned(job, release.lease) then
-    if release.to_anyone and not job.lane:find('\t![^\t]*$') then set_home(release.id, job, '') end
+    if release.to_anyone and not job.lane:find('\t![^\t]*$') then set_affinity(release.id, job, '') end
     if release.fault then blame(release.id, job, release.fault) else requeue(release.id, job, release.delay_ms) end
   end
 end

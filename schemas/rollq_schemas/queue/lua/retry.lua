@@ -7,8 +7,8 @@ for _, id in ipairs(args.ids) do
   if job and call('HGET', key, 'retry_token') == args.token then
     retried[#retried + 1] = id
   elseif job and has_ended(job) and job.state ~= 'done' and job.place then
-    drop_ending(id, job)
-    job.place = next_place()
+    undo_end(id, job)
+    job.place = next_sequence()
     call('HDEL', key, 'worker', 'lease', 'faults', 'crashes', 'crowd', 'suspicions', 'started_at', 'finished_at',
       'version', 'older_versions', 'tokens', 'error_code', 'error', 'entry', 'dropped_at', 'doubted')
     call('HSET', key, 'state', 'queued', 'run', number(job.run, 1) + 1, 'attempts', 0, 'place', job.place,

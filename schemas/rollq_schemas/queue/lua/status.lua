@@ -1,16 +1,15 @@
--- Changes nothing.
+-- Reads all that `rollq status` shows, at one moment. It changes nothing.
 -- args.tags: whether to count jobs by tag
 -- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., lanes held back,
 --          by slot the confirmed and the overtaken records that pending publications would revert to, the history,
 --          consumer groups}.
 local MAX_TAGS, MAX_LANES = 1000, 64
 
--- A claim parks the lanes that must wait, but over the budget no claim looks at them.
+-- A survey parks the lanes that must wait, but over the budget none looks at them.
 local function lanes_held_back()
   local held, version = call('ZCARD', K.parked), number(call('HGET', K.control, 'version'), 0)
   for _, name in ipairs(held == 0 and claimable() ~= 'all' and call('ZRANGE', K.lanes, 0, MAX_LANES - 1) or {}) do
-    local min_version, adapter = lane_parts(name)
-    if min_version and (tonumber(min_version) > version or is_paused(adapter)) then held = held + 1 end
+    if blocked_until(name, version) then held = held + 1 end
   end
   return held
 end

@@ -21,39 +21,16 @@ local OPTIONAL = {
 }
 -- Longer settings, such as a grammar, are counted toward the budgets by their own size.
 local SHORT_SETTINGS = 512
-local queued, backlog = counted('queued'), counted('backlog_bytes')
 
--- Workers of the first release end jobs without counting their bytes off, so a few jobs that seem too large are
--- counted again.
-local MOST_TO_RECOUNT = 512
-local function recount_backlog()
-  local ids, bytes = call('ZRANGE', K.delayed, 0, -1), 0
-  for _, lane in ipairs(call('ZUNION', 2, K.lanes, K.parked)) do
-    for _, member in ipairs(call('ZRANGE', K.lane .. lane, 0, -1)) do ids[#ids + 1] = member:sub(PLACE_WIDTH + 1) end
-  end
-  for _, worker in ipairs(call('ZRANGE', K.workers, 0, -1)) do
-    for _, id in ipairs(call('SMEMBERS', K.held .. worker)) do ids[#ids + 1] = id end
-  end
-  for _, id in ipairs(ids) do
-    local sizes = call('HMGET', K.job .. id, 'spec_bytes', 'settings_bytes', 'checkpoint_bytes')
-    bytes = bytes + number(sizes[1], 0) + number(sizes[2], 0) + number(sizes[3], 0)
-  end
-  count('backlog_bytes', bytes - backlog)
-  return bytes
-end
-
-if backlog >= setting('backlog_budget') and queued + counted('running') <= MOST_TO_RECOUNT then
-  backlog = recount_backlog()
-end
-local room, free_bytes = setting('max_queued') - queued, setting('backlog_budget') - backlog
+local room, free_bytes = setting('max_queued') - counted('queued'), setting('backlog_budget') - counted('backlog_bytes')
 -- A full backlog that cannot move must not shut out a reader whose own jobs could.
 if args.awaited and (room <= 0 or free_bytes <= 0) and claimable() == 'awaited' then
   room, free_bytes = #args.ids, math.huge
 end
 
 for _, kind in ipairs(args.kinds) do
-  local home = kind.session and call('GET', K.session .. kind.session) or nil
-  kind.lane = lane_name(kind.min_version, kind.adapter, kind.tag, home)
+  local affinity = kind.session and call('GET', K.session .. kind.session) or nil
+  kind.lane = lane_name(kind.min_version, kind.adapter, kind.tag, affinity)
   kind.reader = args.reader and args.reader.name
   kind.settings_bytes = #kind.settings > SHORT_SETTINGS and whole(#kind.settings) or nil
   local fields = {
@@ -80,7 +57,7 @@ for i, id in ipairs(args.ids) do
     outcomes[i] = digest == args.digests[i] and 'known' or 'conflict'
   elseif room > 0 and free_bytes > 0 and adopt(args.payloads[i], K.spec .. id) then
     local job = args.kinds[args.kind_of[i]]
-    job.place, job.spec_bytes, free_bytes = next_place(), args.sizes[i], free_bytes - args.sizes[i]
+    job.place, job.spec_bytes, free_bytes = next_sequence(), args.sizes[i], free_bytes - args.sizes[i]
     call('HSET', keys[i], 'state', 'queued', 'digest', args.digests[i], 'place', job.place,
       'spec_bytes', args.sizes[i], 'prompt_key', args.prompts[i], unpack(job.fields))
     if args.prefixes[i] ~= '' then call('HSET', keys[i], 'prefixes', args.prefixes[i]) end

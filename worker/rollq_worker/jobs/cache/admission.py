@@ -120,7 +120,7 @@ class Admission:
             waiting[tag] = min(priority, waiting.get(tag, priority))
         # A prefill here would stall every sample that is running.
         patience = min(_LONGEST_PATIENCE, forecast.recompute_seconds * (1 + running))
-        return CacheRoom(newcomers, math.ceil(1000 * patience), None if preparing else waiting)
+        return CacheRoom(newcomers, patience, None if preparing else waiting)
 
     def status(self, preempted_tokens: int) -> CacheStatus:
         self._refresh(time.monotonic())

@@ -1,4 +1,4 @@
--- Arguments, the clock, counters and payloads. Scores are milliseconds on Redis's clock.
+-- Arguments, the clock, counters, payloads and a job's hash. Scores are milliseconds on Redis's clock.
 local call = redis.call
 local args = cjson.decode(ARGV[1])
 local clock = call('TIME')
@@ -28,10 +28,12 @@ local function due(key, limit)
   return call('ZRANGEBYSCORE', key, '-inf', limit, 'LIMIT', 0, BATCH_JOBS)
 end
 
+local function first_score(key) return number(call('ZRANGE', key, 0, 0, 'WITHSCORES')[2], math.huge) end
+
 local settings
 local function setting(name)
   settings = settings or hash(K.settings)
-  return tonumber(settings[name] or '') or DEFAULTS[name]
+  return number(settings[name], DEFAULTS[name])
 end
 
 -- Changes to counters are gathered and written once, when the script ends.
@@ -43,7 +45,7 @@ end
 
 local function counted(field, key)
   key = key or K.counts
-  return (tonumber(call('HGET', key, field) or '') or 0) + (changes[key][field] or 0)
+  return number(call('HGET', key, field), 0) + (changes[key][field] or 0)
 end
 
 local function flush_counts()
@@ -55,7 +57,7 @@ local function flush_counts()
 end
 
 -- A call from Lua costs more than the work in it, so what many jobs add to one key, or take from it,
--- goes in one command when the script ends. Flush before reading such a key.
+-- goes in one command when the script ends. Flush before reading such a key. Lua cannot unpack many more operands.
 local GATHERED_OPERANDS = 512
 local gathered = {}
 
@@ -93,4 +95,23 @@ local function adopt(ref, key)
   end
   local staged = K.staged .. ref
   return call('PERSIST', staged) == 1 and call('RENAME', staged, key) and true
+end
+
+local JOB_FIELDS = {
+  'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
+  'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
+  'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
+  'reader', 'error_code', 'keeps_spec', 'version', 'older_versions',
+}
+
+-- The scripts that run most often name the few fields that they need, because reading all is slower.
+local function load_job(id, fields)
+  fields = fields or JOB_FIELDS
+  local values = redis.pcall('HMGET', K.job .. id, unpack(fields))
+  if values.err or not values[1] then return nil end
+  local job = {}
+  for i = 1, #fields do
+    if values[i] then job[fields[i]] = values[i] end
+  end
+  return job
 end

@@ -1,30 +1,6 @@
--- A job's moves between queued, running and its ending.
-local JOB_FIELDS = {
-  'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
-  'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
-  'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
-  'reader', 'error_code', 'keeps_spec', 'version', 'older_versions',
-}
--- Each further crash cuts the company that a job may keep by this factor, until it runs alone.
-local CROWD_DIVISOR = 8
+-- A job's moves between queued, running and its terminal state.
 
--- The scripts that run most often name the few fields that they need, because reading all is slower.
-local function load_job(id, fields)
-  fields = fields or JOB_FIELDS
-  local values = redis.pcall('HMGET', K.job .. id, unpack(fields))
-  if values.err or not values[1] then return nil end
-  local job = {}
-  for i = 1, #fields do
-    if values[i] then job[fields[i]] = values[i] end
-  end
-  return job
-end
-
-local function has_ended(job) return job.state ~= 'queued' and job.state ~= 'running' end
-
-local function is_owned(job, lease)
-  return job ~= nil and job.state == 'running' and job.lease == lease
-end
+local function is_owned(job, lease) return job ~= nil and job.state == 'running' and job.lease == lease end
 
 local function admit(id, job)
   count('queued', 1)
@@ -41,12 +17,13 @@ local function admit(id, job)
   end
 end
 
-local PLACE_FORMAT, last_place = '%0' .. PLACE_WIDTH .. 'd', nil
-local function next_place()
-  last_place = (last_place or counted('accepted')) + 1
+-- `indexed` falls short of `accepted` in a queue that has had jobs from the first release. See `Jobs.find`.
+local SEQUENCE_FORMAT, last_sequence = '%0' .. SEQUENCE_WIDTH .. 'd', nil
+local function next_sequence()
+  last_sequence = (last_sequence or counted('accepted')) + 1
   count('accepted', 1)
   count('indexed', 1)
-  return string.format(PLACE_FORMAT, last_place)
+  return string.format(SEQUENCE_FORMAT, last_sequence)
 end
 
 -- K.busy counts running samples by tag for fair shares, and running jobs for status.
@@ -93,7 +70,7 @@ local function end_job(id, job, state, fields, size)
   gather('ZADD', K.retained, now_text, id)
 end
 
--- End a job without its worker's word, and tell that worker to free the slots.
+-- Ends a job that its worker has not finished, and tells that worker to free the slots.
 local function abort_job(id, job, state, code, message)
   end_job(id, job, state, {'error_code', code, 'error', message})
   if job.state == 'running' then
@@ -130,31 +107,4 @@ local function requeue(id, job, delay_ms)
   else
     enqueue(id, job)
   end
-end
-
--- fault = {code, message, max_attempts, delay_ms, company, spares_crowd, cleared}. `company` is the number of
--- jobs that the fault hit. Any of them may be the cause, so only a job that was alone can be failed.
-local function fault_job(id, job, fault)
-  local faults = number(job.faults, 0)
-  local out_of_attempts = faults + 1 >= fault.max_attempts
-  if fault.company <= 1 and out_of_attempts then
-    local message = fault.message .. ' (attempt ' .. (faults + 1) .. ' of ' .. fault.max_attempts .. ')'
-    return abort_job(id, job, 'failed', fault.code, message)
-  end
-  local fields = {'error_code', fault.code, 'error', fault.message}
-  local function set(name, value) fields[#fields + 1] = name; fields[#fields + 1] = value end
-  local suspect = out_of_attempts
-  if fault.spares_crowd then
-    set('crashes', number(job.crashes, 0) + 1)
-    suspect = job.crashes ~= nil
-  end
-  if fault.company <= 1 or not (fault.spares_crowd or out_of_attempts) then set('faults', faults + 1) end
-  if suspect then
-    -- Jobs that the worker had cleared of suspicion run beside the crowd, so the company can be the larger.
-    local company = fault.cleared and fault.company or math.min(fault.company, number(job.crowd, math.huge))
-    set('crowd', math.max(1, math.floor(company / CROWD_DIVISOR)))
-    call('HINCRBY', K.job .. id, 'suspicions', 1)
-  end
-  call('HSET', K.job .. id, unpack(fields))
-  requeue(id, job, fault.delay_ms)
 end

@@ -1,47 +1,64 @@
--- Waiting jobs, and waking the workers that can take them.
+-- Waiting jobs. Those that may run under the same conditions share a lane, so blocked ones are set aside a lane at a
+-- time, however many they are. K.lanes has the lanes by their most urgent job, and K.parked those that are set aside.
 --
--- Jobs that may run under the same conditions share a lane, so blocked ones are set aside a lane
--- at a time, however many they are. A lane is ordered by priority, then by `place`.
-local PLACE_WIDTH = 12
--- Workers send a heartbeat at least once a second. No work is set aside for one that is silent for longer than this.
-local FRESH_MS = 3000
+-- A lane is a sorted set by priority. A member is the job's sequence number (the hash's field `place`) followed by its
+-- id, so jobs of equal priority are in the order of their arrival.
+local SEQUENCE_WIDTH = 12
 
--- `home` is the worker that ran the jobs' session. After a '~' it is one that has computed a prefix of theirs, and
+-- `affinity` is the worker that ran the jobs' session. After a '~' it is one that has computed a prefix of theirs, and
 -- after a '!' the one that they avoid.
-local function lane_name(min_version, adapter, tag, home)
-  return table.concat({min_version or '0', adapter or '', tag or '', home or ''}, '\t')
+local function lane_name(min_version, adapter, tag, affinity)
+  return table.concat({min_version or '0', adapter or '', tag or '', affinity or ''}, '\t')
 end
 
-local function set_home(id, job, home)
-  job.lane = job.lane:match('^.*\t') .. home
+local function lane_parts(name)
+  return name:match('^(%d+)\t([^\t]*)\t([^\t]*)\t([^\t]*)$')
+end
+
+local function with_affinity(name, affinity) return (name:match('^.*\t') or '') .. affinity end
+
+local function set_affinity(id, job, affinity)
+  job.lane = with_affinity(job.lane, affinity)
   call('HSET', K.job .. id, 'lane', job.lane)
 end
 
-local function is_fresh(worker)
-  return (tonumber(call('HGET', K.worker .. worker, 'seen_ms') or '') or 0) > now - FRESH_MS
+-- The sequence number and the id.
+local function member_parts(member)
+  return number(member:sub(1, SEQUENCE_WIDTH), 0), member:sub(SEQUENCE_WIDTH + 1)
 end
 
--- 'work' asks for a claim, 'look' for a heartbeat.
-local function wake(worker, message)
-  if call('EXISTS', K.worker .. worker) == 1 and not call('LPOS', K.wake .. worker, message) then
-    call('RPUSH', K.wake .. worker, message)
+-- Why a lane cannot run under this version, as its score in K.parked: the version that it needs, or '+inf' for a
+-- paused adapter.
+local function blocked_until(name, version)
+  local min_version, adapter = lane_parts(name)
+  if not min_version or (adapter ~= '' and call('HEXISTS', K.control, 'paused_adapter:' .. adapter) == 1) then
+    return '+inf'
   end
+  return tonumber(min_version) > version and min_version
 end
 
--- A worker that is woken is no longer idle, but the others leave it its share of the work for this long.
-local WOKEN_MS = 250
+local function reindex_lane(name)
+  local head = call('ZRANGE', K.lane .. name, 0, 0, 'WITHSCORES')
+  if head[1] then call('ZADD', K.lanes, head[2], name) else call('ZREM', K.lanes, name) end
+end
 
--- Waking one worker is enough, because a claim that leaves work behind wakes the next.
-local function wake_least_loaded()
-  while true do
-    local worker = call('ZPOPMIN', K.idle)[1]
-    if not worker then return end
-    if is_fresh(worker) then
-      call('ZADD', K.woken, now, worker)
-      call('PEXPIRE', K.woken, WOKEN_MS)
-      return wake(worker, 'work')
-    end
+-- Returns whether the lane was blocked.
+local function park_if_blocked(name, version)
+  local score = blocked_until(name, version)
+  if not score then return false end
+  call('ZREM', K.lanes, name)
+  call('ZADD', K.parked, score, name)
+  return true
+end
+
+-- Brings back a batch of the lanes that waited for this version. Returns whether more may be left.
+local function unpark(version)
+  local names = due(K.parked, version)
+  for _, name in ipairs(names) do
+    call('ZREM', K.parked, name)
+    reindex_lane(name)
   end
+  return #names == BATCH_JOBS
 end
 
 local grown_lanes = {}
@@ -51,15 +68,16 @@ local function enqueue(id, job)
   grown_lanes[lane] = math.min(priority or 0, grown_lanes[lane] or math.huge)
 end
 
+-- Runs when a script ends. It lists the lanes that have grown, and wakes the workers that can take their jobs.
 local function flush_lanes()
   local for_anyone = false
   for lane, priority in pairs(grown_lanes) do
     call('ZADD', K.lanes, 'LT', priority, lane)
-    local home = lane:match('\t~?([^\t]*)$')
+    local preferred = lane:match('\t~?([^\t]*)$')
     -- A worker with a full cache is not listed as idle, and still has room for the turns of its own sessions.
-    local is_there = home ~= '' and is_fresh(home)
-    if is_there then wake(home, 'work') end
-    for_anyone = for_anyone or not (is_there and call('ZSCORE', K.idle, home))
+    local is_there = preferred ~= '' and is_fresh(preferred)
+    if is_there then wake(preferred, 'work') end
+    for_anyone = for_anyone or not (is_there and call('ZSCORE', K.idle, preferred))
   end
   if for_anyone then wake_least_loaded() end
 end

@@ -1,0 +1,79 @@
+-- What becomes of jobs whose worker, engine or reader has failed.
+--
+-- A fault that hits several jobs may be the doing of any one. So only a job that was alone can be failed, and suspects
+-- run with ever fewer others until the cause is alone. The hash's field `crowd` is the most jobs that a suspect may be
+-- scheduled with, and `suspicions` is its crash count.
+
+-- Each further crash divides the limit by this, so that three or four crashes single out a job among hundreds.
+local ISOLATION_DIVISOR = 8
+-- A reader's lease is judged only by a worker whose own heartbeats have been getting through for this long.
+local READER_STEADY_MS = 10000
+
+-- `fault` is the `Fault` of leases.py.
+local function fault_job(id, job, fault)
+  local faults = number(job.faults, 0)
+  local out_of_attempts = faults + 1 >= fault.max_attempts
+  if fault.company <= 1 and out_of_attempts then
+    local message = fault.message .. ' (attempt ' .. (faults + 1) .. ' of ' .. fault.max_attempts .. ')'
+    return abort_job(id, job, 'failed', fault.code, message)
+  end
+  local key, is_suspect = K.job .. id, out_of_attempts
+  call('HSET', key, 'error_code', fault.code, 'error', fault.message)
+  if fault.spares_crowd then is_suspect = call('HINCRBY', key, 'crashes', 1) > 1 end
+  if fault.company <= 1 or not (fault.spares_crowd or out_of_attempts) then call('HSET', key, 'faults', faults + 1) end
+  if is_suspect then
+    -- Jobs that the worker had cleared of suspicion do not count toward the limit, so more may have run than it allows.
+    local together = fault.cleared and fault.company or math.min(fault.company, number(job.crowd, math.huge))
+    call('HSET', key, 'crowd', math.max(1, math.floor(together / ISOLATION_DIVISOR)))
+    call('HINCRBY', key, 'suspicions', 1)
+  end
+  requeue(id, job, fault.delay_ms)
+end
+
+-- Takes a batch of its jobs from a worker, and removes the worker once it has none. Returns whether some are left.
+local function take_jobs_from(worker, action)
+  for _, id in ipairs(call('SPOP', K.held .. worker, BATCH_JOBS)) do
+    local job = load_job(id)
+    if job and job.state == 'running' and job.worker == worker then action(id, job) end
+  end
+  if call('EXISTS', K.held .. worker) == 1 then return true end
+  remove_worker(worker)
+  return false
+end
+
+-- After an outage of Redis every lease looks overdue. So a worker gives up another only when its own heartbeats have
+-- been getting through, for `steady_ms` up to `seen_at`, as long as that other's lease. Returns whether it found one.
+local function reap_worker(seen_at, steady_ms)
+  for _, worker in ipairs(due(K.workers, seen_at)) do
+    local key = K.worker .. worker
+    local lease_ms, max_attempts, company = unpack(call('HMGET', key, 'lease_ms', 'max_attempts', 'company'))
+    if steady_ms >= number(lease_ms, 0) then
+      local fault = {
+        code = 'worker_lost', message = 'the worker ' .. worker .. ' stopped renewing its lease',
+        max_attempts = number(max_attempts, 1), company = number(company, call('SCARD', K.held .. worker)),
+      }
+      local has_more = take_jobs_from(worker, function(id, job) fault_job(id, job, fault) end)
+      if has_more then call('HSET', key, 'company', fault.company) end
+      return true
+    end
+  end
+  return false
+end
+
+-- Nobody else knows the ids of a reader's private jobs. A reader that has given up has the score 0. The jobs of one
+-- that has fallen silent go on if there is a consumer group, which can read their results. Returns whether it found one.
+local function reap_reader(steady_ms)
+  local lapsed_by = steady_ms >= READER_STEADY_MS and now or 0
+  local reader, score = unpack(call('ZRANGEBYSCORE', K.readers, '-inf', lapsed_by, 'WITHSCORES', 'LIMIT', 0, 1))
+  if not reader then return false end
+  local ids = call('SPOP', K.reader .. reader, BATCH_JOBS)
+  if call('EXISTS', K.reader .. reader) == 0 then call('ZREM', K.readers, reader) end
+  if score == '0' or not next(consumer_groups()) then
+    cancel_jobs(ids, 'abandoned', 'the call that waited for it was interrupted, or its process is gone')
+  end
+  for _, id in ipairs(ids) do
+    local job = load_job(id)
+    if job and has_ended(job) and not is_held(job.entry) then mark_released(id, job) end
+  end
+  return true
+end

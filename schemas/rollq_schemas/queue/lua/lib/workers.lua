@@ -1,0 +1,46 @@
+-- Waking workers. K.idle has those that wait for work, by their load. Waking the least loaded one is enough, because a
+-- claim that leaves work behind wakes the next.
+
+-- Workers send a heartbeat at least once a second. No work is set aside for one that is silent for longer than this.
+local FRESH_MS = 3000
+-- A worker that is woken is no longer idle, but the others leave it its share of the work for this long.
+local WOKEN_MS = 250
+
+local function is_fresh(worker)
+  return number(call('HGET', K.worker .. worker, 'seen_ms'), 0) > now - FRESH_MS
+end
+
+-- Whether a worker has to read the control record before it may claim. `seen_epoch` is the one that it has reached.
+local function is_behind(worker, seen_epoch)
+  local wanted_epoch, paused, paused_alone = unpack(call('HMGET', K.control, 'epoch', 'paused', 'paused:' .. worker))
+  return number(wanted_epoch, 0) ~= seen_epoch or paused or paused_alone or call('EXISTS', K.worker .. worker) == 0
+end
+
+-- 'work' asks for a claim, 'look' for a heartbeat.
+local function wake(worker, message)
+  if call('EXISTS', K.worker .. worker) == 1 and not call('LPOS', K.wake .. worker, message) then
+    call('RPUSH', K.wake .. worker, message)
+  end
+end
+
+local function wake_least_loaded()
+  while true do
+    local worker = call('ZPOPMIN', K.idle)[1]
+    if not worker then return end
+    if is_fresh(worker) then
+      call('ZADD', K.woken, now, worker)
+      call('PEXPIRE', K.woken, WOKEN_MS)
+      return wake(worker, 'work')
+    end
+  end
+end
+
+-- The loads of up to `most` idle workers, and of as many that were woken and have yet to claim.
+local function idle_loads(most)
+  local loads, idle = {}, call('ZRANGE', K.idle, 0, most - 1, 'WITHSCORES')
+  for i = 2, #idle, 2 do loads[#loads + 1] = tonumber(idle[i]) end
+  for _, worker in ipairs(call('ZRANGEBYSCORE', K.woken, now - WOKEN_MS, '+inf', 'LIMIT', 0, most)) do
+    loads[#loads + 1] = call('SCARD', K.held .. worker)
+  end
+  return loads
+end
