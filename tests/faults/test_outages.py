@@ -21,7 +21,6 @@ from rollq import (
     UnknownJob,
     convergence,
 )
-from rollq_schemas.queue import tracker
 from rollq_schemas.queue.arq import arq_connection
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.control import Change
@@ -145,8 +144,8 @@ async def test_a_lost_job_is_submitted_again_by_whoever_holds_it_and_reported_to
 
 
 async def test_many_waits_look_for_lost_jobs_less_often_than_one(client, server, monkeypatch):
-    monkeypatch.setattr(tracker, "_TICK_SECONDS", 0.01)
-    monkeypatch.setattr(tracker, "_AUDITS_A_SECOND", 1)
+    monkeypatch.setattr("rollq.client.batch._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("rollq.client.batch._AUDITS_A_SECOND", 1)
     batches = [await client.submit(Job(prompt=[1], sampling=SHORT)) for _ in range(200)]
     inspect = Mock(wraps=client._queue.results.inspect)
     monkeypatch.setattr(Results, "inspect", lambda _, ids: inspect(ids))
