@@ -8,7 +8,7 @@ import pandas
 import pytest
 
 import rollq as library
-from rollq import InvalidJob, Job, Sampling
+from rollq import InvalidJob, Job, RollqError, Sampling
 from tests.support.waiting import until
 
 SHORT = Sampling(max_tokens=3)
@@ -51,6 +51,13 @@ async def test_a_bad_setting_is_one_error(fleet, tmp_path, options):
     with pytest.raises(InvalidJob, match="a setting is not valid"):
         await call(fleet, ["a"], tmp_path / "out.jsonl", **options)
     assert list(tmp_path.glob("*out*")) == []
+
+
+@pytest.mark.parametrize("output", ["out.parquet", "out/"])
+async def test_a_batch_file_is_refused_at_once_if_its_output_is_parquet(fleet, tmp_path, output):
+    request = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}
+    with pytest.raises(RollqError, match=r"write to a \.jsonl file"):
+        await call(fleet, [request], f"{tmp_path}/{output}")
 
 
 async def test_several_files_run_as_one_and_a_large_column_comes_back(rollq, fleet, tmp_path):

@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 import signal
 
@@ -105,6 +106,15 @@ async def test_an_interrupted_run_takes_up_the_jobs_that_it_left(rollq, client, 
     await until_status(client, lambda status: status.done == 8)
     await rollq(*RUN)
     assert (ids(rollq.rows()), (await client.status()).tokens) == (list(range(10)), 40)
+
+
+async def test_a_terminal_shows_a_bar_with_the_reason_to_wait(rollq, fleet):
+    rollq.prompts(3)
+    process = await rollq.start(*RUN, FORCE_COLOR="1", TERM="xterm")
+    shown = await asyncio.wait_for(process.stderr.readuntil(b"no live worker"), 60)
+    await fleet.start()
+    assert "rollouts 0/3 " in shown.decode() and "━" in shown.decode()
+    assert "3 done" in (await rollq.finish(process)).err
 
 
 async def test_a_pipe_in_and_out(rollq, fleet):

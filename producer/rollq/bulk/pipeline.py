@@ -39,11 +39,13 @@ log = logging.getLogger("rollq")
 # A job's id is TAG:ID, and this leaves 200 bytes for the row's id.
 MAX_TAG_BYTES = 55
 _MAX_ID_BYTES = MAX_NAME_BYTES - MAX_TAG_BYTES - 1
+# Entries go to the queue a page at a time, which saves round trips and holds little in memory.
 _PAGE_ROWS, _PAGE_BYTES = 128, 16 * 1024 * 1024
 # The window holds several jobs for each slot, so that no worker runs dry while results are being written.
 _MIN_WINDOW, _JOBS_PER_SLOT = 1024, 3
 # Rows with large columns, such as a task's tests, make the window narrower, so that memory stays bounded.
 _WINDOW_BYTES = 256 * 1024 * 1024
+# The fleet's status is read as often as progress is reported.
 _LOOK_SECONDS = 1.0
 _LOST = Failure("lost", "Redis no longer holds its result: it was purged, read before and dropped, or lost")
 

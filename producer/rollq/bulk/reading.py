@@ -25,8 +25,8 @@ _NO_PROMPT_START = re.compile(
 )
 # A file that was typed by hand may have comments.
 _DECORATION = re.compile(f"{FENCE.pattern}|// .*")
-_CHUNK = 1 << 16
-_HEAD = 1 << 22
+# An array is read in chunks. The head, which tells it from JSON Lines, has room for two long lists of token ids.
+_CHUNK, _HEAD = 1 << 16, 1 << 22
 # A string ends with its line at the latest, so that one lost quote does not turn the rest inside out.
 _STRING = r'"(?:[^"\\\n]++|\\.?)*+(?:"|\n|\Z)'
 _BETWEEN_VALUES = re.compile(_STRING + r"|[\[\]{},]")

@@ -30,6 +30,7 @@ BATCH_MARK = "openai-batch"
 BATCH_NEEDS_JSON = "the results of a Batch file are JSON Lines; write to a .jsonl file"
 # polars takes a file's types from this many rows, and fails on a later value where they had only null.
 _ROWS_THAT_SET_TYPES = 100
+# This reaches every field of a result, and bounds the work on a deeply nested meta.
 _MAX_DEPTH = 6
 # In Parquet these are JSON text, because their type may differ from row to row.
 _JSON_COLUMNS = ("meta", "response")
@@ -84,11 +85,11 @@ def _rollout(rollout: Rollout) -> Row:
 
 def _batch_row(result: Result, id: str, digest: str) -> Row:
     response = result.response
+    answer = response and {"status_code": response.status, "request_id": result.id, "body": _body(response.body)}
     return {
         "id": f"batch_req_{hashlib.sha256(result.id.encode()).hexdigest()[:24]}",
         "custom_id": id,
-        "response": response
-        and {"status_code": response.status, "request_id": result.id, "body": _body(response.body)},
+        "response": answer,
         "error": result.error,
         "rollq": {
             "status": result.status,
@@ -115,13 +116,13 @@ def refused_request(id: str, problem: str, tag: str) -> Result:
 
 
 def refusal_digest(id: str, problem: str, **fields: Any) -> str:
-    """The first release made a stand-in job of such a line. Its outputs hold that job's digest, so this is it."""
+    """Stored outputs and queues of format 1 know such a line by the digest of this stand-in job."""
     job = Job(id=id, prompt=[0], deadline=1e-9, min_version=MAX_VERSION, meta=[BATCH_MARK, problem], **fields)
     return encode_job(job).digest
 
 
 def _is_from_batch(result: Result) -> bool:
-    return (result.meta[:1] if isinstance(result.meta, list) else None) == [BATCH_MARK]
+    return isinstance(result.meta, list) and result.meta[:1] == [BATCH_MARK]
 
 
 def explained(result: Result) -> Result:

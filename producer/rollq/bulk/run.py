@@ -34,6 +34,7 @@ Engine = Literal["vllm", "sim"]
 _OUTAGE_SECONDS, _PRIVATE_OUTAGE_SECONDS = 300.0, 15.0
 # This counts up when a release makes other jobs of the same rows.
 _READER = 2
+# A small run should start as soon as its worker is up, and a short wait is not worth a message.
 _LOOK_SECONDS, _SILENT_SECONDS = 0.05, 1.0
 
 

@@ -22,6 +22,7 @@ _DELIMITERS = ",\t;|"
 # One column has no delimiter, and people do not quote its commas.
 _NO_DELIMITER = "\x1f"
 _TITLE_LINES, _HEAD_CHARS = 50, 1 << 20
+# Spark gives its files such names, and escapes a quote with a backslash.
 _SPARK_FILE = re.compile(r"part-\d{5}-.*[0-9a-f-]{36}.*-c\d{3}\.")
 _SPARK_CELL = re.compile(r'"((?:[^"\\]|\\.)*+)("?)', re.DOTALL)
 _SPARK_ESCAPE = re.compile(r'\\(["\\])')
