@@ -9,12 +9,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from rollq_worker.engines.vllm.internals import uses_of_vllm
-from rollq_worker.engines.vllm.source import Source
+from rollq_worker.engines.vllm.internals import VllmSource, uses_of_vllm
 
 
 def check(root: Path | zipfile.Path) -> int:
-    uses = uses_of_vllm(Source(root))
+    uses = uses_of_vllm(VllmSource(root))
     misfits = [use for use in uses if use.problem]
     print(*misfits, f"{len(uses)} uses of vLLM checked, {len(misfits)} do not fit", sep="\n")
     return 1 if misfits else 0

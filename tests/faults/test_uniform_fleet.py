@@ -5,14 +5,18 @@ import dataclasses
 import json
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from rollq import ControlError, Job, Sampling, WaitTimeout
+from rollq_schemas.status import RELEASE, WorkerStatus
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.sim.engine import SimEngine
+from rollq_worker.settings import StartupError
 from tests.support.engines import POISON, with_outcome
+from tests.support.releases import RELEASES
 from tests.support.waiting import until, until_status
 
 MOE = {"sim_experts": "4x2x8", "slots": 8, "sim_step_ms": 0.2}
@@ -106,7 +110,39 @@ async def test_the_record_outlasts_its_workers_until_an_operator_removes_it(clie
     assert len(result.rollouts[0].token_ids) == 15
 
 
-async def test_a_trait_that_the_queue_has_not_recorded_yet_binds_the_next_worker(client, fleet):
+async def test_a_worker_does_not_join_while_one_of_another_release_lives(client, fleet, monkeypatch):
+    older = await fleet.start()
+    with monkeypatch.context() as upgrade:
+        upgrade.setattr("rollq_worker.host.model.RELEASE", RELEASE + 1)
+        with pytest.raises(StartupError, match=rf"another release of rollq \({older.id}\); stop them"):
+            await fleet.start()
+        assert [worker.id for worker in (await client.status()).workers] == [older.id]
+        batch = await client.submit(Job(prompt=[1], sampling=SAMPLING))
+        await fleet.stop(older)
+        await fleet.start()
+    assert [result.status for result in await batch.results(30)] == ["done"]
+
+
+def test_the_heartbeat_of_a_released_worker_is_of_another_release():
+    assert msgspec.json.decode('{"id": "old", "state": "serving"}', type=WorkerStatus).release != RELEASE
+    assert len(RELEASES) + 1 == RELEASE, "raise RELEASE after each release"
+
+
+def test_an_engine_config_is_stored_under_the_labels_of_the_releases():
+    stored = {"the context (--max-model-len)": "64", "the vocabulary": "99", "expert capture": "4x2x8"}
+    stored |= {
+        "--return-sampling-mask": "on",
+        "full precision": "off",
+        "the record format": "1",
+        "--runner": "generate",
+    }
+    stored |= {"--dtype": "bfloat16", "--quantization": "none", "--kv-cache-dtype": "fp8", "unrounded tensors": "a b"}
+    config = WorkerStatus(id="a", state="serving", traits=stored).engine_config
+    assert (config.context, config.sampling_masks, config.dtype, config.quantization) == (64, True, "bfloat16", None)
+    assert config.unrounded == {"a", "b"} and config.as_traits() == stored
+
+
+async def test_a_setting_that_the_queue_has_not_recorded_yet_binds_the_next_worker(client, fleet):
     await fleet.stop(await fleet.start())
     first, second = [await fleet.start(configured(settings={"--tool-call-parser": name})) for name in ("a", "b")]
     await until_status(client, lambda status: [w.id for w in status.workers if w.state == "halted"] == [second.id])

@@ -3,7 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from rollq_worker.engines.vllm.ranks import Ranks
+import pytest
+
+pytestmark = pytest.mark.vllm
+
+
+def make_ranks(count):
+    # This module imports vLLM, which the tests that need none must not wait for.
+    from rollq_worker.engines.vllm import requests
+
+    return requests.Ranks(count)
 
 
 @dataclass(eq=False)
@@ -19,21 +28,21 @@ def place(ranks, running, affinity, prompt=()):
 
 
 def test_a_group_stays_on_the_rank_that_was_least_busy():
-    ranks, running = Ranks(3), []
+    ranks, running = make_ranks(3), []
     chosen = [place(ranks, running, name) for name in "abcdef"]
     assert sorted(chosen) == [0, 0, 1, 1, 2, 2]
     assert [ranks.choose(name, ()) for name in "abcdef"] == chosen
-    assert ranks.choose(None, [1] * 100) is None and Ranks(1).choose("a", [1] * 2000) is None
+    assert ranks.choose(None, [1] * 100) is None and make_ranks(1).choose("a", [1] * 2000) is None
 
 
 def test_a_long_prefix_draws_requests_to_its_rank_until_that_one_is_far_busier():
-    ranks, running, prefix = Ranks(2), [], [7] * 1500
+    ranks, running, prefix = make_ranks(2), [], [7] * 1500
     chosen = [place(ranks, running, None, [*prefix, at]) for at in range(64)]
     assert len(set(chosen[:16])) == 1 and max(Counter(chosen).values()) <= 40
 
 
 async def test_api_requests_count_toward_a_ranks_load():
-    ranks = Ranks(2)
+    ranks = make_ranks(2)
     async with ranks.occupied(0, 5):
         assert {ranks.choose(name, ()) for name in "abcdefgh"} == {1}
     async with ranks.occupied(1, 1):

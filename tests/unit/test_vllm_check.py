@@ -9,8 +9,7 @@ import pytest
 
 from rollq_schemas.limits import NEWEST_VLLM
 from rollq_worker.engines.vllm import internals
-from rollq_worker.engines.vllm.internals import FileCheck, uses_of_vllm
-from rollq_worker.engines.vllm.source import Source
+from rollq_worker.engines.vllm.internals import FileCheck, VllmSource, uses_of_vllm
 from scripts.official_vllm import folder_of
 from tests.support.workers import python_path, worker_command
 
@@ -34,7 +33,7 @@ else:
 
 @pytest.fixture(scope="module")
 def newest():
-    return Source(folder_of(NEWEST_VLLM))
+    return VllmSource(folder_of(NEWEST_VLLM))
 
 
 def test_each_kind_of_mismatch_is_found(newest):
@@ -62,6 +61,11 @@ def test_every_private_name_of_vllm_that_rollq_uses_is_checked(newest):
     assert {"_new_completion_output"} < private - of_other_libraries <= checked
 
 
+def test_a_worker_on_a_gpu_does_not_depend_on_the_cpu_backend(newest):
+    cpu_only = {use.name: use.only_on_a_cpu for use in uses_of_vllm(newest)}
+    assert cpu_only["PunicaWrapperCPU._apply_shrink"] and not cpu_only["RequestState._new_completion_output"]
+
+
 async def test_a_worker_names_what_a_release_has_changed_and_does_not_join(client, fleet, tmp_path):
     package = tmp_path / "site" / "vllm"
     ignore = shutil.ignore_patterns("__pycache__", "*.json", "*.so")
@@ -74,5 +78,5 @@ async def test_a_worker_names_what_a_release_has_changed_and_does_not_join(clien
         worker_command(fleet.url, fleet.queue, model=tmp_path), {"PYTHONPATH": python_path(package.parent)}
     )
     assert await worker.exit_status() != 0 and (await client.status()).model is None
-    assert "OutputProcessor.process_outputs takes no argument packed_logprobs (replaying.py:" in worker.log
+    assert "OutputProcessor.process_outputs takes no argument packed_logprobs (" in worker.log
     assert "RequestState.routed_experts_chunks does not exist" in worker.log

@@ -14,7 +14,7 @@ from rollq.weights.sending import routable_host
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM
 from rollq_schemas.weights.transfer import Hello, choose_backend
 from rollq_worker.engines.vllm import launch
-from rollq_worker.settings import Settings, StartupError
+from rollq_worker.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 
@@ -74,12 +74,11 @@ def test_experts_of_an_fp8_model_are_not_captured_on_blackwell_before_0_32(vllm,
         monkeypatch.setattr(vllm, "__version__", release)
         platform = SimpleNamespace(has_device_capability=lambda least: capability >= least)
         with mock.patch.object(vllm.platforms, "_current_platform", platform):
-            launch.check_capture_survives_updates(SimpleNamespace(quantization=quantization, hf_config=None))
+            return launch.why_capture_goes_stale(SimpleNamespace(quantization=quantization, hf_config=None))
 
     for healthy in (("0.32.0", 100, "fp8"), ("0.31.0", 90, "fp8"), ("0.31.0", 100, None)):
-        check(*healthy)
-    with pytest.raises(StartupError, match="stale experts"):
-        check("0.31.0", 100, "fp8")
+        assert check(*healthy) is None
+    assert "stale experts" in check("0.31.0", 100, "fp8")
 
 
 def test_nccl_is_chosen_only_between_different_gpus_with_one_release_of_it():

@@ -148,11 +148,11 @@ async def test_a_rollout_goes_on_through_a_probe_a_handover_and_a_crash(official
 
 LATER_FLAGS = """
 import pytest
-from rollq_worker.engines.vllm import flags, traits
-from rollq_worker.engines.vllm.launch import engine_args, parse_flags
+from rollq_worker.engines.vllm import flags
+from rollq_worker.engines.vllm.flags import engine_args, parse_flags
 from rollq_worker.settings import Settings, StartupError
 
-assert {*flags._REFUSED, *traits._RARE_FLAGS} <= vars(parse_flags(Settings())).keys()
+assert {*flags._REFUSED, *flags._RARE_FLAGS} <= vars(parse_flags(Settings())).keys()
 for flag, value in (("--watermark-config", '{"key": 1}'), ("--aux-output-config.compact_layers", "true")):
     with pytest.raises(StartupError, match=f"without {flag}"):
         parse_flags(Settings(engine_args=(flag, value)))

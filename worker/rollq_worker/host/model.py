@@ -63,13 +63,13 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
         return StartingModel(name, None, sources.inspect(empty)._replace(pin=pin))
     if not settings.model:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
-    from rollq_worker.engines.vllm import launch
+    from rollq_worker.engines.vllm.flags import parse_flags
 
     try:
         # A mistyped path is reported before vLLM's long import, and a mistyped flag before the download.
         if "://" not in settings.model and sources.needs_download(settings.model):
             sources.hub_id(settings.model)
-        flags = await in_background(launch.parse_flags, settings)
+        flags = await in_background(parse_flags, settings)
         source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
         files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
         local = await in_background(sources.fetch, source, None, scratch / "model", files)
@@ -115,6 +115,10 @@ def engine_config(info: EngineInfo) -> EngineConfig:
         experts=f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
         sampling_masks=info.sampling_masks,
         full_precision=info.full_precision,
+        dtype=info.dtype,
+        quantization=info.quantization,
+        kv_cache_dtype=info.kv_cache_dtype,
+        unrounded=info.unrounded,
         flags=info.settings,
     )
 

@@ -1,4 +1,8 @@
-"""vLLM's `AsyncLLM` behind the engine contract, with every capability."""
+"""vLLM's `AsyncLLM` behind the engine contract, with every capability.
+
+An update pauses vLLM in its `keep` mode. Aborting the requests and adding them again would reset their grammars and
+penalties, and the `wait` mode would leave preempted requests to run under the new weights.
+"""
 
 import asyncio
 import contextlib
@@ -8,25 +12,26 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
-import torch
 from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.inputs import tokens_input
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.metrics.loggers import PrometheusStatLogger, StatLoggerBase
+from vllm.v1.metrics.loggers import StatLoggerBase
 
-from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
+from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
 from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.reaper import kill, with_descendants
 from rollq_schemas.runtime.tasks import in_background
 from rollq_worker.engines.base import (
+    CacheSize,
     EngineDead,
     EngineInfo,
     Exchange,
@@ -39,18 +44,19 @@ from rollq_worker.engines.base import (
     urgent_request,
 )
 from rollq_worker.engines.checks import check_fit
-from rollq_worker.engines.vllm.adapters import LoraAdapters
-from rollq_worker.engines.vllm.fit import Reference, unrounded_trait
-from rollq_worker.engines.vllm.front_end import FrontEnd
+from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm.adapters import AdapterFiles, LoraAdapters
+from rollq_worker.engines.vllm.configs import Configs, read_configs
+from rollq_worker.engines.vllm.flags import shared_settings
+from rollq_worker.engines.vllm.front_end import FrontEnd, Renderer
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
-from rollq_worker.engines.vllm.peft_files import AdapterFiles
-from rollq_worker.engines.vllm.ranks import Ranks
+from rollq_worker.engines.vllm.layout import starting_layout
 from rollq_worker.engines.vllm.recording import RecordingClient
-from rollq_worker.engines.vllm.rendering import Renderer
-from rollq_worker.engines.vllm.requests import check_list_lengths, sampling_params, seed_apart
-from rollq_worker.engines.vllm.traits import cache_size, captures_experts, deciding_settings
+from rollq_worker.engines.vllm.requests import Ranks, check_list_lengths, sampling_params, seed_apart
 
+# vLLM's processes are killed if they have not ended by themselves after this long.
 _SHUTDOWN_SECONDS = 3.0
+# The forward pass of a health check may have to wait for a long prefill.
 _HEALTH_SECONDS = 60.0
 
 
@@ -82,15 +88,12 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheReadings]:
     context = UsageContext.OPENAI_API_SERVER
     llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[Meter])
     if not with_prometheus:
-        # vLLM would update its metrics at every step, with nobody to read them.
-        manager = llm.logger_manager
-        manager.stat_loggers[:] = [one for one in manager.stat_loggers if not isinstance(one, PrometheusStatLogger)]
+        patches.drop_prometheus(llm)
     return llm, readings
 
 
 class VllmEngine:
     info: EngineInfo
-    _reference: Reference
     _renderer: Renderer
     _stop_file: Path
 
@@ -112,36 +115,39 @@ class VllmEngine:
 
     async def prepare(self, name: str, slots: int, no_experts: str | None) -> None:
         """Read all that is needed from the starting folder now, because a trainer may prune it later."""
-        model_config, parallel = self._config.model_config, self._config.parallel_config
-        self._reference, self._renderer, _ = await asyncio.gather(
-            in_background(Reference, self._folder, model_config, bool(self._flags.chat_template)),
+        model_config, has_own_template = self._config.model_config, bool(self._flags.chat_template)
+        self._layout, self._configs, self._renderer, _ = await asyncio.gather(
+            in_background(starting_layout, self._folder, model_config),
+            in_background(partial(Configs, self._folder, model_config, has_own_template=has_own_template)),
             in_background(Renderer, self.llm.renderer, self._flags, model_config),
             self._on_all_ranks("rollq_prepare", str(self._folder)),
         )
-        permutes_qk = any(await self._on_all_ranks("rollq_permutes_qk"))
-        files = AdapterFiles(self._reference.layout, self._config, permutes_qk=permutes_qk)
+        files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self._on_all_ranks("rollq_permutes_qk")))
         self._adapters = LoraAdapters(self.llm, files, self._on_all_ranks)
         client = RecordingClient(self.llm, self._adapters, self._ranks, self._bounded_lists)
         self._front_end = FrontEnd(self.llm, self._flags, client, self._cap_max_tokens)
-        routing = None
-        if captures_experts(self._config):
-            moe_layers = sorted({layer for rank in await self._on_all_ranks("rollq_moe_layers") for layer in rank})
-            shape = (
-                model_config.get_total_num_hidden_layers(),
-                model_config.get_num_experts_per_tok(),
-                model_config.get_num_experts(),
-            )
-            routing = Routing(*shape, moe_layers)
+        self.info = await self._describe(name, slots, no_experts)
+
+    async def _describe(self, name: str, slots: int, no_experts: str | None) -> EngineInfo:
+        model_config, parallel, routing = self._config.model_config, self._config.parallel_config, await self._routing()
+        dtype, cache_dtype = str(model_config.dtype).removeprefix("torch."), self._config.cache_config.cache_dtype
+        # Ranks hold different layers and experts. A float32 engine rounds nothing, so it has nothing to exempt.
+        unrounded = await self._on_all_ranks("rollq_unrounded")
+        knows_unrounded = None not in unrounded and model_config.dtype.itemsize <= 2
         # The tasks are asked for once here, so that no later `add_request` has to wait for the engine.
         tasks = await self.llm.get_supported_tasks()
-        self.info = EngineInfo(
+        return EngineInfo(
             model=name,
             slots=slots or self._config.scheduler_config.max_num_seqs * parallel.data_parallel_size,
             vocab_size=model_config.get_vocab_size(),
             context=model_config.max_model_len,
             logprobs_mode=model_config.logprobs_mode,
-            full_precision=model_config.dtype == torch.float32 and model_config.quantization is None,
-            cache=cache_size(self._config),
+            full_precision=dtype == "float32" and model_config.quantization is None,
+            dtype=dtype,
+            quantization=model_config.quantization,
+            kv_cache_dtype="auto" if cache_dtype == dtype else cache_dtype,
+            unrounded=frozenset(itertools.chain(*unrounded)) if knows_unrounded else None,
+            cache=_cache_size(self._config),
             quantised=model_config.quantization is not None,
             routing=routing,
             no_experts=None if routing else no_experts or "vLLM has turned their capture off",
@@ -154,8 +160,19 @@ class VllmEngine:
                 "pipeline": parallel.pipeline_parallel_size,
                 "data": parallel.data_parallel_size,
             },
-            settings=await in_background(deciding_settings, self._config, self._flags, self.llm.renderer.tokenizer)
-            | unrounded_trait(await self._on_all_ranks("rollq_unrounded"), model_config),
+            settings=await in_background(shared_settings, self._config, self._flags, self.llm.renderer.tokenizer),
+        )
+
+    async def _routing(self) -> Routing | None:
+        model_config = self._config.model_config
+        # From vLLM 0.31 the setting is in a config of its own.
+        if not (getattr(self._config, "aux_output_config", None) or model_config).enable_return_routed_experts:
+            return None
+        return Routing(
+            layers=model_config.get_total_num_hidden_layers(),
+            top_k=model_config.get_num_experts_per_tok(),
+            experts=model_config.get_num_experts(),
+            moe_layers=sorted(set(itertools.chain(*await self._on_all_ranks("rollq_moe_layers")))),
         )
 
     def failure(self) -> str | None:
@@ -238,22 +255,20 @@ class VllmEngine:
         return scores
 
     def check_weights(self, folder: Path) -> None:
-        self._reference.check_weights(folder)
+        self._layout.check_folder(folder)
+        self._configs.check(read_configs(folder))
 
-    async def load_weights(self, folder: Path, publication: Publication) -> None:
-        _raise_for(await self._on_all_ranks("rollq_load", str(folder)))
-        await self._relabel(publication)
+    async def load_weights(self, folder: Path, version: WeightVersion) -> None:
+        await self._load(version, "rollq_load", str(folder))
 
-    async def receive_weights(self, publication: Publication, worker: str) -> int:
+    async def receive_weights(self, version: WeightVersion, worker: str) -> int:
         parallel = self._config.parallel_config
-        transfer = msgspec.json.encode(publication.transfer).decode()
+        transfer = msgspec.json.encode(version.transfer).decode()
         ranks = parallel.world_size * parallel.data_parallel_size
         with tempfile.TemporaryDirectory(prefix="rollq-transfer-") as folder:
             self._stop_file = Path(folder, "stop")
-            arguments = (transfer, publication.weights_id, worker, ranks, str(self._stop_file))
-            _raise_for(outcomes := await self._on_all_ranks("rollq_receive", *arguments))
-        await self._relabel(publication)
-        return int(outcomes[0]["bytes"])
+            arguments = (transfer, version.weights_id, worker, ranks, str(self._stop_file))
+            return await self._load(version, "rollq_receive", *arguments)
 
     def call_off_transfer(self) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -263,42 +278,47 @@ class VllmEngine:
         if self._config.weight_transfer_config is None:
             raise Refused("""start the workers with `-- --weight-transfer-config '{"backend": "nccl"}'`""")
         self._first_rank = None
-        await self._transfer_step("rollq_join_trainer", msgspec.json.encode(init_info).decode())
+        await self._update_step("rollq_join_trainer", msgspec.json.encode(init_info).decode())
         self._first_rank = first_rank
 
     async def begin_update(self) -> None:
         if self._first_rank is None:
             raise Refused("its engine has restarted and left the group; call init_weight_transfer_engine again")
-        await self._transfer_step("rollq_begin_update")
+        await self._update_step("rollq_begin_update")
 
     async def take_update(self, update_info: Any) -> None:
-        await self._transfer_step("rollq_take_update", msgspec.json.encode(update_info).decode(), self._first_rank)
+        await self._update_step("rollq_take_update", msgspec.json.encode(update_info).decode(), self._first_rank)
 
-    async def end_update(self, publication: Publication, failure: str | None) -> int:
-        _raise_for(outcomes := await self._on_all_ranks("rollq_end_update", failure))
-        await self._relabel(publication)
-        return int(outcomes[0]["bytes"])
+    async def end_update(self, version: WeightVersion, failure: str | None) -> int:
+        return await self._load(version, "rollq_end_update", failure)
 
-    async def _transfer_step(self, method: str, *args: Any) -> None:
-        if error := next(filter(None, await self._on_all_ranks(method, *args)), None):
-            raise Refused(error)
+    async def _update_step(self, method: str, *args: Any) -> int:
+        """The worst `Outcome` among the ranks decides the error. Returns the bytes that came."""
+        outcomes = await self._on_all_ranks(method, *args)
+        if (error := next((outcome["error"] for outcome in outcomes if outcome["error"]), None)) is None:
+            return int(outcomes[0].get("bytes", 0))
+        if any(outcome.get("broken") for outcome in outcomes):
+            raise EngineDead(error)
+        raise HalfLoaded(error) if any(outcome.get("touched") for outcome in outcomes) else Refused(error)
 
-    async def _relabel(self, publication: Publication) -> None:
-        """From 0.32, vLLM reports at which token its label changed. That checks rollq's own count."""
+    async def _load(self, version: WeightVersion, method: str, *args: Any) -> int:
+        received = await self._update_step(method, *args)
+        # From 0.32, vLLM reports at which token its label of the weights changed. That checks rollq's own count.
         for generation in self._generations:
             generation.note_new_weights()
         with translated():
             await self.llm.update_weight_version(new_id())
             # No salt keeps a new request from the old weights' encodings of its images.
-            if publication.keep_cache and self._config.model_config.is_multimodal_model:
+            if version.keep_cache and self._config.model_config.is_multimodal_model:
                 await self.llm.reset_encoder_cache()
+        return received
 
     def check_adapter(self, folder: Path) -> None:
-        self._adapters.check(folder)
-        self._reference.check_adapter(folder)
+        self._adapters.files.read(folder)
+        self._configs.check_adapter(read_configs(folder))
 
-    async def add_adapter(self, folder: Path, publication: Publication) -> None:
-        await self._adapters.add(folder, publication.weights_id)
+    async def add_adapter(self, folder: Path, version: WeightVersion) -> None:
+        await self._adapters.add(folder, version.weights_id)
 
     async def remove_adapter(self, weights_id: str) -> None:
         await self._adapters.remove(weights_id)
@@ -381,12 +401,9 @@ class VllmEngine:
                 self._adapters.close()
 
 
-def _raise_for(outcomes: list[dict[str, Any]]) -> None:
-    errors = [outcome["error"] for outcome in outcomes if outcome["error"]]
-    if not errors:
-        return
-    if any(outcome.get("broken") for outcome in outcomes):
-        raise EngineDead(errors[0])
-    if any(outcome["touched"] for outcome in outcomes):
-        raise HalfLoaded(errors[0])
-    raise Refused(errors[0])
+def _cache_size(vllm_config: Any) -> CacheSize | None:
+    """A KV connector keeps evicted blocks elsewhere, so the size of the cache then says little about what is reused."""
+    cache = vllm_config.cache_config
+    if not (cache.enable_prefix_caching and cache.kv_cache_size_tokens) or vllm_config.kv_transfer_config is not None:
+        return None
+    return CacheSize(cache.kv_cache_size_tokens * vllm_config.parallel_config.data_parallel_size, cache.block_size)

@@ -1,6 +1,7 @@
-"""Methods that vLLM mixes into each of its worker processes, to be called by collective RPC.
+"""Methods that vLLM mixes into the process of each rank, to be called by collective RPC.
 
-They return their errors, because an exception on one rank leaves vLLM's RPC queues out of step.
+Weights come from files, from rollq's transfer or from vLLM's own, and all three end in `reload`. The methods return
+their errors, because an exception on one rank leaves vLLM's RPC queues out of step.
 """
 
 import os
@@ -19,27 +20,23 @@ from rollq_schemas.text import describe
 from rollq_schemas.weights.files import kind_of
 from rollq_schemas.weights.transfer import Receiver, dtype_name
 from rollq_worker.engines.base import Refused
+from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.configs import Configs
-from rollq_worker.engines.vllm.fit import starting_layout
-from rollq_worker.engines.vllm.launch import USER_EXTENSION
-from rollq_worker.engines.vllm.layout import read_files
-from rollq_worker.engines.vllm.native_update import NativeUpdate
-from rollq_worker.engines.vllm.reloading import Outcome, reload
-from rollq_worker.engines.vllm.start_errors import report_the_first_error
-from rollq_worker.engines.vllm.writes import watch_loads
+from rollq_worker.engines.vllm.flags import USER_EXTENSION
+from rollq_worker.engines.vllm.launch import report_the_first_error
+from rollq_worker.engines.vllm.layout import read_files, starting_layout
+from rollq_worker.engines.vllm.reloading import LoadWatch, NativeUpdate, Outcome, reload
 
 # vLLM takes one extension class, so the operator's own becomes this one's base.
 _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSION)) else object
 
+# vLLM imports this module before it builds the model.
 report_the_first_error()
-watch_loads()
+patches.watch_loads(LoadWatch)
 if current_platform.is_cpu():
-    from rollq_worker.engines.vllm import cpu
-
-    cpu.keep_plain_weights()
-    cpu.repair_adapters()
-    cpu.repair_rotary_embedding()
-    cpu.repair_interpreter()
+    patches.keep_plain_cpu_weights()
+    patches.repair_cpu_adapters()
+    patches.repair_cpu_rotary_embedding()
 
 
 class Extension(_Base):  # type: ignore[misc]
@@ -48,8 +45,9 @@ class Extension(_Base):  # type: ignore[misc]
     def rollq_moe_layers(self) -> list[int]:
         from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
-        routers = (module for module in self.get_model().modules() if _is_router(module, MoERunner))
-        return sorted({int(router.layer_id) for router in routers})
+        # A layer that is no `MoERunner` reports its experts through a `capture_fn`.
+        routers = (m for m in self.get_model().modules() if isinstance(m, MoERunner) or hasattr(m, "capture_fn"))
+        return sorted({int(router.layer_id) for router in routers if hasattr(router, "layer_id")})
 
     def rollq_prepare(self, folder: str) -> None:
         self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
@@ -81,10 +79,10 @@ class Extension(_Base):  # type: ignore[misc]
         try:
             self._rollq_check(receiver)
         except Exception as error:
-            outcome = {"error": describe(error), "touched": False}
+            outcome: Outcome = {"error": describe(error)}
         else:
             outcome = reload(self, self._rollq_layout, receiver.tensors(), in_memory=True)
-        receiver.close(outcome["error"])  # type: ignore[arg-type]
+        receiver.close(outcome["error"])
         return outcome | {"bytes": receiver.bytes}
 
     def _rollq_check(self, receiver: Receiver) -> None:
@@ -99,14 +97,14 @@ class Extension(_Base):  # type: ignore[misc]
                 check_tensors((name, dtype_name(one.dtype), tuple(one.shape)) for name, one in receiver.tensors())
             raise
 
-    def rollq_join_trainer(self, init_info: str) -> str | None:
+    def rollq_join_trainer(self, init_info: str) -> Outcome:
         return self._rollq_try(lambda: self.init_weight_transfer_engine(msgspec.json.decode(init_info)))
 
-    def rollq_begin_update(self) -> str | None:
+    def rollq_begin_update(self) -> Outcome:
         self._rollq_update = self._rollq_update or NativeUpdate(self, self._rollq_layout)
         return self._rollq_try(self._rollq_update.begin)
 
-    def rollq_take_update(self, update_info: str, first_rank: int) -> str | None:
+    def rollq_take_update(self, update_info: str, first_rank: int) -> Outcome:
         """A list has an entry for each rank of the whole group."""
         info, rank = msgspec.json.decode(update_info), first_rank + self._rollq_rank()
         update = self._rollq_update
@@ -115,22 +113,18 @@ class Extension(_Base):  # type: ignore[misc]
 
     def rollq_end_update(self, failure: str | None) -> Outcome:
         if (update := self._rollq_update) is None or not update.is_under_way:
-            return {"error": failure, "touched": False}
+            return {"error": failure}
         with set_current_vllm_config(self.vllm_config):
             return update.end(failure)
 
-    def _rollq_try(self, step: Callable[[], None]) -> str | None:
+    def _rollq_try(self, step: Callable[[], None]) -> Outcome:
         try:
             with set_current_vllm_config(self.vllm_config):
                 step()
         except Exception as error:
-            return describe(error)
-        return None
+            return {"error": describe(error)}
+        return {"error": None}
 
     def _rollq_rank(self) -> int:
         parallel = self.vllm_config.parallel_config
         return int(parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size)
-
-
-def _is_router(module: Any, runner_class: type) -> bool:
-    return isinstance(module, runner_class) or (hasattr(module, "capture_fn") and hasattr(module, "layer_id"))

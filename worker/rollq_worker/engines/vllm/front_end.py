@@ -1,28 +1,162 @@
-"""vLLM's own HTTP application, called in this process with no socket."""
+"""Where text and HTTP requests enter vLLM: its renderer, and its own application, which is called with no socket.
+
+One renderer, with its tokenizer, templates and image processor, makes every prompt. An API request goes through all of
+it. A job's messages must give the ids of transformers' `apply_chat_template`, so they skip the renderer's first step,
+which rewrites them and drops the fields that it does not know. They take that step only where a template needs it.
+"""
 
 import asyncio
+import contextlib
+import copy
 import os
 from collections.abc import Callable
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
-from vllm.lora.request import LoRARequest
+import numpy as np
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
+from vllm.renderers.hf import HfRenderer, load_chat_template, parse_chat_messages, resolve_chat_template
+from vllm.renderers.params import ChatParams
 
+from rollq_schemas.jobs import Job
+from rollq_schemas.results import Tokens
 from rollq_schemas.routes import ANTHROPIC_ROUTE, TOKEN_ROUTE
 from rollq_schemas.runtime.tasks import in_background
-from rollq_schemas.text import printable
-from rollq_worker.engines.base import Exchange, Rejected
+from rollq_schemas.text import describe, printable
+from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
+from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
+
+Message = dict[str, Any]
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# A handler has this long to notice that its client has gone, and to abort its samples.
 _DISCONNECT_SECONDS = 2.0
 _ROLLOUT_ROUTES = (
     *("/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses"),
     *(ANTHROPIC_ROUTE, TOKEN_ROUTE, "/invocations"),
 )
 _JSON = {"content-type": "application/json"}
+
+
+class Renderer:
+    """Turns a job's text or messages into tokens."""
+
+    def __init__(self, renderer: Any, flags: Any, model_config: Any) -> None:
+        """This blocks, so call it on a thread."""
+        self._renderer = renderer
+        self._flags = flags
+        self._model_config = model_config
+        self._template = load_chat_template(flags.chat_template)
+        self._uses_transformers = isinstance(renderer, HfRenderer) and renderer.tokenizer is not None
+        stated = get_tokenizer_config(model_config.tokenizer) if self._uses_transformers else {}
+        self._truncates_left = stated.get("truncation_side") == "left"
+        # vLLM copies its whole tokenizer for each further thread that uses it at the same time.
+        self._thread = ThreadPoolExecutor(1, "rollq-chat")
+
+    async def render(self, job: Job) -> Rendered:
+        if job.chat_template is not None and not self._flags.trust_request_chat_template:
+            raise RejectedHere(
+                "invalid_job", "a job's chat_template needs workers with `-- --trust-request-chat-template`"
+            )
+        try:
+            rendered = await self._render(job)
+        except Exception as error:
+            # vLLM raises one type for all of these, so only its words tell them apart.
+            reason = describe(error)
+            if "allowed domains" in reason:
+                reason = "its image is at a URL that this worker may not fetch; send it as a data: URL"
+                raise RejectedHere("invalid_job", f"the prompt cannot be tokenised: {reason}") from error
+            code = "context_length" if "context length" in reason else "invalid_job"
+            raise Rejected(code, f"the prompt cannot be tokenised: {reason}") from error
+        tokens = np.array(rendered["prompt_token_ids"], np.int32)
+        return Rendered(tokens, rendered if rendered.get("type") == "multimodal" else None)
+
+    async def text_of(self, tokens: Tokens) -> str:
+        if (tokenizer := self._renderer.tokenizer) is None:
+            raise Rejected("unsupported", "the workers have no tokenizer; leave out prompt_text")
+        return str(await self._in_thread(partial(tokenizer.decode, tokens.tolist(), skip_special_tokens=False)))
+
+    async def _render(self, job: Job) -> Any:
+        renderer = self._renderer
+        if isinstance(job.prompt, str):
+            return (await renderer.render_cmpl_async([{"prompt": job.prompt}]))[0]
+        messages: Any = job.prompt
+        options = {**(self._flags.default_chat_template_kwargs or {}), **(job.chat_template_kwargs or {})}
+        options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
+        options |= {} if job.tools is None else {"tools": job.tools}
+        template = job.chat_template or self._template
+        content_format = self._flags.chat_template_content_format
+        params = ChatParams(
+            chat_template=template, chat_template_content_format=content_format, chat_template_kwargs=options
+        )
+        # Each sample of a group sends the images again, so they must not be left to vLLM's cache of them.
+        if not (self._uses_transformers and (template or renderer.tokenizer.chat_template or _has_images(messages))):
+            named = [{"reasoning": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
+            return (await renderer.render_chat_async([named], params, skip_mm_cache=True))[1][0]
+        if not _has_images(messages):
+            return {"prompt_token_ids": await self._in_thread(self._chat_ids, messages, template, options)}
+        # vLLM loads the images, marks their places in the content, and finds a processor's template.
+        rewritten, prompt = await renderer.render_messages_async(messages, params)
+        marked = [
+            {**m, "content": r["content"]} if _has_images([m]) else m for m, r in zip(messages, rewritten, strict=True)
+        ]
+        template = resolve_chat_template(renderer.tokenizer, template, job.tools, model_config=self._model_config)
+        prompt.pop("prompt", None)
+        prompt["prompt_token_ids"] = await self._in_thread(self._chat_ids, marked, template, options)
+        return (await renderer.render_cmpl_async([prompt], renderer.default_chat_tok_params, skip_mm_cache=True))[0]
+
+    def _in_thread(self, *call: Any) -> Any:
+        return asyncio.get_running_loop().run_in_executor(self._thread, *call)
+
+    def _chat_ids(self, messages: list[Message], template: str | None, options: dict[str, Any]) -> Any:
+        tokenizer = self._renderer.tokenizer
+        fixed = {"chat_template": template, "truncation": False, "return_dict": False, "return_tensors": None}
+        render = partial(tokenizer.apply_chat_template, **options | fixed)
+        if self._flags.chat_template_content_format == "string":
+            messages = self._rewritten(messages, "content")
+        try:
+            ids = render(messages)
+        except Exception:
+            # Many templates cannot take OpenAI's forms of content and of arguments.
+            ids = render(self._rewritten(messages, "content", "tool_calls"))
+        else:
+            without_parts = [{**m, "content": []} if _parts(m) else m for m in messages]
+            with contextlib.suppress(Exception):
+                if any(map(_parts, messages)) and ids == render(without_parts):
+                    # The template has passed over the parts, so the model would never see their text.
+                    ids = render(self._rewritten(messages, "content"))
+        if options.get("truncation") in (None, False, "do_not_truncate"):
+            return ids
+        # vLLM's tokenizer always cuts off the start, and a trainer's cuts where the checkpoint says.
+        limit = options.get("max_length") or tokenizer.model_max_length
+        return ids[-limit:] if self._truncates_left else ids[:limit]
+
+    def _rewritten(self, messages: list[Message], *fields: str) -> list[Message]:
+        """The messages of plain text get these fields as an API request's would: parts joined, and arguments parsed."""
+        messages = [dict(message) for message in messages]
+        for message in filter(_is_text, messages):
+            # vLLM changes the tool calls that it is given.
+            (rewritten,), _, _ = parse_chat_messages([copy.deepcopy(message)], self._model_config, "string")
+            message |= {field: rewritten[field] for field in fields if field in rewritten}
+        return messages
+
+
+def _parts(message: Message) -> list[Any]:
+    content = message.get("content")
+    return [part if isinstance(part, dict) else {} for part in content] if isinstance(content, list) else []
+
+
+def _is_text(message: Message) -> bool:
+    is_usual = isinstance(message.get("content"), str | list | None)
+    return is_usual and all(part.get("type") == "text" for part in _parts(message))
+
+
+def _has_images(messages: list[Message]) -> bool:
+    return any(part.get("type") == "image_url" for message in messages for part in _parts(message))
 
 
 def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
@@ -37,13 +171,12 @@ def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
     os.environ.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", None)
     flags.enable_scale_out = True
     attach_router(app := build_app(flags, tasks, model_config))
-    # vLLM's handler of engine errors tells its server to exit, and without one would hide the error behind its own.
-    app.state.server = SimpleNamespace()
+    patches.add_a_stand_in_server(app)
     return app
 
 
 def _modernised(body: dict[str, Any]) -> dict[str, Any]:
-    """vLLM now ignores the `guided_*` fields, which would leave the output unconstrained."""
+    """vLLM ignores the `guided_*` fields, which would leave the output unconstrained."""
     guided = {name: body[f"guided_{name}"] for name in _GUIDED if body.get(f"guided_{name}") is not None}
     body = {name: value for name, value in body.items() if not name.startswith("guided_")}
     if guided:
@@ -52,6 +185,8 @@ def _modernised(body: dict[str, Any]) -> dict[str, Any]:
 
 
 class FrontEnd:
+    """Answers API requests."""
+
     def __init__(self, llm: Any, flags: Any, client: RecordingClient, cap_max_tokens: bool) -> None:
         self._llm = llm
         self._flags = flags
@@ -105,13 +240,11 @@ class FrontEnd:
                 # Ask for few tokens, to pass vLLM's check of the context. `RecordingClient` restores the limit.
                 least = body["min_tokens"] if type(body.get("min_tokens")) is int else 1
                 body |= {name: min(max(least, 1), min(asked)) for name in _LENGTH_FIELDS if name in body}
-        known = app.state.openai_serving_models.lora_requests
         if exchange.adapter is not None:
-            # This stub only makes vLLM accept the name and echo it. `RecordingClient` puts in the real adapter.
-            name = body["model"] = exchange.adapter[0]
-            known.setdefault(name, LoRARequest(lora_name=name, lora_int_id=1, lora_path=name))
-        elif isinstance(body.get("model"), str):
-            known.pop(body["model"], None)
+            # vLLM only gets the name here. `RecordingClient` puts in the real adapter.
+            body["model"] = exchange.adapter[0]
+        if isinstance(body.get("model"), str):
+            patches.set_adapter_name(app, body["model"], is_known=exchange.adapter is not None)
         return body
 
 

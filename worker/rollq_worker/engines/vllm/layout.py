@@ -1,24 +1,29 @@
 """Turns an update's tensors into those of the checkpoint that the engine started from.
 
-vLLM is known to load that checkpoint, whatever its author's names and shapes. So an update, which may be named
-as a trainer holds it or as another release of transformers saves it, is translated and ticked off against it.
+vLLM is known to load that checkpoint, whatever its author's names and shapes. An update may be named as a trainer holds
+it, or as another release of transformers saves it. So it is translated with transformers' own mapping, and then ticked
+off against the starting checkpoint. A dry run on empty tensors refuses a bad update before the engine is touched.
 """
 
 import contextlib
+import copy
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from safetensors import safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollq_schemas.text import describe, listing
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.shards import read_json, read_tensors, stamp_of, weight_files
-from rollq_worker.engines.vllm.names import Names, Place
 
 log = logging.getLogger("rollq")
 
@@ -48,10 +53,111 @@ def _empty(dtype: str, shape: tuple[int, ...]) -> Any:
     return torch.empty(shape, dtype=torch.float32 if dtype in _FLOATS else torch.uint8, device="meta")
 
 
-class Group(NamedTuple):
+class Target(NamedTuple):
+    """Where transformers loads a stored tensor."""
+
+    key: str
+    """Its name in memory. Tensors that are converted together share one name."""
+    pattern: str | None
+    """The converter's pattern that the tensor matches, or None if it is only renamed."""
+
+
+def _empty_model(folder: Path) -> Any:
+    config = read_json(folder / "config.json")
+    names = [*(config.get("architectures") or ()), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"), "")]
+    known = [model_class for name in names if (model_class := getattr(transformers, name, None))]
+    if not known:
+        raise LookupError(f"transformers {transformers.__version__} has no class for {names[0]}")
+    with torch.device("meta"):
+        return known[0]._from_config(known[0].config_class.from_pretrained(folder))
+
+
+class Names:
+    """transformers' mapping between tensors on disk and in memory. It raises if transformers cannot build the model."""
+
+    def __init__(self, folder: Path) -> None:
+        model = self._model = _empty_model(folder)
+        self.state: dict[str, Any] = model.state_dict()
+        self.aliases: set[str] = set(model.all_tied_weights_keys)
+        self.parameters: set[str] = {name for name, _ in model.named_parameters()} - self.aliases
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._by_pattern = {pattern: one for one in self._converters for pattern in one.source_patterns}
+        paths = {module: path for path, module in model.named_modules()}
+        self.embedding = f"{paths.get(model.get_input_embeddings())}.weight"
+        self.head = f"{paths.get(model.get_output_embeddings(), 'lm_head')}.weight"
+        has_towers = model.config.get_text_config() is not model.config and not model.config.is_encoder_decoder
+        self._decoder = paths.get(model.get_decoder()) if has_towers else None
+
+    def in_memory(self, name: str) -> str | None:
+        """The whole model's name for a tensor that is named as in that model, or as in its text model alone."""
+        return next((key for key in self._candidates(name) if key in self.state), None)
+
+    def _candidates(self, name: str) -> tuple[str, ...]:
+        if self._decoder is None:
+            return (name,)
+        return name, f"{self._decoder}.{name.removeprefix('model.')}", f"{self._decoder}.{name}"
+
+    def target(self, name: str) -> Target | None:
+        """Returns None for a tensor that transformers would not load."""
+        prefix = self._model.base_model_prefix
+        for candidate in self._candidates(name):
+            key, pattern = rename_source_key(candidate, self._renamings, self._converters, prefix, self.state)
+            if key in self.state:
+                return Target(key, pattern)
+        return Target(name, None) if name in self.state else None
+
+    def tower(self, key: str) -> str | None:
+        """The part outside the language model, such as an image encoder, that a name in memory belongs to."""
+        if not self._decoder or key == self.head or key.startswith(f"{self._decoder}."):
+            return None
+        return key.removeprefix(f"{self._model.base_model_prefix}.").partition(".")[0]
+
+    def ordered(self, targets: Mapping[str, Target]) -> list[str]:
+        """The stored names of one conversion, in the order in which `to_disk` gives their tensors."""
+
+        def order(name: str) -> Any:
+            pattern = targets[name].pattern
+            return self._by_pattern[pattern].source_patterns.index(pattern) if pattern else 0, dot_natural_key(name)
+
+        return sorted(targets, key=order)
+
+    def to_memory(self, targets: Mapping[str, Target], tensors: Mapping[str, Any]) -> dict[str, Any]:
+        key, pattern = next(iter(targets.values()))
+        converter = copy.deepcopy(self._by_pattern[pattern])
+        for name in self.ordered(targets):
+            converter.add_tensor(key, name, targets[name].pattern, tensors[name])
+        converted = converter.convert(key, model=self._model, config=self._model.config)
+        return {name: _single(tensor) for name, tensor in converted.items()}
+
+    def to_disk(self, targets: Mapping[str, Target], tensors: list[Any]) -> dict[str, Any]:
+        """Undoes `to_memory`, whose results `tensors` stand for."""
+        reverse = self._by_pattern[next(iter(targets.values())).pattern].reverse_transform()
+        patterns = reverse.source_patterns * (len(tensors) if len(reverse.source_patterns) == 1 else 1)
+        for pattern, tensor in zip(patterns, tensors, strict=True):
+            reverse.add_tensor("", pattern, pattern, tensor)
+        for operation in reverse.operations:
+            # With this check on, a step skips tensors that have the shape in memory, and here they all have it.
+            operation.check_dims = False
+        converted = reverse.convert("", model=self._model, config=self._model.config)
+        return dict(zip(self.ordered(targets), map(_single, converted.values()), strict=True))
+
+    def is_whole(self, targets: Mapping[str, Target], size: int) -> bool:
+        """Whether these tensors, of `size` values together, are all that their conversion needs."""
+        key, pattern = next(iter(targets.values()))
+        splits = len(self._by_pattern[pattern].source_patterns) == 1 and "*" not in str(pattern)
+        return splits or size >= int(self.state[key].numel())
+
+
+def _single(tensor: Any) -> Any:
+    return tensor[0] if isinstance(tensor, list) else tensor
+
+
+class TensorGroup(NamedTuple):
     """Tensors of the starting checkpoint, and the ones in memory that transformers makes of them."""
 
-    places: dict[str, Place]
+    targets: dict[str, Target]
     keys: list[str]
     is_converted: bool
 
@@ -65,7 +171,7 @@ class Layout:
         self.stamp = stamp_of(folder)
         self.tied = tied
         self.names: Names | None = None
-        self.groups: dict[str, Group] = {}
+        self.groups: dict[str, TensorGroup] = {}
         """The groups are keyed by their name in memory."""
         self._layers = getattr(text_config, "num_hidden_layers", 0)
         self._draft_layers = getattr(text_config, "num_nextn_predict_layers", 0) or 0
@@ -77,34 +183,34 @@ class Layout:
         except Exception as error:
             self.names, self.groups = None, {}
             log.warning("updates must name their tensors as the starting checkpoint does: %s", describe(error))
-        self.keys = {name: key for key, group in self.groups.items() for name in group.places}
+        self.keys = {name: key for key, group in self.groups.items() for name in group.targets}
         """A name in memory for each stored tensor that has one."""
         self.head = self.stored_name(self.names.head) if self.names else None
         self.embedding = self.stored_name(self.names.embedding) if self.names else None
         self.embedding = self.embedding or next((n for n in self.tensors if n.endswith("embed_tokens.weight")), None)
 
     def _group(self, names: Names) -> None:
-        by_key: dict[str, dict[str, Place]] = defaultdict(dict)
+        by_key: dict[str, dict[str, Target]] = defaultdict(dict)
         for name in self.tensors:
-            if place := names.place(name):
-                by_key[place.key][name] = place
-        for key, places in by_key.items():
-            if not any(place.pattern for place in places.values()):
-                self.groups[key] = Group(places, [key], False)
+            if target := names.target(name):
+                by_key[target.key][name] = target
+        for key, targets in by_key.items():
+            if not any(target.pattern for target in targets.values()):
+                self.groups[key] = TensorGroup(targets, [key], False)
                 continue
-            stored = {name: _empty(*self.tensors[name][:2]) for name in places}
+            stored = {name: _empty(*self.tensors[name][:2]) for name in targets}
             # A quantised checkpoint's tensors may match a pattern and yet not convert.
             with contextlib.suppress(RuntimeError, ValueError):
-                converted = names.to_memory(places, stored)
+                converted = names.to_memory(targets, stored)
                 is_same = [id(tensor) for tensor in converted.values()] == [id(tensor) for tensor in stored.values()]
-                self.groups |= dict.fromkeys(converted, Group(places, list(converted), not is_same))
+                self.groups |= dict.fromkeys(converted, TensorGroup(targets, list(converted), not is_same))
 
     def stored_name(self, name: str) -> str | None:
         """What the starting checkpoint calls this tensor, if it holds it as it is."""
-        key = self.names and (self.names.in_memory(name) or (self.names.place(name) or [None])[0])
+        key = self.names and (self.names.in_memory(name) or (self.names.target(name) or [None])[0])
         group = self.groups.get(key or "")
         if group is not None and not group.is_converted:
-            return next(iter(group.places))
+            return next(iter(group.targets))
         return name if name in self.tensors else None
 
     def tower(self, stored_name: str) -> str | None:
@@ -115,6 +221,11 @@ class Layout:
         empty = ((name, _empty(dtype, shape)) for name, dtype, shape in tensors)
         for _ in Translation(self, in_memory=in_memory, dry_run=True).of(empty):
             pass
+
+    def check_folder(self, folder: Path) -> None:
+        if not (tensors := read_tensors(folder)):
+            raise Refused(f"{folder} has no safetensors files; save the model with save_pretrained")
+        self.check(((name, tensor.dtype, tensor.shape) for name, tensor in tensors), in_memory=False)
 
     def is_tied_head(self, name: str) -> bool:
         is_head = name == self.head or name.endswith("lm_head.weight") or (self.names and name == self.names.head)
@@ -146,6 +257,18 @@ class Layout:
             raise Refused(f"{error}{_QUANTISED_START if self._is_quantised else ''}") from None
 
 
+def starting_layout(folder: Path, model_config: Any) -> Layout:
+    text_config = model_config.hf_text_config
+    layout = Layout(folder, text_config, tied=False)
+    # vLLM clears `tie_word_embeddings` for a tied checkpoint that stores its head as well, so both are asked.
+    tied = getattr(model_config.hf_config, "tie_word_embeddings", False)
+    # A multimodal model's text config may say that it is tied when the whole is not.
+    has_head = layout.head is not None or any(name.endswith("lm_head.weight") for name in layout.tensors)
+    tied = tied or (getattr(text_config, "tie_word_embeddings", False) and not has_head)
+    layout.tied = bool(tied or model_config.word_embeddings_untied_by_checkpoint)
+    return layout
+
+
 class Translation:
     """One update on its way. With `in_memory`, a name that could be of either kind is taken for a model's own."""
 
@@ -157,7 +280,7 @@ class Translation:
         self._in_memory = in_memory
         self._dry_run = dry_run
         self._seen: set[str] = set()
-        self._stored: dict[str, dict[str, tuple[Place, Any]]] = defaultdict(dict)
+        self._stored: dict[str, dict[str, tuple[Target, Any]]] = defaultdict(dict)
         self._stored_sizes: dict[str, int] = defaultdict(int)
         self._converted: dict[str, Any] = {}
         self._proven: set[str | None] = set()
@@ -191,23 +314,23 @@ class Translation:
             yield name, tensor
         elif key and fits_memory:
             yield from self._from_memory(names, key, tensor)
-        elif (place := names.place(name)) is None or place.key not in layout.groups:
+        elif (target := names.target(name)) is None or target.key not in layout.groups:
             yield name, tensor
-        elif place.pattern is None:
-            yield from self._from_memory(names, place.key, tensor)
+        elif target.pattern is None:
+            yield from self._from_memory(names, target.key, tensor)
         elif name in layout.tensors:
             yield name, tensor
         else:
-            yield from self._from_another_layout(names, name, place, tensor)
+            yield from self._from_another_layout(names, name, target, tensor)
 
-    def _from_another_layout(self, names: Names, name: str, place: Place, tensor: Any) -> Iterator[Item]:
-        parts = self._stored[place.key]
+    def _from_another_layout(self, names: Names, name: str, target: Target, tensor: Any) -> Iterator[Item]:
+        parts = self._stored[target.key]
         if name in parts:
             raise Refused(f"{name} comes twice; remove the files of the older checkpoint")
-        parts[name] = place, tensor
-        self._stored_sizes[place.key] += tensor.numel()
-        if names.is_whole({name: place}, self._stored_sizes[place.key]):
-            del self._stored[place.key]
+        parts[name] = target, tensor
+        self._stored_sizes[target.key] += tensor.numel()
+        if names.is_whole({name: target}, self._stored_sizes[target.key]):
+            del self._stored[target.key]
             try:
                 converted = names.to_memory(
                     {n: p for n, (p, _) in parts.items()}, {n: t for n, (_, t) in parts.items()}
@@ -226,24 +349,24 @@ class Translation:
                 yield key, tensor
             return
         if not group.is_converted:
-            yield next(iter(group.places)), tensor
+            yield next(iter(group.targets)), tensor
             return
         if tensor.shape != (shape := names.state[key].shape):
             raise Refused(f"{key} has shape {list(tensor.shape)}, but the model's is {list(shape)}")
         self._converted[key] = tensor
         if all(key in self._converted for key in group.keys):
             tensors = [self._converted.pop(key) for key in group.keys]
-            stored = names.to_disk(group.places, tensors)
+            stored = names.to_disk(group.targets, tensors)
             self._prove(names, group, stored, tensors)
             yield from stored.items()
 
-    def _prove(self, names: Names, group: Group, stored: dict[str, Any], tensors: list[Any]) -> None:
+    def _prove(self, names: Names, group: TensorGroup, stored: dict[str, Any], tensors: list[Any]) -> None:
         """Parts of one shape could be swapped unnoticed, so the first result of each converter is converted back."""
-        pattern = next(iter(group.places.values())).pattern
+        pattern = next(iter(group.targets.values())).pattern
         if self._dry_run or pattern in self._proven:
             return
         self._proven.add(pattern)
-        again = names.to_memory(group.places, stored).values()
+        again = names.to_memory(group.targets, stored).values()
         if not all(torch.equal(one, other) or one.isnan().any() for one, other in zip(tensors, again, strict=True)):
             raise Refused(f"transformers cannot convert {group.keys[0]} back; name it as the starting checkpoint does")
 

@@ -1,19 +1,49 @@
-"""Loads an update into one rank's model, and makes sure that it has taken."""
+"""Loads an update into one rank's model, and checks that it has written all that the first load wrote.
+
+vLLM reloads a model by putting its layers on the meta device and recording the calls of their weight loaders or, from
+0.35, in place. Either way, a loader that skips a tensor raises nothing and leaves the old values. So each load counts
+the values that are copied into each tensor. vLLM's checksums cannot replace that count: they say only whether the
+weights have changed, and a correct update may leave a tensor as it was.
+
+The first load also shows which tensors of a checkpoint a trainer may round without changing the engine's bits.
+"""
 
 import contextlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypedDict
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
-from vllm.platforms import current_platform
 
-from rollq_schemas.text import describe
+from rollq_schemas.runtime.tasks import on_a_thread
+from rollq_schemas.text import describe, listing
+from rollq_schemas.weights.transfer import on_device
+from rollq_worker.engines.base import Refused
+from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.layout import Item, Layout, Translation
-from rollq_worker.engines.vllm.writes import LoadWatch
 
-Outcome = dict[str, Any]
+Slot = tuple[Any, str]
+"""A module, and the name of one of its own tensors."""
+
+# Like views, these operations only move values, so it does not matter whether those are rounded before or after.
+_MOVES = {"copy_", "_to_copy", "clone", "cat", "stack", "index", "index_select", "constant_pad_nd", "_unsafe_view"}
+
+
+class Outcome(TypedDict, total=False):
+    """How a step of an update has ended on one rank."""
+
+    error: str | None
+    touched: bool
+    """Whether the weights may have changed."""
+    broken: bool
+    """Whether the model can no longer run."""
+    bytes: int
 
 
 def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: bool) -> Outcome:
@@ -22,37 +52,26 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
     # Some load formats build the model in a way of their own, and then there is no first load to compare with.
     watch = getattr(model, "rollq_load_watch", None) or LoadWatch(model)
     watch.latest.clear()
-    watch.is_judge = True
+    watch.is_checked = True
     try:
-        with _repacking(model):
+        with patches.repacking_cpu_weights(model):
             worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))
-            head = _output_head(model) if layout.tied else None
+            heads = (module for module in model.modules() if isinstance(module, ParallelLMHead))
+            head = next(heads, None) if layout.tied else None
             problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
     finally:
-        watch.is_judge = False
+        watch.is_checked = False
     return {"error": problem, "touched": True}
 
 
-def _repacking(model: Any) -> contextlib.AbstractContextManager[None]:
-    if not current_platform.is_cpu():
-        return contextlib.nullcontext()
-    from rollq_worker.engines.vllm import cpu
-
-    return cpu.repacking(model)
-
-
 def _ending_quietly(tensors: Iterable[Item], on_error: Callable[[Exception], None]) -> Iterator[Item]:
-    # This lets vLLM put its layers back together, so the engine lives to load other weights.
+    """An error only ends the tensors, so vLLM puts its layers back together and the engine can load other weights."""
     try:
         yield from tensors
     except Exception as error:
         on_error(error)
-
-
-def _output_head(model: Any) -> Any:
-    return next((module for module in model.modules() if isinstance(module, ParallelLMHead)), None)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -76,7 +95,225 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
     if weight.isnan().any():
         return "the output head holds NaN; check the trainer's loss and gradients"
     if is_shared:
-        head.weight = weight
+        patches.untie_head(head, weight)
     else:
         head.weight.copy_(weight)
     return None
+
+
+class NativeUpdate(torch.nn.Module):  # type: ignore[misc]
+    """The model as vLLM's transfer engine sees it. It passes the tensors that it is given on to `reload`.
+
+    The transfer engine pushes tensors over several calls, while `reload` asks for them, so `reload` has a thread. One
+    object serves every round, because a sender names its tensors once and vLLM keeps the names by model.
+    """
+
+    def __init__(self, worker: Any, layout: Layout) -> None:
+        super().__init__()
+        self._worker, self._layout, self._engine = worker, layout, worker.weight_transfer_engine
+        self.is_under_way = False
+
+    def begin(self) -> None:
+        self.is_under_way, self._bytes = True, 0
+        self._batches: SimpleQueue[list[Item] | Refused | None] = SimpleQueue()
+        self._taken: SimpleQueue[object] = SimpleQueue()
+        self._loading: Future[Outcome] | None = None
+        self._engine.set_weight_update_target(self, self._worker.vllm_config.model_config)
+        self._engine.start_weight_update()
+
+    def take(self, update_info: dict[str, Any]) -> None:
+        self._engine.receive_weights(self._engine.parse_update_info(update_info))
+        if self._loading is not None and self._loading.done():
+            raise Refused(self._loading.result()["error"])
+
+    def end(self, failure: str | None) -> Outcome:
+        self.is_under_way = False
+        try:
+            if failure is None:
+                self._engine.drain_pending()
+        except Exception as error:
+            failure = describe(error)
+        self._batches.put(None if failure is None else Refused(failure))
+        if self._loading is None:
+            outcome: Outcome = {"error": failure or "the trainer sent no tensors"}
+        else:
+            outcome = self._loading.result()
+        # This only frees the transfer engine's buffers, since the model that it knows has no layers.
+        with contextlib.suppress(Exception):
+            self._engine.finish_weight_update()
+        self._engine.reset_weight_update_target()
+        return outcome | {"bytes": self._bytes}
+
+    def load_weights(self, weights: Iterable[Item]) -> None:
+        """After a refusal the rest is still received, or the trainer would hang in its broadcast."""
+        batch = list(weights)
+        self._bytes += sum(tensor.nbytes for _, tensor in batch)
+        self._synchronize()
+        if self._loading is None:
+            self._loading = on_a_thread(self._load, torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+            self._loading.add_done_callback(self._taken.put)
+        if not self._loading.done():
+            self._batches.put(batch)
+            self._taken.get()
+
+    def _load(self, is_inference: bool, has_gradients: bool) -> Outcome:
+        # Each of these settings holds for one thread.
+        with on_device(self._worker.device), torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
+            outcome = reload(self._worker, self._layout, self._tensors(), in_memory=True)
+            self._synchronize()
+        return outcome
+
+    def _tensors(self) -> Iterator[Item]:
+        while (batch := self._batches.get()) is not None:
+            if isinstance(batch, Refused):
+                raise batch
+            # vLLM keeps a layer's tensors until the layer is complete, and the sender may reuse their memory before.
+            yield from ((name, tensor.clone()) for name, tensor in batch)
+            self._synchronize()
+            self._taken.put(None)
+
+    def _synchronize(self) -> None:
+        """The two threads may use different streams of a GPU, so each finishes its work before the other goes on."""
+        if self._worker.device.type != "cpu":
+            torch.accelerator.synchronize(self._worker.device)
+
+
+class LoadWatch:
+    """It takes the place of a model's `load_weights`, to count what each load writes."""
+
+    def __init__(self, model: Any) -> None:
+        self.latest: Counter[Slot] = Counter()
+        self.unrounded: set[str] | None = None
+        self._rounded: dict[str, Any] = {}
+        self.is_checked = False
+        """Whether the caller will ask for the `problem` of the next load. vLLM's own loads are not checked."""
+        self._model = model
+        self._load_weights = model.load_weights
+        self._needs: list[tuple[list[Slot], int, bool]] | None = None
+        patches.replace_load_weights(model, self)
+
+    def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+        trace = RoundingTrace() if self._needs is None and not self.is_checked else None
+        writes = Writes(self._model, trace)
+        with writes:
+            loaded = self._load_weights(writes.between(map(self._rounded_as_at_first, weights)), *args, **kwargs)
+        writes.redo_direct_copies()
+        self.latest = writes.counts
+        if self._needs is None:
+            self._needs = writes.needs()
+        if trace is not None:
+            self.unrounded = trace.unrounded
+            self._rounded = {name: dtype for name, dtype in trace.rounded.items() if name not in trace.unrounded}
+        # Given the names of an incomplete load, a direct reload raises before it has made the model runnable again.
+        return None if self.is_checked else loaded
+
+    def _rounded_as_at_first(self, item: Any) -> Any:
+        """A kernel may widen a bias after the first load has rounded it, and a reload would then not round it."""
+        dtype = self._rounded.get(item[0])
+        return (item[0], item[1].to(dtype)) if dtype is not None and item[1].ndim < 2 else item
+
+    def problem(self, skipped: Any) -> str | None:
+        """What is wrong with the model after its latest load, leaving out the module `skipped`."""
+        if not self.latest:
+            return "vLLM wrote none of the model's tensors"
+        paths = {module: path for path, module in self._model.named_modules()}
+        short, invalid = [], []
+        for slots, count, is_whole in self._needs or ():
+            module, name = slots[0]
+            tensor, label = getattr(module, name, None), f"{paths.get(module)}.{name}"
+            if module is not skipped and sum(self.latest[slot] for slot in slots) < count:
+                short.append(label)
+            # Padding may hold anything, so only a tensor that was written whole is looked at.
+            elif is_whole and _holds_nan(tensor):
+                invalid.append(label)
+        if short:
+            return f"vLLM did not load all of {listing(short, 3)}, as it had at its start; try another release of vLLM"
+        return f"{listing(invalid, 3)} holds NaN; check the trainer's loss and gradients" if invalid else None
+
+
+class Writes(TorchDispatchMode):  # type: ignore[misc]
+    """Counts the values that are copied into each of a model's tensors."""
+
+    def __init__(self, model: Any, trace: "RoundingTrace | None") -> None:
+        super().__init__()
+        self._trace = trace
+        self.counts: Counter[Slot] = Counter()
+        self.slots: dict[int, list[Slot]] = defaultdict(list)
+        """The slots by their storage. Several have the same one if they share a tensor."""
+        self._tensors: dict[Slot, Any] = {}
+        self._direct: list[tuple[Slot, Any, Any]] = []
+        for module in model.modules():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+                    self._tensors[module, name] = tensor
+                    self.slots[_storage(tensor)].append((module, name))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.copy_.default and (slots := self.slots.get(_storage(args[0]))):
+            self.counts[slots[0]] += args[0].numel()
+            if args[0].is_meta and not args[1].is_meta and not patches.IN_A_WEIGHT_LOADER.get():
+                self._direct.append((slots[0], args[0], args[1]))
+        result = func(*args, **(kwargs or {}))
+        if self._trace is not None:
+            self._trace.follow(func, args, result)
+        return result
+
+    def between(self, tensors: Iterable[Any]) -> Iterator[Any]:
+        items = iter(tensors)
+        while True:
+            # Reading a tensor takes many operations, none of which writes to the model, and each is slow to watch.
+            with _disable_current_modes():
+                item = next(items, None)
+            if item is None:
+                return
+            if self._trace is not None:
+                self._trace.names[_storage(item[1])] = {item[0]}
+            yield item
+            self.redo_direct_copies()
+
+    def redo_direct_copies(self) -> None:
+        while self._direct:
+            slot, view, values = self._direct.pop(0)
+            if not patches.redo_direct_copy(*slot, view, values):
+                self.counts[slot] -= view.numel()
+
+    def needs(self) -> list[tuple[list[Slot], int, bool]]:
+        """The slots of each tensor that was written, how many values it took, and whether that was all of it."""
+        sizes = ((slots, self.counts[slots[0]], self._tensors[slots[0]].numel()) for slots in self.slots.values())
+        return [(slots, min(count, size), count >= size) for slots, count, size in sizes if count]
+
+
+class RoundingTrace:
+    """Follows a checkpoint's tensors through the first load, up to where they are copied into the model."""
+
+    def __init__(self) -> None:
+        self.unrounded: set[str] = set()
+        """The names of those that end in a wider dtype than half precision, or are computed with on the way."""
+        self.rounded: dict[str, Any] = {}
+        """The dtype that each of the others ends in."""
+        self.names: dict[int, set[str]] = {}
+        """For each storage, the tensors whose values it holds."""
+
+    def follow(self, func: Any, args: Any, result: Any) -> None:
+        names = {name for storage in _storages(args) for name in self.names.get(storage, ())}
+        is_copy = func is torch.ops.aten.copy_.default
+        if not (func.is_view or func.overloadpacket.__name__ in _MOVES) or (is_copy and result.element_size() != 2):
+            self.unrounded |= names
+        elif is_copy:
+            self.rounded |= dict.fromkeys(names, result.dtype)
+        if not (func.is_view or is_copy):
+            self.names |= dict.fromkeys(_storages(result), names)
+
+
+def _storage(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _storages(values: Any) -> list[int]:
+    return [_storage(leaf) for leaf in tree_leaves(values) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
+
+
+def _holds_nan(tensor: Any) -> bool:
+    # Some kernels keep their weights as packed bytes, and some leave an empty tensor in their place.
+    is_plain = torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.element_size() > 1
+    return bool(is_plain and tensor.numel() and tensor.max().isnan())

@@ -1,13 +1,19 @@
-"""rollq's sampling settings as vLLM's `SamplingParams`, and back."""
+"""What vLLM gets beside a prompt: rollq's sampling settings as `SamplingParams`, and a data-parallel rank."""
 
+import contextlib
 import copy
 import random
-from typing import Any
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
 
+import numpy as np
 from msgspec.structs import asdict
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 from rollq_schemas.jobs import Sampling
+from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import Request, derive_seed
 
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
@@ -23,6 +29,11 @@ _RECORDED = (
     *("skip_special_tokens", "include_stop_str_in_output"),
 )
 _DEFAULTS = Sampling()
+# The ranks of this many groups, sessions and prefixes are remembered, which is more than the caches can hold.
+_REMEMBERED = 65_536
+_SHORTEST_PREFIX = 1024
+# A prefix that all jobs share, such as a system prompt, must not draw them all to one rank.
+_PREFIX_IMBALANCE = 16
 
 
 def _distribution(sampling: Sampling) -> dict[str, Any]:
@@ -67,7 +78,7 @@ def _demands_a_form(body: Any) -> bool:
 
 
 def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
-    """The trainer's settings. Of the request's there stay what to report, and a grammar that its agent relies on."""
+    """The trainer's settings. The request decides only what is reported, and a grammar that its agent relies on."""
     settings, max_tokens = _distribution(sampling), min(room, sampling.max_tokens or room)
     if sampling.structured_outputs is None and asked.structured_outputs is not None and _demands_a_form(body):
         settings["structured_outputs"] = asked.structured_outputs
@@ -116,3 +127,61 @@ def check_list_lengths(params: Any, tokenizer: Any) -> None:
     for what, (ids, limit) in lists.items():
         if len(ids or ()) > limit:
             raise ValueError(f"{what} may name at most {limit:,} tokens on this engine, not {len(ids):,}")
+
+
+class _OnARank(Protocol):
+    rank: int | None
+
+    @property
+    def is_running(self) -> bool: ...
+
+
+class Ranks:
+    """Sends a request to the data-parallel rank that has its prefix, because each rank has a cache of its own."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._rank_of: OrderedDict[str | int, int] = OrderedDict()
+        self._generations: weakref.WeakSet[_OnARank] = weakref.WeakSet()
+        self._api_samples = Counter[int | None]()
+
+    def choose(self, affinity: str | None, prompt: Tokens | Sequence[int]) -> int | None:
+        """A group or a session stays where it began. Returning None leaves the choice to vLLM."""
+        keys: list[str | int] = [*filter(None, [affinity]), *_prefixes(prompt)] if self._count > 1 else []
+        if not keys:
+            return None
+        if affinity is not None and affinity in self._rank_of:
+            rank = self._rank_of[affinity]
+        else:
+            busy = self._api_samples + Counter(one.rank for one in self._generations if one.is_running)
+            first = hash(keys[0])
+            least = min(((first + step) % self._count for step in range(self._count)), key=busy.__getitem__)
+            holders = (self._rank_of[key] for key in keys if key in self._rank_of)
+            rank = next((one for one in holders if busy[one] < busy[least] + _PREFIX_IMBALANCE), least)
+        for key in keys:
+            self._rank_of[key] = rank
+            self._rank_of.move_to_end(key)
+        while len(self._rank_of) > _REMEMBERED:
+            self._rank_of.popitem(last=False)
+        return rank
+
+    def track(self, generation: _OnARank) -> None:
+        if generation.rank is not None:
+            self._generations.add(generation)
+
+    @contextlib.asynccontextmanager
+    async def occupied(self, rank: int | None, samples: int) -> AsyncIterator[None]:
+        self._api_samples[rank] += samples
+        try:
+            yield
+        finally:
+            self._api_samples[rank] -= samples
+
+
+def _prefixes(prompt: Tokens | Sequence[int]) -> list[int]:
+    """Hashes of the whole prompt and of its beginnings up to each power of two, longest first."""
+    if len(prompt) < _SHORTEST_PREFIX:
+        return []
+    tokens = np.asarray(prompt, np.int32)
+    ends = [len(tokens), *(1 << bits for bits in reversed(range(len(tokens).bit_length())))]
+    return [hash(tokens[:end].tobytes()) for end in ends if end >= _SHORTEST_PREFIX]
