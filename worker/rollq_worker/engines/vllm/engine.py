@@ -149,6 +149,8 @@ class VllmEngine:
             unrounded=frozenset(itertools.chain(*unrounded)) if knows_unrounded else None,
             cache=_cache_size(self._config),
             quantised=model_config.quantization is not None,
+            can_sleep=current_platform.is_cpu() or model_config.enable_sleep_mode,
+            has_lora=self._config.lora_config is not None,
             routing=routing,
             no_experts=None if routing else no_experts or "vLLM has turned their capture off",
             sampling_masks=model_config.return_sampling_mask,
@@ -324,7 +326,7 @@ class VllmEngine:
         await self._adapters.remove(weights_id)
 
     async def sleep(self, level: int) -> None:
-        if not current_platform.is_cpu() and not self._config.model_config.enable_sleep_mode:
+        if not self.info.can_sleep:
             raise Refused("this worker cannot free its memory; start it with `-- --enable-sleep-mode`")
         # Sleeping frees the adapters' buffers together with the weights, so vLLM must load them again later.
         await self._adapters.evict_all()

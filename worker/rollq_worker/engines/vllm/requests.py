@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import asdict
 from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+from rollq_schemas.codec.prompts import PREFIX_IMBALANCE, prefix_keys
 from rollq_schemas.jobs import Sampling
 from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import Request, derive_seed
@@ -31,9 +32,6 @@ _RECORDED = (
 _DEFAULTS = Sampling()
 # The ranks of this many groups, sessions and prefixes are remembered, which is more than the caches can hold.
 _REMEMBERED = 65_536
-_SHORTEST_PREFIX = 1024
-# A prefix that all jobs share, such as a system prompt, must not draw them all to one rank.
-_PREFIX_IMBALANCE = 16
 
 
 def _distribution(sampling: Sampling) -> dict[str, Any]:
@@ -141,14 +139,15 @@ class Ranks:
 
     def __init__(self, count: int) -> None:
         self._count = count
-        self._rank_of: OrderedDict[str | int, int] = OrderedDict()
+        self._rank_of: OrderedDict[str, int] = OrderedDict()
         self._generations: weakref.WeakSet[_OnARank] = weakref.WeakSet()
         self._api_samples = Counter[int | None]()
 
     def choose(self, affinity: str | None, prompt: Tokens | Sequence[int]) -> int | None:
         """A group or a session stays where it began. Returning None leaves the choice to vLLM."""
-        keys: list[str | int] = [*filter(None, [affinity]), *_prefixes(prompt)] if self._count > 1 else []
-        if not keys:
+        if self._count == 1:
+            return None
+        if not (keys := [*filter(None, [affinity]), *prefix_keys(np.asarray(prompt, np.int32).tobytes())]):
             return None
         if affinity is not None and affinity in self._rank_of:
             rank = self._rank_of[affinity]
@@ -157,7 +156,7 @@ class Ranks:
             first = hash(keys[0])
             least = min(((first + step) % self._count for step in range(self._count)), key=busy.__getitem__)
             holders = (self._rank_of[key] for key in keys if key in self._rank_of)
-            rank = next((one for one in holders if busy[one] < busy[least] + _PREFIX_IMBALANCE), least)
+            rank = next((one for one in holders if busy[one] < busy[least] + PREFIX_IMBALANCE), least)
         for key in keys:
             self._rank_of[key] = rank
             self._rank_of.move_to_end(key)
@@ -176,12 +175,3 @@ class Ranks:
             yield
         finally:
             self._api_samples[rank] -= samples
-
-
-def _prefixes(prompt: Tokens | Sequence[int]) -> list[int]:
-    """Hashes of the whole prompt and of its beginnings up to each power of two, longest first."""
-    if len(prompt) < _SHORTEST_PREFIX:
-        return []
-    tokens = np.asarray(prompt, np.int32)
-    ends = [len(tokens), *(1 << bits for bits in reversed(range(len(tokens).bit_length())))]
-    return [hash(tokens[:end].tobytes()) for end in ends if end >= _SHORTEST_PREFIX]
