@@ -155,7 +155,7 @@ async def test_an_archive_that_fails_or_hangs_stops_no_training_and_loses_no_ste
     assert set(pandas.read_parquet(tmp_path / "run")["step"]) == {1, 2} and not [*tmp_path.glob("rollq-archive-*")]
 
     answers = threading.Event()
-    monkeypatch.setattr(archive, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(archive, "_WRITE_SECONDS", 0.05)
     monkeypatch.setattr(archive.Archive, "_store", lambda *_: answers.wait(60))
     stream = RolloutStream(client, jobs(3), batch_size=1, max_staleness=0, archive=tmp_path / "run")
     assert (len([groups async for groups in stream]), stream.metrics()["rollq/archive_errors"]) == (3, 2)

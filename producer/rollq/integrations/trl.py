@@ -7,11 +7,11 @@ from typing import Any
 
 from rollq.client.sync import SyncClient
 from rollq.client.weight_calls import Location
-from rollq.integrations._shared import sampling_from
-from rollq.training.trajectory import rollouts_of
+from rollq.integrations import sampling_from
+from rollq.episodes.rows import rollouts_of
 from rollq.weights.saving import location
 from rollq.weights.wrappers import unwrap
-from rollq_schemas.control import MERGE
+from rollq_schemas.control import needs_merging
 from rollq_schemas.errors import ControlError, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Result
@@ -111,7 +111,7 @@ class RolloutFunc:
                 if reason is None:
                     return publish(_ADAPTER)
             except ControlError as error:
-                if MERGE not in str(error) or self._client.status().adapters != status.adapters:
+                if not needs_merging(error) or self._client.status().adapters != status.adapters:
                     raise
                 reason = str(error)
             if others := status.adapters.keys() - {_ADAPTER}:

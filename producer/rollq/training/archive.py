@@ -1,36 +1,108 @@
-"""Keeping what a stream yields, as one Parquet file for each batch."""
+"""The record of a run: a batch as samples, its metrics, and the archive with one Parquet file for each batch."""
 
 import asyncio
 import importlib.util
+import io
 import itertools
 import logging
 import os
 import shutil
 import tempfile
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
+import numpy as np
 from msgspec.structs import asdict
 
-from rollq.training.samples import Generated, Sample
 from rollq_schemas.blobs import filesystem
-from rollq_schemas.codec.containers import plain
+from rollq_schemas.codec.containers import is_missing, plain
+from rollq_schemas.episodes import MadeBy
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import new_id
 from rollq_schemas.limits import FORMAT
-from rollq_schemas.text import describe, redact
+from rollq_schemas.results import Failure, Result, Rollout
+from rollq_schemas.text import describe, printable, redact
 
 log = logging.getLogger("rollq")
 
-_PATIENCE_SECONDS = 60.0
+_FILE = "step-{step:06d}-{run}.parquet"
+# The trainer waits this long for a write, and then goes on without the store.
+_WRITE_SECONDS = 60.0
 # Python objects are many times the size of their Arrow form, so rows are converted a few at a time.
 _PAGE_ROWS = 256
+
+
+class Generated(NamedTuple):
+    """One rollout, or one turn of an episode."""
+
+    result: Result
+    rollout: Rollout
+    prompt: Any = None
+    """Text or messages, where the stream has them."""
+    prompt_start: int = 0
+    """The tokens before this one are those of the earlier turns of its branch."""
+    branch: int | None = None
+
+
+class Sample(NamedTuple):
+    """What gets one reward: a rollout, or an episode."""
+
+    group: str
+    number: int
+    meta: Any
+    made_by: set[MadeBy]
+    parts: list[Generated]
+    episode: str | None = None
+    reward: float | None = None
+    error: Failure | None = None
+    staleness: int = 0
+    """The stream sets this as it yields the batch."""
+
+
+def batch_metrics(samples: list[Sample]) -> dict[str, float]:
+    """A batch in a few numbers, for W&B or TensorBoard."""
+    if not samples:
+        return {}
+    lengths = [sum(part.rollout.token_count for part in sample.parts) for sample in samples]
+    staleness = [sample.staleness for sample in samples]
+    figures = {
+        "samples": len(samples),
+        "tokens": sum(lengths),
+        "length/mean": np.mean(lengths),
+        "length/median": np.median(lengths),
+        "length/p95": np.percentile(lengths, 95),
+        "length/max": max(lengths),
+        "truncated": np.mean([any(part.rollout.finish_reason == "length" for part in one.parts) for one in samples]),
+        "staleness/mean": np.mean(staleness),
+        "staleness/max": max(staleness),
+    }
+    if samples[0].episode is not None:
+        figures["turns/mean"] = np.mean([len(sample.parts) for sample in samples])
+        figures["failed_episodes"] = np.mean([sample.error is not None for sample in samples])
+    if rewards := [sample.reward for sample in samples if sample.reward is not None]:
+        figures |= {"reward/mean": np.mean(rewards), "reward/std": np.std(rewards)}
+    return {name: float(value) for name, value in figures.items()}  # type: ignore[arg-type]
+
+
+def with_rewards(samples: list[Sample], rewards: Iterable[Any]) -> list[Sample]:
+    listed = list(rewards) if isinstance(rewards, Iterator) else rewards
+    try:
+        flat = [None if one is None or is_missing(one) else float(one) for one in _flat(plain(listed))]
+    except (TypeError, ValueError):
+        raise ValueError(f"rewards must be numbers, in lists or an array, not {printable(repr(rewards), 80)}") from None
+    if len(flat) != len(samples):
+        kind = "episode, failed ones included" if samples[0].episode else "rollout"
+        raise ValueError(f"the last batch needs {len(samples):,} rewards, one for each {kind}, and got {len(flat):,}")
+    return [sample._replace(reward=reward) for sample, reward in zip(samples, flat, strict=True)]
+
+
+def _flat(value: Any) -> list[Any]:
+    return [one for item in value for one in _flat(item)] if isinstance(value, list) else [value]
 
 
 class Archive:
@@ -54,84 +126,79 @@ class Archive:
         self.errors = 0
         # A restored stream yields some steps again, and the files of its earlier run must stay.
         self._run = new_id()[:8]
+        self._step: dict[str, Any] = {}
+        """The columns that all rows of the latest batch share."""
+        self._thread = ThreadPoolExecutor(1, "rollq-archive")
         self._last: Future[None] | None = None
         self._is_stuck = False
         self._aside: deque[Path] = deque()
 
-    def write(self, stream: str, step: int, at: float, samples: list[Sample]) -> None:
-        """The samples have their meta as JSON text. Writing a step again replaces its file."""
-        name = f"step-{step:06d}-{self._run}.parquet"
-        shared = {"stream": stream, "run": self._run, "step": step, "time": datetime.fromtimestamp(at, UTC)}
+    def add(self, stream: str, step: int, samples: list[Sample]) -> list[Sample]:
+        """Write a new batch at once, because the step that crashes is the one that people look for.
+
+        Returns the samples with their meta as JSON text, since the trainer may change a meta once it has the batch.
+        """
+        self._step = {"stream": stream, "run": self._run, "step": step, "time": datetime.now(UTC), "format": FORMAT}
+        texts = {group: _as_json(meta) for group, meta in {one.group: one.meta for one in samples}.items()}
+        samples = [sample._replace(meta=texts[sample.group]) for sample in samples]
+        self.write(samples)
+        return samples
+
+    def write(self, samples: list[Sample]) -> None:
+        """Write the file of the latest batch, or replace it."""
         if self._is_stuck:
-            self._set_aside(name, shared, samples, "an earlier write has not ended")
+            self._set_aside(self._step, samples, "an earlier write has not ended")
         else:
-            self._in_turn(lambda: self._write(name, shared, samples))
+            self._last = self._thread.submit(self._write, self._step, samples)
 
     async def flush(self) -> None:
         """Wait for the writes so far. A store that hangs is waited for once, and then passed by until it answers."""
-        if self._last is not None:
-            if self._aside and self._last.done():
-                self._in_turn(self._catch_up)
-            patience = 0 if self._is_stuck else _PATIENCE_SECONDS
-            if not self._last.done():
-                await asyncio.wait([asyncio.wrap_future(self._last)], timeout=patience)
-            self._is_stuck = not self._last.done()
+        if self._last is None:
+            return
+        if self._aside and self._last.done():
+            self._last, self._is_stuck = self._thread.submit(self._retry), False
+        if not self._last.done():
+            await asyncio.wait([asyncio.wrap_future(self._last)], timeout=0 if self._is_stuck else _WRITE_SECONDS)
+        self._is_stuck = not self._last.done()
 
-    def _in_turn(self, work: Callable[[], None]) -> None:
-        before, own = self._last, Future[None]()
-        self._last, self._is_stuck = own, False
-
-        def run() -> None:
-            if before is not None:
-                before.result()
-            try:
-                work()
-            except Exception as error:
-                log.warning("the archive %s still takes no files (%s)", self._name, describe(error))
-            finally:
-                own.set_result(None)
-
-        threading.Thread(target=run, name="rollq-archive").start()
-
-    def _write(self, name: str, shared: dict[str, Any], samples: list[Sample]) -> None:
+    def _write(self, step: dict[str, Any], samples: list[Sample]) -> None:
         try:
             # What was set aside goes first, because it may be an older form of this very step.
             self._catch_up()
-            self._store(name, _table(shared, samples))
+            write_parquet(data := io.BytesIO(), _schema(), [_rows(step, samples)])
+            self._store(_FILE.format(**step), data.getvalue())
         except Exception as error:
-            self._set_aside(name, shared, samples, describe(error))
+            self._set_aside(step, samples, describe(error))
+
+    def _retry(self) -> None:
+        try:
+            self._catch_up()
+        except Exception as error:
+            log.warning("the archive %s still takes no files (%s)", self._name, describe(error))
 
     def _catch_up(self) -> None:
-        import pyarrow.parquet
-
         while self._aside:
-            file = self._aside[0]
-            self._store(file.name, pyarrow.parquet.read_table(file))
+            self._store(self._aside[0].name, self._aside[0].read_bytes())
             shutil.rmtree(self._aside.popleft().parent, ignore_errors=True)
 
-    def _set_aside(self, name: str, shared: dict[str, Any], samples: list[Sample], cause: str) -> None:
-        import pyarrow.parquet
-
+    def _set_aside(self, step: dict[str, Any], samples: list[Sample], cause: str) -> None:
         self.errors += 1
         try:
-            table, file = _table(shared, samples), Path(tempfile.mkdtemp(prefix="rollq-archive-"), name)
-            pyarrow.parquet.write_table(table, file, compression="zstd")
+            file = Path(tempfile.mkdtemp(prefix="rollq-archive-"), _FILE.format(**step))
+            write_parquet(file, _schema(), [_rows(step, samples)])
         except Exception as error:
-            fate = f"it is lost, since TMPDIR cannot keep it either ({describe(error)})"
+            outcome = f"it is lost, since TMPDIR cannot keep it either ({describe(error)})"
         else:
             self._aside.append(file)
-            fate = f"it waits in {file} until the archive takes files again"
-        problem = f"step {shared['step']} is not in the archive {self._name} ({cause})"
-        log.error("%s; %s; check the room and the rights there", problem, fate)
+            outcome = f"it waits in {file} until the archive takes files again"
+        problem = f"step {step['step']} is not in the archive {self._name} ({cause})"
+        log.error("%s; %s; check the room and the rights there", problem, outcome)
 
-    def _store(self, name: str, table: Any) -> None:
-        import pyarrow.parquet
-
+    def _store(self, name: str, data: bytes) -> None:
         # A store shows an object only once it is whole. In a folder, readers pass over a name that begins with a dot.
         path = f"{self._folder}/{name}"
         first = f"{self._folder}/.{name}.partial" if self._is_local else path
-        with self._files.open(first, "wb") as file:
-            pyarrow.parquet.write_table(table, file, compression="zstd")
+        self._files.pipe_file(first, data)
         if self._is_local:
             os.replace(first, path)
 
@@ -155,18 +222,14 @@ def spans_type(arrow: Any) -> Any:
     return arrow.list_(arrow.struct(span))
 
 
-def _table(shared: dict[str, Any], samples: list[Sample]) -> Any:
-    import pyarrow
-
-    rows = []
+def _rows(step: dict[str, Any], samples: list[Sample]) -> Iterator[dict[str, Any]]:
     for sample in samples:
-        own = shared | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode, "format": FORMAT}
+        own = step | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
         parts = [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)]
         # An episode that has failed before its first answer still has a row.
-        rows += parts or [own]
-    return pyarrow.Table.from_pylist(rows, _schema(pyarrow))
+        yield from parts or [own]
 
 
 def _columns(part: Generated, turn: int | None) -> dict[str, Any]:
@@ -175,7 +238,7 @@ def _columns(part: Generated, turn: int | None) -> dict[str, Any]:
     return {
         "turn": turn,
         "branch": part.branch,
-        "prompt": part.prompt if isinstance(part.prompt, str) else as_json(part.prompt),
+        "prompt": part.prompt if isinstance(part.prompt, str) else _as_json(part.prompt),
         "text": rollout.text,
         "tokens": rollout.token_count,
         "finish_reason": rollout.finish_reason,
@@ -194,7 +257,7 @@ def _columns(part: Generated, turn: int | None) -> dict[str, Any]:
     }
 
 
-def as_json(value: Any) -> str | None:
+def _as_json(value: Any) -> str | None:
     """A task may be any object, so what JSON cannot hold is written as its `repr`."""
     if value is None:
         return None
@@ -204,10 +267,11 @@ def as_json(value: Any) -> str | None:
         return msgspec.json.encode(ascii(value)).decode()
 
 
-def _schema(arrow: Any) -> Any:
+def _schema() -> Any:
     """All files have the same types, even where a column is empty, so that a folder reads as one table."""
+    import pyarrow as arrow
+
     text, whole, tokens = arrow.string(), arrow.int64(), arrow.list_(arrow.int32())
-    span = {"version": whole, "weights_id": text, "start": whole, "end": whole, "stale_cache": arrow.bool_()}
     return arrow.schema(
         {
             "step": whole,
@@ -221,7 +285,7 @@ def _schema(arrow: Any) -> Any:
             "min_version": whole,
             "max_version": whole,
             "staleness": whole,
-            "versions": arrow.list_(arrow.struct(span)),
+            "versions": spans_type(arrow),
             "adapter": text,
             "adapter_version": whole,
             "meta": text,
