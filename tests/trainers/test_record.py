@@ -88,11 +88,9 @@ async def test_a_restored_stream_counts_on_and_keeps_the_steps_that_it_repeats(c
 
 async def test_an_episode_is_archived_turn_by_turn(client, fleet, tmp_path):
     await fleet.start()
-    episodes = []
 
     async def solve(episode, task):
-        if not episodes:
-            episodes.append(episode)
+        if episode.id.startswith("0-0-"):
             raise KeyError("no such tool")
         messages = [{"role": "user", "content": "first"}]
         messages += [await episode.chat(messages), {"role": "user", "content": "second"}]

@@ -12,8 +12,8 @@ import numpy as np
 from rollq.client.batch import Batch, encode_all, run_privately
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
-from rollq.episodes.episode import Episode, get_episode
 from rollq.client.weight_calls import WeightCalls
+from rollq.episodes.episode import Episode, get_episode
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NoReturn
 
-from rollq.integrations import PortableClient, for_torch, sampling_from, session_name
 from rollq.episodes.rows import rollouts_of
+from rollq.integrations import PortableClient, for_torch, sampling_from, session_name
 from rollq_schemas.control import WakeTag
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job

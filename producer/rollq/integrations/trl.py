@@ -7,8 +7,8 @@ from typing import Any
 
 from rollq.client.sync import SyncClient
 from rollq.client.weight_calls import Location
-from rollq.integrations import sampling_from
 from rollq.episodes.rows import rollouts_of
+from rollq.integrations import sampling_from
 from rollq.weights.saving import location
 from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import needs_merging

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from rollq.integrations import PortableClient, for_torch, sampling_from, session_name
 from rollq.episodes.rows import rollouts_of
+from rollq.integrations import PortableClient, for_torch, sampling_from, session_name
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Job
 

@@ -233,7 +233,9 @@ class _EpisodeSource:
         entries = [entry for episode in episodes for entry in episode._entries]
         messages = await added_messages(self.queue, entries) if self.is_archived else None
         samples = [
-            Sample(group.id, number, one.task, _made_by(one._entries), _turns(one, messages), one.id, one.reward, one.error)
+            Sample(
+                group.id, number, one.task, _made_by(one._entries), _turns(one, messages), one.id, one.reward, one.error
+            )
             for number, one in enumerate(episodes)
         ]
         return EndedGroup(episodes, samples, is_inherited=group.is_inherited)
@@ -318,5 +320,3 @@ def _turns(episode: Episode, messages: dict[str, list[Any]] | None) -> list[Gene
             found[turn.id] = Generated(turn, turn.rollouts[0], messages.get(turn.id), start, number)
             start = len(turn.prompt_ids) + turn.rollouts[0].token_count
     return [found[turn.id] for turn in episode.turns]
-
-
