@@ -19,9 +19,8 @@ from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob, WaitTimeout
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue import Queue, RedisFull
-from rollq_schemas.queue.inbox import Notice, UnreadableStore, purged_result
-from rollq_schemas.queue.results import ARRIVING_SECONDS
+from rollq_schemas.queue import BATCH_JOBS, Queue, RedisFull
+from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice, UnreadableStore, purged_result
 from rollq_schemas.results import Result
 from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.text import describe, listing
@@ -30,8 +29,6 @@ log = logging.getLogger("rollq")
 
 Owner = Literal["queue", "listener", "process"]
 
-# One script call takes no more jobs than this.
-_PAGE = 64
 # A turn of the loop waits this long for news, and less while jobs wait for room or downloads for another try.
 _TICK_SECONDS, _RETRY_SECONDS = 1.0, 0.25
 # An audit asks after this many of the oldest and of the newest jobs. Thousands of agents may each wait for a turn, so
@@ -53,14 +50,21 @@ class Batch:
 
     `owner` says what the jobs live on. Those of the `queue` go on whatever happens. Those of a `listener` are
     cancelled when the last one leaves. Those of the `process` are private: they also end when its lease lapses.
-    With `retries`, a job that the queue already knows is run again unless it is done.
+    With `retries`, a job that the queue already knows is run again unless it is done. With `purges`, a job that is
+    cancelled for want of a listener is also forgotten.
 
     A caller that adds jobs as it goes calls `send` and `next` in turn, and `mark_read` once results are safe.
     The ids of a `JobConflict` or an `UnknownJob` are no longer pending, and the caller may go on with the rest.
     """
 
     def __init__(
-        self, queue: Queue, jobs: Iterable[EncodedJob] = (), *, owner: Owner = "queue", retries: bool = False
+        self,
+        queue: Queue,
+        jobs: Iterable[EncodedJob] = (),
+        *,
+        owner: Owner = "queue",
+        retries: bool = False,
+        purges: bool = False,
     ) -> None:
         jobs = list(jobs)
         self.ids = [item.job.id for item in jobs]
@@ -73,7 +77,7 @@ class Batch:
         self.obstacle: str | None = None
         """Why the unsent jobs found no room."""
         self.cancels = owner != "queue"
-        self._queue, self._retries = queue, retries
+        self._queue, self._retries, self._purges = queue, retries, purges
         self._reader = queue.results.readers.new() if owner == "process" else None
         self._results: dict[str, Result] = {}
         self._listeners, self._is_collecting, self._is_sorted = 0, False, False
@@ -227,7 +231,7 @@ class Batch:
         rest, sent, self.obstacle = list(self.unsent.values()), 0, None
         try:
             while sent < len(rest) and self.obstacle is None:
-                sent += await self._send_page(rest[sent : sent + _PAGE], conflicts)
+                sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts)
         except RedisFull as error:
             self.obstacle = f"{error}; collect or purge results, or raise it"
             if not conflicts:
@@ -312,7 +316,9 @@ class Batch:
     async def _cancel_unheard(self) -> None:
         """A repeated call may meet the same job. So this waits out any outage first, and spares what is awaited."""
         await self._queue.results.inspect(list(self.pending))
-        await self.cancel([id for id in self.pending if id not in self._queue.results.endings])
+        await self.cancel(unheard := [id for id in self.pending if id not in self._queue.results.endings])
+        if self._purges:
+            await self._queue.jobs.purge(unheard)
 
     async def _send_page(self, page: list[EncodedJob], conflicts: list[str]) -> int:
         # The ending of a new job cannot be missed if the listener runs first, so nobody has to ask for it.
@@ -386,7 +392,7 @@ class Batch:
         return pause
 
     async def _fetch(self) -> list[Result]:
-        page = list(itertools.islice(self._ended.values(), _PAGE))
+        page = list(itertools.islice(self._ended.values(), BATCH_JOBS))
         # The id of an unsent job may still belong to another job, whose ending is not the one that is awaited.
         for id in self.unsent.keys() & [notice.id for notice in page]:
             del self._ended[id]

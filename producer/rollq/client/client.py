@@ -1,6 +1,7 @@
 """The asynchronous client."""
 
-import contextlib
+import asyncio
+import logging
 import math
 import os
 import time
@@ -9,17 +10,28 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollq.client.batch import Batch, encode_all, run_privately
+from rollq.client.batch import Batch, run_privately
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
+from rollq.client.ordering import encode_all
 from rollq.client.weight_calls import WeightCalls
 from rollq.episodes.episode import Episode, get_episode
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice
 from rollq_schemas.results import ENDINGS, Delta, Result
+from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import JobStatus
+from rollq_schemas.text import printable
+
+log = logging.getLogger("rollq")
+
+# A consumer waits this long for its downloads before it looks for further results.
+_DOWNLOAD_SECONDS = 0.25
+_WARNING_SECONDS = 600.0
+_PAST_THE_BUDGET = "the consumer group %s asks for results past the result_budget; acknowledge sooner, or raise it"
 
 
 def _id_list(ids: str | Iterable[str]) -> list[str]:
@@ -207,17 +219,45 @@ class Client(WeightCalls):
 
 
 async def _consume(queue: Queue, group: str, timeout: float | None) -> AsyncGenerator[Result, None]:
-    await queue.ready()
-    quiet_since = time.monotonic()
+    """First page through the entries that the group has not acknowledged, and then take new ones as they come."""
+    results = (await queue.ready()).results
+    await results.join_group(group)
+    last, is_catching_up, ended = b"0-0", True, list[Notice]()
+    inbox, quiet_since, warned_at = results.inbox(news := asyncio.Event()), time.monotonic(), -math.inf
     block = 1.0 if timeout is None else max(0.001, min(1.0, timeout))
-    async with contextlib.aclosing(queue.results.consume(group, block)) as pages:
-        async for results in pages:
-            if results is not None:
-                await queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
-                for result in await queue.conversations.with_whole_prompts(results):
-                    yield result
+    try:
+        while True:
+            del ended[: len(await inbox.order(ended))]
+            news.clear()
+            arrived, gone = inbox.take()
+            # These were read and dropped before the group existed, so they were not retained for it.
+            await results.ack(group, gone)
+            await queue.control.check_versions(weights[:2] for result in arrived for weights in made_by(result))
+            for result in await queue.conversations.with_whole_prompts(arrived):
+                yield result
                 quiet_since = time.monotonic()
-            elif timeout is not None and time.monotonic() - quiet_since >= timeout:
-                raise WaitTimeout(f"no result came within {timeout:g} s{await queue.explanation()}")
-            else:
+            if inbox and not (arrived or ended):
+                await wait_for_event(news, _DOWNLOAD_SECONDS)
+            if arrived or ended or inbox.has_arrivals:
+                continue
+            if not (is_catching_up or inbox.is_receiving) and await results.is_over_budget():
+                await results.demand_for_group(group)
+                if time.monotonic() - warned_at > _WARNING_SECONDS:
+                    warned_at = time.monotonic()
+                    log.warning(_PAST_THE_BUDGET, printable(group))
+            interruptions = queue.interruptions
+            entries = await results.deliver(group, last if is_catching_up else b">", 0.001 if inbox else block)
+            if not is_catching_up and interruptions != queue.interruptions:
+                # Entries whose reply was lost count as delivered, so they are found among the unacknowledged.
+                is_catching_up = True
+            elif entries:
+                # An entry without an id was purged after its first delivery.
+                last, ended = entries[-1].entry, [notice for notice in entries if notice.id]
+            elif is_catching_up:
+                is_catching_up = False
+            elif time.monotonic() - inbox.moved_at >= ARRIVING_SECONDS:
+                if timeout is not None and time.monotonic() - quiet_since >= timeout:
+                    raise WaitTimeout(f"no result came within {timeout:g} s{await queue.explanation()}")
                 await queue.still_waiting("results", quiet_since)
+    finally:
+        inbox.clear()

@@ -29,6 +29,8 @@ from rollq_schemas.text import describe, listing, redact
 
 log = logging.getLogger("rollq")
 
+ARRIVING_SECONDS = 3.0
+"""A result counts as on its way, and holds off a timeout, until no piece of it has come for this long."""
 _BLOCK_SECONDS = 1.0
 # This much of a large result shows whether it is a pointer to the store.
 _LONGEST_POINTER = 8192
