@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from rollq import Client
-from rollq.gateway.app import Gateway
+from rollq.gateway.app import main_app
+from rollq.gateway.queues import Gateway
 from rollq_schemas.limits import NEWEST_VLLM
 from rollq_worker.engines.sim.engine import SimEngine
 from scripts.official_vllm import folder_of
@@ -30,7 +31,8 @@ def test_each_route_of_vllm_is_served_or_knowingly_refused(release):
     package = (
         Path(importlib.util.find_spec("vllm").origin).parent if release == "oldest" else folder_of(NEWEST_VLLM) / "vllm"
     )
-    ours = {(method, route.path) for route in Gateway(Client(), None, 1).app.routes for method in route.methods}
+    app = main_app(Gateway([Client()], None, 1), with_control=False)
+    ours = {(method, route.path) for route in app.routes for method in route.methods}
     theirs = set(routes_of(package))
     assert len(theirs) > 55 and theirs - ours == set()
 

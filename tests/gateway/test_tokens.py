@@ -10,6 +10,7 @@ import signal
 import numpy as np
 import pytest
 
+from rollq import Job
 from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request
 from tests.support.resuming import events_of
 from tests.support.waiting import until, until_job, until_status
@@ -79,6 +80,22 @@ async def test_requests_may_share_the_id_in_their_body_and_are_sampled_anew(clie
             answer = ok(await http.post(TOKENS, json=tokens_request() | {"request_id": id}))
             assert answer["request_id"] == f"generate-tokens-{id}"
     assert len(ids := [job.id for job in await client.jobs()]) == 4 and {"same", "名前"} < set(ids)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_leaves_cancels_its_own_job_only_and_leaves_nothing_in_its_session(client, fleet, stream):
+    await fleet.start(sim_step_ms=20, checkpoint_interval=0.02)
+    await client.submit(Job(id="taken", prompt="x", min_version=1))
+    body = tokens_request(max_tokens=4000, ignore_eos=True) | {"stream": stream}
+    async with http_gateway(fleet) as http:
+        fields = ({"request_id": "free"}, {"request_id": "taken"}, {"request_id": "turn", "session_id": "s"})
+        asking = [asyncio.create_task(http.post(TOKENS, json=body | own)) for own in fields]
+        await until_status(client, lambda status: status.running == 3)
+        await until_job(client, "turn", lambda job: job.tokens > 5)
+        for task in asking:
+            task.cancel()
+        await until_status(client, lambda status: (status.running, status.cancelled) == (0, 2))
+    assert [job.state for job in await client.jobs(["taken", "free", "turn"])] == ["queued", "cancelled"]
 
 
 async def test_a_wrong_request_gets_a_400_that_names_the_cause(fleet):

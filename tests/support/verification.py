@@ -1,14 +1,15 @@
 """The checks of `rollq verify`, as assertions."""
 
 from rollq.verification.checks import Checks
-from rollq.verification.report import limits_for
 from tests.support.models import TOLERANCE, long_prompt
 
 PROMPTS = [long_prompt(seed).tolist() for seed in range(2)]
 
 
 async def assert_checks_pass(client, model, source, folder, *, experts, adapter, dtype="float32", requeues=False):
-    checks = Checks(client, model, str(source), PROMPTS, folder, limits_for(dtype, None), 120)
+    (worker,) = (await client.status()).workers
+    assert worker.engine_config.dtype == dtype
+    checks = Checks(client, worker, model, str(source), PROMPTS, folder, 120)
     findings = [finding async for finding in checks.run(without=() if requeues else ("API request", "episode"))]
     print(*findings, sep="\n")
     assert len(findings) == (10 if requeues else 8)

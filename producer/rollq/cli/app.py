@@ -1,5 +1,6 @@
 """The list of commands, and how a failure becomes a message and an exit status."""
 
+import logging
 import signal
 import sqlite3
 import sys
@@ -10,9 +11,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from rollq.cli import collect, controls, doctor, gateway, jobs, overview, run, submit, verify
-from rollq.cli.connecting import Interrupted, raise_on_signals, with_option_groups
-from rollq.cli.terminal import complain, say, show_logs
+from rollq.cli import controls, data_sets, gateway, jobs, status, verify
+from rollq.cli.command import Interrupted, Report, for_typer, note, raise_on_signals, say
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import RedisError
 from rollq_schemas.text import describe, redact
@@ -29,14 +29,30 @@ class _Commands(TyperGroup):
             raise
 
 
-app = typer.Typer(
-    cls=_Commands,
-    no_args_is_help=True,
+def _group(*commands: Callable[..., Report | None], **named: Callable[..., Report | None]) -> typer.Typer:
     # Plain help starts faster, and a rich traceback would show passwords among the locals.
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    group = typer.Typer(cls=_Commands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+    for name, command in ({command.__name__.replace("_", "-"): command for command in commands} | named).items():
+        group.command(name)(for_typer(command))
+    return group
+
+
+def worker() -> None:
+    """Serve a queue."""
+    raise typer.BadParameter("write `rollq worker` first, and its options after it")
+
+
+app = _group(
+    *(worker, gateway.gateway, data_sets.run, data_sets.submit, data_sets.collect),
+    *(status.status, status.top, status.doctor, status.health, verify.verify),
+    *(jobs.jobs, jobs.show, jobs.cancel, jobs.retry, jobs.purge),
+    *(controls.pause, controls.resume, controls.update_weights, controls.sleep, controls.wake),
+    *(controls.reset_prefix_cache, controls.rpc, controls.configure),
 )
+_adapter = _group(load=controls.load_adapter, unload=controls.unload_adapter)
+app.add_typer(_adapter, name="adapter", help="Load and unload LoRA adapters.")
+_profile = _group(start=controls.start_profile, stop=controls.stop_profile)
+app.add_typer(_profile, name="profile", help="Profile the engines.")
 
 
 def _print_version(wanted: bool) -> None:
@@ -45,54 +61,37 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.command()
-def worker() -> None:
-    """Serve a queue."""
-    raise typer.BadParameter("write `rollq worker` first, and its options after it")
-
-
-@app.callback()
-def _version(
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _rollq(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
     """A durable rollout queue for reinforcement learning on language models."""
 
 
-def _add(group: typer.Typer, *commands: Callable[..., None], **named: Callable[..., None]) -> None:
-    for name, command in ({command.__name__.replace("_", "-"): command for command in commands} | named).items():
-        group.command(name)(with_option_groups(command))
-
-
-_add(app, run.run, submit.submit, collect.collect, overview.status, overview.top, jobs.jobs, jobs.show)
-_add(app, cancel=jobs.cancel, retry=jobs.retry, purge=jobs.purge)
-_add(app, gateway.gateway, doctor.doctor, verify.verify)
-_add(app, controls.configure, controls.pause, controls.resume, controls.update_weights)
-_add(app, controls.sleep, controls.wake, controls.reset_prefix_cache, controls.health, controls.rpc)
-
-adapter = typer.Typer(help="Load and unload LoRA adapters.", no_args_is_help=True, rich_markup_mode=None)
-_add(adapter, load=controls.load_adapter, unload=controls.unload_adapter)
-app.add_typer(adapter, name="adapter")
-
-profile = typer.Typer(help="Profile the engines.", no_args_is_help=True, rich_markup_mode=None)
-_add(profile, start=controls.start_profile, stop=controls.stop_profile)
-app.add_typer(profile, name="profile")
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
 
 
 def run_app() -> None:
-    show_logs()
+    log = logging.getLogger("rollq")
+    log.addHandler(_LogHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
     raise_on_signals()
     try:
-        app(prog_name="rollq")
+        sys.exit(app(prog_name="rollq"))
     except Interrupted as stop:
         sys.exit(128 + stop.number)
     except BrokenPipeError:
         sys.exit(128 + signal.SIGPIPE)
     except (RollqError, ValueError) as error:
-        complain(str(error))
+        message = str(error)
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else describe(error))
+        message = f"{error.filename}: {error.strerror}" if error.filename else describe(error)
     except RedisError as error:
-        complain(f"Redis refused a command ({describe(error)}); `rollq doctor` checks the server")
+        message = f"Redis refused a command ({describe(error)}); `rollq doctor` checks the server"
     except sqlite3.OperationalError as error:
-        complain(f"cannot keep the list of jobs on disk ({error}); set TMPDIR to a folder with room")
+        message = f"cannot keep the list of jobs on disk ({error}); set TMPDIR to a folder with room"
+    note(f"rollq: {redact(message)}", "red")
     sys.exit(2)

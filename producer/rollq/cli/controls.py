@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
-import typer
 from typer import Argument, Option
 
 from rollq.bulk.rows import encode_row
-from rollq.cli.connecting import Address, Json
-from rollq.cli.terminal import out, print_json, say, table
+from rollq.cli.command import Address, Report, say, table
 from rollq.client import Client
 from rollq.convergence import Reached
 from rollq_schemas.control import PauseMode, UpdateMode, WakeTag
-from rollq_schemas.errors import ControlError
 from rollq_schemas.status import QueueSettings
 from rollq_schemas.text import counted, listing
 
@@ -35,17 +32,13 @@ class Waiting(Address):
     """The options of a command that waits for the workers to follow."""
 
     timeout: Timeout = 600
-    no_wait: Annotated[bool, Option("--no-wait", help="Return once the wish is recorded.")] = False
-    as_json: Json = False
+    no_wait: Annotated[bool, Option("--no-wait", help="Return once the change is recorded.")] = False
 
-    def reach(self, what: str, call: Callable[..., Awaitable[Reached]], *args: Any, **options: Any) -> None:
+    def reach(self, what: str, call: Callable[..., Awaitable[Reached]], *args: Any, **options: Any) -> Report:
         reached = self.on_client(lambda c: call(c, *args, **options, timeout=self.timeout, wait=not self.no_wait))
-        if self.as_json:
-            print_json(reached)
-        elif reached.workers:
-            say(f"{what} on {counted(len(reached.workers), 'worker')}: {listing(reached.workers, 5)}")
-        else:
-            say(f"recorded for the queue {self.queue!r}: {what}; no worker has confirmed it")
+        if not reached.workers:
+            return Report(reached, [f"recorded for the queue {self.queue!r}: {what}; no worker has confirmed it"])
+        return Report(reached, [f"{what} on {counted(len(reached.workers), 'worker')}: {listing(reached.workers, 5)}"])
 
 
 def pause(
@@ -55,14 +48,14 @@ def pause(
     worker: Worker = None,
     adapter: OneAdapter = None,
     fleet: Waiting,
-) -> None:
+) -> Report:
     """Start no more jobs."""
-    fleet.reach("paused", Client.pause, mode, clear_cache=clear_cache, worker=worker, adapter=adapter)
+    return fleet.reach("paused", Client.pause, mode, clear_cache=clear_cache, worker=worker, adapter=adapter)
 
 
-def resume(*, worker: Worker = None, adapter: OneAdapter = None, fleet: Waiting) -> None:
+def resume(*, worker: Worker = None, adapter: OneAdapter = None, fleet: Waiting) -> Report:
     """Undo a pause."""
-    fleet.reach("resumed", Client.resume, worker=worker, adapter=adapter)
+    return fleet.reach("resumed", Client.resume, worker=worker, adapter=adapter)
 
 
 def update_weights(
@@ -78,20 +71,20 @@ def update_weights(
     rollback: Rollback = False,
     wake: Annotated[bool, Option("--wake", help="End a sleep in the same step.")] = False,
     fleet: Waiting,
-) -> None:
+) -> Report:
     """Move the fleet to a checkpoint."""
     options = {"mode": mode, "keep_cache": keep_cache, "rollback": rollback, "wake": wake}
-    fleet.reach(f"version {version}", Client.update_weights, version, source, **options)
+    return fleet.reach(f"version {version}", Client.update_weights, version, source, **options)
 
 
-def load_adapter(name: Name, version: Version, source: Source, *, rollback: Rollback = False, fleet: Waiting) -> None:
+def load_adapter(name: Name, version: Version, source: Source, *, rollback: Rollback = False, fleet: Waiting) -> Report:
     """Load or replace a LoRA adapter."""
-    fleet.reach(f"{name} version {version}", Client.load_adapter, name, version, source, rollback=rollback)
+    return fleet.reach(f"{name} version {version}", Client.load_adapter, name, version, source, rollback=rollback)
 
 
-def unload_adapter(name: Name, fleet: Waiting) -> None:
+def unload_adapter(name: Name, fleet: Waiting) -> Report:
     """Unload an adapter. Its running jobs finish, and its waiting jobs fail."""
-    fleet.reach(f"{name} unloaded", Client.unload_adapter, name)
+    return fleet.reach(f"{name} unloaded", Client.unload_adapter, name)
 
 
 def sleep(
@@ -102,9 +95,9 @@ def sleep(
     mode: Annotated[Literal["wait", "handback"], Option(help="Running jobs finish, or return to the queue.")] = "wait",
     worker: Worker = None,
     fleet: Waiting,
-) -> None:
+) -> Report:
     """Free the GPUs' memory."""
-    fleet.reach("asleep", Client.sleep, level, mode=mode, worker=worker)
+    return fleet.reach("asleep", Client.sleep, level, mode=mode, worker=worker)
 
 
 def wake(
@@ -112,9 +105,9 @@ def wake(
     only: Annotated[WakeTag | None, Option(help="Take back just this memory. Jobs need both.")] = None,
     worker: Worker = None,
     fleet: Waiting,
-) -> None:
+) -> Report:
     """End a sleep."""
-    fleet.reach(f"{only} awake" if only else "awake", Client.wake, only, worker=worker)
+    return fleet.reach(f"{only} awake" if only else "awake", Client.wake, only, worker=worker)
 
 
 def reset_prefix_cache(at: Address, worker: Worker = None, timeout: Timeout = 60) -> None:
@@ -135,47 +128,30 @@ def stop_profile(at: Address, worker: Worker = None, timeout: Timeout = 600) -> 
     say("the traces are where each worker's --profiler-config says")
 
 
-def health(at: Address, worker: Worker = None, timeout: Timeout = 10, as_json: Json = False) -> None:
-    """Ask every engine whether it is well."""
-    problems = at.on_client(lambda client: client.health(worker=worker, timeout=timeout), only_looks=True)
-    if not problems:
-        raise ControlError(f"no worker of the queue {at.queue!r} has an engine; see `rollq status`")
-    if as_json:
-        print_json(problems)
-    else:
-        out.print(table(("", ""), ((id, problem or "healthy") for id, problem in sorted(problems.items()))))
-    raise typer.Exit(1 if any(problems.values()) else 0)
-
-
 def rpc(
     method: Annotated[str, Argument(metavar="METHOD", help="One that the workers' --allow-rpc lists.")],
     args: Annotated[str, Option(metavar="JSON", help="A list.")] = "[]",
     kwargs: Annotated[str, Option(metavar="JSON", help="An object.")] = "{}",
+    *,
     worker: Worker = None,
     timeout: Timeout = 60,
-    *,
     at: Address,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Call a method on every engine rank."""
     given = _parse("--args", args, list), _parse("--kwargs", kwargs, dict)
     replies = at.on_client(lambda client: client.collective_rpc(method, *given, worker=worker, timeout=timeout))
-    if as_json:
-        print_json(replies)
-    else:
-        out.print(table(("", ""), ((id, encode_row(ranks).decode()) for id, ranks in sorted(replies.items()))))
+    rows = ((id, encode_row(ranks).decode()) for id, ranks in sorted(replies.items()))
+    return Report(replies, [table(("", ""), rows)])
 
 
 def configure(
+    at: Address,
     retention: Annotated[float | None, Option(metavar="SECONDS", help="How long read results are kept.")] = None,
     max_queued: Annotated[int | None, Option(metavar="N", help="Jobs that may wait.")] = None,
     result_budget: Annotated[str | None, Option(metavar="SIZE", help="Of ended jobs' results, such as 8GiB.")] = None,
     backlog_budget: Annotated[str | None, Option(metavar="SIZE", help="Of unfinished jobs and checkpoints.")] = None,
     max_retained: Annotated[int | None, Option(metavar="N", help="Jobs remembered after they were read.")] = None,
-    *,
-    at: Address,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Show or change the queue's limits."""
     changes: dict[str, Any] = {"retention": retention, "max_queued": max_queued, "max_retained": max_retained}
     changes["result_budget"] = None if result_budget is None else _bytes("--result-budget", result_budget)
@@ -187,14 +163,14 @@ def configure(
         return (await client.status()).settings
 
     limits = at.on_client(call)
-    if as_json:
-        print_json(limits)
-    else:
-        say(f"retention      {limits.retention:,.10g} s")
-        say(f"max-queued     {limits.max_queued:,} jobs")
-        say(f"result-budget  {limits.result_budget:,} bytes")
-        say(f"backlog-budget {limits.backlog_budget:,} bytes")
-        say(f"max-retained   {limits.max_retained:,} jobs")
+    lines = [
+        f"retention      {limits.retention:,.10g} s",
+        f"max-queued     {limits.max_queued:,} jobs",
+        f"result-budget  {limits.result_budget:,} bytes",
+        f"backlog-budget {limits.backlog_budget:,} bytes",
+        f"max-retained   {limits.max_retained:,} jobs",
+    ]
+    return Report(limits, lines)
 
 
 def _parse(option: str, text: str, kind: type) -> Any:

@@ -2,18 +2,14 @@
 
 import contextlib
 import importlib.util
-import os
-import socket
 from typing import Annotated, Any
 
 from typer import Option
 
-from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, RedisUrl
-from rollq.cli.terminal import note
+from rollq.cli.command import LONG_OUTAGE_SECONDS, Address, RedisUrl, note
 from rollq.client import Client
 from rollq_schemas.errors import RollqError
 
-_SHUTDOWN_SECONDS = 10
 _PORT: Any = {"min": 0, "max": 65_535, "metavar": "N"}
 
 
@@ -41,50 +37,27 @@ def gateway(
     """Stand in for `vllm serve`, with a queue's workers behind it."""
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise RollqError("the gateway needs rollq's `gateway` extra")
-    from rollq.gateway.access import is_loopback
-    from rollq.gateway.app import Gateway
-    from rollq.gateway.server import server, with_a_second
+    from rollq.gateway.queues import Gateway
+    from rollq.gateway.requests import is_loopback
+    from rollq.gateway.server import listen, serve, url_of
 
     if not (api_key or is_loopback(host)):
         raise RollqError(f"listening on {host} needs an API key; set ROLLQ_API_KEY")
     is_apart = control_host is not None or control_port is not None
     if is_apart and not control:
         raise RollqError("--control-host and --control-port say where the routes of --control go; add --control")
-    control_host = control_host or "127.0.0.1"
     first, *others = dict.fromkeys(queue)
+    listener = trainers = listen(host, port, "; choose another --port or --host")
+    if is_apart:
+        address = control_host or "127.0.0.1", port if control_port is None else control_port
+        trainers = listen(*address, "; choose another --control-port or --control-host")
 
-    async def serve(client: Client) -> None:
+    async def run(client: Client) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            clients = [
-                await stack.enter_async_context(Client(redis, name, outage_timeout=LONG_OUTAGE_SECONDS))
-                for name in others
-            ]
-            routes = Gateway(client, api_key, timeout, others=clients, control=control and not is_apart)
-            app: Any = routes.app
+            more = [await stack.enter_async_context(Client(redis, name)) for name in others]
             if is_apart:
-                app = with_a_second(app, listeners[1], routes.control_app(on_loopback=is_loopback(control_host)))
-                note(f"trainers control {first} at {_url(listeners[1])}, with no key")
-            note(f"serving the queue {' and '.join([first, *others])} at {_url(listeners[0])}/v1")
-            await server(app, _SHUTDOWN_SECONDS, log_level="warning").serve(listeners)
+                note(f"trainers control {first} at {url_of(trainers)}, with no key")
+            note(f"serving the queue {' and '.join([first, *others])} at {url_of(listener)}/v1")
+            await serve(Gateway([client, *more], api_key, timeout), listener, trainers if control else None)
 
-    with contextlib.ExitStack() as sockets:
-        listeners = [sockets.enter_context(_listen(host, port, "--port or --host"))]
-        if is_apart:
-            where = control_host, port if control_port is None else control_port
-            listeners.append(sockets.enter_context(_listen(*where, "--control-port or --control-host")))
-        Address(redis, first).on_client(serve, LONG_OUTAGE_SECONDS)
-
-
-def _listen(host: str, port: int, flags: str) -> socket.socket:
-    from rollq.gateway.server import listen
-
-    try:
-        return listen(host, port)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-        raise RollqError(f"cannot listen on {host}:{port} ({reason}); choose another {flags}") from None
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS)

@@ -1,7 +1,9 @@
-"""The commands that look at jobs and end, restart or forget them."""
+"""The commands that look at jobs and episodes, and that end, restart or forget jobs."""
 
+import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,32 +12,30 @@ from msgspec.structs import asdict
 from typer import Argument, Option
 
 from rollq.bulk.rows import as_row, encode_row
-from rollq.cli.connecting import Address, Json
-from rollq.cli.progress import Progress
-from rollq.cli.terminal import note, out, print_json, say, table
-from rollq.cli.transcript import Transcript, print_transcript, read_transcript
+from rollq.cli.command import Address, Line, Report, note, plain, table
+from rollq.cli.progress import show_progress
 from rollq.client.controls import checked_name
+from rollq.episodes.episode import Episode
+from rollq.episodes.log import EpisodeLog
+from rollq.episodes.messages import added_messages, reply_in, said_first, text_of
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import ENDINGS, Result
 from rollq_schemas.status import JobStatus
 from rollq_schemas.text import counted, listing, printable
 
-_SHOWN_CHARS = 400
-_SHOWN_ROLLOUTS = 8
-_UNFOLDED_WIDTH = 1000
-
+# With these limits a job, or one message of an episode, fits on a screen. `--json` has everything.
+_EXCERPT_CHARS, _SHOWN_ROLLOUTS, _MESSAGE_CHARS = 400, 8, 1500
 
 State = Literal["queued", "running", "done", "failed", "cancelled", "expired"]
-Ids = Annotated[list[str] | None, Argument(metavar="[ID]...", help="As `rollq jobs` shows them.")]
 Tag = Annotated[str | None, Option("--tag", metavar="TAG", help="The jobs with this tag.")]
 InState = Annotated[
     State | None, Option("--state", metavar="STATE", help="queued, running, done, failed, cancelled or expired.")
 ]
-All = Annotated[bool, Option("--all", help="Every job of the queue.")]
 
 
 def jobs(
+    at: Address,
     state: InState = None,
     tag: Tag = None,
     version: Annotated[
@@ -45,135 +45,185 @@ def jobs(
         str | None, Option("--session", "--episode", metavar="ID", help="The jobs of this session or episode.")
     ] = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="Stop at this many.")] = 50,
-    *,
-    at: Address,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """List jobs."""
-    with Progress("listing"):
+    with show_progress("listing"):
         found = at.on_client(
             lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1), only_looks=True
         )
-    shown = found[:limit]
-    if as_json:
-        print_json([_fields(job) for job in shown])
-    elif shown:
-        if not out.is_terminal:
-            # Scripts take ids from these lines, so none may be folded.
-            out.width = _UNFOLDED_WIDTH
-        rows = (
-            (j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.version, j.error_code) for j in shown
-        )
-        out.print(table(("ID", "STATE", "SUBMITTED", "TOKENS", "VERSION", "ERROR"), rows, ("TOKENS", "VERSION")))
-    else:
+    if not (shown := found[:limit]):
         note(f"the queue {at.queue!r} has no such jobs")
+        return Report([], [])
     if len(found) > limit:
         note(f"these are {limit:,} of more; raise --limit, or choose with --state, --tag, --version or --session")
+    rows = ((j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.version, j.error_code) for j in shown)
+    headers = ("ID", "STATE", "SUBMITTED", "TOKENS", "VERSION", "ERROR")
+    return Report(list(map(_fields, shown)), [table(headers, rows, numbers=("TOKENS", "VERSION"))])
 
 
-def show(
-    id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")],
-    *,
-    at: Address,
-    as_json: Json = False,
-) -> None:
-    """Show a job's prompt and how it ended, or an episode's transcript."""
+@dataclass
+class Choice(Address):
+    """The options that say which jobs to change."""
 
-    async def look(queue: Queue) -> Transcript | tuple[JobStatus, Any, Result | None]:
-        checked_name("an id", id)
-        if not await queue.jobs.statuses([id]) and (transcript := await read_transcript(queue, id)):
-            return transcript
-        (status,) = await _known(queue, [id])
-        job, result = await queue.jobs.load(id), await queue.results.peek(id)
-        if result is not None:
-            (result,) = await queue.conversations.with_whole_prompts([result])
-        # Redis drops a job's prompt once its result holds the token ids.
-        prompt = job.prompt if job else None
-        return status, result.prompt_ids if prompt is None and result else prompt, result
+    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="As `rollq jobs` shows them.")] = None
+    tag: Tag = None
+    state: InState = None
+    every: Annotated[bool, Option("--all", help="Every job of the queue.")] = False
 
-    if isinstance(found := at.on_queue(look, only_looks=True), Transcript):
-        print_transcript(found, as_json=as_json)
-        return
-    job, prompt, result = found
-    if as_json:
-        row = as_row(result, id) | {"sampling": result.sampling, "constrained": result.constrained} if result else None
-        print_json(_fields(job) | {"prompt": prompt, "result": row})
-        return
-    rows: list[tuple[str, object]] = [
-        (name.removesuffix("_at"), _time(value) if name.endswith("_at") else value)
-        for name, value in asdict(job).items()
-        if value is not None
-    ]
-    if result and result.error and job.state == "done":
-        rows.append(("result", f"{result.error.code}: {result.error.message}"))
-    if result and result.response and result.sampling:
-        rows.append(("sampled with", _excerpt(result.sampling) + (" and a grammar" if result.constrained else "")))
-    rows.append(("prompt", None if prompt is None else _excerpt(prompt)))
-    rollouts = result.rollouts if result else []
-    for index, rollout in enumerate(rollouts[:_SHOWN_ROLLOUTS]):
-        output = _excerpt(rollout.token_ids if rollout.text is None else rollout.text)
-        rows.append(
-            (f"rollout {index}", f"({counted(rollout.token_count, 'token')}, {rollout.finish_reason}) {output}")
-        )
-    if len(rollouts) > _SHOWN_ROLLOUTS:
-        rows.append(("", f"and {len(rollouts) - _SHOWN_ROLLOUTS:,} more; --json has all"))
-    out.print(table(("", ""), rows))
-
-
-def _bulk(help: str, verb: str, rule: str, act: Callable[[Queue, list[str]], Awaitable[int]]) -> Callable[..., None]:
-    def command(
-        at: Address, ids: Ids = None, tag: Tag = None, state: InState = None, every: All = False, as_json: Json = False
-    ) -> None:
-        if [bool(ids), tag is not None or state is not None, every].count(True) != 1:
+    def change(self, verb: str, rule: str, act: Callable[[Queue, list[str]], Awaitable[int]]) -> Report:
+        """`act` returns how many of a page of jobs it has changed, and `rule` says why it may pass over some."""
+        is_filtered = self.tag is not None or self.state is not None
+        if [bool(self.ids), is_filtered, self.every].count(True) != 1:
             raise ValueError("say which jobs: by their ids, by --tag and --state, or with --all")
 
         async def work(queue: Queue) -> int:
-            count = 0
-            async for page in queue.jobs.scan([job.id for job in await _known(queue, ids)] if ids else None):
-                if tag is not None or state is not None:
-                    page = [job.id for job in await anext(queue.jobs.find(page, state, tag))]
+            count, ids = 0, [job.id for job in await _known(queue, self.ids)] if self.ids else None
+            async for page in queue.jobs.scan(ids):
+                if is_filtered:
+                    page = [job.id for job in await anext(queue.jobs.find(page, self.state, self.tag))]
                 count += await act(queue, page)
                 progress.advance(len(page))
             return count
 
-        with Progress("jobs") as progress:
-            count = at.on_queue(work)
-        if as_json:
-            print_json({verb: count})
-        else:
-            say(f"{counted(count, 'job')} {verb}" + (f"; {rule}" if count < max(len(set(ids or ())), 1) else ""))
-
-    command.__doc__ = help
-    return command
+        with show_progress("jobs") as progress:
+            count = self.on_queue(work)
+        why = f"; {rule}" if count < max(len(set(self.ids or ())), 1) else ""
+        return Report({verb: count}, [f"{counted(count, 'job')} {verb}{why}"])
 
 
-async def _cancel(queue: Queue, ids: list[str]) -> int:
-    return len(await queue.jobs.cancel(job.id for job in await queue.jobs.statuses(ids) if job.state not in ENDINGS))
+def cancel(choice: Choice) -> Report:
+    """End jobs that are queued or running."""
+
+    async def act(queue: Queue, ids: list[str]) -> int:
+        return len(await queue.jobs.cancel(j.id for j in await queue.jobs.statuses(ids) if j.state not in ENDINGS))
+
+    return choice.change("cancelled", "only queued and running ones can be", act)
 
 
-async def _retry(queue: Queue, ids: list[str]) -> int:
-    return len(await queue.jobs.retry(ids))
+def retry(choice: Choice) -> Report:
+    """Run failed, cancelled or expired jobs again."""
+
+    async def act(queue: Queue, ids: list[str]) -> int:
+        return len(await queue.jobs.retry(ids))
+
+    return choice.change("retried", "only failed, cancelled and expired ones can be, and no refused Batch line", act)
 
 
-cancel = _bulk("End jobs that are queued or running.", "cancelled", "only queued and running ones can be", _cancel)
-retry = _bulk(
-    "Run failed, cancelled or expired jobs again.",
-    "retried",
-    "only failed, cancelled and expired ones can be, and no refused Batch line",
-    _retry,
-)
-purge = _bulk(
-    "Forget ended jobs and results, read or not.", "purged", "only ended ones can be", lambda q, ids: q.jobs.purge(ids)
-)
+def purge(choice: Choice) -> Report:
+    """Forget ended jobs and results, read or not."""
+    return choice.change("purged", "only ended ones can be", lambda queue, ids: queue.jobs.purge(ids))
+
+
+def show(
+    id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")], at: Address
+) -> Report:
+    """Show a job's prompt and how it ended, or an episode's transcript."""
+
+    async def look(queue: Queue) -> Report:
+        log = EpisodeLog(checked_name("an id", id))
+        if not await queue.jobs.statuses([id]) and await log.refresh(queue):
+            return await _transcript(queue, log)
+        (status,) = await _known(queue, [id])
+        job, result, row = await queue.jobs.load(id), await queue.results.peek(id), None
+        prompt = job.prompt if job else None
+        if result is not None:
+            (result,) = await queue.conversations.with_whole_prompts([result])
+            row = as_row(result, id) | {"sampling": result.sampling, "constrained": result.constrained}
+            # Redis drops a job's prompt once its result holds the token ids.
+            prompt = result.prompt_ids if prompt is None else prompt
+        text = table(("", ""), _job_rows(status, prompt, result))
+        return Report(_fields(status) | {"prompt": prompt, "result": row}, [text])
+
+    return at.on_queue(look, only_looks=True)
+
+
+def _job_rows(job: JobStatus, prompt: object, result: Result | None) -> Iterator[tuple[str, object]]:
+    for name, value in asdict(job).items():
+        if value is not None:
+            yield name.removesuffix("_at"), _time(value) if name.endswith("_at") else value
+    if result and result.error and job.state == "done":
+        yield "result", f"{result.error.code}: {result.error.message}"
+    if result and result.response and result.sampling:
+        yield "sampled with", _excerpt(result.sampling) + (" and a grammar" if result.constrained else "")
+    yield "prompt", None if prompt is None else _excerpt(prompt)
+    rollouts = result.rollouts if result else []
+    for index, rollout in enumerate(rollouts[:_SHOWN_ROLLOUTS]):
+        output = _excerpt(rollout.token_ids if rollout.text is None else rollout.text)
+        yield f"rollout {index}", f"({counted(rollout.token_count, 'token')}, {rollout.finish_reason}) {output}"
+    if len(rollouts) > _SHOWN_ROLLOUTS:
+        yield "", f"and {len(rollouts) - _SHOWN_ROLLOUTS:,} more; --json has all"
+
+
+async def _transcript(queue: Queue, log: EpisodeLog) -> Report:
+    await (episode := Episode(queue, log))._load()
+    messages = await added_messages(queue, log.turns)
+    turns = {turn.id: _turn(number, turn, messages[turn.id]) for number, turn in enumerate(episode.turns, 1)}
+    branches = [{"reason": one.reason, "turns": [turns[turn.id] for turn in one.turns]} for one in episode.branches]
+
+    def lines() -> Iterator[Line]:
+        reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
+        sizes = f"{counted(len(turns), 'turn')} in {len(branches):,} branch{'' if len(branches) == 1 else 'es'}"
+        yield plain(f"episode {episode.id}: {episode.status}, {reward}, {sizes}", "bold")
+        if failure := log.state.failure:
+            label = "cause" if episode.error else "its last call was refused"
+            yield plain(f"{label}: {failure.code}: {failure.message}", "red")
+        for number, branch in enumerate(episode.branches, 1):
+            yield from ("", plain(f"branch {number}" + (f": {branch.reason}" if branch.reason else ""), "bold"))
+            yield from (line for turn in branch.turns for line in _turn_lines(turns[turn.id]))
+
+    fields = {name: getattr(episode, name) for name in ("id", "status", "reward", "error")}
+    return Report(fields | {"run": log.state.run, "branches": branches}, lines())
+
+
+def _turn(number: int, result: Result, messages: list[Any]) -> dict[str, Any]:
+    assert result.response is not None
+    (rollout,) = result.rollouts
+    return {
+        "number": number,
+        "job": result.id,
+        "messages": messages,
+        "reply": reply_in(result.response)[0],
+        "tokens": rollout.token_count,
+        "finish_reason": rollout.finish_reason,
+        "versions": list(dict.fromkeys(span.version for span in rollout.versions)),
+    } | {name: getattr(result, name) for name in ("adapter", "adapter_version", "sampling", "constrained")}
+
+
+def _turn_lines(turn: dict[str, Any]) -> Iterator[Line]:
+    yield from (line for message in turn["messages"] for line in _message_lines([message]))
+    versions = f"version {' and '.join(map(str, turn['versions']))}"
+    versions += f" with {turn['adapter']} {turn['adapter_version']}" if turn["adapter"] else ""
+    facts = [f"turn {turn['number']}", versions, counted(turn["tokens"], "token"), turn["finish_reason"]]
+    yield plain(f"  [{', '.join(facts + ['by a grammar'] * turn['constrained'])}]", "dim")
+    yield from _message_lines(turn["reply"])
+
+
+def _message_lines(messages: list[Any]) -> Iterator[str]:
+    """Every line is indented, so that an agent's text cannot pass for a part of the transcript."""
+    for label, text in _labelled_parts(messages):
+        cut = text if len(text) <= _MESSAGE_CHARS else f"{text[:_MESSAGE_CHARS]}… (--json has all)"
+        for index, line in enumerate(cut.split("\n")):
+            yield f"  {'' if index else printable(label, 9):>9} | {line}"
+
+
+def _labelled_parts(messages: list[Any]) -> Iterator[tuple[str, str]]:
+    if (said := said_first(messages)) is not None:
+        yield from [("reasoning", said.reasoning)] if said.reasoning else []
+        yield from [("assistant", said.text)] if said.text or not (said.calls or said.reasoning) else []
+        yield from (("calls", f"{name}({msgspec.json.encode(arguments).decode()})") for name, arguments in said.calls)
+        return
+    for message in messages:
+        part = "message", msgspec.json.encode(message).decode()
+        with contextlib.suppress(AttributeError, TypeError):
+            part = message.get("role") or "tool", text_of(message.get("content") or message.get("output")) or part[1]
+        yield str(part[0]), str(part[1])
 
 
 async def _known(queue: Queue, ids: list[str]) -> list[JobStatus]:
     found = await queue.jobs.statuses(checked_name("an id", id) for id in dict.fromkeys(ids))
     if unknown := sorted(set(ids) - {job.id for job in found}):
-        raise UnknownJob(
-            f"the queue {queue.name!r} has no job {listing(unknown)}; see `rollq jobs` (a file's jobs are TAG:ID, "
-            "and an episode's are EPISODE:TURN)"
-        )
+        remedy = "see `rollq jobs` (a file's jobs are TAG:ID, and an episode's are EPISODE:TURN)"
+        raise UnknownJob(f"the queue {queue.name!r} has no job {listing(unknown)}; {remedy}")
     return found
 
 
@@ -187,5 +237,5 @@ def _time(seconds: float | None, form: str = "%Y-%m-%d %H:%M:%S") -> str | None:
 
 def _excerpt(value: Any) -> str:
     if isinstance(value, np.ndarray):
-        value = value[:_SHOWN_CHARS]
-    return printable(value if isinstance(value, str) else encode_row(value).decode(), _SHOWN_CHARS)
+        value = value[:_EXCERPT_CHARS]
+    return printable(value if isinstance(value, str) else encode_row(value).decode(), _EXCERPT_CHARS)

@@ -1,1 +1,1 @@
-"""An HTTP front on a queue, for OpenAI clients. It needs the `gateway` extra."""
+"""The HTTP API of `vllm serve` in front of queues. It needs the `gateway` extra. `app.py` has the table of routes."""

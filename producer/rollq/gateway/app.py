@@ -1,125 +1,198 @@
-"""The gateway's routes, and who may call which."""
+"""The table of the gateway's routes, and who may call which.
+
+To add a route, write its handler and add a row to `ROUTES`. The row names an access level. Each address that the
+gateway listens on has a guard for some of those levels, and serves only their routes.
+"""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import get_args
+from typing import Literal, NamedTuple, get_args
 
+from starlette import routing
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.convertors import StringConvertor, register_url_convertor
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
-from starlette.routing import Route
 
-from rollq.client import Client
-from rollq.gateway import prompts
-from rollq.gateway.access import check_access, check_no_browser
-from rollq.gateway.control import ControlRoutes
-from rollq.gateway.episodes import EpisodeRoutes
-from rollq.gateway.errors import ApiError, VllmError
-from rollq.gateway.forwarding import Forwarding
-from rollq.gateway.handling import Handler, application, route, unknown_route
-from rollq.gateway.information import Information
-from rollq.gateway.queues import Queues
-from rollq.gateway.refusals import REFUSED
-from rollq.gateway.running import Runs
-from rollq.gateway.token_requests import SKYRL_ROUTE
-from rollq.gateway.tokens import TokenRoutes
-from rollq_schemas import jobs
+from rollq.gateway import control, episodes, information, jobs, tokens, transfers
+from rollq.gateway.errors import ApiError, VllmError, from_exception
+from rollq.gateway.queues import Gateway
+from rollq.gateway.requests import Handler, Json, check_access
+from rollq_schemas.episodes import MESSAGES_FIELD
+from rollq_schemas.errors import RollqError
+from rollq_schemas.jobs import Route
 from rollq_schemas.routes import TOKEN_ROUTE, WORKER_ROUTES
 
+Access = Literal["anyone", "client", "control", "agent", "reward"]
+"""The last two are for routes under an episode's URL. An agent's handler checks the caller against that episode."""
 Guard = Callable[[Request], None]
 
+
+class Endpoint(NamedTuple):
+    access: Access
+    methods: str
+    paths: Collection[str]
+    handler: Handler
+
+
+async def _openapi(gateway: Gateway, request: Request) -> Json:
+    vllms, served = await gateway.first.vllms_description(), request.app.state.served
+    return vllms | {"paths": {path: vllms["paths"].get(path, {method: {}}) for path, method in served.items()}}
+
+
+ROUTES = [
+    Endpoint("client", "POST", [path for path in get_args(Route) if path != TOKEN_ROUTE], jobs.api_request),
+    Endpoint("client", "POST", [TOKEN_ROUTE, tokens.SKYRL_ROUTE], tokens.generate),
+    Endpoint("client", "POST", ["/generate"], jobs.text_prompts),
+    Endpoint("client", "POST", ["/finish_session"], information.finish_session),
+    Endpoint("agent", "POST", MESSAGES_FIELD, episodes.call),
+    Endpoint("agent", "GET", ["/v1/models"], episodes.models),
+    Endpoint("reward", "POST", ["/finish"], episodes.finish),
+    Endpoint("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready", "/readyz"], information.health),
+    Endpoint("client", "GET", ["/v1/models"], information.models),
+    Endpoint("client", "GET", WORKER_ROUTES, information.from_a_worker),
+    Endpoint("client", "GET", ["/is_paused", "/is_sleeping"], information.is_paused),
+    Endpoint("client", "GET", ["/get_world_size"], information.world_size),
+    Endpoint("client", "GET", ["/weight_info"], information.weight_info),
+    Endpoint("client", "GET", ["/load"], information.load),
+    Endpoint("client", "GET", ["/metrics"], information.metrics),
+    Endpoint("client", "GET", ["/openapi.json"], _openapi),
+    Endpoint("control", "POST", ["/pause"], control.pause),
+    Endpoint("control", "POST", ["/resume"], control.resume),
+    Endpoint("control", "POST", ["/sleep"], control.sleep),
+    Endpoint("control", "POST", ["/wake_up"], control.wake_up),
+    Endpoint("control", "POST", ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"], control.reset),
+    Endpoint("control", "POST", ["/start_profile", "/stop_profile"], control.profile),
+    Endpoint("control", "POST", ["/collective_rpc"], control.collective_rpc),
+    Endpoint("control", "POST", ["/update_weight_version"], control.label_weights),
+    Endpoint("control", "POST", ["/v1/load_lora_adapter"], control.load_adapter),
+    Endpoint("control", "POST", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], control.load_adapter),
+    Endpoint("control", "POST", ["/v1/unload_lora_adapter"], control.unload_adapter),
+    Endpoint("control", "POST", ["/init_weight_transfer_engine"], transfers.join),
+    Endpoint("control", "POST", ["/shutdown_weight_transfer_engine"], transfers.leave),
+    Endpoint("control", "POST", ["/start_weight_update"], transfers.start),
+    Endpoint("control", "POST", ["/update_weights"], transfers.update),
+    Endpoint("control", "POST", ["/finish_weight_update"], transfers.finish),
+]
+
+_NOT_KEPT = "workers keep no responses; send the whole input each time"
+_ONE_ENGINE = "it is about one engine, and a fleet has many"
+_SCALING = "a fleet grows and heals by itself; start or stop workers"
+# These routes of vLLM and of trainers' own servers get status 501, with the reason.
+REFUSED = {
+    "/abort_requests": "an accepted job ends whole or not at all; close the request's connection, which cancels it",
+    "/docs": "the gateway serves no pages; read /openapi.json",
+    "/fetch_weights": "SkyRL's deltas would go around the checked load; use its nccl sync, or a folder",
+    "/kv_event_sources": _ONE_ENGINE,
+    "/release_kv_cache_memory": "a worker frees its memory as a whole; use /sleep, and /wake_up with tags",
+    "/start_draft_weight_update": "an update holds the served model alone, and the draft model stays as it began",
+    "/v1/realtime": "a job is one request and its answer, and cannot hold a WebSocket; use /v1/audio/transcriptions",
+    "/weight_checker": "every load is checked already; `rollq verify` compares the weights with transformers",
+    **dict.fromkeys(("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"), _NOT_KEPT),
+    **dict.fromkeys(("/checkpoint/prepare", "/checkpoint/restore", "/checkpoint/status"), _ONE_ENGINE),
+    **dict.fromkeys(("/scale_elastic_ep", "/is_scaling_elastic_ep"), _SCALING),
+    **{f"{root}/fault_tolerance/{name}": _SCALING for root in ("", "/v1") for name in ("apply", "status")},
+}
+# A typing error should get its 404 soon, even if no worker says which routes its vLLM has.
 _ASKING_SECONDS = 2.0
-_HEALTH_ROUTES = ("/health", "/health_generate", "/ping", "/ready", "/readyz")
-_CONTROL_IS_OFF = "this route changes the fleet; start the gateway with --control, or use its --control-port"
 
 
-class Gateway:
-    """`others` are further queues, which a request's `model` may choose. With `control`, `app` changes the fleet."""
-
-    def __init__(
-        self,
-        client: Client,
-        api_key: str | None,
-        timeout: float,
-        *,
-        others: Sequence[Client] = (),
-        control: bool = False,
-    ) -> None:
-        queues, runs = Queues([client, *others], timeout), Runs()
-        forwarding, self._information = Forwarding(queues, runs, timeout), Information(queues)
-        tokens, information = TokenRoutes(queues, runs, forwarding, timeout), self._information
-        self._first, self._control = queues.first, ControlRoutes(queues.first, timeout).handlers
-        self._posts: dict[str, Handler] = {
-            **dict.fromkeys(get_args(jobs.Route), forwarding.handle),
-            **dict.fromkeys((TOKEN_ROUTE, SKYRL_ROUTE), tokens.handle),
-            "/generate": partial(prompts.generate, queues, timeout),
-            "/finish_session": _finish_session,
-        }
-        self._gets: dict[str, Handler] = {
-            **dict.fromkeys(WORKER_ROUTES, information.from_a_worker),
-            **dict.fromkeys(("/is_paused", "/is_sleeping"), information.is_held),
-            "/v1/models": information.models,
-            "/get_world_size": information.world_size,
-            "/weight_info": information.weight_info,
-            "/load": information.load,
-            "/metrics": information.metrics,
-        }
-        ledger_of = partial(forwarding.ledger, queues.first)
-        episodes = EpisodeRoutes(client._queue, ledger_of, api_key, timeout, opens=True)
-        self.app = application([*episodes.routes, *self._routes(partial(check_access, api_key=api_key), control)])
-
-    def control_app(self, *, on_loopback: bool) -> Starlette:
-        """For an address that only trainers can reach. They send no key, and use one URL for everything."""
-        return application(self._routes(partial(check_access, api_key=None) if on_loopback else check_no_browser, True))
-
-    def _routes(self, guard: Guard, control: bool) -> list[Route]:
-        posts = self._posts | (self._control if control else {})
-        methods = dict.fromkeys(posts, "post") | dict.fromkeys((*self._gets, *_HEALTH_ROUTES), "get")
-        gets = self._gets | {"/openapi.json": partial(self._openapi, methods)}
-        off = {} if control else dict.fromkeys(self._control, (404, _CONTROL_IS_OFF))
-        refused = off | {path: (501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()}
-        return [
-            # As in vLLM, a probe needs no key.
-            *(route(path, self._information.health, "GET", "POST") for path in _HEALTH_ROUTES),
-            *(route(path, _guarded(guard, handler)) for path, handler in posts.items()),
-            *(route(path, _guarded(guard, handler), "GET") for path, handler in gets.items()),
-            *(route(path, partial(_refuse, *refusal), "GET", "POST") for path, refusal in refused.items()),
-            route("/{path:path}", _guarded(guard, partial(self._unknown, methods)), "GET", "POST"),
-        ]
-
-    async def _openapi(self, methods: dict[str, str], request: Request) -> Response:
-        vllms = await self._first.vllms_description()
-        paths = {path: vllms["paths"].get(path, {method: {}}) for path, method in methods.items()}
-        return JSONResponse(vllms | {"paths": paths})
-
-    async def _unknown(self, methods: dict[str, str], request: Request) -> Response:
-        """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
-        if (path := request.url.path) in methods:
-            raise unknown_route(request, 405)
-        if path.strip("/") and path.endswith("/"):
-            return RedirectResponse(request.url.replace(path=path.rstrip("/")))
-        known = False
-        with contextlib.suppress(ApiError, TimeoutError):
-            known = path in (await asyncio.wait_for(self._first.vllms_description(), _ASKING_SECONDS))["paths"]
-        if known:
-            raise VllmError(501, f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq")
-        raise unknown_route(request)
+def main_app(gateway: Gateway, *, with_control: bool) -> Starlette:
+    """As in vLLM, a probe needs no key. An episode's id is all that its agent has, so a reward needs the key."""
+    key = partial(check_access, api_key=gateway.api_key)
+    guards: dict[Access, Guard | None] = {"anyone": None, "client": key, "agent": None, "reward": key}
+    return _application(gateway, guards | ({"control": key} if with_control else {}))
 
 
-def _guarded(guard: Guard, handler: Handler) -> Handler:
-    async def handle(request: Request) -> Response:
-        guard(request)
-        return await handler(request)
-
-    return handle
+def control_app(gateway: Gateway, *, on_loopback: bool) -> Starlette:
+    """For an address that only trainers can reach. They send no key, and use one URL for everything."""
+    guard = partial(check_access, api_key=None) if on_loopback else _check_no_browser
+    return _application(gateway, {"anyone": None, "client": guard, "control": guard})
 
 
-async def _refuse(status: int, why: str, request: Request) -> Response:
-    raise VllmError(status, why)
+def episodes_app(gateway: Gateway) -> Starlette:
+    return _application(gateway, {"agent": None, "reward": partial(check_access, api_key=gateway.api_key)})
 
 
-async def _finish_session(request: Request) -> Response:
-    """SkyRL's router frees a session's place by this. A session holds no place here."""
-    return JSONResponse({"status": "ok"})
+def _check_no_browser(request: Request) -> None:
+    if "origin" in request.headers or "sec-fetch-site" in request.headers:
+        raise ApiError(403, "forbidden", "the control address answers no web page")
+
+
+class _RunToken(StringConvertor):
+    """An episode's id may hold slashes, so only this form marks what follows it as a run."""
+
+    regex = "[0-9a-f]{12}"
+
+
+register_url_convertor("rollq_run", _RunToken())
+
+
+def _application(gateway: Gateway, guards: Mapping[Access, Guard | None]) -> Starlette:
+    app = Starlette(exception_handlers={HTTPException: _unknown_url})
+    rows, app.state.served = [row for row in ROUTES if row.access in guards], {}
+    for row in rows:
+        if row.access not in ("agent", "reward"):
+            app.state.served |= dict.fromkeys(row.paths, row.methods.split()[0].lower())
+    if "client" in guards:
+        off = "this route changes the fleet; start the gateway with --control, or use its --control-port"
+        rows += [_refusal(row.paths, 404, off) for row in ROUTES if row.access == "control" and "control" not in guards]
+        rows += [_refusal([path], 501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()]
+        rows.append(Endpoint("client", "GET POST", ["/{path:path}"], _other_path))
+    for row in rows:
+        in_episode = row.access in ("agent", "reward")
+        for root in ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}") if in_episode else ("",):
+            for path in row.paths:
+                handle = partial(_handle, gateway, row, guards[row.access], path)
+                app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
+    return app
+
+
+async def _handle(gateway: Gateway, row: Endpoint, guard: Guard | None, path: str, request: Request) -> Response:
+    """What every route does around its own work."""
+    request.state.route = path
+    try:
+        if guard is not None:
+            guard(request)
+        answer = await row.handler(gateway, request)
+    except (ApiError, RollqError) as error:
+        return from_exception(error).response()
+    except ClientDisconnect:
+        return Response(status_code=499)
+    except ValueError as error:
+        # The client's control calls refuse a wrong argument with this.
+        if row.access != "control":
+            raise
+        return VllmError(400, str(error)).response()
+    finally:
+        if row.access == "control":
+            gateway.first.forget()
+    return answer if isinstance(answer, Response) else Response() if answer is None else JSONResponse(answer)
+
+
+def _refusal(paths: Collection[str], status: int, why: str) -> Endpoint:
+    async def refuse(gateway: Gateway, request: Request) -> None:
+        raise VllmError(status, why)
+
+    return Endpoint("anyone", "GET POST", paths, refuse)
+
+
+async def _other_path(gateway: Gateway, request: Request) -> Response:
+    """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
+    if (path := request.url.path) in request.app.state.served:
+        raise HTTPException(405)
+    if path.strip("/") and path.endswith("/"):
+        return RedirectResponse(request.url.replace(path=path.rstrip("/")))
+    with contextlib.suppress(ApiError, TimeoutError):
+        if path in (await asyncio.wait_for(gateway.first.vllms_description(), _ASKING_SECONDS))["paths"]:
+            why = f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq"
+            return VllmError(501, why).response()
+    raise HTTPException(404)
+
+
+async def _unknown_url(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path").response()

@@ -1,19 +1,23 @@
-"""The routes that change the fleet, in the words of vLLM, SkyRL and prime-rl. They act on the first queue."""
+"""The routes that change the first queue's fleet, in the words of vLLM, SkyRL and prime-rl."""
 
+import asyncio
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import PlainTextResponse, Response
 
-from rollq.gateway.adapters import Adapters
+from rollq import convergence
+from rollq.client.weight_calls import without_adapter
 from rollq.gateway.errors import VllmError
-from rollq.gateway.handling import Handler
-from rollq.gateway.queues import Served
-from rollq.gateway.requests import checked, read_as
-from rollq.gateway.transfers import Transfers, next_update
+from rollq.gateway.queues import Gateway, Served, as_field, live_adapters
+from rollq.gateway.requests import Json, checked, with_fields
+from rollq.weights.publishing import Update
 from rollq_schemas.control import PauseMode, WakeTag
-from rollq_schemas.errors import RollqError
+from rollq_schemas.errors import ControlError, ControlTimeout
+from rollq_schemas.queue.control import Change, Snapshot
 
 Mode = Literal["abort", "wait", "keep"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
@@ -21,203 +25,180 @@ Label = Annotated[str, msgspec.Meta(max_length=256)]
 
 # No accepted job is thrown away: what vLLM would abort returns to the queue with its tokens.
 _PAUSES: dict[Mode, PauseMode] = {"abort": "handback", "wait": "wait", "keep": "freeze"}
+# Other gateways learn of an unload within a second, and may accept requests for the adapter until then.
+_UNLOAD_SECONDS = 2.0
 
 
-class _Fields(msgspec.Struct, forbid_unknown_fields=True):
-    pass
+@with_fields(in_query=True)
+async def pause(
+    gateway: Gateway,
+    request: Request,
+    *,
+    mode: Mode = "abort",
+    clear_cache: bool = True,
+    wait_for_inflight_requests: bool = False,
+) -> Json:
+    ours = _PAUSES["wait" if wait_for_inflight_requests else mode]
+    await gateway.first.remember(lambda _: {"keep_cache": ours == "freeze" and not clear_cache})
+    await gateway.first.client.pause(ours, clear_cache=clear_cache, timeout=gateway.timeout)
+    return {"status": "paused"}
 
 
-class _Pause(_Fields):
-    mode: Mode = "abort"
-    clear_cache: bool = True
-    wait_for_inflight_requests: bool = False
+async def resume(gateway: Gateway, request: Request) -> Json:
+    await gateway.first.client.resume(timeout=gateway.timeout)
+    return {"status": "resumed"}
 
 
-class _Sleep(_Fields):
-    level: Literal[0, 1, 2] = 1
-    mode: Mode = "abort"
-    # SkyRL names what is to sleep. An engine sleeps as a whole, in vLLM too.
-    tags: str = ""
-    reset_connector: bool = True
+@with_fields(in_query=True)
+async def sleep(
+    gateway: Gateway,
+    request: Request,
+    *,
+    level: Literal[0, 1, 2] = 1,
+    mode: Mode = "abort",
+    tags: str = "",
+    reset_connector: bool = True,
+) -> None:
+    """SkyRL's `tags` name what is to sleep. An engine sleeps as a whole, in vLLM too."""
+    if level == 0:
+        await gateway.first.client.pause(_PAUSES[mode], timeout=gateway.timeout)
+    else:
+        await gateway.first.client.sleep(level, mode="wait" if mode == "wait" else "handback", timeout=gateway.timeout)
 
 
-class _Load(_Fields):
-    lora_name: Name
-    lora_path: Name | None = None
-    load_inplace: bool = False
-    in_memory: bool = False
-    is_3d_lora_weight: bool = False
+async def wake_up(gateway: Gateway, request: Request) -> None:
+    tags = checked(request.query_params.getlist("tags"), list[Literal[WakeTag, "scheduling"]])
+    memory = [tag for tag in tags if tag != "scheduling"]
+    # A worker that wakes without weights is no error here, since a trainer may send them next.
+    await gateway.first.client._wake(memory if tags else None, None, gateway.timeout, wait=True)
+    # In vLLM, an engine that has all its memory back runs again, whatever had paused it.
+    if not (await gateway.first.look(0)).status.asleep:
+        await resume(gateway, request)
 
 
-class _Unload(_Fields):
-    lora_name: Name
-    lora_int_id: int | None = None
+async def reset(gateway: Gateway, request: Request) -> Json:
+    await gateway.first.client.reset_prefix_cache(timeout=gateway.timeout)
+    return {"success": True}
 
 
-class _Join(_Fields):
-    init_info: dict[str, Any]
+async def profile(gateway: Gateway, request: Request) -> None:
+    client = gateway.first.client
+    call = client.start_profile if request.state.route == "/start_profile" else client.stop_profile
+    await call(timeout=gateway.timeout)
 
 
-class _Start(_Fields):
-    is_checkpoint_format: bool = True
+@with_fields()
+async def collective_rpc(
+    gateway: Gateway,
+    request: Request,
+    *,
+    method: Name,
+    args: tuple[Any, ...] = (),
+    kwargs: Json | None = None,
+    timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None,
+) -> Json:
+    if method == "reload_weights":
+        if args or kwargs is None or kwargs.keys() != {"weights_path"}:
+            raise VllmError(400, 'reload_weights takes its folder as "kwargs": {"weights_path": ...}, and no more')
+        await load_folder(gateway, checked(kwargs["weights_path"], str))
+        return {"results": [None]}
+    by_worker = await gateway.first.client.collective_rpc(method, args, kwargs, timeout=timeout or gateway.timeout)
+    values = [value for _, ranks in sorted(by_worker.items()) for value in ranks]
+    return {"results": [one if one is None or isinstance(one, dict | list) else str(one) for one in values]}
 
 
-class _Update(_Fields):
-    update_info: dict[str, Any] | list[dict[str, Any]] | None = None
-    weight_dir: Name | None = None
+def next_update(seen: Snapshot, source: str | None) -> Update:
+    """As in vLLM, running requests go on under the new weights, and over their cache if the pause has said so."""
+    keep_cache = seen.control.gateway.keep_cache and seen.control.pauses.get(None) == "freeze"
+    return Update(version=(seen.status.version or 0) + 1, source=source, mode="interrupt", keep_cache=keep_cache)
 
 
-class _Finish(_Fields):
-    weight_version: Label | None = None
+async def load_folder(gateway: Gateway, folder: str) -> None:
+    await gateway.first.client._publish(next_update(await gateway.first.look(0), folder), gateway.timeout, wait=True)
 
 
-class _Label(_Fields):
-    new_version: Label
+@with_fields()
+async def label_weights(gateway: Gateway, request: Request, *, new_version: Label) -> Json:
+    if (weights_id := (await gateway.first.look(0)).status.weights_id) is None:
+        raise gateway.first.no_worker()
+    await gateway.first.label(weights_id, new_version)
+    return {"success": True, "new_version": new_version}
 
 
-class _Rpc(_Fields):
-    method: Name
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
+@with_fields()
+async def load_adapter(
+    gateway: Gateway,
+    request: Request,
+    *,
+    lora_name: Name,
+    lora_path: Name | None = None,
+    load_inplace: bool = False,
+    in_memory: bool = False,
+    is_3d_lora_weight: bool = False,
+) -> Json | Response:
+    """On the paths of SkyRL and prime-rl, it always replaces an adapter of the same name, and answers in JSON."""
+    served, is_vllms = gateway.first, request.state.route == "/v1/load_lora_adapter"
+    if lora_path is None and not in_memory:
+        raise VllmError(400, "Both 'lora_name' and 'lora_path' must be provided.")
+    if lora_path is None or in_memory or is_3d_lora_weight:
+        why = "an adapter is checked as peft saves it, so neither in_memory nor is_3d_lora_weight applies"
+        raise VllmError(400, f"{why}; give just lora_name, and a lora_path that the workers can read")
+    _remove_retired_adapters(served)
+    seen = await served.look(0)
+    if lora_name in served.names:
+        raise VllmError(400, f"'{lora_name}' is the base model's name; give the adapter another")
+    if lora_name in live_adapters(seen) and is_vllms and not load_inplace:
+        remedy = "If you want to load the adapter in place, set 'load_inplace' to True."
+        raise VllmError(400, f"The lora adapter '{lora_name}' has already been loaded. {remedy}")
+    # Some trainers give each step's adapter a new name, so the versions count across names.
+    versions = [*seen.status.adapters.values(), *(one.version for one in seen.status.publications if one.adapter)]
+    try:
+        await served.client.load_adapter(lora_name, max(versions, default=0) + 1, lora_path, timeout=gateway.timeout)
+    except ControlError as error:
+        # TRL takes vLLM's 404 for a missing route, and would hide the reason.
+        raise error if isinstance(error, ControlTimeout) else VllmError(400, str(error)) from None
+    if is_vllms:
+        return PlainTextResponse(f"Success: LoRA adapter '{lora_name}' added successfully.")
+    return {"status": "ok", "lora_name": lora_name}
 
 
-class ControlRoutes:
-    def __init__(self, served: Served, timeout: float) -> None:
-        self._served, self._client, self._timeout = served, served.client, timeout
-        self._adapters, self._transfers = Adapters(served, timeout), Transfers(served, timeout)
-        handlers: dict[str, Handler] = {
-            "/pause": self._pause,
-            "/resume": self._resume,
-            "/sleep": self._sleep,
-            "/wake_up": self._wake_up,
-            **dict.fromkeys(("/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"), self._reset_caches),
-            **dict.fromkeys(("/start_profile", "/stop_profile"), self._profile),
-            **dict.fromkeys(("/v1/load_lora_adapter", "/load_lora_adapter", "/skyrl/v1/load_lora_adapter"), self._load),
-            "/v1/unload_lora_adapter": self._unload,
-            "/init_weight_transfer_engine": self._join,
-            "/shutdown_weight_transfer_engine": self._leave,
-            "/start_weight_update": self._start_update,
-            "/update_weights": self._update,
-            "/finish_weight_update": self._finish_update,
-            "/update_weight_version": self._relabel,
-            "/collective_rpc": self._rpc,
-        }
-        self.handlers = {path: self._changing(handler) for path, handler in handlers.items()}
+@with_fields()
+async def unload_adapter(
+    gateway: Gateway, request: Request, *, lora_name: Name, lora_int_id: int | None = None
+) -> Response:
+    """As in vLLM, accepted requests outlive this. The adapter is only retired, and goes once no job names it."""
+    if lora_name not in live_adapters(seen := await gateway.first.look(0)):
+        raise VllmError(404, f"The lora adapter '{lora_name}' cannot be found.")
+    weights_id = seen.control.adapters[lora_name].weights_id
+    await gateway.first.remember(lambda now: {"retired": _marked(now) | {lora_name: weights_id}})
+    _remove_retired_adapters(gateway.first)
+    return PlainTextResponse(f"Success: LoRA adapter '{lora_name}' removed successfully.")
 
-    def _changing(self, handler: Handler) -> Handler:
-        async def handle(request: Request) -> Response:
-            try:
-                return await handler(request)
-            except ValueError as error:
-                raise error if isinstance(error, RollqError) else VllmError(400, str(error)) from None
-            finally:
-                self._served.forget()
 
-        return handle
+def _marked(seen: Snapshot) -> dict[str, str]:
+    """The weights id that was retired under each name that is still loaded."""
+    return {name: id for name, id in seen.control.gateway.retired.items() if name in seen.control.adapters}
 
-    async def _pause(self, request: Request) -> Response:
-        asked = checked(dict(request.query_params), _Pause)
-        mode = _PAUSES["wait" if asked.wait_for_inflight_requests else asked.mode]
-        await self._served.remember(lambda _: {"keep_cache": mode == "freeze" and not asked.clear_cache})
-        await self._client.pause(mode, clear_cache=asked.clear_cache, timeout=self._timeout)
-        return JSONResponse({"status": "paused"})
 
-    async def _resume(self, request: Request) -> Response:
-        await self._client.resume(timeout=self._timeout)
-        return JSONResponse({"status": "resumed"})
+def _retired(seen: Snapshot) -> dict[str, str]:
+    """An adapter that has been replaced since is not among these, unless its replacement is refused."""
+    return {name: id for name, id in _marked(seen).items() if seen.control.adapters[name].weights_id == id}
 
-    async def _sleep(self, request: Request) -> Response:
-        asked = checked(dict(request.query_params), _Sleep)
-        if asked.level == 0:
-            await self._client.pause(_PAUSES[asked.mode], timeout=self._timeout)
-        else:
-            mode: Any = "wait" if asked.mode == "wait" else "handback"
-            await self._client.sleep(asked.level, mode=mode, timeout=self._timeout)
-        return Response()
 
-    async def _wake_up(self, request: Request) -> Response:
-        tags = checked(request.query_params.getlist("tags"), list[Literal[WakeTag, "scheduling"]])
-        memory = [tag for tag in tags if tag != "scheduling"]
-        # A worker that wakes without weights is no error here, since a trainer may send them next.
-        await self._client._wake(memory if tags else None, None, self._timeout, wait=True)
-        # In vLLM, an engine that has all its memory back runs again, whatever had paused it.
-        if not (await self._served.look(0)).status.asleep:
-            await self._client.resume(timeout=self._timeout)
-        return Response()
+def _remove_retired_adapters(served: Served) -> None:
+    """Remove them in the background as they fall out of use, even those that a dead gateway had retired."""
 
-    async def _reset_caches(self, request: Request) -> Response:
-        await self._client.reset_prefix_cache(timeout=self._timeout)
-        return JSONResponse({"success": True})
+    def plan(unused: set[tuple[str, str]], seen: Snapshot) -> Change | None:
+        if not (going := unused.intersection(_retired(seen).items())):
+            return None
+        state = replace(seen.control.gateway, retired=dict(_marked(seen).items() - going))
+        return Change({field: "" for name, _ in going for field in without_adapter(name)} | as_field(state))
 
-    async def _profile(self, request: Request) -> Response:
-        call = self._client.start_profile if request.url.path == "/start_profile" else self._client.stop_profile
-        await call(timeout=self._timeout)
-        return Response()
+    async def remove() -> None:
+        while due := _retired(await served.look(0)):
+            await asyncio.sleep(_UNLOAD_SECONDS)
+            in_use = await served.queue.control.adapters_in_use(list(due))
+            await convergence.change(served.queue, partial(plan, {one for one in due.items() if one[0] not in in_use}))
 
-    async def _load(self, request: Request) -> Response:
-        asked, is_vllms = await read_as(request, _Load), request.url.path == "/v1/load_lora_adapter"
-        if asked.lora_path is None and not asked.in_memory:
-            raise VllmError(400, "Both 'lora_name' and 'lora_path' must be provided.")
-        if asked.lora_path is None or asked.in_memory or asked.is_3d_lora_weight:
-            why = "an adapter is checked as peft saves it, so neither in_memory nor is_3d_lora_weight applies"
-            raise VllmError(400, f"{why}; give just lora_name, and a lora_path that the workers can read")
-        await self._adapters.load(asked.lora_name, asked.lora_path, replaces=asked.load_inplace or not is_vllms)
-        if is_vllms:
-            return PlainTextResponse(f"Success: LoRA adapter '{asked.lora_name}' added successfully.")
-        return JSONResponse({"status": "ok", "lora_name": asked.lora_name})
-
-    async def _unload(self, request: Request) -> Response:
-        await self._adapters.unload(name := (await read_as(request, _Unload)).lora_name)
-        return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
-
-    async def _join(self, request: Request) -> Response:
-        await self._transfers.join((await read_as(request, _Join)).init_info)
-        return JSONResponse({"message": "Weight transfer initialized"})
-
-    async def _leave(self, request: Request) -> Response:
-        await self._transfers.leave()
-        return JSONResponse({"message": "Weight transfer shut down"})
-
-    async def _start_update(self, request: Request) -> Response:
-        if not (await read_as(request, _Start)).is_checkpoint_format:
-            raise VllmError(
-                400, "tensors in a kernel's own format cannot be checked; send them as a checkpoint has them"
-            )
-        await self._transfers.start()
-        return JSONResponse({"message": "Weight update started"})
-
-    async def _update(self, request: Request) -> Response:
-        asked = await read_as(request, _Update)
-        if (asked.update_info is None) == (asked.weight_dir is None):
-            raise VllmError(400, "Missing 'update_info' in request body; give that, or else a 'weight_dir'")
-        await (self._from_a_folder(asked.weight_dir) if asked.weight_dir else self._transfers.send(asked.update_info))
-        return JSONResponse({"message": "Weights updated", "status": "ok"})
-
-    async def _finish_update(self, request: Request) -> Response:
-        await self._transfers.finish((await read_as(request, _Finish)).weight_version)
-        return JSONResponse({"message": "Weight update finished"})
-
-    async def _relabel(self, request: Request) -> Response:
-        label = (await read_as(request, _Label)).new_version
-        if (weights_id := (await self._served.look(0)).status.weights_id) is None:
-            raise self._served.no_worker()
-        await self._served.label(weights_id, label)
-        return JSONResponse({"success": True, "new_version": label})
-
-    async def _rpc(self, request: Request) -> Response:
-        asked = await read_as(request, _Rpc)
-        if asked.method == "reload_weights":
-            if asked.args or asked.kwargs.keys() != {"weights_path"}:
-                raise VllmError(400, 'reload_weights takes its folder as "kwargs": {"weights_path": ...}, and no more')
-            await self._from_a_folder(checked(asked.kwargs["weights_path"], str))
-            return JSONResponse({"results": [None]})
-        timeout = asked.timeout or self._timeout
-        by_worker = await self._client.collective_rpc(asked.method, asked.args, asked.kwargs, timeout=timeout)
-        values = [value for _, ranks in sorted(by_worker.items()) for value in ranks]
-        return JSONResponse(
-            {"results": [one if one is None or isinstance(one, dict | list) else str(one) for one in values]}
-        )
-
-    async def _from_a_folder(self, folder: str) -> None:
-        await self._client._publish(next_update(await self._served.look(0), folder), self._timeout, wait=True)
+    if not served.unloading.is_busy:
+        served.unloading.spawn(remove())

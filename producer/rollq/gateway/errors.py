@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""From rollq's errors to HTTP: a failed job's code, or else an exception's type, decides the status."""
 
 from http import HTTPStatus
 from typing import Any
@@ -6,21 +6,25 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from rollq.client.episodes.calls import CallRefused
+from rollq.episodes.calls import CallRefused
 from rollq_schemas.errors import ControlError, ControlTimeout, InvalidJob, JobConflict, QueueFull, RollqError
-from rollq_schemas.results import Result
+from rollq_schemas.results import Failure, Result
 
-_RETRY_SECONDS = 1
-_STATUS_BY_CODE = {"unsupported": 404, "unknown_adapter": 404, "deadline": 504, "cancelled": 499, "no_experts": 400}
-# SDKs retry a 409 or a 500, which for these would only delay the agent's end.
-_STATUS_BY_CODE |= {"episode_over": 410, "stale": 410, "lost_turn": 410}
-_STATUS_BY_CODE |= dict.fromkeys(
-    ("invalid_request", "invalid_job", "context_length", "vocabulary", "max_turns", "max_tokens"), 400
-)
+_CODES_BY_STATUS = {
+    400: ("invalid_request", "invalid_job", "context_length", "vocabulary", "no_experts", "max_turns", "max_tokens"),
+    404: ("unsupported", "unknown_adapter"),
+    409: ("id_in_use",),
+    # SDKs retry a 409 or a 500, which for these would only delay the agent's end.
+    410: ("episode_over", "stale", "lost_turn"),
+    499: ("cancelled",),
+    504: ("deadline",),
+}
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
+    """An error in OpenAI's shape, whose `code` is a word."""
+
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)
         self.status, self.code = status, code
@@ -30,12 +34,12 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
     def response(self) -> Response:
-        headers = {"retry-after": str(_RETRY_SECONDS)} if self.status in (429, 503) else {}
+        headers = {"retry-after": "1"} if self.status in (429, 503) else {}
         return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
 
 
 class VllmError(ApiError):
-    """An error that vLLM's server would give too, in its form."""
+    """An error that vLLM's server would give too, in its shape, whose `code` is the status."""
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(status, HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error", message)
@@ -45,16 +49,12 @@ class VllmError(ApiError):
         return {"error": {"message": str(self), "type": self.code, "param": self._param, "code": self.status}}
 
 
-def no_such_model(name: str) -> ApiError:
-    return VllmError(404, f"The model `{name}` does not exist.", "model")
-
-
-def from_exception(error: RollqError) -> ApiError:
+def from_exception(error: ApiError | RollqError) -> ApiError:
     match error:
+        case ApiError():
+            return error
         case CallRefused(failure=failure, response=response):
-            status = response.status if response else _STATUS_BY_CODE.get(failure.code, 500)
-            # Agents that shorten their history know an overflow by OpenAI's code for it.
-            return ApiError(status, failure.code.replace("context_length", "context_length_exceeded"), failure.message)
+            return _from_failure(failure, response.status if response else None)
         case JobConflict():
             return ApiError(409, "request_id_in_use", "another request has this X-Request-Id; use a new one")
         case InvalidJob():
@@ -67,5 +67,11 @@ def from_exception(error: RollqError) -> ApiError:
 
 
 def from_result(result: Result) -> ApiError:
-    code, message = (result.error.code, result.error.message) if result.error else ("no_response", "it has no response")
-    return ApiError(_STATUS_BY_CODE.get(code, 500), code, message)
+    return _from_failure(result.error or Failure("no_response", "it has no response"))
+
+
+def _from_failure(failure: Failure, status: int | None = None) -> ApiError:
+    status = status or next((status for status, codes in _CODES_BY_STATUS.items() if failure.code in codes), 500)
+    # Agents that shorten their history know an overflow by OpenAI's code for it.
+    code = "context_length_exceeded" if failure.code == "context_length" else failure.code
+    return ApiError(status, code, failure.message)

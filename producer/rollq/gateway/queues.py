@@ -1,6 +1,11 @@
-"""The queues behind a gateway, and which of them serves a request's `model`."""
+"""The queues behind a gateway, and which of them serves a request's `model`.
+
+A gateway holds only caches. What several gateways must agree on is in the control record, as its `GatewayState`.
+"""
 
 import asyncio
+import functools
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,19 +15,27 @@ from msgspec.structs import replace
 
 from rollq import convergence
 from rollq.client import Client
-from rollq.gateway.errors import ApiError, VllmError, no_such_model
+from rollq.episodes.log import EpisodeLog
+from rollq.gateway.errors import VllmError
 from rollq_schemas.control import Command, GatewayState
 from rollq_schemas.jobs import new_id
-from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot, as_json
 from rollq_schemas.results import Result
+from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerStatus
+from rollq_schemas.text import describe
 
-_FRESH_SECONDS, _RETRY_SECONDS = 1.0, 0.25
+log = logging.getLogger("rollq")
+
+# Requests share a snapshot of this age, so that each does not cost Redis one of its own.
+_FRESH_SECONDS = 1.0
+_RETRY_SECONDS = 0.25
 # A worker builds vLLM's application when it is first asked for anything.
 _ANSWER_SECONDS = 120.0
+# Every worker reads the control record, so it holds only the labels that running requests may still need.
 _KEPT_LABELS = 32
-_CONTEXT_TRAIT = "the context (--max-model-len)"
+# An episode whose log has dropped out of this cache is read from Redis again.
+_KEPT_EPISODES = 8192
 
 
 def with_an_engine(seen: Snapshot) -> list[WorkerStatus]:
@@ -31,6 +44,7 @@ def with_an_engine(seen: Snapshot) -> list[WorkerStatus]:
 
 
 def live_adapters(seen: Snapshot) -> list[str]:
+    """The adapters that new requests may name."""
     retired = seen.control.gateway.retired
     return sorted(name for name, one in seen.control.adapters.items() if retired.get(name) != one.weights_id)
 
@@ -39,20 +53,18 @@ def as_field(state: GatewayState) -> dict[str, str]:
     return {"gateway": "" if state == GatewayState() else as_json(state)}
 
 
-def context_of(seen: Snapshot) -> int | None:
-    context = seen.control.traits.get(_CONTEXT_TRAIT, "")
-    return int(context) if context.isdecimal() else None
+class Served:
+    """One queue, and what the gateway last saw of it."""
 
-
-class Watched:
-    """One queue, and what was last seen of it."""
-
-    def __init__(self, queue: Queue) -> None:
-        self.queue = queue
+    def __init__(self, client: Client) -> None:
+        self.client, self.queue = client, client._queue
         self.names: list[str] = []
         """What its workers call the base model. They are remembered while no worker is there."""
+        self.episode_log = functools.lru_cache(_KEPT_EPISODES)(lambda id: EpisodeLog(id, keeps_results=False))
+        self.unloading = Supervisor(lambda error: log.warning("cannot remove an adapter: %s", describe(error)))
         self._seen: tuple[float, Snapshot] | None = None
-        self._looking = asyncio.Lock()
+        self._description: tuple[list[str], dict[str, Any]] | None = None
+        self._looking, self._describing = asyncio.Lock(), asyncio.Lock()
 
     async def look(self, max_age: float = _FRESH_SECONDS) -> Snapshot:
         """Callers that wait together share one reading."""
@@ -67,16 +79,18 @@ class Watched:
     def forget(self) -> None:
         self._seen = None
 
+    async def workers(self, max_age: float = 0) -> list[WorkerStatus]:
+        """Those with an engine. It raises if there is none."""
+        if not (workers := with_an_engine(await self.look(max_age))):
+            raise self.no_worker()
+        return workers
 
-class Served(Watched):
-    def __init__(self, client: Client) -> None:
-        super().__init__(client._queue)
-        self.client = client
-        self._description: tuple[list[str], dict[str, Any]] | None = None
-        self._describing = asyncio.Lock()
+    def no_worker(self) -> VllmError:
+        remedy = "start one with `rollq worker`"
+        return VllmError(503, f"no worker of the queue {self.queue.name!r} has an engine; {remedy}")
 
     async def remember(self, changes: Callable[[Snapshot], Mapping[str, Any]]) -> None:
-        """Change the state that gateways share."""
+        """Change fields of the state that gateways share."""
 
         def plan(seen: Snapshot) -> Change | None:
             state = replace(seen.control.gateway, **changes(seen))
@@ -90,46 +104,36 @@ class Served(Watched):
         )
 
     async def labels_for(self, result: Result) -> Mapping[str, str]:
-        """A trainer may have named the result's weights a moment ago, through another gateway."""
+        """By weights id. A trainer may have labelled the result's weights a moment ago, through another gateway."""
         newest = {rollout.versions[-1].weights_id for rollout in result.rollouts if rollout.versions}
         labels = (seen := await self.look()).control.gateway.labels
         in_force = {one.weights_id for one in seen.status.publications if one.fate == "in_force"}
         is_known = newest <= (labels.keys() or in_force)
         return labels if is_known else (await self.look(0)).control.gateway.labels
 
-    async def ask_a_worker(self, path: str, query: str = "", body: dict[str, Any] | None = None) -> tuple[int, str]:
-        """vLLM's answer on a route that needs no weights. Unlike a job, this gets through a pause."""
-        if not (workers := with_an_engine(await self.look(0))):
-            raise self.no_worker()
-        # Only workers of earlier releases report no traits.
-        if not (workers := [worker for worker in workers if worker.traits]):
-            raise VllmError(501, f"the workers are too old to answer {path} outside a job; upgrade rollq there")
+    async def ask_a_worker(self, path: str, query: str = "", body: dict[str, Any] | None = None) -> tuple[str, int]:
+        """vLLM's answer and its status, on a route that needs no weights. Unlike a job, this gets through a pause."""
         # One that is loading weights may be in the middle of an earlier command.
-        worker = min(workers, key=lambda worker: worker.state in ("loading", "receiving")).id
+        worker = min(await self.workers(), key=lambda worker: worker.state in ("loading", "receiving")).id
         replies, _ = await self.client._ask(Command(new_id(), "answer", path, [query, body]), worker, _ANSWER_SECONDS)
         if (reply := replies.get(worker)) is None:
             raise VllmError(503, f"the worker {worker} did not answer; try again")
         if reply.error is not None:
             raise VllmError(501, reply.error)
         status, text = reply.value
-        return status, text
+        return text, status
 
-    async def vllms_description(self, patience: float = 0) -> dict[str, Any]:
-        """vLLM's OpenAPI document, unless the workers have turned it off. It waits `patience` seconds for a worker."""
-        deadline = time.monotonic() + patience
+    async def vllms_description(self, wait: float = 0) -> dict[str, Any]:
+        """vLLM's OpenAPI document, unless the workers have turned it off. It waits `wait` seconds for a worker."""
+        deadline = time.monotonic() + wait
         while not (workers := [one.id for one in with_an_engine(await self.look())]) and time.monotonic() < deadline:
             await asyncio.sleep(_RETRY_SECONDS)
         # Every request for an unknown path comes here, so the workers are asked only when they have changed.
         async with self._describing:
             if self._description is None or self._description[0] != workers:
-                status, text = await self.ask_a_worker("/openapi.json")
+                text, status = await self.ask_a_worker("/openapi.json")
                 self._description = workers, msgspec.json.decode(text) if status == 200 else {"paths": {}}
             return self._description[1]
-
-    def no_worker(self) -> ApiError:
-        return VllmError(
-            503, f"no worker of the queue {self.queue.name!r} has an engine; start one with `rollq worker`"
-        )
 
 
 class Target(NamedTuple):
@@ -139,40 +143,46 @@ class Target(NamedTuple):
     adapter: str | None = None
 
 
-class Queues:
-    """A request without a model goes to the first."""
+class Gateway:
+    """What every route's handler works with. Episodes, control calls and requests without a model use `first`."""
 
-    def __init__(self, clients: Sequence[Client], timeout: float) -> None:
-        self.all = [Served(client) for client in clients]
-        self.first = self.all[0]
-        self._timeout = timeout
+    def __init__(
+        self,
+        clients: Sequence[Client],
+        api_key: str | None,
+        timeout: float,
+        own_episodes: Mapping[str, EpisodeLog] | None = None,
+    ) -> None:
+        self.queues = [Served(client) for client in clients]
+        self.first, self.api_key, self.timeout = self.queues[0], api_key, timeout
+        self.own_episodes = own_episodes
+        """On a stream's own gateway, that stream's open episodes. It serves no others."""
 
-    async def for_request(self, model: object) -> Target:
-        """With one queue, it is for vLLM to say that a model is unknown, so that requests may come before workers."""
-        if not isinstance(model, str) or not model or len(self.all) > 1:
-            return await self.choose(model)
-        if (target := await self._find(model, _FRESH_SECONDS) or await self._find(model, 0)) is not None:
-            return target
-        if model in (await self.first.look()).control.adapters:
-            raise no_such_model(model)
-        return Target(self.first, model)
+    async def choose(self, model: str | None, *, vllm_checks: bool = False) -> Target:
+        """Find a model's queue. An unknown name waits while some queue has never had a worker, which may bring it.
 
-    async def choose(self, model: object) -> Target:
-        if not isinstance(model, str) or not model:
+        If `vllm_checks` the name and there is only one queue, the request goes there at once instead.
+        """
+        if not model:
             return Target(self.first, None)
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         while (target := await self._find(model, _FRESH_SECONDS) or await self._find(model, 0)) is None:
-            if not (unknown := [served for served in self.all if not served.names]):
-                raise no_such_model(model)
-            # It may be the name that a worker which is still starting will report.
+            unnamed = [served for served in self.queues if not served.names]
+            if vllm_checks and len(self.queues) == 1:
+                # The workers would still accept an adapter that is being unloaded.
+                if model not in (await self.first.look()).control.adapters:
+                    return Target(self.first, model)
+                unnamed = []
+            if not unnamed:
+                raise VllmError(404, f"The model `{model}` does not exist.", "model")
             if time.monotonic() > deadline:
-                raise unknown[0].no_worker()
+                raise unnamed[0].no_worker()
             await asyncio.sleep(_RETRY_SECONDS)
         return target
 
     async def _find(self, model: str, max_age: float) -> Target | None:
         unnamed: list[str | None] = []
-        for served in self.all:
+        for served in self.queues:
             if model in live_adapters(seen := await served.look(max_age)):
                 return Target(served, model, model)
             # The workers of an earlier queue may be about to start under this very name.
@@ -181,5 +191,5 @@ class Queues:
                 return Target(served, model)
             unnamed += [] if served.names else [seen.status.model]
         # A queue's own name tells two queues of the same model apart.
-        named = (served for served in self.all if served.queue.name == model and len(self.all) > 1)
+        named = (served for served in self.queues if served.queue.name == model and len(self.queues) > 1)
         return next((Target(served, served.names[0] if served.names else None) for served in named), None)

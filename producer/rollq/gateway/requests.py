@@ -1,13 +1,20 @@
-"""From an HTTP request to a job, within the limits on its size and shape."""
+"""Reading an HTTP request: who sent it, its fields within the limits on size and shape, and the job that it implies."""
 
 import asyncio
+import hmac
+import inspect
+import ipaddress
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from rollq.gateway.errors import ApiError, VllmError
+from rollq.gateway.queues import Gateway
+from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.jobs import Job, new_id
 from rollq_schemas.limits import MAX_JOB_BYTES
@@ -15,35 +22,71 @@ from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import printable
 
 T = TypeVar("T")
+Json = dict[str, Any]
+Handler = Callable[[Gateway, Request], Awaitable[object]]
+"""It returns a response, or a dict to be sent as JSON, or None for an empty answer."""
 
-_FORM = "multipart/form-data"
+# Starlette allows a form this many files, and a worker should not have to parse more.
 _MAX_FORM_PARTS = 1000
+# A client that stalls in the middle of its body would otherwise hold that memory for ever.
 _SILENCE_SECONDS = 60.0
 _FORM_MODEL = re.compile(rb'; name="model"\r\n(?:[^\r\n]+\r\n){0,8}\r\n([^\r\n]*)')
 _BOUNDARY = re.compile(r'boundary="?([^";]+)', re.IGNORECASE)
 
 
-class Received(NamedTuple):
-    job: Job
-    """It has all but what is to be done, and has yet to be checked."""
-    body: dict[str, Any] | bytes
-    headers: dict[Any, str]
-    """Those that the worker needs."""
-    size: int
-    model: object
-    wished_id: object
-    """The body's `request_id`."""
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
 
 
-async def receive(request: Request, timeout: float) -> Received:
-    data = await _read_body(request)
-    return await off_loop(len(data), _received, request, data, timeout)
+def check_access(request: Request, api_key: str | None) -> None:
+    if api_key:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        # Anthropic's SDK has a header of its own.
+        offered = (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in offered):
+            raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
+        return
+    # Without a key, a web page in a browser on this machine must not be able to use the fleet.
+    try:
+        names = [urlsplit(f"//{request.headers.get('host', '')}").hostname]
+        names += [urlsplit(origin).hostname for origin in request.headers.getlist("origin")]
+    except ValueError:
+        names = [None]
+    if not all(map(is_loopback, names)):
+        raise ApiError(403, "forbidden", "without an API key the gateway answers only to localhost")
 
 
-async def read_as(request: Request, kind: type[T]) -> T:
-    """An empty body stands for one without fields."""
-    data = await _read_body(request)
-    return checked(await off_loop(len(data), _fields, data or b"{}", ""), kind)
+async def unless_it_leaves(request: Request, work: Awaitable[T]) -> T:
+    """Cancel the work if the client disconnects. The body must have been read."""
+    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        is_done = not task.cancel()
+    if not is_done:
+        raise ClientDisconnect
+    return task.result()
+
+
+def with_fields(*, in_query: bool = False) -> Callable[[Callable[..., Awaitable[object]]], Handler]:
+    """Fill a handler's keyword-only parameters from the JSON body or the query. Any other field there is refused."""
+
+    def decorate(handler: Callable[..., Awaitable[object]]) -> Handler:
+        own = [one for one in inspect.signature(handler).parameters.values() if one.kind is one.KEYWORD_ONLY]
+        fields = [(p.name, p.annotation, msgspec.NODEFAULT if p.default is p.empty else p.default) for p in own]
+        kind = msgspec.defstruct("Fields", fields, kw_only=True, forbid_unknown_fields=True)
+
+        async def handle(gateway: Gateway, request: Request) -> object:
+            given = dict(request.query_params) if in_query else (await read_json(request, if_empty=b"{}"))[0]
+            return await handler(gateway, request, **msgspec.structs.asdict(checked(given, kind)))
+
+        return handle
+
+    return decorate
 
 
 def checked(fields: object, kind: type[T]) -> T:
@@ -53,9 +96,59 @@ def checked(fields: object, kind: type[T]) -> T:
         raise VllmError(400, printable(str(error))) from None
 
 
-async def read_json(request: Request) -> tuple[dict[str, Any], int]:
-    data = await _read_body(request)
-    return await off_loop(len(data), _fields, data, ""), len(data)
+async def read_json(request: Request, if_empty: bytes = b"") -> tuple[Json, int]:
+    """The body's fields, and its size in bytes."""
+    data = await _read_body(request) or if_empty
+    return await off_loop(len(data), _fields, data), len(data)
+
+
+class Received(NamedTuple):
+    """A request that is to become a job."""
+
+    job: Job
+    """It has the id, priority, session, tag, deadline and trace. It has no prompt yet, and is unchecked."""
+    body: Json | bytes
+    """Bytes are a multipart form."""
+    headers: dict[Any, str]
+    """Those that vLLM's serving code needs."""
+    size: int
+    model: str | None
+    wished_id: str | None
+    """The body's `request_id`, if it can be a job's id. The job takes it unless another has."""
+
+
+async def receive(request: Request, timeout: float) -> Received:
+    headers: Any = request.headers
+    passed = {name: headers[name] for name in ["x-data-parallel-rank"] if name in headers}
+    body: Json | bytes
+    if (content_type := headers.get("content-type", "")).startswith("multipart/form-data"):
+        body, passed["content-type"] = await _read_body(request), content_type
+        fields, size = await off_loop(len(body), _form_fields, body, content_type), len(body)
+    else:
+        fields, size = await read_json(request)
+        body = fields
+    try:
+        priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
+    except (ValueError, TypeError) as error:
+        raise ApiError(400, "invalid_request", f"a priority must be an integer: {error}") from None
+    trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
+    job = Job(
+        id=headers.get("x-request-id") or new_id(),
+        priority=priority,
+        session=fields.get("session_id") or headers.get("x-session-id") or None,
+        tag=headers.get("x-rollq-tag") or None,
+        deadline=timeout,
+        trace=trace or None,
+    )
+    model, wished_id = fields.get("model"), fields.get("request_id")
+    # As in vLLM, the header's id goes before the body's.
+    if wished_id and headers.get("x-request-id"):
+        fields["request_id"], wished_id = job.id, None
+    try:
+        check_name("request_id", wished_id)
+    except ValueError:
+        wished_id = None
+    return Received(job, body, passed, size, model if isinstance(model, str) else None, wished_id)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -72,54 +165,22 @@ async def _read_body(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-def _check_shape(data: bytes, content_type: str, is_form: bool) -> None:
+def _fields(data: bytes) -> Json:
     try:
-        if not is_form:
-            check_json(data)
-        elif (found := _BOUNDARY.search(content_type)) and data.count(
-            b"--" + found[1].encode("latin-1")
-        ) > _MAX_FORM_PARTS + 1:
-            raise ValueError(f"the form has over {_MAX_FORM_PARTS:,} parts")
+        check_json(data)
     except ValueError as error:
         raise ApiError(413, "request_too_large", f"the body is past a limit: {error}") from None
-
-
-def _fields(data: bytes, content_type: str) -> dict[str, Any]:
-    is_form = content_type.startswith(_FORM)
-    _check_shape(data, content_type, is_form)
     try:
-        return {} if is_form else msgspec.json.decode(data, type=dict[str, Any])
+        return msgspec.json.decode(data, type=Json)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         message = f"the body must be a JSON object in UTF-8, with no lone surrogate: {error}"
         raise ApiError(400, "invalid_request", message) from None
 
 
-def _received(request: Request, data: bytes, timeout: float) -> Received:
-    headers: Any = request.headers
-    is_form, fields = headers.get("content-type", "").startswith(_FORM), _fields(data, headers.get("content-type", ""))
-    try:
-        priority = int(headers.get("x-vllm-priority", fields.get("priority") or 0))
-    except (ValueError, TypeError) as error:
-        raise ApiError(400, "invalid_request", f"a priority must be an integer: {error}") from None
-    trace: Any = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    job = Job(
-        id=headers.get("x-request-id") or new_id(),
-        priority=priority,
-        session=fields.get("session_id") or headers.get("x-session-id") or None,
-        tag=headers.get("x-rollq-tag") or None,
-        deadline=timeout,
-        trace=trace or None,
-    )
-    # As in vLLM, the header's id goes before the body's.
-    if headers.get("x-request-id") and fields.get("request_id"):
-        fields["request_id"] = job.id
-    passed = ("x-data-parallel-rank", *(["content-type"] if is_form else []))
-    named = _FORM_MODEL.search(data) if is_form else None
-    return Received(
-        job=job,
-        body=data if is_form else fields,
-        headers={name: headers[name] for name in passed if name in headers},
-        size=len(data),
-        model=named[1].decode(errors="replace") if named else fields.get("model"),
-        wished_id=None if headers.get("x-request-id") else fields.get("request_id"),
-    )
+def _form_fields(data: bytes, content_type: str) -> Json:
+    """The worker parses a form. The gateway needs only its model."""
+    if (found := _BOUNDARY.search(content_type)) and data.count(
+        f"--{found[1]}".encode("latin-1")
+    ) > _MAX_FORM_PARTS + 1:
+        raise ApiError(413, "request_too_large", f"the form is past a limit: it has over {_MAX_FORM_PARTS:,} parts")
+    return {"model": named[1].decode(errors="replace")} if (named := _FORM_MODEL.search(data)) else {}

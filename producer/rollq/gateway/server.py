@@ -1,26 +1,61 @@
-"""The socket and the HTTP server of a gateway."""
+"""The sockets and HTTP servers of a gateway: that of `rollq gateway`, and a stream's own."""
 
+import asyncio
 import ipaddress
+import math
+import os
 import socket
+from collections.abc import Mapping
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rollq.client import Client
+from rollq.episodes.log import EpisodeLog
+from rollq.gateway.app import control_app, episodes_app, main_app
+from rollq.gateway.queues import Gateway
+from rollq.gateway.requests import is_loopback
+from rollq_schemas.errors import RollqError
+from rollq_schemas.queue import Queue
+from rollq_schemas.runtime.tasks import on_a_thread
+
+# A trainer opens a connection for each rollout of a step, all at once.
 _BACKLOG = 4096
 # SDKs keep an idle connection for 5 s. A server that closes it at that same moment fails their next call.
 _KEEP_ALIVE_SECONDS = 75
+# Running requests get this long to end. A stream has stopped its agents before it closes its own gateway.
+_SHUTDOWN_SECONDS, _EMBEDDED_SHUTDOWN_SECONDS = 10, 2
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, remedy: str = "") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise RollqError(f"cannot listen on {host}:{port} ({reason}){remedy}") from None
     # Connections inherit this. Without it, an answer's body waits 40 ms behind its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def with_a_second(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASGIApp:
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None) -> None:
+    """The routes that change the fleet are served on `control`, which may be `listener` itself."""
+    app: ASGIApp = main_app(gateway, with_control=control is listener)
+    listeners = [listener]
+    if control is not None and control is not listener:
+        app = _by_socket(app, control, control_app(gateway, on_loopback=is_loopback(control.getsockname()[0])))
+        listeners.append(control)
+    await _server(app, _SHUTDOWN_SECONDS, log_level="warning").serve(listeners)
+
+
+def _by_socket(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASGIApp:
     """One server for two sockets. `second` gets what comes in through `listener`."""
     host, port = listener.getsockname()[:2]
     is_any_address = ipaddress.ip_address(host).is_unspecified
@@ -33,6 +68,33 @@ def with_a_second(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASG
     return choose
 
 
-def server(app: ASGIApp, shutdown_seconds: int, **logging: Any) -> uvicorn.Server:
+def _server(app: ASGIApp, shutdown_seconds: int, **logging: Any) -> uvicorn.Server:
     timeouts: Any = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": shutdown_seconds}
     return uvicorn.Server(uvicorn.Config(app, lifespan="off", backlog=_BACKLOG, **timeouts, **logging))
+
+
+class Embedded:
+    """A stream's own gateway, on loopback, with nothing but the routes of that stream's episodes.
+
+    It has a thread to itself, so it answers even an agent that blocks the trainer's event loop while it waits.
+    """
+
+    def __init__(self, queue: Queue, logs: Mapping[str, EpisodeLog]) -> None:
+        listener, client = listen("127.0.0.1", 0), Client(queue._url, queue.name)
+        client._queue, self.url = queue.twin(), url_of(listener)
+        app = episodes_app(Gateway([client], os.environ.get("ROLLQ_API_KEY"), math.inf, logs))
+        # The trainer's own logging stays as it is.
+        self._server = _server(app, _EMBEDDED_SHUTDOWN_SECONDS, log_config=None, access_log=False)
+
+        async def run() -> None:
+            try:
+                await self._server.serve([listener])
+            finally:
+                listener.close()
+                await client.close()
+
+        self._serving = on_a_thread(lambda: asyncio.run(run()))
+
+    async def close(self) -> None:
+        self._server.should_exit = True
+        await asyncio.wait([asyncio.wrap_future(self._serving)], timeout=2 * _EMBEDDED_SHUTDOWN_SECONDS)

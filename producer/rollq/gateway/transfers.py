@@ -1,15 +1,25 @@
-"""vLLM's own weight transfer, for a fleet. The workers join the trainer's group, and each round is a publication."""
+"""vLLM's own weight transfer, for a fleet.
+
+The workers join the trainer's process group. Each round, from `start` to `finish`, publishes one version, and each
+of the trainer's calls is appended to a list in Redis that the group's members read. Ordinary worker commands would
+not do, because a command waits for the control step that is under way, which here is the transfer itself.
+"""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
+
+from starlette.requests import Request
 
 from rollq import convergence
+from rollq.gateway.control import Label, Name, load_folder, next_update
 from rollq.gateway.errors import VllmError
-from rollq.gateway.queues import Served, with_an_engine
+from rollq.gateway.information import ranks_of
+from rollq.gateway.queues import Gateway, with_an_engine
+from rollq.gateway.requests import Json, with_fields
 from rollq.weights.publishing import Update, await_loading, publish
-from rollq_schemas.control import Command, Publication, Transfer, TransferCall
+from rollq_schemas.control import Command, Transfer, TransferCall, WeightVersion
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.control import Snapshot
@@ -19,26 +29,82 @@ from rollq_schemas.text import describe, listing
 _JOIN_AGAIN = "call /get_world_size and /init_weight_transfer_engine again"
 
 
-def ranks_of(worker: WorkerStatus) -> int:
-    return worker.parallel.get("tensor", 1) * worker.parallel.get("pipeline", 1) * worker.parallel.get("data", 1)
+@with_fields()
+async def join(gateway: Gateway, request: Request, *, init_info: Json) -> Json:
+    served, control = gateway.first, gateway.first.queue.control
+    await _abort_earlier_round(gateway)
+    arguments, first_rank = {}, 0
+    for worker in _members(await served.workers(), init_info):
+        own = {"rank_offset": init_info["rank_offset"] + first_rank} if first_rank else {}
+        arguments[worker.id] = [init_info | own, first_rank]
+        first_rank += ranks_of(worker)
+    await served.remember(lambda _: {"group": []})
+    command = Command(new_id(), "join_trainer", kwargs=arguments)
+    await control.send_command(list(arguments), command)
+    try:
+        await _await_all(gateway, "joining the trainer's group", list(arguments), command.id, lambda _: {})
+    finally:
+        await control.drop_command(list(arguments), command)
+    await served.remember(lambda _: {"group": list(arguments)})
+    return {"message": "Weight transfer initialized"}
 
 
-def next_update(seen: Snapshot, source: str | None) -> Update:
-    """As in vLLM, running requests go on under the new weights, and over their cache if the pause has said so."""
-    keep_cache = seen.control.gateway.keep_cache and seen.control.pauses.get(None) == "freeze"
-    return Update(version=(seen.status.version or 0) + 1, source=source, mode="interrupt", keep_cache=keep_cache)
+async def leave(gateway: Gateway, request: Request) -> Json:
+    await _abort_earlier_round(gateway)
+    await gateway.first.remember(lambda _: {"group": []})
+    return {"message": "Weight transfer shut down"}
 
 
-def _under_way(seen: Snapshot) -> Publication | None:
-    weights = seen.control.weights
-    if weights is None or weights.transfer is None or not weights.transfer.is_native:
-        return None
-    is_pending = any(one.weights_id == weights.weights_id and one.fate == "pending" for one in seen.status.publications)
-    return weights if is_pending else None
+@with_fields()
+async def start(gateway: Gateway, request: Request, *, is_checkpoint_format: bool = True) -> Json:
+    if not is_checkpoint_format:
+        raise VllmError(400, "tensors in a kernel's own format cannot be checked; send them as a checkpoint has them")
+    seen = await _abort_earlier_round(gateway)
+    if not (group := seen.control.gateway.group):
+        raise VllmError(400, "the workers are in no group; call /init_weight_transfer_engine first")
+    if gone := set(group).difference(worker.id for worker in with_an_engine(seen)):
+        raise VllmError(500, f"{listing(sorted(gone))} has left the trainer's group; {_JOIN_AGAIN}")
+    update = next_update(seen, None)
+    update.transfer = lambda _: Transfer("", 0, group, gateway.timeout, is_native=True)
+    _, weights = await publish(gateway.first.queue, update, will_wait=True)
+    await _pass_on(gateway, weights, "start", None)
+    return {"message": "Weight update started"}
 
 
-def _members(workers: list[WorkerStatus], init_info: dict[str, Any]) -> list[WorkerStatus]:
-    """A worker may have come since the trainer asked for the world size. It is then left out."""
+@with_fields()
+async def update(
+    gateway: Gateway, request: Request, *, update_info: Json | list[Json] | None = None, weight_dir: Name | None = None
+) -> Json:
+    """prime-rl calls this path too, with a `weight_dir` and outside any round."""
+    if (update_info is None) == (weight_dir is None):
+        raise VllmError(400, "Missing 'update_info' in request body; give that, or else a 'weight_dir'")
+    if weight_dir is not None:
+        await load_folder(gateway, weight_dir)
+    else:
+        weights = _started(await gateway.first.look(0))
+        try:
+            await _pass_on(gateway, weights, "update", update_info)
+        except RollqError:
+            # The group may be in the middle of a broadcast, which the next round would take for its first.
+            await gateway.first.remember(lambda _: {"group": []})
+            raise
+    return {"message": "Weights updated", "status": "ok"}
+
+
+@with_fields()
+async def finish(gateway: Gateway, request: Request, *, weight_version: Label | None = None) -> Json:
+    served = gateway.first
+    weights = _started(seen := await served.look(0))
+    if weight_version is not None:
+        await served.label(weights.weights_id, weight_version)
+    await served.queue.control.add_transfer_call(weights, TransferCall(new_id(), "finish"))
+    update = Update(version=weights.version, source=None)
+    await await_loading(served.queue, update, seen, weights, gateway.timeout)
+    return {"message": "Weight update finished"}
+
+
+def _members(workers: list[WorkerStatus], init_info: Json) -> list[WorkerStatus]:
+    """The workers that fill the trainer's group. One that came after the trainer asked for its size is left out."""
     offset, size = init_info.get("rank_offset"), init_info.get("world_size")
     if type(offset) is not int or type(size) is not int:
         if len(workers) > 1:
@@ -56,113 +122,64 @@ def _members(workers: list[WorkerStatus], init_info: dict[str, Any]) -> list[Wor
     return members
 
 
-class Transfers:
-    def __init__(self, served: Served, timeout: float) -> None:
-        self._served, self._control, self._timeout = served, served.queue.control, timeout
-
-    async def join(self, init_info: dict[str, Any]) -> None:
-        seen = await self._give_up_earlier()
-        if not (workers := with_an_engine(seen)):
-            raise self._served.no_worker()
-        arguments, first_rank = {}, 0
-        for worker in _members(workers, init_info):
-            own = {"rank_offset": init_info["rank_offset"] + first_rank} if first_rank else {}
-            arguments[worker.id] = [init_info | own, first_rank]
-            first_rank += ranks_of(worker)
-        await self._served.remember(lambda _: {"group": []})
-        command = Command(new_id(), "join_trainer", kwargs=arguments)
-        await self._control.send_command(list(arguments), command)
-        try:
-            await self._await_all("joining the trainer's group", list(arguments), command.id, lambda _: {})
-        finally:
-            await self._control.drop_command(list(arguments), command)
-        await self._served.remember(lambda _: {"group": list(arguments)})
-
-    async def leave(self) -> None:
-        await self._give_up_earlier()
-        await self._served.remember(lambda _: {"group": []})
-
-    async def start(self) -> None:
-        seen = await self._give_up_earlier()
-        if not (group := seen.control.gateway.group):
-            raise VllmError(400, "the workers are in no group; call /init_weight_transfer_engine first")
-        if gone := set(group).difference(worker.id for worker in with_an_engine(seen)):
-            raise VllmError(500, f"{listing(sorted(gone))} has left the trainer's group; {_JOIN_AGAIN}")
-        update = next_update(seen, None)
-        update.transfer = lambda _: Transfer("", 0, group, self._timeout, is_native=True)
-        _, publication = await publish(self._served.queue, update, will_wait=True)
-        await self._or_give_up(publication, self._pass_on(publication, "start", None))
-
-    async def send(self, update_info: Any) -> None:
-        _, publication = await self._started()
-        try:
-            await self._or_give_up(publication, self._pass_on(publication, "update", update_info))
-        except RollqError:
-            # The group may be in the middle of a broadcast, which the next round would take for its first.
-            await self._served.remember(lambda _: {"group": []})
-            raise
-
-    async def finish(self, label: str | None) -> None:
-        seen, publication = await self._started()
-        if label is not None:
-            await self._served.label(publication.weights_id, label)
-        await self._control.add_transfer_call(publication, TransferCall(new_id(), "finish"))
-        update = Update(version=publication.version, source=None)
-        await await_loading(self._served.queue, update, seen, publication, self._timeout)
-
-    async def _started(self) -> tuple[Snapshot, Publication]:
-        if (publication := _under_way(seen := await self._served.look(0))) is None:
-            refusal = f" The last one has failed: {seen.status.refusal}" if seen.status.refusal else ""
-            raise VllmError(500, f"no update is under way; call /start_weight_update first.{refusal}")
-        return seen, publication
-
-    async def _give_up_earlier(self) -> Snapshot:
-        """A trainer that has died in mid-transfer must not hold the fleet against its successor."""
-        deadline = time.monotonic() + self._timeout
-        if (publication := _under_way(seen := await self._served.look(0))) is not None:
-            await self._abort(publication, "the trainer has begun again")
-            async for seen in convergence.snapshots(self._served.queue):
-                if time.monotonic() > deadline or not any(w.state == "receiving" for w in seen.status.workers):
-                    break
-        return seen
-
-    async def _or_give_up(self, publication: Publication, work: Awaitable[None]) -> None:
-        """One member that is missing stops the collective for all, so the others are let go."""
-        try:
-            await work
-        except RollqError as error:
-            await self._abort(publication, describe(error))
-            raise
-
-    async def _abort(self, publication: Publication, reason: str) -> None:
-        await self._control.add_transfer_call(publication, TransferCall(new_id(), "abort", reason))
-
-    async def _pass_on(self, publication: Publication, name: Literal["start", "update"], info: Any) -> None:
-        assert publication.transfer is not None
-        await self._control.add_transfer_call(publication, call := TransferCall(new_id(), name, info))
-        what = f"the transfer of version {publication.version}"
-        await self._await_all(what, publication.transfer.members, call.id, partial(_refusals, publication))
-
-    async def _await_all(
-        self, what: str, members: list[str], id: str, refusals: Callable[[Snapshot], dict[str, str]]
-    ) -> None:
-        """The others may hang in a collective once one has failed, so this raises at the first failure."""
-        deadline = time.monotonic() + self._timeout
-        async for seen in convergence.snapshots(self._served.queue):
-            replies, live = await self._control.read_replies(id), {worker.id for worker in with_an_engine(seen)}
-            reasons = refusals(seen) | {worker: reply.error for worker, reply in replies.items() if reply.error}
-            if reasons := reasons | dict.fromkeys(set(members) - live, f"it has died; {_JOIN_AGAIN}"):
-                raise convergence.refusal(f"{what} has failed", reasons)
-            if not (silent := set(members).difference(replies)):
-                return
-            if time.monotonic() > deadline:
-                raise ControlError(f"{listing(sorted(silent))} did not go on with {what} within {self._timeout:g} s")
+def _under_way(seen: Snapshot) -> WeightVersion | None:
+    weights = seen.control.weights
+    if weights is None or weights.transfer is None or not weights.transfer.is_native:
+        return None
+    is_pending = any(one.weights_id == weights.weights_id and one.fate == "pending" for one in seen.status.publications)
+    return weights if is_pending else None
 
 
-def _refusals(publication: Publication, seen: Snapshot) -> dict[str, str]:
-    """Workers outside the group refuse it too, which is no failure."""
-    assert publication.transfer is not None
-    id, members = publication.weights_id, publication.transfer.members
+def _started(seen: Snapshot) -> WeightVersion:
+    if (weights := _under_way(seen)) is None:
+        refusal = f" The last one has failed: {seen.status.refusal}" if seen.status.refusal else ""
+        raise VllmError(500, f"no update is under way; call /start_weight_update first.{refusal}")
+    return weights
+
+
+async def _abort_earlier_round(gateway: Gateway) -> Snapshot:
+    """A trainer that has died in mid-transfer must not hold the fleet against its successor."""
+    queue, deadline = gateway.first.queue, time.monotonic() + gateway.timeout
+    if (weights := _under_way(seen := await gateway.first.look(0))) is not None:
+        abort = TransferCall(new_id(), "abort", "the trainer has begun again")
+        await queue.control.add_transfer_call(weights, abort)
+        async for seen in convergence.snapshots(queue):
+            if time.monotonic() > deadline or not any(worker.state == "receiving" for worker in seen.status.workers):
+                break
+    return seen
+
+
+async def _pass_on(gateway: Gateway, weights: WeightVersion, name: Literal["start", "update"], info: object) -> None:
+    assert weights.transfer is not None
+    control, what = gateway.first.queue.control, f"the transfer of version {weights.version}"
+    members = weights.transfer.members
+    try:
+        await control.add_transfer_call(weights, call := TransferCall(new_id(), name, info))
+        await _await_all(gateway, what, members, call.id, partial(_refusals, weights.weights_id, members))
+    except RollqError as error:
+        # One member that is missing stops the collective for all, so the others are let go.
+        await control.add_transfer_call(weights, TransferCall(new_id(), "abort", describe(error)))
+        raise
+
+
+async def _await_all(
+    gateway: Gateway, what: str, members: list[str], id: str, refusals: Callable[[Snapshot], dict[str, str]]
+) -> None:
+    """The others may hang in a collective once one has failed, so this raises at the first failure."""
+    queue, deadline = gateway.first.queue, time.monotonic() + gateway.timeout
+    async for seen in convergence.snapshots(queue):
+        replies, live = await queue.control.read_replies(id), {worker.id for worker in with_an_engine(seen)}
+        reasons = refusals(seen) | {worker: reply.error for worker, reply in replies.items() if reply.error}
+        if reasons := reasons | dict.fromkeys(set(members) - live, f"it has died; {_JOIN_AGAIN}"):
+            raise convergence.refusal(f"{what} has failed", reasons)
+        if not (silent := set(members).difference(replies)):
+            return
+        if time.monotonic() > deadline:
+            raise ControlError(f"{listing(sorted(silent))} did not go on with {what} within {gateway.timeout:g} s")
+
+
+def _refusals(id: str, members: list[str], seen: Snapshot) -> dict[str, str]:
+    """Why members will not take these weights. Workers outside the group refuse them too, which is no failure."""
     reasons = next((one.reasons for one in seen.status.publications if one.weights_id == id), {})
     reasons = reasons | {worker.id: worker.refused[id] for worker in seen.status.workers if id in worker.refused}
     if (own := {member: reasons[member] for member in members if member in reasons}) or seen.status.weights_id == id:

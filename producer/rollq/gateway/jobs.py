@@ -1,0 +1,235 @@
+"""The one path from a request to a job and back, and the routes that need little more than that path.
+
+`job_route` reads the request, and `run` submits its job and returns the result or a stream of events. A client that
+leaves cancels the handler, and with it the batch's last listener, so the job is cancelled too.
+"""
+
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import replace
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from rollq.client.batch import Batch
+from rollq.client.deltas import follow_batch
+from rollq.episodes.calls import SessionTurn
+from rollq.gateway.errors import ApiError, VllmError, from_exception, from_result
+from rollq.gateway.queues import Gateway, Served, Target
+from rollq.gateway.requests import Handler, Json, Received, checked, receive, unless_it_leaves
+from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.errors import JobConflict, RollqError
+from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling, is_streamed, new_id
+from rollq_schemas.queue import Queue
+from rollq_schemas.results import Delta, Result, Rollout
+from rollq_schemas.routes import ANTHROPIC_ROUTE, TOKENIZER_ROUTES
+from rollq_schemas.runtime.tasks import off_loop
+
+Items = AsyncGenerator[Delta | Result, None]
+Encode = Callable[[Delta | Result], Awaitable[bytes]]
+"""It turns a job's next output, and last its result, into server-sent events."""
+
+LAST_EVENT = b"data: [DONE]\n\n"
+
+
+def job_route(answer: Callable[[Gateway, Request, Received], Awaitable[Response]]) -> Handler:
+    async def handle(gateway: Gateway, request: Request) -> Response:
+        received = await receive(request, gateway.timeout)
+        return await unless_it_leaves(request, answer(gateway, request, received))
+
+    return handle
+
+
+async def run(served: Served, job: Job, received: Received, encode: Encode) -> Result | Response:
+    """The job's result, unless it begins to stream. So a job that fails at once still gets an HTTP status."""
+    turn = await SessionTurn.of(job, received.size, await served.queue.ready(), served.episode_log)
+    items = _output_of(served.queue, turn.job if turn else job, received)
+    items = turn.recording(items) if turn else items
+    if isinstance(first := await anext(items), Delta):
+        return _EventStream(job, first, items, encode, {} if received.wished_id else _id_header(job.id))
+    await items.aclose()
+    return first
+
+
+async def _output_of(queue: Queue, job: Job, received: Received) -> Items:
+    async def batch_of(job: Job, **options: Any) -> Batch:
+        # A session is read for training, and a call that its agent gave up is no part of it.
+        return Batch(queue, [await off_loop(received.size, encode_job, job)], purges=job.session is not None, **options)
+
+    # vLLM lets requests share a `request_id`, and samples anew for each. So one that is taken is no error.
+    if received.wished_id and await _is_new(batch := await batch_of(replace(job, id=received.wished_id))):
+        job, batch.cancels = replace(job, id=received.wished_id), True
+    else:
+        # A client that repeats its X-Request-Id has given up on the earlier try, which that cancelled.
+        batch = await batch_of(job, owner="listener", retries=True)
+    async with batch:
+        await batch.submit(0)
+        if not is_streamed(job):
+            yield (await batch.results())[0]
+            return
+        async with contextlib.aclosing(follow_batch(job, batch, None)) as items:
+            async for item in items:
+                yield item
+
+
+async def _is_new(batch: Batch) -> bool:
+    with contextlib.suppress(JobConflict):
+        async with batch:
+            await batch.submit(0)
+            return not batch.known
+    return False
+
+
+class _EventStream(StreamingResponse):
+    """An error after the first event becomes the last event."""
+
+    def __init__(self, job: Job, first: Delta, items: Items, encode: Encode, headers: dict[str, str]) -> None:
+        super().__init__(self._events(job, first, encode), headers=headers, media_type="text/event-stream")
+        self._items = items
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stream() -> None:
+            async with contextlib.aclosing(self._items):
+                await self.stream_response(send)
+
+        # Starlette would notice a client's leaving only at the next chunk, and would leave the job running.
+        with contextlib.suppress(ClientDisconnect):
+            await unless_it_leaves(Request(scope, receive), stream())
+
+    async def _events(self, job: Job, item: Delta | Result, encode: Encode) -> AsyncIterator[bytes]:
+        try:
+            while isinstance(item, Delta):
+                yield await encode(item)
+                item = await anext(self._items)
+            if item.status != "done":
+                raise from_result(item)
+            yield await encode(item)
+        except (ApiError, RollqError) as error:
+            # Anthropic's SDK skips events that have no name.
+            body, is_named = from_exception(error).body(), job.request and job.request.path == ANTHROPIC_ROUTE
+            yield as_event({"type": "error"} | body, "error") if is_named else as_event(body)
+
+
+def as_event(data: Json, name: str | None = None) -> bytes:
+    return (f"event: {name}\n".encode() if name else b"") + b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+def headers_of(result: Result) -> dict[str, str]:
+    versions = [version for version, _ in result.response.versions] if result.response else _versions_in([result])
+    adapter = {} if result.adapter_version is None else {"x-rollq-adapter-version": str(result.adapter_version)}
+    return _id_header(result.id) | versions_header(versions) | adapter
+
+
+def versions_header(versions: Iterable[int]) -> dict[str, str]:
+    return {"x-rollq-versions": ",".join(map(str, versions))}
+
+
+def _id_header(id: str) -> dict[str, str]:
+    """An id from a body may hold characters that a header cannot."""
+    return {"x-request-id": id} if max(id) <= "\xff" and id == id.strip() else {}
+
+
+def _versions_in(results: Iterable[Result]) -> list[int]:
+    return sorted({span.version for result in results for rollout in result.rollouts for span in rollout.versions})
+
+
+@job_route
+async def api_request(gateway: Gateway, request: Request, received: Received) -> Response:
+    """vLLM's own serving code answers it in a worker."""
+    path, target = request.state.route, await gateway.choose(received.model, vllm_checks=True)
+    if path in TOKENIZER_ROUTES and isinstance(received.body, dict):
+        states = {worker.state for worker in (await target.served.look()).status.workers}
+        if states and states <= {"paused", "asleep", "needs_weights"}:
+            # No job would run. An adapter has its base model's tokenizer.
+            body = received.body | {"model": None if target.adapter else target.model}
+            return Response(*await target.served.ask_a_worker(path, body=body), media_type="application/json")
+    answer = await run_in_vllm(path, received, target)
+    return as_written(answer) if isinstance(answer, Result) else answer
+
+
+async def run_in_vllm(path: Route, received: Received, target: Target) -> Result | Response:
+    async def encode(item: Delta | Result) -> bytes:
+        return item.data if isinstance(item, Delta) else b""
+
+    body = received.body
+    if isinstance(body, dict) and received.model not in (None, target.model):
+        body = body | {"model": target.model}
+    job = replace(received.job, request=ApiRequest(path, body, received.headers), adapter=target.adapter)
+    return await run(target.served, job, received, encode)
+
+
+def as_written(result: Result) -> Response:
+    """vLLM's response, even if that is an error."""
+    if (response := result.response) is None or result.status == "expired":
+        raise from_result(result)
+    return Response(response.body, response.status, headers_of(result), response.content_type)
+
+
+class _Prompts(msgspec.Struct):
+    """The body of `/generate`. Its other fields are sampling settings."""
+
+    prompts: Annotated[list[str], msgspec.Meta(min_length=1, max_length=4096)]
+    n: int = 1
+    best_of: int | None = None
+    stream: bool = False
+    client_tag: str | None = None
+    request_id: str | None = None
+    model: str | None = None
+    priority: int = 0
+    # Every answer has the sampled tokens' logprobs, which is what these ask for.
+    return_logprobs: bool = False
+    logprobs: Annotated[int, msgspec.Meta(le=1)] = 0
+    prompt_logprobs: None = None
+
+
+@job_route
+async def text_prompts(gateway: Gateway, request: Request, received: Received) -> Response:
+    """A job for each of a list of text prompts, as maxent-grpo sends and reads them."""
+    fields = checked(received.body, Json)
+    nested = checked(fields.pop("sampling_params", None) or {}, Json)
+    given = {name: value for part in (nested, fields) for name, value in part.items() if value is not None}
+    if (body := checked(given, _Prompts)).stream and body.n > 1:
+        raise VllmError(400, "a stream's lines cannot tell a prompt's samples apart; set n to 1, or leave stream off")
+    settings = {name: value for name, value in given.items() if name not in _Prompts.__struct_fields__}
+    if guided := {name: settings.pop(f"guided_{name}") for name in ("json", "regex") if f"guided_{name}" in settings}:
+        settings["structured_outputs"] = guided
+    sampling, target = checked(settings, Sampling), await gateway.choose(body.model)
+    tag = request.headers.get("x-vllm-client-tag") or body.client_tag
+    template = replace(
+        received.job,
+        sampling=sampling,
+        n=body.n,
+        best_of=body.best_of,
+        adapter=target.adapter,
+        experts=False,
+        tag=tag or received.job.tag,
+        priority=received.job.priority or body.priority,
+        meta={
+            "group_request_id": request.headers.get("x-vllm-group-request-id"),
+            "request_id": request.headers.get("x-request-id") or body.request_id,
+        },
+    )
+    jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
+    # One prompt that is refused refuses the request before anything runs.
+    results = await target.served.client._run_or_cancel(jobs, None)
+    if failed := next((result for result in results if result.status != "done"), None):
+        raise from_result(failed)
+    headers = versions_header(_versions_in(results))
+    if body.stream:
+        lines = [{"prompt_index": index} | _output(result.rollouts[0]) for index, result in enumerate(results)]
+        return Response(msgspec.json.Encoder().encode_lines(lines), 200, headers, "application/x-ndjson")
+    groups = [{"outputs": list(map(_output, result.rollouts)), "metadata": {"client_tag": tag}} for result in results]
+    return Response(msgspec.json.encode({"results": groups}), 200, headers, "application/json")
+
+
+def _output(rollout: Rollout) -> Json:
+    return {
+        "text": rollout.text,
+        "token_ids": rollout.token_ids.tolist(),
+        "logprob_sum": rollout.logprob_sum,
+        "token_logprobs": rollout.logprobs.tolist(),
+        "finish_reason": rollout.finish_reason,
+    }
