@@ -17,9 +17,8 @@ from rollq.bulk.progress import Summary
 from rollq.bulk.prompts import job_template
 from rollq.bulk.records import Format, ReadOptions
 from rollq.bulk.sources import Location
-from rollq.cli.connecting import LONG_OUTAGE_SECONDS, Address, Json, QueueName
+from rollq.cli.command import LONG_OUTAGE_SECONDS, Address, Json, QueueName, note, print_json, say
 from rollq.cli.progress import progress_listener
-from rollq.cli.terminal import note, print_json, say
 from rollq.client.controls import checked_name
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Sampling

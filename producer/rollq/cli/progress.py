@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 
 from rollq.bulk import progress
-from rollq.cli.terminal import err, plain
+from rollq.cli.command import err, plain
 
 
 @contextlib.contextmanager
@@ -36,10 +36,3 @@ def _render(report: progress.ProgressReport) -> RenderableType:
     figures = str(replace(report, waiting=None)) if report.done or report.total else report.stage
     line.add_row(figures, ProgressBar(report.total, report.done), report.pace)
     return Group(line, plain(report.waiting, "yellow")) if report.waiting else line
-
-
-class Progress(progress.Progress, contextlib.ExitStack):  # SEAM: Progress(stage) -> show_progress(stage)
-    def __init__(self, stage: str) -> None:
-        contextlib.ExitStack.__init__(self)
-        super().__init__(self.enter_context(progress_listener()))
-        self.begin(stage)
