@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import sys
 from collections import Counter
 
 import numpy as np
@@ -11,7 +12,7 @@ from benchmarks.agent_work import context_tokens, even_agents, hashed_to, run_ag
 from rollq import Job, Sampling, Session
 from rollq_schemas.codec.jobs import encode_job
 from rollq_worker.engines.sim.engine import SimEngine
-from rollq_worker.jobs.cache.forecast import Forecast
+from rollq_worker.jobs.admission import Admission
 from rollq_worker.settings import Settings
 from tests.support.waiting import until, until_status
 
@@ -26,7 +27,9 @@ def prompt(tokens):
 @pytest.fixture
 def patient(monkeypatch):
     """Prefill seems so dear that no pause of a busy test machine makes a worker give up a conversation's room."""
-    monkeypatch.setattr(Forecast, "_token_seconds", 0.002)
+    monkeypatch.setattr(Admission, "_seconds_per_token", 0.002)
+    if forecast := sys.modules.get("rollq_worker.jobs.cache.forecast"):  # SEAM: goes with jobs/cache
+        monkeypatch.setattr(forecast.Forecast, "_token_seconds", 0.002)
 
 
 async def test_agents_that_would_evict_each_other_compute_little_more_than_they_must(client, fleet, patient):

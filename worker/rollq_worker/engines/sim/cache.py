@@ -4,8 +4,8 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from itertools import takewhile
 
+from rollq_schemas.codec.prompts import block_hashes
 from rollq_schemas.results import Tokens
-from rollq_worker.engines.prefixes import block_hashes
 
 # This is the size of vLLM's blocks on a CPU, against which the simulation is checked.
 BLOCK = 128
