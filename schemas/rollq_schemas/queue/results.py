@@ -3,30 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from redis.exceptions import ResponseError
 
 from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.inbox import Inbox
-from rollq_schemas.queue.listening import Listener, Notice, parse_notices
+from rollq_schemas.queue.inbox import Inbox, Listener, Notice, parse_notices
 from rollq_schemas.queue.readers import Reader, Readers
 from rollq_schemas.queue.scripts import BATCH_JOBS, batches, run
 from rollq_schemas.results import Result
 from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.status import QueueSettings
-from rollq_schemas.text import printable
 
 log = logging.getLogger("rollq")
 
 _UNKNOWN, _PURGED = -2, -3
 _BLOB_MARK = b"@"
 _PROGRESS_PAGE = 256
-_LOOK_SECONDS, _WARNING_SECONDS = 0.25, 600.0
-_PAST_THE_BUDGET = "the consumer group %s asks for results past the result_budget; acknowledge sooner, or raise it"
-ARRIVING_SECONDS = 3.0
-"""A result counts as on its way, and holds off a timeout, until no piece of it has come for this long."""
+_LOOK_SECONDS = 0.25
 # Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
 _CONSUMER = "rollq"
 
@@ -34,7 +29,7 @@ _CONSUMER = "rollq"
 class Results:
     def __init__(self, connection: Connection) -> None:
         self.waits = 0
-        """How many trackers are waiting for results."""
+        """How many batches are waiting for results."""
         self.endings = Listener(connection, "ended")
         self.growth = Listener(connection, "grown")
         """This announces checkpoints of streamed jobs. Notices expire, so a reader must also look now and then."""
@@ -114,45 +109,6 @@ class Results:
                 payloads.append(item)
             if len(page) < _PROGRESS_PAGE:
                 return payloads
-
-    async def consume(self, group: str, block: float) -> AsyncGenerator[list[Result] | None, None]:
-        """Pages of results, first those that the group has not acknowledged. None follows a quiet while."""
-        await self.join_group(group)
-        last, catching_up, ended = b"0-0", True, list[Notice]()
-        inbox, warned_at = self.inbox(news := asyncio.Event()), -_WARNING_SECONDS
-        try:
-            while True:
-                del ended[: len(await inbox.order(ended))]
-                news.clear()
-                results, gone = inbox.take()
-                # These were read and dropped before the group existed, so they were not retained for it.
-                await self.ack(group, gone)
-                if results:
-                    yield results
-                if results or ended:
-                    continue
-                if inbox:
-                    await wait_for_event(news, _LOOK_SECONDS)
-                    if inbox.has_arrivals:
-                        continue
-                if not (catching_up or inbox.is_receiving) and await self.is_over_budget():
-                    await self.demand_for_group(group)
-                    if time.monotonic() - warned_at > _WARNING_SECONDS:
-                        warned_at = time.monotonic()
-                        log.warning(_PAST_THE_BUDGET, printable(group))
-                interruptions = self._redis.interruptions
-                ended = await self.deliver(group, last if catching_up else b">", 0.001 if inbox else block)
-                if not catching_up and interruptions != self._redis.interruptions:
-                    # Entries whose reply was lost count as delivered, so they are found among the unacknowledged.
-                    catching_up, ended = True, []
-                    continue
-                if not (ended or catching_up or time.monotonic() - inbox.moved_at < ARRIVING_SECONDS):
-                    yield None
-                last, catching_up = (ended[-1].entry, catching_up) if ended else (last, False)
-                # An entry without an id was purged after its first delivery.
-                ended = [item for item in ended if item.id]
-        finally:
-            inbox.clear()
 
     async def join_group(self, group: str) -> None:
         """Create the consumer group, at the oldest retained result, unless it exists."""

@@ -183,7 +183,10 @@ class Admission:
 
     def start(self, id: str) -> None:
         context = self._jobs[id]
-        context.stored, context.seen_tokens = self._progress(id)[1], self._see(context.chunks) * (not context.is_guessed)
+        context.stored, context.seen_tokens = (
+            self._progress(id)[1],
+            self._see(context.chunks) * (not context.is_guessed),
+        )
         self._running, self._stalled_since = self._running + 1, None
 
     def leave(self, id: str, rollouts: Sequence[Rollout] | None = None, shared_tokens: int = 0) -> None:
@@ -267,7 +270,10 @@ class Admission:
 
     def _tune_limit(self) -> None:
         sessions = max(1, self._set.sessions)
-        limit, ideal = self._sessions_left + self._set.sessions, sessions * _TARGET_SHARE * self._size.tokens / max(1, self._set.tokens)
+        limit, ideal = (
+            self._sessions_left + self._set.sessions,
+            sessions * _TARGET_SHARE * self._size.tokens / max(1, self._set.tokens),
+        )
         if ideal < limit or sessions >= limit - 1:
             self._limit = max(1.0, limit + _GAIN * (ideal - limit) / sessions)
 

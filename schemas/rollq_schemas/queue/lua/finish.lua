@@ -59,7 +59,6 @@ local function store(id, job, finish)
     end
   end
   if finish.payload then count('tokens', tonumber(finish.tokens)) end
-  count('tokens_indexed', tonumber(finish.tokens)) -- SEAM: goes
   index_versions('SADD', id, finish.version, finish.older)
   if finish.file then gather('SADD', K.files, finish.file) end
   end_job(id, job, finish.state, fields, finish.size)
