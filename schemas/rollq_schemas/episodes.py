@@ -86,9 +86,6 @@ class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     made_by: list[MadeBy]
 
 
-Entry = LogEntry  # SEAM: Entry -> LogEntry
-
-
 def checksum(token_ids: Tokens) -> str:
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(token_ids, "<i4").data)
 

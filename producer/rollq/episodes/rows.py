@@ -62,12 +62,6 @@ class Trajectory(NamedTuple):
     experts: Experts | None
     """Only the leading tokens have rows: those that an engine has routed."""
 
-    @staticmethod
-    def of(ids: Tokens, turns: list[tuple[int, Rollout, bool]]) -> "Trajectory":  # SEAM: Trajectory.of -> Branch.of
-        ((start, rollout, constrained),) = turns
-        result = Result(id="", status="done", prompt_ids=ids[:start], constrained=constrained)
-        return _trajectory(Branch.of(result, rollout), None)
-
 
 def rollouts_of(result: Result) -> list[Rollout]:
     """Raises unless the job is done, so that nobody trains on a part of a batch without knowing."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rollq.client import Client
 from rollq.client.batch import run_privately
-from rollq.episodes.rows import Branch, Trajectory, branches_of, rollouts_of, trajectories_of
+from rollq.episodes.rows import Branch, branches_of, rollouts_of
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.episodes import checksum
 from rollq_schemas.errors import InvalidJob, RollqError
@@ -109,9 +109,6 @@ class Session:
         new_rows = 0 if rollout.experts is None else len(rollout.experts)
         self._next = replace(job, experts=rollout.experts is not None, experts_start=job.experts_start + new_rows)
         return rollout
-
-    def _trajectory(self) -> Trajectory:  # SEAM: _trajectory -> _branch
-        return trajectories_of([self._branch()])[0]
 
     def _branch(self) -> Branch:
         """Its row also has the tokens that were appended after the last turn."""
