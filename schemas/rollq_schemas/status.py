@@ -25,11 +25,12 @@ WorkerState = Literal[
     "halted",
     "stopping",
 ]
+# The status of a weight version.
 Fate = Literal["pending", "in_force", "refused", "replaced", "undone"]
 
 
 class UpdateCost(Struct, frozen=True, kw_only=True):
-    """What it took to get a publication into an engine."""
+    """What it took to get a weight version into an engine."""
 
     bytes: int = 0
     fetch_seconds: float = 0.0
@@ -51,7 +52,7 @@ class PublicationStatus(UpdateCost, frozen=True, kw_only=True):
     published_at: float = 0.0
     source: str | None = None
     stamp: str | None = None
-    """Publications with the same stamp have the same weights."""
+    """Versions with the same stamp have the same weights."""
     workers: int = 0
     """How many have loaded it."""
     reasons: dict[str, str] = {}
@@ -79,7 +80,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     release: int = 0
     """The `RELEASE` of its rollq."""
     detail: str | None = None
-    """Why it takes no jobs or, if it is `hampered`, fewer than it could, where the state alone does not say."""
+    """Why it takes no jobs, or fewer than it could, where the state alone does not say."""
     epoch: int = -1
     """The change of the control record that it has acted on."""
     version: int | None = None
@@ -113,9 +114,9 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     traits: dict[str, str] = {}
     """Its `engine_config`, as it is stored and shown."""
     unfit: str | None = None
-    """Why its rollouts would differ from those of the other workers, or be wrong. It takes no jobs meanwhile."""
+    """Why it is unhealthy: its rollouts would be wrong, or unlike the other workers'. It takes no jobs meanwhile."""
     hampered: bool = False
-    """Whether it takes jobs in spite of its `detail`."""
+    """Whether it is only degraded, and takes jobs in spite of its `detail`."""
     last_update: UpdateCost | None = None
 
     @property
@@ -145,7 +146,7 @@ class TagCounts(Struct, frozen=True):
 
 
 class QueueStatus(Struct, frozen=True, kw_only=True):
-    """A queue at one moment. The endings count the jobs that are still retained."""
+    """A queue at one moment. The counts of terminal states cover the jobs that are still retained."""
 
     queue: str
     queued: int = 0

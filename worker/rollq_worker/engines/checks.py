@@ -10,7 +10,9 @@ from rollq_schemas.results import Experts, Rollout, Tokens
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, EngineInfo, Rejected, RejectedHere, Routing, urgent_request
 
+# Experts are checked in slices of this many rows, so that a long rollout needs no second copy of them all.
 _ROWS_AT_ONCE = 2048
+# Two tokens make the self-test cover a decoding step as well as the prefill.
 _TEST_PROMPT, _TEST_TOKENS = np.arange(1, 9, dtype=np.int32), 2
 
 

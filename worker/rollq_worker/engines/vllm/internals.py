@@ -23,7 +23,7 @@ _ENGINE = "vllm.v1.engine"
 # a leading dot stands for that attribute of anything, and one with a file's name holds only in that file.
 _RECEIVERS = {
     f"{_ENGINE}.EngineCoreRequest": ["core_request"],
-    f"{_ENGINE}.EngineCoreOutput": ["replaying.py:step"],
+    f"{_ENGINE}.EngineCoreOutput": ["replaying.py:step", "recording.py:step"],
     f"{_ENGINE}.async_llm.AsyncLLM": ["llm", ".llm", "._llm"],
     f"{_ENGINE}.core_client.AsyncMPClient": ["core", ".engine_core"],
     f"{_ENGINE}.core_client.BackgroundResources": [".resources"],
@@ -45,7 +45,7 @@ _RECEIVERS = {
     "vllm.outputs.CompletionOutput": ["generation.py:output", "recording.py:output"],
     "vllm.outputs.SamplingMask": ["output.sampling_mask"],
     "vllm.logprobs.FlatLogprobs": ["flat"],
-    "vllm.logprobs.Logprob": ["recording.py:entry"],
+    "vllm.logprobs.Logprob": ["recording.py:entry", "generation.py:entry"],
     "vllm.sampling_params.SamplingParams": ["params", "whole", "sampling_params", "tokenised", "requests.py:asked"],
     "vllm.renderers.base.BaseRenderer": ["renderer", ".renderer", "front_end.py:self._renderer"],
     "vllm.entrypoints.openai.models.serving.OpenAIServingModels": [".openai_serving_models"],

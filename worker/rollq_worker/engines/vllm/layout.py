@@ -53,7 +53,7 @@ def _empty(dtype: str, shape: tuple[int, ...]) -> Any:
     return torch.empty(shape, dtype=torch.float32 if dtype in _FLOATS else torch.uint8, device="meta")
 
 
-class Target(NamedTuple):
+class LoadTarget(NamedTuple):
     """Where transformers loads a stored tensor."""
 
     key: str
@@ -99,14 +99,14 @@ class Names:
             return (name,)
         return name, f"{self._decoder}.{name.removeprefix('model.')}", f"{self._decoder}.{name}"
 
-    def target(self, name: str) -> Target | None:
+    def target(self, name: str) -> LoadTarget | None:
         """Returns None for a tensor that transformers would not load."""
         prefix = self._model.base_model_prefix
         for candidate in self._candidates(name):
             key, pattern = rename_source_key(candidate, self._renamings, self._converters, prefix, self.state)
             if key in self.state:
-                return Target(key, pattern)
-        return Target(name, None) if name in self.state else None
+                return LoadTarget(key, pattern)
+        return LoadTarget(name, None) if name in self.state else None
 
     def tower(self, key: str) -> str | None:
         """The part outside the language model, such as an image encoder, that a name in memory belongs to."""
@@ -114,7 +114,7 @@ class Names:
             return None
         return key.removeprefix(f"{self._model.base_model_prefix}.").partition(".")[0]
 
-    def ordered(self, targets: Mapping[str, Target]) -> list[str]:
+    def ordered(self, targets: Mapping[str, LoadTarget]) -> list[str]:
         """The stored names of one conversion, in the order in which `to_disk` gives their tensors."""
 
         def order(name: str) -> Any:
@@ -123,7 +123,7 @@ class Names:
 
         return sorted(targets, key=order)
 
-    def to_memory(self, targets: Mapping[str, Target], tensors: Mapping[str, Any]) -> dict[str, Any]:
+    def to_memory(self, targets: Mapping[str, LoadTarget], tensors: Mapping[str, Any]) -> dict[str, Any]:
         key, pattern = next(iter(targets.values()))
         converter = copy.deepcopy(self._by_pattern[pattern])
         for name in self.ordered(targets):
@@ -131,7 +131,7 @@ class Names:
         converted = converter.convert(key, model=self._model, config=self._model.config)
         return {name: _single(tensor) for name, tensor in converted.items()}
 
-    def to_disk(self, targets: Mapping[str, Target], tensors: list[Any]) -> dict[str, Any]:
+    def to_disk(self, targets: Mapping[str, LoadTarget], tensors: list[Any]) -> dict[str, Any]:
         """Undoes `to_memory`, whose results `tensors` stand for."""
         reverse = self._by_pattern[next(iter(targets.values())).pattern].reverse_transform()
         patterns = reverse.source_patterns * (len(tensors) if len(reverse.source_patterns) == 1 else 1)
@@ -143,7 +143,7 @@ class Names:
         converted = reverse.convert("", model=self._model, config=self._model.config)
         return dict(zip(self.ordered(targets), map(_single, converted.values()), strict=True))
 
-    def is_whole(self, targets: Mapping[str, Target], size: int) -> bool:
+    def is_whole(self, targets: Mapping[str, LoadTarget], size: int) -> bool:
         """Whether these tensors, of `size` values together, are all that their conversion needs."""
         key, pattern = next(iter(targets.values()))
         splits = len(self._by_pattern[pattern].source_patterns) == 1 and "*" not in str(pattern)
@@ -157,7 +157,7 @@ def _single(tensor: Any) -> Any:
 class TensorGroup(NamedTuple):
     """Tensors of the starting checkpoint, and the ones in memory that transformers makes of them."""
 
-    targets: dict[str, Target]
+    targets: dict[str, LoadTarget]
     keys: list[str]
     is_converted: bool
 
@@ -190,7 +190,7 @@ class Layout:
         self.embedding = self.embedding or next((n for n in self.tensors if n.endswith("embed_tokens.weight")), None)
 
     def _group(self, names: Names) -> None:
-        by_key: dict[str, dict[str, Target]] = defaultdict(dict)
+        by_key: dict[str, dict[str, LoadTarget]] = defaultdict(dict)
         for name in self.tensors:
             if target := names.target(name):
                 by_key[target.key][name] = target
@@ -280,7 +280,7 @@ class Translation:
         self._in_memory = in_memory
         self._dry_run = dry_run
         self._seen: set[str] = set()
-        self._stored: dict[str, dict[str, tuple[Target, Any]]] = defaultdict(dict)
+        self._stored: dict[str, dict[str, tuple[LoadTarget, Any]]] = defaultdict(dict)
         self._stored_sizes: dict[str, int] = defaultdict(int)
         self._converted: dict[str, Any] = {}
         self._proven: set[str | None] = set()
@@ -323,7 +323,7 @@ class Translation:
         else:
             yield from self._from_another_layout(names, name, target, tensor)
 
-    def _from_another_layout(self, names: Names, name: str, target: Target, tensor: Any) -> Iterator[Item]:
+    def _from_another_layout(self, names: Names, name: str, target: LoadTarget, tensor: Any) -> Iterator[Item]:
         parts = self._stored[target.key]
         if name in parts:
             raise Refused(f"{name} comes twice; remove the files of the older checkpoint")

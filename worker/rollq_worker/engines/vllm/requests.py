@@ -20,10 +20,12 @@ from rollq_worker.engines.base import Request, derive_seed
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024
 _MAX_STOP_IDS = 120
+# These fields have the same name and meaning in `Sampling` and in `SamplingParams`.
 _AS_THEY_ARE = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("ignore_eos", "allowed_token_ids", "bad_words"),
 )
+# The result of an API request reports these of its settings.
 _RECORDED = (
     *_AS_THEY_ARE,
     *("max_tokens", "min_tokens", "seed", "stop", "stop_token_ids", "logit_bias"),
