@@ -1,4 +1,8 @@
-"""Changing the control record, and waiting until the workers have followed."""
+"""Changing the control record, and waiting until the workers have followed.
+
+A change is planned from a snapshot, and planned again if someone else changed the record first. The wait polls the
+workers' reports, at first quickly. A change that times out stays in force.
+"""
 
 import asyncio
 import logging
@@ -8,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from rollq_schemas.control import ControlRecord
 from rollq_schemas.errors import ControlError, ControlTimeout
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
@@ -16,6 +21,7 @@ from rollq_schemas.text import listing
 
 log = logging.getLogger("rollq")
 
+# Draining takes a while, so a wait is logged only after this long.
 _NOTICE_SECONDS = 10.0
 
 
@@ -34,6 +40,35 @@ class Progress(NamedTuple):
     lagging: list[WorkerStatus]
     lacking: str | None = None
     """What is missing, even if nobody lags."""
+
+
+class Goal(NamedTuple):
+    """What a change other than a weight update is to bring about."""
+
+    name: str
+    holds: Callable[[ControlRecord], bool]
+    """Whether the record still asks for it."""
+    is_reached: Callable[[WorkerStatus], bool]
+    worker: str | None = None
+    """The only worker that it concerns, if it is not for the whole fleet."""
+    includes_starting: bool = False
+    """Whether to wait also for the workers whose engine is starting."""
+
+
+async def reach(queue: Queue, plan: Callable[[Snapshot], Change], goal: Goal, timeout: float, wait: bool) -> Reached:
+    """Make the change, and wait until each worker has acted on it and reached `goal`."""
+    before = await change(queue, plan)
+
+    def judge(seen: Snapshot) -> Progress:
+        live = [worker for worker in seen.status.workers if goal.worker in (None, worker.id)]
+        # A worker's own pause and sleep leave the record together with the worker, which then counts as vanished.
+        if not goal.holds(seen.control) and (live or goal.worker is None):
+            cause = "was undone by another client, or lost by Redis"
+            raise ControlError(f"{goal.name} {cause}; status() shows what holds now")
+        workers = live if goal.includes_starting else engaged(seen, goal.worker)
+        return split(workers, lambda worker: worker.epoch >= before.control.epoch and goal.is_reached(worker))
+
+    return await wait_for(queue, goal.name, before, judge, timeout) if wait else Reached()
 
 
 async def change(queue: Queue, plan: Callable[[Snapshot], Change | None]) -> Snapshot:
@@ -89,17 +124,6 @@ def engaged(seen: Snapshot, only: str | None = None) -> list[WorkerStatus]:
     """The workers to wait for. One without an engine follows the record before its first claim."""
     workers = seen.status.workers
     return [w for w in workers if only in (None, w.id) and w.state not in ("starting", "restarting")]
-
-
-def fit_ones(workers: list[WorkerStatus]) -> list[WorkerStatus]:
-    """A worker that takes no jobs must not hold up or fail an update, unless there is no other."""
-    return [worker for worker in workers if not worker.unfit] or workers
-
-
-def require_worker(seen: Snapshot, worker: str | None) -> None:
-    live = [w.id for w in seen.status.workers]
-    if worker is not None and worker not in live:
-        raise ControlError(f"there is no live worker {worker!r}; the live ones are: {listing(live) or 'none'}")
 
 
 def refusal(what: str, reasons: Mapping[str, str]) -> ControlError:

@@ -1,4 +1,12 @@
-"""The control record: the state that every worker of a queue should be in."""
+"""The control record: the state that every worker of a queue should be in.
+
+It describes the wanted state, and not the commands that lead there, so a worker that joins late or restarts its engine
+needs no history. The base weights and each adapter have a slot in it, which holds their wanted `WeightVersion`.
+
+After a rollback, a version number alone does not say whether a token's weights still count. So a weights id begins with
+a sequence number, and each weight version lists the rollbacks before it. A token's weights and the current record
+therefore decide its `staleness`.
+"""
 
 import math
 import os
@@ -8,6 +16,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from rollq_schemas.engine_config import EngineConfig
 from rollq_schemas.errors import ControlError, CorruptRecord
 from rollq_schemas.jobs import TokenId, Version
 from rollq_schemas.limits import FORMAT
@@ -36,6 +45,11 @@ def needs_merging(error: ControlError) -> bool:
 
 def adapter_slot(name: str) -> str:
     return f"adapter:{name}"
+
+
+def adapter_of(slot: str) -> str:
+    """The adapter's name, which is empty for the base weights."""
+    return slot.partition(":")[2]
 
 
 def adapter_pause_field(name: str) -> str:
@@ -96,32 +110,43 @@ class Link(Struct, frozen=True, array_like=True):
 
 
 class Chain(Struct, frozen=True, kw_only=True):
-    """A whole checkpoint, and the deltas that lead from it to a publication's weights."""
+    """A whole checkpoint, and the deltas that lead from it to a weight version."""
 
     folder: str
     whole: Link
     deltas: list[Link] = []
     included: int = 0
-    """The first so many deltas are in `whole` already. They spare a worker that is a little behind its download."""
+    """How many of the deltas `whole` already includes. A worker that is a little behind takes these instead of it."""
     origin: str
     """The checksum of the link that the first delta follows."""
 
+    @property
+    def marks(self) -> list[str]:
+        """The checksum that names the weights before each delta, and after the last."""
+        return [self.origin, *(link.checksum for link in self.deltas)]
+
+    def locations(self) -> list[str]:
+        return [f"{self.folder}/{link.name}" for link in (self.whole, *self.deltas)]
+
 
 class Rollback(Struct, frozen=True, array_like=True):
-    """It undid the publications before `place` whose version is `floor` or higher."""
+    """It undid the weight versions before the sequence number `sequence` whose version is `floor` or higher."""
 
-    place: int
+    sequence: int
     floor: int
 
 
-def new_weights_id(place: int) -> str:
-    """Every token carries this id, so it tells where its weights stand among all publications."""
-    return f"{place:012x}{os.urandom(6).hex()}"
+def new_weights_id(sequence: int) -> str:
+    """Every token carries this id, so it begins with the number that orders all weight versions of a queue."""
+    return f"{sequence:012x}{os.urandom(6).hex()}"
 
 
-def place_of(weights_id: str) -> int:
-    """The starting model and the publications of earlier releases have shorter ids, and come before all others."""
+def sequence_of(weights_id: str) -> int:
+    """The starting model and weights that the first release stored have shorter ids, and come before all others."""
     return int(weights_id[:12], 16) if len(weights_id) == 24 else 0
+
+
+place_of = sequence_of  # SEAM: place_of -> sequence_of
 
 
 class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -130,21 +155,21 @@ class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: Version
     weights_id: WeightsId
     lineage: str
-    """Publications that only `interrupt` updates separate share a lineage. A sample stays within one."""
+    """Versions that only `interrupt` updates separate share a lineage. A sample stays within one."""
     source: str | None = None
     transfer: Transfer | None = None
     probe: Probe | None = None
     last_job: int = 0
-    """The sequence number of the newest job at publication."""
+    """The sequence number of the newest job when it was published."""
     checksum: str | None = None
     """Of the files at `source`, if rollq wrote them."""
     stamp: str | None = None
-    """Publications with the same stamp have the same weights. It is None where the publisher cannot tell."""
+    """Versions with the same stamp have the same weights. It is None where the publisher cannot tell."""
     chain: Chain | None = None
-    """It takes the place of `source`, so that a worker that knows no deltas cannot load the wrong weights."""
+    """A version that was published as a delta has this, and no `source`."""
     keep_cache: bool = False
     rollbacks: list[Rollback] = []
-    """Those up to this publication. They travel with it, so a rollback that is refused undoes nothing."""
+    """Those up to this version. They travel with it, so a rollback that is refused undoes nothing."""
 
     @property
     def has_files(self) -> bool:
@@ -152,14 +177,12 @@ class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def locations(self) -> list[str]:
         """The folders and files that a worker may read for it."""
-        if (chain := self.chain) is None:
-            return [self.source] if self.source else []
-        return [f"{chain.folder}/{link.name}" for link in (chain.whole, *chain.deltas)]
+        return self.chain.locations() if self.chain else [self.source] if self.source else []
 
     def undoes(self, version: int, weights_id: str) -> bool:
         """Whether a rollback on the way to this version took back these earlier weights."""
-        place = place_of(weights_id)
-        return version > self.version or any(place < back.place and version >= back.floor for back in self.rollbacks)
+        sequence = sequence_of(weights_id)
+        return version > self.version or any(sequence < r.sequence and version >= r.floor for r in self.rollbacks)
 
 
 # A pickle names a record's class, so the name that the releases gave it must resolve.
@@ -194,7 +217,7 @@ def stale_failure(made_by: Collection[tuple[int, str]], behind: float, max_stale
 
 
 class Rejection(Struct, frozen=True):
-    """A publication that every worker refused, kept for the caller who waits on it."""
+    """A weight version that every worker refused, kept for the caller who waits on it."""
 
     weights_id: str
     reasons: dict[str, str]
@@ -249,7 +272,7 @@ class ControlRecord(Struct, kw_only=True):
     """Redis's time of the last change in milliseconds, so a new change outranks a lost one."""
     model: Model | None = None
     traits: dict[str, str] = {}
-    """The settings that decide what a rollout holds. A worker with others takes no jobs."""
+    """The `engine_config`, as it is stored. A worker with another takes no jobs."""
     weights: WeightVersion | None = None
     adapters: dict[str, WeightVersion] = {}
     paused_adapters: set[str] = set()
@@ -261,6 +284,10 @@ class ControlRecord(Struct, kw_only=True):
     gateway: GatewayState = GatewayState()
     publishers: list[str] = []
     """The ids of the latest clients that have written files for this queue. Only their files are ever pruned."""
+
+    @property
+    def engine_config(self) -> EngineConfig | None:
+        return EngineConfig.from_traits(self.traits)
 
     def pause_of(self, worker: str | None) -> PauseMode | None:
         return self.pauses.get(worker) or self.pauses.get(None)
@@ -276,7 +303,7 @@ class ControlRecord(Struct, kw_only=True):
         return fields
 
     def published(self, slot: str) -> WeightVersion | None:
-        return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(slot.partition(":")[2])
+        return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(adapter_of(slot))
 
 
 def parse_control(fields: dict[str, str]) -> ControlRecord:

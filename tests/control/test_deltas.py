@@ -16,7 +16,6 @@ import torch
 from rollq import Client, ControlError, Job, Probe, RollqError, Sampling
 from rollq.weights.chain import LONGEST_CHAIN
 from rollq_schemas.weights import delta
-from rollq_schemas.weights.files import UNROUNDED_TRAIT
 from rollq_worker.host import worker as worker_module
 from rollq_worker.settings import StartupError
 from tests.support.audit import versions
@@ -117,7 +116,7 @@ def keeping(kind):
     class InHalfPrecision(Reading):
         def __init__(self, settings):
             super().__init__(settings)
-            self.info = dataclasses.replace(self.info, settings={"--dtype": "bfloat16", UNROUNDED_TRAIT: kind})
+            self.info = dataclasses.replace(self.info, dtype="bfloat16", unrounded=frozenset([kind]))
 
     return InHalfPrecision
 

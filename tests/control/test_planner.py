@@ -13,7 +13,7 @@ SLEEPS = [Sleep(*how) for how in itertools.product((1, 2), ("wait", "handback"),
 WANTED = [Wanted(*how) for how in itertools.product((False, True), (None, *get_args(PauseMode)), (None, *SLEEPS))]
 NOT_LOADED = ("ready", "downloading", "checking", "refused")
 SERVING = Actual("loaded", "proven", True, "open", True, False, False, NONE, 0, False, NONE)
-SERVE = Wanted(halted=False, pause=None, sleep=None)
+SERVE = Wanted(blocked=False, pause=None, sleep=None)
 
 
 def every_actual_state():
@@ -42,7 +42,7 @@ def outcomes(step, wanted, state):
     match step:
         case Step.CLOSE | Step.OPEN:
             return [state._replace(admission="closed" if step is Step.CLOSE else "open")]
-        case Step.DISCARD | Step.HAND_BACK:
+        case Step.DISCARD | Step.REQUEUE:
             return [state._replace(busy=False)]
         case Step.FREEZE | Step.THAW:
             return [state._replace(frozen=step is Step.FREEZE)]
@@ -69,7 +69,7 @@ def outcomes(step, wanted, state):
         case Step.TRUST:
             return [state._replace(weights="proven")]
         case Step.RETEST:
-            return [state, state._replace(unfit=False)]
+            return [state, state._replace(unhealthy=False)]
         case Step.UPDATE_ADAPTERS:
             return [state]
 
@@ -77,8 +77,8 @@ def outcomes(step, wanted, state):
 def is_right(answer, wanted, state):
     """Whether a step is safe to take, or a state true to report."""
     closed, awake, proven = state.admission == "closed", not state.asleep, state.weights == "proven"
-    is_held = wanted.halted or wanted.pause or wanted.sleep
-    may_serve = proven and awake and not (is_held or state.frozen or state.unfit)
+    is_held = wanted.blocked or wanted.pause or wanted.sleep
+    may_serve = proven and awake and not (is_held or state.frozen or state.unhealthy)
     match answer:
         case Step.SWITCH:
             return closed and "weights" not in state.asleep and (state.same_lineage or not state.busy)
@@ -93,8 +93,8 @@ def is_right(answer, wanted, state):
         case Step.UPDATE_ADAPTERS | Step.RETEST:
             return awake and proven and not (answer is Step.RETEST and state.frozen)
         case Step.DISCARD:
-            return closed and state.unfit
-        case Step.HAND_BACK:
+            return closed and state.unhealthy
+        case Step.REQUEUE:
             return closed and (not proven or wanted.pause in ("handback", "freeze") or wanted.sleep.mode == "handback")
         case Step.WAKE_WEIGHTS | Step.WAKE_KV_CACHE:
             return ("weights" if answer is Step.WAKE_WEIGHTS else "kv_cache") in state.asleep
@@ -115,7 +115,7 @@ def is_right(answer, wanted, state):
         case "needs_weights":
             return closed and state.wanted_weights == "refused"
         case "halted":
-            return closed and (wanted.halted or state.unfit)
+            return closed and (wanted.blocked or state.unhealthy)
 
 
 def test_every_path_is_safe_and_ends_in_a_true_report():
@@ -144,7 +144,7 @@ def test_every_path_is_safe_and_ends_in_a_true_report():
         (SERVE, {"wanted_weights": "ready", "same_lineage": False}, "CLOSE draining"),
         (SERVE, {"wanted_weights": "downloading"}, "UPDATE_ADAPTERS RETEST OPEN fetching"),
         (SERVE._replace(pause="freeze"), {}, "CLOSE UPDATE_ADAPTERS FREEZE paused"),
-        (SERVE._replace(pause="handback"), {}, "CLOSE HAND_BACK UPDATE_ADAPTERS paused"),
+        (SERVE._replace(pause="handback"), {}, "CLOSE REQUEUE UPDATE_ADAPTERS paused"),
     ],
 )
 def test_the_usual_paths(wanted, changes, expected):

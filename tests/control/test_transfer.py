@@ -98,7 +98,7 @@ async def test_float32_master_weights_go_once_each_and_in_the_served_dtype(clien
     class InHalfPrecision(SimEngine):
         def __init__(self, settings):
             super().__init__(settings)
-            self.info = dataclasses.replace(self.info, settings={"--dtype": "bfloat16"})
+            self.info = dataclasses.replace(self.info, dtype="bfloat16")
 
     worker, model = await fleet.start(InHalfPrecision), make_model("dense", 0)
     await client.send_weights(1, model.state_dict() if as_state_dict else model, **OPTIONS)

@@ -387,7 +387,7 @@ async def test_an_engine_that_cannot_load_its_starting_weights_again_is_restarte
 async def test_a_probe_allows_a_quantised_engine_more(client, fleet, checkpoint, quantised):
     class Engine(SimEngine):
         async def score(self, tokens):
-            self.info = dataclasses.replace(self.info, quantised=quantised)
+            self.info = dataclasses.replace(self.info, quantization="fp8" if quantised else None)
             return np.full(len(tokens) - 1, -1.31, np.float32)
 
     await fleet.start(Engine)

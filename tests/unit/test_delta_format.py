@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 
 from rollq import CorruptRecord
-from rollq.weights import served
-from rollq.weights.export import Export
-from rollq.weights.served import ServedCopy
+from rollq.weights import chain
+from rollq.weights.chain import ServedCopy
+from rollq.weights.export import Export, Rounding
 from rollq_schemas.weights import delta
 from rollq_schemas.weights.delta import PIECE_VALUES, DeltaWriter
 from rollq_worker.engines.shards import extents
@@ -136,7 +136,7 @@ def test_a_delta_on_the_wrong_weights_names_the_tensor(tmp_path):
 
 
 def test_changes_at_the_edges_of_pieces_and_shards_arrive(tmp_path, monkeypatch):
-    monkeypatch.setattr(served, "_SHARD_BYTES", 1000)
+    monkeypatch.setattr(chain, "_SHARD_BYTES", 1000)
     tensors = {"long": torch.zeros(2 * PIECE_VALUES + 3, dtype=torch.bfloat16), "turned": torch.rand(30, 20).T}
     line = Line(tmp_path, tensors)
     tensors["long"][[0, PIECE_VALUES - 1, PIECE_VALUES, -1]] = tensors["turned"][3, 4] = 1
@@ -175,7 +175,7 @@ def test_a_stored_delta_of_format_1_still_applies(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_is_patched_into_what_transformers_saves_in_bfloat16(family, tmp_path):
     def stored(model):
-        return Export(model, as_adapter=False, by_tensor=True).stored_tensors(torch.bfloat16)
+        return Export(model, as_adapter=False).stored_tensors(Rounding(torch.bfloat16))
 
     model = make_family(family, 0)
     line = Line(tmp_path, stored(model), Export(model, as_adapter=False).config_files(torch.bfloat16))

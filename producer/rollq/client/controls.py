@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
 
 from rollq import convergence
-from rollq.convergence import Progress, Reached
+from rollq.convergence import Goal, Reached
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.control import (
     SLEEP_REFUSAL,
@@ -48,21 +48,21 @@ class ControlCalls:
 
     async def wait_for_workers(self, count: int = 1, *, timeout: float = 600) -> list[WorkerStatus]:
         """Wait until `count` workers have an engine and have caught up with the wanted state."""
-        began, ready, unfit = time.monotonic(), [], ""
+        began, ready, unhealthy = time.monotonic(), [], ""
         try:
             async with asyncio.timeout(max(timeout, 0.05)):
                 async for seen in convergence.snapshots(self._queue):
                     ready = [w for w in seen.status.workers if w.state in ("serving", "paused", "asleep")]
                     if len(ready) >= count:
                         break
-                    unfit = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
+                    unhealthy = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
                     if time.monotonic() - began > 2:
-                        why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unfit}"
+                        why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unhealthy}"
                         self._queue.notify(
                             logging.INFO if seen.status.workers else logging.WARNING, f"{count} workers", why
                         )
         except TimeoutError:
-            why = unfit or await self._queue.explanation()
+            why = unhealthy or await self._queue.explanation()
             raise WaitTimeout(f"{len(ready)} of {count} workers were ready after {timeout:g} s{why}") from None
         return ready
 
@@ -84,25 +84,19 @@ class ControlCalls:
         if adapter is not None:
             if mode != "wait" or clear_cache or worker is not None:
                 raise ValueError("an adapter is paused on the whole fleet, and its running jobs finish")
-            plan = _setting(adapter_pause_field(checked_name("adapter", adapter)), "wait")
-            return await self._follow(
-                f"pausing {adapter!r}",
-                plan,
-                lambda c: adapter in c.paused_adapters,
-                lambda w: adapter not in w.busy_adapters,
-                None,
-                timeout,
-                wait,
+            field = adapter_pause_field(checked_name("adapter", adapter))
+            goal = Goal(
+                f"pausing {adapter!r}", lambda c: adapter in c.paused_adapters, lambda w: adapter not in w.busy_adapters
             )
+            return await self._set(field, "wait", goal, timeout, wait)
         if clear_cache and not wait:
             raise ValueError("clear_cache needs wait=True, because the cache is cleared once the workers have paused")
 
         def has_paused(status: WorkerStatus) -> bool:
             return status.jobs == 0 or (mode == "freeze" and status.frozen)
 
-        began = time.monotonic()
-        plan = _setting(scoped_field("paused", worker), mode, worker)
-        reached = await self._follow("the pause", plan, lambda c: worker in c.pauses, has_paused, worker, timeout, wait)
+        began, goal = time.monotonic(), Goal("the pause", lambda c: worker in c.pauses, has_paused, worker)
+        reached = await self._set(scoped_field("paused", worker), mode, goal, timeout, wait)
         if clear_cache and reached.workers:
             await self.reset_prefix_cache(worker=worker, timeout=max(1, timeout - (time.monotonic() - began)))
         return reached
@@ -115,10 +109,7 @@ class ControlCalls:
             raise ValueError("give a worker or an adapter, not both")
 
         def plan(seen: Snapshot) -> Change:
-            if worker not in seen.control.pauses:
-                convergence.require_worker(seen, worker)
-                if worker is not None and None in seen.control.pauses:
-                    raise ControlError("the whole queue is paused; resume it without naming a worker")
+            _require_scope(seen, worker, seen.control.pauses, "the whole queue is paused; resume it")
             if worker is None and adapter is None and (alone := sorted(filter(None, seen.control.pauses))):
                 log.warning("these workers were paused alone, and stay so until each is resumed: %s", listing(alone))
             return Change({scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter): ""})
@@ -126,7 +117,9 @@ class ControlCalls:
         def holds(control: ControlRecord) -> bool:
             return worker not in control.pauses if adapter is None else adapter not in control.paused_adapters
 
-        return await self._follow("resuming", plan, holds, lambda _: True, worker, timeout, wait)
+        return await convergence.reach(
+            self._queue, plan, Goal("resuming", holds, lambda _: True, worker), timeout, wait
+        )
 
     async def sleep(
         self,
@@ -140,20 +133,20 @@ class ControlCalls:
         """Free GPU memory once running jobs are out. Level 1 moves the weights to the CPU; 2 drops them."""
         if level not in (1, 2) or mode not in ("wait", "handback"):
             raise ValueError(f"level must be 1 or 2 and mode 'wait' or 'handback', not {level!r} and {mode!r}")
-        plan = _setting(scoped_field("asleep", worker), as_json(Sleep(level, mode)), worker)
-        before = await convergence.change(self._queue, plan)
 
-        def judge(seen: Snapshot) -> Progress:
-            asleep = seen.control.sleeps.get(worker)
-            _require("the sleep", asleep is not None and not asleep.awake, seen, worker)
-            # An engine that is still starting holds memory too.
-            workers = [w for w in seen.status.workers if worker in (None, w.id)]
-            if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
-                raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
-            epoch = before.control.epoch
-            return convergence.split(workers, lambda w: w.epoch >= epoch and w.state == "asleep" and not w.jobs)
+        def holds(control: ControlRecord) -> bool:
+            return worker in control.sleeps and not control.sleeps[worker].awake
 
-        return await convergence.wait_for(self._queue, "the sleep", before, judge, timeout) if wait else Reached()
+        def has_ended(status: WorkerStatus) -> bool:
+            return SLEEP_REFUSAL in status.refused or (status.state == "asleep" and not status.jobs)
+
+        # An engine that is still starting holds memory too.
+        goal = Goal("the sleep", holds, has_ended, worker, includes_starting=True)
+        reached = await self._set(scoped_field("asleep", worker), as_json(Sleep(level, mode)), goal, timeout, wait)
+        workers = await self._statuses(reached)
+        if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
+            raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
+        return reached
 
     async def wake(
         self,
@@ -165,9 +158,8 @@ class ControlCalls:
     ) -> Reached:
         """Take back the memory for `weights`, `kv_cache` or both. Jobs start once both are awake."""
         reached = await self._wake(tags, worker, timeout, wait)
-        stranded = [w for w in (await self.status()).workers if w.id in reached.workers and w.state == "needs_weights"]
-        if stranded:
-            raise convergence.refusal("some workers woke without weights", {w.id: w.detail or "" for w in stranded})
+        if reasons := {w.id: w.detail or "" for w in await self._statuses(reached) if w.state == "needs_weights"}:
+            raise convergence.refusal("some workers woke without weights", reasons)
         return reached
 
     async def _wake(self, tags: Iterable[WakeTag] | None, worker: str | None, timeout: float, wait: bool) -> Reached:
@@ -177,10 +169,7 @@ class ControlCalls:
 
         def plan(seen: Snapshot) -> Change:
             sleeps, fields = seen.control.sleeps, {}
-            if worker not in sleeps:
-                convergence.require_worker(seen, worker)
-                if worker is not None and None in sleeps:
-                    raise ControlError("the whole fleet is asleep; wake it without naming a worker")
+            _require_scope(seen, worker, sleeps, "the whole fleet is asleep; wake it")
             for scope in sleeps.keys() if worker is None else sleeps.keys() & {worker}:
                 awake = sleeps[scope].awake | waking
                 partly = as_json(msgspec.structs.replace(sleeps[scope], awake=awake))
@@ -195,7 +184,7 @@ class ControlCalls:
         def holds(control: ControlRecord) -> bool:
             return (asleep := control.sleeps.get(worker)) is None or waking <= asleep.awake
 
-        return await self._follow("waking", plan, holds, is_up, worker, timeout, wait)
+        return await convergence.reach(self._queue, plan, Goal("waking", holds, is_up, worker), timeout, wait)
 
     async def reset_prefix_cache(self, *, worker: str | None = None, timeout: float = 60) -> None:
         await self._command(Command(new_id(), "reset_prefix_cache"), worker, timeout)
@@ -226,25 +215,15 @@ class ControlCalls:
             silent, f"no answer within {timeout:g} s"
         )
 
-    async def _follow(
-        self,
-        what: str,
-        plan: Callable[[Snapshot], Change],
-        holds: Callable[[ControlRecord], bool],
-        has_reached: Callable[[WorkerStatus], bool],
-        worker: str | None,
-        timeout: float,
-        wait: bool,
-    ) -> Reached:
-        before = await convergence.change(self._queue, plan)
+    async def _set(self, field: str, value: str, goal: Goal, timeout: float, wait: bool) -> Reached:
+        def plan(seen: Snapshot) -> Change:
+            _require_worker(seen, goal.worker)
+            return Change({field: value})
 
-        def judge(seen: Snapshot) -> Progress:
-            _require(what, holds(seen.control), seen, worker)
-            return convergence.split(
-                convergence.engaged(seen, worker), lambda w: w.epoch >= before.control.epoch and has_reached(w)
-            )
+        return await convergence.reach(self._queue, plan, goal, timeout, wait)
 
-        return await convergence.wait_for(self._queue, what, before, judge, timeout) if wait else Reached()
+    async def _statuses(self, reached: Reached) -> list[WorkerStatus]:
+        return [worker for worker in (await self.status()).workers if worker.id in reached.workers]
 
     async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
         replies, silent = await self._ask(command, worker, timeout)
@@ -261,7 +240,7 @@ class ControlCalls:
         """The replies, and the workers that gave none."""
         control, deadline = (await self._queue.ready()).control, time.monotonic() + timeout
         before = await control.snapshot()
-        convergence.require_worker(before, worker)
+        _require_worker(before, worker)
         asked = [w.id for w in convergence.engaged(before, worker)]
         await control.send_command(asked, command)
         try:
@@ -275,15 +254,15 @@ class ControlCalls:
         return replies, silent
 
 
-def _require(what: str, still_holds: bool, seen: Snapshot, worker: str | None) -> None:
-    # A worker's own pause and sleep leave the record together with the worker, which then counts as vanished.
-    if not still_holds and (worker is None or any(status.id == worker for status in seen.status.workers)):
-        raise ControlError(f"{what} was undone by another client, or lost by Redis; status() shows what holds now")
+def _require_worker(seen: Snapshot, worker: str | None) -> None:
+    live = [w.id for w in seen.status.workers]
+    if worker is not None and worker not in live:
+        raise ControlError(f"there is no live worker {worker!r}; the live ones are: {listing(live) or 'none'}")
 
 
-def _setting(field: str, value: str, worker: str | None = None) -> Callable[[Snapshot], Change]:
-    def plan(seen: Snapshot) -> Change:
-        convergence.require_worker(seen, worker)
-        return Change({field: value})
-
-    return plan
+def _require_scope(seen: Snapshot, worker: str | None, scopes: Collection[str | None], remedy: str) -> None:
+    """A pause or a sleep of the whole fleet cannot be ended for one worker."""
+    if worker is not None and worker not in scopes:
+        _require_worker(seen, worker)
+        if None in scopes:
+            raise ControlError(f"{remedy} without naming a worker")

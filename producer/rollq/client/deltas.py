@@ -9,7 +9,8 @@ from collections.abc import AsyncGenerator, Iterator
 import numpy as np
 from msgspec.structs import replace
 
-from rollq.client.batch import Batch, encode_all, submit_batch
+from rollq.client.batch import Batch
+from rollq.client.ordering import encode_all
 from rollq_schemas import blobs
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk, is_chunk
 from rollq_schemas.codec.parts import Buffer
@@ -21,6 +22,7 @@ from rollq_schemas.runtime.tasks import Pulse, off_loop, wait_for_event
 
 log = logging.getLogger("rollq")
 
+# A notice of new output can be lost, so the checkpoints are also read this often.
 _LOOK_SECONDS = 1.0
 
 
@@ -76,7 +78,8 @@ class _Bytes:
 
 async def follow(queue: Queue, job: Job, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
     job = replace(job, stream=True) if isinstance(job, Job) and job.request is None else job
-    batch = await submit_batch(queue, await encode_all([job]), 60 if timeout is None else timeout, awaited=True)
+    async with Batch(queue, await encode_all([job])) as batch:
+        await batch.submit(60 if timeout is None else timeout)
     async with contextlib.aclosing(follow_batch(job, batch, timeout)) as items:
         async for item in items:
             yield item

@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from rollq import convergence
 from rollq.client.controls import ControlCalls, checked_name
-from rollq.convergence import Reached
-from rollq.weights.models import Publishing
-from rollq.weights.publishing import Update, await_loading, publish
+from rollq.convergence import Goal, Reached
+from rollq.weights.models import unwrap
+from rollq.weights.publishing import Update, await_loading, publish, publish_files
 from rollq.weights.saving import CheckpointFolder
-from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue.control import Change, Snapshot
@@ -29,9 +29,11 @@ def without_adapter(name: str) -> dict[str, str]:
 
 class WeightCalls(ControlCalls):
     _chain: "ChainWriter | None" = None
+    """It keeps what this client last published as a delta."""
 
     @cached_property
     def _publisher(self) -> str:
+        """The id that marks this client's files."""
         return os.urandom(6).hex()
 
     async def update_weights(
@@ -53,14 +55,9 @@ class WeightCalls(ControlCalls):
         new ones, and with `keep_cache` over their old KV cache. `wake` ends a sleep in the same step, so
         that the old weights are never restored.
         """
+        path = os.fspath(source)
         update = Update(
-            version=version,
-            source=os.fspath(source),
-            mode=mode,
-            keep_cache=keep_cache,
-            probe=probe,
-            rollback=rollback,
-            wake=wake,
+            version=version, source=path, mode=mode, keep_cache=keep_cache, probe=probe, rollback=rollback, wake=wake
         )
         return await self._publish(update, timeout, wait)
 
@@ -87,6 +84,7 @@ class WeightCalls(ControlCalls):
         next version.
         """
         from rollq.weights.sending import send
+        from rollq.weights.tensors import TensorSource
 
         update = Update(
             version=version,
@@ -97,7 +95,9 @@ class WeightCalls(ControlCalls):
             rollback=rollback,
             wake=wake,
         )
-        return await send(self._queue, update, tensors, (host, port), bucket_bytes, timeout)
+        source = TensorSource(tensors)
+        work = partial(send, self._queue, update, source, host, port, bucket_bytes, timeout)
+        return await source.on_first_rank("send_weights", work)
 
     async def publish_model(
         self,
@@ -135,36 +135,28 @@ class WeightCalls(ControlCalls):
         has_tensors = hasattr(model, "named_modules") or hasattr(model, "stored_tensors")
         if by_tensor and (adapter is not None or not has_tensors):
             raise ValueError("delta and dtype are for the base weights of a torch model; an adapter is published whole")
+        if not isinstance(timeout, int | float):
+            raise ValueError(f"timeout must be a number of seconds, not {timeout!r}")
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
-        update = Update(
-            version=0,
-            as_delta=delta,
-            source=None,
-            slot=slot,
-            mode=mode,
-            keep_cache=keep_cache,
-            probe=probe,
-            rollback=rollback,
-            wake=wake,
-        )
-        publishing = Publishing(
-            update=update,
+        work = partial(
+            publish_files,
+            self._queue,
+            Update(version=0, slot=slot, mode=mode, keep_cache=keep_cache, probe=probe, rollback=rollback, wake=wake),
             version=version,
             folder=CheckpointFolder(folder, self._publisher, slot),
+            writer=self._chain_writer(is_kept=delta) if by_tensor else None,
             dtype=dtype,
-            chain=self._chain_writer(delta) if by_tensor else None,
             keep=keep,
             timeout=timeout,
             wait=wait,
         )
         if not hasattr(model, "named_modules"):
-            return await publishing.lead(self._queue, model)
+            return await work(model)
         from rollq.weights.export import Export
 
-        export = Export(model, as_adapter=adapter is not None, by_tensor=by_tensor)
-        return await export.publish(partial(publishing.lead, self._queue))
+        return await Export(model, as_adapter=adapter is not None).publish(work)
 
-    def _chain_writer(self, is_kept: bool) -> "ChainWriter":
+    def _chain_writer(self, *, is_kept: bool) -> "ChainWriter":
         """A new one has nothing to compare with, so it writes a whole checkpoint."""
         from rollq.weights.chain import ChainWriter
 
@@ -195,9 +187,8 @@ class WeightCalls(ControlCalls):
     ) -> Reached:
         """Load a LoRA adapter saved by peft, or replace it. Running jobs finish on the one they began with."""
         slot = adapter_slot(checked_name("adapter", name))
-        return await self._publish(
-            Update(version=version, source=os.fspath(source), slot=slot, rollback=rollback), timeout, wait
-        )
+        update = Update(version=version, source=os.fspath(source), slot=slot, rollback=rollback)
+        return await self._publish(update, timeout, wait)
 
     async def unload_adapter(self, name: str, *, timeout: float = 600, wait: bool = True) -> Reached:
         """Its running jobs finish, and its waiting jobs fail."""
@@ -210,16 +201,9 @@ class WeightCalls(ControlCalls):
             tried = True
             return Change(without_adapter(name))
 
-        return await self._follow(
-            f"unloading {name!r}",
-            plan,
-            lambda c: name not in c.adapters,
-            lambda w: name not in w.busy_adapters,
-            None,
-            timeout,
-            wait,
-        )
+        goal = Goal(f"unloading {name!r}", lambda c: name not in c.adapters, lambda w: name not in w.busy_adapters)
+        return await convergence.reach(self._queue, plan, goal, timeout, wait)
 
     async def _publish(self, update: Update, timeout: float, wait: bool) -> Reached:
-        before, publication = await publish(self._queue, update, will_wait=wait)
-        return await await_loading(self._queue, update, before, publication, timeout) if wait else Reached()
+        before, weights = await publish(self._queue, update, will_wait=wait)
+        return await await_loading(self._queue, update, before, weights, timeout) if wait else Reached()

@@ -1,22 +1,66 @@
-"""A trainer's model as a checkpoint or an adapter on disk, however it is wrapped or sharded. Imports torch."""
+"""A trainer's model as a checkpoint or an adapter: saved whole, or rounded and a tensor at a time. Imports torch.
 
-import asyncio
+Rounding on the trainer must give the engine the bits that it would make of the unrounded values. Each engine therefore
+reports the tensors that it does anything else with than round them.
+"""
+
+import copy
+import itertools
 import math
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+import re
+import sys
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from rollq.weights import checkpoint_form
-from rollq.weights.buckets import TensorSource, is_first_rank
-from rollq.weights.merging import tuned_layers
-from rollq.weights.precision import Rounding
-from rollq.weights.wrappers import plain_state, unwrap, without_peft
-from rollq_schemas.errors import ControlError
-from rollq_schemas.text import describe, listing
-from rollq_schemas.weights.files import BASE_PREFIX
+from rollq.weights.models import plain_state, unwrap, without_peft
+from rollq.weights.tensors import TensorSource, is_first_rank, tuned_layers
+from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.text import listing
+from rollq_schemas.weights import BASE_PREFIX, kind_of
+from rollq_schemas.weights.transfer import dtype_name
+
+_SERVED = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_OFTEN_IN_FLOAT32 = re.compile(r"\b(gate|router|A_log)\b|scale")
+_LAYER = re.compile(r".*?\.\d+\.")
+
+
+class Rounding(NamedTuple):
+    dtype: Any
+    """None leaves every tensor as it is."""
+    unrounded: frozenset[str] | None = frozenset()
+    """The kinds of tensor that the engines need as they are, or None while no engine has said."""
+
+    def applies_to(self, tensor: Any, *names: str) -> bool:
+        if self.dtype is None or not tensor.is_floating_point() or tensor.element_size() == 1:
+            return False
+        if self.unrounded is None:
+            return tensor.ndim > 1 and not any(map(_OFTEN_IN_FLOAT32.search, names))
+        return self.unrounded.isdisjoint(map(kind_of, names))
+
+
+def fleet_rounding(seen: Snapshot) -> Rounding:
+    """To the half precision that the fleet runs in, if it does."""
+    fleet = seen.control.engine_config
+    if fleet and fleet.dtype not in ("bfloat16", "float16"):
+        return Rounding(None)
+    configs = filter(None, [fleet, *(worker.engine_config for worker in seen.status.workers)])
+    reports = [config.unrounded for config in configs if config.unrounded is not None]
+    return Rounding(fleet and _SERVED[str(fleet.dtype)], frozenset().union(*reports) if reports else None)
+
+
+def config_files(model: Any, dtype: Any) -> dict[str, bytes]:
+    if not hasattr(getattr(model, "config", None), "to_json_string"):
+        return {}
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype or getattr(model, "dtype", None)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    configs = {"config.json": config, "generation_config.json": getattr(model, "generation_config", None)}
+    return {name: content.to_json_string().encode() for name, content in configs.items() if content is not None}
 
 
 def beyond_one_adapter(model: Any) -> str | None:
@@ -56,90 +100,110 @@ class Export:
         *,
         as_adapter: bool,
         state: Mapping[str, Any] | None = None,
-        by_tensor: bool = False,
         without: Collection[str] = (),
+        by_tensor: bool = False,  # SEAM: by_tensor -> leave it out
     ) -> None:
-        """`state` stands in for the model's own state dict, where a framework has gathered that already.
-
-        With `by_tensor`, it is read through `stored_tensors`, and otherwise through `save_pretrained`. `without` names
-        the config files to leave out.
-        """
+        """`state` is the state dict, where a framework has gathered that already. `without` names configs to omit."""
         self._without = {prefix + name for name in without for prefix in ("", BASE_PREFIX)}
-        self.model, self._as_adapter = unwrap(model), as_adapter and hasattr(unwrap(model), "peft_config")
-        if self._as_adapter and (what := beyond_one_adapter(self.model)):
+        self._model, self._is_replicated = unwrap(model), isinstance(model, DistributedDataParallel)
+        is_peft = hasattr(self._model, "peft_config")
+        self._as_adapter = as_adapter and is_peft
+        if self._as_adapter and (what := beyond_one_adapter(self._model)):
             raise ValueError(
                 f"an adapter alone would not give this model: {what}; leave out `adapter` to publish it merged"
             )
         given = model.state_dict() if state is None else state
-        self._state: dict[str, Any] | None = plain_state(given)
-        self._is_sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
-        self._is_replicated = isinstance(model, DistributedDataParallel)
-        self._tensors = TensorSource(())
-        if self._as_adapter and self._is_sharded:
-            names = self.model.peft_config.keys()
+        self._state = plain_state(given)
+        self._is_own_state = state is None and list(given) == list(self._state)
+        if self._as_adapter:
+            names = self._model.peft_config.keys()
             self._tensors = TensorSource({name: t for name, t in self._state.items() if names & name.split(".")})
-        elif not self._as_adapter and (
-            by_tensor or self._is_sharded or hasattr(self.model, "peft_config") or tuned_layers(model)
-        ):
+        else:
             self._tensors = TensorSource(model, given)
-            self.model, self._state = without_peft(model, {})[0], {}
-        elif state is None and list(given) == list(self._state):
-            # Left to itself, transformers also saves what accelerate has offloaded.
-            self._state = None
-        self._tensors.sharded = self._is_sharded
+            self._model = self._tensors.model
+        self._tensors.sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
+        self._is_merged = not self._as_adapter and bool(is_peft or tuned_layers(model))
 
-    async def publish(self, lead: Callable[["Export"], Awaitable[int]]) -> int:
-        """Every rank of a sharded model takes part in gathering it, and learns the version from rank 0."""
-        if not is_first_rank() and (self._is_sharded or self._is_replicated):
-            outcome = await asyncio.to_thread(self._tensors.agree, None)
-            if isinstance(outcome, int):
-                return outcome
-            raise ControlError(outcome or "this model is not sharded, so call publish_model on rank 0 alone")
-        try:
-            version = await lead(self)
-        except Exception as error:
-            if self._is_sharded:
-                await asyncio.to_thread(self._tensors.agree, describe(error))
-            raise
-        await asyncio.to_thread(self._tensors.agree, version)
-        return version
+    async def publish(self, work: Callable[["Export"], Awaitable[int]]) -> int:
+        """A model that is neither sharded nor replicated is its process's own, so any rank may publish it."""
+        if self._tensors.sharded or (self._is_replicated and not is_first_rank()):
+            return await self._tensors.on_first_rank("publish_model", lambda: work(self))
+        return await work(self)
 
-    def stored_tensors(
-        self, dtype: Any, unrounded: frozenset[str] | None = frozenset()
-    ) -> Iterator[tuple[str, Any, Any]]:
-        return checkpoint_form.stored_tensors(self.model, self._tensors, Rounding(dtype, unrounded))
+    def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
+        """To the dtype that was asked for, or else to the fleet's."""
+        is_quantised = getattr(self._model, "hf_quantizer", None) is not None
+        if asked is None:
+            return Rounding(None) if is_quantised else fleet_rounding(seen)
+        if (dtype := _SERVED.get(dtype_name(asked))) is None:
+            raise ValueError(f"dtype must be 'bfloat16', 'float16' or 'float32', not {asked!r}")
+        if is_quantised:
+            raise ValueError("rounding would spoil this quantised model's scales; leave out `dtype`")
+        return fleet_rounding(seen)._replace(dtype=dtype)
+
+    def stored_tensors(self, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
+        """Each tensor under the name that `save_pretrained` would give it, and the dtype to round it to."""
+        model = self._model
+        tied = set(getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ())
+        left_out = tied & {name for pair in self._tensors.aliases.items() if not tied.issuperset(pair) for name in pair}
+        tensors = ((name, tensor) for name, tensor in self._tensors.gathered() if name not in left_out)
+        # transformers keeps the tensors with these patterns in float32, in a model of that dtype.
+        kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+        kept += (getattr(model, "_keep_in_fp32_modules", None) or ()) if rounding.dtype == torch.float16 else ()
+        for name, stored_name, tensor in _renamed(model, tensors):
+            is_kept = any(re.search(part.replace("*", ".*"), name) for part in kept)
+            is_cast = rounding.applies_to(tensor, name, stored_name) and not is_kept
+            yield stored_name, tensor, rounding.dtype if is_cast else tensor.dtype
 
     def config_files(self, dtype: Any) -> dict[str, bytes]:
-        files = checkpoint_form.config_files(self.model, dtype)
-        return {name: content for name, content in files.items() if name not in self._without}
+        return {name: text for name, text in config_files(self._model, dtype).items() if name not in self._without}
 
     def save_pretrained(self, folder: Path) -> None:
-        if self._state is None:
-            options = {}
-        else:
-            options = {"state_dict": self._state | {name: tensor.cpu() for name, tensor in self._tensors.gathered()}}
+        # Given no state, transformers also saves what accelerate has offloaded.
+        model, options = self._model, {} if self._is_own_state else {"state_dict": self._state}
+        if self._tensors.sharded or self._is_merged:
+            gathered = {name: tensor.cpu() for name, tensor in self._tensors.gathered()}
+            options = {"state_dict": self._state | gathered if self._as_adapter else gathered}
         if self._as_adapter:
-            self._save_adapter(folder, options)
-            for name, content in checkpoint_form.config_files(without_peft(self.model, {})[0], None).items():
-                (folder / f"{BASE_PREFIX}{name}").write_bytes(content)
-        elif vars(self.model).get("_hf_peft_config_loaded"):
+            _save_adapter(model, folder, options)
+        elif vars(model).get("_hf_peft_config_loaded"):
             # transformers would save only the adapter that was added to this model.
-            self.model._hf_peft_config_loaded = False
+            model._hf_peft_config_loaded = False
             try:
-                self.model.save_pretrained(folder, **options)
+                model.save_pretrained(folder, **options)
             finally:
-                self.model._hf_peft_config_loaded = True
+                model._hf_peft_config_loaded = True
         else:
-            self.model.save_pretrained(folder, **options)
+            model.save_pretrained(folder, **options)
         for name in self._without:
             (folder / name).unlink(missing_ok=True)
 
-    def _save_adapter(self, folder: Path, options: dict[str, Any]) -> None:
-        if callable(self.model.active_adapters):
-            self.model.save_pretrained(folder, **options)
-            return
-        (name,) = self.model.active_adapters
-        self.model.save_pretrained(folder, selected_adapters=[name], **options)
+
+def _save_adapter(model: Any, folder: Path, options: Mapping[str, Any]) -> None:
+    """The base model's configs go beside it, so that workers can tell what it was trained on."""
+    if callable(model.active_adapters):
+        model.save_pretrained(folder, **options)
+    else:
+        (name,) = model.active_adapters
+        model.save_pretrained(folder, selected_adapters=[name], **options)
         # peft puts an adapter of any name but `default` into a subfolder.
         for file in (folder / name).iterdir() if name != "default" else ():
             file.rename(folder / file.name)
+    for name, text in config_files(without_peft(model, {})[0], None).items():
+        (folder / f"{BASE_PREFIX}{name}").write_bytes(text)
+
+
+def _renamed(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, Any]]:
+    """From release 5, transformers holds some tensors under other names, or fused, and undoes that as it saves."""
+    loading = sys.modules.get("transformers.core_model_loading")
+    is_as_stored = getattr(model, "_weight_conversions", None) == []
+    if loading is None or is_as_stored or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
+        yield from ((name, name, tensor) for name, tensor in tensors)
+        return
+    # What is converted together lies in one layer, so no more than a layer is ever gathered or copied.
+    for _, layer in itertools.groupby(tensors, lambda item: (_LAYER.match(item[0]) or [""])[0]):
+        state = dict(layer)
+        names = {id(tensor): name for name, tensor in state.items()}
+        with torch.no_grad():
+            stored = loading.revert_weight_conversion(model, state)
+        yield from ((names.get(id(tensor), name), name, tensor) for name, tensor in stored.items())

@@ -1,75 +1,73 @@
-"""From a trainer's model to a publication: write it, publish it, wait for it, and prune what it has replaced."""
+"""Finding the transformers model inside what a trainer holds, and making a probe from it."""
 
-import contextlib
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from rollq import convergence
-from rollq.weights.publishing import Update, await_loading, check, publish
-from rollq.weights.saving import CheckpointFolder
-from rollq_schemas.queue import Queue
-from rollq_schemas.queue.control import Change, Snapshot
+import numpy as np
 
-if TYPE_CHECKING:
-    from rollq.weights.chain import ChainWriter
+from rollq_schemas.control import Probe
 
-_MOST_PUBLISHERS = 256
+# torch.compile, activation checkpointing and FSDP1 add these to names. DDP and DeepSpeed add a leading `module`.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+# By default a probe has this many sequences and tokens, which a worker scores in one small batch.
+_DEFAULT_SHAPE = (4, 64)
 
 
-@dataclass(kw_only=True)
-class Publishing:
-    """One call of `publish_model`. Without a `version`, it takes the next."""
+def unwrap(model: Any) -> Any:
+    """The model without torch.compile, DDP or DeepSpeed around it. A peft model stays a peft model."""
+    while list(children := getattr(model, "_modules", {})) in (["_orig_mod"], ["module"]):
+        (model,) = children.values()
+    return model
 
-    update: Update
-    version: int | None
-    folder: CheckpointFolder
-    dtype: Any
-    chain: "ChainWriter | None"
-    keep: int
-    timeout: float
-    wait: bool
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.timeout, int | float):
-            raise ValueError(f"timeout must be a number of seconds, not {self.timeout!r}")
+def plain_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix("module.")
 
-    async def lead(self, queue: Queue, model: Any) -> int:
-        """Rank 0's part."""
-        async with self.chain.turn if self.chain else contextlib.nullcontext():
-            return await self._lead(await queue.ready(), model)
 
-    def _enlist(self, seen: Snapshot) -> Change | None:
-        """This comes before the first write, so that a successor also deletes what a crash has left half written."""
-        publisher, known = self.folder.publisher, seen.control.publishers
-        return None if publisher in known else Change({"publishers": " ".join([publisher, *known][:_MOST_PUBLISHERS])})
+def plain_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {plain_name(name): tensor for name, tensor in state.items()}
 
-    async def _lead(self, queue: Queue, model: Any) -> int:
-        seen, folder, chain = await convergence.change(queue, self._enlist), self.folder, self.chain
-        current = seen.control.published(self.update.slot)
-        version = (current.version if current else 0) + 1 if self.version is None else self.version
-        update, name = replace(self.update, version=version), folder.new_name(version)
-        # What would be refused is refused before the model is written.
-        check(update, seen, will_wait=self.wait)
-        if chain is None:
-            whole = await folder.save(model, name)
-            update.stamp = whole.checksum
-        else:
-            from rollq.weights.precision import chosen_rounding
 
-            written = await chain.write(model, chosen_rounding(model.model, self.dtype, seen), folder, name, seen)
-            update.stamp = chain.stamp
-            update.chain, whole = written if written.deltas else None, written.whole
-        if update.chain is None:
-            update.source, update.checksum = f"{folder.url}/{whole.name}", whole.checksum
-        before, publication = await publish(queue, update, will_wait=self.wait)
-        if chain is not None:
-            chain.note_published(publication)
-        try:
-            if self.wait:
-                await await_loading(queue, update, before, publication, self.timeout)
-        finally:
-            # This comes after the wait, so that it does not share the link with the workers' download of the delta.
-            if chain is not None:
-                chain.begin_whole_if_due(folder, name)
-        await folder.prune(await queue.control.snapshot(), self.keep, chain.unfinished() if chain else ())
-        return version
+def without_peft(model: Any, state: Mapping[str, Any]) -> tuple[Any, Mapping[str, Any]]:
+    """The model that peft has put its layers into, and the state under that model's names."""
+    model = unwrap(model)
+    for config in getattr(model, "peft_config", {}).values():
+        if config.is_prompt_learning:
+            raise ValueError(f"peft's {type(config).__name__} adds virtual tokens, which vLLM cannot serve; use LoRA")
+    if hasattr(model, "peft_config") and hasattr(type(model), "get_base_model"):
+        # The rest is what a tuner such as VeRA shares among its layers.
+        prefix = "base_model.model."
+        inner = {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+        return unwrap(model.get_base_model()), inner
+    return model, state
+
+
+def make_probe(
+    model: Any, token_ids: Sequence[Sequence[int]] | None = None, *, tolerance: float | None = None
+) -> Probe:
+    """The model's logprobs for `token_ids`. Recent rollouts are the sharpest test; the default is random ids."""
+    import torch
+
+    model = unwrap(model)
+    embeddings = model.get_input_embeddings().weight
+    if token_ids is None:
+        vocabulary = model.config.get_text_config().vocab_size
+        # The seed is fixed, so that all ranks run the same passes. The top ids are left out, as often padding.
+        token_ids = np.random.default_rng(0).integers(0, vocabulary * 9 // 10, _DEFAULT_SHAPE).tolist()
+    sequences = [[int(token) for token in sequence] for sequence in token_ids]
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            logprobs, exact = [], embeddings.dtype == torch.float32
+            for sequence in sequences:
+                ids = torch.tensor([sequence], device=embeddings.device)
+                logits = model(input_ids=ids, use_cache=False).logits[0, :-1]
+                exact = exact and logits.dtype == torch.float32
+                logprobs.append(logits.float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist())
+    finally:
+        for module, training in modes:
+            module.training = training
+    # Mixed precision can hide behind float32 weights and logits on a GPU, or behind accelerate's `forward`.
+    exact = exact and embeddings.device.type == "cpu" and not hasattr(model, "_original_forward")
+    return Probe(token_ids=sequences, logprobs=logprobs, tolerance=tolerance, full_precision=exact)

@@ -9,35 +9,29 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from rollq_schemas.blobs import filesystem, list_names
-from rollq_schemas.control import Link
+from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks, write_blocks
+from rollq_schemas.control import Chain, Link
 from rollq_schemas.errors import RollqError
-from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import check_no_secret, describe
-from rollq_schemas.weights.files import (
-    BLOCK_BYTES,
-    DELTA_SUFFIX,
-    FILES_AT_ONCE,
-    SILENCE_SECONDS,
-    checksum,
-    checksum_of,
-    new_hash,
-)
+from rollq_schemas.weights import DELTA_SUFFIX, FILES_AT_ONCE, SILENCE_SECONDS, checksum, checksum_of, new_hash
 
 log = logging.getLogger("rollq")
 
-T = TypeVar("T")
 Content = Callable[[], Iterable[bytes | memoryview]]
 """It gives a file's blocks, anew for each try."""
 
+# A store may fail for a moment, so a write there is tried again after each of these pauses.
 _PAUSES = (0.5, 2.0)
+# The control record lists the ids of so many clients, which covers the restarts of a long run.
+_MOST_PUBLISHERS = 256
 _PARTIAL = ".partial"
 _NAME = re.compile(
     rf"v\d+-(?P<mark>[0-9a-f]{{12}})(?P<time>[0-9a-f]{{14}})(?P<suffix>({re.escape(DELTA_SUFFIX)})?(\{_PARTIAL})?)"
@@ -58,68 +52,78 @@ class CheckpointFolder:
         except (ImportError, ValueError) as error:
             raise RollqError(f"cannot publish to {self.url} ({describe(error)})") from None
         self._is_local = "://" not in self.url or self.url.startswith(("file://", "local://"))
-        self.publisher, self._slot = publisher, slot
+        self._publisher, self._slot = publisher, slot
+
+    def enlist(self, seen: Snapshot) -> Change | None:
+        """List this client before its first write, so that a successor also deletes what a crash left half written."""
+        if self._publisher in (known := seen.control.publishers):
+            return None
+        return Change({"publishers": " ".join([self._publisher, *known][:_MOST_PUBLISHERS])})
+
+    def chain_of(self, whole: Link) -> Chain:
+        return Chain(folder=self.url, whole=whole, origin=whole.checksum)
 
     def new_name(self, version: int) -> str:
         """A store keeps no time for a folder, so the name has it."""
-        return f"v{version}-{self._mark(self.publisher)}{time.time_ns() // 1000:014x}"
+        return f"v{version}-{self._mark(self._publisher)}{time.time_ns() // 1000:014x}"
 
     def _mark(self, publisher: str) -> str:
         return hashlib.sha256(f"{publisher} {self._slot}".encode()).hexdigest()[:12]
 
     async def save(self, model: Any, name: str) -> Link:
         """Write what the model's own `save_pretrained` gives."""
+
+        def save_here() -> str:
+            with self._appearing(name) as path:
+                os.makedirs(path)
+                model.save_pretrained(Path(path))
+                return checksum_of(Path(path))
+
         if self._is_local:
-            return Link(name, await asyncio.to_thread(self._save_here, model, name))
+            return Link(name, await asyncio.to_thread(save_here))
         with tempfile.TemporaryDirectory(prefix="rollq-checkpoint-") as scratch:
             await asyncio.to_thread(model.save_pretrained, Path(scratch))
             files = (file for file in Path(scratch).rglob("*") if file.is_file())
             return await self.write_checkpoint(name, {str(f.relative_to(scratch)): partial(_read, f) for f in files})
 
     async def write_checkpoint(self, name: str, files: Mapping[str, Content]) -> Link:
-        def write(pulse: Pulse) -> str:
-            with self._appearing(name) as path, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-                hashes = threads.map(lambda file: self._write(f"{path}/{file}", files[file], pulse), files)
-                return checksum(zip(files, hashes, strict=True))
-
-        return Link(name, await self._tried(name, write))
+        hashes = await self._write_all(name, {f"/{file}": content for file, content in files.items()})
+        return Link(name, checksum(zip(files, hashes, strict=True)))
 
     async def write_file(self, name: str, content: Content) -> Link:
-        def write(pulse: Pulse) -> str:
-            with self._appearing(name) as path:
-                return self._write(path, content, pulse)
+        return Link(name, *await self._write_all(name, {"": content}))
 
-        return Link(name, await self._tried(name, write))
+    async def prune(self, seen: Snapshot, keep: int, spared: str) -> None:
+        """Delete all but the newest `keep` whole checkpoints, the name `spared` and what a worker could still need."""
+        control, pulse = seen.control, Pulse()
+        versions = filter(None, (control.weights, *control.adapters.values(), *seen.fallbacks))
+        locations = [location for weights in versions for location in weights.locations()]
+        locations += [source for worker in seen.status.workers for source in worker.sources]
+        marks = {*map(self._mark, control.publishers)}
 
-    async def prune(self, seen: Snapshot, keep: int, spared: Collection[str] = ()) -> None:
-        """Delete all but the newest `keep` whole checkpoints and what a worker could still need."""
-        control = seen.control
-        publications = filter(None, (control.weights, *control.adapters.values(), *seen.fallbacks))
-        places = [place for publication in publications for place in publication.locations()]
-        places += [source for worker in seen.status.workers for source in worker.sources]
-        needed, pulse = {*spared, *(Path(place).name for place in places)}, Pulse()
+        def delete() -> None:
+            own = [match for match in map(_NAME.fullmatch, list_names(self.url)) if match and match["mark"] in marks]
+            own.sort(key=lambda match: match["time"], reverse=True)
+            newest = [match[0] for match in own if not match["suffix"]][:keep]
+            needed = {spared, *newest, *(Path(location).name for location in locations)}
+            for match in own:
+                if match[0].removesuffix(_PARTIAL) not in needed:
+                    self._remove(f"{self._path}/{match[0]}")
+                    pulse.beat()
+
         try:
-            await pulse.watch(SILENCE_SECONDS, self._prune, {*map(self._mark, control.publishers)}, needed, keep, pulse)
+            await pulse.watch(SILENCE_SECONDS, delete)
         except Exception as error:
-            # The weights are published, and the next publication prunes again.
+            # The weights are published, and the next call prunes again.
             log.warning("could not prune %s: %s", self.url, describe(error))
 
-    def _prune(self, marks: set[str], needed: set[str], keep: int, pulse: Pulse) -> None:
-        mine = [match for name in list_names(self.url) if (match := _NAME.fullmatch(name)) and match["mark"] in marks]
-        mine.sort(key=lambda match: match["time"], reverse=True)
-        needed |= {*[match[0] for match in mine if not match["suffix"]][:keep]}
-        for match in mine:
-            if match[0].removesuffix(_PARTIAL) not in needed:
-                self._remove(f"{self._path}/{match[0]}")
-                pulse.beat()
+    async def _write_all(self, name: str, files: Mapping[str, Content]) -> list[str]:
+        """Write each content to `name` followed by its key, and return their hashes."""
 
-    def _save_here(self, model: Any, name: str) -> str:
-        with self._appearing(name) as path:
-            os.makedirs(path)
-            model.save_pretrained(Path(path))
-            return checksum_of(Path(path))
+        def write(pulse: Pulse) -> list[str]:
+            with self._appearing(name) as path, ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+                return list(threads.map(lambda file: self._write(path + file, files[file], pulse), files))
 
-    async def _tried(self, name: str, write: Callable[[Pulse], T]) -> T:
         pauses = [] if self._is_local else list(_PAUSES)
         while True:
             pulse = Pulse()
@@ -154,13 +158,7 @@ class CheckpointFolder:
         # Object stores have no folders, and there this call would create a bucket with a mistyped name.
         if not self._system.async_impl:
             self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        digest = new_hash()
-        with self._system.open(path, "wb", block_size=BLOCK_BYTES) as file:
-            for block in content():
-                pulse.beat()
-                digest.update(block)
-                file.write(block)
-        return digest.hexdigest()
+        return write_blocks(self._system, path, content(), new_hash(), pulse)
 
     def _remove(self, path: str) -> None:
         # fsspec's own removal would take brackets in the path for a pattern.
@@ -192,9 +190,7 @@ def location(folder: str | os.PathLike[str]) -> str:
 
 
 def _read(file: Path) -> Iterator[bytes]:
-    with file.open("rb") as stream:
-        while block := stream.read(BLOCK_BYTES):
-            yield block
+    return read_blocks(*filesystem(str(file)), range(0, file.stat().st_size, BLOCK_BYTES), Pulse())
 
 
 def _sync(*paths: Path) -> None:

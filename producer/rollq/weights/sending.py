@@ -1,50 +1,75 @@
-"""The trainer's side of a direct transfer. Imports torch."""
+"""The trainer's side of `send_weights`. rollq_schemas/weights/transfer.py has the protocol. Imports torch."""
 
 import asyncio
 import contextlib
 import logging
 import socket
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from msgspec.structs import replace
 
 from rollq import convergence
 from rollq.convergence import Reached
-from rollq.weights.buckets import TensorSource, is_first_rank
-from rollq.weights.checkpoint_form import config_files
-from rollq.weights.precision import Rounding, fleet_rounding
+from rollq.weights.export import Rounding, config_files, fleet_rounding
+from rollq.weights.models import plain_name
 from rollq.weights.publishing import Update, await_loading, publish
-from rollq_schemas.control import Publication, Transfer
+from rollq.weights.tensors import TensorSource
+from rollq_schemas.control import Transfer, WeightVersion
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import describe
-from rollq_schemas.weights.transfer import (
-    COLLECTIVE_TIMEOUT,
-    Backend,
-    Channel,
-    Header,
-    Hello,
-    Plan,
-    choose_backend,
-    gpu_id,
-    nccl_release,
-)
+from rollq_schemas.weights import transfer as protocol
+from rollq_schemas.weights.transfer import Backend, Channel, Header, Hello, Plan, TensorInfo, dtype_name
 
 log = logging.getLogger("rollq")
+
+# Each tensor starts at a multiple of this many bytes in its bucket, so that it can be viewed as any dtype.
+_ALIGNMENT = 64
+
+
+def buckets(tensors: TensorSource, limit: int, rounding: Rounding) -> Iterator[tuple[Header, Any]]:
+    """The tensors, rounded and packed into buffers of about `limit` bytes."""
+    infos: list[TensorInfo] = []
+    parts: list[tuple[int, Any]] = []
+    size = 0
+
+    def packed() -> tuple[Header, Any]:
+        bucket = torch.empty(size, dtype=torch.uint8, device=tensors.device)
+        for offset, data in parts:
+            bucket[offset : offset + len(data)] = data
+        return Header(infos, size), bucket
+
+    for name, tensor in tensors.gathered():
+        if name in tensors.aliases:
+            # It follows its first name at once, and points at the same bytes.
+            infos.append(replace(infos[-1], name=name))
+            continue
+        # Rounding vectors would save next to nothing.
+        if tensor.ndim > 1 and rounding.applies_to(tensor, name):
+            tensor = tensor.to(rounding.dtype)
+        if infos and size + tensor.nbytes > limit:
+            yield packed()
+            infos, parts, size = [], [], 0
+        infos.append(TensorInfo(name, dtype_name(tensor.dtype), tuple(tensor.shape), size))
+        # The tensor is copied, because an iterator may reuse its memory for the next tensor.
+        parts.append((size, tensor.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)))
+        size += -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+    if infos:
+        yield packed()
 
 
 class _Member:
     """One worker's share of the transfer, on a thread of its own so that it holds up no other."""
 
-    def __init__(self, worker: str, publication: Publication, tensors: TensorSource, join_by: float) -> None:
-        self.worker = worker
+    def __init__(self, worker: str, weights: WeightVersion, tensors: TensorSource, join_by: float) -> None:
+        self.worker, self._weights, self._tensors, self._join_by = worker, weights, tensors, join_by
         self.gone = False
-        self._publication = publication
-        self._tensors = tensors
-        self._join_by = join_by
         self._thread = ThreadPoolExecutor(1, "rollq-send")
         self._channel: Channel | None = None
         self._backend: Backend = "gloo"
@@ -54,14 +79,16 @@ class _Member:
         return self._thread.submit(self._send, index, header, bucket)
 
     def close(self) -> None:
+        self.gone = True
         if self._channel is not None:
             self._thread.submit(self._channel.close)
         self._thread.shutdown(wait=False)
 
     def _send(self, index: int, header: Header, bucket: Any) -> None:
-        assert self._publication.transfer is not None
-        channel = self._channel or Channel(self._publication.transfer, self._publication.weights_id, self.worker)
-        self._channel = channel
+        assert self._weights.transfer is not None
+        channel = self._channel = self._channel or Channel(
+            self._weights.transfer, self._weights.weights_id, self.worker
+        )
         try:
             if header.error and not self._ranks:
                 channel.put("failed", f"the trainer gave up: {header.error}")
@@ -69,18 +96,18 @@ class _Member:
             if not self._ranks:
                 self._greet(channel)
             channel.put(f"header/{index}", header)
-            if not header.tensors:
+            if header.tensors:
+                deadline = time.monotonic() + 2 * protocol.COLLECTIVE_TIMEOUT.total_seconds()
+                channel.take(f"ready/{index}", bool, deadline, lambda: self.gone)
+                with protocol.on_device(self._tensors.device):
+                    bucket = bucket if self._backend == "nccl" else bucket.cpu()
+                    channel.broadcast(bucket, self._backend, 0, self._ranks + 1)
+            else:
                 # On one node NCCL closes a group on both sides together, and the worker does so now.
                 channel.close()
             if header.error:
                 # The store closes next, and the worker should learn why first.
                 channel.take("told", bool, time.monotonic() + 5, lambda: self.gone)
-            if header.tensors:
-                deadline = time.monotonic() + 2 * COLLECTIVE_TIMEOUT.total_seconds()
-                channel.take(f"ready/{index}", bool, deadline, lambda: self.gone)
-                with self._tensors.on_device():
-                    bucket = bucket if self._backend == "nccl" else bucket.cpu()
-                    channel.broadcast(bucket, self._backend, 0, self._ranks + 1)
         except Exception as error:
             self.gone = True
             log.warning("the transfer goes on without %s: %s", self.worker, describe(error))
@@ -90,37 +117,40 @@ class _Member:
     def _greet(self, channel: Channel) -> None:
         first: Hello = channel.take("hello/0", Hello, self._join_by, lambda: self.gone)
         ranks = [channel.take(f"hello/{r}", Hello, self._join_by, lambda: self.gone) for r in range(first.ranks)]
-        device = self._tensors.device
-        self._backend = choose_backend(Hello(1, gpu_id(device), nccl_release(device)), ranks)
-        self._ranks = first.ranks
-        channel.put("plan", Plan(self._backend, self._tensors.manifest, config_files(self._tensors.model, None)))
+        device, listed, manifest = self._tensors.device, self._tensors.listed, None
+        own = Hello(1, protocol.gpu_id(device), protocol.nccl_release(device))
+        self._backend, self._ranks = protocol.choose_backend(own, ranks), first.ranks
+        if listed is not None:
+            manifest = [TensorInfo(plain_name(name), dtype_name(t.dtype), tuple(t.shape)) for name, t in listed.items()]
+        channel.put("plan", Plan(self._backend, manifest, config_files(self._tensors.model, None)))
 
 
-def _send_to_all(members: list[_Member], index: int, header: Header, bucket: Any) -> None:
-    sending = {member.send(index, header, bucket): member for member in members if not member.gone}
-    while sending := {future: m for future, m in sending.items() if not (future.done() or m.gone)}:
-        wait(sending, timeout=0.1)
+def _send_all(members: list[_Member], packed: Iterator[tuple[Header, Any]]) -> None:
+    """Send each bucket, and then the empty header that ends the transfer."""
 
+    def send_one(header: Header, bucket: Any) -> None:
+        sending = {member.send(index, header, bucket): member for member in members if not member.gone}
+        while sending := {future: m for future, m in sending.items() if not (future.done() or m.gone)}:
+            wait(sending, timeout=0.1)
 
-def _send_buckets(members: list[_Member], tensors: TensorSource, bucket_bytes: int, rounding: Rounding) -> None:
     index, end = 0, Header()
     try:
-        for header, bucket in tensors.buckets(bucket_bytes, rounding):
-            _send_to_all(members, index, header, bucket)
+        for header, bucket in packed:
+            send_one(header, bucket)
             index += 1
     except Exception as error:
         end = Header(error=describe(error))
         raise
     finally:
-        _send_to_all(members, index, end, None)
+        send_one(end, None)
 
 
 async def _track(queue: Queue, members: list[_Member], weights_id: str) -> None:
+    """Give up on the members that die or refuse, and on all once newer weights are wanted."""
     async for seen in convergence.snapshots(queue):
         able = {w.id for w in seen.status.workers if weights_id not in w.refused and w.state != "stopping"}
-        is_wanted = seen.status.weights_id == weights_id
         for member in members:
-            member.gone = member.gone or member.worker not in able or not is_wanted
+            member.gone = member.gone or member.worker not in able or seen.status.weights_id != weights_id
 
 
 def routable_host() -> str:
@@ -135,66 +165,39 @@ def routable_host() -> str:
     return "127.0.0.1"
 
 
-async def _lead(
-    queue: Queue,
-    update: Update,
-    tensors: TensorSource,
-    address: tuple[str | None, int],
-    bucket_bytes: int,
-    timeout: float,
+async def send(
+    queue: Queue, update: Update, tensors: TensorSource, host: str | None, port: int, bucket_bytes: int, timeout: float
 ) -> Reached:
-    began = time.monotonic()
-    host = address[0] or routable_host()
+    """Rank 0's part."""
+    began, address = time.monotonic(), host or routable_host()
     # The socket is bound by hand, because torch would listen on every interface.
-    listener = socket.create_server((host, address[1]))
+    listener = socket.create_server((address, port))
     port = listener.getsockname()[1]
-    store = dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store = dist.TCPStore(address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
 
     def transfer(seen: Snapshot) -> Transfer:
         asleep = {} if update.wake else seen.control.sleeps
         able = [w.id for w in convergence.engaged(seen) if w.state != "stopping" and w.id not in asleep]
         if not able:
             raise ControlError("no worker is ready to receive weights; call wait_for_workers first")
-        return Transfer(host, port, able, timeout)
+        return Transfer(address, port, able, timeout)
 
     update.transfer = transfer
     try:
-        before, publication = await publish(queue, update, will_wait=True)
-    except BaseException:
-        # The traceback keeps this frame, which would keep the port.
-        del store
-        raise
-    assert publication.transfer is not None
-    # Half the time is for members to drain. One that needs more is left out, so that the rest get theirs.
-    members = [_Member(id, publication, tensors, began + timeout / 2) for id in publication.transfer.members]
-    tracker = asyncio.create_task(_track(queue, members, publication.weights_id))
-    try:
-        await asyncio.to_thread(_send_buckets, members, tensors, bucket_bytes, fleet_rounding(before))
-        return await await_loading(queue, update, before, publication, timeout - (time.monotonic() - began))
+        before, weights = await publish(queue, update, will_wait=True)
+        assert weights.transfer is not None
+        # Half the time is for members to drain. One that needs more is left out, so that the rest get theirs.
+        members = [_Member(id, weights, tensors, began + timeout / 2) for id in weights.transfer.members]
+        tracker = asyncio.create_task(_track(queue, members, weights.weights_id))
+        try:
+            await asyncio.to_thread(_send_all, members, buckets(tensors, bucket_bytes, fleet_rounding(before)))
+            return await await_loading(queue, update, before, weights, timeout - (time.monotonic() - began))
+        finally:
+            tracker.cancel()
+            for member in members:
+                member.close()
+            with contextlib.suppress(asyncio.CancelledError, RollqError):
+                await tracker
     finally:
-        tracker.cancel()
-        for member in members:
-            member.gone = True
-            member.close()
-        with contextlib.suppress(asyncio.CancelledError, RollqError):
-            await tracker
+        # A traceback keeps this frame, which would keep the port.
         del store
-
-
-async def send(
-    queue: Queue, update: Update, source: Any, address: tuple[str | None, int], bucket_bytes: int, timeout: float
-) -> Reached:
-    tensors = TensorSource(source)
-    if not is_first_rank():
-        outcome = await asyncio.to_thread(tensors.agree, None)
-        if isinstance(outcome, Reached):
-            return outcome
-        raise ControlError(outcome or "these tensors are not sharded, so call send_weights on rank 0 alone")
-    try:
-        reached = await _lead(queue, update, tensors, address, bucket_bytes, timeout)
-    except Exception as error:
-        if dist.is_initialized():
-            await asyncio.to_thread(tensors.agree, describe(error))
-        raise
-    await asyncio.to_thread(tensors.agree, reached)
-    return reached

@@ -1,45 +1,60 @@
-"""Reading and changing the control record, and the commands that go with it."""
+"""Reading and changing the control record, and the commands and the history that go with it.
+
+A change is a compare-and-set on the record's epoch. A client also remembers the versions that it has seen. If one has
+gone down, and no script has noted that as intended, Redis has lost writes.
+
+The history is for people to read, and decides nothing about staleness. It stores only whether a version was refused.
+Every other status follows from the control record.
+"""
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from rollq_schemas.control import (
     WEIGHTS_SLOT,
     Command,
     ControlRecord,
     Model,
-    Publication,
     Reply,
     TransferCall,
+    WeightVersion,
+    adapter_of,
+    adapter_slot,
     parse_control,
 )
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
-from rollq_schemas.queue import history
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import ENDINGS
-from rollq_schemas.status import QueueSettings, QueueStatus, TagCounts, WorkerStatus, name_version
-from rollq_schemas.text import redact
+from rollq_schemas.status import PublicationStatus, QueueSettings, QueueStatus, TagCounts, WorkerStatus, name_version
+from rollq_schemas.text import redact, redact_url
 
 _COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
+# A caller deletes its replies, so this only clears up after one that has died.
+_REPLY_SECONDS = 600
+
+_decode_weights = msgspec.json.Decoder(WeightVersion).decode
+# Lua knows no integers, and writes a large one with an exponent.
+_decode_entry = msgspec.json.Decoder(PublicationStatus, strict=False).decode
 
 
 class Snapshot(NamedTuple):
     control: ControlRecord
     status: QueueStatus
     last_job: int
-    fallbacks: list[Publication]
-    """What the record may revert to if pending publications are refused."""
+    fallbacks: list[WeightVersion]
+    """What the record may revert to if pending versions are refused."""
 
 
 class Change(NamedTuple):
     fields: Mapping[str, str]
     """An empty value removes its field."""
-    publish: tuple[str, Publication] | None = None
+    publish: tuple[str, WeightVersion] | None = None
     is_rollback: bool = False
     """The publisher means to go back, even from a version that Redis has lost."""
 
@@ -55,10 +70,6 @@ def as_json(record: object) -> str:
     return msgspec.json.encode(record).decode()
 
 
-def _publication(record: str) -> Publication:
-    return msgspec.json.decode(record, type=Publication)
-
-
 def _version(control: ControlRecord, name: str) -> int:
     weights = control.weights if name == BASE else control.adapters.get(name)
     return weights.version if weights else 0
@@ -71,11 +82,36 @@ def _is_lost(name: str, known: Known, control: ControlRecord, fields: Mapping[st
     return _version(control, name) < known.version and lowered <= known.epoch
 
 
+def _history_entry(slot: str, weights: WeightVersion, *, is_start: bool = False) -> str:
+    kind = "start" if is_start else "delta" if weights.chain else "transfer" if weights.transfer else "checkpoint"
+    source = weights.locations()[-1] if weights.has_files else None
+    entry = {"version": weights.version, "weights_id": weights.weights_id, "adapter": adapter_of(slot) or None}
+    entry |= {"fate": "pending", "kind": kind, "source": source, "stamp": weights.stamp}
+    return as_json({name: value for name, value in entry.items() if value is not None})
+
+
+def _read_history(
+    text: bytes, control: ControlRecord, pending: Mapping[str, WeightVersion | None]
+) -> PublicationStatus:
+    """`pending` has, for each slot whose version no worker has loaded yet, the last one that a worker did load."""
+    entry = _decode_entry(text)
+    slot = WEIGHTS_SLOT if entry.adapter is None else adapter_slot(entry.adapter)
+    status, wanted = entry.fate, control.published(slot)
+    if status != "refused":
+        if wanted and wanted.undoes(entry.version, entry.weights_id):
+            status = "undone"
+        elif (loaded := pending.get(slot, wanted)) and loaded.weights_id == entry.weights_id:
+            status = "in_force"
+        else:
+            status = "pending" if wanted and wanted.weights_id == entry.weights_id else "replaced"
+    return replace(entry, fate=status, source=entry.source and redact_url(entry.source))
+
+
 class Control:
     def __init__(self, connection: Connection) -> None:
         self._redis = connection
         self._keys = connection.keys
-        self.published: dict[str, Publication] = {}
+        self.published: dict[str, WeightVersion] = {}
         """By slot, the latest that was published through this object."""
         self.known: dict[str, Known] = {}
         """By adapter, or `BASE`, the version that this object has last published or seen. A loss does not lower it."""
@@ -124,9 +160,9 @@ class Control:
         fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups = reply
         control, counts = self._observe(as_dict(fields)), as_dict(flat_counts)
         try:
-            confirmed = {slot: _publication(record) if record else None for slot, record in as_dict(pending).items()}
+            confirmed = {slot: _decode_weights(record) if record else None for slot, record in as_dict(pending).items()}
             unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
-            fallbacks = [*filter(None, confirmed.values()), *map(_publication, filter(None, unconfirmed))]
+            fallbacks = [*filter(None, confirmed.values()), *map(_decode_weights, filter(None, unconfirmed))]
             status = QueueStatus(
                 queue=self._keys.queue,
                 **{name: int(counts.get(name, 0)) for name in _COUNTS},
@@ -143,7 +179,7 @@ class Control:
                 held_back=parked > 0,
                 stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("bulky_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
-                publications=history.read(entries, control, confirmed),
+                publications=[_read_history(entry, control, confirmed) for entry in entries],
             )
         except (msgspec.MsgspecError, ValueError) as error:
             raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
@@ -151,25 +187,25 @@ class Control:
 
     async def change(self, seen: ControlRecord, change: Change) -> int | None:
         """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
-        args = {"epoch": seen.epoch, "fields": change.fields}
+        args: dict[str, object] = {"epoch": seen.epoch, "fields": change.fields}
         if change.publish is not None:
-            slot, publication = change.publish
-            args |= {"slot": slot, "record": as_json(publication), "entry": history.entry(slot, publication)}
-            args["is_rollback"], name = change.is_rollback, slot.partition(":")[2]
+            slot, weights = change.publish
+            args |= {"slot": slot, "record": as_json(weights), "entry": _history_entry(slot, weights)}
+            args["is_rollback"], name = change.is_rollback, adapter_of(slot)
             # Numbering on from what a loss has left would give old numbers to new weights.
-            if _version(seen, name) < publication.version < self.known_version(name) and not change.is_rollback:
+            if _version(seen, name) < weights.version < self.known_version(name) and not change.is_rollback:
                 await self.read_checked([name])
         epoch: int = await run(self._redis, "control", args)
         if epoch >= 0 and change.publish is not None:
-            self.published[slot], self.known[name] = publication, Known(publication.version, epoch)
+            self.published[slot], self.known[name] = weights, Known(weights.version, epoch)
         return None if epoch < 0 else epoch
 
     async def configure(self, changes: Mapping[str, float]) -> None:
         await run(self._redis, "configure", {name: str(value) for name, value in changes.items()})
 
-    async def join(self, model: Model, first: Publication, pin: str) -> None:
+    async def join(self, model: Model, first: WeightVersion, pin: str) -> None:
         args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id, "pin": pin}
-        await run(self._redis, "join", args | {"entry": history.entry(WEIGHTS_SLOT, first, is_start=True)})
+        await run(self._redis, "join", args | {"entry": _history_entry(WEIGHTS_SLOT, first, is_start=True)})
 
     async def record_traits(self, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
         """This takes effect only if the queue has no traits yet, or still has `replaced`."""
@@ -181,7 +217,9 @@ class Control:
         return f"HDEL '{self._keys('control')}' traits"
 
     async def pin_source(self, weights_id: str, pin: str) -> str:
-        winner: bytes = await run(self._redis, "pin", {"weights_id": weights_id, "pin": pin})
+        """The first worker to read a source fixes what its weights id stands for. Returns the pin that holds."""
+        field = self._keys("control"), f"pin:{weights_id}"
+        winner: bytes = await run(self._redis, "transaction", [("HSETNX", *field, pin), ("HGET", *field)])
         return winner.decode(errors="replace")
 
     async def send_command(self, workers: Sequence[str], command: Command) -> None:
@@ -197,8 +235,10 @@ class Control:
         return None
 
     async def send_reply(self, worker: str, text: str, id: str, reply: Reply) -> None:
-        encoded = msgspec.json.encode(reply, enc_hook=repr).decode()
-        await run(self._redis, "reply", {"worker": worker, "command": text, "id": id, "reply": encoded})
+        """Take the command `text` off the worker's list, and store its reply."""
+        key, encoded = self._keys("replies", id), msgspec.json.encode(reply, enc_hook=repr).decode()
+        store = [("HSET", key, worker, encoded), ("EXPIRE", key, _REPLY_SECONDS)]
+        await run(self._redis, "transaction", [("LREM", self._keys("commands", worker), 0, text), *store])
 
     async def read_replies(self, id: str) -> dict[str, Reply]:
         replies = as_dict(await self._redis.call("HGETALL", self._keys("replies", id)))
@@ -209,11 +249,12 @@ class Control:
         unsent = [("LREM", self._keys("commands", worker), 0, as_json(command)) for worker in workers]
         await self._redis.call_all([*unsent, ("UNLINK", self._keys("replies", command.id))])
 
-    async def add_transfer_call(self, publication: Publication, call: TransferCall) -> None:
-        assert publication.transfer is not None
-        # The members wait this long for a call, and then as long again for its work.
-        keep = {"keep_seconds": str(int(2 * publication.transfer.timeout) + 60)}
-        await run(self._redis, "transfer", {"weights_id": publication.weights_id, "call": as_json(call)} | keep)
+    async def add_transfer_call(self, weights: WeightVersion, call: TransferCall) -> None:
+        """Append a trainer's call to a native transfer, whose members read the list as it grows."""
+        assert weights.transfer is not None
+        # The members wait for a call until the timeout, and then as long again for its work.
+        key, seconds = self._keys("transfer", weights.weights_id), int(2 * weights.transfer.timeout) + 60
+        await run(self._redis, "transaction", [("RPUSH", key, as_json(call)), ("EXPIRE", key, str(seconds))])
 
     async def transfer_calls(self, weights_id: str, start: int) -> list[TransferCall]:
         """A call whose reply from Redis was lost is there twice."""

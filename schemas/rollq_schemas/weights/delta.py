@@ -17,12 +17,14 @@ from numpy.typing import NDArray
 
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.text import describe, listing
-from rollq_schemas.weights.files import BLOCK_BYTES, Entry, hash_file, header
+from rollq_schemas.weights import Entry, hash_file, header
 
 # A tensor is compared and patched a piece at a time. That bounds memory, and a position in a piece fits 32 bits.
 PIECE_VALUES = 1 << 21
 
 _FORMAT = "1"
+# The file is handed on in blocks, so that it never has to fit in memory.
+_BLOCK_BYTES = 1024 * 1024
 _GAP = np.dtype("<u4")
 
 Bits = NDArray[np.unsignedinteger[Any]]
@@ -79,7 +81,7 @@ class DeltaWriter:
         """The file. `hashes` are those of all tensors of the resulting checkpoint."""
         yield header(self._entries, {"rollq_delta": _FORMAT, "hashes": msgspec.json.encode(hashes).decode()})
         self._spool.seek(0)
-        while block := self._spool.read(BLOCK_BYTES):
+        while block := self._spool.read(_BLOCK_BYTES):
             yield block
 
 

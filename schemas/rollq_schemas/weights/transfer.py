@@ -26,9 +26,8 @@ from rollq_schemas.runtime.tasks import on_a_thread
 
 log = logging.getLogger("rollq")
 
+# Both sides have said that they are ready before a collective, so one that takes this long has lost a peer.
 COLLECTIVE_TIMEOUT = timedelta(seconds=60)
-ALIGNMENT = 64
-
 _CONNECT_TIMEOUT = timedelta(seconds=15)
 _LOOK_SECONDS = 0.05
 _ON_NCCL_ERROR, _CLEAN_UP_ONLY = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "2"

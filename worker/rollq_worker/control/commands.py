@@ -16,6 +16,7 @@ from rollq_schemas.text import describe
 from rollq_worker.engines.base import ApiServer, Engine, EngineDead, Maintenance, NativeTransfer, Refused
 from rollq_worker.settings import Settings
 
+# A command can arrive twice if a reply from Redis was lost, so this many answers are kept for a repeat.
 _REMEMBERED = 64
 
 
@@ -37,7 +38,7 @@ class Commands:
         self._timeout = settings.load_timeout
         self._replies: OrderedDict[str, Reply] = OrderedDict()
 
-    async def run(self, engine: Engine, between_steps: asyncio.Lock, unfit: Callable[[], str | None]) -> None:
+    async def run(self, engine: Engine, between_steps: asyncio.Lock, unhealthy: Callable[[], str | None]) -> None:
         while True:
             await self.waiting.wait()
             self.waiting.clear()
@@ -47,14 +48,14 @@ class Commands:
                     # This reply stands if the command kills the engine, so that the next engine does not run it again.
                     self._replies[command.id] = Reply(error="the engine died while it ran this command")
                     async with contextlib.nullcontext() if command.name == "answer" else between_steps:
-                        self._replies[command.id] = await self._answer(engine, command, unfit())
+                        self._replies[command.id] = await self._answer(engine, command, unhealthy())
                 await self._control.send_reply(self._worker, text, command.id, self._replies[command.id])
                 if len(self._replies) > _REMEMBERED:
                     self._replies.popitem(last=False)
 
-    async def _answer(self, engine: Engine, command: Command, unfit: str | None) -> Reply:
-        if command.name == "health" and unfit:
-            return Reply(error=unfit)
+    async def _answer(self, engine: Engine, command: Command, unhealthy: str | None) -> Reply:
+        if command.name == "health" and unhealthy:
+            return Reply(error=unhealthy)
         try:
             async with asyncio.timeout(self._timeout):
                 return Reply(await self._execute(engine, command))

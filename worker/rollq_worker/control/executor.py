@@ -1,24 +1,26 @@
-"""Takes the steps that the planner chooses, and says how far the engine has come."""
+"""Takes the step that the planner chooses, looks at the engine again, and repeats until it has a state to report."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
-from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, ControlRecord, Publication, Sleep, WakeTag
+from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, ControlRecord, Sleep, WakeTag, WeightVersion
 from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.leases import ClaimFilter
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerState
-from rollq_worker.control.adapters import Adapters
-from rollq_worker.control.fetcher import RETRY_SECONDS, Fetcher
+from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.planner import Actual, Step, Wanted, plan
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
-from rollq_worker.control.weights import Weights
+from rollq_worker.control.weights import Adapters, Weights
 from rollq_worker.engines.base import Engine, EngineDead, Refused, SleepMode
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import ServingConfig
 from rollq_worker.jobs.runner import Runner
+
+# An unhealthy engine is tested again as time passes, so the worker plans this often even if nothing has changed.
+_PLAN_SECONDS = 5.0
 
 
 class Executor:
@@ -29,7 +31,7 @@ class Executor:
         faults: Faults,
         view: ControlView,
         fetcher: Fetcher,
-        first: tuple[Publication, LocalCopy],
+        first: tuple[WeightVersion, LocalCopy],
         control: Control,
         timeout: float,
         report: Callable[[], None],
@@ -47,9 +49,11 @@ class Executor:
         self._last_job: int | None = None
 
     @property
-    def unfit(self) -> str | None:
+    def unhealthy(self) -> str | None:
         """Why the worker takes no jobs. It still follows the record, so that it frees its GPU and can come back."""
         return self._view.mismatch or self._faults.unfit
+
+    unfit = unhealthy  # SEAM: Executor.unfit -> unhealthy
 
     async def run(self) -> None:
         while True:
@@ -60,14 +64,14 @@ class Executor:
             self.epoch = control.epoch
             if self._summary() != before or self.state != "serving":
                 self._report()
-            await wait_for_event(self._view.changed, RETRY_SECONDS)
+            await wait_for_event(self._view.changed, _PLAN_SECONDS)
 
     def _summary(self) -> object:
         return self.state, self.epoch, self.weights.held, set(self.adapters.loaded), dict(self._view.refused)
 
     async def _follow(self, control: ControlRecord) -> WorkerState:
         worker, taken = self._view.worker, frozenset[Step]()
-        target = None if self._view.halted else control.weights
+        target = None if self._view.blocked_reason else control.weights
         wanted = Wanted(target is None, control.pause_of(worker), control.sleep_of(worker))
         if target is not None:
             # This is not done when a record arrives, because the steps under way still need their refusals.
@@ -80,7 +84,7 @@ class Executor:
             taken |= {step}
         return step
 
-    def _observe(self, target: Publication | None, taken: frozenset[Step]) -> Actual:
+    def _observe(self, target: WeightVersion | None, taken: frozenset[Step]) -> Actual:
         runner, held = self._runner, self.weights.held
         return Actual(
             wanted_weights="refused" if target is None else self.weights.progress(target),
@@ -89,7 +93,7 @@ class Executor:
             admission="open" if self._is_open else "closed" if runner.is_closed else "closing",
             busy=bool(runner.slots.jobs),
             frozen=runner.frozen,
-            unfit=self.unfit is not None,
+            unhealthy=self.unhealthy is not None,
             asleep=self._asleep,
             sleep_level=self._sleep_level,
             sleep_refused=SLEEP_REFUSAL in self._view.refused,
@@ -104,7 +108,7 @@ class Executor:
                 await runner.close()
             case Step.DISCARD:
                 await runner.discard()
-            case Step.HAND_BACK:
+            case Step.REQUEUE:
                 await runner.hand_back(runner.slots.in_engine())
             case Step.FREEZE:
                 await runner.freeze(clear_cache=False)
@@ -131,7 +135,7 @@ class Executor:
             case _:
                 raise RuntimeError(f"{step.value} was planned, but cannot be done")
 
-    def _open(self, control: ControlRecord, held: Publication, target: Publication) -> None:
+    def _open(self, control: ControlRecord, held: WeightVersion, target: WeightVersion) -> None:
         self._is_open = True
         # Behind the wanted weights, the worker takes only the jobs from before the first update that it lacks.
         if held.weights_id == target.weights_id:
@@ -145,7 +149,7 @@ class Executor:
             allowed = ClaimFilter(control.epoch, held.version, without, self._last_job)
             self._runner.open(ServingConfig(allowed, held, target, usable))
 
-    async def _switch(self, target: Publication) -> None:
+    async def _switch(self, target: WeightVersion) -> None:
         self.state = "receiving" if self.weights.awaits_transfer(target) else "loading"
         self._report()
         began, keep_cache = time.monotonic(), self.weights.may_keep_cache(target)

@@ -1,38 +1,53 @@
-"""Getting publications onto local disk, checked, while the worker goes on serving."""
+"""Getting weight versions onto local disk, checked, while the worker goes on serving.
+
+Base weights that come as deltas or from a URL go into the node's `Stage`. All others come through `sources.fetch`.
+A delta is applied to files and not to the running engine, so it needs no code for particular models or kernels, and
+goes through the same checked load as any checkpoint.
+"""
 
 import asyncio
 import contextlib
+import fcntl
+import logging
 import shutil
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from rollq_schemas.control import Publication
+import msgspec
+
+from rollq_schemas.control import Chain, Link, WeightVersion
+from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background
+from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background, to_its_end
 from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe, redact
-from rollq_schemas.weights.files import UPDATE_FILES
+from rollq_schemas.weights import SILENCE_SECONDS, UPDATE_FILES, checksum_of, delta, hash_file
 from rollq_worker.control import sources
-from rollq_worker.control.downloads import Meter
-from rollq_worker.control.sources import LocalCopy
-from rollq_worker.control.staging import Stage, is_staged
+from rollq_worker.control.sources import LocalCopy, check_checksum
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Refused
-from rollq_worker.settings import Settings
+from rollq_worker.engines.shards import extents, stamp_of
+from rollq_worker.settings import Settings, StartupError
 
-# Even a refused fetch is tried again from time to time, because a store may come back.
-RETRY_SECONDS = 5.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
+log = logging.getLogger("rollq")
+
+# The pause between two tries is as long as they have been failing, within these bounds. Even weights that were refused
+# are tried again, because a store may come back.
+_RETRY_SECONDS, _RETRY_REFUSED_SECONDS = (0.1, 1.0), (5.0, 300.0)
+# So many failing weights ids are remembered, which is far more than a record can revert through.
 _REMEMBERED = 256
+# A file lock cannot be awaited, so it is tried this often. An engine that stands still waits for it only briefly.
+_POLL_SECONDS, _LOAD_LOCK_SECONDS = 0.01, 1.0
 
 Check = Callable[[Path], None]
 
 
-class Arrival(NamedTuple):
-    """How a publication came to this worker."""
+@dataclass
+class Arrival:
+    """How a weight version came to this worker."""
 
     bytes: int
     began: float
@@ -48,115 +63,102 @@ class Arrival(NamedTuple):
         )
 
 
-class Fetched(NamedTuple):
+@dataclass
+class Fetched(Arrival):
     local: LocalCopy
-    arrival: Arrival
 
 
-class _Misfit(Refused):
+class MovedOn(RollqError):
+    """The stage no longer holds what was fetched, so it has to be fetched again."""
+
+
+class _Unloadable(Refused):
     """The files are those that were published, so waiting for them would change nothing."""
 
 
 class Fetcher:
     def __init__(
-        self, queue: Queue, view: ControlView, scratch: Path, stage: Stage, settings: Settings, tasks: Supervisor
+        self, queue: Queue, view: ControlView, scratch: Path, stage: "Stage", settings: Settings, tasks: Supervisor
     ) -> None:
         self._queue, self._view, self._scratch, self._stage, self._spawn = queue, view, scratch, stage, tasks.spawn
-        self._timeout, self._patience = settings.load_timeout, settings.fetch_patience
+        self._timeout, self._retry_for = settings.load_timeout, settings.fetch_patience
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._ready: dict[str, Fetched] = {}
-        self._failures: dict[str, tuple[int, float]] = {}
         self._failing_since: dict[str, float] = {}
         """This outlasts `forget`, or a record that reverts through several bad versions would wait for each anew."""
 
-    def get(self, publication: Publication, check: Check, *, is_adapter: bool = False) -> Fetched | None:
+    def get(self, weights: WeightVersion, check: Check, *, is_adapter: bool = False) -> Fetched | None:
         """The local copy if it is ready. Otherwise it is fetched, and the view hears how that ends."""
-        id = publication.weights_id
-        due = self._failures.get(id, (0, 0.0))[1] <= time.monotonic()
-        if id not in self._ready and id not in self._tasks and due:
-            self._tasks[id] = self._spawn(self._fetch(publication, check, is_adapter))
+        if (id := weights.weights_id) not in self._ready and id not in self._tasks:
+            self._tasks[id] = self._spawn(self._fetch(weights, check, is_adapter))
         return self._ready.get(id)
 
-    def holding(self, publication: Publication, local: LocalCopy) -> contextlib.AbstractAsyncContextManager[None]:
+    def holding(self, weights: WeightVersion, local: LocalCopy) -> contextlib.AbstractAsyncContextManager[None]:
         """Keep other workers from patching these base weights during their load. It may raise `MovedOn`."""
-        return self._stage.holding(publication, local) if is_staged(publication) else contextlib.nullcontext()
+        return self._stage.holding(weights, local) if _is_staged(weights) else contextlib.nullcontext()
 
     def forget(self, weights_id: str) -> None:
         if task := self._tasks.pop(weights_id, None):
             task.cancel()
         self._ready.pop(weights_id, None)
-        self._failures.pop(weights_id, None)
         self._view.retrying.pop(weights_id, None)
-        if (self._scratch / weights_id).exists():
-            self._spawn(asyncio.to_thread(shutil.rmtree, self._discard(weights_id), True))
+        if (folder := self._scratch / weights_id).exists():
+            # The folder is renamed at once, because the same id may be fetched again before the files are gone.
+            old = folder.rename(self._scratch / f"old-{time.monotonic_ns()}")
+            self._spawn(asyncio.to_thread(shutil.rmtree, old, True))
 
     def keep_only(self, ids: Collection[str]) -> None:
-        for id in {*self._tasks, *self._ready, *self._failures}.difference(ids):
+        for id in {*self._tasks, *self._ready}.difference(ids):
             self.forget(id)
 
-    def _discard(self, weights_id: str) -> Path:
-        # The folder is renamed at once, because the same id may be fetched again before the files are gone.
-        return (self._scratch / weights_id).rename(self._scratch / f"old-{time.monotonic_ns()}")
-
-    async def _fetch(self, publication: Publication, check: Check, is_adapter: bool) -> None:
-        id, began, meter = publication.weights_id, time.monotonic(), Meter()
-        try:
-            async with asyncio.timeout(self._timeout):
-                local = await self._patiently(publication, check, is_adapter, meter)
-        except Exception as error:
-            count = self._failures.get(id, (0, 0.0))[0]
-            self._failures[id] = count + 1, time.monotonic() + RETRY_SECONDS * min(2**count, 60)
-            late = Refused(f"fetching it took longer than --load-timeout ({self._timeout:g} s)")
-            self._view.refuse(id, late if isinstance(error, TimeoutError) else error, final=False)
-        else:
-            # What is not downloaded is read from where it lies, which is as much traffic on a network file system.
-            size = sum(meter.blocks) if is_staged(publication) else sum(size for _, size, _ in local.stamp)
-            self._ready[id] = Fetched(local, Arrival(size, began, time.monotonic()))
-            self._view.refused.pop(id, None)
-            self._failing_since.pop(id, None)
-        self._view.retrying.pop(id, None)
-        self._tasks.pop(id, None)
-        self._view.changed.set()
-
-    async def _patiently(self, publication: Publication, check: Check, is_adapter: bool, meter: Meter) -> LocalCopy:
+    async def _fetch(self, weights: WeightVersion, check: Check, is_adapter: bool) -> None:
         """On a network file system a file may appear late or grow for a while, and a store may fail for a moment."""
-        id, pause = publication.weights_id, _FIRST_PAUSE_SECONDS
-        while True:
+        id, view, began, arrived = weights.weights_id, self._view, time.monotonic(), list[int]()
+        is_refused = False
+        while id not in self._ready and not is_refused:
             try:
-                return await self._pinned(publication, check, is_adapter, meter)
+                async with asyncio.timeout(self._timeout) as limit:
+                    local, size = await self._try(weights, check, is_adapter, arrived)
             except Exception as error:
-                since = self._failing_since.setdefault(id, time.monotonic())
+                failing = time.monotonic() - self._failing_since.setdefault(id, time.monotonic())
                 if len(self._failing_since) > _REMEMBERED:
                     del self._failing_since[next(iter(self._failing_since))]
-                if isinstance(error, _Misfit) or time.monotonic() >= since + self._patience:
-                    raise
-                self._view.note_retry(id, error)
-            await asyncio.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
+                if is_refused := limit.expired() or isinstance(error, _Unloadable) or failing >= self._retry_for:
+                    late = Refused(f"fetching it took longer than --load-timeout ({self._timeout:g} s)")
+                    view.refuse(id, late if limit.expired() else error, final=False)
+                else:
+                    view.note_retry(id, error)
+                least, most = _RETRY_REFUSED_SECONDS if is_refused else _RETRY_SECONDS
+                await asyncio.sleep(min(max(least, failing), most))
+            else:
+                self._ready[id] = Fetched(size, began, time.monotonic(), local)
+                for notes in (view.refused, view.retrying, self._failing_since):
+                    notes.pop(id, None)
+        del self._tasks[id]
+        view.changed.set()
 
-    async def _pinned(self, publication: Publication, check: Check, is_adapter: bool, meter: Meter) -> LocalCopy:
-        id, source = publication.weights_id, publication.source or ""
-        is_vouched_for = publication.checksum is not None or publication.chain is not None
+    async def _try(
+        self, weights: WeightVersion, check: Check, is_adapter: bool, arrived: list[int]
+    ) -> tuple[LocalCopy, int]:
+        """Returns the checked copy, and the bytes that have moved for it."""
+        id, source = weights.weights_id, weights.source or ""
 
-        def checked(local: LocalCopy) -> LocalCopy:
+        def checked(folder: Path) -> None:
             try:
-                check(local.folder)
+                check(folder)
             except Exception as error:
-                raise (_Misfit(describe(error)) if is_vouched_for else error) from None
-            return local
+                raise (_Unloadable(describe(error)) if weights.checksum or weights.chain else error) from None
 
-        fetch = partial(
-            sources.fetch, source, into=self._scratch / id, files=UPDATE_FILES, copy=is_adapter, meter=meter
-        )
-        if uses_stage := is_staged(publication) and not is_adapter:
-            wanted_at = partial(self._view.epoch_if_wanted, id)
-            local = await self._stage.fetch(publication, wanted_at, meter, lambda copy: checked(sources.inspect(copy)))
+        fetch = partial(sources.fetch, source, into=self._scratch / id, files=UPDATE_FILES, copy=is_adapter)
+        if uses_stage := _is_staged(weights) and not is_adapter:
+            local = await self._stage.fetch(weights, partial(self._view.epoch_if_wanted, id), arrived, checked)
         else:
             local = await in_background(fetch, self._view.control.pins.get(id))
-            if publication.checksum is not None:
-                # The pulse ends the reading once a newer publication has made it useless.
-                pulse, what = Pulse(), (local.folder, publication.checksum, redact(source))
-                await pulse.watch(self._timeout, sources.check_checksum, *what, pulse.beat)
-            await in_background(checked, local)
+            if weights.checksum is not None:
+                # The pulse ends the reading once a newer version has made it useless.
+                pulse, what = Pulse(), (local.folder, weights.checksum, redact(source))
+                await pulse.watch(self._timeout, check_checksum, *what, pulse.beat)
+            await in_background(checked, local.folder)
         pin = await self._queue.control.pin_source(id, local.pin)
         if pin != local.pin and "@" in pin:
             # The Hub branch has moved since another worker's download, so fetch the commit that it got.
@@ -165,7 +167,193 @@ class Fetcher:
             if uses_stage:
                 self._stage.doubt()
             raise Refused(
-                f"{redact(source)} has changed since version {publication.version} was published from it; "
+                f"{redact(source)} has changed since version {weights.version} was published from it; "
                 "give each version its own folder"
             )
-        return local
+        # A folder is read from where it lies, which on a network file system is as much traffic as a download.
+        return local, sum(arrived) if uses_stage else sum(size for _, size, _ in local.stamp)
+
+
+def _is_staged(weights: WeightVersion) -> bool:
+    return weights.chain is not None or "://" in (weights.source or "")
+
+
+def _mark(weights: WeightVersion) -> str:
+    """What names these weights in the stage: the checksum of their last file, if rollq wrote them."""
+    return weights.chain.marks[-1] if weights.chain else weights.checksum or weights.weights_id
+
+
+class _State(msgspec.Struct):
+    """What the copy is taken to hold. No worker loads it before it has checked that."""
+
+    mark: str = ""
+    epoch: int = 0
+    """Of the control record that asked for it. A worker that has not seen this record yet leaves the copy alone."""
+    checksum: str = ""
+    hashes: dict[str, str] | None = None
+    """After a delta, these take the place of the checksum."""
+    source: str | None = None
+    """Of a whole checkpoint. One with the same checksum may still have another tokenizer or generation config."""
+
+    def holds(self, weights: WeightVersion) -> bool:
+        return self.mark == _mark(weights) and weights.source in (None, self.source)
+
+
+class Stage:
+    """A node's copy of the base weights. Workers change it under an exclusive lock, and read it under a shared one."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._copy, self._incoming, self._state_file = folder / "weights", folder / "incoming", folder / "state.json"
+
+    def check_writable(self) -> None:
+        try:
+            with self._lock(fcntl.LOCK_SH):
+                pass
+        except OSError as error:
+            raise StartupError(f"cannot keep weights in {self._folder} ({error}); give another --weights-dir") from None
+
+    async def fetch(
+        self, weights: WeightVersion, wanted_at: Callable[[], int], arrived: list[int], check: Check
+    ) -> LocalCopy:
+        """`wanted_at` gives the epoch of a record that asks for these weights, or -1."""
+        while True:
+            with self._lock(fcntl.LOCK_SH) as is_locked:
+                if is_locked and (state := self._state()).holds(weights):
+                    return await to_its_end(self._checked, state, check)
+            with self._lock(fcntl.LOCK_EX) as is_locked:
+                if is_locked and not (state := self._state()).holds(weights) and state.epoch <= wanted_at():
+                    new = _State(_mark(weights), wanted_at(), source=weights.source)
+                    await self._advance(weights, state, new, arrived)
+                    continue
+            await asyncio.sleep(_POLL_SECONDS)
+
+    @contextlib.asynccontextmanager
+    async def holding(self, weights: WeightVersion, local: LocalCopy) -> AsyncIterator[None]:
+        """Keep the copy as it is for a load. The engine stands still, so this does not wait for another's patch."""
+        deadline = time.monotonic() + _LOAD_LOCK_SECONDS
+        while time.monotonic() < deadline:
+            with self._lock(fcntl.LOCK_SH) as is_locked:
+                if is_locked:
+                    if not self._state().holds(weights) or stamp_of(self._copy) != local.stamp:
+                        break
+                    yield
+                    return
+            await asyncio.sleep(_POLL_SECONDS)
+        raise MovedOn
+
+    def doubt(self) -> None:
+        """Nothing says that a foreign checkpoint was whole when it came, so the next try downloads it again."""
+        if (state := self._state()).hashes is None and state.mark != state.checksum:
+            self._state_file.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _lock(self, kind: int) -> Iterator[bool]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with (self._folder / "lock").open("a+b") as file:
+            try:
+                fcntl.flock(file, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                is_locked = False
+            else:
+                is_locked = True
+            yield is_locked
+
+    def _state(self) -> _State:
+        try:
+            return msgspec.json.decode(self._state_file.read_bytes(), type=_State)
+        except (FileNotFoundError, msgspec.MsgspecError):
+            return _State()
+
+    def _checked(self, state: _State, check: Check) -> LocalCopy:
+        """Every worker reads the whole copy, whoever made it. That also puts it into the page cache for the load."""
+        try:
+            stamp = stamp_of(self._copy)
+            if state.hashes is None:
+                check_checksum(self._copy, state.checksum, f"the local copy {self._copy}")
+            else:
+                delta.check(extents(self._copy), state.hashes)
+        except Exception:
+            self._state_file.unlink(missing_ok=True)
+            raise
+        try:
+            check(self._copy)
+            # Any write since before the hashing then shows at the load.
+            return sources.inspect(self._copy)._replace(stamp=stamp)
+        except Exception:
+            self.doubt()
+            raise
+
+    async def _advance(self, weights: WeightVersion, old: _State, new: _State, arrived: list[int]) -> None:
+        if (chain := weights.chain) is None:
+            assert weights.source is not None
+            await self._replace(weights.source, weights.checksum, new, arrived)
+            return
+        if old.mark in (marks := chain.marks):
+            applied = marks.index(old.mark)
+            try:
+                await self._patch(chain, chain.deltas[applied:], new, arrived)
+                return
+            except RollqError as error:
+                if applied >= chain.included:
+                    raise
+                log.warning("taking the whole checkpoint instead of the deltas before it: %s", describe(error))
+        whole = _State(marks[chain.included], new.epoch)
+        await self._replace(chain.locations()[0], chain.whole.checksum, whole, arrived)
+        if later := chain.deltas[chain.included :]:
+            await self._patch(chain, later, new, arrived)
+
+    async def _replace(self, url: str, checksum: str | None, state: _State, arrived: list[int]) -> None:
+        """The old copy stays until the new one is whole. With a checksum, a download goes on where the last ended."""
+        into = self._incoming / (checksum or "unchecked")
+
+        def make_room() -> None:
+            for other in self._incoming.glob("*"):
+                if other != into or checksum is None:
+                    shutil.rmtree(other)
+
+        def swap() -> None:
+            state.checksum = checksum or checksum_of(into)
+            try:
+                if checksum is not None:
+                    check_checksum(into, checksum, redact(url))
+            except Refused:
+                shutil.rmtree(into)
+                raise
+            self._state_file.unlink(missing_ok=True)
+            shutil.rmtree(self._copy, ignore_errors=True)
+            into.rename(self._copy)
+            self._state_file.write_bytes(msgspec.json.encode(state))
+
+        await to_its_end(make_room)
+        await _download(url, None, into, arrived)
+        await to_its_end(swap)
+
+    async def _patch(self, chain: Chain, links: list[Link], state: _State, arrived: list[int]) -> None:
+        into = self._incoming / "deltas"
+
+        def apply() -> None:
+            # No byte of the copy changes until every delta is known to be whole.
+            for link in links:
+                if hash_file(into / link.name) != link.checksum:
+                    (into / link.name).unlink()
+                    raise Refused(f"{redact(chain.folder)}/{link.name} is damaged or cut short; publish again")
+            # After a crash here the same deltas are applied again, which is harmless because they overwrite.
+            state.hashes = delta.apply([into / link.name for link in links], extents(self._copy))
+            self._state_file.write_bytes(msgspec.json.encode(state))
+            shutil.rmtree(self._incoming)
+
+        await _download(chain.folder, [link.name for link in links], into, arrived)
+        await to_its_end(apply)
+
+
+async def _download(url: str, names: list[str] | None, into: Path, arrived: list[int]) -> None:
+    """Without `names`, it takes all files of the checkpoint."""
+
+    def work() -> None:
+        sources.download(url, names or sources.list_files(url, UPDATE_FILES), into, pulse, arrived)
+
+    try:
+        await (pulse := Pulse()).watch(SILENCE_SECONDS, work)
+    except TimeoutError as error:
+        raise Refused(f"cannot download {redact(url)} ({error})") from None

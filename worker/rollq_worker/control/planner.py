@@ -1,4 +1,9 @@
-"""Decides the next step that takes an engine toward the control record. It is pure: executor.py takes the steps."""
+"""Decides the next step that takes an engine toward the control record. It is pure: executor.py takes the steps.
+
+The order is always the same: make way by closing and emptying the engine, then sleep, wake or load, and then serve.
+A test follows every pair of wanted and actual states through every outcome of every step. It checks that each step is
+safe, and that each reported state is true.
+"""
 
 from enum import Enum
 from typing import Literal, NamedTuple
@@ -12,7 +17,7 @@ class Step(Enum):
 
     CLOSE = "closing the engine to new jobs"
     DISCARD = "dropping the running jobs"
-    HAND_BACK = "handing jobs back"
+    REQUEUE = "requeueing jobs"
     FREEZE = "pausing"
     THAW = "thawing"
     SLEEP = "going to sleep"
@@ -29,7 +34,8 @@ class Step(Enum):
 class Wanted(NamedTuple):
     """What the control record asks of this worker, beside its weights."""
 
-    halted: bool
+    blocked: bool
+    """Whether the record cannot be followed, because it is corrupt or Redis has lost writes."""
     pause: PauseMode | None
     sleep: Sleep | None
 
@@ -44,7 +50,7 @@ class Actual(NamedTuple):
     admission: Literal["open", "closing", "closed"]
     busy: bool
     frozen: bool
-    unfit: bool
+    unhealthy: bool
     asleep: frozenset[WakeTag]
     sleep_level: int
     sleep_refused: bool
@@ -54,7 +60,7 @@ class Actual(NamedTuple):
 
 def plan(wanted: Wanted, actual: Actual) -> Step | WorkerState:
     """The next step, or the state to report if there is nothing to do until something changes."""
-    if wanted.halted:
+    if wanted.blocked:
         return "halted" if actual.admission == "closed" else Step.CLOSE
     return _make_way(wanted, actual) or _sleep_or_load(wanted, actual) or _serve(wanted, actual)
 
@@ -63,21 +69,19 @@ def _make_way(wanted: Wanted, actual: Actual) -> Step | WorkerState | None:
     """Keep new jobs out, and see the running ones out, as far as the later steps need it."""
     pause, sleep = wanted.pause, wanted.sleep
     # A download can take minutes, so a worker that is serving goes on with the jobs from before the update.
-    may_serve = actual.wanted_weights == "loaded" or (actual.wanted_weights, actual.admission) == (
-        "downloading",
-        "open",
-    )
-    if (pause or sleep or actual.unfit or not may_serve) and actual.admission != "closed":
+    serves_on = actual.wanted_weights == "downloading" and actual.admission == "open"
+    may_serve = actual.wanted_weights == "loaded" or serves_on
+    if (pause or sleep or actual.unhealthy or not may_serve) and actual.admission != "closed":
         return Step.CLOSE
     if not actual.busy:
         return None
-    if actual.unfit:
+    if actual.unhealthy:
         return Step.DISCARD
     must_empty = sleep is not None or (actual.wanted_weights == "ready" and not actual.same_lineage)
     # Jobs under a freeze, or under unproven weights, would never leave by themselves.
     are_stuck = pause == "freeze" or actual.weights != "proven"
     if pause == "handback" or (sleep and sleep.mode == "handback") or (must_empty and are_stuck):
-        return Step.HAND_BACK
+        return Step.REQUEUE
     if must_empty:
         return Step.THAW if actual.frozen else "draining"
     return None
@@ -117,7 +121,7 @@ def _serve(wanted: Wanted, actual: Actual) -> Step | WorkerState:
         return "draining" if actual.busy and not actual.frozen else "paused"
     if has_weights and Step.RETEST not in actual.taken:
         return Step.RETEST
-    if actual.unfit:
+    if actual.unhealthy:
         return "halted"
     is_current = actual.wanted_weights == "loaded"
     if has_weights and (is_current or actual.admission == "open") and Step.OPEN not in actual.taken:

@@ -1,22 +1,28 @@
-"""From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint. All of it blocks."""
+"""From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint. All of it blocks.
+
+The starting model, updates and adapters all come through `fetch`, so a new kind of source needs only a branch there.
+"""
 
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from rollq_schemas.blobs import filesystem, list_names, read_blocks
 from rollq_schemas.runtime.tasks import Pulse
-from rollq_schemas.text import describe
-from rollq_schemas.weights.files import checksum_of, matches
-from rollq_worker.control.downloads import Meter, download_matching
+from rollq_schemas.text import describe, redact
+from rollq_schemas.weights import FILES_AT_ONCE, checksum_of, matches
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.shards import fingerprint, stamp_of
 
 # Pickles are never fetched. Code is fetched only for a starting model whose operator trusts it.
 MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
 
+# Each block is a request of its own, so it is large enough that a store's latency costs little.
+_DOWNLOAD_BYTES = 32 * 1024 * 1024
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\S+))?", re.ASCII)
 
 
@@ -35,20 +41,52 @@ class LocalCopy(NamedTuple):
             raise Refused(f"{self.folder} has changed since it was published; give each version its own folder")
 
 
-def fetch(
-    source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False, meter: Meter | None = None
-) -> LocalCopy:
+def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False) -> LocalCopy:
     """`into` takes downloads and, with `copy`, a local folder's files. `pin` fixes a Hub id's commit."""
-    commit = ""
-    if "://" in source:
-        download_matching(source, files, folder := _fresh(into), Pulse(), meter or Meter())
-    elif (folder := Path(source).expanduser().absolute()).is_dir():
-        folder = _copy(folder, into, files) if copy else folder
-    else:
-        name, revision = hub_id(source)
-        folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
-        commit = f"@{folder.name}"
-    return inspect(folder, commit)
+    if "://" not in source:
+        if not (folder := Path(source).expanduser().absolute()).is_dir():
+            name, revision = hub_id(source)
+            folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
+            return inspect(folder, f"@{folder.name}")
+        if not copy:
+            return inspect(folder)
+        source = str(folder)
+    shutil.rmtree(into, ignore_errors=True)
+    download(source, list_files(source, files), into, Pulse(), [])
+    return inspect(into)
+
+
+def list_files(url: str, patterns: tuple[str, ...]) -> list[str]:
+    try:
+        if not (names := [name for name in list_names(url) if matches(name, patterns)]):
+            raise FileNotFoundError("it holds no checkpoint files")
+    except Exception as error:
+        raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
+    return names
+
+
+def download(url: str, names: Collection[str], into: Path, pulse: Pulse, arrived: list[int]) -> None:
+    """A file that is partly there goes on where it ends, so empty `into` first unless a checksum will judge it.
+
+    The size of each block is appended to `arrived`, which threads can do without a lock.
+    """
+
+    def copy(name: str) -> None:
+        try:
+            system, folder = filesystem(url)
+            system.invalidate_cache(folder)
+            size = system.size(path := f"{folder.rstrip('/')}/{name}" if folder else name)
+            pulse.beat()
+            # The file is not opened for appending, because an abandoned try may be in the middle of a write.
+            with open(os.open(into / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as local:
+                for block in read_blocks(system, path, range(local.seek(0, os.SEEK_END), size, _DOWNLOAD_BYTES), pulse):
+                    arrived.append(local.write(block))
+        except Exception as error:
+            raise Refused(f"cannot download {redact(url)}/{name} to {into} ({describe(error)})") from error
+
+    into.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+        list(threads.map(copy, names))
 
 
 def hub_id(source: str) -> tuple[str, str | None]:
@@ -73,20 +111,6 @@ def inspect(folder: Path, commit: str = "") -> LocalCopy:
 def check_checksum(folder: Path, expected: str, name: str, beat: Callable[[], object] = bool) -> None:
     if checksum_of(folder, beat) != expected:
         raise Refused(f"{name} is incomplete or damaged: its files are not those that were published; publish again")
-
-
-def _fresh(folder: Path) -> Path:
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    return folder
-
-
-def _copy(folder: Path, into: Path, files: tuple[str, ...]) -> Path:
-    _fresh(into)
-    for file in folder.iterdir():
-        if matches(file.name, files):
-            shutil.copyfile(file, into / file.name)
-    return into
 
 
 def _download_from_hub(repository: str, revision: str | None, files: tuple[str, ...]) -> Path:

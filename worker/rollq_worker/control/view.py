@@ -15,11 +15,12 @@ class ControlView:
     def __init__(self, worker: str) -> None:
         self.worker = worker
         self.control = ControlRecord()
-        self.halted: str | None = None
+        self.blocked_reason: str | None = None
         """Why the record cannot be followed."""
         self.mismatch: str | None = None
         """How this worker's settings differ from those in the record."""
         self.refused: dict[str, str] = {}
+        """The reason for each weights id, or sleep, that this worker will not take on."""
         self.given_up: set[str] = set()
         """The ids of refusals that another try would not change."""
         self.retrying: dict[str, str] = {}
@@ -30,6 +31,10 @@ class ControlView:
         self.tried_transfers: deque[str] = deque(maxlen=256)
         self.changed = asyncio.Event()
 
+    @property
+    def halted(self) -> str | None:  # SEAM: ControlView.halted -> blocked_reason
+        return self.blocked_reason
+
     def observe(self, control: ControlRecord) -> None:
         if control.epoch < self.control.epoch and self._demands(control) != self._demands(self.control):
             had = self.control.weights.version if self.control.weights else 0
@@ -38,7 +43,7 @@ class ControlView:
                 "Publish the weights again, or resume the queue to accept the record as it is"
             )
             return
-        self.control, self.halted = control, None
+        self.control, self.blocked_reason = control, None
         self.changed.set()
 
     def forget_old_refusals(self) -> None:
@@ -66,9 +71,9 @@ class ControlView:
             self.unreported.append((id, cost))
 
     def halt(self, reason: str) -> None:
-        if reason != self.halted:
+        if reason != self.blocked_reason:
             log.error("taking no jobs: %s", reason)
-            self.halted = reason
+            self.blocked_reason = reason
             self.changed.set()
 
     def refuse(self, id: str, error: BaseException, *, final: bool) -> None:
@@ -76,6 +81,7 @@ class ControlView:
         if self.refused.get(id) != reason:
             log.warning("refusing %s: %s", id, reason)
         self.refused[id] = reason
+        self.retrying.pop(id, None)
         if final:
             self.given_up.add(id)
         self.changed.set()

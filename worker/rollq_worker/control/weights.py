@@ -1,26 +1,34 @@
-"""Which base weights the engine holds, and changing them without mislabelling a token."""
+"""Which weights and adapters the engine holds, and changing them without mislabelling a token.
+
+New base weights are loaded into a frozen engine, from fetched files or from a direct transfer. They are then unproven
+until they pass their probe, or a self-test if they have none. No token that they make leaves the worker before that.
+"""
 
 import asyncio
 import logging
 import time
+from collections import deque
+from collections.abc import Awaitable
 from typing import Literal
 
 import numpy as np
 
-from rollq_schemas.control import Probe, Publication, place_of, probe_tolerance
+from rollq_schemas.control import Probe, TransferCall, WeightVersion, probe_tolerance, sequence_of
 from rollq_schemas.queue.control import Control
-from rollq_worker.control.fetcher import Arrival, Fetcher
-from rollq_worker.control.native_transfer import LETTING_GO_SECONDS, NativeReceiver
+from rollq_schemas.text import describe
+from rollq_worker.control.fetcher import Arrival, Fetcher, MovedOn
 from rollq_worker.control.sources import LocalCopy, needs_download
-from rollq_worker.control.staging import MovedOn
 from rollq_worker.control.view import ControlView
-from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, NativeTransfer, Refused, WeightTransfer
+from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Lora, NativeTransfer, Refused, WeightTransfer
 from rollq_worker.engines.checks import self_test
 from rollq_worker.jobs.runner import Runner
 
 log = logging.getLogger("rollq")
 
-_LOOK_SECONDS = 0.05
+# A transfer is watched this often. The trainer's next call usually follows at once, so that wait begins shorter.
+_LOOK_SECONDS, _FIRST_LOOK_SECONDS = 0.05, 0.002
+# An engine has this long to leave a transfer that has ended. After that it is replaced.
+_LETTING_GO_SECONDS = 15.0
 
 
 class Weights:
@@ -30,16 +38,16 @@ class Weights:
         runner: Runner,
         view: ControlView,
         fetcher: Fetcher,
-        first: tuple[Publication, LocalCopy],
+        first: tuple[WeightVersion, LocalCopy],
         control: Control,
     ) -> None:
         self._control = control
-        self.held: Publication | None = first[0]
+        self.held: WeightVersion | None = first[0]
         """This is None while the engine's weights are gone, half loaded or unproven."""
-        self.unproven: Publication | None = None
+        self.unproven: WeightVersion | None = None
         """Weights that are loaded, but whose probe or self-test has yet to run."""
         self._engine, self._runner, self._view, self._fetcher, self._first = engine, runner, view, fetcher, first
-        self.attempt: Publication | None = None
+        self.attempt: WeightVersion | None = None
         """Weights that are being loaded or proven."""
         self._attempt_is_direct = False
         self._asked: tuple[str, float] = ("", 0.0)
@@ -56,26 +64,26 @@ class Weights:
             return "untested" if self.unproven.probe is None else "needs_probe"
         return "none" if self.held is None else "proven"
 
-    def progress(self, publication: Publication) -> Literal["loaded", "ready", "downloading", "checking", "refused"]:
+    def progress(self, weights: WeightVersion) -> Literal["loaded", "ready", "downloading", "checking", "refused"]:
         """How far these weights have come. Asking starts their download, if one is needed."""
-        if (present := self.held or self.unproven) is not None and present.weights_id == publication.weights_id:
+        if (present := self.held or self.unproven) is not None and present.weights_id == weights.weights_id:
             return "loaded"
-        if self._asked[0] != publication.weights_id:
-            self._asked = publication.weights_id, time.monotonic()
-        if self._is_ready(publication):
+        if self._asked[0] != weights.weights_id:
+            self._asked = weights.weights_id, time.monotonic()
+        if self._is_ready(weights):
             return "ready"
-        if publication.weights_id in self._view.refused or not publication.has_files:
+        if weights.weights_id in self._view.refused or not weights.has_files:
             return "refused"
-        if self.held is not None and publication.undoes(self.held.version, self.held.weights_id):
+        if self.held is not None and weights.undoes(self.held.version, self.held.weights_id):
             return "checking"  # No job may start meanwhile, because its tokens would be stale at once.
         # A checksum takes a reading of every byte, so that counts as a download.
-        is_slow = publication.source is None or publication.checksum is not None or needs_download(publication.source)
+        is_slow = weights.source is None or weights.checksum is not None or needs_download(weights.source)
         return "downloading" if is_slow else "checking"
 
-    def may_keep_cache(self, publication: Publication) -> bool:
+    def may_keep_cache(self, weights: WeightVersion) -> bool:
         """Weights that come back would meet the cache that later ones have filled under their salt."""
-        is_newer = self.held is not None and place_of(self.held.weights_id) < place_of(publication.weights_id)
-        return publication.keep_cache and is_newer
+        is_newer = self.held is not None and sequence_of(self.held.weights_id) < sequence_of(weights.weights_id)
+        return weights.keep_cache and is_newer
 
     def lose(self) -> None:
         self.held = self.unproven = self.attempt = None
@@ -85,40 +93,40 @@ class Weights:
         if self.attempt is not None:
             self._refuse(self.attempt, EngineDead(reason), self._attempt_is_direct)
 
-    def awaits_transfer(self, publication: Publication) -> bool:
-        is_member = publication.transfer is not None and self._view.worker in publication.transfer.members
-        return is_member and publication.weights_id not in self._view.tried_transfers
+    def awaits_transfer(self, weights: WeightVersion) -> bool:
+        is_member = weights.transfer is not None and self._view.worker in weights.transfer.members
+        return is_member and weights.weights_id not in self._view.tried_transfers
 
-    def _is_ready(self, publication: Publication) -> bool:
-        id = publication.weights_id
+    def _is_ready(self, weights: WeightVersion) -> bool:
+        id = weights.weights_id
         if id in self._view.given_up:
             return False
-        if self.awaits_transfer(publication) or id == self._first[0].weights_id:
+        if self.awaits_transfer(weights) or id == self._first[0].weights_id:
             return True
-        if not publication.has_files:
+        if not weights.has_files:
             if id not in self._view.refused:
-                reason = f"version {publication.version} was sent directly and has no checkpoint; send it again"
+                reason = f"version {weights.version} was sent directly and has no checkpoint; send it again"
                 self._view.refuse(id, Refused(reason), final=True)
             return False
-        return self._fetcher.get(publication, self._engine.check_weights) is not None
+        return self._fetcher.get(weights, self._engine.check_weights) is not None
 
-    async def switch(self, publication: Publication, timeout: float, *, began: float, keep_cache: bool) -> None:
+    async def switch(self, weights: WeightVersion, timeout: float, *, began: float, keep_cache: bool) -> None:
         """The engine has been frozen since `began`, or is asleep. Running jobs go on if this succeeds."""
-        id, direct = publication.weights_id, self.awaits_transfer(publication)
+        id, direct = weights.weights_id, self.awaits_transfer(weights)
         before, runner = self.held, self._runner
         jobs = runner.slots.in_engine()
-        await runner.hand_back([held for held in jobs if not held.can_switch_to(publication, keep_cache=keep_cache)])
-        if publication.probe is not None:
+        await runner.hand_back([held for held in jobs if not held.can_switch_to(weights, keep_cache=keep_cache)])
+        if weights.probe is not None:
             # If the probe fails, the jobs lose all that they have not stored.
             runner.checkpoints.save(runner.slots.in_engine())
         self.lose()
-        self.attempt, self._attempt_is_direct = publication, direct
+        self.attempt, self._attempt_is_direct = weights, direct
         try:
             if direct:
-                arrival: Arrival | None = await self._receive(publication)
+                arrival: Arrival | None = Arrival(await self._receive(weights), self._asked[1], self._asked[1])
             else:
                 async with asyncio.timeout(timeout):
-                    arrival = await self._load(publication)
+                    arrival = await self._load(weights)
         except MovedOn:
             self.held, self.attempt = before, None
             self._fetcher.forget(id)
@@ -131,7 +139,7 @@ class Weights:
             if isinstance(error, HalfLoaded) and id == self._first[0].weights_id:
                 # A new engine starts with these very weights, so a restart is the way to get them back.
                 raise EngineDead(f"the starting weights did not load again: {error}") from error
-            self._refuse(publication, error, direct)
+            self._refuse(weights, error, direct)
             if isinstance(error, Refused):
                 self.held = before
             if self.held is None:
@@ -139,24 +147,24 @@ class Weights:
         else:
             runner.trusted.clear()
             for held in runner.slots.in_engine():
-                held.switch(publication, stale_cache=keep_cache)
-            self.unproven, self._arrival = publication, arrival and (arrival, began)
+                held.switch(weights, stale_cache=keep_cache)
+            self.unproven, self._arrival = weights, (arrival, began) if arrival else None
 
     async def prove(self) -> None:
         """Thaw the engine and run the probe, or a self-test if there is no probe."""
-        publication = self.unproven
-        assert publication is not None
+        weights = self.unproven
+        assert weights is not None
         try:
             await self._runner.thaw()
-            if publication.probe is not None:
-                await self._check(publication.probe)
+            if weights.probe is not None:
+                await self._check(weights.probe)
             elif problem := await self_test(self._engine):
                 raise Refused(f"under these weights, {problem}")
         except EngineDead:
             raise
         except Exception as error:
             self.lose()
-            self._view.refuse(publication.weights_id, error, final=True)
+            self._view.refuse(weights.weights_id, error, final=True)
             await self._runner.discard()
         else:
             self.trust()
@@ -171,50 +179,48 @@ class Weights:
             self._view.note_cost(self.held.weights_id, arrival.cost(began))
         log.info("serving version %d (%s)", self.held.version, self.held.weights_id)
 
-    def _refuse(self, publication: Publication, error: Exception, direct: bool) -> None:
-        if direct and publication.source is not None:
-            log.warning("the transfer of version %d failed; loading its checkpoint", publication.version)
+    def _refuse(self, weights: WeightVersion, error: Exception, direct: bool) -> None:
+        if direct and weights.source is not None:
+            log.warning("the transfer of version %d failed; loading its checkpoint", weights.version)
             self._view.changed.set()
         else:
-            self._view.refuse(publication.weights_id, error, final=True)
+            self._view.refuse(weights.weights_id, error, final=True)
 
-    async def _receive(self, publication: Publication) -> Arrival:
-        """A newer update calls the transfer off, so a trainer that hangs cannot hold the fleet against it."""
-        engine, id = self._engine, publication.weights_id
-        assert publication.transfer is not None
+    async def _receive(self, weights: WeightVersion) -> int:
+        """Returns the bytes that came. A newer update calls it off, so a trainer that hangs cannot hold the fleet."""
+        engine, id = self._engine, weights.weights_id
+        assert weights.transfer is not None
         self._view.tried_transfers.append(id)
-        if publication.transfer.is_native and isinstance(engine, NativeTransfer):
-            size = await NativeReceiver(engine, self._control, self._view, publication).run()
-            return Arrival(size, self._asked[1], self._asked[1])
-        if publication.transfer.is_native or not isinstance(engine, WeightTransfer):
+        if weights.transfer.is_native and isinstance(engine, NativeTransfer):
+            return await _NativeReceiver(engine, self._control, self._view, weights).run()
+        if weights.transfer.is_native or not isinstance(engine, WeightTransfer):
             raise Refused("this worker's engine takes weights only from checkpoints; publish one")
         if self._view.epoch_if_wanted(id) < 0:
             raise Refused("a newer update took its place")
-        receiving = asyncio.ensure_future(engine.receive_weights(publication, self._view.worker))
+        receiving = asyncio.ensure_future(engine.receive_weights(weights, self._view.worker))
         try:
-            async with asyncio.timeout(publication.transfer.timeout + 30):
+            async with asyncio.timeout(weights.transfer.timeout + 30):
                 while not receiving.done() and self._view.epoch_if_wanted(id) >= 0:
                     await asyncio.wait([receiving], timeout=_LOOK_SECONDS)
             if not receiving.done():
                 engine.call_off_transfer()
-            size = await asyncio.wait_for(receiving, LETTING_GO_SECONDS)
+            return await asyncio.wait_for(receiving, _LETTING_GO_SECONDS)
         finally:
             receiving.cancel()
-        return Arrival(size, self._asked[1], self._asked[1])
 
-    async def _load(self, publication: Publication) -> Arrival | None:
-        if publication.weights_id == self._first[0].weights_id:
-            await self._load_from(self._first[1], publication)
+    async def _load(self, weights: WeightVersion) -> Arrival | None:
+        if weights.weights_id == self._first[0].weights_id:
+            await self._load_from(self._first[1], weights)
             return None
-        fetched = self._fetcher.get(publication, self._engine.check_weights)
+        fetched = self._fetcher.get(weights, self._engine.check_weights)
         assert fetched is not None
-        async with self._fetcher.holding(publication, fetched.local):
-            await self._load_from(fetched.local, publication)
-        return fetched.arrival
+        async with self._fetcher.holding(weights, fetched.local):
+            await self._load_from(fetched.local, weights)
+        return fetched
 
-    async def _load_from(self, local: LocalCopy, publication: Publication) -> None:
+    async def _load_from(self, local: LocalCopy, weights: WeightVersion) -> None:
         await asyncio.to_thread(local.check_unchanged)
-        await self._engine.load_weights(local.folder, publication)
+        await self._engine.load_weights(local.folder, weights)
         try:
             await asyncio.to_thread(local.check_unchanged)
         except Refused as error:
@@ -225,9 +231,123 @@ class Weights:
         gap = float(np.abs(np.concatenate(scores) - np.concatenate(probe.logprobs)).mean())
         info = self._engine.info
         exact = probe.full_precision and info.full_precision
-        tolerance = probe.tolerance or probe_tolerance(full_precision=exact, quantised=info.quantised)
+        tolerance = probe.tolerance or probe_tolerance(full_precision=exact, quantised=info.quantization is not None)
         if not gap <= tolerance:
             raise Refused(
                 f"the probe failed: logprobs differ from the trainer's by {gap:.4g} on average, and the "
                 f"tolerance is {tolerance:g}; check that the probe was made from these weights"
             )
+
+
+class _NativeReceiver:
+    """Follows a trainer's calls of vLLM's own weight transfer, which a gateway appends to a list in Redis.
+
+    They cannot come as commands, because a command waits for the step that is under way, which is this transfer.
+    """
+
+    def __init__(self, engine: NativeTransfer, control: Control, view: ControlView, weights: WeightVersion) -> None:
+        assert weights.transfer is not None
+        self._engine, self._control, self._view, self._weights = engine, control, view, weights
+        self._timeout = weights.transfer.timeout
+        self._read = 0
+        self._seen: set[str] = set()
+        self._waiting: deque[TransferCall] = deque()
+
+    async def run(self) -> int:
+        """Raises as a load does. Returns the bytes that came."""
+        failure = None
+        try:
+            while (call := await self._next_call()).name != "finish":
+                is_start = call.name == "start"
+                await self._watch(self._engine.begin_update() if is_start else self._engine.take_update(call.info))
+                await self._control.acknowledge(self._view.worker, call)
+        except EngineDead:
+            raise
+        except Exception as error:
+            failure = describe(error)
+        async with asyncio.timeout(max(self._timeout, _LETTING_GO_SECONDS)):
+            return await self._engine.end_update(self._weights, failure)
+
+    async def _next_call(self) -> TransferCall:
+        began, pause = time.monotonic(), _FIRST_LOOK_SECONDS
+        await self._look(began)
+        while not self._waiting:
+            await asyncio.sleep(pause := min(1.5 * pause, _LOOK_SECONDS))
+            await self._look(began)
+        return self._waiting.popleft()
+
+    async def _watch(self, step: Awaitable[None]) -> None:
+        """Nothing can call off a collective, so an engine that stays in one is replaced."""
+        began, task = time.monotonic(), asyncio.ensure_future(step)
+        try:
+            while not (await asyncio.wait([task], timeout=_LOOK_SECONDS))[0]:
+                await self._look(began)
+        except Refused as error:
+            if not (await asyncio.wait([task], timeout=_LETTING_GO_SECONDS))[0]:
+                raise EngineDead(f"it hangs in a weight transfer that has ended: {error}") from None
+            task.result()
+            raise
+        finally:
+            task.cancel()
+        task.result()
+
+    async def _look(self, since: float) -> None:
+        """Read the new calls. Raises `Refused` if the transfer is over."""
+        id = self._weights.weights_id
+        calls = await self._control.transfer_calls(id, self._read)
+        self._read += len(calls)
+        for call in calls:
+            if call.name == "abort":
+                raise Refused(f"the transfer was given up: {call.info}")
+            if call.id not in self._seen:
+                self._seen.add(call.id)
+                self._waiting.append(call)
+        if self._view.epoch_if_wanted(id) < 0:
+            raise Refused("a newer update took its place")
+        if not calls and time.monotonic() - since > self._timeout:
+            raise Refused(f"the trainer went silent for {self._timeout:g} s")
+
+
+class Adapters:
+    """The LoRA adapters that the engine holds. A replaced one stays until its last running job has ended."""
+
+    def __init__(self, engine: Engine, view: ControlView, fetcher: Fetcher) -> None:
+        self.loaded: dict[str, str] = {}
+        """The name of each loaded adapter, by its weights id."""
+        self._engine, self._view, self._fetcher = engine if isinstance(engine, Lora) else None, view, fetcher
+
+    def current(self) -> dict[str, WeightVersion]:
+        """The wanted adapters that are loaded."""
+        adapters = self._view.control.adapters
+        return {name: adapter for name, adapter in adapters.items() if adapter.weights_id in self.loaded}
+
+    async def follow(self, in_use: set[str]) -> None:
+        """The engine must be awake."""
+        wanted = self._view.control.adapters
+        for name, adapter in wanted.items():
+            id = adapter.weights_id
+            if id not in self.loaded and id not in self._view.given_up and adapter.source is not None:
+                await self._load(name, adapter)
+        for id, name in list(self.loaded.items()):
+            # Until its replacement has loaded, the record may yet revert to it.
+            replaced = name not in wanted or (wanted[name].weights_id != id and wanted[name].weights_id in self.loaded)
+            if self._engine and replaced and id not in in_use:
+                await self._engine.remove_adapter(id)
+                del self.loaded[id]
+
+    async def _load(self, name: str, adapter: WeightVersion) -> None:
+        if self._engine is None:
+            return self._view.refuse(adapter.weights_id, Refused("this worker's engine has no adapters"), final=True)
+        # vLLM reads the files again after an eviction or a base update, so it gets a copy of its own.
+        fetched, began = self._fetcher.get(adapter, self._engine.check_adapter, is_adapter=True), time.monotonic()
+        if fetched is None:
+            return None
+        try:
+            await self._engine.add_adapter(fetched.local.folder, adapter)
+        except Exception as error:
+            self._view.refuse(adapter.weights_id, error, final=True)
+            if isinstance(error, EngineDead):
+                raise
+        else:
+            self.loaded[adapter.weights_id] = name
+            self._view.note_cost(adapter.weights_id, fetched.cost(began))

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollq_schemas.text import describe, listing
+from rollq_schemas.weights import INDEX, sizes_and_times
 from rollq_schemas.weights.delta import Extent
-from rollq_schemas.weights.files import INDEX, sizes_and_times
 from rollq_worker.engines.base import Refused
 
 NO_FILES = hashlib.sha256().hexdigest()[:32]

@@ -1,6 +1,6 @@
 -- One change of the control record, made only if nobody else has changed it since it was read.
--- args: epoch (as read), fields (an empty value removes one), and for a publication: slot, record, entry (its history),
---       is_rollback
+-- args: epoch (as read), fields (an empty value removes one), and for a weight version: slot, record,
+--       entry (its history), is_rollback
 -- Returns the new epoch, or -1 to read the record again.
 if epoch() ~= args.epoch then return -1 end
 for field, value in pairs(args.fields) do
@@ -13,7 +13,7 @@ for field, value in pairs(args.fields) do
   end
 end
 if args.slot then
-  -- What it replaces is kept until a worker has loaded it. See lib/control.lua.
+  -- What it replaces is kept until a worker has loaded it. See lib/versions.lua.
   local replaced = call('HGET', K.control, args.slot) or ''
   local is_first = call('HSETNX', K.pending, args.slot, replaced) == 1
   set_overtaken(args.slot, is_first and {} or {replaced, unpack(overtaken(args.slot))})

@@ -1,0 +1,175 @@
+"""A trainer's tensors, whole and one at a time, however its model is wrapped, sharded or adapted. Imports torch.
+
+Gathering is collective, so every rank of a sharded model walks the tensors, while rank 0 alone writes or sends them.
+peft's own code merges the adapters, into a copy of each layer. Merging in place and undoing it would round the
+trainer's base weights at every step.
+"""
+
+import asyncio
+import copy
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from rollq.weights.models import plain_name, plain_state, without_peft
+from rollq_schemas.errors import ControlError
+from rollq_schemas.text import describe
+from rollq_schemas.weights.transfer import on_device
+
+T = TypeVar("T")
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+class TensorSource:
+    """A model, a state dict or (name, tensor) pairs. It can be walked once."""
+
+    def __init__(self, source: Any, state: Mapping[str, Any] | None = None) -> None:
+        """`state` stands in for a model's own state dict."""
+        self.sharded = False
+        self.device = torch.device("cpu")
+        self.aliases: dict[str, str] = {}
+        """For each further name of a shared tensor, its first."""
+        self.model: Any = None
+        """The model inside the wrappers, if the source is one."""
+        if isinstance(source, torch.nn.Module):
+            parameters = without_peft(source, plain_state(dict(source.named_parameters(remove_duplicate=False))))[1]
+            self.model, state = without_peft(source, plain_state(source.state_dict() if state is None else state))
+            layers = tuned_layers(self.model)
+            # A tensor that an adapter is merged into is shared no longer.
+            plain = (name for name in state if name in parameters and _layer_of(name, layers) is None)
+            self.aliases = _aliases((name, id(parameters[name])) for name in plain)
+            source = _merged(layers, state, self._whole) if layers else state
+        elif isinstance(source, Mapping):
+            # Ranks might not agree on which shards are the same, and they must gather alike.
+            local = ((name, t) for name, t in source.items() if not isinstance(t, DTensor) and t.data_ptr())
+            self.aliases = _aliases(
+                (plain_name(n), (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())) for n, t in local
+            )
+        self.listed = source if isinstance(source, Mapping) else None
+        """All the tensors by name, where they are known before the walk."""
+        self._items = iter(source if self.listed is None else self.listed.items())
+
+    def gathered(self) -> Iterator[tuple[str, Any]]:
+        """The further names of a shared tensor follow its first at once."""
+        for name, tensor in self._items:
+            if (name := plain_name(name)) not in self.aliases:
+                whole = self._whole(tensor)
+                yield from ((one, whole) for one in (name, *(a for a, first in self.aliases.items() if first == name)))
+
+    async def on_first_rank(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Rank 0 does the work of `call`. The other ranks gather with it, and then get its result or its error."""
+        if not is_first_rank():
+            outcome = await asyncio.to_thread(self._agree, None)
+            if outcome is None or isinstance(outcome, str):
+                raise ControlError(outcome or f"these weights are not sharded, so call {call} on rank 0 alone")
+            return cast(T, outcome)
+        try:
+            result = await work()
+        except Exception as error:
+            if dist.is_initialized():
+                await asyncio.to_thread(self._agree, describe(error))
+            raise
+        await asyncio.to_thread(self._agree, result)
+        return result
+
+    def _agree(self, outcome: object) -> object:
+        """Finish the gathers, and give every rank the outcome that rank 0 has."""
+        shared = [outcome]
+        try:
+            for _ in self.gathered():
+                pass
+        finally:
+            # A merge that fails does so on every rank, and rank 0 then comes here to say why.
+            if self.sharded:
+                with on_device(self.device):
+                    dist.broadcast_object_list(shared, src=0)
+        return shared[0]
+
+    def _whole(self, tensor: Any) -> Any:
+        self.device = tensor.device
+        if isinstance(tensor, DTensor):
+            self.sharded = True
+            with on_device(self.device), torch.no_grad():
+                tensor = tensor.full_tensor()
+        return tensor.detach()
+
+
+def _aliases(identities: Iterable[tuple[str, object]]) -> dict[str, str]:
+    first: dict[object, str] = {}
+    return {name: first[identity] for name, identity in identities if first.setdefault(identity, name) != name}
+
+
+def tuned_layers(model: Any) -> dict[str, Any]:
+    """The outermost layers that peft has wrapped, by name."""
+    if "peft" not in sys.modules:
+        return {}
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    layers: dict[str, Any] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and _layer_of(path, layers) is None:
+            layers[plain_name(path)] = module
+    return layers
+
+
+def _layer_of(name: str, layers: Mapping[str, Any]) -> str | None:
+    name = plain_name(name)
+    while name := name.rpartition(".")[0]:
+        if name in layers:
+            return name
+    return None
+
+
+def _merged(
+    layers: Mapping[str, Any], state: Mapping[str, Any], whole: Callable[[Any], Any]
+) -> Iterator[tuple[str, Any]]:
+    """The state with each tuned layer replaced by its merged tensors. `whole` gathers a sharded tensor."""
+    done = set()
+    for name, tensor in state.items():
+        if (path := _layer_of(name, layers)) is None:
+            yield name, tensor
+        elif path not in done:
+            done.add(path)
+            try:
+                with torch.no_grad():
+                    plain = _merge(_copy(layers[path], path, state, whole))
+            except (NotImplementedError, RuntimeError) as error:
+                raise ValueError(f"peft cannot merge the adapter of {path} ({describe(error)}); use another") from error
+            yield from plain.state_dict(prefix=f"{path}.").items()
+
+
+def _merge(layer: Any) -> Any:
+    is_on = not layer.disable_adapters
+    if hasattr(layer, "unload_and_optionally_merge_module"):
+        return layer.unload_and_optionally_merge_module(merge=is_on, safe_merge=False, adapter_names=None)
+    if is_on and set(layer.active_adapters) - set(layer.merged_adapters):
+        layer.merge()
+    return layer.get_base_layer()
+
+
+def _copy(module: Any, path: str, state: Mapping[str, Any], whole: Callable[[Any], Any]) -> Any:
+    """Copy a module with whole tensors and without hooks. Sharded modules refuse `deepcopy`."""
+    # FSDP2 gives a module a subclass of its own class.
+    kind = type(module).__bases__[-1] if isinstance(module, FSDPModule) else type(module)
+    twin: Any = object.__new__(kind)
+    for name, value in vars(module).items():
+        is_container = isinstance(value, dict | list | set)
+        vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.copy(value) if is_container else value
+    vars(twin).pop("forward", None)
+    for tensors in (twin._parameters, twin._buffers):
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                values = whole(state.get(f"{path}.{name}", tensor)).clone()
+                tensors[name] = torch.nn.Parameter(values, False) if tensors is twin._parameters else values
+    for name, child in twin._modules.items():
+        twin._modules[name] = None if child is None else _copy(child, f"{path}.{name}", state, whole)
+    return twin
