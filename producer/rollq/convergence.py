@@ -33,7 +33,7 @@ class Reached(Struct, frozen=True):
     """Workers that were live at some point of the call, and then left or fell silent."""
 
 
-class Progress(NamedTuple):
+class FleetProgress(NamedTuple):
     """How far the fleet has come, judged from one snapshot."""
 
     reached: list[WorkerStatus]
@@ -59,7 +59,7 @@ async def reach(queue: Queue, plan: Callable[[Snapshot], Change], goal: Goal, ti
     """Make the change, and wait until each worker has acted on it and reached `goal`."""
     before = await change(queue, plan)
 
-    def judge(seen: Snapshot) -> Progress:
+    def judge(seen: Snapshot) -> FleetProgress:
         live = [worker for worker in seen.status.workers if goal.worker in (None, worker.id)]
         # A worker's own pause and sleep leave the record together with the worker, which then counts as vanished.
         if not goal.holds(seen.control) and (live or goal.worker is None):
@@ -92,10 +92,10 @@ async def snapshots(queue: Queue) -> AsyncIterator[Snapshot]:
 
 
 async def wait_for(
-    queue: Queue, what: str, before: Snapshot, judge: Callable[[Snapshot], Progress], timeout: float
+    queue: Queue, what: str, before: Snapshot, judge: Callable[[Snapshot], FleetProgress], timeout: float
 ) -> Reached:
     began, known = time.monotonic(), {worker.id for worker in before.status.workers}
-    progress = Progress([], before.status.workers, "Redis did not answer")
+    progress = FleetProgress([], before.status.workers, "Redis did not answer")
     try:
         async with asyncio.timeout(max(timeout, 0.05)):
             async for seen in snapshots(queue):
@@ -116,8 +116,8 @@ async def wait_for(
     return Reached([worker.id for worker in progress.reached], vanished)
 
 
-def split(workers: list[WorkerStatus], has_reached: Callable[[WorkerStatus], bool]) -> Progress:
-    return Progress([w for w in workers if has_reached(w)], [w for w in workers if not has_reached(w)])
+def split(workers: list[WorkerStatus], has_reached: Callable[[WorkerStatus], bool]) -> FleetProgress:
+    return FleetProgress([w for w in workers if has_reached(w)], [w for w in workers if not has_reached(w)])
 
 
 def engaged(seen: Snapshot, only: str | None = None) -> list[WorkerStatus]:
@@ -134,6 +134,6 @@ def refusal(what: str, reasons: Mapping[str, str]) -> ControlError:
     return ControlError(f"{what}. {listing(parts, 5, '; ')}", reasons)
 
 
-def _shortfall(progress: Progress) -> str:
+def _shortfall(progress: FleetProgress) -> str:
     lagging = listing((f"{worker.id} is {describe_state(worker)}" for worker in progress.lagging), 10, "; ")
     return lagging or progress.lacking or ""

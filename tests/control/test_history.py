@@ -1,4 +1,4 @@
-"""The fates of publications, and the staleness that follows from them."""
+"""The status of each weight version, and the staleness that follows from rollbacks."""
 
 import asyncio
 import itertools

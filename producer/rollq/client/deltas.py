@@ -34,11 +34,11 @@ class _Tokens:
         self._sent: dict[int, Tokens] = {}
 
     def from_checkpoint(self, payload: Buffer) -> Iterator[Delta]:
-        for place, tail in decode_checkpoint(payload):
-            is_new_try = self._chains.get(place.sample) != place.chain
-            if not is_new_try or place.token_start == 0:
-                self._chains[place.sample] = place.chain
-                yield from self._extend(place.sample, place.token_start, tail, is_new_try)
+        for position, tail in decode_checkpoint(payload):
+            is_new_try = self._chains.get(position.sample) != position.chain
+            if not is_new_try or position.token_start == 0:
+                self._chains[position.sample] = position.chain
+                yield from self._extend(position.sample, position.token_start, tail, is_new_try)
 
     def from_result(self, result: Result) -> Iterator[Delta]:
         for sample, rollout in enumerate(result.rollouts):
@@ -89,7 +89,7 @@ async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGe
     """The batch holds just this job."""
     output = _Tokens() if job.request is None else _Bytes()
     queue, grown = batch._queue, asyncio.Event()
-    ending, position, heard_at = asyncio.create_task(batch.results()), 0, time.monotonic()
+    ending, read, heard_at = asyncio.create_task(batch.results()), 0, time.monotonic()
 
     def look_again(_: object) -> None:
         grown.set()
@@ -100,8 +100,8 @@ async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGe
         await queue.results.growth.start()
         while not ending.done():
             grown.clear()
-            for payload in await queue.results.checkpoints(job.id, position):
-                position += 1
+            for payload in await queue.results.checkpoints(job.id, read):
+                read += 1
                 for delta in await _deltas(output, payload):
                     yield delta
                     heard_at = time.monotonic()

@@ -119,7 +119,7 @@ class WeightCalls(ControlCalls):
     ) -> int:
         """Save `model` under `folder`, a path or an fsspec URL, move the fleet to it, and prune what no worker needs.
 
-        With `delta`, only the values that have changed since this client's last publication are written. `dtype`
+        With `delta`, only the values that have changed since this client last published are written. `dtype`
         is what they are rounded to; for deltas it defaults to the fleet's. `version` defaults to the next one, and
         is returned. A peft model is published as the LoRA `adapter` or, without that, merged into base weights.
         Call it on every rank if the model is sharded.

@@ -26,7 +26,7 @@ from rollq_schemas.control import Chain, Link
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.runtime.tasks import to_its_end
-from rollq_schemas.weights import DELTA_SUFFIX, INDEX, Entry, header, new_hash
+from rollq_schemas.weights import DELTA_SUFFIX, INDEX, TensorEntry, header, new_hash
 from rollq_schemas.weights.delta import PIECE_VALUES, Bits, DeltaWriter
 from rollq_schemas.weights.transfer import dtype_name
 
@@ -62,7 +62,7 @@ _SAFETENSORS_NAMES = {
 
 @dataclass
 class _Held:
-    entry: Entry
+    entry: TensorEntry
     bits: Bits
     hash: str = ""
 
@@ -89,7 +89,7 @@ class ServedCopy:
             if tensor.is_meta or (kind := _SAFETENSORS_NAMES.get(dtype_name(dtype))) is None:
                 what = "offloaded, and not in memory" if tensor.is_meta else f"a tensor of {dtype}"
                 raise ValueError(f"{name} is {what}; publish this model without `delta` and `dtype`")
-            entry = Entry(kind, tuple(tensor.shape), tensor.numel() * dtype.itemsize)
+            entry = TensorEntry(kind, tuple(tensor.shape), tensor.numel() * dtype.itemsize)
             if name not in self._tensors or self._tensors[name].entry != entry:
                 self._tensors[name], delta = _Held(entry, np.empty(tensor.numel(), f"<u{dtype.itemsize}")), None
             self._take_on(name, tensor.reshape(-1), dtype, delta)

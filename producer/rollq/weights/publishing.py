@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from rollq import convergence
-from rollq.convergence import Progress, Reached
+from rollq.convergence import FleetProgress, Reached
 from rollq.weights.saving import CheckpointFolder
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.control import (
@@ -179,7 +179,7 @@ async def await_loading(queue: Queue, update: Update, before: Snapshot, new: Wei
     def has_loaded(worker: WorkerStatus) -> bool:
         return id in (worker.weights_id, *worker.adapters.values()) and worker.epoch >= before.control.epoch
 
-    def judge(seen: Snapshot) -> Progress:
+    def judge(seen: Snapshot) -> FleetProgress:
         current, rejection = seen.control.published(update.slot), seen.control.rejections.get(update.slot)
         # The record has every worker's reason, but only for its latest refusal. The history has some for each.
         refused = [rejection, *(entry for entry in seen.status.publications if entry.fate == "refused")]
@@ -204,7 +204,7 @@ async def await_loading(queue: Queue, update: Update, before: Snapshot, new: Wei
             raise convergence.refusal(
                 f"{update.name} stands, but some workers refused it and will not serve it", reasons
             )
-        return Progress(reached, lagging, None if reached else "no live worker has loaded it")
+        return FleetProgress(reached, lagging, None if reached else "no live worker has loaded it")
 
     return await convergence.wait_for(queue, update.name, before, judge, timeout)
 

@@ -25,7 +25,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import describe
 from rollq_schemas.weights import transfer as protocol
-from rollq_schemas.weights.transfer import Backend, Channel, Header, Hello, Plan, TensorInfo, dtype_name
+from rollq_schemas.weights.transfer import Backend, BucketHeader, Channel, Hello, TensorInfo, TransferPlan, dtype_name
 
 log = logging.getLogger("rollq")
 
@@ -33,17 +33,17 @@ log = logging.getLogger("rollq")
 _ALIGNMENT = 64
 
 
-def buckets(tensors: TensorSource, limit: int, rounding: Rounding) -> Iterator[tuple[Header, Any]]:
+def buckets(tensors: TensorSource, limit: int, rounding: Rounding) -> Iterator[tuple[BucketHeader, Any]]:
     """The tensors, rounded and packed into buffers of about `limit` bytes."""
     infos: list[TensorInfo] = []
     parts: list[tuple[int, Any]] = []
     size = 0
 
-    def packed() -> tuple[Header, Any]:
+    def packed() -> tuple[BucketHeader, Any]:
         bucket = torch.empty(size, dtype=torch.uint8, device=tensors.device)
         for offset, data in parts:
             bucket[offset : offset + len(data)] = data
-        return Header(infos, size), bucket
+        return BucketHeader(infos, size), bucket
 
     for name, tensor in tensors.gathered():
         if name in tensors.aliases:
@@ -75,7 +75,7 @@ class _Member:
         self._backend: Backend = "gloo"
         self._ranks = 0
 
-    def send(self, index: int, header: Header, bucket: Any) -> Future[None]:
+    def send(self, index: int, header: BucketHeader, bucket: Any) -> Future[None]:
         return self._thread.submit(self._send, index, header, bucket)
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class _Member:
             self._thread.submit(self._channel.close)
         self._thread.shutdown(wait=False)
 
-    def _send(self, index: int, header: Header, bucket: Any) -> None:
+    def _send(self, index: int, header: BucketHeader, bucket: Any) -> None:
         assert self._weights.transfer is not None
         channel = self._channel = self._channel or Channel(
             self._weights.transfer, self._weights.weights_id, self.worker
@@ -122,24 +122,24 @@ class _Member:
         self._backend, self._ranks = protocol.choose_backend(own, ranks), first.ranks
         if listed is not None:
             manifest = [TensorInfo(plain_name(name), dtype_name(t.dtype), tuple(t.shape)) for name, t in listed.items()]
-        channel.put("plan", Plan(self._backend, manifest, config_files(self._tensors.model, None)))
+        channel.put("plan", TransferPlan(self._backend, manifest, config_files(self._tensors.model, None)))
 
 
-def _send_all(members: list[_Member], packed: Iterator[tuple[Header, Any]]) -> None:
+def _send_all(members: list[_Member], packed: Iterator[tuple[BucketHeader, Any]]) -> None:
     """Send each bucket, and then the empty header that ends the transfer."""
 
-    def send_one(header: Header, bucket: Any) -> None:
+    def send_one(header: BucketHeader, bucket: Any) -> None:
         sending = {member.send(index, header, bucket): member for member in members if not member.gone}
         while sending := {future: m for future, m in sending.items() if not (future.done() or m.gone)}:
             wait(sending, timeout=0.1)
 
-    index, end = 0, Header()
+    index, end = 0, BucketHeader()
     try:
         for header, bucket in packed:
             send_one(header, bucket)
             index += 1
     except Exception as error:
-        end = Header(error=describe(error))
+        end = BucketHeader(error=describe(error))
         raise
     finally:
         send_one(end, None)

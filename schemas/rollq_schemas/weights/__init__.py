@@ -33,7 +33,7 @@ SILENCE_SECONDS = 60.0
 _CACHED_BYTES = 512 * 1024
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """A tensor in a safetensors header."""
 
     dtype: str
@@ -57,7 +57,7 @@ def sizes_and_times(folder: Path) -> tuple[tuple[str, int, int], ...]:
     return tuple((name, stat.st_size, stat.st_mtime_ns) for name, stat in found)
 
 
-def header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+def header(entries: Mapping[str, TensorEntry], metadata: Mapping[str, str]) -> bytes:
     """The start of a safetensors file whose data follow in this order. The library itself cannot write to a stream."""
     fields: dict[str, object] = {"__metadata__": dict(metadata)}
     at = 0

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.text import describe, listing
-from rollq_schemas.weights import Entry, hash_file, header
+from rollq_schemas.weights import TensorEntry, hash_file, header
 
 # A tensor is compared and patched a piece at a time. That bounds memory, and a position in a piece fits 32 bits.
 PIECE_VALUES = 1 << 21
@@ -68,14 +68,14 @@ class DeltaWriter:
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, TensorEntry] = {}
 
     def update(self, name: str, piece: int, old: Bits, new: Bits) -> None:
         """Record where a piece of a tensor differs, and overwrite `old` there."""
         if len(positions := _differences(old, new)):
             old[positions] = values = new[positions]
             size = self._spool.write(_encode(positions, values))
-            self._entries[f"{name}@{piece}"] = Entry("U8", (size,), size)
+            self._entries[f"{name}@{piece}"] = TensorEntry("U8", (size,), size)
 
     def blocks(self, hashes: Mapping[str, str]) -> Iterator[bytes]:
         """The file. `hashes` are those of all tensors of the resulting checkpoint."""

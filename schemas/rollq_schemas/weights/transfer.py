@@ -55,7 +55,7 @@ class Hello(msgspec.Struct):
     """Its release of NCCL, which refuses a peer of another."""
 
 
-class Plan(msgspec.Struct):
+class TransferPlan(msgspec.Struct):
     backend: Backend
     manifest: list[TensorInfo] | None
     """All that will come, where the trainer knows it in advance."""
@@ -63,7 +63,7 @@ class Plan(msgspec.Struct):
     """The config files of the trainer's model, by name."""
 
 
-class Header(msgspec.Struct):
+class BucketHeader(msgspec.Struct):
     """A header announces a bucket. One without tensors ends the transfer."""
 
     tensors: list[TensorInfo] = []
@@ -195,18 +195,18 @@ class Receiver:
         self._backend: Backend = "gloo"
         self._has_left = False
 
-    def greet(self) -> Plan:
+    def greet(self) -> TransferPlan:
         channel = self._channel = self._waited_for(self._connect)
         hello = Hello(self._ranks, gpu_id(self._device), nccl_release(self._device))
         self._waited_for(partial(channel.put, f"hello/{self._rank}", hello))
-        plan: Plan = self._waited_for(partial(self._take, channel, "plan", Plan))
+        plan: TransferPlan = self._waited_for(partial(self._take, channel, "plan", TransferPlan))
         self._backend = plan.backend
         return plan
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         channel, index = self._channel, 0
         assert channel is not None
-        while (header := self._waited_for(partial(self._take, channel, f"header/{index}", Header))).tensors:
+        while (header := self._waited_for(partial(self._take, channel, f"header/{index}", BucketHeader))).tensors:
             # vLLM keeps a layer's tensors until the layer is complete, so buckets cannot be reused.
             device = self._device if self._backend == "nccl" else "cpu"
             bucket = torch.empty(header.size, dtype=torch.uint8, device=device)

@@ -13,7 +13,7 @@ from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.planner import Actual, Step, Wanted, plan
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
-from rollq_worker.control.weights import Adapters, Weights
+from rollq_worker.control.weights import Adapters, BaseWeights
 from rollq_worker.engines.base import Engine, EngineDead, Refused, SleepMode
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import ServingConfig
@@ -36,7 +36,7 @@ class Executor:
         timeout: float,
         report: Callable[[], None],
     ) -> None:
-        self.weights = Weights(engine, runner, view, fetcher, first, control)
+        self.weights = BaseWeights(engine, runner, view, fetcher, first, control)
         self.adapters = Adapters(engine, view, fetcher)
         self.state: WorkerState = "loading"
         self.epoch = -1

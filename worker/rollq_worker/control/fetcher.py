@@ -183,7 +183,7 @@ def _mark(weights: WeightVersion) -> str:
     return weights.chain.marks[-1] if weights.chain else weights.checksum or weights.weights_id
 
 
-class _State(msgspec.Struct):
+class _Contents(msgspec.Struct):
     """What the copy is taken to hold. No worker loads it before it has checked that."""
 
     mark: str = ""
@@ -223,7 +223,7 @@ class Stage:
                     return await to_its_end(self._checked, state, check)
             with self._lock(fcntl.LOCK_EX) as is_locked:
                 if is_locked and not (state := self._state()).holds(weights) and state.epoch <= wanted_at():
-                    new = _State(_mark(weights), wanted_at(), source=weights.source)
+                    new = _Contents(_mark(weights), wanted_at(), source=weights.source)
                     await self._advance(weights, state, new, arrived)
                     continue
             await asyncio.sleep(_POLL_SECONDS)
@@ -259,13 +259,13 @@ class Stage:
                 is_locked = True
             yield is_locked
 
-    def _state(self) -> _State:
+    def _state(self) -> _Contents:
         try:
-            return msgspec.json.decode(self._state_file.read_bytes(), type=_State)
+            return msgspec.json.decode(self._state_file.read_bytes(), type=_Contents)
         except (FileNotFoundError, msgspec.MsgspecError):
-            return _State()
+            return _Contents()
 
-    def _checked(self, state: _State, check: Check) -> LocalCopy:
+    def _checked(self, state: _Contents, check: Check) -> LocalCopy:
         """Every worker reads the whole copy, whoever made it. That also puts it into the page cache for the load."""
         try:
             stamp = stamp_of(self._copy)
@@ -284,7 +284,7 @@ class Stage:
             self.doubt()
             raise
 
-    async def _advance(self, weights: WeightVersion, old: _State, new: _State, arrived: list[int]) -> None:
+    async def _advance(self, weights: WeightVersion, old: _Contents, new: _Contents, arrived: list[int]) -> None:
         if (chain := weights.chain) is None:
             assert weights.source is not None
             await self._replace(weights.source, weights.checksum, new, arrived)
@@ -298,12 +298,12 @@ class Stage:
                 if applied >= chain.included:
                     raise
                 log.warning("taking the whole checkpoint instead of the deltas before it: %s", describe(error))
-        whole = _State(marks[chain.included], new.epoch)
+        whole = _Contents(marks[chain.included], new.epoch)
         await self._replace(chain.locations()[0], chain.whole.checksum, whole, arrived)
         if later := chain.deltas[chain.included :]:
             await self._patch(chain, later, new, arrived)
 
-    async def _replace(self, url: str, checksum: str | None, state: _State, arrived: list[int]) -> None:
+    async def _replace(self, url: str, checksum: str | None, state: _Contents, arrived: list[int]) -> None:
         """The old copy stays until the new one is whole. With a checksum, a download goes on where the last ended."""
         into = self._incoming / (checksum or "unchecked")
 
@@ -329,7 +329,7 @@ class Stage:
         await _download(url, None, into, arrived)
         await to_its_end(swap)
 
-    async def _patch(self, chain: Chain, links: list[Link], state: _State, arrived: list[int]) -> None:
+    async def _patch(self, chain: Chain, links: list[Link], state: _Contents, arrived: list[int]) -> None:
         into = self._incoming / "deltas"
 
         def apply() -> None:

@@ -31,7 +31,7 @@ _LOOK_SECONDS, _FIRST_LOOK_SECONDS = 0.05, 0.002
 _LETTING_GO_SECONDS = 15.0
 
 
-class Weights:
+class BaseWeights:
     def __init__(
         self,
         engine: Engine,
