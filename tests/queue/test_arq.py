@@ -64,6 +64,19 @@ async def test_an_arq_client_enqueues_a_rollout_and_reads_its_result(client, fle
         await bad.result(30, poll_delay=0.02)
 
 
+async def test_an_arq_task_submits_a_lost_job_again_and_reports_a_purged_one(client, fleet, pool, server, queue):
+    worker = await fleet.spawn(client)
+    await client.pause()
+    lost, purged = [await pool.enqueue_job("rollout", [1], sampling=SAMPLING, meta=meta) for meta in (1, 2)]
+    await until_status(client, lambda status: status.queued == 2)
+    await client.purge(await client.cancel(purged.job_id))
+    server.admin.delete(f"rollq:{{{queue}}}:job:{lost.job_id}")
+    result = await purged.result(30, poll_delay=0.02)
+    assert (result.status, result.meta) == ("cancelled", 2)
+    await client.resume()
+    assert (await lost.result(30, poll_delay=0.02)).status == "done" and "Redis has lost" in worker.log
+
+
 async def test_a_pickled_arq_job_is_refused_undecoded(client, fleet, pool, queue, tmp_path):
     class MakesAFolder:
         def __reduce__(self):

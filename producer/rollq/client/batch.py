@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from typing import Literal, Self
 
 from rollq.client.ordering import encode_all, longest_first
@@ -120,7 +120,7 @@ class Batch:
         elif self.cancels and self.pending:
             await asyncio.wait([_cancellations.spawn(self._cancel_unheard())], timeout=_CANCEL_SECONDS)
 
-    async def __aiter__(self) -> AsyncIterator[Result]:
+    async def __aiter__(self) -> AsyncGenerator[Result, None]:
         for result in list(self._results.values()):
             yield result
         with self._collector() as batch:

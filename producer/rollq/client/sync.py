@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from rollq.client.batch import Batch
@@ -19,10 +19,13 @@ from rollq_schemas.results import Delta, Result
 P = ParamSpec("P")
 T = TypeVar("T")
 
+# An interrupted call has this long to cancel its jobs, which takes at most three seconds.
 _CLEAN_UP_SECONDS = 5.0
 
 
 class LoopThread:
+    """An event loop on a thread of its own. Any other thread may run work on it, and block until that ends."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollq", daemon=True)
@@ -60,45 +63,36 @@ class LoopThread:
             if future.cancel():
                 has_ended.wait(_CLEAN_UP_SECONDS)
 
-    def end_calls(self) -> None:
-        """Interrupt the calls of other threads, while the client that they clean up with is still open."""
-
-        async def cancel() -> None:
-            if calls := self._calls - {asyncio.current_task()}:
-                for task in calls:
-                    task.cancel()
-                await asyncio.wait(calls, timeout=_CLEAN_UP_SECONDS)
-
-        self.run(cancel())
-
-    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        async def step() -> list[T]:
-            return [item] if (item := await anext(items, None)) is not None else []
-
-        async def close() -> None:
-            # After Ctrl-C the generator is still handling its cancellation, which closes it.
-            with contextlib.suppress(RuntimeError, AttributeError):
-                await items.aclose()  # type: ignore[attr-defined]
+    def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
+        # A generator belongs to the loop on whose thread its first step is made.
+        async def step() -> T | None:
+            return await anext(items, None)
 
         try:
-            while found := self.run(step()):
-                yield found[0]
+            while (item := self.run(step())) is not None:
+                yield item
         finally:
             if self.is_running and threading.current_thread() is not self._thread:
-                with contextlib.suppress(RollqError):
-                    self.run(close())
+                # After Ctrl-C the generator is still handling its cancellation, which closes it.
+                with contextlib.suppress(RollqError, RuntimeError):
+                    self.run(items.aclose())
+
+    def end_calls(self) -> None:
+        """Interrupt the calls of other threads, while the client that they clean up with is still open."""
+        self.run(_cancel(lambda: self._calls, _CLEAN_UP_SECONDS))
 
     def stop(self) -> None:
-        async def cancel_others() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
-
-        self.run(cancel_others())
+        self.run(_cancel(asyncio.all_tasks, None))
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+
+
+async def _cancel(tasks: Callable[[], set[asyncio.Task[Any]]], timeout: float | None) -> None:
+    if others := tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others, timeout=timeout)
 
 
 def _blocking(
@@ -124,7 +118,7 @@ class SyncBatch:
         return len(self.ids)
 
     def __iter__(self) -> Iterator[Result]:
-        return self._thread.iterate(aiter(self._batch))
+        return self._thread.iterate(self._batch.__aiter__())
 
     def results(self, timeout: float | None = None) -> list[Result]:
         return self._thread.run(self._batch.results(timeout))

@@ -1,22 +1,73 @@
-"""The Redis client that arq's own loop uses. With the stock one, an outage or a full Redis ends the worker."""
+"""The arq side of a queue: its serializer, and the Redis client of arq's own loop.
+
+Records are MessagePack, with jobs and results in their own formats. With arq's stock client, an outage or a full Redis
+would end the worker, so this one waits them out.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable
 from typing import Any
 
+import msgspec
+import numpy as np
 from arq.connections import ArqRedis, RedisSettings
 from redis.asyncio.client import Pipeline
 from redis.exceptions import RedisError, ResponseError, WatchError
 
-from rollq_schemas.codec.arq import deserialize, serialize
+from rollq_schemas.codec.jobs import decode_job, encode_job
+from rollq_schemas.codec.results import decode_result, encode_result
+from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.jobs import Job
 from rollq_schemas.queue.connection import Connection, is_out_of_memory, is_passing
 from rollq_schemas.queue.keys import Keys
 from rollq_schemas.queue.urls import make_pool, parse, shard_of
+from rollq_schemas.results import Result
+from rollq_schemas.text import describe
 
 _RETRY_SECONDS = 0.5
 _REPLY_TIMEOUT = 30.0
 _HEALTH_AT_MAXMEMORY = "#!lua flags=allow-oom\nreturn redis.call('PSETEX', KEYS[1], ARGV[1], ARGV[2])"
+_JOB, _RESULT, _ERROR = 1, 2, 3
+# Pickle's first byte is also MessagePack's empty map, which arq never writes.
+_PICKLE_START = b"\x80"
+
+
+def serialize(data: dict[str, Any]) -> bytes:
+    return msgspec.msgpack.encode(_wrap(data))
+
+
+def deserialize(payload: bytes) -> dict[str, Any]:
+    if payload.startswith(_PICKLE_START):
+        raise CorruptRecord("rollq does not load pickles; give arq the serializer in rollq.integrations.arq")
+    return msgspec.msgpack.decode(payload, type=dict[str, Any], ext_hook=_unwrap)
+
+
+def _wrap(value: object) -> object:
+    match value:
+        case Job():
+            return msgspec.msgpack.Ext(_JOB, encode_job(value).payload)
+        case Result():
+            return msgspec.msgpack.Ext(_RESULT, encode_result(value))
+        case BaseException():
+            return msgspec.msgpack.Ext(_ERROR, describe(value.__cause__ or value).encode())
+        case np.ndarray() | np.generic():
+            return value.tolist()
+        case dict():
+            return {key: _wrap(item) for key, item in value.items()}
+        case list() | tuple():
+            return [_wrap(item) for item in value]
+    return value
+
+
+def _unwrap(code: int, data: memoryview) -> object:
+    if code == _JOB:
+        return decode_job(bytes(data))
+    if code == _RESULT:
+        return decode_result(bytes(data))
+    if code == _ERROR:
+        return RollqError(bytes(data).decode(errors="replace"))
+    raise CorruptRecord(f"an arq record holds the unknown extension type {code}")
 
 
 def _can_wait_out(error: BaseException) -> bool:
@@ -38,7 +89,7 @@ async def _cancellably(command: Awaitable[Any]) -> Any:
             raise asyncio.CancelledError
 
 
-class _PatientPipeline(Pipeline):
+class _RetryingPipeline(Pipeline):
     async def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
         # arq takes None to mean that the job is gone, and tries again at its next poll.
         try:
@@ -66,9 +117,9 @@ class _PatientPipeline(Pipeline):
             self.command_stack = list(commands)
 
 
-class PatientRedis(ArqRedis):
+class RetryingRedis(ArqRedis):
     def pipeline(self, transaction: bool = True, shard_hint: str | None = None) -> Any:
-        return _PatientPipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
+        return _RetryingPipeline(self.connection_pool, self.response_callbacks, transaction, shard_hint)
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         while True:
@@ -97,7 +148,7 @@ def arq_connection(url: str, queue: str, worker_name: str) -> dict[str, Any]:
     return codec | {
         "queue_name": keys("arq"),
         "health_check_key": keys("health", worker_name),
-        "redis_pool": PatientRedis(pool, default_queue_name=keys("arq"), **codec),
+        "redis_pool": RetryingRedis(pool, default_queue_name=keys("arq"), **codec),
     }
 
 

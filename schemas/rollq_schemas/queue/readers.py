@@ -19,9 +19,10 @@ from rollq_schemas.queue.scripts import batches, run
 
 log = logging.getLogger("rollq")
 
-LEASE_MS = 30_000
-_RENEWALS_PER_LEASE = 6
-_GOODBYE_SECONDS = 3.0
+# The jobs of a killed trainer end after this long, and several renewals in a row may fail before that.
+LEASE_MS, _RENEWALS_PER_LEASE = 30_000, 6
+# A caller that is interrupted or closing waits no longer than this for Redis.
+_CLOSE_SECONDS = 3.0
 
 
 class Reader:
@@ -50,29 +51,26 @@ class Readers:
 
     def disown(self, reader: Reader) -> None:
         """Its ids have become known, so its jobs go on without it. Redis hears of that soon, or at `flush`."""
-        if reader.is_owner:
-            with self._lock:
+        with self._lock:
+            if reader.is_owner:
                 reader.is_owner = False
-                self._alive.discard(reader)
                 self._disowned.add(reader.name)
-            self._nudged.set()
+                self._nudged.set()
 
     async def abandon(self, reader: Reader) -> None:
         """Cancel its jobs and give up their results. Workers do what is left if this is cut short."""
         if reader.is_owner:
-            with self._lock:
-                reader.is_owner = False
-                self._alive.discard(reader)
+            reader.is_owner = False
             with contextlib.suppress(RollqError, RedisError, TimeoutError):
-                async with asyncio.timeout(_GOODBYE_SECONDS):
+                async with asyncio.timeout(_CLOSE_SECONDS):
                     await _tell(self._redis, abandoned=[reader.name])
                     while await self._redis.call("EXISTS", self._redis.keys("reader", reader.name)):
                         await run(self._redis, "sweep", {})
 
     async def flush(self) -> None:
         with contextlib.suppress(RollqError, RedisError, TimeoutError):
-            async with asyncio.timeout(_GOODBYE_SECONDS):
-                await self._report_disowned(self._redis)
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._report(self._redis, alive=[])
 
     async def close(self) -> None:
         await self.flush()
@@ -82,36 +80,36 @@ class Readers:
         self._nudged.set()
 
     def _keep_renewing(self) -> None:
+        async def renew(names: list[str]) -> None:
+            connection = self._redis.twin()
+            try:
+                await self._report(connection, names)
+            finally:
+                await connection.close()
+
         while True:
             self._nudged.wait(LEASE_MS / 1000 / _RENEWALS_PER_LEASE)
             self._nudged.clear()
             with self._lock:
-                names = [reader.name for reader in self._alive]
+                names = [reader.name for reader in self._alive if reader.is_owner]
                 if not (names or self._disowned):
                     self._is_renewing = False
                     return
             try:
-                asyncio.run(self._renew(names))
+                asyncio.run(renew(names))
             except Exception as error:
                 # The reader's own calls report an outage, and it runs its jobs again if its lease was lost.
                 log.debug("could not renew the leases of readers: %s", error)
 
-    async def _renew(self, names: list[str]) -> None:
-        connection = self._redis.twin()
-        try:
-            await self._report_disowned(connection)
-            for batch in batches(names):
-                await _tell(connection, alive=batch)
-        finally:
-            await connection.close()
-
-    async def _report_disowned(self, connection: Connection) -> None:
+    async def _report(self, connection: Connection, alive: list[str]) -> None:
         with self._lock:
-            names = list(self._disowned)
-        for batch in batches(names):
+            disowned = list(self._disowned)
+        for batch in batches(disowned):
             await _tell(connection, disowned=batch)
         with self._lock:
-            self._disowned.difference_update(names)
+            self._disowned.difference_update(disowned)
+        for batch in batches(alive):
+            await _tell(connection, alive=batch)
 
 
 async def _tell(

@@ -53,36 +53,32 @@ async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
 
 async def _run_to_its_end(queue: Queue, item: EncodedJob) -> bool:
     """Submit the job, and again whenever Redis has lost it. Returns False if it was cancelled and purged."""
-    id, results, news = item.job.id, queue.results, asyncio.Event()
+    id, results, news, is_missing = item.job.id, queue.results, asyncio.Event(), True
 
     def note(_: Notice) -> None:
         news.set()
 
     results.endings.subscribe(id, note)
     try:
-        await _submit(queue, item)
         while True:
             await results.endings.start()
+            outcomes = await queue.jobs.submit([item], awaited=True) if is_missing else []
+            if "conflict" in outcomes:
+                raise JobConflict(f"the queue has other content under the id {id!r}; use a new id", [id])
+            if "full" in outcomes:
+                raise QueueFull("the backlog is at the queue's max_queued or backlog_budget; try later", [id])
+            if await results.is_over_budget():
+                await results.demand([id])
+            if "known" not in outcomes:
+                await wait_for_event(news, _LOOK_SECONDS)
+            news.clear()
             ended, lost, purged = await results.inspect([id])
             if ended or purged:
                 return bool(ended)
-            if lost:
+            if is_missing := bool(lost):
                 log.warning("Redis has lost the job %s; submitting it again", printable(id))
-                await _submit(queue, item)
-            elif await results.is_over_budget():
-                await results.demand([id])
-            await wait_for_event(news, _LOOK_SECONDS)
-            news.clear()
     finally:
         results.endings.unsubscribe(id, note)
-
-
-async def _submit(queue: Queue, item: EncodedJob) -> None:
-    (outcome,) = await queue.jobs.submit([item], awaited=True)
-    if outcome == "conflict":
-        raise JobConflict(f"the queue has other content under the id {item.job.id!r}; use a new id", [item.job.id])
-    if outcome == "full":
-        raise QueueFull("the backlog is at the queue's max_queued or backlog_budget; try later", [item.job.id])
 
 
 def _as_job(id: str, given: tuple[Any, ...], fields: dict[str, Any]) -> Job:

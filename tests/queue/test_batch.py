@@ -1,8 +1,11 @@
-"""The loop that batches, streams, files and arq tasks share, where it has to recover."""
+"""`Batch`, where it has to recover or to cancel."""
+
+import asyncio
 
 import pytest
 
-from rollq import Job, QueueFull, RolloutStream, Sampling, UnknownJob
+from rollq import Batch, Job, QueueFull, RolloutStream, Sampling, UnknownJob
+from rollq.client.ordering import encode_all
 from tests.support.waiting import until_status
 
 SHORT = Sampling(max_tokens=4)
@@ -14,6 +17,27 @@ def jobs(count):
 
 def evict_results(server, queue):
     assert server.admin.delete(*server.admin.keys(f"rollq:{{{queue}}}:result:*"))
+
+
+async def test_a_job_is_cancelled_when_its_last_listener_leaves(client):
+    encoded = await encode_all(jobs(1))
+    async with Batch(client._queue, encoded, owner="listener") as first:
+        await first.submit(0)
+        async with Batch(client._queue, encoded, owner="listener") as second:
+            await second.submit(0)
+        assert (second.already_there, (await client.status()).queued) == (first.ids, 1)
+    assert (await client.status()).cancelled == 1
+
+
+async def test_several_tasks_wait_for_one_batch(client, fleet):
+    async def iterate():
+        return sorted([result.meta async for result in batch])
+
+    batch = await client.submit(jobs(100))
+    waits = asyncio.gather(iterate(), batch.results(30), iterate())
+    await fleet.start()
+    first, results, last = await waits
+    assert first == [result.meta for result in results] == last == list(range(100))
 
 
 async def test_a_batch_says_that_a_result_was_evicted(client, fleet, server, queue):
