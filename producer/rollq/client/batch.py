@@ -3,6 +3,9 @@
 A batch follows its pending jobs while it has a listener, which is an `async with` block. It hears of their endings on
 a Redis stream, and asks after them whenever it may have missed one. It keeps each job until the result is in, so that
 it can submit again what Redis loses. When its last listener leaves, it cancels the jobs that it owns.
+
+While unread results exceed their budget, workers claim only the jobs that a listener asks for. Such a request lapses
+after three seconds, so a dead reader asks for nothing, and nobody has to judge whether a result will ever be read.
 """
 
 import asyncio
@@ -464,15 +467,3 @@ def _warn_of_failures(results: list[Result]) -> None:
     if failed := {result.id: result.error for result in results if result.status == "failed" and result.error}:
         causes = Counter(f"{error.code}: {error.message}" for error in failed.values())
         log.warning("%d jobs failed (%s): %s", len(failed), listing(failed, 5), listing(causes, 3, "; "))
-
-
-# SEAM: submit_batch -> async with Batch(queue, encoded) as batch: await batch.submit(timeout)
-async def submit_batch(
-    queue: Queue, encoded: list[EncodedJob], timeout: float | None, *, awaited: bool = False
-) -> Batch:
-    async with Batch(queue, encoded) as batch:
-        await batch.submit(timeout)
-    return batch
-
-
-__all__ = ["Batch", "encode_all", "run_privately", "submit_batch"]

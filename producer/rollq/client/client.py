@@ -111,10 +111,6 @@ class Client(WeightCalls):
         """This is for callers that never learn the jobs' ids, so a timeout cancels the jobs too."""
         return await Batch(self._queue, await encode_all(jobs), owner="process").results(timeout)
 
-    # SEAM: _run_privately -> _run_or_cancel, or run_privately(queue, ...)
-    async def _run_privately(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
-        return await run_privately(self._queue, jobs, timeout)
-
     def stream(self, job: Job, *, timeout: float | None = None) -> AsyncGenerator[Delta | Result, None]:
         """Submit `job`, and yield its output as it is stored, and last its result.
 

@@ -9,8 +9,8 @@ from rollq.client.sync import SyncClient
 from rollq.client.weight_calls import Location
 from rollq.episodes.rows import rollouts_of
 from rollq.integrations import sampling_from
+from rollq.weights.models import unwrap
 from rollq.weights.saving import location
-from rollq.weights.wrappers import unwrap
 from rollq_schemas.control import needs_merging
 from rollq_schemas.errors import ControlError, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
@@ -91,7 +91,7 @@ class RolloutFunc:
             delta = self._delta and adapter is None
             # TRL may add an end token to this file, which workers would refuse. Each job carries those tokens itself.
             without = ["generation_config.json"]
-            export = Export(model, as_adapter=adapter is not None, state=state, by_tensor=delta, without=without)
+            export = Export(model, as_adapter=adapter is not None, state=state, without=without)
             version = self._client.publish_model(
                 export, self._folder, adapter=adapter, delta=delta, timeout=self._timeout
             )

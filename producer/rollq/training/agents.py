@@ -25,7 +25,7 @@ from rollq_schemas.runtime.tasks import in_background, on_a_thread
 from rollq_schemas.text import describe, printable, redact
 
 if TYPE_CHECKING:
-    from rollq.gateway.embedded import Embedded
+    from rollq.gateway.server import Embedded
 
 log = logging.getLogger("rollq")
 
@@ -91,7 +91,7 @@ class AgentGateway:
     def _serve(self) -> "Embedded":
         if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
             raise RollqError("an episode's base_url needs rollq's `gateway` extra")
-        from rollq.gateway.embedded import Embedded
+        from rollq.gateway.server import Embedded
 
         return Embedded(self._queue, self.logs)
 

@@ -23,7 +23,7 @@ import msgspec
 
 from rollq.client import Client
 from rollq.training.archive import Archive, Sample, batch_metrics, with_rewards
-from rollq_schemas.control import WEIGHTS_SLOT, WeightVersion, adapter_slot, staleness
+from rollq_schemas.control import WeightVersion, adapter_of, staleness
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
 from rollq_schemas.jobs import new_id
@@ -174,7 +174,7 @@ class GroupStream(Generic[Group]):
         versions = dict(self._versions)
         for slot, own in dict(self._queue.control.published).items():
             if own is not self._published_before.get(slot):
-                versions[BASE if slot == WEIGHTS_SLOT else slot.removeprefix(adapter_slot(""))] = own.version
+                versions[adapter_of(slot)] = own.version
         state = _State(self._name, self._position, list(map(index_of, self._open)), versions, dict(self.dropped))
         return msgspec.structs.asdict(state)
 

@@ -12,6 +12,7 @@ from arq.worker import func
 from msgspec.structs import replace
 
 from rollq_schemas.codec.jobs import EncodedJob, encode_job
+from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError, UnknownJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
@@ -42,17 +43,20 @@ async def rollout(ctx: dict[str, Any], *given: Any, **fields: Any) -> Result:
     """Submit a `Job`, or a prompt and the job's other fields, under the arq job's id."""
     queue: Queue = ctx["rollq_worker"].queue
     item = encode_job(_as_job(ctx["job_id"], given, fields))
-    if not await _run_to_its_end(queue, item):
-        return purged_result(item)
+    await _run_to_its_end(queue, item)
     if (result := await queue.results.peek(item.job.id)) is None:
+        _, _, purged = await queue.results.inspect([item.job.id])
+        if purged:
+            return purged_result(item)
         raise UnknownJob(f"the result of {item.job.id!r} was read before, and dropped; use a new id", [item.job.id])
+    await queue.control.check_versions(weights[:2] for weights in made_by(result))
     (result,) = await queue.conversations.with_whole_prompts([result])
     await queue.results.mark_read([result.id])
     return result
 
 
-async def _run_to_its_end(queue: Queue, item: EncodedJob) -> bool:
-    """Submit the job, and again whenever Redis has lost it. Returns False if it was cancelled and purged."""
+async def _run_to_its_end(queue: Queue, item: EncodedJob) -> None:
+    """Submit the job, and again whenever Redis has lost it."""
     id, results, news, is_missing = item.job.id, queue.results, asyncio.Event(), True
 
     def note(_: Notice) -> None:
@@ -74,7 +78,7 @@ async def _run_to_its_end(queue: Queue, item: EncodedJob) -> bool:
             news.clear()
             ended, lost, purged = await results.inspect([id])
             if ended or purged:
-                return bool(ended)
+                return
             if is_missing := bool(lost):
                 log.warning("Redis has lost the job %s; submitting it again", printable(id))
     finally:
