@@ -9,8 +9,7 @@ import pytest
 import torch
 import transformers
 
-from rollq.weights.checkpoint_form import config_files
-from rollq.weights.export import Export
+from rollq.weights.export import Export, config_files
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.vllm.configs import Configs, read_configs
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub

@@ -18,10 +18,9 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from rollq.weights.buckets import TensorSource
-from rollq.weights.checkpoint_form import config_files
-from rollq.weights.export import Export
-from rollq.weights.precision import Rounding
+from rollq.weights.export import Export, Rounding, config_files
+from rollq.weights.sending import buckets
+from rollq.weights.tensors import TensorSource
 from rollq_worker.engines.vllm.extension import Extension
 from rollq_worker.engines.vllm.reloading import reload
 from tests.support.families import make_family, save_as_on_the_hub
@@ -29,7 +28,7 @@ from tests.vllm.engine_weights import exact_digests
 
 
 def as_sent(model, rounding):
-    for header, bucket in TensorSource(model).buckets(1, rounding):
+    for header, bucket in buckets(TensorSource(model), 1, rounding):
         for info in header.tensors:
             values = bucket[info.offset :].view(getattr(torch, info.dtype))
             yield info.name, values[: torch.Size(info.shape).numel()].view(info.shape)
@@ -60,7 +59,7 @@ def compare(family, folder):
         Extension.rollq_prepare(rank, start)
         rank._rollq_configs.check(config_files(trained, torch.bfloat16))
         fresh, rounding = exact_digests(model), Rounding(torch.bfloat16, frozenset(Extension.rollq_unrounded(rank)))
-        stored = Export(trained, as_adapter=False, by_tensor=True).stored_tensors(*rounding)
+        stored = Export(trained, as_adapter=False).stored_tensors(rounding)
         stored, differing = [(name, tensor.to(dtype)) for name, tensor, dtype in stored], []
         outcome = reload(rank, rank._rollq_layout, breaking_off(stored), in_memory=False)
         assert "the trainer broke" in outcome["error"] and not outcome.get("broken"), f"{family}: {outcome}"

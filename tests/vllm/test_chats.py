@@ -65,6 +65,13 @@ async def test_openais_forms_are_made_plain_for_a_template_that_fails_on_them(de
     assert await prompt_ids(dense, chat, template) == make_tokenizer().encode(">a\nb" + json.dumps([["b", 1]]))
 
 
+async def test_a_message_keeps_its_own_fields_when_it_is_made_plain(dense):
+    template = "{% for m in messages %}{{ m.mood }}{{ m.content.n if m.content.n else '>' + m.content }}{% endfor %}"
+    parts = [{"type": "text", "text": "a"}]
+    chat = [{"role": "user", "content": parts, "mood": "calm"}, {"role": "tool", "content": {"n": 1}}]
+    assert await prompt_ids(dense, chat, template) == make_tokenizer().encode("calm>a1")
+
+
 async def test_text_parts_are_joined_for_a_template_that_would_drop_them(dense):
     template = "<{{ messages[0].content if messages[0].content is string }}>"
     chat = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]

@@ -8,7 +8,7 @@ because the queue may yet take that config: the first worker's stands until more
 import hashlib
 from pathlib import Path
 
-from rollq_schemas.control import ControlRecord, Model, Publication
+from rollq_schemas.control import ControlRecord, Model, WeightVersion
 from rollq_schemas.engine_config import EngineConfig
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Control
@@ -27,7 +27,7 @@ class StartingModel:
         self.name = name
         self.local = local
         weights_id = local.fingerprint[:16]
-        self.publication = Publication(version=0, weights_id=weights_id, lineage=weights_id, source=source)
+        self.publication = WeightVersion(version=0, weights_id=weights_id, lineage=weights_id, source=source)
         self._queue_model: Model | None = None
 
     def check_may_join(self, control: ControlRecord, queue: str, logprobs_mode: str | None = None) -> None:

@@ -19,7 +19,7 @@ from typing import Any
 import transformers
 
 from rollq_schemas.text import describe
-from rollq_schemas.weights.files import BASE_PREFIX, CONFIG_FILES, TOKENIZER_FILES, matches
+from rollq_schemas.weights import BASE_PREFIX, CONFIG_FILES, TOKENIZER_FILES, matches
 from rollq_worker.engines.base import Refused
 
 Files = Mapping[str, bytes]

@@ -148,7 +148,6 @@ class VllmEngine:
             kv_cache_dtype="auto" if cache_dtype == dtype else cache_dtype,
             unrounded=frozenset(itertools.chain(*unrounded)) if knows_unrounded else None,
             cache=_cache_size(self._config),
-            quantised=model_config.quantization is not None,
             can_sleep=current_platform.is_cpu() or model_config.enable_sleep_mode,
             has_lora=self._config.lora_config is not None,
             routing=routing,
