@@ -49,6 +49,8 @@ async def test_status_shows_each_update_with_its_fate_and_its_cost(rollq, client
     shown = (await rollq("status")).out
     assert "every worker refused version 2: there is no folder" in shown and "\x1b" not in shown
     assert re.search(r"v2 +refused +checkpoint +0 .*\n *v1 +in force +checkpoint +1 +\d+ bytes( +\d\.\d\d s){3}", shown)
+    # Nothing is folded in a pipe, though COLUMNS is 80.
+    assert (await client.status()).refusal in shown.splitlines()
     report = (await rollq("status", "--json")).json
     assert [entry["fate"] for entry in report["publications"]] == ["refused", "in_force", "replaced"]
 

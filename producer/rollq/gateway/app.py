@@ -31,7 +31,7 @@ Access = Literal["anyone", "client", "control", "agent", "reward"]
 Guard = Callable[[Request], None]
 
 
-class Endpoint(NamedTuple):
+class HttpRoute(NamedTuple):
     access: Access
     methods: str
     paths: Collection[str]
@@ -44,38 +44,38 @@ async def _openapi(gateway: Gateway, request: Request) -> Json:
 
 
 ROUTES = [
-    Endpoint("client", "POST", [path for path in get_args(Route) if path != TOKEN_ROUTE], jobs.api_request),
-    Endpoint("client", "POST", [TOKEN_ROUTE, tokens.SKYRL_ROUTE], tokens.generate),
-    Endpoint("client", "POST", ["/generate"], jobs.text_prompts),
-    Endpoint("client", "POST", ["/finish_session"], information.finish_session),
-    Endpoint("agent", "POST", MESSAGES_FIELD, episodes.call),
-    Endpoint("agent", "GET", ["/v1/models"], episodes.models),
-    Endpoint("reward", "POST", ["/finish"], episodes.finish),
-    Endpoint("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready", "/readyz"], information.health),
-    Endpoint("client", "GET", ["/v1/models"], information.models),
-    Endpoint("client", "GET", WORKER_ROUTES, information.from_a_worker),
-    Endpoint("client", "GET", ["/is_paused", "/is_sleeping"], information.is_paused),
-    Endpoint("client", "GET", ["/get_world_size"], information.world_size),
-    Endpoint("client", "GET", ["/weight_info"], information.weight_info),
-    Endpoint("client", "GET", ["/load"], information.load),
-    Endpoint("client", "GET", ["/metrics"], information.metrics),
-    Endpoint("client", "GET", ["/openapi.json"], _openapi),
-    Endpoint("control", "POST", ["/pause"], control.pause),
-    Endpoint("control", "POST", ["/resume"], control.resume),
-    Endpoint("control", "POST", ["/sleep"], control.sleep),
-    Endpoint("control", "POST", ["/wake_up"], control.wake_up),
-    Endpoint("control", "POST", ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"], control.reset),
-    Endpoint("control", "POST", ["/start_profile", "/stop_profile"], control.profile),
-    Endpoint("control", "POST", ["/collective_rpc"], control.collective_rpc),
-    Endpoint("control", "POST", ["/update_weight_version"], control.label_weights),
-    Endpoint("control", "POST", ["/v1/load_lora_adapter"], control.load_adapter),
-    Endpoint("control", "POST", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], control.load_adapter),
-    Endpoint("control", "POST", ["/v1/unload_lora_adapter"], control.unload_adapter),
-    Endpoint("control", "POST", ["/init_weight_transfer_engine"], transfers.join),
-    Endpoint("control", "POST", ["/shutdown_weight_transfer_engine"], transfers.leave),
-    Endpoint("control", "POST", ["/start_weight_update"], transfers.start),
-    Endpoint("control", "POST", ["/update_weights"], transfers.update),
-    Endpoint("control", "POST", ["/finish_weight_update"], transfers.finish),
+    HttpRoute("client", "POST", [path for path in get_args(Route) if path != TOKEN_ROUTE], jobs.api_request),
+    HttpRoute("client", "POST", [TOKEN_ROUTE, tokens.SKYRL_ROUTE], tokens.generate),
+    HttpRoute("client", "POST", ["/generate"], jobs.text_prompts),
+    HttpRoute("client", "POST", ["/finish_session"], information.finish_session),
+    HttpRoute("agent", "POST", MESSAGES_FIELD, episodes.call),
+    HttpRoute("agent", "GET", ["/v1/models"], episodes.models),
+    HttpRoute("reward", "POST", ["/finish"], episodes.finish),
+    HttpRoute("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready", "/readyz"], information.health),
+    HttpRoute("client", "GET", ["/v1/models"], information.models),
+    HttpRoute("client", "GET", WORKER_ROUTES, information.from_a_worker),
+    HttpRoute("client", "GET", ["/is_paused", "/is_sleeping"], information.is_paused),
+    HttpRoute("client", "GET", ["/get_world_size"], information.world_size),
+    HttpRoute("client", "GET", ["/weight_info"], information.weight_info),
+    HttpRoute("client", "GET", ["/load"], information.load),
+    HttpRoute("client", "GET", ["/metrics"], information.metrics),
+    HttpRoute("client", "GET", ["/openapi.json"], _openapi),
+    HttpRoute("control", "POST", ["/pause"], control.pause),
+    HttpRoute("control", "POST", ["/resume"], control.resume),
+    HttpRoute("control", "POST", ["/sleep"], control.sleep),
+    HttpRoute("control", "POST", ["/wake_up"], control.wake_up),
+    HttpRoute("control", "POST", ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"], control.reset),
+    HttpRoute("control", "POST", ["/start_profile", "/stop_profile"], control.profile),
+    HttpRoute("control", "POST", ["/collective_rpc"], control.collective_rpc),
+    HttpRoute("control", "POST", ["/update_weight_version"], control.label_weights),
+    HttpRoute("control", "POST", ["/v1/load_lora_adapter"], control.load_adapter),
+    HttpRoute("control", "POST", ["/load_lora_adapter", "/skyrl/v1/load_lora_adapter"], control.load_adapter),
+    HttpRoute("control", "POST", ["/v1/unload_lora_adapter"], control.unload_adapter),
+    HttpRoute("control", "POST", ["/init_weight_transfer_engine"], transfers.join),
+    HttpRoute("control", "POST", ["/shutdown_weight_transfer_engine"], transfers.leave),
+    HttpRoute("control", "POST", ["/start_weight_update"], transfers.start),
+    HttpRoute("control", "POST", ["/update_weights"], transfers.update),
+    HttpRoute("control", "POST", ["/finish_weight_update"], transfers.finish),
 ]
 
 _NOT_KEPT = "workers keep no responses; send the whole input each time"
@@ -141,7 +141,7 @@ def _application(gateway: Gateway, guards: Mapping[Access, Guard | None]) -> Sta
         off = "this route changes the fleet; start the gateway with --control, or use its --control-port"
         rows += [_refusal(row.paths, 404, off) for row in ROUTES if row.access == "control" and "control" not in guards]
         rows += [_refusal([path], 501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()]
-        rows.append(Endpoint("client", "GET POST", ["/{path:path}"], _other_path))
+        rows.append(HttpRoute("client", "GET POST", ["/{path:path}"], _other_path))
     for row in rows:
         in_episode = row.access in ("agent", "reward")
         for root in ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}") if in_episode else ("",):
@@ -151,7 +151,7 @@ def _application(gateway: Gateway, guards: Mapping[Access, Guard | None]) -> Sta
     return app
 
 
-async def _handle(gateway: Gateway, row: Endpoint, guard: Guard | None, path: str, request: Request) -> Response:
+async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: str, request: Request) -> Response:
     """What every route does around its own work."""
     request.state.route = path
     try:
@@ -173,11 +173,11 @@ async def _handle(gateway: Gateway, row: Endpoint, guard: Guard | None, path: st
     return answer if isinstance(answer, Response) else Response() if answer is None else JSONResponse(answer)
 
 
-def _refusal(paths: Collection[str], status: int, why: str) -> Endpoint:
+def _refusal(paths: Collection[str], status: int, why: str) -> HttpRoute:
     async def refuse(gateway: Gateway, request: Request) -> None:
         raise VllmError(status, why)
 
-    return Endpoint("anyone", "GET POST", paths, refuse)
+    return HttpRoute("anyone", "GET POST", paths, refuse)
 
 
 async def _other_path(gateway: Gateway, request: Request) -> Response:

@@ -2,7 +2,7 @@
 
 A request becomes an ordinary job, and the gateway writes the answer from its rollouts. A request that a job cannot
 express, or that is wrong, goes to vLLM's own serving code instead, so that the client gets vLLM's answer or error.
-Either way, `_TokenRequest._additions` gives each choice its weight versions, and its experts in the client's form.
+Either way, each choice gets its weight versions, and its experts in the form that the client reads.
 """
 
 import base64
@@ -172,11 +172,11 @@ class _TokenRequest:
                 for entry in (position, *position.get("top_logprobs", ())):
                     entry.setdefault("token", f"token_id:{entry.get('token_id')}")
                     entry.setdefault("token_id", int(entry["token"].removeprefix("token_id:")))
-            # vLLM shows the rows from the position that was asked for, and the rollout has them all.
-            encoded = choice.get("routed_experts")
-            shown = np.load(io.BytesIO(base64.b64decode(encoded))) if encoded else None
-            start = 0 if shown is None or rollout.experts is None else len(rollout.experts) - len(shown)
-            choice |= self._additions(rollout, shown, start, labels)
+            if rollout.experts is not None and (self._is_skyrl or self._is_verifiers):
+                # vLLM shows the rows from the position that was asked for, and the rollout has them all.
+                shown = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+                choice["routed_experts"] = self._experts(shown, len(rollout.experts) - len(shown))
+            choice |= self._additions(rollout, labels)
         return msgspec.json.encode(answer)
 
     async def _events(self, served: Served, item: Delta | Result) -> bytes:
@@ -232,21 +232,22 @@ class _TokenRequest:
         return {
             "finish_reason": rollout.finish_reason,
             "stop_reason": rollout.stop_reason,
+            "routed_experts": None if rollout.experts is None else self._experts(rollout.experts, experts_start),
             "sampling_mask": mask and [row.tolist() for row in np.split(mask.token_ids, mask.offsets[1:-1])],
-        } | self._additions(rollout, rollout.experts, experts_start, labels)
+        } | self._additions(rollout, labels)
 
-    def _additions(self, rollout: Rollout, experts: Experts | None, start: int, labels: Mapping[str, str]) -> Json:
-        """What a choice has beyond vLLM's, or in another form. `start` is the position of the first expert row."""
+    def _additions(self, rollout: Rollout, labels: Mapping[str, str]) -> Json:
+        """What a choice has beyond vLLM's."""
         spans = [
             {"version": labels.get(span.weights_id, str(span.version)), "start": span.start, "end": span.end}
             | ({"stale_cache": True} if span.stale_cache else {})
             for span in rollout.versions
         ]
-        routed = None if experts is None else self._experts(experts, start)
         support = {} if self._support is None else _sample_support(rollout, with_logprobs=self._support)
-        return {"routed_experts": routed, "weight_versions": spans} | support
+        return {"weight_versions": spans} | support
 
     def _experts(self, rows: Experts, start: int) -> str | Json:
+        """`start` is the position of the first row."""
         if self._is_skyrl:
             # It refuses any type but the narrowest that holds these very rows.
             return _packed(rows.astype(np.uint8 if rows.max(initial=0) < 256 else np.int16))

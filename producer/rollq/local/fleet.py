@@ -21,9 +21,11 @@ from rollq_schemas.runtime.reaper import Reaper
 from rollq_schemas.status import WorkerStatus
 from rollq_schemas.text import redact
 
-_START_SECONDS = 30.0
-_STOP_SECONDS = 20.0
+# These are for a loaded machine: how long the private Redis may take to start, and the worker to end its engine.
+_START_SECONDS, _STOP_SECONDS = 30.0, 20.0
+# The whole path of a Unix socket may have only about 100 bytes.
 _LONGEST_SOCKET_FOLDER = 70
+# The cause of an exit is near the end of a log, which may be very long.
 _LOG_TAIL_BYTES = 64 * 1024
 _COMPLAINT = re.compile(r"^(?:rollq worker: |[\d-]+ [\d:]+ ERROR )(.+)", re.MULTILINE)
 _ENGINE_ERROR = re.compile(r"^\(\w+ pid=\d+\) ERROR .*?\] (\w+Error: .+)", re.MULTILINE)
@@ -48,6 +50,7 @@ class LocalFleet:
             reason = f"it got {signal.Signals(-status).name}" + (", perhaps for lack of memory" if status == -9 else "")
         else:
             reason = (_COMPLAINT.findall(tail) or tail.splitlines() or [f"exit status {status}"])[-1]
+            # These are vLLM's words for an error that only another of its processes has logged.
             if "root cause above" in reason:
                 reason = f"vLLM did not start: {(_ENGINE_ERROR.findall(tail) or [reason])[0]}"
         raise RollqError(f"the worker stopped: {redact(reason)} (its log is {self.keep_log()})")
