@@ -6,7 +6,9 @@ import signal
 import pytest
 
 from rollq import ControlError, ControlTimeout, Job, Sampling
+from rollq_worker.engines.base import Refused
 from rollq_worker.engines.sim import model
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import audit, versions
 from tests.support.engines import gated
 from tests.support.waiting import freeze_after_progress, until, until_status
@@ -190,3 +192,15 @@ async def test_a_running_job_keeps_the_adapter_that_it_began_with(client, fleet,
     for result in (old, new):
         audit(result, seed=1)
     await until(lambda: list(worker.host.engine.adapters.values()) == [model.weights(2, checkpoint)])
+
+
+async def test_a_worker_that_cannot_sleep_is_named_and_the_others_sleep(client, fleet):
+    class Sleepless(SimEngine):
+        async def sleep(self, level):
+            raise Refused("it has no sleep mode")
+
+    sleepless, other = await fleet.start(Sleepless), await fleet.start()
+    with pytest.raises(ControlError, match=r"cannot sleep.*no sleep mode") as caught:
+        await client.sleep(timeout=30)
+    assert (list(caught.value.workers), other.status().state) == ([sleepless.id], "asleep")
+    assert len((await client.wake(timeout=30)).workers) == 2

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
+from rollq_schemas.control import MERGE, needs_merging
 from rollq_worker.engines.base import HalfLoaded, Refused
 from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.engine import SimEngine
@@ -394,3 +395,15 @@ async def test_a_probe_allows_a_quantised_engine_more(client, fleet, checkpoint,
     with contextlib.nullcontext() if quantised else pytest.raises(ControlError, match="the probe failed"):
         await client.update_weights(1, checkpoint, probe=Probe(token_ids=[[1, 2]], logprobs=[[-1.0]]))
     assert (await client.status()).version == int(quantised)
+
+
+@pytest.mark.parametrize("remedy", [MERGE, "train it again"], ids=["merging", "another"])
+async def test_a_trainer_learns_whether_merging_would_help_a_refused_adapter(client, fleet, checkpoint, remedy):
+    class Engine(SimEngine):
+        def check_adapter(self, folder):
+            raise Refused(f"it does not fit; {remedy}")
+
+    await fleet.start(Engine)
+    with pytest.raises(ControlError) as caught:
+        await client.load_adapter("a", 1, checkpoint)
+    assert needs_merging(caught.value) == (remedy == MERGE)

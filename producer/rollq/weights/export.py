@@ -95,13 +95,7 @@ def _is_rescaled(layer: Any, adapter: str) -> bool:
 
 class Export:
     def __init__(
-        self,
-        model: Any,
-        *,
-        as_adapter: bool,
-        state: Mapping[str, Any] | None = None,
-        without: Collection[str] = (),
-        by_tensor: bool = False,  # SEAM: by_tensor -> leave it out
+        self, model: Any, *, as_adapter: bool, state: Mapping[str, Any] | None = None, without: Collection[str] = ()
     ) -> None:
         """`state` is the state dict, where a framework has gathered that already. `without` names configs to omit."""
         self._without = {prefix + name for name in without for prefix in ("", BASE_PREFIX)}

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from rollq_schemas.blobs import filesystem, list_names, read_blocks
+from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact
 from rollq_schemas.weights import FILES_AT_ONCE, checksum_of, matches
@@ -21,8 +21,8 @@ from rollq_worker.engines.shards import fingerprint, stamp_of
 # Pickles are never fetched. Code is fetched only for a starting model whose operator trusts it.
 MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
 
-# Each block is a request of its own, so it is large enough that a store's latency costs little.
-_DOWNLOAD_BYTES = 32 * 1024 * 1024
+# In an object store each block is a request, so a larger one hides the latency. From a disk, it would be slower.
+_REQUEST_BYTES = 32 * 1024 * 1024
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\S+))?", re.ASCII)
 
 
@@ -43,16 +43,18 @@ class LocalCopy(NamedTuple):
 
 def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False) -> LocalCopy:
     """`into` takes downloads and, with `copy`, a local folder's files. `pin` fixes a Hub id's commit."""
-    if "://" not in source:
-        if not (folder := Path(source).expanduser().absolute()).is_dir():
-            name, revision = hub_id(source)
-            folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
-            return inspect(folder, f"@{folder.name}")
-        if not copy:
-            return inspect(folder)
-        source = str(folder)
+    if "://" in source:
+        names = list_files(source, files)
+    elif not (folder := Path(source).expanduser().absolute()).is_dir():
+        name, revision = hub_id(source)
+        folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
+        return inspect(folder, f"@{folder.name}")
+    elif copy:
+        source, names = str(folder), [name for name in os.listdir(folder) if matches(name, files)]
+    else:
+        return inspect(folder)
     shutil.rmtree(into, ignore_errors=True)
-    download(source, list_files(source, files), into, Pulse(), [])
+    download(source, names, into, Pulse(), [])
     return inspect(into)
 
 
@@ -76,10 +78,11 @@ def download(url: str, names: Collection[str], into: Path, pulse: Pulse, arrived
             system, folder = filesystem(url)
             system.invalidate_cache(folder)
             size = system.size(path := f"{folder.rstrip('/')}/{name}" if folder else name)
+            step = _REQUEST_BYTES if system.async_impl else BLOCK_BYTES
             pulse.beat()
             # The file is not opened for appending, because an abandoned try may be in the middle of a write.
             with open(os.open(into / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as local:
-                for block in read_blocks(system, path, range(local.seek(0, os.SEEK_END), size, _DOWNLOAD_BYTES), pulse):
+                for block in read_blocks(system, path, range(local.seek(0, os.SEEK_END), size, step), pulse):
                     arrived.append(local.write(block))
         except Exception as error:
             raise Refused(f"cannot download {redact(url)}/{name} to {into} ({describe(error)})") from error
