@@ -3,15 +3,14 @@
 from rollq.bulk.run import run
 from rollq.client import Client
 from rollq.client.batch import Batch
-from rollq.client.episodes.episode import Episode
 from rollq.client.sync import SyncBatch, SyncClient
 from rollq.convergence import Reached
-from rollq.training.collate import Tensors, collate
+from rollq.episodes.episode import Episode
+from rollq.episodes.session import Session
+from rollq.training.collate import Tensors, collate, logprob_gap
 from rollq.training.episode_stream import EpisodeStream
-from rollq.training.importance import logprob_gap
-from rollq.training.session import Session
 from rollq.training.stream import RolloutStream, SyncRolloutStream
-from rollq.weights.probe import make_probe
+from rollq.weights.models import make_probe
 from rollq_schemas.control import Probe
 from rollq_schemas.errors import (
     ControlError,

@@ -186,7 +186,7 @@ def test_a_stop_string_in_a_step_of_several_tokens_ends_the_tokens_there():
     from vllm import SamplingParams
     from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-    from rollq_worker.engines.vllm.generation import stop_at_the_first_match
+    from rollq_worker.engines.vllm.patches import stop_at_the_first_match
 
     tokenizer = make_tokenizer()
     origin = SimpleNamespace(

@@ -10,7 +10,7 @@ import pytest
 from rollq import Client, Job, RollqError, Sampling, WaitTimeout
 from rollq_schemas import blobs
 from rollq_schemas.queue.leases import Leases
-from rollq_worker.jobs import files as worker_files
+from rollq_worker.jobs import store as worker_files
 from rollq_worker.settings import Settings
 from tests.support.audit import audit
 from tests.support.servers import Proxy
@@ -233,7 +233,7 @@ async def test_files_that_nobody_owns_are_swept_and_no_others(client, fleet, ser
         patch.setattr(Leases, "finish", lambda *_, **__: asyncio.Event().wait())
         await client.submit(Job(id="unrecorded", prompt=[1], sampling=LARGE))
         (orphan,) = await until(lambda: set(flaky.files()) - {owned, foreign})
-        assert await doomed._janitor._orphans() == []
+        assert await doomed._claims.janitor._orphans() == []
         await doomed._background.cancel()
     await fleet.start(**options)
     await until(lambda: not orphan.exists())

@@ -7,11 +7,11 @@ import psutil
 import pytest
 
 from rollq import Job, Sampling
-from rollq_worker.jobs.checkpoints import Checkpointer
+from rollq_worker.jobs.drivers import PromptDriver
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob
 from rollq_worker.jobs.outbox import Outbox
-from rollq_worker.jobs.preparation import Preparer
+from rollq_worker.jobs.runner import Runner
 from rollq_worker.jobs.writer import Writer
 from tests.support.audit import audit
 from tests.support.waiting import until
@@ -42,12 +42,11 @@ def once():
 @pytest.mark.parametrize(
     ("owner", "name", "claim_of"),
     [
-        (Preparer, "prepare", lambda _, held: held.claim),
+        (PromptDriver, "prepare", lambda driver: driver._held.claim),
         (HeldJob, "take_on", lambda held, _: held.claim),
-        (HeldJob, "request", lambda held, *_: held.claim),
-        (HeldJob, "absorb", lambda held, *_: held.claim),
-        (HeldJob, "result", lambda held, *_: held.claim),
-        (Outbox, "deliver", lambda _, claim, *__: claim),
+        (PromptDriver, "_request", lambda driver, _: driver._held.claim),
+        (HeldJob, "collect", lambda held, _: held.claim),
+        (PromptDriver, "_result", lambda driver, *_: driver._held.claim),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -64,10 +63,10 @@ async def test_a_bug_in_the_life_of_a_job_ends_that_job_alone(
     assert (worker.status().running, worker.status().jobs) == (0, 0)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Checkpointer, "save"), (Faults, "report")])
+@pytest.mark.parametrize(("owner", "name"), [(Runner, "checkpoint"), (Faults, "report"), (Outbox, "deliver")])
 async def test_a_bug_beside_the_jobs_restarts_the_engine_and_loses_none(client, fleet, caplog, inject, owner, name):
     await fleet.start(sim_step_ms=1, checkpoint_interval=0.02)
-    inject(HeldJob, "result", once())
+    inject(PromptDriver, "_result", once())
     inject(owner, name, once())
     (result,) = await client.generate([[1]], Sampling(max_tokens=200, seed=1), timeout=30)
     assert result.status == "done"
@@ -77,7 +76,7 @@ async def test_a_bug_beside_the_jobs_restarts_the_engine_and_loses_none(client, 
 
 async def test_a_bug_in_the_outbox_ends_the_worker_and_its_job_moves_on(client, fleet, caplog, inject):
     broken = await fleet.start(lease=0.5)
-    inject(Writer, "_write_endings", once())
+    inject(Writer, "_write_results", once())
     batch = await client.submit(Job(prompt=[1], sampling=SHORT))
     assert "an injected bug" in await broken.failed
     assert "giving up" in caplog.text and "Traceback" in caplog.text

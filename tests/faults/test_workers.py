@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import signal
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from rollq import Job, Sampling, StructuredOutputs
-from rollq_schemas.jobs import ApiRequest
+from rollq_schemas.jobs import ApiRequest, Turn
 from rollq_schemas.queue import Queue, leases
+from rollq_worker.engines.sim import chat
 from rollq_worker.engines.sim.engine import SimEngine
+from rollq_worker.jobs.held_job import HeldJob, State
 from tests.support.agents import converse
 from tests.support.audit import audit, versions
 from tests.support.engines import POISON, Mortal, with_outcome
@@ -313,7 +316,7 @@ async def test_damaged_checkpoints_cost_tokens_but_never_truth(client, fleet, se
         server.admin.lrem(key, 1, "garbage")
     await fleet.start()
     result = await client.result("a", timeout=30)
-    assert result.rollouts[0].restarted == (damage == "garbage")
+    assert (result.rollouts[0].continued, result.rollouts[0].restarted) == (1, 0)
     audit(result, seed=1)
 
 
@@ -332,6 +335,48 @@ async def test_a_grammar_is_never_continued_as_a_prompt(client, fleet):
     assert (rollout.continued, rollout.restarted) == (0, 1)
 
 
+@pytest.mark.parametrize("kind", ["messages", "an API request"])
+@pytest.mark.parametrize(("next_day", "expected"), [("Monday", (1, 0)), ("Tuesday", (0, 1))])
+async def test_a_sample_goes_on_only_from_the_prompt_that_it_began_with(
+    client, fleet, monkeypatch, kind, next_day, expected
+):
+    today, render = "Monday", chat.tokens_of
+    monkeypatch.setattr(chat, "tokens_of", lambda *given: np.concatenate([render(today, {}), render(*given)]))
+    messages = [{"role": "user", "content": "What day is it?"}]
+    request = {"request": ApiRequest("/v1/chat/completions", {"messages": messages}), "turn": Turn()}
+    first = await fleet.start(**SLOW)
+    await client.submit(Job(id="a", sampling=LONG, **({"prompt": messages} if kind == "messages" else request)))
+    await until_job(client, "a", lambda job: job.tokens > 0)
+    await fleet.stop(first)
+    today = next_day
+    await fleet.start()
+    result = await client.result("a", timeout=30)
+    assert (result.rollouts[0].continued, result.rollouts[0].restarted) == expected
+    audit(result, seed=1)
+
+
+async def test_only_the_main_loop_changes_the_state_of_a_job(client, fleet, checkpoint, monkeypatch):
+    changes = {}
+
+    def watch(held, name, value):
+        if name == "state":
+            changes.setdefault(value, set()).add(asyncio.current_task().get_coro().__qualname__)
+        object.__setattr__(held, name, value)
+
+    monkeypatch.setattr(HeldJob, "__setattr__", watch)
+    await fleet.start(Mortal, sim_step_ms=1, slots=2, max_attempts=1)
+    batch = await client.submit([Job(id=str(index), prompt=[index], sampling=LONG) for index in range(4)])
+    await until_status(client, lambda status: status.running == 2)
+    await client.cancel(["0"])
+    await client.pause("handback")
+    await client.update_weights(1, checkpoint)
+    await client.resume()
+    await client.cancel(batch.ids)
+    results = await client.generate([[1], [POISON], [10**6]], SHORT, timeout=30)
+    assert [result.status for result in results] == ["done", "failed", "failed"]
+    assert changes == {state: {"Runner.run"} for state in get_args(State)}
+
+
 async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(client, fleet):
     accepted, gate = [], asyncio.Event()
 
@@ -343,11 +388,12 @@ async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(cl
 
     worker = await fleet.start(SlowToAnswer, sim_step_ms=1)
     batch = await client.submit(Job(prompt=[1], sampling=Sampling(max_tokens=100_000)))
-    await until(lambda: accepted)
+    await until(lambda: worker.host.engine.generating)
     await client.cancel(batch.ids)
     await until(lambda: not worker.host.runner.slots.jobs)
     gate.set()
-    assert (await asyncio.wait_for(accepted[0].outcome(), 30)).finish_reason == "abort"
+    await until(lambda: not worker.host.engine.generating)
+    assert accepted[0].count() < 100_000
 
 
 async def test_a_result_too_large_for_redis_fails_alone(client, fleet, monkeypatch):

@@ -4,7 +4,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from rollq import ApiRequest, ApiResponse, Failure, Job, Result, Rollout, Sampling, Span, StructuredOutputs
-from rollq_schemas.codec.checkpoints import Place
+from rollq_schemas.codec.checkpoints import Position
 from rollq_schemas.results import SamplingMask, Speculation, Timing, TopLogprobs
 
 SAMPLING = Sampling(
@@ -63,4 +63,4 @@ RESULT = Result(
     logprobs_mode="processed_logprobs", moe_layers=[0], experts_start=1, adapter="a", adapter_version=4,
     session="s", tag="t", fingerprint="f", response=ApiResponse(200, "application/json", b"{}", [(1, "aa11aa11")]),
 )  # fmt: skip
-TAILS = [(Place(1, "chain", 0, 0, "aa11aa11", ("cc33cc33", 4)), ROLLOUT)]
+TAILS = [(Position(1, "chain", 0, 0, "aa11aa11", ("cc33cc33", 4)), ROLLOUT)]

@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from rollq_schemas.queue.keys import NAMES
-from rollq_worker.jobs.states import TRANSITIONS, Gone, Held
+from rollq_worker.jobs.held_job import State
 from rollq_worker.settings import Settings
 from tests.support.manuals import PAGES, examples, run_example
 
@@ -39,13 +39,8 @@ def test_every_worker_setting_and_every_key_is_documented():
     assert [name for name in NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []
 
 
-def test_the_diagram_of_a_jobs_states_is_the_table_in_the_code():
-    (diagram,) = re.findall(r"^```mermaid\nstateDiagram-v2\n(.*?)^```", ARCHITECTURE, re.M | re.S)
-    arrows = re.findall(r"(\w+) --> (\w+)", diagram)
-    # An arrow from the box around the held states stands for one from each of them.
-    drawn = {(state, end) for start, end in arrows for state in (TRANSITIONS if start == "held" else [start])}
-    assert {state for arrow in drawn for state in arrow} == {*get_args(Held), *get_args(Gone)}
-    assert drawn == {(state, next_state) for state, nexts in TRANSITIONS.items() for next_state in nexts}
+def test_the_architecture_is_short_and_names_every_state_of_a_job():
+    assert [state for state in get_args(State) if f"`{state}`" not in ARCHITECTURE] == []
 
 
 def test_the_files_that_the_architecture_names_exist():

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollq_schemas.codec.checkpoints import decode_chunk
-from rollq_worker.jobs.api_response import Response
-from rollq_worker.jobs.splicing import Splice
+from rollq_worker.jobs.response import Response, Splice
 
 
 def event(index, text, created):

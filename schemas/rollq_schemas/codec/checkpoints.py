@@ -10,8 +10,8 @@ from rollq_schemas.codec.rollouts import Size, StoredRollout, pack_rollouts, unp
 from rollq_schemas.results import Rollout
 
 
-class Place(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Where a tail goes. It replaces all that follows that place, so storing it twice is harmless."""
+class Position(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where a tail goes. It replaces all that follows that position, so storing it twice is harmless."""
 
     sample: Size
     chain: str
@@ -23,17 +23,17 @@ class Place(msgspec.Struct, frozen=True, omit_defaults=True):
     adapter: tuple[str, int] | None = None
     """Its weights id and version."""
     prompt: str = ""
-    """For an API request, the checksum of the prompt, since the next worker renders it again."""
+    """The checksum of the prompt, since the next worker renders it again."""
     steps: list[Size] = []
-    """For a streamed one, the counts of tokens at which further events of the response were written."""
+    """For a streamed API request, the counts of tokens at which further events of the response were written."""
 
 
-Tail = tuple[Place, Rollout]
-"""The rollout's per-token arrays and experts start at the place. Its other fields are whole."""
+Tail = tuple[Position, Rollout]
+"""The rollout's per-token arrays and experts start at the position. Its other fields are whole."""
 
 
 class _StoredCheckpoint(msgspec.Struct):
-    places: list[Place]
+    places: list[Position]
     tails: list[StoredRollout]
 
 
@@ -42,7 +42,7 @@ _decode = msgspec.msgpack.Decoder(_StoredCheckpoint).decode
 
 def encode_checkpoint(tails: Sequence[Tail], prompt_rows: int) -> Payload:
     stored = pack_rollouts([rollout for _, rollout in tails], prompt_rows)
-    return seal_in_parts("checkpoint", _StoredCheckpoint([place for place, _ in tails], stored))
+    return seal_in_parts("checkpoint", _StoredCheckpoint([position for position, _ in tails], stored))
 
 
 def decode_checkpoint(payload: Buffer) -> list[Tail]:

@@ -1,17 +1,16 @@
 """The contract of an engine: a core, and capabilities that an engine has if it has their methods."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from rollq_schemas.control import Publication, WakeTag
+from rollq_schemas.control import WakeTag, WeightVersion
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Sampling, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Rollout, Tokens
-from rollq_worker.engines.joining import Tokenizer
 
 
 class Rejected(RollqError):
@@ -86,7 +85,7 @@ class Request(NamedTuple):
 
     prompt: Tokens
     earlier: Tokens
-    """Output tokens from before a crash or a handover."""
+    """Output tokens from before a crash or a requeue."""
     sampling: Sampling
     max_tokens: int
     """This counts `earlier` too, as `min_tokens` does."""
@@ -115,6 +114,13 @@ def derive_seed(seed: int, step: int, purpose: str) -> int:
     if step == 0:
         return seed
     return int.from_bytes(hashlib.sha256(f"{purpose} {seed} {step}".encode()).digest()[:8]) >> 1
+
+
+class Tokenizer(NamedTuple):
+    """Special tokens count as text both ways, and none is added."""
+
+    decode: Callable[[list[int]], str]
+    encode: Callable[[str], list[int]]
 
 
 class Rendered(NamedTuple):
@@ -147,30 +153,39 @@ class Stored(NamedTuple):
 class Exchange(Protocol):
     """The worker's side of one API request while the engine answers it."""
 
-    job: Job
     request: ApiRequest
-    cache_salt: str
-    adapter: tuple[str, str] | None
-    """Its name and its weights id."""
-    wants_experts: bool
-    experts_start: int
-    """The first position whose experts are wanted. `prompt_for` sets it."""
     sampling: Sampling | None
     """The trainer's settings, which hold whatever the request or the checkpoint says."""
     has_stored_samples: bool
 
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def cache_salt(self) -> str: ...
+
+    @property
+    def adapter(self) -> tuple[str, str] | None:
+        """Its name and its weights id."""
+
+    @property
+    def experts_start(self) -> int | None:
+        """The first position whose experts are wanted, or None for none. `prompt_for` may change it."""
+
     async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         """The prompt of a turn, which keeps the earlier turn's own tokens where it can."""
-
-    def note_sampling(self, sampling: Sampling, *, constrained: bool) -> None:
-        """These are the settings that the engine has been given."""
 
     def respond(self, status: int, content_type: str) -> None: ...
 
     def write(self, data: bytes) -> None: ...
 
-    def open_sample(self, index: int, prompt: Tokens, *, can_continue: bool) -> Stored:
-        """A sample is to be kept as a rollout. The engine goes on from what this returns."""
+    def open_sample(
+        self, index: int, prompt: Tokens, sampling: Sampling, *, constrained: bool, has_extras: bool
+    ) -> Stored:
+        """A sample is to be kept as a rollout. The engine goes on from what this returns.
+
+        It `has_extras` if it needs or gives something that `sampling` does not show and a checkpoint does not hold.
+        """
 
     def record(self, index: int, generation: Generation) -> None:
         """That sample has entered the engine. One that was stored whole does not."""
@@ -216,7 +231,7 @@ class Engine(Protocol):
     def check_weights(self, folder: Path) -> None:
         """Raise `Refused` unless the checkpoint fits. It blocks, and leaves the engine alone."""
 
-    async def load_weights(self, folder: Path, publication: Publication) -> None:
+    async def load_weights(self, folder: Path, weights: WeightVersion) -> None:
         """The engine is frozen or asleep. Any error but `Refused` may leave the weights half loaded."""
 
     async def close(self) -> None: ...
@@ -233,7 +248,7 @@ class ApiServer(Protocol):
 
 @runtime_checkable
 class WeightTransfer(Protocol):
-    async def receive_weights(self, publication: Publication, worker: str) -> int:
+    async def receive_weights(self, weights: WeightVersion, worker: str) -> int:
         """Do as `load_weights` does, but from the trainer's memory. Returns the bytes that came."""
 
     def call_off_transfer(self) -> None:
@@ -251,7 +266,7 @@ class NativeTransfer(Protocol):
 
     async def take_update(self, update_info: Any) -> None: ...
 
-    async def end_update(self, publication: Publication, failure: str | None) -> int:
+    async def end_update(self, weights: WeightVersion, failure: str | None) -> int:
         """End as `load_weights` does, or with that failure. Returns the bytes that came."""
 
 
@@ -259,7 +274,7 @@ class NativeTransfer(Protocol):
 class Lora(Protocol):
     def check_adapter(self, folder: Path) -> None: ...
 
-    async def add_adapter(self, folder: Path, publication: Publication) -> None:
+    async def add_adapter(self, folder: Path, weights: WeightVersion) -> None:
         """The folder must stay as it is until `remove_adapter`."""
 
     async def remove_adapter(self, weights_id: str) -> None: ...

@@ -1,11 +1,1 @@
-"""# SEAM: engines.joining.Tokenizer -> engines.base.Tokenizer."""
-
-from collections.abc import Callable
-from typing import NamedTuple
-
-
-class Tokenizer(NamedTuple):
-    """Special tokens count as text both ways, and none is added."""
-
-    decode: Callable[[list[int]], str]
-    encode: Callable[[str], list[int]]
+from rollq_worker.engines.base import Tokenizer as Tokenizer  # SEAM: -> engines.base

@@ -20,23 +20,22 @@ from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import RELEASE, WorkerState, WorkerStatus
 from rollq_schemas.text import describe, redact_url
 from rollq_worker.control.commands import Commands
-from rollq_worker.control.fetcher import Fetcher
-from rollq_worker.control.staging import Stage
+from rollq_worker.control.fetcher import Fetcher, Stage
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
+from rollq_worker.host.claims import Claims
 from rollq_worker.host.engine_host import EngineHost
 from rollq_worker.host.model import StartingModel, check_release, fetch_model, find_mismatch, start_engine
-from rollq_worker.jobs.claims import Claims
-from rollq_worker.jobs.files import FileStore
-from rollq_worker.jobs.janitor import Janitor
+from rollq_worker.jobs import WorkerContext
 from rollq_worker.jobs.outbox import Outbox
+from rollq_worker.jobs.store import FileStore
 from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")
 
 # Isolating one job that kills engines takes about seven restarts among 512 others.
 _MAX_RESTARTS_WITHOUT_A_RESULT = 10
-# After the grace period there is this much time to hand jobs over and write what is left.
+# After the grace period there is this much time to requeue jobs and write what is left.
 _GOODBYE_SECONDS, _LAST_TRY_SECONDS = 15.0, 5.0
 
 
@@ -55,13 +54,10 @@ class Worker:
         self.scratch = Path(tempfile.mkdtemp(prefix="rollq-worker-"))
         self._background, self._serving = Supervisor(self._give_up), Supervisor(self._give_up)
         self._view = ControlView(self.id)
-        self._files = FileStore(settings)
-        self._janitor = Janitor(self.queue, self._files)
-        self._outbox = Outbox(self.queue, self._files, self._background, self._outbox_moved)
-        self._claims = Claims(
-            *(self.queue, self.id, settings, self._outbox, self._files, self._janitor),
-            *(lambda: self._view.control, self._view.unreported, self.status, self._on_heartbeat),
-        )
+        self._store = FileStore(settings)
+        self._outbox = Outbox(self.queue, self._store, self._background, self._outbox_moved)
+        self._context = WorkerContext(self.id, settings, self.queue, self._store, self._outbox)
+        self._claims = Claims(self._context, self._view, self.status, self._on_heartbeat)
         self._commands = Commands(self.queue, self.id, settings)
         # Each queue has a copy of its own, named so that no queue's name can lead out of the folder.
         copy = hashlib.sha256(f"{self.queue.address} {self.queue.database} {settings.queue}".encode()).hexdigest()[:16]
@@ -74,10 +70,10 @@ class Worker:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
         await self.queue.ready()
         await check_release(self.queue.control)
-        await self._files.check(self.queue)
+        await self._store.check(self.queue)
         self._stage.check_writable()
         self._outbox.start()
-        for loop in (self._claims.run(), self._claims.listen(), self._janitor.run()):
+        for loop in (self._claims.run(), self._claims.listen(), self._claims.janitor.run()):
             self._background.spawn(loop)
         try:
             async with asyncio.timeout(self.settings.load_timeout):
@@ -89,7 +85,7 @@ class Worker:
         self._serving.spawn(self._serve())
 
     async def stop(self) -> None:
-        """Let jobs finish for the grace period, hand the rest over, and sign off."""
+        """Let jobs finish for the grace period, requeue the rest, and sign off."""
         grace = 0 if self.failed.done() else self.settings.grace
         self._phase, deadline = "stopping", time.monotonic() + grace + _GOODBYE_SECONDS
         self._claims.beat_now()
@@ -108,24 +104,12 @@ class Worker:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def status(self) -> WorkerStatus:
-        if self.host is None:
-            # Nobody may prune the checkpoint that the engine is starting from.
-            start = self._model.publication.source if self._model else self.settings.model
-            sources = [redact_url(start)] if start else []
-            return WorkerStatus(
-                id=self.id,
-                state=self._phase or "starting",
-                release=RELEASE,
-                refused=self._view.refused,
-                sources=sources,
-            )
-        slots, unwritten = self.host.runner.slots, 0 if self._outbox.redis_is_full else len(self._outbox.held_ids())
-        status = self.host.status(self._phase, self._outbox.obstacle(slots.capacity), unwritten)
-        if hindrance := self._files.problem or slots.isolation or next(iter(self._view.retrying.values()), None):
-            return replace(
-                status, detail="; ".join(filter(None, [status.detail, hindrance])), hampered=not status.detail
-            )
-        return status
+        status = WorkerStatus(id=self.id, state=self._phase or "starting", release=RELEASE, refused=self._view.refused)
+        if self.host is not None:
+            return self.host.status(status, self._phase)
+        # Nobody may prune the checkpoint that the engine is starting from.
+        start = self._model.publication.source if self._model else self.settings.model
+        return replace(status, sources=[redact_url(start)] if start else [])
 
     async def _sign_off(self, deadline: float) -> None:
         # A worker that has given up may have lost the very task that writes.
@@ -135,15 +119,12 @@ class Worker:
         await self._background.cancel()
         async with asyncio.timeout(2):
             await self.queue.leases.leave(self.id)
-        await self._janitor.last_round(min(deadline - time.monotonic(), _LAST_TRY_SECONDS))
+        await self._claims.janitor.last_round(min(deadline - time.monotonic(), _LAST_TRY_SECONDS))
 
     async def _start_engine(self) -> None:
         assert self._model is not None
         engine = await self._make_engine(self.settings, self._model)
-        self.host = EngineHost(
-            *(self.settings, engine, self._model, self.queue, self._view),
-            *(self._fetcher, self._files, self._outbox, self._claims, self._commands),
-        )
+        self.host = EngineHost(self._context, engine, self._model, self._view, self._fetcher, self._claims)
         await self._read_control(has_model=False)
         self._phase, self._claims.runner = None, self.host.runner
         info = engine.info
@@ -154,7 +135,7 @@ class Worker:
         while True:
             assert self.host is not None
             host = self.host
-            reason = await host.run()
+            reason = await host.run(self._commands)
             restarts = 1 if host.runner.completed else restarts + 1
             if restarts > _MAX_RESTARTS_WITHOUT_A_RESULT:
                 raise RollqError(f"the engine died {restarts} times without finishing a job; last: {reason}")
@@ -171,7 +152,7 @@ class Worker:
             self._commands.waiting.set()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
         seen = (reply.epoch, reply.has_model, reply.pause, reply.traits)
-        if self._phase is None and (seen != self._seen or self._view.halted or self._view.mismatch):
+        if self._phase is None and (seen != self._seen or self._view.blocked_reason or self._view.mismatch):
             self._seen = seen
             await self._read_control(reply.has_model)
 

@@ -9,14 +9,12 @@ from collections import deque
 from collections.abc import Callable
 
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import Claim, Fault
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Engine, EngineDead, Rejected
 from rollq_worker.engines.checks import self_test
-from rollq_worker.jobs.outbox import Outbox
-from rollq_worker.settings import Settings
+from rollq_worker.jobs import WorkerContext
 
 log = logging.getLogger("rollq")
 
@@ -30,18 +28,9 @@ _REVIEW_SECONDS, _ABORT_SECONDS = 0.5, 3.0
 class Faults:
     """A job that meets a fault is kept until a self-test has shown whether the engine is to blame."""
 
-    def __init__(
-        self,
-        worker: str,
-        settings: Settings,
-        engine: Engine,
-        queue: Queue,
-        outbox: Outbox,
-        on_change: Callable[[], None],
-        tests: Supervisor,
-    ) -> None:
-        self._worker, self._settings, self._engine, self._queue = worker, settings, engine, queue
-        self._outbox, self._on_change, self._tests = outbox, on_change, tests
+    def __init__(self, worker: WorkerContext, engine: Engine, tests: Supervisor, on_change: Callable[[], None]) -> None:
+        self._worker, self._settings, self._outbox = worker, worker.settings, worker.outbox
+        self._engine, self._tests, self._on_change = engine, tests, on_change
         self._failed_test: str | None = None
         self._rests_until: float | None = None
         self._last_fault = ""
@@ -58,11 +47,14 @@ class Faults:
             return f"other workers completed jobs that failed here ({self._last_fault}); check its flags and its log"
         return None
 
-    def fault(self, claim: Claim, code: str, message: str, company: int) -> Fault:
-        settings = self._settings
-        delay = min(settings.retry_delay * 2 ** min(claim.attempt - 1, 20), _MAX_RETRY_DELAY)
-        delay *= 1 - settings.retry_jitter * random.random()
-        return Fault(code, message, settings.max_attempts, int(delay * 1000), company, code == "engine_died")
+    def crash(self, claim: Claim, reason: str, company: int, cleared: bool) -> Fault:
+        """The fault of a job that was among `company` jobs in an engine that died."""
+        attempts, delay_ms = self._settings.max_attempts, self._retry_delay_ms(claim)
+        return Fault("engine_died", reason, attempts, delay_ms, company, spares_crowd=True, cleared=cleared)
+
+    def _retry_delay_ms(self, claim: Claim) -> int:
+        delay = min(self._settings.retry_delay * 2 ** min(claim.attempt - 1, 20), _MAX_RETRY_DELAY)
+        return int(1000 * delay * (1 - self._settings.retry_jitter * random.random()))
 
     def note_success(self) -> None:
         self._latest.append(None)
@@ -74,7 +66,7 @@ class Faults:
         if isinstance(error, Rejected):
             fault = Fault(error.code, printable(str(error)), 1, 0, repeatable=True)
         else:
-            fault = self.fault(claim, "engine_error", describe(error), 1)
+            fault = Fault("engine_error", describe(error), self._settings.max_attempts, self._retry_delay_ms(claim))
         self._latest.append(claim.id)
         self._last_fault = fault.message
         self._outbox.withhold(claim)
@@ -112,7 +104,7 @@ class Faults:
                     self._rests_until = None
                     self._on_change()
             elif len(ids) >= _STRIKES:
-                strikes = await self._queue.leases.done_elsewhere(self._worker, ids)
+                strikes = await self._worker.queue.leases.done_elsewhere(self._worker.id, ids)
                 if strikes >= _STRIKES and await self._another_serves():
                     self._latest.clear()
                     self._rests_until = time.monotonic() + _REST_SECONDS
@@ -121,8 +113,8 @@ class Faults:
 
     async def _another_serves(self) -> bool:
         with contextlib.suppress(CorruptRecord):
-            workers = (await self._queue.control.snapshot()).status.workers
-            return any(worker.id != self._worker and not worker.unfit and worker.slots for worker in workers)
+            workers = (await self._worker.queue.control.snapshot()).status.workers
+            return any(worker.id != self._worker.id and not worker.unfit and worker.slots for worker in workers)
         return False
 
     async def _test(self) -> None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from rollq_schemas.codec.parts import Payload
 from rollq_schemas.codec.results import PackedResult
-from rollq_schemas.control import place_of
+from rollq_schemas.control import stale_failure
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_RECORD_BYTES
 from rollq_schemas.queue import Queue
@@ -19,8 +21,7 @@ from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, UNDONE, Ch
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import printable
-from rollq_worker.jobs.files import FileStore
-from rollq_worker.jobs.held_job import UNDONE_WEIGHTS, Unstored, too_stale
+from rollq_worker.jobs.store import FileStore
 from rollq_worker.jobs.writer import Writer
 
 log = logging.getLogger("rollq")
@@ -34,14 +35,23 @@ _SLOW_SECONDS = 2.0
 _WITHDRAWN = 0
 
 
+class Unstored(NamedTuple):
+    """A checkpoint that has yet to be encoded, which may be much work."""
+
+    encode: Callable[[], Payload]
+    size: int
+    tokens: int
+    on_lost: Callable[[], None]
+
+
 @dataclass(eq=False, slots=True)
-class _Ending:
+class _Result:
     claim: Claim
     finish: Finish
-    job: Job | None = None
+    max_staleness: int | None = None
     packed: PackedResult | None = None
     """This is kept if the job has a max_staleness, because Redis may still find the result too old."""
-    patience: float = 0.0
+    linger: float = 0.0
     since: float = field(default_factory=time.monotonic)
 
 
@@ -51,17 +61,17 @@ class _Checkpoints:
 
     last: asyncio.Task[None] | None = None
     outcome: asyncio.Future[int] | None = None
-    patience: float = 0.0
+    linger: float = 0.0
     are_superseded: bool = False
 
 
 class Outbox:
-    def __init__(self, queue: Queue, files: FileStore, tasks: Supervisor, on_progress: Callable[[], None]) -> None:
-        self._files, self._spawn = files, tasks.spawn
+    def __init__(self, queue: Queue, store: FileStore, tasks: Supervisor, on_progress: Callable[[], None]) -> None:
+        self._store, self._spawn = store, tasks.spawn
         # Large records have a writer of their own, so that on a slow link small ones do not wait behind them.
         self._small, self._large = Writer(queue, on_progress), Writer(queue, on_progress)
         self._checkpoints: dict[str, _Checkpoints] = {}
-        self._endings: dict[_Ending, int] = {}
+        self._results: dict[_Result, int] = {}
         self._unwritten_bytes = self._unwritten_samples = 0
         self._releases: list[str] = []
         self._withheld: set[str] = set()
@@ -72,7 +82,7 @@ class Outbox:
         self._spawn(self._large.run())
 
     def held_ids(self) -> list[str]:
-        return [*(ending.claim.id for ending in self._endings), *self._releases, *self._withheld]
+        return [*(item.claim.id for item in self._results), *self._releases, *self._withheld]
 
     @property
     def redis_is_full(self) -> bool:
@@ -81,19 +91,19 @@ class Outbox:
     def is_congested(self, slots: int) -> bool:
         """Whether claiming should wait, so that unwritten results cannot pile up."""
         limit = _SOME_UNWRITTEN_BYTES if self._unwritten_samples > slots else _MOST_UNWRITTEN_BYTES
-        too_many = len(self._endings) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
+        too_many = len(self._results) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
         return self.redis_is_full or too_many or self._unwritten_bytes > limit
 
-    def obstacle(self, slots: int) -> str | None:
+    def blocked_reason(self, slots: int) -> str | None:
         if self.redis_is_full:
             return "Redis is at its maxmemory, so finished rollouts are held; read or purge results, or raise it"
-        oldest = next(iter(self._endings), None)
+        oldest = next(iter(self._results), None)
         if oldest is None or time.monotonic() - oldest.since < _SLOW_SECONDS or not self.is_congested(slots):
             return None
         remedy = (
-            "check its link to the store" if self._files.folder else "check its link to Redis, or give it a --store"
+            "check its link to the store" if self._store.folder else "check its link to Redis, or give it a --store"
         )
-        return f"{len(self._endings)} results ({self._unwritten_bytes:,} bytes) wait to be written; {remedy}"
+        return f"{len(self._results)} results ({self._unwritten_bytes:,} bytes) wait to be written; {remedy}"
 
     def takes_a_checkpoint(self, id: str) -> bool:
         return id not in self._checkpoints and not self.redis_is_full
@@ -107,31 +117,30 @@ class Outbox:
         self.hurry()
         try:
             async with asyncio.timeout(seconds):
-                while self._endings or self._releases or self._checkpoints:
+                while self._results or self._releases or self._checkpoints:
                     self._emptied.clear()
                     await self._emptied.wait()
         except TimeoutError:
             log.warning(
                 "the time to stop is up, so %d results (%s bytes) and the last checkpoints of %d jobs are lost. Those "
                 "jobs go on from what was stored before; raise --grace, or give workers a faster link or a --store",
-                *(len(self._endings), f"{self._unwritten_bytes:,}", len(self._checkpoints)),
+                *(len(self._results), f"{self._unwritten_bytes:,}", len(self._checkpoints)),
             )
 
-    def checkpoint(self, claim: Claim, unstored: Unstored, *, announce: bool, patience: float) -> None:
-        """For `patience` seconds it may wait for other records, since a call costs Redis more than a record does."""
+    def checkpoint(self, claim: Claim, unstored: Unstored, *, announce: bool, linger: float) -> None:
+        """For `linger` seconds it may wait for other records, since a call costs Redis more than a record does."""
         chain = self._checkpoints.setdefault(claim.id, _Checkpoints())
-        chain.patience = patience
-        if not patience:
+        chain.linger = 0 if announce else linger
+        if not chain.linger:
             self.hurry()
         chain.last = self._spawn(self._store_checkpoint(claim, unstored, announce, chain, chain.last))
 
-    def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult, patience: float) -> None:
-        may_expire = job.max_staleness is not None
+    def deliver(self, claim: Claim, job: Job, result: Result, packed: PackedResult, linger: float) -> None:
         finish = _finish(claim.lease, job, result, packed.payload)
-        self._add(_Ending(claim, finish, job, packed if may_expire else None, patience))
+        self._add(_Result(claim, finish, job.max_staleness, None if job.max_staleness is None else packed, linger))
 
     def fail(self, claim: Claim, failure: Failure) -> None:
-        self._add(_Ending(claim, _failure(claim, failure)))
+        self._add(_Result(claim, _failure(claim, failure)))
 
     def withhold(self, claim: Claim) -> None:
         """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
@@ -143,7 +152,7 @@ class Outbox:
         release = Release(claim.id, claim.lease, fault, delay_ms, to_anyone)
         send = partial(self._small.release, release, partial(self._released, claim))
         if (chain := self._checkpoints.get(claim.id)) and chain.last:
-            chain.patience = 0
+            chain.linger = 0
             chain.last.add_done_callback(lambda _: send())
             self.hurry()
         else:
@@ -158,10 +167,10 @@ class Outbox:
     ) -> None:
         if before is not None:
             await asyncio.wait([before])
-        file, outcome, is_handed_over = None, _WITHDRAWN, False
+        file, outcome, is_sent = None, _WITHDRAWN, False
         if not chain.are_superseded:
             payload = await off_loop(unstored.size, unstored.encode)
-            sent, file = (payload, None) if chain.are_superseded else await self._files.offload(payload)
+            sent, file = (payload, None) if chain.are_superseded else await self._store.offload(payload)
             if not chain.are_superseded and len(sent) <= MAX_RECORD_BYTES:
                 record = Checkpoint(
                     id=claim.id,
@@ -172,62 +181,62 @@ class Outbox:
                     file=file,
                     announce=announce,
                 )
-                chain.outcome, is_handed_over = asyncio.get_running_loop().create_future(), True
-                self._writer_for(sent).checkpoint(record, chain.outcome, chain.patience)
+                chain.outcome, is_sent = asyncio.get_running_loop().create_future(), True
+                self._writer_for(sent).checkpoint(record, chain.outcome, chain.linger)
                 outcome = await chain.outcome
         if outcome != STORED:
             unstored.on_lost()
         # One that went to the writer may be in Redis whatever the outcome, so its file is left to the janitor.
-        self._settle(file, may_be_recorded=is_handed_over)
+        self._settle(file, may_be_recorded=is_sent)
         if chain.last is asyncio.current_task() and self._checkpoints.get(claim.id) is chain:
             del self._checkpoints[claim.id]
             self._emptied.set()
 
-    def _add(self, ending: _Ending) -> None:
-        if chain := self._checkpoints.pop(ending.claim.id, None):
+    def _add(self, item: _Result) -> None:
+        if chain := self._checkpoints.pop(item.claim.id, None):
             chain.are_superseded = True
             if chain.outcome is not None and not chain.outcome.done():
                 chain.outcome.set_result(_WITHDRAWN)
-        self._endings[ending] = ending.finish.size
-        self._unwritten_bytes += ending.finish.size
-        self._unwritten_samples += ending.claim.n
-        self._send(ending)
+        self._results[item] = item.finish.size
+        self._unwritten_bytes += item.finish.size
+        self._unwritten_samples += item.claim.n
+        self._send(item)
 
-    def _send(self, ending: _Ending) -> None:
-        if ending.finish.payload is not None and self._files.takes(ending.finish.size):
-            self._spawn(self._upload(ending, ending.finish.payload))
+    def _send(self, item: _Result) -> None:
+        if item.finish.payload is not None and self._store.takes(item.finish.size):
+            self._spawn(self._upload(item, item.finish.payload))
         else:
-            self._write(ending)
+            self._write(item)
 
-    async def _upload(self, ending: _Ending, payload: Payload) -> None:
-        ending.finish.payload, ending.finish.file = await self._files.offload(payload)
+    async def _upload(self, item: _Result, payload: Payload) -> None:
+        item.finish.payload, item.finish.file = await self._store.offload(payload)
         # Redis cannot stand in for the store here, so the result waits until the store is back.
-        while ending.finish.file is None and len(payload) > MAX_RECORD_BYTES:
+        while item.finish.file is None and len(payload) > MAX_RECORD_BYTES:
             await asyncio.sleep(_SLOW_SECONDS)
-            ending.finish.payload, ending.finish.file = await self._files.offload(payload)
-        self._write(ending)
+            item.finish.payload, item.finish.file = await self._store.offload(payload)
+        self._write(item)
 
-    def _write(self, ending: _Ending) -> None:
-        if len(ending.finish.payload or b"") > MAX_RECORD_BYTES:
-            ending.finish = _failure(ending.claim, _TOO_LARGE)
-        patience = ending.since + ending.patience - time.monotonic()
-        self._writer_for(ending.finish.payload or b"").finish(ending.finish, partial(self._written, ending), patience)
+    def _write(self, item: _Result) -> None:
+        if len(item.finish.payload or b"") > MAX_RECORD_BYTES:
+            item.finish = _failure(item.claim, _TOO_LARGE)
+        linger = item.since + item.linger - time.monotonic()
+        self._writer_for(item.finish.payload or b"").finish(item.finish, partial(self._written, item), linger)
 
-    def _written(self, ending: _Ending, outcome: int) -> None:
+    def _written(self, item: _Result, outcome: int) -> None:
         if outcome == NO_PAYLOAD:
-            return self._write(ending)
-        self._settle(ending.finish.file, may_be_recorded=outcome == STORED)
+            return self._write(item)
+        self._settle(item.finish.file, may_be_recorded=outcome == STORED)
         if outcome not in (STORED, NOT_OWNER):
-            ending.finish = _expired(ending, outcome)
-            return self._send(ending)
-        self._unwritten_bytes -= self._endings.pop(ending)
-        self._unwritten_samples -= ending.claim.n
+            item.finish = _expired(item, outcome)
+            return self._send(item)
+        self._unwritten_bytes -= self._results.pop(item)
+        self._unwritten_samples -= item.claim.n
         return self._emptied.set()
 
     def _settle(self, file: str | None, *, may_be_recorded: bool) -> None:
         if file is not None and not may_be_recorded:
-            self._spawn(self._files.delete(file))
-        self._files.settle(file)
+            self._spawn(self._store.delete(file))
+        self._store.settle(file)
 
     def _writer_for(self, payload: Payload) -> Writer:
         return self._large if len(payload) > _LARGE_BYTES else self._small
@@ -251,21 +260,21 @@ def _finish(lease: str, job: Job, result: Result, payload: Payload) -> Finish:
         size=len(payload),
         tokens=sum(len(rollout.token_ids) for rollout in result.rollouts),
         versions=sorted({version for version, _ in weights}),
-        made_by=None if job.max_staleness is None else sorted((version, place_of(id)) for version, id in so_far),
+        made_by=None if job.max_staleness is None else sorted(so_far),
         code=result.error.code if result.error else None,
         message=result.error.message if result.error else None,
     )
 
 
-def _expired(ending: _Ending, outcome: int) -> Finish:
-    """`outcome` is `UNDONE`, or the wanted version."""
-    failure = None
-    if ending.job is not None and (made_by := ending.finish.made_by):
-        failure = UNDONE_WEIGHTS if outcome == UNDONE else too_stale(ending.job, made_by[0][0], outcome)
-    if ending.packed is None or failure is None:
+def _expired(item: _Result, outcome: int) -> Finish:
+    """`outcome` is `UNDONE`, or the staleness that Redis has found."""
+    behind = math.inf if outcome == UNDONE else outcome
+    made_by = [(version, str(id)) for version, id in item.finish.made_by or ()]  # SEAM: pass made_by as it is
+    failure = stale_failure(made_by, behind, item.max_staleness)
+    if item.packed is None or failure is None:
         # Redis and the job disagree about the job's bound, which happens only if its hash was edited by hand.
         message = "the max_staleness in the job's hash is not the job's own"
-        return _failure(ending.claim, Failure("corrupt_job", message))
-    payload = ending.packed.as_expired(failure)
+        return _failure(item.claim, Failure("corrupt_job", message))
+    payload = item.packed.as_expired(failure)
     changes = {"state": "expired", "code": failure.code, "message": failure.message, "file": None}
-    return replace(ending.finish, payload=payload, size=len(payload), **changes)
+    return replace(item.finish, payload=payload, size=len(payload), **changes)

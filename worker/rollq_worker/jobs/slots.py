@@ -1,86 +1,106 @@
-"""The jobs that a worker holds, and the arithmetic of its slots: what to claim, start and give back."""
+"""The jobs that a worker holds, and the arithmetic of its slots: how much to claim, and what to start or requeue.
+
+A job that was in an engine when it crashed is a suspect. Redis then limits how many jobs may be co-scheduled with it,
+more tightly after each crash, until the job that kills engines runs alone.
+"""
 
 import asyncio
 import math
 
 from rollq_schemas.queue.leases import CacheRoom
+from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import CacheSize
-from rollq_worker.jobs.cache.admission import Admission
-from rollq_worker.jobs.held_job import HeldJob
-from rollq_worker.jobs.states import TRANSITIONS, UNSTARTED, State
+from rollq_worker.jobs.admission import Admission
+from rollq_worker.jobs.held_job import HeldJob, State
 
+# Prefetched samples wait inside the engine, which can then refill a slot in the very step that frees it.
 _SLOTS_PER_PREFETCHED_SAMPLE = 8
-# A suspect is cleared once it has made tokens for this long. Each further suspicion multiplies the time.
+# A suspect is cleared once it has made tokens for this long. Each further crash multiplies the time.
 _PROBATION_SECONDS, _PROBATION_FACTOR = 1.0, 4
 
 
 class Slots:
     def __init__(self, slots: int, cache: CacheSize | None) -> None:
         self.jobs: dict[str, HeldJob] = {}
-        self.admission = None if cache is None else Admission(cache)
+        self.unstarted: dict[str, HeldJob] = {}
+        self.admission = None if cache is None else Admission(cache, self._progress)
+        self.capacity, self._prefetch = slots, slots // _SLOTS_PER_PREFETCHED_SAMPLE
         self.running = 0
         """The number of samples in the engine."""
         self.none_starting = asyncio.Event()
         self.none_starting.set()
-        self.capacity = slots
-        self._prefetch = slots // _SLOTS_PER_PREFETCHED_SAMPLE
-        self._unstarted: dict[str, HeldJob] = {}
         self._unstarted_samples = self._starting = 0
         self._waiting: list[HeldJob] = []
-        self._crowds: dict[str, int] = {}
-        """For each job that may have killed an engine, how many jobs may run with it."""
+        self._suspects: dict[str, int] = {}
+        """For each suspect, how many jobs may be co-scheduled with it."""
         self._cleared: set[str] = set()
+
+    # Only the runner's loop calls the methods below, which keep the counts in step with the states.
 
     def add(self, held: HeldJob) -> None:
         claim = held.claim
-        self.jobs[claim.id] = self._unstarted[claim.id] = held
+        self.jobs[claim.id] = self.unstarted[claim.id] = held
         self._unstarted_samples += claim.n
-        if claim.crowd:
-            self._crowds[claim.id] = claim.crowd
+        if claim.max_co_scheduled:
+            self._suspects[claim.id] = claim.max_co_scheduled
+
+    def wait(self, held: HeldJob, weights_id: str) -> None:
+        self.move(held, "waiting")
+        self._waiting.append(held)
+        if self.admission:
+            self.admission.arrive(held.job, held.prompt, held.claim.n, weights_id, held.has_media)
 
     def move(self, held: HeldJob, state: State) -> None:
-        """Every change of a job's state goes through here, so that the counts cannot drift from the states."""
-        before, claim = held.state, held.claim
-        if state not in TRANSITIONS.get(before, ()):
-            raise RuntimeError(f"the job {claim.id!r} cannot go from {before} to {state}")
-        held.state = state
-        if state == "waiting":
-            self._waiting.append(held)
-        elif before == "waiting":
+        before, held.state = held.state, state
+        if before == "waiting":
             self._waiting.remove(held)
-        if before in UNSTARTED and state not in UNSTARTED:
-            del self._unstarted[claim.id]
-            self._unstarted_samples -= claim.n
-        self._starting += (state == "starting") - (before == "starting")
-        (self.none_starting.clear if self._starting else self.none_starting.set)()
+        if state != "waiting" and self.unstarted.pop(held.claim.id, None) is not None:
+            self._unstarted_samples -= held.claim.n
+        if "starting" in (before, state):
+            self._starting += 1 if state == "starting" else -1
+            (self.none_starting.clear if self._starting else self.none_starting.set)()
         if self.admission and state == "starting":
-            self.admission.start(held)
-        if self.admission and held.is_gone:
-            self.admission.leave(held)
-        if held.is_gone:
-            del self.jobs[claim.id]
-            self._crowds.pop(claim.id, None)
-            self._cleared.discard(claim.id)
-            self.occupy(held, 0)
+            self.admission.start(held.claim.id)
+        self.recount(held)
 
-    def occupy(self, held: HeldJob, slots: int) -> None:
+    def recount(self, held: HeldJob) -> None:
+        """A started job keeps one slot until it is gone, as an API request may open further samples."""
+        slots = 0 if held.state in ("waiting", "gone") else max(1, held.claim.n - held.ended_samples)
         self.running += slots - held.slots
         held.slots = slots
 
+    def remove(self, held: HeldJob, *, is_done: bool) -> None:
+        id = held.claim.id
+        if self.admission:
+            rollouts = [sample.kept for sample in held.open_samples()] if is_done else None
+            self.admission.leave(id, rollouts, held.continuation.shared if held.continuation else 0)
+        self.move(held, "gone")
+        del self.jobs[id]
+        self._suspects.pop(id, None)
+        self._cleared.discard(id)
+
+    def has_gained_room(self, now: float) -> bool:
+        """Time clears suspects, and the cache reservations of idle sessions expire."""
+        passed = [id for id in self._suspects if _has_passed_probation(self.jobs[id], now)]
+        for id in passed:
+            del self._suspects[id]
+        self._cleared.update(passed)
+        if passed or self.admission is None or self.admission.review_in == math.inf:
+            return bool(passed)
+        blocked = len(self.admission.blocked)
+        self.admission.review()
+        return len(self.admission.blocked) < blocked or bool((room := self.cache_room()) and room.new_jobs)
+
+    # The methods below change nothing.
+
     def in_engine(self) -> list[HeldJob]:
-        return [held for held in self.jobs.values() if held.state not in UNSTARTED]
-
-    def unstarted(self) -> list[HeldJob]:
-        return list(self._unstarted.values())
-
-    def waiting_for_a_slot(self) -> list[HeldJob]:
-        return [held for held in self._waiting if not held.claim.crowd]
+        return [held for held in self.jobs.values() if held.slots]
 
     def waits_for_cache(self, held: HeldJob) -> bool:
-        return self.admission is not None and held in self.admission.blocked
+        return self.admission is not None and held.claim.id in self.admission.blocked
 
     def cache_room(self) -> CacheRoom | None:
-        preparing = len(self._unstarted) - len(self._waiting)
+        preparing = len(self.unstarted) - len(self._waiting)
         return self.admission.room(sum(self.room()), preparing, self.running) if self.admission else None
 
     def room(self) -> tuple[int, int]:
@@ -88,69 +108,63 @@ class Slots:
         free = self.capacity - self.running - self._unstarted_samples
         if self.admission:
             # Jobs that wait for the cache must not keep out the turns that will make room in it.
-            free += min(self.capacity, sum(held.claim.n for held in self.admission.blocked))
-        if self._crowds:
-            return max(0, min(free, min(self._crowds.values()) - self._company(len(self.jobs)))), 0
+            free += min(self.capacity, sum(self.admission.blocked.values()))
+        if self._suspects:
+            return max(0, min(free, self._room_beside_suspects(len(self.jobs)))), 0
         spare = self._prefetch + min(0, free)
         # A claim costs Redis more than a job in it does, so the prefetch is refilled only when half of it is gone.
         return max(0, free), spare if 2 * spare >= self._prefetch else 0
 
-    @property
-    def isolation(self) -> str | None:
-        if not self._crowds:
+    def next_to_start(self) -> HeldJob | None:
+        if not self._waiting or self.running >= self.capacity + self._prefetch:
             return None
-        return (
-            f"it tries {len(self._crowds)} jobs that were in a crash, {min(self._crowds.values())} at a time, "
-            "until each has run for a while; this ends by itself"
-        )
+        if self._suspects and self._room_beside_suspects(len(self.jobs) - len(self.unstarted)) <= 0:
+            return None
+        ready = (held for held in self._waiting if not self.waits_for_cache(held))
+        held = min(ready, key=lambda held: held.job.priority, default=None)
+        # A job that could not be taken out of the engine again waits here for a real slot.
+        return held if held and (held.can_be_cut or self.running < self.capacity) else None
 
-    def is_cleared(self, held: HeldJob) -> bool:
-        return held.claim.id in self._cleared
-
-    def clear_suspects(self, now: float) -> bool:
-        """Returns whether any has passed its probation."""
-        passed = [id for id in self._crowds if _has_passed(self.jobs[id], now)]
-        for id in passed:
-            del self._crowds[id]
-        self._cleared.update(passed)
-        return bool(passed)
-
-    def _company(self, jobs: int) -> int:
-        """Cleared jobs do not count, unless a suspect must be alone, as it must be before it can be failed."""
-        return jobs if min(self._crowds.values()) == 1 else jobs - len(self._cleared)
-
-    def crowded_out(self) -> list[HeldJob]:
-        """A job that may have killed an engine runs in a small crowd only. These jobs would be too many for it."""
-        if not self._crowds:
-            return []
-        by_suspicion = sorted(self._unstarted.values(), key=lambda held: held.claim.crowd or math.inf)
-        return by_suspicion[min(self._crowds.values()) :]
-
-    def surplus(self) -> list[HeldJob]:
-        """The jobs that wait inside the engine because it has had no slot for them, newest first."""
-        excess, found = self.running - self.capacity, []
+    def prefetched(self, *, with_all_unstarted: bool) -> list[HeldJob]:
+        """The jobs that wait for a slot, here or inside the engine, where the newest are the ones without one."""
+        waiting = (held for held in self._waiting if not held.claim.max_co_scheduled)
+        found, excess = [*(self.unstarted.values() if with_all_unstarted else waiting)], self.running - self.capacity
         for held in reversed(self.in_engine()):
-            untouched = held.call is None and not any(generation.count() for generation in held.generations())
-            if untouched and 0 < held.slots <= excess:
+            if held.slots <= excess and held.can_be_cut and not held.tokens_made():
                 found.append(held)
                 excess -= held.slots
         return found
 
-    def next_to_start(self) -> HeldJob | None:
-        """Prefetched jobs wait inside the engine, which can then refill a slot in the very step that frees it."""
-        if not self._waiting or self.running >= self.capacity + self._prefetch:
+    def too_many_for_suspects(self) -> list[HeldJob]:
+        if not self._suspects:
+            return []
+        by_suspicion = sorted(self.unstarted.values(), key=lambda held: held.claim.max_co_scheduled or math.inf)
+        return by_suspicion[min(self._suspects.values()) :]
+
+    def is_cleared(self, held: HeldJob) -> bool:
+        return held.claim.id in self._cleared
+
+    @property
+    def isolation(self) -> str | None:
+        if not self._suspects:
             return None
-        if self._crowds and self._company(len(self.jobs) - len(self._unstarted)) >= min(self._crowds.values()):
-            return None
-        ready = (held for held in self._waiting if not self.waits_for_cache(held))
-        if (held := min(ready, key=lambda held: held.job.priority, default=None)) is None:
-            return None
-        # An API request could not be taken back from the engine unnoticed, so it waits here for a real slot.
-        return None if held.call is not None and self.running >= self.capacity else held
+        return (
+            f"it tries {len(self._suspects)} jobs that were in a crash, {min(self._suspects.values())} at a time, "
+            "until each has run for a while; this ends by itself"
+        )
+
+    def _room_beside_suspects(self, jobs: int) -> int:
+        """Cleared jobs do not count, unless a suspect must be alone, as it must be before it can be failed."""
+        limit = min(self._suspects.values())
+        return limit - (jobs if limit == 1 else jobs - len(self._cleared))
+
+    def _progress(self, id: str) -> tuple[Tokens | None, list[int | None]]:
+        held = self.jobs[id]
+        return held.prompt, [None if one.is_finished else one.count() for _, one in sorted(held.samples.items())]
 
 
-def _has_passed(held: HeldJob, now: float) -> bool:
+def _has_passed_probation(held: HeldJob, now: float) -> bool:
     if held.state != "running" or not all(generation.count() for generation in held.generations()):
         held.proving_since = now
-    probation = _PROBATION_SECONDS * _PROBATION_FACTOR ** min(held.claim.suspicions - 1, 10)
+    probation = _PROBATION_SECONDS * _PROBATION_FACTOR ** min(held.claim.crash_count - 1, 10)
     return bool(now - max(held.proving_since, held.started_at) >= probation)

@@ -27,24 +27,24 @@ class Writer:
         self._queue, self._leases, self._on_progress = queue, queue.leases, on_progress
         self._checkpoints: list[tuple[Checkpoint, asyncio.Future[int]]] = []
         self._releases: list[tuple[Release, Callable[[], None]]] = []
-        self._endings: list[tuple[Finish, Callable[[int], None]]] = []
+        self._results: list[tuple[Finish, Callable[[int], None]]] = []
         self._filled = asyncio.Event()
         self._due = math.inf
         self._tries_at = self._pause = 0.0
         self._saw_no_room = False
 
-    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int], patience: float) -> None:
+    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int], linger: float) -> None:
         """Whoever settles `outcome` before the record is sent withdraws it."""
         self._checkpoints.append((record, outcome))
-        self.write_within(patience)
+        self.write_within(linger)
 
     def release(self, record: Release, done: Callable[[], None]) -> None:
         self._releases.append((record, done))
         self.write_within(0)
 
-    def finish(self, record: Finish, done: Callable[[int], None], patience: float) -> None:
-        self._endings.append((record, done))
-        self.write_within(patience)
+    def finish(self, record: Finish, done: Callable[[int], None], linger: float) -> None:
+        self._results.append((record, done))
+        self.write_within(linger)
 
     def write_within(self, seconds: float) -> None:
         if (due := time.monotonic() + seconds) < self._due:
@@ -58,9 +58,9 @@ class Writer:
                 await (self._filled.wait() if left == math.inf else wait_for_event(self._filled, left))
             self._due = math.inf
             await self._write_releases()
-            await self._write_endings()
+            await self._write_results()
             await self._write_checkpoints()
-            if self._endings or self._checkpoints:
+            if self._results or self._checkpoints:
                 self.write_within(_LOOK_SECONDS if self.redis_is_full else 0)
             self._on_progress()
 
@@ -84,15 +84,15 @@ class Writer:
                 future.set_result(outcome)
         del self._checkpoints[: len(batch)]
 
-    async def _write_endings(self) -> None:
-        batch = self._leases.first_batch((record for record, _ in self._endings), redis_is_full=self.redis_is_full)
+    async def _write_results(self) -> None:
+        batch = self._leases.first_batch((record for record, _ in self._results), redis_is_full=self.redis_is_full)
         if not batch or (outcomes := await self._send(batch)) is None:
             return
-        written, self._endings[: len(batch)] = self._endings[: len(batch)], []
+        written, self._results[: len(batch)] = self._results[: len(batch)], []
         for (_, done), outcome in zip(written, outcomes, strict=True):
             done(outcome)
         self._tries_at = self._pause = 0.0
-        if self._endings:
+        if self._results:
             self.write_within(0)
         elif self.redis_is_full:
             log.warning("Redis has room again")

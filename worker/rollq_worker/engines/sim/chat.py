@@ -8,8 +8,7 @@ import numpy as np
 
 from rollq_schemas.jobs import Sampling
 from rollq_schemas.results import Tokens
-from rollq_worker.engines.base import Engine, Exchange, Rejected, Request
-from rollq_worker.engines.joining import Tokenizer
+from rollq_worker.engines.base import Engine, Exchange, Rejected, Request, Tokenizer
 
 BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
 
@@ -33,17 +32,12 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
         raise Rejected("invalid_request", "every message needs a role") from error
     if (room := engine.info.context - len(prompt)) < 1:
         raise Rejected("context_length", f"the prompt has {len(prompt):,} tokens, which leave no room in the context")
-    exchange.note_sampling(sampling, constrained=False)
-    rollout = exchange.open_sample(0, prompt, can_continue=True).rollout
+    rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout
     tokens = rollout.token_count
     if rollout.finish_reason == "abort":
         generation = await engine.start(_request(exchange, prompt, rollout.token_ids, sampling, room))
         exchange.record(0, generation)
-        try:
-            rollout = await asyncio.shield(generation.outcome())
-        except asyncio.CancelledError:
-            await engine.abort([generation])
-            raise
+        rollout = await asyncio.shield(generation.outcome())
         tokens += rollout.token_count
     message = {"role": "assistant", "content": rollout.text}
     usage = {"prompt_tokens": len(prompt), "completion_tokens": tokens}
@@ -67,7 +61,7 @@ def _request(exchange: Exchange, prompt: Tokens, earlier: Tokens, sampling: Samp
         max_tokens=min(room, sampling.max_tokens or room),
         seed=sampling.seed,
         text=True,
-        experts_start=exchange.experts_start if exchange.wants_experts else None,
+        experts_start=exchange.experts_start,
         priority=exchange.job.priority,
         cache_salt=exchange.cache_salt,
         adapter=exchange.adapter[1] if exchange.adapter else None,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollq_schemas.control import WAKE_TAGS, Publication, WakeTag
+from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.tasks import Supervisor
@@ -145,22 +145,22 @@ class SimEngine:
 
     check_adapter = check_weights
 
-    async def load_weights(self, folder: Path, publication: Publication) -> None:
+    async def load_weights(self, folder: Path, update: WeightVersion) -> None:
         await asyncio.sleep(self._settings.sim_load_ms / 1000)
-        self._adopt(publication.version, await asyncio.to_thread(model.weights, publication.version, folder))
+        self._adopt(update.version, await asyncio.to_thread(model.weights, update.version, folder))
 
-    async def receive_weights(self, publication: Publication, worker: str) -> int:
+    async def receive_weights(self, update: WeightVersion, worker: str) -> int:
         self._adopt(_NO_WEIGHTS)
         self._called_off = False
-        size = await asyncio.to_thread(_drain_transfer, publication, worker, lambda: self._called_off)
-        self._adopt(publication.version)
+        size = await asyncio.to_thread(_drain_transfer, update, worker, lambda: self._called_off)
+        self._adopt(update.version)
         return size
 
     def call_off_transfer(self) -> None:
         self._called_off = True
 
-    async def add_adapter(self, folder: Path, publication: Publication) -> None:
-        self.adapters[publication.weights_id] = model.weights(publication.version, folder)
+    async def add_adapter(self, folder: Path, update: WeightVersion) -> None:
+        self.adapters[update.weights_id] = model.weights(update.version, folder)
 
     async def remove_adapter(self, weights_id: str) -> None:
         del self.adapters[weights_id]
@@ -284,13 +284,13 @@ def model_name(settings: Settings) -> str:
     return ":".join(filter(None, ["simulated", redact(settings.model), settings.sim_experts]))
 
 
-def _drain_transfer(publication: Publication, worker: str, is_called_off: Callable[[], bool]) -> int:
+def _drain_transfer(update: WeightVersion, worker: str, is_called_off: Callable[[], bool]) -> int:
     import torch
 
     from rollq_schemas.weights.transfer import Receiver
 
-    assert publication.transfer is not None
-    receiver = Receiver(publication.transfer, publication.weights_id, worker, 0, 1, torch.device("cpu"), is_called_off)
+    assert update.transfer is not None
+    receiver = Receiver(update.transfer, update.weights_id, worker, 0, 1, torch.device("cpu"), is_called_off)
     try:
         receiver.greet()
         for _ in receiver.tensors():

@@ -1,9 +1,10 @@
-"""One request inside vLLM.
+"""One sample inside vLLM, read from the state that its output processor keeps in this process.
 
-Requests are `FINAL_ONLY`, which costs least per token. Progress, checkpoints and the exact token at
-which weights change are read from the state that vLLM's output processor keeps in this process.
+rollq's own requests are `FINAL_ONLY`, which costs least per token and gives no output until the end. Streaming them
+would cost work at every step, and with a `stream_interval` would not give the exact token at which weights change.
 """
 
+import asyncio
 import contextlib
 import copy
 import itertools
@@ -12,14 +13,15 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 from vllm.v1.engine.exceptions import EngineDeadError
-from vllm.v1.engine.output_processor import OutputProcessor
 
 from rollq_schemas.results import Logprobs, Rollout, SamplingMask, Speculation, Timing, TopLogprobs
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import EngineDead, Rejected, Request
+from rollq_worker.engines.vllm import patches
 
 
 @contextlib.contextmanager
@@ -35,59 +37,65 @@ def translated(*, judging_a_job: bool = False) -> Iterator[None]:
         raise Rejected("invalid_job", f"vLLM refuses it: {describe(error)}") from error
 
 
-def read_logprobs(flat: Any, start: int, end: int, k: int) -> tuple[Logprobs, TopLogprobs | None]:
-    """Read the positions `start` to `end`. Each holds the chosen token, and then the k likeliest."""
-    first, last = start * (k + 1), end * (k + 1)
-    values = np.array(flat.logprobs[first:last], np.float32)
-    if k == 0:
-        return values, None
-    values, ids = values.reshape(-1, k + 1), np.array(flat.token_ids[first:last], np.int32).reshape(-1, k + 1)
-    return values[:, 0], TopLogprobs(ids[:, 1:], values[:, 1:])
+class _Generation:
+    """The detokeniser holds `earlier` tokens from another engine before this one's own."""
+
+    def __init__(self, state: Any, params: Any, earlier: int) -> None:
+        self._state, self._earlier = state, earlier
+        self._top = 0 if params.logprob_token_ids else max(0, params.logprobs)
+        if params.stop:
+            patches.stop_at_the_first_match(state.detokenizer)
+
+    @property
+    def is_running(self) -> bool:
+        raise NotImplementedError
+
+    def count(self) -> int:
+        return int(self._state.detokenizer.num_output_tokens()) - self._earlier
+
+    def peek(self, start: int) -> Rollout:
+        return self._between(start, max(start, self.count() - (not self.is_running)))
+
+    def _between(self, start: int, end: int) -> Rollout:
+        tokens = self._state.detokenizer.output_token_ids[self._earlier + start : self._earlier + end]
+        logprobs, top = self._logprobs(start, tokens)
+        return Rollout(token_ids=np.array(tokens, np.int32), logprobs=logprobs, top_logprobs=top)
+
+    def _logprobs(self, start: int, tokens: list[int]) -> tuple[Logprobs, TopLogprobs | None]:
+        raise NotImplementedError
+
+    def _ended(self, output: Any, text: str | None, rows: int | None, mask: list[list[int]] | None) -> Rollout:
+        """`output` is vLLM's last one for the sample. `rows` of experts, if any are wanted, precede this engine's."""
+        state, tokens, experts = self._state, self.count(), None if rows is None else output.routed_experts
+        if experts is not None and rows is not None and isinstance(output.stop_reason, str):
+            # The step that completed the stop string may have computed further rows.
+            experts = experts[: rows + tokens - 1]
+        return replace(
+            self._between(0, tokens),
+            experts=experts,
+            text=text,
+            finish_reason=output.finish_reason,
+            stop_reason=output.stop_reason,
+            timing=_timing(state.stats, tokens),
+            cached_tokens=state.num_cached_tokens or 0,
+            sampling_mask=_mask(mask[:tokens]) if mask else None,
+            speculation=_speculation(output.spec_decode_metrics),
+        )
 
 
-def stop_at_the_first_match(detokenizer: Any) -> None:
-    """Feed tokens one at a time. Given several in a step, vLLM before 0.32 keeps those past a stop string."""
-    if hasattr(OutputProcessor, "_trim_surplus_tokens"):
-        return
-    update = detokenizer.update
+class VllmGeneration(_Generation):
+    """A sample that rollq has started itself."""
 
-    def one_by_one(token_ids: list[int], stop_terminated: bool) -> str | None:
-        for count, token in enumerate(token_ids, 1):
-            if stop := update([token], stop_terminated and count == len(token_ids)):
-                return str(stop)
-        return None
-
-    detokenizer.update = one_by_one
-
-
-class VllmGeneration:
     def __init__(self, llm: Any, request: Request, params: Any, collector: Any, rank: int | None) -> None:
         self.id: str = collector.request_id
         self.rank = rank
+        self._request, self._collector, self._states = request, collector, llm.output_processor.request_states
         self._switches: set[int] = set()
-        self._request = request
-        self._collector = collector
-        self._states = llm.output_processor.request_states
-        self._state = self._states[self.id]
-        self._offset = 0
-        # Otherwise vLLM decodes every token a second time, to label its logprob.
-        self._state.logprobs_processor.tokenizer = None
-        if params.detokenize and len(request.earlier):
-            self._resume_text(llm.output_processor.tokenizer, params)
-        if params.stop:
-            stop_at_the_first_match(self._state.detokenizer)
-
-    def _resume_text(self, tokenizer: Any, params: Any) -> None:
-        """Replay the earlier tokens, so that the text is whole and a stop string may begin among them."""
-        request, whole = self._request, copy.copy(params)
-        whole.min_tokens = request.sampling.min_tokens
-        origin = SimpleNamespace(
-            request_id=self.id, sampling_params=whole, prompt_token_ids=request.prompt.tolist(), prompt_embeds=None
-        )
-        detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, origin)
-        for token in [*request.earlier.tolist(), *self._state.detokenizer.output_token_ids]:
-            detokenizer.update([token], False)
-        self._state.detokenizer, self._offset = detokenizer, len(request.earlier)
+        state, earlier = self._states[self.id], len(request.earlier) if params.detokenize else 0
+        patches.skip_logprob_texts(state)
+        if earlier:
+            patches.replace_detokenizer(state, self._with_earlier_text(llm.output_processor.tokenizer, state, params))
+        super().__init__(state, params, earlier)
 
     @property
     def is_running(self) -> bool:
@@ -96,78 +104,115 @@ class VllmGeneration:
     def note_new_weights(self) -> None:
         self._switches.add(self.count())
 
-    def _check_switches(self, output: Any, tokens: int) -> None:
-        if (spans := getattr(output, "weight_versions", None)) is None:
-            return
-        reported = {span.start - self._offset for span in spans}
-        if any(0 < at < tokens for at in reported ^ self._switches):
-            raise RuntimeError(f"vLLM changed weights at the tokens {sorted(reported)}, not {sorted(self._switches)}")
-
-    def count(self) -> int:
-        return int(self._state.detokenizer.num_output_tokens()) - self._offset
-
-    def peek(self, start: int) -> Rollout:
-        end = max(start, self.count() - (not self.is_running))
-        tokens = self._state.detokenizer.output_token_ids[self._offset + start : self._offset + end]
-        flat = self._state.logprobs_processor.logprobs
-        logprobs, top = read_logprobs(flat, start, end, self._request.sampling.logprobs)
-        return Rollout(token_ids=np.array(tokens, np.int32), logprobs=logprobs, top_logprobs=top)
-
     async def outcome(self) -> Rollout:
         with translated(judging_a_job=True):
             final = await self._collector.get()
-        request, output = self._request, final.outputs[0]
+        request, output, k = self._request, final.outputs[0], self._request.sampling.prompt_logprobs
         if output.finish_reason == "error":
             if request.sampling.structured_outputs:
                 raise Rejected("invalid_job", "vLLM could not compile or follow structured_outputs; check it")
             raise RuntimeError("vLLM ended the request with an error; its own log says why")
-        tokens = np.array(output.token_ids[self._offset :], np.int32)
-        self._check_switches(output, len(tokens))
-        logprobs, top = read_logprobs(output.logprobs, 0, len(tokens), request.sampling.logprobs)
-        scores, top_scores = None, None
-        if request.sampling.prompt_logprobs is not None and len(tokens):
-            scored = len(request.prompt) - 1
-            scores, top_scores = read_logprobs(final.prompt_logprobs, 0, scored, request.sampling.prompt_logprobs)
-        return Rollout(
-            token_ids=tokens,
-            logprobs=logprobs,
-            top_logprobs=top,
-            experts=self._experts(output, len(tokens)),
-            text=output.text if request.text and output.finish_reason != "abort" else None,
-            finish_reason=output.finish_reason,
-            stop_reason=output.stop_reason,
-            timing=read_timing(final.metrics, len(tokens)),
-            cached_tokens=final.num_cached_tokens or 0,
-            sampling_mask=output.sampling_mask and read_mask(output.sampling_mask.token_ids[: len(tokens)]),
-            prompt_logprobs=scores,
-            prompt_top_logprobs=top_scores,
-            speculation=read_speculation(output.spec_decode_metrics),
-            kv_transfer_params=final.kv_transfer_params,
+        self._check_switches(output)
+        text = output.text if request.text and output.finish_reason != "abort" else None
+        given, start = len(request.prompt) + len(request.earlier), request.experts_start
+        mask = output.sampling_mask and output.sampling_mask.token_ids
+        rollout = self._ended(output, text, None if start is None else given - start, mask)
+        scores, top = (None, None) if k is None or not self.count() else _flat(final.prompt_logprobs, 0, given - 1, k)
+        return replace(
+            rollout, prompt_logprobs=scores, prompt_top_logprobs=top, kv_transfer_params=final.kv_transfer_params
         )
 
-    def _experts(self, output: Any, tokens: int) -> Any:
-        request, rows = self._request, output.routed_experts
-        if request.experts_start is None or rows is None:
-            return None
-        if isinstance(output.stop_reason, str):
-            # The step that completed the stop string may have computed further rows.
-            return rows[: len(request.prompt) + len(request.earlier) + tokens - 1 - request.experts_start]
-        return rows
+    def _logprobs(self, start: int, tokens: list[int]) -> tuple[Logprobs, TopLogprobs | None]:
+        return _flat(self._state.logprobs_processor.logprobs, start, start + len(tokens), self._top)
+
+    def _with_earlier_text(self, tokenizer: Any, state: Any, params: Any) -> Any:
+        """A detokeniser that has read the earlier tokens, so that the text is whole and a stop may begin among them."""
+        request, whole = self._request, copy.copy(params)
+        whole.min_tokens = request.sampling.min_tokens
+        origin = SimpleNamespace(
+            request_id=self.id, sampling_params=whole, prompt_token_ids=request.prompt.tolist(), prompt_embeds=None
+        )
+        detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, origin)
+        for token in [*request.earlier.tolist(), *state.detokenizer.output_token_ids]:
+            detokenizer.update([token], False)
+        return detokenizer
+
+    def _check_switches(self, output: Any) -> None:
+        """From 0.32, vLLM too reports the tokens at which the weights changed."""
+        if (spans := getattr(output, "weight_versions", None)) is None:
+            return
+        reported = {span.start - self._earlier for span in spans}
+        if any(0 < at < self.count() for at in reported ^ self._switches):
+            raise RuntimeError(f"vLLM changed weights at the tokens {sorted(reported)}, not {sorted(self._switches)}")
 
 
-def read_mask(rows: list[list[int]]) -> SamplingMask:
+class ServedGeneration(_Generation):
+    """A sample that vLLM's serving code has started, whatever that takes from its outputs."""
+
+    def __init__(self, state: Any, params: Any, earlier: int, experts_start: int | None) -> None:
+        super().__init__(state, params, earlier)
+        self._rows = None if experts_start is None else len(state.prompt_token_ids) + earlier - experts_start
+        self._last_output: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._mask: list[list[int]] = []
+        patches.on_each_output(state, self._note)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._last_output.done()
+
+    async def outcome(self) -> Rollout:
+        output = await self._last_output
+        return self._ended(output, getattr(self._state.detokenizer, "output_text", None), self._rows, self._mask)
+
+    def _note(self, output: Any) -> None:
+        if output.sampling_mask is not None:
+            # A stream's outputs each hold their own rows. Otherwise the last one holds all.
+            self._mask += output.sampling_mask.token_ids
+        if output.finish_reason and self.is_running:
+            # It is copied, because the experts are taken out of it before the serving code gets it.
+            self._last_output.set_result(copy.copy(output))
+
+    def _logprobs(self, start: int, tokens: list[int]) -> tuple[Logprobs, TopLogprobs | None]:
+        """A position holds the sampled token first, and then those of the k likeliest that are others."""
+        first, k = self._earlier + start, self._top
+        positions = [self._state.logprobs_processor.logprobs[at] for at in range(first, first + len(tokens))]
+        chosen = np.array(
+            [position[token].logprob for position, token in zip(positions, tokens, strict=True)], np.float32
+        )
+        if k == 0:
+            return chosen, None
+        rows = [
+            [*position.items()][1:] if len(position) > k else sorted(position.items(), key=lambda item: item[1].rank)
+            for position in positions
+        ]
+        ids = np.array([[token for token, _ in row] for row in rows], np.int32)
+        logprobs = np.array([[entry.logprob for _, entry in row] for row in rows], np.float32)
+        return chosen, TopLogprobs(ids.reshape(-1, k), logprobs.reshape(-1, k))
+
+
+def _flat(flat: Any, start: int, end: int, k: int) -> tuple[Logprobs, TopLogprobs | None]:
+    """Read the positions `start` to `end` of flat logprobs. Each holds the chosen token, and then the k likeliest."""
+    first, last = start * (k + 1), end * (k + 1)
+    values = np.array(flat.logprobs[first:last], np.float32)
+    if k == 0:
+        return values, None
+    values, ids = values.reshape(-1, k + 1), np.array(flat.token_ids[first:last], np.int32).reshape(-1, k + 1)
+    return values[:, 0], TopLogprobs(ids[:, 1:], values[:, 1:])
+
+
+def _mask(rows: list[list[int]]) -> SamplingMask:
     offsets = np.cumsum([0, *map(len, rows)], dtype=np.int32)
     return SamplingMask(np.fromiter(itertools.chain.from_iterable(rows), np.int32), offsets)
 
 
-def read_speculation(drafts: Any) -> Speculation | None:
+def _speculation(drafts: Any) -> Speculation | None:
     if drafts is None:
         return None
     # The histogram counts steps by how many draft tokens they accepted.
     return Speculation(drafts.num_draft_tokens, sum(count * steps for count, steps in enumerate(drafts.histogram)))
 
 
-def read_timing(stats: Any, tokens: int) -> Timing:
+def _timing(stats: Any, tokens: int) -> Timing:
     if stats is None or tokens == 0:
         return Timing()
     decoding = stats.last_token_ts - stats.first_token_ts

@@ -1,8 +1,13 @@
-"""The engine as vLLM's serving code sees it: each request gets rollq's salt and adapter, and is recorded."""
+"""The engine as vLLM's serving code sees it: each request gets rollq's salt and adapter, and is recorded.
+
+To resume a sample, its stored tokens pass through the output processor as if the engine had just made them. So the
+text, the stop strings and the parsers see the whole sample, and the engine gets those tokens as part of the prompt.
+"""
 
 import asyncio
 import contextlib
 import copy
+import itertools
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextvars import ContextVar
@@ -11,94 +16,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from msgspec.structs import replace
 from vllm.exceptions import VLLMNotFoundError
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.outputs import LogprobsLists
 
-from rollq_schemas.results import Rollout, TopLogprobs
+from rollq_schemas.jobs import Sampling
+from rollq_schemas.results import Rollout
 from rollq_schemas.routes import TOKEN_ROUTE
-from rollq_worker.engines.base import Exchange, Rejected
-from rollq_worker.engines.joining import Tokenizer
-from rollq_worker.engines.vllm import replaying
+from rollq_worker.engines.base import Exchange, Rejected, Stored, Tokenizer, derive_seed
+from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters
-from rollq_worker.engines.vllm.generation import read_mask, read_speculation, read_timing, stop_at_the_first_match
-from rollq_worker.engines.vllm.ranks import Ranks
-from rollq_worker.engines.vllm.requests import as_sampling, check_list_lengths, overridden, seed_apart
+from rollq_worker.engines.vllm.generation import ServedGeneration
+from rollq_worker.engines.vllm.requests import Ranks, as_sampling, check_list_lengths, overridden, seed_apart
 
+# A replay yields to the event loop after this many outputs, so that heartbeats go on.
 _OUTPUTS_AT_ONCE = 64
-
-
-class Recording:
-    """A `Generation` that reads what vLLM's output processor keeps, whatever the serving code takes from it."""
-
-    def __init__(self, state: Any, earlier: int, top: int, experts_start: int | None) -> None:
-        self._state, self._earlier, self._top, self._experts_start = state, earlier, top, experts_start
-        self._ending: tuple[str, int | str | None] | None = None
-        self._has_ended = asyncio.Event()
-        self._mask: list[list[int]] = []
-        # The serving code may learn of a sample's end only with that of its last sibling.
-        make_output = state._new_completion_output
-
-        def note_the_end(*args: Any, **kwargs: Any) -> Any:
-            output = make_output(*args, **kwargs)
-            if output.sampling_mask is not None:
-                # A stream's outputs each hold their own rows. Otherwise the last one holds all.
-                self._mask += output.sampling_mask.token_ids
-            if output.finish_reason:
-                self._ending = output.finish_reason, output.stop_reason
-                self._has_ended.set()
-                # This function refers to the state, which would otherwise wait for the cycle collector.
-                del state._new_completion_output
-            return output
-
-        state._new_completion_output = note_the_end
-
-    def count(self) -> int:
-        return int(self._state.detokenizer.num_output_tokens()) - self._earlier
-
-    def peek(self, start: int) -> Rollout:
-        return self._between(start, max(start, self.count() - self._has_ended.is_set()))
-
-    async def outcome(self) -> Rollout:
-        await self._has_ended.wait()
-        assert self._ending is not None
-        state, experts = self._state, None
-        if self._experts_start is not None and state.routed_experts_chunks:
-            rows = len(state.prompt_token_ids) + self._earlier + self.count() - 1 - self._experts_start
-            experts = np.concatenate(state.routed_experts_chunks)[:rows]
-        return replace(
-            self._between(0, self.count()),
-            experts=experts,
-            text=getattr(state.detokenizer, "output_text", None),
-            finish_reason=self._ending[0],
-            stop_reason=self._ending[1],
-            timing=read_timing(state.stats, self.count()),
-            cached_tokens=state.num_cached_tokens or 0,
-            sampling_mask=read_mask(self._mask[: self.count()]) if self._mask else None,
-            speculation=read_speculation(state.spec_decode_metrics),
-        )
-
-    def _between(self, start: int, end: int) -> Rollout:
-        places = range(self._earlier + start, self._earlier + end)
-        tokens = self._state.detokenizer.output_token_ids[places.start : places.stop]
-        positions = [self._state.logprobs_processor.logprobs[at] for at in places]
-        logprobs = [position[token].logprob for position, token in zip(positions, tokens, strict=True)]
-        return Rollout(
-            token_ids=np.array(tokens, np.int32),
-            logprobs=np.array(logprobs, np.float32),
-            top_logprobs=_likeliest(positions, self._top) if self._top > 0 else None,
-        )
-
-
-def _likeliest(positions: list[dict[int, Any]], k: int) -> TopLogprobs:
-    """A position holds the sampled token first, and then those of the k likeliest that are others."""
-    rows = [
-        [*position.items()][1:] if len(position) > k else sorted(position.items(), key=lambda item: item[1].rank)
-        for position in positions
-    ]
-    ids = np.array([[token for token, _ in row] for row in rows], np.int32)
-    logprobs = np.array([[entry.logprob for _, entry in row] for row in rows], np.float32)
-    return TopLogprobs(ids.reshape(-1, k), logprobs.reshape(-1, k))
 
 
 @dataclass
@@ -109,6 +42,8 @@ class Call:
     samples: int = 0
     first_samples: dict[str, int] = field(default_factory=dict)
     """The index of the first sample of each of its prompts, by the prompt's request id."""
+    sampling: dict[str, Sampling] = field(default_factory=dict)
+    """The settings that the engine has been given for each prompt, before vLLM adds to them."""
 
 
 CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
@@ -121,34 +56,31 @@ class RecordingClient:
         self._adapters = adapters
         self._bounded_lists = bounded_lists
         self._replaying = asyncio.Lock()
-        self._add_request = llm.output_processor.add_request
-        llm.output_processor.add_request = self._add_and_record
+        patches.on_each_request(llm, self._record)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.llm, name)
 
-    def _add_and_record(self, core_request: Any, *args: Any, **kwargs: Any) -> None:
-        self._add_request(core_request, *args, **kwargs)
-        call, state = CURRENT.get(), self.llm.output_processor.request_states[core_request.request_id]
+    def _record(self, core_request: Any, state: Any) -> None:
+        call, params = CURRENT.get(), core_request.sampling_params
         if call is None or not call.records or state.detokenizer is None or not state.prompt_token_ids:
             return
-        exchange, params = call.exchange, core_request.sampling_params
-        if params.stop:
-            stop_at_the_first_match(state.detokenizer)
-        index = call.first_samples[state.external_req_id] + state.request_index
-        # The token route shows each token's rank, which a checkpoint does not hold.
-        can_continue = exchange.request.path != TOKEN_ROUTE and replaying.can_continue(
-            core_request, self.llm.model_config
+        exchange, index = call.exchange, call.first_samples[state.external_req_id] + state.request_index
+        stored = exchange.open_sample(
+            index,
+            np.array(state.prompt_token_ids, np.int32),
+            call.sampling[state.external_req_id],
+            constrained=params.structured_outputs is not None or params.trace_decode_token_ids is not None,
+            # The token route shows each token's rank, which a checkpoint does not hold.
+            has_extras=exchange.request.path == TOKEN_ROUTE or _has_extras(core_request),
         )
-        stored = exchange.open_sample(index, np.array(state.prompt_token_ids, np.int32), can_continue=can_continue)
         if exchange.has_stored_samples:
-            replaying.expect_siblings(state)
-        if earlier := stored.rollout.token_count:
-            replaying.replay(self.llm, state, core_request, stored)
+            patches.expect_siblings(state)
+        generation = ServedGeneration(state, params, stored.rollout.token_count, exchange.experts_start)
+        if stored.rollout.token_count:
+            _replay(self.llm.output_processor, state, core_request, stored)
         if stored.rollout.finish_reason == "abort":
-            top = 0 if params.logprob_token_ids else params.logprobs
-            experts_start = exchange.experts_start if exchange.wants_experts else None
-            exchange.record(index, Recording(state, earlier, top, experts_start))
+            exchange.record(index, generation)
 
     def _adapted(self, prompt: Any, options: dict[str, Any]) -> tuple[Call, Any]:
         call = CURRENT.get()
@@ -211,7 +143,7 @@ class RecordingClient:
         call, prompt = self._adapted(prompt, options)
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
-        params.routed_experts_prompt_start = call.exchange.experts_start
+        params.routed_experts_prompt_start = call.exchange.experts_start or 0
         seed_apart(params, self.llm.vllm_config)
         if options.get("data_parallel_rank") is None:
             job = call.exchange.job
@@ -223,8 +155,7 @@ class RecordingClient:
         if call.records and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0
         if call.records:
-            is_forced = params.structured_outputs is not None or params.trace_decode_token_ids is not None
-            call.exchange.note_sampling(as_sampling(params), constrained=is_forced)
+            call.sampling[request_id] = as_sampling(params)
         if call.exchange.has_stored_samples:
             # A dead worker's requests come all at once, and heartbeats must go on between their replays.
             async with self._replaying:
@@ -256,3 +187,50 @@ class RecordingClient:
             async for pooled in outputs:
                 call.exchange.note_progress()
                 yield pooled
+
+
+def _has_extras(core_request: Any) -> bool:
+    """Whether the request needs or gives something that neither `Sampling` nor a checkpoint holds."""
+    params = core_request.sampling_params
+    optional = (core_request.prompt_embeds, params.prompt_logprobs, params.thinking_token_budget)
+    further = (core_request.mm_features, params.repetition_detection, params.extra_args, params.logprob_token_ids)
+    return params.logprobs == -1 or any(value is not None for value in optional) or any(further)
+
+
+def _replay(processor: Any, state: Any, core_request: Any, stored: Stored) -> None:
+    """`core_request` has its state in the output processor, and has yet to be sent to the engine."""
+    rollout, count = stored.rollout, stored.rollout.token_count
+    with patches.replaying(processor, state) as outputs:
+        for start, end in itertools.pairwise([0, *(step for step in stored.steps if step < count), count]):
+            outputs += _process(processor, core_request.request_id, rollout, start, end).request_outputs
+    if rollout.finish_reason != "abort":
+        patches.end_request(core_request)
+        return
+    params = copy.copy(core_request.sampling_params)
+    params.max_tokens, params.min_tokens = params.max_tokens - count, max(0, params.min_tokens - count)
+    if params.seed is not None:
+        # The same seed would replay the random numbers of the sample's first tokens.
+        params.seed = derive_seed(params.seed, count, "segment")
+    patches.continue_request(core_request, rollout.token_ids.tolist(), params)
+
+
+def _process(processor: Any, request_id: str, rollout: Rollout, start: int, end: int) -> Any:
+    ids, logprobs = rollout.token_ids[start:end, None], rollout.logprobs[start:end, None]
+    if (top := rollout.top_logprobs) is not None:
+        ids, logprobs = np.hstack([ids, top.token_ids[start:end]]), np.hstack([logprobs, top.logprobs[start:end]])
+    # The routes that are continued do not show a token's rank. The detokeniser finds a stop string by itself.
+    ends = end == rollout.token_count and rollout.finish_reason != "abort" and not isinstance(rollout.stop_reason, str)
+    step = EngineCoreOutput(
+        request_id=request_id,
+        new_token_ids=rollout.token_ids[start:end].tolist(),
+        finish_reason=FinishReason[rollout.finish_reason.upper()] if ends else None,
+        stop_reason=rollout.stop_reason if ends else None,
+    )
+    ranks = np.full(end - start, ids.shape[1])
+    # From 0.36, the logprobs of all the outputs of a step travel in one array beside them.
+    if hasattr(EngineCoreOutput, "new_logprobs"):
+        step.new_logprobs = LogprobsLists(ids, logprobs, ranks)
+        processed = processor.process_outputs([step])
+    else:
+        processed = processor.process_outputs([step], packed_logprobs=LogprobsLists(ids, logprobs, ranks, [0]))
+    return processed

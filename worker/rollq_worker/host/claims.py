@@ -1,45 +1,43 @@
-"""The loop that renews leases and claims jobs. One loop does both, so their answers never cross."""
+"""The loop that renews leases and claims jobs. One loop does both, so that their answers never cross.
+
+A heartbeat lists the jobs that the worker holds, and Redis answers with those that it has lost. A worker with room
+claims until Redis has nothing for it. Redis then lists it as idle, and wakes it when there is work.
+"""
 
 import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
 
-from rollq_schemas.control import ControlRecord
-from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import ClaimFilter, HeartbeatReply
 from rollq_schemas.runtime.tasks import wait_for_event
-from rollq_schemas.status import UpdateCost, WorkerStatus
-from rollq_worker.jobs.files import FileStore
-from rollq_worker.jobs.janitor import Janitor
-from rollq_worker.jobs.outbox import Outbox
-from rollq_worker.jobs.runner import Runner
-from rollq_worker.settings import Settings
+from rollq_schemas.status import WorkerStatus
+from rollq_worker.control.view import ControlView
+from rollq_worker.jobs import WorkerContext
+from rollq_worker.jobs.runner import Claimed, Lost, RequeuePrefetch, Runner
+from rollq_worker.jobs.store import Janitor
 
+# A blocking call returns this often, so that a dead connection is noticed.
 _BLOCK_SECONDS = 4.0
+# A worker that is behind the control record, or has more to sweep, beats no faster than this.
 _SHORTEST_BEAT = 0.1
+# A long sweep is spread over beats, so that leases are renewed in between.
 _SWEEPS_PER_BEAT = 16
 
 
 class Claims:
     def __init__(
         self,
-        queue: Queue,
-        worker: str,
-        settings: Settings,
-        outbox: Outbox,
-        files: FileStore,
-        janitor: Janitor,
-        control: Callable[[], ControlRecord],
-        costs: list[tuple[str, UpdateCost]],
+        worker: WorkerContext,
+        view: ControlView,
         report: Callable[[], WorkerStatus],
         on_heartbeat: Callable[[HeartbeatReply], Awaitable[None]],
     ) -> None:
         self.runner: Runner | None = None
-        self._queue, self._worker, self._settings, self._outbox = queue, worker, settings, outbox
-        self._files, self._janitor, self._control = files, janitor, control
-        self._costs, self._report, self._on_heartbeat = costs, report, on_heartbeat
-        self._interval = min(1.0, settings.lease / 5)
+        self.janitor = Janitor(worker.queue, worker.store)
+        self._worker, self._queue, self._view = worker, worker.queue, view
+        self._report, self._on_heartbeat = report, on_heartbeat
+        self._interval = min(1.0, worker.settings.lease / 5)
         self._next_beat, self._next_claim = 0.0, math.inf
         self._nudged = asyncio.Event()
         self._worth_claiming = False
@@ -58,7 +56,7 @@ class Claims:
 
     async def listen(self) -> None:
         while True:
-            message = await self._queue.leases.next_wake(self._worker, _BLOCK_SECONDS)
+            message = await self._queue.leases.next_wake(self._worker.id, _BLOCK_SECONDS)
             if message == b"work":
                 self._listed_under, self._worth_claiming = None, True
                 self._nudged.set()
@@ -82,13 +80,13 @@ class Claims:
 
     def _room(self) -> tuple[int, int]:
         runner = self.runner
-        if runner is None or runner.config is None or self._outbox.is_congested(runner.slots.capacity):
+        if runner is None or runner.config is None or self._worker.outbox.is_congested(runner.slots.capacity):
             return 0, 0
         return runner.slots.room()
 
-    def _is_hungry(self) -> bool:
+    def _has_room(self) -> bool:
         cache = self.runner.slots.cache_room() if self.runner else None
-        return self._room()[0] > 0 and (cache is None or cache.newcomers > 0)
+        return self._room()[0] > 0 and (cache is None or cache.new_jobs > 0)
 
     async def _claim(self) -> None:
         runner = self.runner
@@ -97,7 +95,7 @@ class Claims:
         self._worth_claiming, self._listed_under = False, allowed
         load = len(runner.slots.jobs)
         outcome, claims, retry_in = await self._queue.leases.claim(
-            self._worker, allowed, free=free, spare=spare, load=load, cache=runner.slots.cache_room()
+            self._worker.id, allowed, free=free, spare=spare, load=load, cache=runner.slots.cache_room()
         )
         self._next_claim = time.monotonic() + retry_in
         # The promise was noted before the call, so that a wake-up during the call can clear it.
@@ -107,38 +105,39 @@ class Claims:
             self._worth_claiming = True
         if outcome == "behind":
             self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)
-        runner.add(claims, allowed)
+        if claims:
+            await runner.send(Claimed(claims, allowed))
 
     async def _beat(self) -> None:
-        runner, settings, costs = self.runner, self._settings, list(self._costs)
+        runner, settings, costs = self.runner, self._worker.settings, list(self._view.unreported)
         self._next_beat = time.monotonic() + self._interval
         reply = await self._queue.leases.heartbeat(
             self._report(),
             lease=settings.lease,
             max_attempts=settings.max_attempts,
-            held=[*(runner.slots.jobs if runner else ()), *self._outbox.held_ids()],
-            hungry=self._is_hungry(),
-            own_fields=self._control().fields_of(self._worker),
+            held=[*(runner.slots.jobs if runner else ()), *self._worker.outbox.held_ids()],
+            has_room=self._has_room(),
+            own_fields=self._view.control.fields_of(self._worker.id),
             costs=costs,
-            uploads=self._files.oldest_upload,
-            takes_trash=self._janitor.volunteer(),
+            uploads=self._worker.store.oldest_upload,
+            takes_trash=self.janitor.volunteer(),
         )
-        del self._costs[: len(costs)]
-        self._janitor.assign(reply.trash, bool(reply.sweeps_store))
+        del self._view.unreported[: len(costs)]
+        self.janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:
             self._listed_under = None
-        if reply.work_ready or (not reply.listed and self._is_hungry()):
+        if reply.work_ready or (not reply.listed and self._has_room()):
             self._worth_claiming = True
         if runner is not None:
-            runner.drop(reply.lost)
+            runner.post(Lost(reply.lost))
             if reply.idle_others and not reply.work_ready:
                 # Another worker has empty slots, so jobs should not wait for one here.
-                runner.return_prefetch(runner.slots.waiting_for_a_slot())
+                runner.post(RequeuePrefetch(closing=False))
         await self._on_heartbeat(reply)
         if reply.sweep_in > 0:
             self._next_beat = min(self._next_beat, time.monotonic() + max(reply.sweep_in, _SHORTEST_BEAT))
             return
         for _ in range(_SWEEPS_PER_BEAT):
-            if not await self._queue.jobs.sweep(self._worker):
+            if not await self._queue.jobs.sweep(self._worker.id):
                 return
         self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)

@@ -1,2 +1,0 @@
-# SEAM: this module -> rollq.episodes
-
