@@ -11,7 +11,7 @@ import tokenizers
 import transformers
 
 from rollq_schemas.queue.episodes import StoredTurn
-from rollq_worker.engines.joining import Tokenizer
+from rollq_worker.engines.base import Tokenizer
 from rollq_worker.jobs.continuation import join
 from tests.support.agents import user
 from tests.support.templates import TEMPLATES, TOOLS, calling

@@ -22,8 +22,7 @@ from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, checksum
 from rollq_schemas.jobs import ApiRequest, Job, Turn
 from rollq_schemas.queue.episodes import Conversations, LostTurn, StoredTurn
 from rollq_schemas.results import NO_TOKENS, Join, Mark, Result, Tokens
-from rollq_worker.engines.base import Rejected
-from rollq_worker.engines.joining import Tokenizer
+from rollq_worker.engines.base import Rejected, Tokenizer
 
 # A tokenizer may merge the last tokens of a prompt with the start of the reply, so these are compared as text.
 _TAIL = 8
