@@ -1,1 +1,0 @@
-from rollq_worker.engines.base import Tokenizer as Tokenizer  # SEAM: -> engines.base
