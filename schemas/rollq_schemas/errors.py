@@ -18,32 +18,26 @@ class RollqError(Exception):
         super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
+class _WithIds(RollqError):
+    def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.ids = list(ids)
+
+
 class InvalidJob(RollqError, ValueError):
     """A job breaks a type or a limit. Nothing of that call was submitted."""
 
 
-class JobConflict(InvalidJob):
+class JobConflict(_WithIds, InvalidJob):
     """`ids` are taken by jobs with other content. The call's other jobs were accepted."""
 
-    def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.ids = list(ids)
 
-
-class QueueFull(RollqError):
+class QueueFull(_WithIds):
     """The backlog or Redis's memory is at its limit. `ids` were not accepted."""
 
-    def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.ids = list(ids)
 
-
-class UnknownJob(RollqError, LookupError):
+class UnknownJob(_WithIds, LookupError):
     """Redis holds no job, or no longer the result, under `ids`."""
-
-    def __init__(self, message: str, ids: Sequence[str] = ()) -> None:
-        super().__init__(message)
-        self.ids = list(ids)
 
 
 class WaitTimeout(RollqError, TimeoutError):

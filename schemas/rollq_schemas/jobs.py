@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from msgspec import Meta, Struct, field
@@ -98,6 +98,13 @@ Route = Literal[
     "/v1/responses/render",
     "/cohere/v2/chat/render",
 ]
+TOKEN_ROUTE: Route = "/inference/v1/generate"
+ANTHROPIC_ROUTE: Route = "/v1/messages"
+# These never reach the engine, so a worker answers them even while it takes no jobs.
+WORKER_ROUTES = ("/version", "/server_info", "/tokenizer_info", "/inference/v1/render_fingerprint")
+INFORMATION_ROUTES = (*WORKER_ROUTES, "/openapi.json")
+TOKENIZER_ROUTES = tuple(path for path in get_args(Route) if path.endswith(("tokenize", "render", "count_tokens")))
+
 RequestHeader = Literal["content-type", "x-data-parallel-rank"]
 
 

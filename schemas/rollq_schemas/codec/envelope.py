@@ -1,13 +1,16 @@
-"""The frame around every stored record: a MessagePack array of format, kind and body."""
+"""The frame around every stored record: a MessagePack array of format, kind and body.
+
+Copying a large record would stall the event loop. So it is encoded as `Parts`, a small outline with references to its
+arrays, and written a piece at a time. It is read into one buffer, of which the decoded arrays are views.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
-from rollq_schemas.codec.parts import Buffer, Parts, Payload
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.text import printable
@@ -17,6 +20,39 @@ T = TypeVar("T")
 # This stands for a bulk array while a record is encoded. It never leaves the process, so no other data can hold it.
 _MARK = os.urandom(16)
 _BIN8, _BIN32 = b"\xc4", b"\xc6"
+
+
+class Parts:
+    """A record as the buffers that make it up."""
+
+    def __init__(self, buffers: list[bytes | memoryview]) -> None:
+        self.buffers = buffers
+        self._size = sum(map(len, buffers))
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.buffers)
+
+
+Payload = bytes | Parts
+Buffer = bytes | memoryview
+
+
+def chunks(payload: Payload, size: int) -> Iterator[bytes]:
+    """The payload in pieces of `size` bytes. The last may be shorter."""
+    pieces: list[memoryview] = []
+    room = size
+    for buffer in payload.buffers if isinstance(payload, Parts) else [payload]:
+        rest = memoryview(buffer)
+        while len(rest) >= room:
+            yield b"".join([*pieces, rest[:room]])
+            pieces, rest, room = [], rest[room:], size
+        pieces.append(rest)
+        room -= len(rest)
+    if room < size:
+        yield b"".join(pieces)
 
 
 class Bulk:

@@ -1,8 +1,10 @@
 """Checking, encoding and decoding jobs. Token ids travel as little-endian int32 bytes."""
 
 import hashlib
+import inspect
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -11,9 +13,7 @@ import numpy as np
 from msgspec.structs import asdict, astuple, replace
 
 from rollq_schemas import limits
-from rollq_schemas.codec.containers import plain, plain_tools
-from rollq_schemas.codec.envelope import encode, seal, unseal
-from rollq_schemas.codec.parts import Buffer
+from rollq_schemas.codec.envelope import Buffer, encode, seal, unseal
 from rollq_schemas.codec.prompts import PromptKeys, prompt_keys
 from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling, sample_count
@@ -32,6 +32,8 @@ _decode_sampling = msgspec.msgpack.Decoder(Sampling).decode
 _DEFAULT_SAMPLING = asdict(Sampling())
 # A template would mark the place of such a part, and the model would never get what it holds.
 _MEDIA = re.compile("image|video|audio|file|embeds")
+# These methods turn the containers of pyarrow, polars, numpy, pandas and torch into plain Python values.
+_CONVERSIONS = ("as_py", "to_pylist", "to_dicts", "to_list", "tolist")
 _CHAT_FIELDS = ("tools", "chat_template", "chat_template_kwargs")
 
 
@@ -58,7 +60,7 @@ def encode_job(job: Job) -> EncodedJob:
         _check(checked)
         sampling, settings = _canonical_sampling(encode(checked.sampling))
         checked = replace(checked, sampling=sampling)
-        # The hint has done its work once the job is in line, and workers of earlier releases would refuse it.
+        # The hint only orders a submit. Leaving it out keeps the digest, so a job with a new hint is still known.
         payload = _with_any_integers(partial(seal, "job"), replace(checked, expected_tokens=None))
         _check_size(payload)
     except RecursionError:
@@ -85,6 +87,41 @@ def check_name(what: str, name: object) -> None:
         raise ValueError(f"{what} contains a control character; use printable text")
     if len(name.encode()) > limits.MAX_NAME_BYTES:
         raise ValueError(f"{what} is longer than {limits.MAX_NAME_BYTES} bytes; shorten or hash it")
+
+
+def plain(value: Any) -> Any:
+    """Turn a library's containers into lists and dicts. Unknown types stay, for the encoder to refuse."""
+    if value is None or isinstance(value, str | bytes | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items() if not ("role" in value and is_missing(item))}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "model_dump"):
+        return plain(value.model_dump(exclude_unset=True))
+    if hasattr(value, "iterrows"):
+        return [plain(row.to_dict()) for _, row in value.iterrows()]
+    if hasattr(value, "iloc") and "role" in value.index:
+        return plain(value.to_dict())
+    for conversion in _CONVERSIONS:
+        if hasattr(value, conversion):
+            return plain(getattr(value, conversion)())
+    return [plain(item) for item in value] if isinstance(value, Collection) and not isinstance(value, Set) else value
+
+
+def is_missing(field: Any) -> bool:
+    """pandas fills in a field that only other messages have, and a template would print that as `nan`."""
+    return (isinstance(field, float) and math.isnan(field)) or type(field).__name__ in ("NAType", "NaTType")
+
+
+def plain_tools(tools: Any) -> Any:
+    """As for `apply_chat_template`, a tool may be a function with type hints and a docstring."""
+    tools = plain(tools)
+    if not isinstance(tools, list) or not any(map(inspect.isroutine, tools)):
+        return tools
+    from transformers.utils import get_json_schema
+
+    return [get_json_schema(tool) if inspect.isroutine(tool) else tool for tool in tools]
 
 
 def _with_any_integers(encoder: Callable[[Job], bytes], job: Job) -> bytes:

@@ -1,21 +1,90 @@
-"""Encoding and decoding results."""
+"""Encoding and decoding results, and the rollouts in results and checkpoints.
 
-from typing import Any
+Arrays are stored as little-endian bytes, and come back as views of the record. The rollouts of a group have the same
+expert indices for their prompt, so those rows are stored once, and only they are copied when a record is read.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 import numpy as np
 import zstandard
+from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
+from numpy.typing import NDArray
 
-from rollq_schemas.codec.envelope import seal_in_parts, unseal
-from rollq_schemas.codec.parts import Buffer, Payload
-from rollq_schemas.codec.rollouts import StoredRollout, detached, pack_rollouts, packed, unpack_rollouts
+from rollq_schemas.codec.envelope import Buffer, Bulk, Payload, seal_in_parts, unseal
 from rollq_schemas.jobs import Sampling, StructuredOutputs
 from rollq_schemas.limits import MAX_JOB_BYTES
-from rollq_schemas.results import ApiResponse, Ending, Failure, Join, Result, Rollout
+from rollq_schemas.results import (
+    ApiResponse,
+    Ending,
+    Experts,
+    Failure,
+    Join,
+    Result,
+    Rollout,
+    SamplingMask,
+    Span,
+    Speculation,
+    Timing,
+    TopLogprobs,
+)
+
+T = TypeVar("T")
+
+Size = Annotated[int, Meta(ge=0)]
+Width = Annotated[int, Meta(ge=1, le=65_536)]
+
+# A group has one distinct prompt routing per weight version in it, so a few candidates are enough.
+_MAX_ROW_SOURCES = 4
+# A smaller array is quicker to copy than to write as a part of its own.
+_BULK_BYTES = 64 * 1024
+_LARGE_BYTES = 1024 * 1024
+# Shared rows make the reader copy the whole array, which does not pay if it saves less than this share of a large one.
+_LEAST_SAVING = 1 / 16
+# Rows are compared a block at a time, so that an early difference ends the work.
+_ROWS_AT_ONCE = 4096
 
 
-class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
+class _Top(Struct):
+    k: Width
+    token_ids: memoryview
+    logprobs: memoryview
+
+
+class _Experts(Struct, omit_defaults=True):
+    dtype: Literal["uint8", "uint16"]
+    layers: Width
+    top_k: Width
+    rows: memoryview
+    shared: tuple[Size, Size] | None = None
+    """(rollout, count): `rows` follow the first `count` rows of that earlier rollout."""
+
+
+class StoredRollout(Struct, kw_only=True, omit_defaults=True):
+    token_ids: memoryview
+    logprobs: memoryview
+    finish_reason: str
+    versions: list[Span]
+    experts: _Experts | None = None
+    text: str | None = None
+    stop_reason: int | str | None = None
+    timing: Timing = Timing()
+    cached_tokens: Size = 0
+    continued: Size = 0
+    restarted: Size = 0
+    top_logprobs: _Top | None = None
+    sampling_mask: tuple[memoryview, memoryview] | None = None
+    prompt_logprobs: memoryview | None = None
+    prompt_top_logprobs: _Top | None = None
+    speculation: Speculation | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    prompt_ids: memoryview | None = None
+
+
+class _StoredResult(Struct, kw_only=True, omit_defaults=True):
     id: str
     status: Ending
     prompt_ids: memoryview | None = None
@@ -42,8 +111,7 @@ class _StoredResult(msgspec.Struct, kw_only=True, omit_defaults=True):
     join: Join | None = None
     prompt_text: str | None = None
     new_ids: bytes | None = None
-    """A turn has these, compressed, in place of `prompt_ids`. So an earlier release refuses it, and takes no part of a
-    prompt for the whole."""
+    """A turn has these, compressed, in place of `prompt_ids`: the part of its prompt that earlier turns lack."""
 
 
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode
@@ -105,3 +173,159 @@ def check_spans(rollout: Rollout) -> None:
         covered = span.end if covered == span.start < span.end and covered >= 0 else -1
     if covered != len(rollout.token_ids):
         raise ValueError("a rollout's version spans do not cover its tokens")
+
+
+def packed(array: NDArray[Any], dtype: str) -> memoryview:
+    """The array as a field of a record that `seal_in_parts` will encode."""
+    array = np.asarray(array, dtype)
+    if array.nbytes < _BULK_BYTES:
+        return memoryview(array.tobytes())
+    return cast(memoryview, Bulk(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
+
+
+def size_of(rollout: Rollout) -> int:
+    """The bytes of its arrays, which tell how much work it is to check or encode."""
+    size = 2 * rollout.token_ids.nbytes + (0 if rollout.experts is None else rollout.experts.nbytes)
+    for top in (rollout.top_logprobs, rollout.prompt_top_logprobs):
+        size += 0 if top is None else 2 * top.token_ids.nbytes
+    return size
+
+
+def detached(record: T, rollouts: Sequence[StoredRollout]) -> T:
+    """If shared rows will be copied out of a large record, the rest is too, so that nothing keeps the record alive."""
+    routes = [rollout.experts for rollout in rollouts if rollout.experts]
+    is_copied = any(experts.shared for experts in routes) and sum(len(e.rows) for e in routes) > _LARGE_BYTES
+    return cast(T, _copied(record)) if is_copied else record
+
+
+def _copied(value: object) -> object:
+    match value:
+        case memoryview():
+            return np.array(value).data.toreadonly()
+        case _Experts(shared=(_, _)):
+            return value
+        case Struct():
+            return type(value)(**{name: _copied(field) for name, field in asdict(value).items()})
+        case list() | tuple():
+            return type(value)(map(_copied, value))
+    return value
+
+
+def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredRollout]:
+    """Equal expert rows among the first `prompt_rows` are stored once."""
+    sources: dict[int, Experts] = {}
+    return [
+        StoredRollout(
+            token_ids=packed(rollout.token_ids, "<i4"),
+            logprobs=packed(rollout.logprobs, "<f4"),
+            finish_reason=rollout.finish_reason,
+            versions=rollout.versions,
+            experts=_pack_experts(index, rollout.experts, prompt_rows, sources),
+            text=rollout.text,
+            stop_reason=rollout.stop_reason,
+            timing=rollout.timing,
+            cached_tokens=rollout.cached_tokens,
+            continued=rollout.continued,
+            restarted=rollout.restarted,
+            top_logprobs=_pack_top(rollout.top_logprobs),
+            sampling_mask=None
+            if (mask := rollout.sampling_mask) is None
+            else (packed(mask.token_ids, "<i4"), packed(mask.offsets, "<i4")),
+            prompt_logprobs=None if (scores := rollout.prompt_logprobs) is None else packed(scores, "<f4"),
+            prompt_top_logprobs=_pack_top(rollout.prompt_top_logprobs),
+            speculation=rollout.speculation,
+            kv_transfer_params=rollout.kv_transfer_params,
+            prompt_ids=None if rollout.prompt_ids is None else packed(rollout.prompt_ids, "<i4"),
+        )
+        for index, rollout in enumerate(rollouts)
+    ]
+
+
+def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
+    """Arrays are views of the record, except experts that share rows. Raises `ValueError`."""
+    rollouts: list[Rollout] = []
+    for item in stored:
+        if len(item.token_ids) != len(item.logprobs):
+            raise ValueError("a rollout does not have one logprob per token")
+        rollouts.append(
+            Rollout(
+                token_ids=np.frombuffer(item.token_ids, "<i4"),
+                logprobs=np.frombuffer(item.logprobs, "<f4"),
+                finish_reason=item.finish_reason,
+                versions=item.versions,
+                experts=None if item.experts is None else _unpack_experts(item.experts, rollouts),
+                text=item.text,
+                stop_reason=item.stop_reason,
+                timing=item.timing,
+                cached_tokens=item.cached_tokens,
+                continued=item.continued,
+                restarted=item.restarted,
+                top_logprobs=_unpack_top(item.top_logprobs),
+                sampling_mask=None
+                if (mask := item.sampling_mask) is None
+                else SamplingMask(np.frombuffer(mask[0], "<i4"), np.frombuffer(mask[1], "<i4")),
+                prompt_logprobs=None if (data := item.prompt_logprobs) is None else np.frombuffer(data, "<f4"),
+                prompt_top_logprobs=_unpack_top(item.prompt_top_logprobs),
+                speculation=item.speculation,
+                kv_transfer_params=item.kv_transfer_params,
+                prompt_ids=None if item.prompt_ids is None else np.frombuffer(item.prompt_ids, "<i4"),
+            )
+        )
+    return rollouts
+
+
+def _pack_top(top: TopLogprobs | None) -> _Top | None:
+    if top is None:
+        return None
+    return _Top(top.token_ids.shape[1], packed(top.token_ids, "<i4"), packed(top.logprobs, "<f4"))
+
+
+def _unpack_top(top: _Top | None) -> TopLogprobs | None:
+    if top is None:
+        return None
+    token_ids = np.frombuffer(top.token_ids, "<i4").reshape(-1, top.k)
+    return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(token_ids.shape))
+
+
+def _pack_experts(
+    index: int, experts: Experts | None, prompt_rows: int, sources: dict[int, Experts]
+) -> _Experts | None:
+    if experts is None:
+        return None
+    prompt = experts[:prompt_rows]
+    count, source = max(((equal_rows(prompt, rows), at) for at, rows in sources.items()), default=(0, 0))
+    if count < len(prompt) and len(sources) < _MAX_ROW_SOURCES:
+        sources[index] = prompt
+    total, layers, top_k = experts.shape
+    if experts.nbytes > _LARGE_BYTES and count < _LEAST_SAVING * total:
+        count = 0
+    # A view of the last few rows would keep all the others in memory until the record is written.
+    rows = experts[count:].copy() if count > total / 2 else experts[count:]
+    shared = (source, count) if count else None
+    if experts.dtype == np.uint8:
+        return _Experts("uint8", layers, top_k, packed(rows, "u1"), shared)
+    return _Experts("uint16", layers, top_k, packed(rows, "<u2"), shared)
+
+
+def equal_rows(a: NDArray[Any], b: NDArray[Any]) -> int:
+    """How many leading rows, or tokens, are the same in both."""
+    length = min(len(a), len(b))
+    for start in range(0, length, _ROWS_AT_ONCE):
+        end = min(start + _ROWS_AT_ONCE, length)
+        if (differs := a[start:end] != b[start:end]).any():
+            return start + int(differs.reshape(end - start, -1).any(axis=1).argmax())
+    return length
+
+
+def _unpack_experts(stored: _Experts, earlier: Sequence[Rollout]) -> Experts:
+    dtype = "u1" if stored.dtype == "uint8" else "<u2"
+    rows: Experts = np.frombuffer(stored.rows, dtype).reshape(-1, stored.layers, stored.top_k)
+    if stored.shared is None:
+        return rows
+    source, count = stored.shared
+    head = earlier[source].experts if source < len(earlier) else None
+    if head is None or count > len(head):
+        raise ValueError("a rollout shares expert rows that are not there")
+    rows = np.concatenate([head[:count], rows])
+    rows.flags.writeable = False
+    return rows

@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 import time
-from typing import Self
+from typing import NamedTuple, Self
 
-from redis.exceptions import RedisError
+from redis.exceptions import NoPermissionError, RedisError, ResponseError
 
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import RedisUnavailable, RollqError
-from rollq_schemas.queue import server
-from rollq_schemas.queue.connection import Connection, RedisFull
+from rollq_schemas.queue.connection import Connection, RedisFull, as_dict
 from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.episodes import Conversations, Episodes
-from rollq_schemas.queue.files import Files
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
 from rollq_schemas.queue.leases import Leases
-from rollq_schemas.queue.results import Results
+from rollq_schemas.queue.results import Files, Results
 from rollq_schemas.queue.scripts import BATCH_JOBS
 from rollq_schemas.queue.urls import DEFAULT_URL, parse, wants_durability
 from rollq_schemas.text import redact
@@ -38,9 +37,16 @@ def _hide_secrets(record: logging.LogRecord) -> bool:
 
 log.addFilter(_hide_secrets)
 
-_LOOK_SECONDS = 1.0
-_FIRST_NOTICE_SECONDS = 2.0
-_REPEAT_SECONDS = 30.0
+# A wait that sees nothing looks at the queue this often. It logs a blocked queue early, and repeats itself seldom.
+_LOOK_SECONDS, _FIRST_NOTICE_SECONDS, _REPEAT_SECONDS = 1.0, 2.0, 30.0
+_PERSIST = "set appendonly yes (`redis-cli CONFIG SET appendonly yes`)"
+_NEVER_EVICT = "set maxmemory-policy noeviction (`redis-cli CONFIG SET maxmemory-policy noeviction`)"
+
+
+class Risk(NamedTuple):
+    is_certain: bool
+    """A certain risk is refused. This is False if the server hides the setting, or the risk may pass."""
+    message: str
 
 
 class Queue:
@@ -61,7 +67,7 @@ class Queue:
         self.files = Files(connection)
         self.episodes = Episodes(connection, self.jobs)
         self.conversations = Conversations(self.jobs, self.results)
-        self.risks: list[server.Risk] | None = None
+        self.risks: list[Risk] | None = None
         """What the server's settings put at risk, once `ready` has checked them."""
         self._checking = asyncio.Lock()
         self._looked_at = 0.0
@@ -85,7 +91,7 @@ class Queue:
         """
         async with self._checking:
             if self.risks is None:
-                risks = await server.check_server(self._connection)
+                risks = await self._check_server()
                 certain = "; ".join(risk.message for risk in risks if risk.is_certain)
                 if certain and self.wants_durability and not only_looks:
                     raise RedisUnavailable(f"{self.address}: {certain}, or add ?durable=false to the URL to risk it")
@@ -95,10 +101,24 @@ class Queue:
         return self
 
     async def server_info(self) -> dict[str, str]:
-        return await server.server_info(self._connection)
+        """The reply to INFO. It is empty where the server hides it, as hosted ones and strict ACLs do."""
+        try:
+            text: bytes = await self._connection.call("INFO")
+        except ResponseError:
+            return {}
+        except RedisUnavailable as error:
+            if isinstance(error.__cause__, NoPermissionError):
+                return {}
+            raise
+        return as_dict([part for line in text.splitlines() if b":" in line for part in line.split(b":", 1)])
 
     async def free_memory(self) -> int | None:
-        return await server.free_memory(self._connection)
+        """The bytes left under `maxmemory`, or None if the server does not say."""
+        info = await self.server_info()
+        if "maxmemory" not in info:
+            return None
+        used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+        return (int(info["maxmemory"]) or sys.maxsize) - used
 
     async def close(self) -> None:
         await self.results.close()
@@ -132,3 +152,39 @@ class Queue:
                 obstacle = (await self.control.snapshot()).status.obstacle
             return f"; {obstacle}" if obstacle else ""
         return f"; Redis at {self.address} does not answer"
+
+    async def _check_server(self) -> list[Risk]:
+        """Raises `RedisUnavailable` for a server that cannot work."""
+        connection = self._connection
+        await connection.call("PING")
+        info = await self.server_info()
+        if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+            raise RedisUnavailable(f"{self.address} is a Sentinel; write redis+sentinel://HOST:PORT/SERVICE")
+        if int(info.get("redis_version", "7").partition(".")[0]) < 7:
+            raise RedisUnavailable(f"Redis at {self.address} is {info['redis_version']}; rollq needs 7 or later")
+        try:
+            await connection.call("EVAL", "#!lua flags=no-writes\nreturn 1", 0)
+        except ResponseError:
+            connection.has_script_flags = False
+        return [*_eviction(info), *await _persistence(connection, info)]
+
+
+def _eviction(info: dict[str, str]) -> list[Risk]:
+    policy = info.get("maxmemory_policy")
+    if policy is None:
+        return [Risk(False, "Redis's eviction policy is unknown; make sure that it is noeviction")]
+    if policy != "noeviction":
+        return [Risk(True, f"Redis's policy {policy} may evict rollq's keys; {_NEVER_EVICT}")]
+    return []
+
+
+async def _persistence(connection: Connection, info: dict[str, str]) -> list[Risk]:
+    if info.get("aof_enabled") == "1" or info.get("connected_slaves", "0") != "0" or info.get("role") == "slave":
+        return []
+    if "aof_enabled" not in info or "connected_slaves" not in info:
+        return [Risk(False, "Redis's persistence is unknown; make sure that it has appendonly on, or a replica")]
+    # Redis keeps its replication backlog for an hour after its last replica has left, or after a failover. Meanwhile
+    # workers and trainers must be able to join a queue that is under way.
+    if info.get("repl_backlog_active") == "1" and await connection.call("EXISTS", connection.keys("control")):
+        return [Risk(False, "Redis's replica is away and it has no append-only file; bring the replica back")]
+    return [Risk(True, "Redis has no append-only file and no replica, so a crash loses the queue; " + _PERSIST)]

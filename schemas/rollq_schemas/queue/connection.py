@@ -17,13 +17,12 @@ import numpy as np
 from redis import exceptions
 from redis.asyncio import ConnectionPool
 
-from rollq_schemas.codec.parts import Buffer, Parts, Payload, chunks
+from rollq_schemas.codec.envelope import Buffer, Parts, Payload, chunks
 from rollq_schemas.errors import RedisUnavailable, RollqError
-from rollq_schemas.queue.cluster import Shard
 from rollq_schemas.queue.keys import Keys
-from rollq_schemas.queue.urls import make_pool, shard_of
+from rollq_schemas.queue.urls import Shard, make_pool, shard_of
 from rollq_schemas.runtime.tasks import Pulse
-from rollq_schemas.text import describe, redact
+from rollq_schemas.text import describe, redact_url
 
 log = logging.getLogger("rollq")
 
@@ -37,9 +36,9 @@ _pack: Any = hiredis.pack_command
 # Older releases of redis-py need a command's name to hand out a connection, and newer ones warn if they get one.
 _NAME = inspect.signature(ConnectionPool.get_connection).parameters.get("command_name")
 _POOL_NEEDS_A_NAME = _NAME is not None and _NAME.default is _NAME.empty
-_REPLY_TIMEOUT = 5.0
-_SLOWEST_BYTES_PER_SECOND = 2_000_000
-_MOST_BYTES_UNDER_WAY = 16 * 1024 * 1024
+# A call may take this long, and longer by the time that a slow link needs for the bytes that are under way.
+_REPLY_TIMEOUT, _SLOWEST_BYTES_PER_SECOND, _MOST_BYTES_UNDER_WAY = 5.0, 2_000_000, 16 * 1024 * 1024
+# Redis serves one call at a time, so more sockets would only use up descriptors.
 _MAX_CALLS_AT_ONCE = 32
 _SECONDS_BETWEEN_WARNINGS = 30.0
 _PASSING_REPLIES = ("MASTERDOWN", "UNBLOCKED", "BUSY ", "NOREPLICAS", "MISCONF", "Link with MASTER")
@@ -91,12 +90,11 @@ class Connection:
         self.keys = Keys(queue)
         self.shard = shard or shard_of(url, self.keys)
         self._url, self._pool = url, make_pool(url, self.shard)
-        # In running text a space ends a URL, but redis-py takes one in a password.
-        self.address = redact("%20".join(url.split()))
+        self.address = redact_url(url)
         self.interruptions = 0
         """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
         self.has_script_flags = True
-        """Whether the server accepts flags at the top of a script, as `check_server` found. fakeredis does not."""
+        """Whether the server accepts flags at the top of a script, as `Queue.ready` found. fakeredis does not."""
         self.patience = patience
         self._idle: list[Any] = []
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)

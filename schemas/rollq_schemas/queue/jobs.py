@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
-from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord

@@ -1,4 +1,9 @@
-"""What workers do to jobs: claim, renew, checkpoint, finish and release them."""
+"""What workers do to jobs: claim, renew, checkpoint, finish and release them.
+
+A claim gives its jobs a random lease token, and the script of every later write checks that token. One heartbeat renews
+all of a worker's leases, and tells it which jobs it has lost. A lease does not end merely because its time has passed:
+a live worker has to requeue its jobs, by the rule in lib/faults.lua, so an outage of Redis costs no job an attempt.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from rollq_schemas.codec.parts import Payload
+from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.routing import CacheRoom as CacheRoom

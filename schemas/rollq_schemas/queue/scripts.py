@@ -1,6 +1,8 @@
 """Assembling and running the Lua scripts.
 
-A script gets its arguments as one JSON object (`args`) and its payloads as further ARGV entries.
+A script gets its arguments as one JSON object (`args`) and its payloads as further ARGV entries. It can call any
+function of lua/lib. Redis serves nobody else while a script runs, so a call handles a bounded batch, and a large payload
+does not pass through Lua: it is staged with a plain SET, and the script only renames the key.
 """
 
 import hashlib
@@ -15,7 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 from redis.exceptions import NoScriptError
 
-from rollq_schemas.codec.parts import Payload
+from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.queue.connection import WRITE_BYTES, Connection, RedisCommand, RedisFull
 from rollq_schemas.queue.keys import lua_table
@@ -23,13 +25,14 @@ from rollq_schemas.status import QueueSettings
 
 T = TypeVar("T")
 
-# Redis does nothing else while a script runs, so batches are bounded, and large payloads do not pass through Lua.
+# A batch of this size holds Redis for a few milliseconds at most.
 BATCH_JOBS = 64
 BATCH_BYTES = 1024 * 1024
 INLINE_BYTES = 32 * 1024
 # Lua hashes every byte of a string that it gets. A staged result avoids that at no cost, so its limit is lower.
 INLINE_RESULT_BYTES = 4 * 1024
 
+# A staged payload whose script never comes must outlast the upload of the others, on a slow link too.
 _STAGED_SECONDS = 600
 # A library may use those before it.
 _LIBRARIES = (
