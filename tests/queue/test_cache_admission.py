@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import sys
 from collections import Counter
 
 import numpy as np
@@ -28,8 +27,6 @@ def prompt(tokens):
 def patient(monkeypatch):
     """Prefill seems so dear that no pause of a busy test machine makes a worker give up a conversation's room."""
     monkeypatch.setattr(Admission, "_seconds_per_token", 0.002)
-    if forecast := sys.modules.get("rollq_worker.jobs.cache.forecast"):  # SEAM: goes with jobs/cache
-        monkeypatch.setattr(forecast.Forecast, "_token_seconds", 0.002)
 
 
 async def test_agents_that_would_evict_each_other_compute_little_more_than_they_must(client, fleet, patient):

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollq import CorruptRecord, InvalidJob, Job, Sampling
-from rollq_schemas.codec import arq as arq_codec
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.codec.results import decode_result, encode_result
 from rollq_schemas.control import parse_control
+from rollq_schemas.queue import arq as arq_codec
 from rollq_schemas.text import is_printable
 from tests.support import samples
 

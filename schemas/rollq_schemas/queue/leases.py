@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import replace
 
 from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.jobs import new_id
@@ -33,6 +33,7 @@ from rollq_schemas.status import UpdateCost, WorkerStatus
 
 STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 Record = TypeVar("Record", "Checkpoint", "Finish")
+# This bounds what one call has to send again after a broken connection.
 _STAGED_BYTES_AT_ONCE = 32 * 1024 * 1024
 _decode_survey = msgspec.json.Decoder(Survey, strict=False).decode
 
@@ -51,14 +52,6 @@ class Claim(NamedTuple):
     waited: float
     spec: bytes
     """The encoded job. It is empty if the job is so large that it has to be fetched."""
-
-    @property
-    def crowd(self) -> int:  # SEAM: crowd -> max_co_scheduled
-        return self.max_co_scheduled
-
-    @property
-    def suspicions(self) -> int:  # SEAM: suspicions -> crash_count
-        return self.crash_count
 
 
 class HeartbeatReply(NamedTuple):
@@ -84,7 +77,9 @@ class Fault(Struct, frozen=True):
     max_attempts: int
     delay_ms: int
     company: int = 1
+    """The number of jobs that it hit."""
     spares_crowd: bool = False
+    """Whether it costs no attempt to a job that was not alone, and makes the job a suspect only if it comes again."""
     repeatable: bool = False
     """Whether this worker would find it again, so that only another one is worth a try."""
     cleared: bool = False
@@ -100,7 +95,7 @@ class Release(Struct, omit_defaults=True):
     """The job no longer prefers this worker."""
 
 
-class Checkpoint(Struct, kw_only=True):
+class Checkpoint(Struct, kw_only=True, omit_defaults=True):
     id: str
     lease: str
     payload: Payload
@@ -109,9 +104,10 @@ class Checkpoint(Struct, kw_only=True):
     tokens: int
     file: str | None = None
     announce: bool = False
+    """Someone may be streaming the job."""
 
 
-class Finish(Struct, kw_only=True):
+class Finish(Struct, kw_only=True, omit_defaults=True):
     id: str
     lease: str
     state: Ending
@@ -121,26 +117,10 @@ class Finish(Struct, kw_only=True):
     tokens: int = 0
     versions: Sequence[int] = ()
     """Those of its tokens, oldest first."""
-    made_by: Sequence[tuple[int, str | int]] | None = None  # SEAM: a place -> a weights id
+    made_by: list[tuple[int, str]] | None = None
     """The version and the id of its tokens' weights, if it has a `max_staleness`."""
     code: str | None = None
     message: str | None = None
-
-
-class _Ending(Struct, omit_defaults=True, gc=False):
-    id: str
-    lease: str
-    state: Ending
-    tokens: str
-    payload: int | str | None = None
-    size: str | None = None
-    version: str | None = None
-    older: str | None = None
-    made_by: list[tuple[int, str]] | None = None
-    file: str | None = None
-    code: str | None = None
-    message: str | None = None
-    by_place: bool = False  # SEAM: a place -> a weights id
 
 
 def _cost(item: Checkpoint | Finish) -> int:
@@ -195,8 +175,7 @@ class Leases:
         lease: float,
         max_attempts: int,
         held: Sequence[str],
-        has_room: bool = False,
-        hungry: bool = False,  # SEAM: hungry -> has_room
+        has_room: bool,
         own_fields: Mapping[str, str],
         costs: Sequence[tuple[str, UpdateCost]],
         uploads: str,
@@ -209,7 +188,7 @@ class Leases:
             "state": report.state,
             "report": msgspec.json.encode(report).decode(),
             "held": held,
-            "has_room": has_room or hungry,
+            "has_room": has_room,
             # A worker that serves nothing must not be the one that confirms a publication.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,
@@ -233,16 +212,7 @@ class Leases:
         """Returns for each job `STORED`, `NOT_OWNER`, `NO_PAYLOAD`, `UNDONE`, or a staleness that is too high."""
         payloads = Payloads(past_the_limit=past_the_limit)
         jobs = [
-            _Ending(
-                *(item.id, item.lease, item.state, str(item.tokens)),
-                None if item.payload is None else payloads.add(item.payload, INLINE_RESULT_BYTES),
-                None if item.payload is None else str(item.size),
-                str(item.versions[-1]) if item.versions else None,
-                " ".join(map(str, item.versions[:-1])) or None,
-                [(v, id if isinstance(id, str) else f"{id:012x}{0:012}") for v, id in item.made_by or ()] or None,
-                *(item.file, item.code, item.message),
-                any(isinstance(id, int) for _, id in item.made_by or ()),
-            )
+            item if item.payload is None else replace(item, payload=payloads.add(item.payload, INLINE_RESULT_BYTES))
             for item in batch
         ]
         outcomes: list[int] = await run(self._redis, "finish", {"jobs": jobs}, payloads)
@@ -257,11 +227,7 @@ class Leases:
     async def checkpoint(self, batch: Sequence[Checkpoint]) -> list[int]:
         """Returns for each job `STORED`, `NOT_OWNER` or `NO_PAYLOAD`."""
         payloads = Payloads()
-        jobs = [
-            {name: value for name, value in asdict(item).items() if value is not None}
-            | {"payload": payloads.add(item.payload)}
-            for item in batch
-        ]
+        jobs = [replace(item, payload=payloads.add(item.payload)) for item in batch]
         outcomes: list[int] = await run(self._redis, "checkpoint", {"jobs": jobs}, payloads)
         return outcomes
 

@@ -46,10 +46,6 @@ class CacheRoom(Struct, frozen=True):
     blocked: dict[str, int] | None = None
     """By tag, the most urgent priority among the jobs that it holds back. None while that is not known yet."""
 
-    @property
-    def newcomers(self) -> int:  # SEAM: newcomers -> new_jobs
-        return self.new_jobs
-
 
 class Claimant(NamedTuple):
     """The worker that asks for jobs."""

@@ -1,8 +1,8 @@
 """Assembling and running the Lua scripts.
 
 A script gets its arguments as one JSON object (`args`) and its payloads as further ARGV entries. It can call any
-function of lua/lib. Redis serves nobody else while a script runs, so a call handles a bounded batch, and a large payload
-does not pass through Lua: it is staged with a plain SET, and the script only renames the key.
+function of lua/lib. Redis serves nobody else while a script runs, so a call handles a bounded batch, and a large
+payload does not pass through Lua: it is staged with a plain SET, and the script only renames the key.
 """
 
 import hashlib
@@ -36,7 +36,7 @@ INLINE_RESULT_BYTES = 4 * 1024
 _STAGED_SECONDS = 600
 # A library may use those before it.
 _LIBRARIES = (
-    *("base", "workers", "lanes", "results", "retention", "eviction", "jobs"),
+    *("base", "workers", "lanes", "results", "retention", "eviction", "jobs", "lengths"),
     *("control", "versions", "faults", "demand"),
 )
 # All other scripts must work at maxmemory, because they are how the memory is freed.
@@ -77,7 +77,7 @@ def _without_unused_functions(code: str) -> str:
 def _source(name: str, with_flags: bool, past_the_limit: bool = False) -> tuple[str, str]:
     defaults = ", ".join(f"{field} = {value}" for field, value in msgspec.to_builtins(QueueSettings()).items())
     flags = "#!lua\n" if name in _GROWING_SCRIPTS and not past_the_limit else "#!lua flags=allow-oom\n"
-    libraries = "".join(_TEXTS.get(f"lib/{library}.lua", "") for library in _LIBRARIES)  # SEAM: .get -> []
+    libraries = "".join(_TEXTS[f"lib/{library}.lua"] for library in _LIBRARIES)
     code = _without_unused_functions(f"{libraries}local function main()\n{_TEXTS[f'{name}.lua']}end\n{_EPILOGUE}")
     source = "".join(
         [

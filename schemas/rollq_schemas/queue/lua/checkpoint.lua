@@ -1,5 +1,5 @@
 -- running -> running, with one more checkpoint
--- args.jobs: {id, lease, payload, size, tokens, file?, announce? (someone may be streaming it)}
+-- args.jobs: the `Checkpoint` records of leases.py, each with a reference in place of its payload
 -- Returns a number per job, as finish.lua does. K.progress lists small checkpoints themselves, and
 -- for a large one '@' and the name of its blob.
 local STORED, NOT_OWNER, NO_PAYLOAD = -1, -2, -3
