@@ -61,6 +61,11 @@ def test_every_private_name_of_vllm_that_rollq_uses_is_checked(newest):
     assert {"_new_completion_output"} < private - of_other_libraries <= checked
 
 
+def test_no_class_goes_unchecked_because_its_variable_was_renamed(newest):
+    checked = {use.name.partition(".")[0] for use in uses_of_vllm(newest)}
+    assert {path.rpartition(".")[2] for path in internals._RECEIVERS} - checked == set()
+
+
 def test_a_worker_on_a_gpu_does_not_depend_on_the_cpu_backend(newest):
     cpu_only = {use.name: use.only_on_a_cpu for use in uses_of_vllm(newest)}
     assert cpu_only["PunicaWrapperCPU._apply_shrink"] and not cpu_only["RequestState._new_completion_output"]
@@ -71,7 +76,7 @@ async def test_a_worker_names_what_a_release_has_changed_and_does_not_join(clien
     ignore = shutil.ignore_patterns("__pycache__", "*.json", "*.so")
     shutil.copytree(folder_of(NEWEST_VLLM) / "vllm", package, copy_function=os.symlink, ignore=ignore)
     file = package / "v1" / "engine" / "output_processor.py"
-    code = file.read_text().replace("packed_logprobs", "step_logprobs").replace("routed_experts_chunks", "routes")
+    code = file.read_text().replace("packed_logprobs", "step_logprobs").replace("external_req_id", "outer_id")
     file.unlink()
     file.write_text(code)
     worker = fleet.run(
@@ -79,4 +84,4 @@ async def test_a_worker_names_what_a_release_has_changed_and_does_not_join(clien
     )
     assert await worker.exit_status() != 0 and (await client.status()).model is None
     assert "OutputProcessor.process_outputs takes no argument packed_logprobs (" in worker.log
-    assert "RequestState.routed_experts_chunks does not exist" in worker.log
+    assert "RequestState.external_req_id does not exist" in worker.log

@@ -18,11 +18,9 @@ TESTS = Path(__file__).parents[1]
 # The adapter may assign to the fields of these variables, and of no others.
 ITS_OWN = {"self", "self._trace", "readings", "call", "layout", "watch", "os"}
 OF_TRANSFORMERS_OR_TORCH = {"operation", "weight"}
-PASSED_IN = {"flags", "params", "whole"}
+PASSED_IN = {"flags", "params", "whole", "step"}
 PASSED_ON = {"final", "output"}
 ASSIGNABLE = ITS_OWN | OF_TRANSFORMERS_OR_TORCH | PASSED_IN | PASSED_ON
-# SEAM: these three files still patch vLLM themselves.
-NOT_YET = ("generation.py", "recording.py", "replaying.py")
 
 
 def changed_objects(code):
@@ -45,7 +43,7 @@ def test_each_way_of_patching_is_noticed():
 
 
 def test_no_other_file_assigns_to_an_object_of_vllm():
-    files = [file for file in ADAPTER.glob("*.py") if file.name not in ("patches.py", *NOT_YET)]
+    files = [file for file in ADAPTER.glob("*.py") if file.name != "patches.py"]
     found = {(file.name, owner) for file in files for owner in changed_objects(file.read_text())}
     assert not {(file, owner) for file, owner in found if owner not in ASSIGNABLE}, "move this to patches.py"
 

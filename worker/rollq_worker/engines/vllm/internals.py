@@ -21,16 +21,17 @@ from rollq_worker.settings import StartupError
 _ENGINE = "vllm.v1.engine"
 # What this folder's variables hold. Every attribute and call on one of them is checked against that class. A name with
 # a leading dot stands for that attribute of anything, and one with a file's name holds only in that file.
+# A name with brackets stands for what that function returns.
 _RECEIVERS = {
     f"{_ENGINE}.EngineCoreRequest": ["core_request"],
-    f"{_ENGINE}.EngineCoreOutput": ["replaying.py:step", "recording.py:step"],
+    f"{_ENGINE}.EngineCoreOutput": ["recording.py:step"],
     f"{_ENGINE}.async_llm.AsyncLLM": ["llm", ".llm", "._llm"],
     f"{_ENGINE}.core_client.AsyncMPClient": ["core", ".engine_core"],
     f"{_ENGINE}.core_client.BackgroundResources": [".resources"],
     f"{_ENGINE}.output_processor.OutputProcessor": ["processor", ".output_processor"],
-    f"{_ENGINE}.output_processor.OutputProcessorOutput": ["processed"],
+    f"{_ENGINE}.output_processor.OutputProcessorOutput": ["recording.py:_process()"],
     f"{_ENGINE}.output_processor.RequestState": ["state", "._state"],
-    f"{_ENGINE}.output_processor.RequestOutputCollector": ["collector", "._collector", "type(collector)"],
+    f"{_ENGINE}.output_processor.RequestOutputCollector": ["collector", "._collector", "patches.py:type()"],
     f"{_ENGINE}.parallel_sampling.ParentRequest": ["parent"],
     f"{_ENGINE}.detokenizer.IncrementalDetokenizer": ["detokenizer", ".detokenizer"],
     f"{_ENGINE}.logprobs.LogprobsProcessor": [".logprobs_processor"],
@@ -45,7 +46,7 @@ _RECEIVERS = {
     "vllm.outputs.CompletionOutput": ["generation.py:output", "recording.py:output"],
     "vllm.outputs.SamplingMask": ["output.sampling_mask"],
     "vllm.logprobs.FlatLogprobs": ["flat"],
-    "vllm.logprobs.Logprob": ["recording.py:entry", "generation.py:entry"],
+    "vllm.logprobs.Logprob": ["generation.py:entry"],
     "vllm.sampling_params.SamplingParams": ["params", "whole", "sampling_params", "tokenised", "requests.py:asked"],
     "vllm.renderers.base.BaseRenderer": ["renderer", ".renderer", "front_end.py:self._renderer"],
     "vllm.entrypoints.openai.models.serving.OpenAIServingModels": [".openai_serving_models"],
@@ -229,7 +230,7 @@ class FileCheck:
                 yield f"{self._name_of(owner)}.{name}", None if name in members else _MISSING
 
     def _paths_of(self, owner: ast.expr) -> tuple[str, ...]:
-        text = ast.unparse(owner)
+        text = f"{ast.unparse(owner.func)}()" if isinstance(owner, ast.Call) else ast.unparse(owner)
         path = self._classes.get(text) or (isinstance(owner, ast.Attribute) and self._classes.get(f".{owner.attr}"))
         return _FLAG_CLASSES if text in _FLAG_RECEIVERS else (path,) if path else ()
 
