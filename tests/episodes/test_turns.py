@@ -6,9 +6,12 @@ import pickle
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from rollq import Client, InvalidJob, Result, Rollout, RollqError, Sampling, Span, SyncClient, UnknownJob, collate
+from rollq.client.batch import Batch
 from rollq.episodes.rows import NOT_SAMPLED, branches_of, trajectories_of
+from rollq_schemas.errors import RedisUnavailable
 from rollq_schemas.results import Join
 from tests.support.agents import SHORT, converse, counting_engine, text_of, transcript, user
 from tests.support.workers import BIN
@@ -31,6 +34,14 @@ def test_the_worked_example_of_the_rule_for_rows():
     rows = trajectories_of(branches_of(turns))
     assert [text_of(row.token_ids) for row in rows] == ["AaBb", "AaCc", "ABbDd"]
     assert [text_of(row.token_ids[row.versions != NOT_SAMPLED]) for row in rows] == ["ab", "c", "d"]
+
+
+def test_each_rollout_of_a_request_with_several_prompts_follows_its_own():
+    first, second = stored_turn("1", None, 0, "A", "a"), stored_turn("1", None, 0, "BB", "b")
+    result = replace(first, rollouts=[*first.rollouts, replace(second.rollouts[0], prompt_ids=second.prompt_ids)])
+    batch = collate([result], pad_id=ord("."))
+    assert [text_of(row) for row in batch.input_ids] == ["Aa.", "BBb"]
+    assert batch.loss_mask.tolist() == [[0, 1, 0], [0, 0, 1]]
 
 
 async def test_a_conversation_that_only_grows_is_one_row(client, fleet, checkpoint):
@@ -163,6 +174,21 @@ async def test_a_refused_last_call_fails_the_episode_and_a_later_answer_mends_it
         await mended.chat([user("late")])
 
 
+async def test_a_call_that_an_outage_ends_leaves_its_job_to_the_retry(client, fleet, monkeypatch):
+    async def outage(*_, **__):
+        raise RedisUnavailable("Redis is down")
+
+    episode = await client.episode(sampling=SHORT)
+    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
+        patch.setattr(Batch, "next", outage)
+        await episode.chat([user("hi")])
+    (job,) = await client.jobs()
+    assert job.state == "queued"
+    await fleet.start()
+    await episode.chat([user("hi")])
+    assert [turn.id for turn in episode.turns] == [job.id]
+
+
 async def test_bad_input_is_named(client, fleet):
     await fleet.start()
     episode = await client.episode(sampling=SHORT)
@@ -185,6 +211,8 @@ async def test_bad_input_is_named(client, fleet):
             await episode.finish(reward)
     with pytest.raises(UnknownJob, match="no episode 'typo'"):
         await client.episode("typo")
+    with pytest.raises(InvalidJob, match=r"^an episode's settings: (?!job).*temperature"):
+        await client.episode(sampling=Sampling(temperature=9))
     with pytest.raises(InvalidJob, match="takes no logprobs"):
         await client.episode(sampling=Sampling(logprobs=2))
     with pytest.raises(RollqError, match="only a stream knows its gateway"):

@@ -42,6 +42,16 @@ async def test_a_pickled_session_goes_on_and_holds_each_token_once(client, fleet
     assert len(stored) < 3 * session.token_ids.nbytes
 
 
+async def test_split_padding_divides_a_session_after_the_prompt_that_it_began_with(client, fleet):
+    await fleet.start()
+    session = Session([1, 2])
+    session.extend([7])
+    assert collate([session], pad_id=0, padding="split").response_width == 1
+    reply = await session.generate(client, THREE)
+    batch = collate([session], pad_id=0, padding="split", widths=(2, 5))
+    assert batch.input_ids.tolist() == [[1, 2, 7, *reply.token_ids, 0]]
+
+
 async def test_a_text_prompt_is_tokenised_once_and_every_turn_has_text(client, fleet):
     await fleet.start()
     session = Session("hi")

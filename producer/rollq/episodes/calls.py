@@ -41,6 +41,7 @@ _UNSUPPORTED_FIELDS = (
 )
 # vLLM has no error code for a prompt that is too long, only these wordings.
 _VLLM_OVERFLOW = re.compile(r"context length|max_model_len|maximum model length")
+# An SDK takes a streamed answer for complete at one of these events.
 _LAST_EVENTS = (b"data: [DONE]\n", b"event: response.completed\n")
 
 
@@ -164,9 +165,14 @@ class Call:
             raise self._past("max_tokens")
         await self._queue.episodes.refuse(self._log.id, self._state.run, UNANSWERED)
         async with Batch(self._queue, [item], owner="listener", retries=True) as batch:
-            while batch.pending:
-                await batch.send()
-                results = await batch.next("an episode's turn", as_stored=True)
+            try:
+                while batch.pending:
+                    await batch.send()
+                    results = await batch.next("an episode's turn", as_stored=True)
+            except RollqError:
+                # The agent has not given the call up. Its retry may reach another gateway, and wait for the same job.
+                batch.disown()
+                raise
             # Adding a turn to the log marks it as read, which saves a round trip here.
             if (result := results[0]).status == "done":
                 return result

@@ -194,7 +194,8 @@ def checked_settings(settings: EpisodeSettings) -> EpisodeSettings:
     try:
         checked = encode_job(Job(id="turn", prompt=[0], sampling=settings.sampling, **settings.job_fields)).job.sampling
     except InvalidJob as error:
-        raise InvalidJob(f"an episode's settings: {error}") from None
+        # The user has made no job, so its label would only confuse.
+        raise InvalidJob("an episode's settings: " + str(error).removeprefix("job 'turn': ")) from None
     if checked.logprobs or checked.prompt_logprobs is not None or checked.detokenize is False:
         raise InvalidJob("an episode takes no logprobs, prompt_logprobs or detokenize=False in its Sampling")
     return replace(settings, sampling=checked)

@@ -42,11 +42,15 @@ class Branch:
     turns: list[Result] = field(default_factory=list, repr=False)
     token_ids: Tokens = field(default_factory=lambda: NO_TOKENS, repr=False)
     """The whole row. Each turn's `prompt_ids` is a view of it."""
+    _prompt_length: int | None = field(default=None, repr=False)
+    """Where `split` padding divides the row, if not at its first reply."""
 
     @classmethod
     def of(cls, result: Result, rollout: Rollout) -> Self:
         """One rollout, as a conversation of one turn."""
-        return cls(None, [replace(result, rollouts=[rollout])], np.concatenate([result.prompt_ids, rollout.token_ids]))
+        prompt = result.prompt_ids if rollout.prompt_ids is None else rollout.prompt_ids
+        turn = replace(result, prompt_ids=prompt, rollouts=[rollout])
+        return cls(None, [turn], np.concatenate([prompt, rollout.token_ids]))
 
 
 class Trajectory(NamedTuple):
@@ -137,5 +141,5 @@ def _trajectory(branch: Branch, inherited: Experts | None) -> Trajectory:
             routes.append(rollout.experts[routed - turn.experts_start :])
             routed = turn.experts_start + len(rollout.experts)
     experts = np.concatenate(routes) if len(routes) > 1 else next(iter(routes), None)
-    prompt_length = len(branch.turns[0].prompt_ids) if branch.turns else size
+    prompt_length = branch._prompt_length or len(branch.turns[0].prompt_ids)
     return Trajectory(prompt_length, branch.token_ids, logprobs, versions, stale_cache, constrained, experts)

@@ -40,7 +40,8 @@ class Session:
         """What the model said, oldest first."""
         self._next = _checked(job)
         """The next turn's job. Its prompt is the whole conversation."""
-        self._began_as_text = not isinstance(self._next.prompt, np.ndarray)
+        self._prompt_length = len(self._next.prompt) if isinstance(self._next.prompt, np.ndarray) else None
+        """It is None for a session that began as text or messages."""
         self._stored: list[Result] = []
         self._last: After | None = None
         self._last_length = 0
@@ -79,7 +80,7 @@ class Session:
     def next_job(self, sampling: Sampling | None = None) -> Job:
         """The model's next turn, with the whole conversation, to submit with any client. `record` takes its result."""
         sampling = Sampling() if sampling is None else sampling
-        if self._began_as_text and isinstance(sampling, Sampling) and sampling.detokenize is None:
+        if self._prompt_length is None and isinstance(sampling, Sampling) and sampling.detokenize is None:
             sampling = replace(sampling, detokenize=True)
         job = replace(self._next, id=new_id(), sampling=sampling)
         if job.max_staleness is None or not self.turns:
@@ -111,8 +112,9 @@ class Session:
         return rollout
 
     def _branch(self) -> Branch:
-        """Its row also has the tokens that were appended after the last turn."""
-        return Branch(None, [turn for branch in branches_of(self._stored) for turn in branch.turns], self.token_ids)
+        """All that `extend` has added belongs to the response, even before the first turn or after the last."""
+        turns = [turn for branch in branches_of(self._stored) for turn in branch.turns]
+        return Branch(None, turns, self.token_ids, self._prompt_length)
 
 
 def _checked(job: Job) -> Job:
