@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from rollq import Batch, Job, QueueFull, RolloutStream, Sampling, UnknownJob
+from rollq import Batch, InvalidJob, Job, QueueFull, RolloutStream, Sampling, UnknownJob, WaitTimeout
 from rollq.client.ordering import encode_all
 from tests.support.waiting import until_status
 
@@ -21,9 +21,9 @@ def evict_results(server, queue):
 
 async def test_a_job_is_cancelled_when_its_last_listener_leaves(client):
     encoded = await encode_all(jobs(1))
-    async with Batch(client._queue, encoded, owner="listener") as first:
+    async with Batch(client._queue, encoded).cancelling() as first:
         await first.submit(0)
-        async with Batch(client._queue, encoded, owner="listener") as second:
+        async with Batch(client._queue, encoded).cancelling() as second:
             await second.submit(0)
         assert (second.already_there, (await client.status()).queued) == (first.ids, 1)
     assert (await client.status()).cancelled == 1
@@ -81,3 +81,44 @@ async def test_a_restored_stream_keeps_its_own_new_results_after_an_error_in_kee
         await anext(stream)
     assert len(await anext(stream)) == 4
     assert (await client.status()).tokens == 4 * SHORT.max_tokens
+
+
+async def test_a_stream_skips_an_invalid_item_after_one_error_and_can_still_be_restored(client, fleet):
+    def make_stream():
+        return RolloutStream(client, ["no job", *jobs(2)], batch_size=1, max_staleness=0, timeout=10)
+
+    await fleet.start()
+    stream, restored = make_stream(), make_stream()
+    with pytest.raises(InvalidJob, match="wrap each prompt"):
+        await anext(stream)
+    assert [result.meta for result in await anext(stream)] == [0]
+    restored.load_state_dict(stream.state_dict())
+    assert [result.meta async for (result,) in restored] == [1]
+
+
+async def test_on_drop_gets_the_job_under_the_id_that_it_had_in_the_queue(client, fleet):
+    judged, dropped = [], []
+    await fleet.start()
+    options = {"keep": lambda result: judged.append(result.id), "on_drop": lambda job, _: dropped.append(job.id)}
+    assert [batch async for batch in RolloutStream(client, jobs(2), batch_size=1, max_staleness=0, **options)] == []
+    assert len(judged) == 2 and dropped == judged
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+async def test_a_closed_stream_leaves_its_unread_results_only_to_a_restore(client, fleet, server, queue, is_saved):
+    stream = RolloutStream(client, jobs(3), batch_size=1, max_staleness=1, timeout=10)
+    await fleet.start(slots=1, sim_step_ms=50)
+    await anext(stream)
+    await anext(stream)
+    await until_status(client, lambda status: status.done == 3)
+    if is_saved:
+        stream.state_dict()
+    await stream.close()
+    assert bool(int(server.admin.hget(f"rollq:{{{queue}}}:counts", "unread_bytes") or 0)) == is_saved
+
+
+async def test_jobs_of_a_caller_that_cannot_come_back_are_cancelled_at_its_timeout(client):
+    (job,) = jobs(1)
+    with pytest.raises(WaitTimeout):
+        await client._run_or_cancel([job], 0.5)
+    assert (await client.result(job.id)).error.code == "cancelled"

@@ -2,7 +2,7 @@
 
 A batch follows its pending jobs while it has a listener, which is an `async with` block. It hears of their endings on
 a Redis stream, and asks after them whenever it may have missed one. It keeps each job until the result is in, so that
-it can submit again what Redis loses. When its last listener leaves, it cancels the jobs that it owns.
+it can submit again what Redis loses. Jobs outlive their listeners, unless the block is that of `cancelling`.
 
 While unread results exceed their budget, workers claim only the jobs that a listener asks for. Such a request lapses
 after three seconds, so a dead reader asks for nothing, and nobody has to judge whether a result will ever be read.
@@ -14,8 +14,8 @@ import itertools
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Iterable, Iterator
-from typing import Literal, Self
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from typing import Any, Self
 
 from rollq.client.ordering import encode_all, longest_first
 from rollq_schemas.codec.jobs import EncodedJob
@@ -24,13 +24,12 @@ from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob, WaitTimeout
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue import BATCH_JOBS, Queue, RedisFull
 from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice, UnreadableStore, purged_result
+from rollq_schemas.queue.readers import Reader
 from rollq_schemas.results import Result
 from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.text import describe, listing
 
 log = logging.getLogger("rollq")
-
-Owner = Literal["queue", "listener", "process"]
 
 # A turn of the loop waits this long for news, and less while jobs wait for room or downloads for another try.
 _TICK_SECONDS, _RETRY_SECONDS = 1.0, 0.25
@@ -51,27 +50,18 @@ _cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s",
 class Batch:
     """Iterate over it for results as they finish, or await `results` for all of them in order.
 
-    `owner` says what the jobs live on. Those of the `queue` go on whatever happens. Those of a `listener` are
-    cancelled when the last one leaves. Those of the `process` are private: they also end when its lease lapses.
-    With `retries`, a job that the queue already knows is run again unless it is done. With `purges`, a job that is
-    cancelled for want of a listener is also forgotten.
+    Jobs with a `reader` are private to it: they end when its lease lapses, and run again if it was only out of reach.
 
     A caller that adds jobs as it goes calls `send` and `next` in turn, and `mark_read` once results are safe.
     The ids of a `JobConflict` or an `UnknownJob` are no longer pending, and the caller may go on with the rest.
     """
 
-    def __init__(
-        self,
-        queue: Queue,
-        jobs: Iterable[EncodedJob] = (),
-        *,
-        owner: Owner = "queue",
-        retries: bool = False,
-        purges: bool = False,
-    ) -> None:
+    def __init__(self, queue: Queue, jobs: Iterable[EncodedJob] = (), reader: Reader | None = None, **old: Any) -> None:
         jobs = list(jobs)
         self.ids = [item.job.id for item in jobs]
         """The ids in the order given. `Client.attach(ids)` makes the same batch in another process."""
+        self.already_there: list[str] = []
+        """The ids that the queue knew with the same content. Their results are those of that earlier job."""
         self.pending: dict[str, EncodedJob | None] = {item.job.id: item for item in jobs}
         """The jobs whose results are not in yet. One that was only attached is None."""
         self.unsent = {item.job.id: item for item in jobs}
@@ -79,9 +69,9 @@ class Batch:
         """The ids that the queue knew when they were last submitted."""
         self.obstacle: str | None = None
         """Why the unsent jobs found no room."""
-        self.cancels = owner != "queue"
-        self._queue, self._retries, self._purges = queue, retries, purges
-        self._reader = queue.results.readers.new() if owner == "process" else None
+        # SEAM: owner="listener", cancels, purges -> cancelling; retries -> send(retry=True); as_stored -> nothing
+        self.cancels, self._old = "owner" in old, old
+        self._queue, self._reader = queue, reader
         self._results: dict[str, Result] = {}
         self._listeners, self._is_collecting, self._is_sorted = 0, False, False
         # A pending job is unchecked until Redis was asked about it, and ended until its result is ordered from the
@@ -116,12 +106,9 @@ class Batch:
         self._ended = {}
         for id in self.pending:
             self._queue.results.endings.unsubscribe(id, self._note_ending)
-        if self.cancels and isinstance(error, QueueFull):
-            self.discard(error.ids)
-        if self.cancels and self._reader and (self.pending or error):
-            await self._queue.results.readers.abandon(self._reader)
-        elif self.cancels and self.pending:
-            await asyncio.wait([_cancellations.spawn(self._cancel_unheard())], timeout=_CANCEL_SECONDS)
+        if self.cancels:
+            self.discard(error.ids if isinstance(error, QueueFull) else ())
+            await self._cancel_unheard_soon(self._old.get("purges", False))
 
     async def __aiter__(self) -> AsyncGenerator[Result, None]:
         for result in list(self._results.values()):
@@ -134,25 +121,20 @@ class Batch:
                         yield batch._results.pop(result.id)
 
     @property
-    def already_there(self) -> list[str]:
-        """The ids that the queue knew with the same content. Their results are those of that earlier job."""
-        return list(self.known)
-
-    @property
     def moved_at(self) -> float:
         """When the last result, or the last piece of one, came in."""
         return max(self._quiet_since, self._inbox.moved_at)
 
-    async def results(self, timeout: float | None = None, *, as_stored: bool = False) -> list[Result]:
+    async def results(self, timeout: float | None = None) -> list[Result]:
         """The results in the order of `ids`. A job that failed has one too, with its `status` and `error`."""
         with self._collector() as batch:
             async with batch:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
                         if (deadline := limit.when()) is not None and not batch.unsent:
-                            await batch._collect_ended(limit, deadline, as_stored)
+                            await batch._collect_ended(limit, deadline)
                         while batch.pending:
-                            await batch._collect(as_stored)
+                            await batch._collect()
                 results = [batch._results[id] for id in self.ids if id in batch._results]
                 if unfinished := [id for id in dict.fromkeys(self.ids) if id not in batch._results]:
                     unsent = f" ({len(batch.unsent):,} not yet accepted)" if batch.unsent else ""
@@ -163,6 +145,18 @@ class Batch:
                         results,
                     )
                 return results
+
+    @contextlib.asynccontextmanager
+    async def cancelling(self, *, purge: bool = False) -> AsyncIterator[Self]:
+        """Listen, and on leaving cancel the pending jobs that have no other listener. `purge` also forgets them."""
+        async with self:
+            try:
+                yield self
+            except QueueFull as error:
+                self.discard(error.ids)
+                raise
+            finally:
+                await self._cancel_unheard_soon(purge)
 
     def add(self, jobs: Iterable[EncodedJob]) -> None:
         """Follow jobs that have yet to be submitted."""
@@ -204,20 +198,17 @@ class Batch:
         await self._queue.jobs.cancel(ids)
         await self._queue.jobs.purge(ids)
 
-    def disown(self) -> None:
-        """The ids have become known, so the jobs go on without this process."""
+    def disown(self) -> None:  # SEAM: disown -> discard
         self.cancels = False
-        if self._reader is not None:
-            self._queue.results.readers.disown(self._reader)
 
     async def mark_read(self, ids: Iterable[str]) -> None:
         await self._queue.results.mark_read(ids, self._reader)
 
-    async def submit(self, timeout: float | None, began: float | None = None) -> None:
+    async def submit(self, timeout: float | None, began: float | None = None, *, retry: bool = False) -> None:
         """Submit all jobs. Raises `QueueFull` if some have found no room `timeout` seconds after the wait `began`."""
         began, pause = began or time.monotonic(), 0.01
         await self._prepare()
-        while not await self.send():
+        while not await self.send(retry=retry):
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise QueueFull(
                     f"{_FULL}, and {len(self.unsent):,} jobs found no room within "
@@ -226,15 +217,19 @@ class Batch:
                 )
             await self._queue.still_waiting("room in the queue", began)
             await asyncio.sleep(pause := min(pause * 2, _RETRY_SECONDS))
+        self.already_there = list(self.known)
 
-    async def send(self) -> bool:
-        """Submit jobs until the queue is full, and return whether all are in. A full Redis raises `QueueFull`."""
+    async def send(self, *, retry: bool = False) -> bool:
+        """Submit jobs until the queue is full, and return whether all are in. A full Redis raises `QueueFull`.
+
+        With `retry`, a job that the queue already knows runs again unless it is done.
+        """
         conflicts: list[str] = []
         # Walking a dict from its start grows slower with every key that is deleted there, so a copy is walked.
         rest, sent, self.obstacle = list(self.unsent.values()), 0, None
         try:
             while sent < len(rest) and self.obstacle is None:
-                sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts)
+                sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts, retry)
         except RedisFull as error:
             self.obstacle = f"{error}; collect or purge results, or raise it"
             if not conflicts:
@@ -247,10 +242,7 @@ class Batch:
         return not self.unsent
 
     async def next(self, waiting_for: str | None, *, as_stored: bool = False) -> list[Result]:
-        """Some results, or none after about a second. A long wait is logged under the name `waiting_for`, if any.
-
-        The result of a turn gets its whole prompt back, unless the caller takes it `as_stored`.
-        """
+        """Some results, or none after about a second. A long wait is logged under the name `waiting_for`, if any."""
         if self._missing:
             return await self._recover()
         await self._check()
@@ -259,7 +251,7 @@ class Batch:
             await wait_for_event(self._news, await self._demand())
         if results := await self._fetch():
             await self._queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
-            results = results if as_stored else await self._queue.conversations.with_whole_prompts(results)
+            results = await self._with_whole_prompts(results)
             self.discard(result.id for result in results)
             self._quiet_since = time.monotonic()
         elif waiting_for is not None:
@@ -289,17 +281,17 @@ class Batch:
             self.pending = {**self.unsent, **self.pending}
         self._is_sorted = True
 
-    async def _collect(self, as_stored: bool = False) -> list[Result]:
+    async def _collect(self) -> list[Result]:
         # Results are read while the rest is submitted, so neither limit of the queue can block the batch.
         await self._prepare()
         await self.send()
-        results = await self.next(f"{len(self.pending):,} jobs", as_stored=as_stored)
+        results = await self.next(f"{len(self.pending):,} jobs")
         self._results.update((result.id, result) for result in results)
         _warn_of_failures(results)
         await self.mark_read(result.id for result in results)
         return results
 
-    async def _collect_ended(self, limit: asyncio.Timeout, deadline: float, as_stored: bool) -> None:
+    async def _collect_ended(self, limit: asyncio.Timeout, deadline: float) -> None:
         """Even a timeout of 0 gets the results that are there, however large, as long as they keep coming."""
 
         def allow(until: float) -> None:
@@ -313,17 +305,22 @@ class Batch:
         self._quiet_since = time.monotonic()
         while there:
             allow(self.moved_at + ARRIVING_SECONDS)
-            there.difference_update(result.id for result in await self._collect(as_stored))
+            there.difference_update(result.id for result in await self._collect())
         limit.reschedule(deadline)
 
-    async def _cancel_unheard(self) -> None:
+    async def _cancel_unheard_soon(self, purge: bool) -> None:
+        if ids := list(self.pending):
+            self.discard(ids)
+            await asyncio.wait([_cancellations.spawn(self._cancel_unheard(ids, purge))], timeout=_CANCEL_SECONDS)
+
+    async def _cancel_unheard(self, ids: list[str], purge: bool) -> None:
         """A repeated call may meet the same job. So this waits out any outage first, and spares what is awaited."""
-        await self._queue.results.inspect(list(self.pending))
-        await self.cancel(unheard := [id for id in self.pending if id not in self._queue.results.endings])
-        if self._purges:
+        await self._queue.results.inspect(ids)
+        await self.cancel(unheard := [id for id in ids if id not in self._queue.results.endings])
+        if purge:
             await self._queue.jobs.purge(unheard)
 
-    async def _send_page(self, page: list[EncodedJob], conflicts: list[str]) -> int:
+    async def _send_page(self, page: list[EncodedJob], conflicts: list[str], retry: bool) -> int:
         # The ending of a new job cannot be missed if the listener runs first, so nobody has to ask for it.
         if self._listeners:
             await self._listen()
@@ -340,7 +337,7 @@ class Batch:
                 self.discard([item.job.id])
             else:
                 self.obstacle = f"{_FULL}; wait, or raise it with `rollq configure`"
-        if self._retries:
+        if retry or self._old.get("retries"):
             await self._queue.jobs.retry(known)
         self.known.update(dict.fromkeys(known))
         self.attach(known)
@@ -408,6 +405,12 @@ class Batch:
         await self._rerun_private([one.id for one in results if one.error and one.error.code == "abandoned"])
         return [result for result in results if result.id not in self.unsent]
 
+    async def _with_whole_prompts(self, results: list[Result]) -> list[Result]:
+        """A turn may be stored without the tokens of the turns before it. Whoever has submitted it has those."""
+        attached = [result for result in results if self.pending.get(result.id) is None]
+        whole = {result.id: result for result in await self._queue.conversations.with_whole_prompts(attached)}
+        return [whole.get(result.id, result) for result in results]
+
     async def _recover(self) -> list[Result]:
         """Submit the missing jobs again, or say what has become of them."""
         ended, lost, purged = await self._queue.results.inspect(self._accepted(self._missing))
@@ -451,16 +454,21 @@ class Batch:
 async def run_privately(
     queue: Queue, jobs: Iterable[Job], timeout: float | None, *, as_stored: bool = False
 ) -> list[Result]:
-    """Run jobs whose ids nobody else knows. They go on after an error that names them, so the caller can come back."""
-    async with Batch(queue, await encode_all(jobs), owner="process") as batch:
-        try:
-            return await batch.results(timeout, as_stored=as_stored)
-        except (WaitTimeout, UnreadableStore) as error:
-            if isinstance(error, UnreadableStore):
-                error.ids = batch.ids
-            batch.disown()
-            await queue.results.readers.flush()
-            raise
+    """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
+    encoded, readers = await encode_all(jobs), queue.results.readers
+    batch = Batch(queue, encoded, reader := readers.new())
+    try:
+        return await batch.results(timeout)
+    except (WaitTimeout, UnreadableStore) as error:
+        # The error names the jobs, so they go on and the caller can come back for them.
+        if isinstance(error, UnreadableStore):
+            error.ids = batch.ids
+        readers.disown(reader)
+        await readers.flush()
+        raise
+    except BaseException:
+        await readers.abandon(reader)
+        raise
 
 
 def _warn_of_failures(results: list[Result]) -> None:

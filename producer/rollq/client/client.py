@@ -109,7 +109,11 @@ class Client(WeightCalls):
 
     async def _run_or_cancel(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
         """This is for callers that never learn the jobs' ids, so a timeout cancels the jobs too."""
-        return await Batch(self._queue, await encode_all(jobs), owner="process").results(timeout)
+        try:
+            return await run_privately(self._queue, jobs, timeout)
+        except WaitTimeout as error:
+            await self.cancel(error.unfinished)
+            raise
 
     def stream(self, job: Job, *, timeout: float | None = None) -> AsyncGenerator[Delta | Result, None]:
         """Submit `job`, and yield its output as it is stored, and last its result.

@@ -147,6 +147,9 @@ class _EpisodeSource:
         self._news, self._quiet_since = asyncio.Event(), time.monotonic()
         self._is_saved, self._has_warned = False, self.settings.sampling.structured_outputs is not None
 
+    def admit(self, id: str, item: Any) -> Any:
+        return item
+
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         error, self._error = self._error, None
         if error is not None:

@@ -60,6 +60,9 @@ class GroupSource(Protocol):
     ended: dict[str, EndedGroup]
     """The source puts each group here as it ends, and the stream takes it out once it is judged."""
 
+    def admit(self, id: str, item: Any) -> Any:
+        """Check one of the user's items, and return it in the form that `run` and `on_drop` get."""
+
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         """Begin those that are not under way. After a restore, `reusable` says which earlier tokens still count."""
 
@@ -120,7 +123,7 @@ class GroupStream(Generic[Group]):
         self._position = self._acked_below = self._failures_in_a_row = self._step = 0
         self._open: dict[str, Any] = {}
         self._ready: dict[str, EndedGroup] = {}
-        self._unreleased: list[str] = []
+        self._unreleased: set[str] = set()
         # These are by adapter, with `BASE` for the base weights, and as of the last look at the queue.
         self._weights: dict[str, WeightVersion] = {}
         self._versions: dict[str, int] = {}
@@ -191,8 +194,9 @@ class GroupStream(Generic[Group]):
         still_open = set(saved.open)
         for item in itertools.islice(self._items, saved.position):
             if self._position in still_open:
-                self._open[self._id(self._position)] = item
-            self._position += 1
+                self._admit(item)
+            else:
+                self._position += 1
         if self._position < saved.position:
             raise RollqError(
                 f"the state is at {noun} {saved.position:,}, but the source has only {self._position:,}; "
@@ -233,7 +237,8 @@ class GroupStream(Generic[Group]):
                 list(self._under_way()),
             ) from None
         if not self._ready:
-            await self.close()
+            if self._source.is_local:
+                await self.close()
             raise StopAsyncIteration
         return await self._take_batch()
 
@@ -252,13 +257,17 @@ class GroupStream(Generic[Group]):
                 log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                 warn_at *= 2
             for item in itertools.islice(self._items, max(0, window - len(self._open))):
-                self._open[self._id(self._position)] = item
-                self._position += 1
+                self._admit(item)
             # The fleet must have its next groups before the trainer goes off to step.
             await self._source.run(self._under_way(), None if self._saved_versions is None else self._is_reusable)
             if len(self._ready) >= min(self._batch_size, len(self._open)):
                 return
             await self._source.wait()
+
+    def _admit(self, item: Any) -> None:
+        # An invalid item raises once and is skipped. It keeps its index, so that a restore finds the later ones.
+        id, self._position = self._id(self._position), self._position + 1
+        self._open[id] = self._source.admit(id, item)
 
     async def _judge(self, id: str, group: EndedGroup) -> None:
         """A group that is interrupted here, by a timeout or an error in `keep`, is judged again at the next call."""
@@ -305,8 +314,8 @@ class GroupStream(Generic[Group]):
         return [group.value for group in batch]
 
     async def _release(self, yielded: Iterable[str] = ()) -> None:
-        await self._source.release([*self._unreleased, *yielded])
-        self._unreleased = []
+        await self._source.release(ids := [*self._unreleased, *yielded])
+        self._unreleased.difference_update(ids)
 
     def _fail(self, id: str, error: Failure | None) -> None:
         cause = f"{error.code}: {error.message}" if error else "no reason given"
@@ -320,7 +329,7 @@ class GroupStream(Generic[Group]):
     def _drop(self, id: str, reason: str) -> None:
         item = self._open.pop(id)
         self._ready.pop(id, None)
-        self._unreleased.append(id)
+        self._unreleased.add(id)
         self.dropped[reason] += 1
         if self._on_drop is not None:
             self._on_drop(item, reason)

@@ -76,9 +76,8 @@ class _JobSource:
 
     def __init__(self, queue: Queue, max_staleness: int, *, sorts: bool, is_archived: bool) -> None:
         self._queue, self._max_staleness, self._sorts, self._is_archived = queue, max_staleness, sorts, is_archived
-        self._batch = Batch(queue, owner="process")
-        # The stream stops listening whenever the trainer steps, and the jobs must go on meanwhile.
-        self._batch.cancels = False
+        self._reader = queue.results.readers.new()
+        self._batch = Batch(queue, reader=self._reader)
         self.listening: AbstractAsyncContextManager[Any] = self._batch
         self.ended: dict[str, EndedGroup] = {}
         self._jobs: dict[str, Job] = {}
@@ -86,11 +85,18 @@ class _JobSource:
         self._unread: list[str] = []
         self._has_warned = False
 
+    def admit(self, id: str, item: object) -> Job:
+        if not isinstance(item, Job):
+            raise InvalidJob(f"the source gave a {type(item).__name__}; wrap each prompt as Job(prompt=..., n=...)")
+        if item.max_staleness is not None and item.max_staleness < self._max_staleness:
+            raise InvalidJob("a job has a lower max_staleness than its stream; set it on the stream alone")
+        return replace(item, id=id, max_staleness=self._max_staleness)
+
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         self._jobs, self._reusable = items, reusable
         await self._batch.mark_read(self._unread)
         self._unread = []
-        new = await encode_all(self._own(id, job) for id, job in items.items() if id not in self._batch.pending)
+        new = await encode_all(job for id, job in items.items() if id not in self._batch.pending)
         self._batch.add(await longest_first(self._queue, new) if self._sorts else new)
         try:
             await self._batch.send()
@@ -117,17 +123,12 @@ class _JobSource:
         return await self._queue.jobs.purge(ids, unless_held=unless_held)
 
     async def cancel(self, open_ids: list[str]) -> None:
-        await self._batch.cancel(list({*open_ids, *self._batch.pending, *self._unread}))
+        await self._queue.jobs.cancel({*open_ids, *self._batch.pending})
+        # If a state was saved, this does nothing, and the unread results stay for the restored stream.
+        await self._queue.results.readers.abandon(self._reader)
 
     def persist(self) -> None:
-        self._batch.disown()
-
-    def _own(self, id: str, job: object) -> Job:
-        if not isinstance(job, Job):
-            raise InvalidJob(f"the source gave a {type(job).__name__}; wrap each prompt as Job(prompt=..., n=...)")
-        if job.max_staleness is not None and job.max_staleness < self._max_staleness:
-            raise InvalidJob("a job has a lower max_staleness than its stream; set it on the stream alone")
-        return replace(job, id=id, max_staleness=self._max_staleness)
+        self._queue.results.readers.disown(self._reader)
 
     def _group_of(self, result: Result) -> EndedGroup:
         reusable = self._reusable if result.id in self._batch.known else None

@@ -15,7 +15,7 @@ from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, JobConflict, QueueFull, RollqError, UnknownJob
 from rollq_schemas.jobs import Job, Sampling
-from rollq_schemas.queue import Queue
+from rollq_schemas.queue import Queue, RedisFull
 from rollq_schemas.queue.arq import arq_connection, settings_for_checking
 from rollq_schemas.queue.inbox import Notice, purged_result
 from rollq_schemas.results import Result
@@ -81,6 +81,8 @@ async def _run_to_its_end(queue: Queue, item: EncodedJob) -> None:
                 return
             if is_missing := bool(lost):
                 log.warning("Redis has lost the job %s; submitting it again", printable(id))
+    except RedisFull as error:
+        raise QueueFull(f"{error}, so the job was not accepted; read or purge results, or raise it", [id]) from error
     finally:
         results.endings.unsubscribe(id, note)
 
