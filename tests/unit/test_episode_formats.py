@@ -8,7 +8,7 @@ import zstandard
 from msgspec.structs import replace
 
 from rollq import ApiRequest, CorruptRecord, Job, Sampling
-from rollq.episodes.messages import match_call
+from rollq.episodes.messages import MatchedCall
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.codec.results import decode_result
 from rollq_schemas.episodes import EpisodeSettings, LogEntry, checksum
@@ -43,12 +43,10 @@ def test_a_turns_job_and_result_and_an_episodes_settings_decode():
 
 
 def test_a_recorded_call_keeps_its_digests_or_no_restore_would_find_it():
-    entry, found = (
-        msgspec.json.decode(stored("entry.json"), type=LogEntry),
-        match_call("/v1/chat/completions", BODY, []),
-    )
+    entry = msgspec.json.decode(stored("entry.json"), type=LogEntry)
+    found = MatchedCall("/v1/chat/completions", BODY, [], None)
     assert (entry.call, entry.messages, entry.preamble) == (found.call, found.messages, found.preamble)
     assert entry.checksum == checksum(RESULT.prompt_ids)
     reply = {"role": "assistant", "content": "a", "reasoning": "b"}
-    following = match_call("/v1/chat/completions", BODY | {"messages": [*BODY["messages"], reply]}, [entry])
+    following = MatchedCall("/v1/chat/completions", BODY | {"messages": [*BODY["messages"], reply]}, [entry], None)
     assert (following.base, following.edit) == (entry, None)

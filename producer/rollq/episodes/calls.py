@@ -22,7 +22,7 @@ from msgspec.structs import replace
 
 from rollq.client.batch import Batch
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import MatchedCall, digest, match_call, reply_in
+from rollq.episodes.messages import MatchedCall, digest, reply_in
 from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
 from rollq_schemas.episodes import BASE, MESSAGES_FIELD, UNANSWERED, EpisodeSettings, LogEntry
 from rollq_schemas.errors import InvalidJob, RollqError
@@ -97,7 +97,7 @@ class Call:
                 raise InvalidJob("`previous_response_id` names no response of this episode; send the whole input")
             previous = entry, reply_in(result.response)[0]
         try:
-            return await off_loop(self._size, match_call, self._path, body, self._turns, previous)
+            return await off_loop(self._size, MatchedCall, self._path, body, self._turns, previous)
         except (UnicodeError, RecursionError, TypeError) as error:
             raise InvalidJob(f"the call cannot be written as JSON in UTF-8: {describe(error)}") from None
 
@@ -221,7 +221,7 @@ class SessionTurn:
                 return None
             if not log.settings.is_session:
                 raise CallRefused(Failure("id_in_use", "this session's name is an episode's id; use /episodes/ID/v1"))
-            return cls(queue, log, await off_loop(size, match_call, request.path, request.body, log.turns), job)
+            return cls(queue, log, await off_loop(size, MatchedCall, request.path, request.body, log.turns, None), job)
         return None
 
     async def recording(self, items: AsyncGenerator[Delta | Result, None]) -> AsyncGenerator[Delta | Result, None]:

@@ -40,18 +40,37 @@ def digest(*values: object) -> str:
     return xxhash.xxh3_64_hexdigest(_sorted_json(values))
 
 
-class MatchedCall(NamedTuple):
-    """A call that has been compared with the log. The fields after `new` are those of `LogEntry`."""
+class MatchedCall:
+    """A call that has been compared with the log. `LogEntry` explains its digests."""
 
-    base: LogEntry | None
-    """The turn that it follows."""
-    new: dict[str, Any]
-    """Its body, without what `base` has."""
-    call: str
-    messages: str
-    length: int
-    preamble: str
-    edit: str | None
+    def __init__(
+        self, path: str, body: dict[str, Any], turns: list[LogEntry], previous: tuple[LogEntry, list[Message]] | None
+    ) -> None:
+        """`previous` is a turn and its reply, if the body holds only the messages that come after them."""
+        field, new = MESSAGES_FIELD[path], _messages_in(path, body)
+        if previous is None:
+            chain = list(itertools.accumulate(new, digest, initial=path))
+            prefixes = set(chain[:-1])
+            count = max((turn.count for turn in turns if turn.messages in prefixes), default=0)
+            new, candidates = new[count:], [turn for turn in turns if count and turn.messages == chain[count]]
+        else:
+            new, candidates = [*previous[1], *new], [previous[0]]
+            chain = list(itertools.accumulate(new, digest, initial=previous[0].messages))
+        rest = msgspec.json.decode(_json(body | {field: new}))
+        said = said_first(rest[field])
+        # The same call may have been answered several times, and the agent goes on from one of the answers.
+        reply = _digests(said)
+        base = max(reversed(candidates), key=lambda one: (one.reply[0] == reply[0], one.reply == reply), default=None)
+        options = {name: value for name, value in rest.items() if name != field and name not in PREAMBLE_FIELDS}
+        self.base = base
+        """The turn that it follows."""
+        self.preamble = xxhash.xxh3_64_hexdigest(_json([rest.get(name) for name in PREAMBLE_FIELDS]))
+        self.new = options | {field: rest[field]} if base and base.preamble == self.preamble else rest
+        """Its body, without what `base` has."""
+        self.call = digest(chain[-1], self.preamble, options)
+        self.messages = chain[-1]
+        self.count = len(new) + (base.count if base else 0)
+        self.edit = _edit(base, said, self.preamble) if base else None
 
     def turn(self, *, whole: bool) -> Turn:
         if self.base is None:
@@ -69,7 +88,7 @@ class MatchedCall(NamedTuple):
             after=self.base.job if self.base else None,
             call=self.call,
             messages=self.messages,
-            count=self.length,
+            count=self.count,
             preamble=self.preamble,
             reply=_digests(said_first(reply)),
             response=response_id,
@@ -77,37 +96,6 @@ class MatchedCall(NamedTuple):
             tokens=result.rollouts[0].token_count,
             made_by=sorted(made_by(result)),
         )
-
-
-def match_call(
-    path: str, body: dict[str, Any], turns: list[LogEntry], previous: tuple[LogEntry, list[Message]] | None = None
-) -> MatchedCall:
-    """`previous` is a turn and its reply, if the body holds only the messages that come after them."""
-    field, new = MESSAGES_FIELD[path], _messages_in(path, body)
-    if previous is None:
-        chain = list(itertools.accumulate(new, digest, initial=path))
-        prefixes = set(chain[:-1])
-        count = max((turn.count for turn in turns if turn.messages in prefixes), default=0)
-        new, candidates = new[count:], [turn for turn in turns if count and turn.messages == chain[count]]
-    else:
-        new, candidates = [*previous[1], *new], [previous[0]]
-        chain = list(itertools.accumulate(new, digest, initial=previous[0].messages))
-    rest = msgspec.json.decode(_json(body | {field: new}))
-    said = said_first(rest[field])
-    # The same call may have been answered several times, and the agent goes on from one of the answers.
-    reply = _digests(said)
-    base = max(reversed(candidates), key=lambda turn: (turn.reply[0] == reply[0], turn.reply == reply), default=None)
-    preamble = xxhash.xxh3_64_hexdigest(_json([rest.get(name) for name in PREAMBLE_FIELDS]))
-    options = {name: value for name, value in rest.items() if name != field and name not in PREAMBLE_FIELDS}
-    return MatchedCall(
-        base=base,
-        new=options | {field: rest[field]} if base and base.preamble == preamble else rest,
-        call=digest(chain[-1], preamble, options),
-        messages=chain[-1],
-        length=len(new) + (base.count if base else 0),
-        preamble=preamble,
-        edit=_edit(base, said, preamble) if base else None,
-    )
 
 
 async def added_messages(queue: Queue, entries: list[LogEntry]) -> dict[str, list[Any]]:
