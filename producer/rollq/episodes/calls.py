@@ -164,14 +164,14 @@ class Call:
         if self._tokens_left() == 0:
             raise self._past("max_tokens")
         await self._queue.episodes.refuse(self._log.id, self._state.run, UNANSWERED)
-        async with Batch(self._queue, [item], owner="listener", retries=True) as batch:
+        async with Batch(self._queue, [item]).cancelling() as batch:
             try:
                 while batch.pending:
-                    await batch.send()
-                    results = await batch.next("an episode's turn", as_stored=True)
+                    await batch.send(retry=True)
+                    results = await batch.next("an episode's turn")
             except RollqError:
                 # The agent has not given the call up. Its retry may reach another gateway, and wait for the same job.
-                batch.disown()
+                batch.discard(batch.ids)
                 raise
             # Adding a turn to the log marks it as read, which saves a round trip here.
             if (result := results[0]).status == "done":

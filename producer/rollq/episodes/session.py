@@ -71,7 +71,7 @@ class Session:
         if self._last and not job.best_of and not await queue.results.has_groups():
             prompt, turn = self.token_ids, replace(job.turn or Turn(), after=self._last, whole=False)
             short = replace(job, id=new_id(), prompt=prompt[self._last_length :], turn=turn)
-            (result,) = await run_privately(queue, [short], timeout, as_stored=True)
+            (result,) = await run_privately(queue, [short], timeout)
             if result.error is None or result.error.code != "lost_turn":
                 return self.record(replace(result, prompt_ids=prompt))
         (result,) = await run_privately(queue, [job], timeout)
