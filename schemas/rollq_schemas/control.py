@@ -146,9 +146,6 @@ def sequence_of(weights_id: str) -> int:
     return int(weights_id[:12], 16) if len(weights_id) == 24 else 0
 
 
-place_of = sequence_of  # SEAM: place_of -> sequence_of
-
-
 class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One set of base or adapter weights."""
 

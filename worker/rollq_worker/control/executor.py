@@ -53,8 +53,6 @@ class Executor:
         """Why the worker takes no jobs. It still follows the record, so that it frees its GPU and can come back."""
         return self._view.mismatch or self._faults.unfit
 
-    unfit = unhealthy  # SEAM: Executor.unfit -> unhealthy
-
     async def run(self) -> None:
         while True:
             self._view.changed.clear()
@@ -109,7 +107,7 @@ class Executor:
             case Step.DISCARD:
                 await runner.discard()
             case Step.REQUEUE:
-                await runner.hand_back(runner.slots.in_engine())
+                await runner.requeue(runner.slots.in_engine())
             case Step.FREEZE:
                 await runner.freeze(clear_cache=False)
             case Step.THAW:

@@ -31,10 +31,6 @@ class ControlView:
         self.tried_transfers: deque[str] = deque(maxlen=256)
         self.changed = asyncio.Event()
 
-    @property
-    def halted(self) -> str | None:  # SEAM: ControlView.halted -> blocked_reason
-        return self.blocked_reason
-
     def observe(self, control: ControlRecord) -> None:
         if control.epoch < self.control.epoch and self._demands(control) != self._demands(self.control):
             had = self.control.weights.version if self.control.weights else 0

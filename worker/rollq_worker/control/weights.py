@@ -115,10 +115,10 @@ class BaseWeights:
         id, direct = weights.weights_id, self.awaits_transfer(weights)
         before, runner = self.held, self._runner
         jobs = runner.slots.in_engine()
-        await runner.hand_back([held for held in jobs if not held.can_switch_to(weights, keep_cache=keep_cache)])
+        await runner.requeue([held for held in jobs if not held.can_switch_to(weights, keep_cache=keep_cache)])
         if weights.probe is not None:
             # If the probe fails, the jobs lose all that they have not stored.
-            runner.checkpoints.save(runner.slots.in_engine())
+            runner.checkpoint(runner.slots.in_engine())
         self.lose()
         self.attempt, self._attempt_is_direct = weights, direct
         try:
@@ -143,7 +143,7 @@ class BaseWeights:
             if isinstance(error, Refused):
                 self.held = before
             if self.held is None:
-                await runner.hand_back(runner.slots.in_engine())
+                await runner.requeue(runner.slots.in_engine())
         else:
             runner.trusted.clear()
             for held in runner.slots.in_engine():
