@@ -10,9 +10,8 @@ from rollq import Job, Sampling
 from rollq_worker.jobs.drivers import PromptDriver
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob
-from rollq_worker.jobs.outbox import Outbox
+from rollq_worker.jobs.outbox import Outbox, Writer
 from rollq_worker.jobs.runner import Runner
-from rollq_worker.jobs.writer import Writer
 from tests.support.audit import audit
 from tests.support.waiting import until
 

@@ -5,7 +5,7 @@ import sys
 
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe
-from rollq_worker.host.replicas import run_replicas
+from rollq_worker.host.replicas import gpu_sets, run_replicas  # noqa: F401  # SEAM: host.replicas -> __main__
 from rollq_worker.settings import StartupError, load_settings
 
 

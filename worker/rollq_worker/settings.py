@@ -92,6 +92,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         first, _, last = ports.partition("-")
         return host.strip("[]") or "127.0.0.1", range(int(first), min(int(last or first), 65_535) + 1)
 
+    def replica(self, index: int) -> "Settings":
+        return msgspec.structs.replace(self, replicas=1, name=f"{self.worker_name}-{index}")
+
     def as_environment(self) -> dict[str, str]:
         values = {**msgspec.structs.asdict(self), "engine_args": shlex.join(self.engine_args)}
         return {_variable(name): str(value) for name, value in values.items()}

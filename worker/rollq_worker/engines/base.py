@@ -1,4 +1,4 @@
-"""The contract of an engine: a core, and capabilities that an engine has if it has their methods."""
+"""The contract of an engine. An engine raises `Refused` for a step that it cannot take."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,10 @@ class Rejected(RollqError):
 
 class RejectedHere(Rejected):
     """The job cannot succeed on this worker. It fails only if another worker, where there is one, agrees."""
+
+
+class ContextOverflow(Rejected, ValueError):
+    """It is a ValueError because vLLM's serving code answers those with the status 400."""
 
 
 class EngineDead(RollqError):
@@ -67,7 +71,6 @@ class EngineInfo:
     kv_cache_dtype: str = "auto"
     unrounded: frozenset[str] | None = None
     """The kinds of tensor that a trainer must not round, if the engine knows them."""
-    quantised: bool = False  # SEAM: quantised -> quantization is not None
     sampling_masks: bool = False
     can_sleep: bool = True
     has_lora: bool = True
@@ -173,7 +176,7 @@ class Exchange(Protocol):
         """The first position whose experts are wanted, or None for none. `prompt_for` may change it."""
 
     async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
-        """The prompt of a turn, which keeps the earlier turn's own tokens where it can."""
+        """A turn's prompt, which keeps the earlier turn's own tokens where it can. May raise `ContextOverflow`."""
 
     def respond(self, status: int, content_type: str) -> None: ...
 
@@ -197,6 +200,7 @@ class Exchange(Protocol):
         """Count work that is no rollout, so that the engine is not taken for stalled."""
 
 
+@runtime_checkable
 class Engine(Protocol):
     """What every engine does. The protocols below it are optional. Any method may raise `EngineDead`."""
 
@@ -220,6 +224,12 @@ class Engine(Protocol):
 
     async def abort(self, generations: Sequence[Generation]) -> None: ...
 
+    async def serve(self, exchange: Exchange) -> None:
+        """Answer an API request. Cancelling this aborts it."""
+
+    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
+        """The status and the JSON for a route that needs no weights. Without a body it is a GET."""
+
     async def freeze(self, *, clear_cache: bool) -> None:
         """Stop at a token. When this returns, every `count` is final until `thaw`."""
 
@@ -234,25 +244,29 @@ class Engine(Protocol):
     async def load_weights(self, folder: Path, weights: WeightVersion) -> None:
         """The engine is frozen or asleep. Any error but `Refused` may leave the weights half loaded."""
 
-    async def close(self) -> None: ...
-
-
-@runtime_checkable
-class ApiServer(Protocol):
-    async def serve(self, exchange: Exchange) -> None:
-        """Answer an API request. Cancelling this aborts it."""
-
-    async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
-        """The status and the JSON for a route that needs no weights. Without a body it is a GET."""
-
-
-@runtime_checkable
-class WeightTransfer(Protocol):
     async def receive_weights(self, weights: WeightVersion, worker: str) -> int:
         """Do as `load_weights` does, but from the trainer's memory. Returns the bytes that came."""
 
     def call_off_transfer(self) -> None:
         """Make `receive_weights` fail soon, whatever the trainer does."""
+
+    def check_adapter(self, folder: Path) -> None: ...
+
+    async def add_adapter(self, folder: Path, weights: WeightVersion) -> None:
+        """The folder must stay as it is until `remove_adapter`."""
+
+    async def remove_adapter(self, weights_id: str) -> None: ...
+
+    async def sleep(self, level: int) -> None:
+        """The engine is empty. Level 2 discards the weights."""
+
+    async def wake(self, tag: WakeTag) -> None:
+        """The engine runs again once every tag is awake."""
+
+    async def close(self) -> None: ...
+
+
+ApiServer = WeightTransfer = Lora = SleepMode = Engine  # SEAM: ApiServer, WeightTransfer, Lora, SleepMode -> Engine
 
 
 @runtime_checkable
@@ -268,25 +282,6 @@ class NativeTransfer(Protocol):
 
     async def end_update(self, weights: WeightVersion, failure: str | None) -> int:
         """End as `load_weights` does, or with that failure. Returns the bytes that came."""
-
-
-@runtime_checkable
-class Lora(Protocol):
-    def check_adapter(self, folder: Path) -> None: ...
-
-    async def add_adapter(self, folder: Path, weights: WeightVersion) -> None:
-        """The folder must stay as it is until `remove_adapter`."""
-
-    async def remove_adapter(self, weights_id: str) -> None: ...
-
-
-@runtime_checkable
-class SleepMode(Protocol):
-    async def sleep(self, level: int) -> None:
-        """The engine is empty. Level 2 discards the weights."""
-
-    async def wake(self, tag: WakeTag) -> None:
-        """The engine runs again once every tag is awake."""
 
 
 @runtime_checkable

@@ -36,8 +36,7 @@ def gpu_sets(replicas: int) -> list[str | None]:
     return [",".join(gpus[start : start + size]) for start in range(0, len(gpus), size)]
 
 
-def replica(settings: Settings, index: int) -> Settings:
-    return replace(settings, replicas=1, name=f"{settings.worker_name}-{index}")
+replica = Settings.replica  # SEAM: replica(settings, index) -> settings.replica(index)
 
 
 def run_replicas(settings: Settings) -> int:
@@ -48,7 +47,7 @@ def run_replicas(settings: Settings) -> int:
     reaper = Reaper(settings.grace + _SHUTDOWN_SECONDS, scratch)
     settings = replace(settings, weights_dir=settings.weights_dir or scratch)
     for index, gpus in enumerate(shares):
-        environment = os.environ | replica(settings, index).as_environment()
+        environment = os.environ | settings.replica(index).as_environment()
         if gpus is not None:
             environment["CUDA_VISIBLE_DEVICES"] = gpus
         children.append(reaper.spawn([sys.executable, "-m", "rollq_worker"], env=environment))

@@ -20,7 +20,7 @@ from rollq_schemas.results import NO_TOKENS, ApiResponse, Failure, Result, Rollo
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import (
-    ApiServer,
+    ContextOverflow,
     Engine,
     Generation,
     Rejected,
@@ -91,18 +91,16 @@ class Driver:
 
     async def _restore(self) -> bool:
         """Returns whether all checkpoints could be read."""
-        held = self._held
+        held, id = self._held, self._held.claim.id
 
         async def resolve(payload: Buffer) -> Buffer:
             try:
                 return await self._worker.store.resolve(payload)
             except RollqError as error:
-                log.warning("job %s has lost a checkpoint: %s", printable(held.claim.id), describe(error))
+                log.warning("job %s has lost a checkpoint: %s", printable(id), describe(error), extra={"job": id})
                 return b""
 
-        if not held.claim.checkpoints:
-            return True
-        stored = await asyncio.gather(*map(resolve, await self._worker.queue.results.checkpoints(held.claim.id)))
+        stored = await asyncio.gather(*map(resolve, await self._worker.queue.results.checkpoints(id)))
         return await off_loop(sum(map(len, stored)), held.restore, stored)
 
     def _result(self, prompt: Tokens, rollouts: list[Rollout], expired: Failure | None = None) -> Result:
@@ -139,10 +137,12 @@ class PromptDriver(Driver):
             prompt = held.continuation.after_earlier_tokens(prompt)
         check_fit(job, prompt, engine.info)
         self._prompt_text = await engine.text_of(prompt) if job.prompt_text else None
-        self._samples = [held.sample(index) for index in range(held.claim.n)]
+        held.samples = {index: Sample(index) for index in range(held.claim.n)}
         self._prompt = held.prompt = prompt
         held.has_media = self._media is not None
-        await self._restore()
+        if held.claim.checkpoints:
+            await self._restore()
+        self._samples = [held.samples[index] for index in range(held.claim.n)]
 
     async def _generate(self) -> Result | None:
         held = self._held
@@ -152,8 +152,7 @@ class PromptDriver(Driver):
         if unfinished and (expired := held.expiry(held.weights[-1], held.wanted, self._samples)):
             return self._of_samples(expired)
         if unfinished and (limit := self._worker.settings.log_prompts):
-            given = held.job.prompt[:limit].tolist() if isinstance(held.job.prompt, np.ndarray) else held.job.prompt
-            log.info("job %s starts with the prompt: %s", printable(held.job.id), printable(str(given), limit))
+            _log_prompt(held.job, limit)
         for count, sample in enumerate(unfinished, 1):
             held.begin(sample, await self._engine.start(self._request(sample)))
             if count % _STARTS_AT_ONCE == 0:
@@ -222,9 +221,10 @@ class ApiDriver(Driver):
         self.request = held.continuation.whole_request() if held.continuation else job.request
         self.sampling = job.sampling if job.turn and not job.turn.whole else None
         self._used: tuple[Sampling | None, bool] = None, False
+        self._overflow: Failure | None = None
         self._response = held.response = Response()
         # The client may have read what this worker cannot.
-        if not await self._restore() and held.is_streamed:
+        if held.claim.checkpoints and not await self._restore() and held.is_streamed:
             raise _stream_broken()
         self.has_stored_samples = bool(held.samples)
 
@@ -232,8 +232,6 @@ class ApiDriver(Driver):
         held, engine, response = self._held, self._engine, self._response
         if expired := held.expiry(held.weights[-1], held.wanted, ()):
             return self._result(NO_TOKENS, [], expired)
-        if not isinstance(engine, ApiServer):
-            raise Rejected("unsupported", "this worker's engine answers no API requests; use vLLM")
         self._on_start()
         # It is a task, so that `write` can stop a response that has departed from what the client has read.
         self._serving = asyncio.create_task(engine.serve(self))
@@ -243,7 +241,7 @@ class ApiDriver(Driver):
             if not response.has_departed or held.task.cancelling():
                 raise
         timing = Timing(redis_queue=held.waited, total=time.monotonic() - held.started_at)
-        if (failure := response.failure()) and response.status >= 500 and response.status != 501:
+        if (failure := self._overflow or response.failure()) and response.status >= 500 and response.status != 501:
             raise RuntimeError(f"vLLM answered {response.status}: {failure.message}")
         if not response.has_caught_up:
             raise _stream_broken()
@@ -293,6 +291,11 @@ class ApiDriver(Driver):
         continuation = self._held.continuation
         assert continuation is not None
         prompt = await off_loop(rendered.nbytes, continuation.joined, rendered, tokenizer)
+        if len(prompt) >= (context := self._engine.info.context):
+            # Agent frameworks know these words. The serving code keeps nothing else, so the code is noted here.
+            message = f"the prompt has {len(prompt):,} tokens, and the maximum context length is {context:,}"
+            self._overflow = Failure("context_length", message)
+            raise ContextOverflow(self._overflow.code, message)
         self._held.experts_start = continuation.first_new_row(prompt)
         return prompt
 
@@ -307,7 +310,7 @@ class ApiDriver(Driver):
     def open_sample(
         self, index: int, prompt: Tokens, sampling: Sampling, *, constrained: bool, has_extras: bool
     ) -> Stored:
-        held, sample = self._held, self._held.sample(index)
+        held, sample = self._held, self._held.samples.setdefault(index, Sample(index))
         self._used, stored_tokens = (sampling, constrained), sample.count()
         # The serving code cannot be given even a finished sample again if it needs more than the tokens.
         sample.takes_checkpoints = held.is_memoryless(sampling, constrained or has_extras)
@@ -329,6 +332,11 @@ class ApiDriver(Driver):
 
     def note_progress(self) -> None:
         self._held.work += 1
+
+
+def _log_prompt(job: Job, limit: int) -> None:
+    text = str(job.prompt[:limit].tolist() if isinstance(job.prompt, np.ndarray) else job.prompt)
+    log.info("job %s starts with the prompt: %s", printable(job.id), printable(text, limit), extra={"job": job.id})
 
 
 def _stream_broken() -> Rejected:

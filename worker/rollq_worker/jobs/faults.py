@@ -18,10 +18,13 @@ from rollq_worker.jobs import WorkerContext
 
 log = logging.getLogger("rollq")
 
+# The delay doubles with each attempt, and would otherwise outlast any run.
 _MAX_RETRY_DELAY = 300.0
 # A worker rests if others completed this many of the jobs that it failed among its latest ones.
 _STRIKES, _LATEST_JOBS = 5, 100
+# After this long it tries again, since the fault may have passed.
 _REST_SECONDS = 60.0
+# A cancelled self-test has the second time to abort its request, before it is cancelled again.
 _REVIEW_SECONDS, _ABORT_SECONDS = 0.5, 3.0
 
 
@@ -60,7 +63,7 @@ class Faults:
         self._latest.append(None)
 
     def report(self, claim: Claim, error: Exception) -> None:
-        log.warning("job %s hit a fault: %s", printable(claim.id), describe(error))
+        log.warning("job %s hit a fault: %s", printable(claim.id), describe(error), extra={"job": claim.id})
         if self._failed_test is not None:
             return self._outbox.release(claim)
         if isinstance(error, Rejected):

@@ -93,27 +93,24 @@ class HeldJob:
         """What this engine has made for the job so far. Stored tokens do not count."""
         return self.work + sum(generation.count() for generation in self.generations())
 
-    def sample(self, index: int) -> Sample:
-        if index not in self.samples:
-            self.samples[index] = Sample(index)
-        return self.samples[index]
-
     def restore(self, checkpoints: list[Buffer]) -> bool:
         """Returns whether all were whole. Those after a damaged one still count, or the job could never get past it."""
-        is_whole = True
+        # This may run on a thread, so the event loop gets to see the samples only when they are complete.
+        samples, is_whole = {index: Sample(index) for index in self.samples}, True
         for payload in checkpoints:
             try:
                 if self.response is not None and is_chunk(payload):
                     self.response.restore(*decode_chunk(payload))
                 else:
                     for position, tail in decode_checkpoint(payload):
-                        self.sample(position.sample).restore(position, tail)
+                        samples.setdefault(position.sample, Sample(position.sample)).restore(position, tail)
             except ValueError:
                 is_whole = False
-        for sample in self.samples.values():
+        for sample in samples.values():
             if not (is_whole or sample.count()) or not sample.is_sound(self.info.vocab_size):
                 is_whole = False
                 sample.restart()
+        self.samples = samples
         return is_whole
 
     def take_on(self, config: ServingConfig) -> bool:
@@ -202,7 +199,10 @@ class HeldJob:
         # A job that has made no token here is as good as new, and must not begin on the old weights' cache.
         if keep_cache and not self.tokens_made():
             return False
-        # Expert rows that are still to be computed again would come from the wrong weights.
+        # Expert rows that are still to be computed again would come from the wrong weights. A restored sample that is
+        # not open yet may be opened while they load, and would then be judged by the old ones.
+        if self.wants_experts and len(samples) < len(self.samples):
+            return False
         return not any(one.generation and not one.generation.count() and self.lacks_rows(one) for one in samples)
 
     def switch(self, weights: WeightVersion, *, stale_cache: bool) -> None:

@@ -30,8 +30,7 @@ async def answer(engine: Engine, exchange: Exchange) -> None:
         prompt = await exchange.prompt_for(tokens_of(body["messages"], body), BYTES)
     except (KeyError, TypeError) as error:
         raise Rejected("invalid_request", "every message needs a role") from error
-    if (room := engine.info.context - len(prompt)) < 1:
-        raise Rejected("context_length", f"the prompt has {len(prompt):,} tokens, which leave no room in the context")
+    room = engine.info.context - len(prompt)
     rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout
     tokens = rollout.token_count
     if rollout.finish_reason == "abort":

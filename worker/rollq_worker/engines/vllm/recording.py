@@ -117,8 +117,7 @@ class RecordingClient:
         if tokens is not rendered:
             prompt = {name: prompt[name] for name in ("type", "cache_salt", "arrival_time") if name in prompt}
             prompt["prompt_token_ids"] = tokens.tolist()
-        if (room := context - len(tokens)) < 1:
-            raise ValueError(f"the prompt has {len(tokens):,} tokens, and the maximum context length is {context:,}")
+        room = context - len(tokens)
         if exchange.sampling is not None:
             return prompt, overridden(params, exchange.request.body, exchange.sampling, room)
         params.max_tokens = min(room, params.max_tokens or room)
