@@ -11,7 +11,9 @@ import redis
 
 import rollq as library
 from rollq import RollqError, Sampling
-from rollq.local.fleet import local_fleet
+from rollq.bulk.tags import tag_suffix
+from rollq.bulk.weights import Weights
+from rollq.local.fleet import LocalFleet, local_fleet
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import own_folder
 from tests.support.waiting import until_status
@@ -285,6 +287,46 @@ async def test_a_tag_that_the_user_gives_never_returns_the_answers_of_earlier_we
     await client.purge()
     await rollq(*submit)
     assert "submitted anew" in (await rollq("collect", "eval", "-o", "out.jsonl", status=2)).err
+
+
+def test_default_tags_stay_the_same_from_release_to_release():
+    assert tag_suffix("0123456789abcdef", []) == "0123456789ab"
+    assert tag_suffix("d", [Weights(3, "base", "tuned", 2, "lora")]) == "v3-dac0283df57c"
+
+
+async def test_a_tag_whose_record_only_names_its_weights_is_judged_by_its_jobs(rollq, fleet, client, tmp_path):
+    async def name_the_weights_only():
+        record = {"id": "first", "weights": "version 3", "rows": 1, "files": []}
+        await client._queue.jobs.note_submission("t", json.dumps(record).encode())
+
+    submit = ("submit", rollq.prompts(1), "--max-tokens", 2, "--tag", "t")
+    await fleet.start()
+    await client.update_weights(3, own_folder(tmp_path, 3))
+    await rollq(*submit)
+    await until_status(client, lambda status: status.done == 1)
+    await name_the_weights_only()
+    assert "1 already there" in (await rollq(*submit)).err
+    await name_the_weights_only()
+    await client.update_weights(4, own_folder(tmp_path, 4))
+    assert "submitted under version 3" in (await rollq(*submit, status=2)).err
+
+
+def test_the_results_in_hand_are_written_before_a_dead_worker_is_reported(tmp_path, monkeypatch):
+    def check(_fleet):
+        if delivered:
+            raise RollqError("the worker has exited")
+
+    async def next_results(*arguments):
+        delivered.extend(results := await real_next(*arguments))
+        return results
+
+    delivered, real_next = [], library.Batch.next
+    monkeypatch.delenv("ROLLQ_REDIS", raising=False)
+    monkeypatch.setattr(LocalFleet, "check", check)
+    monkeypatch.setattr(library.Batch, "next", next_results)
+    with pytest.raises(RollqError, match="has exited"):
+        library.run(["a"], tmp_path / "out.jsonl", SHORT, engine="sim")
+    assert len(rows_in(tmp_path / "out.jsonl")) == 1
 
 
 async def test_a_row_that_the_queue_has_forgotten_is_an_error_until_it_is_submitted_again(rollq, fleet, client):

@@ -113,7 +113,7 @@ async def test_a_terminal_shows_a_bar_with_the_reason_to_wait(rollq, fleet):
     process = await rollq.start(*RUN, FORCE_COLOR="1", TERM="xterm")
     shown = await asyncio.wait_for(process.stderr.readuntil(b"no live worker"), 60)
     await fleet.start()
-    assert "rollouts 0/3 " in shown.decode() and "━" in shown.decode()
+    assert "rollouts 0/3 " in shown.decode() and "━" in shown.decode() and "s so far" in shown.decode()
     assert "3 done" in (await rollq.finish(process)).err
 
 

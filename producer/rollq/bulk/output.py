@@ -34,7 +34,7 @@ class Origin(msgspec.Struct, frozen=True):
     """The tag that the jobs have in the queue."""
     settings: dict[str, Any]
     reading: dict[str, Any] = {}
-    """How the input became jobs. It may change between two commands, and then explains why a row's job has."""
+    """The options with which the input was read. They only serve to explain why a row now gives a different job."""
 
 
 class Output:
@@ -61,7 +61,7 @@ class Output:
         """Put all written rows where the user looks for them."""
 
     def close(self) -> None:
-        """Let another command open it."""
+        """Release the lock, so that another command can open the output."""
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -144,7 +144,6 @@ class FileOutput(Output):
                 self._spool.unlink(missing_ok=True)
                 while self._parts:
                     self._call("rm_file", self._parts.pop())
-                self._spool.write_bytes(b"")
             elif is_kept is not None:
                 self.finish()
                 for part in list(self._parts):
@@ -152,6 +151,9 @@ class FileOutput(Output):
             if origin != self._earlier:
                 self._scratch("new").write_bytes(msgspec.json.encode(origin))
                 self._put(self._note)
+            if self._earlier is None:
+                # This comes last, because the next command takes an empty spool to mean that the note is in force.
+                self._spool.write_bytes(b"")
 
     def write(self, rows: Sequence[Row]) -> None:
         with self._writing():

@@ -8,6 +8,7 @@ time. A result is written before it is marked as read, so a crash at any point l
 import contextlib
 import hashlib
 import logging
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
@@ -22,12 +23,13 @@ from rollq.bulk.progress import Listener, Progress, Summary
 from rollq.bulk.prompts import make_job, request_id
 from rollq.bulk.reading import locations_of, read_records
 from rollq.bulk.records import BadRecord, ReadOptions, Record
-from rollq.bulk.weights import Weights, is_outdated
+from rollq.bulk.sources import file_name
+from rollq.bulk.weights import Weights, is_outdated, weights_of
 from rollq.client.batch import Batch
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
 from rollq_schemas.control import ControlRecord
-from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob
+from rollq_schemas.errors import JobConflict, QueueFull, RollqError, UnknownJob
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_NAME_BYTES
 from rollq_schemas.queue import Queue
@@ -70,7 +72,7 @@ class Manifest:
             """
             PRAGMA journal_mode = OFF;
             CREATE TABLE jobs (
-                id TEXT UNIQUE, origin TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT, job TEXT
+                id TEXT UNIQUE, source TEXT, rank REAL, digest TEXT, payload BLOB, problem TEXT, job TEXT
             );
             CREATE INDEX by_rank ON jobs (rank);
             CREATE TABLE written (id TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -80,12 +82,12 @@ class Manifest:
     def close(self) -> None:
         self._db.close()
 
-    def add(self, entry: Entry, rank: float, origin: str = "") -> str | None:
-        """If the id is taken, adds nothing and returns the origin of the entry that has it."""
-        values = (entry.id, origin, rank, *entry[1:])
+    def add(self, entry: Entry, rank: float, source: str = "") -> str | None:
+        """If the id is taken, adds nothing and returns the `source` of the entry that has it, such as "line 7"."""
+        values = (entry.id, source, rank, *entry[1:])
         if self._db.execute("INSERT OR IGNORE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", values).rowcount:
             return None
-        return str(self._db.execute("SELECT origin FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
+        return str(self._db.execute("SELECT source FROM jobs WHERE id = ?", (entry.id,)).fetchone()[0])
 
     def find(self, id: str) -> Entry | None:
         """The entry without its payload."""
@@ -121,7 +123,7 @@ class Pipeline:
     def __init__(self, output: Output, listener: Listener | None) -> None:
         self.output, self.progress, self.summary = output, Progress(listener), Summary(output.name)
         self.manifest = Manifest()
-        self.priority, self.has_requests = 0, False
+        self.has_requests = False
         self.earlier_weights: set[Weights] = set()
         self.failed: list[str] = []
         """The ids of the output's rows that deserve another try, or of their jobs if those are in the queue."""
@@ -135,11 +137,12 @@ class Pipeline:
         self.output.close()
         self.manifest.close()
 
-    def read(self, prompts: Any, template: Job, options: ReadOptions) -> str:
-        """Check every row before any runs. Returns a digest of the good ones."""
+    def read(self, prompts: Any, template: Job, options: ReadOptions) -> None:
+        """Check every row before any runs. Afterwards, `digest` identifies the good ones."""
         self.progress.begin("reading")
+        self.template, self._locations = template, locations_of(prompts)
         # The priority is no part of a row's digest, so that a run can go on at another.
-        self.priority, template, whole = template.priority, replace(template, priority=0), hashlib.sha256()
+        template, whole = replace(template, priority=0), hashlib.sha256()
         for position, record in enumerate(read_records(prompts, options, self.output.target), 1):
             self.progress.advance()
             try:
@@ -152,12 +155,18 @@ class Pipeline:
             except ValueError as error:
                 self.summary.reject(record.where, str(error))
         if self.progress.report.done == self.summary.bad_rows:
-            names = listing(("standard input" if one == "-" else redact(one) for one in locations_of(prompts)), 3)
+            names = listing(("standard input" if one == "-" else redact(one) for one in self._locations), 3)
             lack = "no usable row" if self.summary.bad_rows else "no prompts in it"
             raise FileError(f"{names or 'the input'} has {lack}")
         if self.has_requests and self.output.is_parquet:
             raise FileError(rows.BATCH_NEEDS_JSON)
-        return whole.hexdigest()
+        self.digest = whole.hexdigest()
+
+    def make_tag(self, suffix: str) -> str:
+        """A tag that begins with the name of the first input."""
+        first = next(iter(self._locations), "rows")
+        stem = "stdin" if first == "-" else file_name(first).name.partition(".")[0]
+        return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:24] or 'file'}-{suffix}"
 
     def _entry(self, record: Record | BadRecord, position: int, template: Job, options: ReadOptions) -> Entry:
         if isinstance(record, BadRecord):
@@ -177,8 +186,8 @@ class Pipeline:
         return Entry(item.job.id, item.digest[:16], item.payload)
 
     def queued_job(self, entry: Entry) -> EncodedJob:
-        tag = self.summary.tag
-        return encode_job(replace(decode_job(entry.payload), id=f"{tag}:{entry.id}", tag=tag, priority=self.priority))
+        tag, priority = self.summary.tag, self.template.priority
+        return encode_job(replace(decode_job(entry.payload), id=f"{tag}:{entry.id}", tag=tag, priority=priority))
 
     def resume(self, origin: Origin, overwrite: bool, *, is_whole: bool) -> Origin:
         """Sort the output's rows, and return its origin. A manifest that `is_whole` has every row that should exist."""
@@ -239,13 +248,16 @@ class Pipeline:
         self,
         queue: Queue,
         control: ControlRecord,
-        check: Callable[[list[Result]], None] = lambda _: None,
+        check: Callable[[], None] = lambda: None,
+        *,
+        is_pinned: bool = False,
         purge: bool = False,
     ) -> None:
         """Write a row for each unwritten entry. Entries that hold a job are submitted, and the others are queued.
 
-        What an interrupted run has left in the queue counts only if the weights of `control` made it. `check` sees
-        results before they are written, and is called at least once a second. `purge` forgets each written job.
+        What an interrupted run has left in the queue counts only if the weights of `control` made it. A run that
+        `is_pinned` takes no row from any other weights. `check` is called at least once a second, after the results
+        in hand are written. `purge` forgets each written job.
         """
         entries, window = self.manifest.unwritten(), _MIN_WINDOW
         looked_at = moved_at = time.monotonic()
@@ -262,11 +274,15 @@ class Pipeline:
                 left_over = [result for result in results if result.id in batch.known]
                 useless = [result.id for result in left_over if _is_lost(result) or is_outdated(result, control)]
                 await self._replace(batch, useless)
-                check(results := [result for result in results if result.id not in useless])
-                if results:
+                if results := [result for result in results if result.id not in useless]:
+                    if is_pinned and (later := next((one for one in results if is_outdated(one, control)), None)):
+                        problem = f"the queue has moved on to {weights_of(later)}, which --model does not name"
+                        remedy = f"end these jobs with `rollq cancel --tag {self.summary.tag}`"
+                        raise RollqError(f"{problem}; {remedy}, and run the same command with another --queue")
                     self._write(results)
                     await (queue.jobs.purge if purge else batch.mark_read)([result.id for result in results])
                     moved_at = time.monotonic()
+                check()
                 if time.monotonic() - looked_at >= _LOOK_SECONDS:
                     looked_at, status = time.monotonic(), (await queue.control.snapshot()).status
                     window = max(_MIN_WINDOW, _JOBS_PER_SLOT * sum(worker.slots for worker in status.workers))

@@ -52,7 +52,7 @@ class Progress:
         if self._listener and self.report.done != self._told.done:
             self._tell()
         self.report, self._done_before = ProgressReport(stage=stage, total=total, done=done), done
-        self._told_at = self._moving_since = time.monotonic()
+        self._began = self._told_at = self._moving_since = time.monotonic()
         if self._listener:
             self._tell()
 
@@ -75,6 +75,8 @@ class Progress:
         pace = [f"{report.tokens / seconds:,.0f} tok/s"] if report.tokens else []
         if report.total is not None and fresh and not report.waiting:
             pace.append(f"{timedelta(seconds=round((report.total - report.done) * seconds / fresh))} left")
+        elif not self._listener:
+            pace.append(f"{timedelta(seconds=round(self._told_at - self._began))} so far")
         self._told = replace(report, pace=", ".join(pace))
         if self._listener:
             self._listener(self._told)

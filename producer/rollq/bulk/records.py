@@ -53,6 +53,10 @@ class ReadOptions:
     def prompt_keys(self) -> tuple[str, ...]:
         return PROMPT_COLUMNS if self.prompt_field is None else (column_key(self.prompt_field),)
 
+    @cached_property
+    def meta_keys(self) -> set[str]:
+        return set(map(column_key, self.meta_columns))
+
     def no_prompt_column(self, columns: Iterable[str]) -> str:
         field = self.prompt_field
         wanted = "prompt, messages, conversations or prompt_token_ids" if field is None else repr(field)
@@ -87,7 +91,7 @@ class Columns:
         self.rest, self.is_padded = dict(record.fields), record.is_padded
         self.names: dict[str, list[str]] = {}
         for name in record.fields:
-            if (key := column_key(name)) not in map(column_key, options.meta_columns):
+            if (key := column_key(name)) not in options.meta_keys:
                 self.names.setdefault(key if key in options.prompt_keys else _SYNONYMS.get(key, key), []).append(name)
 
     def get(self, key: str) -> Any:

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -17,22 +18,20 @@ from rollq.bulk.pipeline import Pipeline
 from rollq.bulk.progress import Listener, Summary
 from rollq.bulk.prompts import job_template
 from rollq.bulk.records import Format, ReadOptions
-from rollq.bulk.tags import make_tag
-from rollq.bulk.weights import USE_ANOTHER_QUEUE, check_serves, find_change, is_outdated, weights_of
+from rollq.bulk.weights import USE_ANOTHER_QUEUE, check_serves, find_change
 from rollq.client.sync import LoopThread
 from rollq.local.fleet import LocalFleet, local_fleet
 from rollq_schemas.control import ControlRecord
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import Result
 from rollq_schemas.text import counted
 
 Engine = Literal["vllm", "sim"]
 
 # A fleet's Redis may be failing over, while a private one that is silent has died.
 _OUTAGE_SECONDS, _PRIVATE_OUTAGE_SECONDS = 300.0, 15.0
-# This counts up when a release makes other jobs of the same rows.
+# The version of the reading rules. Raise it when a release turns the same rows into different jobs.
 _READER = 2
 # A small run should start as soon as its worker is up, and a short wait is not worth a message.
 _LOOK_SECONDS, _SILENT_SECONDS = 0.05, 1.0
@@ -82,7 +81,7 @@ def run(
     settings = _settings(template, worker, reading.pop("system"))
     with contextlib.closing(Pipeline(make_output(os.fspath(output), shard_rows), on_progress)) as pipeline:
         pipeline.read(prompts, template, options)
-        origin = Origin(make_tag(prompts, os.urandom(4).hex()), settings, reading)
+        origin = Origin(pipeline.make_tag(os.urandom(4).hex()), settings, reading)
         begun = pipeline.resume(origin, overwrite, is_whole=True)
         if pipeline.changed and not redo_changed:
             raise FileError(_why_changed(pipeline, begun.reading, reading))
@@ -104,15 +103,7 @@ def run(
 async def _generate(
     pipeline: Pipeline, origin: Origin, queue: Queue, local: LocalFleet | None, model: str | None, is_private: bool
 ) -> None:
-    def check(results: list[Result]) -> None:
-        if model is not None and (later := next((one for one in results if is_outdated(one, control)), None)):
-            raise RollqError(
-                f"the queue has moved on to {weights_of(later)}, which --model does not name; end these jobs "
-                f"with `rollq cancel --tag {origin.tag}`, and run the same command with another --queue"
-            )
-        if local is not None:
-            _check_worker(local, "" if is_private else f"; {pipeline.how_to_cancel}")
-
+    check = partial(_check_worker, local, "" if is_private else f"; {pipeline.how_to_cancel}")
     try:
         # The output is what lasts, so what a private server could lose is no risk.
         await queue.ready(quietly=is_private)
@@ -124,7 +115,7 @@ async def _generate(
             pipeline.output.finish()
             raise FileError(f"{change}; {START_OVER}")
         pipeline.begin_output(origin)
-        await pipeline.fetch(queue, control, check, purge=is_private)
+        await pipeline.fetch(queue, control, check, is_pinned=model is not None, purge=is_private)
     finally:
         await queue.close()
 
@@ -150,9 +141,10 @@ async def _await_fleet(pipeline: Pipeline, queue: Queue, local: LocalFleet | Non
         await asyncio.sleep(_LOOK_SECONDS)
 
 
-def _check_worker(local: LocalFleet, remedy: str) -> None:
+def _check_worker(local: LocalFleet | None, remedy: str) -> None:
     try:
-        local.check()
+        if local is not None:
+            local.check()
     except RollqError as error:
         raise RollqError(f"{error}{remedy}") from None
 

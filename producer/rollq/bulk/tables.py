@@ -5,6 +5,7 @@ row the header's width. If another header or another way of quoting would fit to
 """
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ Quoting = Literal["standard", "spark", "none"]
 _DELIMITERS = ",\t;|"
 # One column has no delimiter, and people do not quote its commas.
 _NO_DELIMITER = "\x1f"
+# Only the head is searched for a header, because each delimiter costs one parse of it.
 _TITLE_LINES, _HEAD_CHARS = 50, 1 << 20
 # Spark gives its files such names, and escapes a quote with a backslash.
 _SPARK_FILE = re.compile(r"part-\d{5}-.*[0-9a-f-]{36}.*-c\d{3}\.")
@@ -125,6 +127,7 @@ def _check_title(header: Header) -> None:
 def _quoting(text: IO[str], header: Header, format: str, file_name: str) -> Quoting:
     """No suffix says how a table treats quotes. Trying a way parses the file, so only those that differ are tried."""
 
+    @functools.cache
     def fits(quoting: Quoting) -> bool:
         try:
             return all(len(cells) == len(header.names) for _, cells in _rows(text, header, quoting) if any(cells))
@@ -139,14 +142,13 @@ def _quoting(text: IO[str], header: Header, format: str, file_name: str) -> Quot
     if _SPARK_FILE.match(file_name) and fits("spark"):
         return "spark"
     may_be_unquoted = format == "tsv" and header.delimiter in ("\t", _NO_DELIMITER) and has('"')
-    if not (may_be_spark := has('\\"')) and not may_be_unquoted:
-        return "standard"
-    is_standard, is_unquoted = fits("standard"), may_be_unquoted and fits("none")
-    if is_unquoted and not is_standard:
+    is_unquoted = may_be_unquoted and fits("none")
+    if is_unquoted and not fits("standard"):
         return "none"
-    if may_be_spark and not is_standard and fits("spark"):
+    if has('\\"') and not fits("standard") and fits("spark"):
         return "spark"
-    if may_be_unquoted and is_standard == is_unquoted:
+    # Either both readings fit, or neither does.
+    if is_unquoted or (may_be_unquoted and not fits("standard")):
         _check_quotes_enclose(text, header)
     return "standard"
 

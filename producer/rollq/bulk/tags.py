@@ -7,18 +7,14 @@ import asyncio
 import contextlib
 import hashlib
 import logging
-import re
 from collections import Counter
 from collections.abc import AsyncIterator
-from typing import Any
 
 import msgspec
 
 from rollq.bulk import START_OVER, FileError, rows
 from rollq.bulk.output import Origin
 from rollq.bulk.pipeline import Entry, Manifest, Pipeline, next_page
-from rollq.bulk.reading import locations_of
-from rollq.bulk.sources import file_name
 from rollq.bulk.weights import Weights, find_change, name_weights, updated_weights
 from rollq.client.batch import Batch
 from rollq_schemas.errors import JobConflict, QueueFull, RollqError
@@ -37,28 +33,20 @@ class Submission(msgspec.Struct, frozen=True):
     rows: int
     files: list[str]
     """A digest of each input that was submitted under it."""
-    updated_weights: list[Weights] = []
+    weights: str
+    """The name of the weights that answer the tag, for messages."""
+    updated_weights: list[Weights] | None = None
+    """Those weights, unless they are the starting model's. Where it is None, the jobs' versions count."""
 
 
-def make_tag(prompts: Any, suffix: str) -> str:
-    first = next(iter(locations_of(prompts)), "rows")
-    stem = "stdin" if first == "-" else file_name(first).name.partition(".")[0]
-    return f"{re.sub(r'[^A-Za-z0-9_]+', '-', stem).strip('-')[:24] or 'file'}-{suffix}"
-
-
-async def submit(
-    pipeline: Pipeline, queue: Queue, prompts: Any, digest: str, adapter: str | None, tag: str | None
-) -> Counter[str]:
+async def submit(pipeline: Pipeline, queue: Queue, tag: str | None) -> Counter[str]:
     """Submit what the pipeline has read, waiting for room as long as it takes. Counts the new and the known jobs."""
     pipeline.progress.begin("submitting", pipeline.manifest.count_unwritten())
     control = await queue.control.read()
     # A request may name any adapter as its model.
-    weights = updated_weights(control, control.adapters if pipeline.has_requests else [adapter or ""])
-    # The same file gets a new tag under other weights, and so new answers.
-    with_weights = hashlib.sha256(digest.encode() + msgspec.json.encode(weights)).hexdigest()
-    suffix = f"v{weights[0].version}-{with_weights[:12]}" if weights else digest[:12]
-    pipeline.summary.tag = tag = tag or make_tag(prompts, suffix)
-    await _claim_tag(queue, tag, pipeline.manifest, digest, weights)
+    weights = updated_weights(control, control.adapters if pipeline.has_requests else [pipeline.template.adapter or ""])
+    pipeline.summary.tag = tag = tag or pipeline.make_tag(tag_suffix(pipeline.digest, weights))
+    await _claim_tag(queue, tag, pipeline.manifest, pipeline.digest, weights)
     entries, counts = pipeline.manifest.unwritten(), Counter[str]()
     await queue.jobs.begin_submitting(tag)
     while page := next_page(entries):
@@ -68,9 +56,15 @@ async def submit(
     return counts
 
 
+def tag_suffix(digest: str, weights: list[Weights]) -> str:
+    """The same file gets a new tag under other weights, and so new answers."""
+    with_weights = hashlib.sha256(f"{digest} {name_weights(weights)}".encode()).hexdigest()
+    return f"v{weights[0].version}-{with_weights[:12]}" if weights else digest[:12]
+
+
 async def _submit_page(pipeline: Pipeline, queue: Queue, page: list[Entry]) -> Counter[str]:
     async def reject(id: str, problem: str) -> str:
-        digest = rows.refusal_digest(id, problem, tag=tag, priority=pipeline.priority)
+        digest = rows.refusal_digest(id, problem, tag=tag, priority=pipeline.template.priority)
         return await queue.jobs.reject(rows.refused_request(id, problem, tag), digest)
 
     tag = pipeline.summary.tag
@@ -102,25 +96,26 @@ async def _claim_tag(queue: Queue, tag: str, manifest: Manifest, digest: str, we
     earlier, has_jobs, overlaps = await _read_submission(queue, tag), False, False
     # A tag without a record is nearly always new, which is not worth a scan of the whole queue.
     among = None if earlier else [f"{tag}:{entry.id}" for entry in next_page(manifest.unwritten())]
-    version = weights[0].version if weights else 0
+    version, name = weights[0].version if weights else 0, name_weights(weights)
+    recorded = earlier.updated_weights if earlier else None
     with contextlib.closing(Manifest()) as others:
         async for job in _tagged_jobs(queue, tag, among):
             has_jobs = True
-            is_outdated = earlier.updated_weights != weights if earlier else job.version not in (None, version)
+            is_outdated = job.version not in (None, version) if recorded is None else recorded != weights
             if is_outdated and job.state in ("running", "done"):
-                then = name_weights(earlier.updated_weights) if earlier else f"version {job.version}"
-                change = f"the tag {tag} was submitted under {then}, and {name_weights(weights)} would answer now"
+                then = earlier.weights if earlier else f"version {job.version}"
+                change = f"the tag {tag} was submitted under {then}, and {name} would answer now"
                 raise RollqError(f"the weights have changed: {change}; give a new --tag")
             if manifest.find(id := job.id.removeprefix(f"{tag}:")) is None:
                 others.add(Entry(id), 0)
             else:
                 overlaps = True
         given = manifest.count_unwritten()
-        record = Submission(new_id(), given + others.count_unwritten(), [digest], weights)
+        record = Submission(new_id(), given + others.count_unwritten(), [digest], name, weights)
     if earlier and has_jobs:
         # The queue may have forgotten some of the tag's rows, and those still count.
         count = max(record.rows, earlier.rows + (0 if overlaps or digest in earlier.files else given))
-        record = Submission(earlier.id, count, sorted({*earlier.files, digest}), weights)
+        record = Submission(earlier.id, count, sorted({*earlier.files, digest}), name, weights)
     await queue.jobs.note_submission(tag, msgspec.json.encode(record))
 
 
@@ -132,11 +127,11 @@ async def collect(pipeline: Pipeline, queue: Queue, tag: str, overwrite: bool) -
     if not pipeline.manifest.count_unwritten() and submitter != "working":
         raise RollqError(f"the queue {queue.name!r} has no jobs that were submitted as {tag!r}; see `rollq jobs`")
     submitted = await _read_submission(queue, tag)
-    source = {"submission": submitted.id, "weights": name_weights(submitted.updated_weights)} if submitted else {}
+    source = {"submission": submitted.id, "weights": submitted.weights} if submitted else {}
     origin = Origin(tag, {"tag": tag, "queue": queue.name}, source)
     begun = pipeline.resume(origin, overwrite, is_whole=False)
     if submitted and summary.earlier and begun.reading.get("submission", submitted.id) != submitted.id:
-        change = f"from {begun.reading['weights']}, and the tag has since been submitted anew under {source['weights']}"
+        change = f"from {begun.reading['weights']}, and the tag has since been submitted anew under {submitted.weights}"
         raise FileError(f"{name} has rows {change}; {START_OVER}")
     if pipeline.changed:
         raise FileError(f"{name} has the id {pipeline.first_changed!r} from other settings; {START_OVER}")

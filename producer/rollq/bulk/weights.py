@@ -44,7 +44,7 @@ def served(control: ControlRecord, adapter: str | None) -> Weights | None:
 
 
 def updated_weights(control: ControlRecord, adapters: Collection[str]) -> list[Weights]:
-    """Those that would answer now. The starting model gives none, both before and after its first worker joins."""
+    """The weights that would answer now, or none for the starting model, whose id is unknown until a worker joins."""
     loaded = [served(control, name) for name in sorted(adapters) if name in control.adapters]
     base, first = control.weights, control.model
     if base is None or (not loaded and first and base.version == 0 and first.fingerprint.startswith(base.weights_id)):
@@ -57,7 +57,7 @@ def name_weights(updated: Sequence[Weights]) -> str:
 
 
 def weights_of(result: Result) -> Weights | None:
-    """Those that made its last tokens."""
+    """The weights that sampled the result's last tokens."""
     spans = [(span.version, span.weights_id) for rollout in result.rollouts for span in rollout.versions]
     if not (spans := spans or (result.response.versions if result.response else [])):
         return None

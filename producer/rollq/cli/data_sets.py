@@ -159,12 +159,9 @@ def submit(
     """
     if tag is not None and (len(checked_name("--tag", tag).encode()) > MAX_TAG_BYTES or ":" in tag):
         raise ValueError(f"--tag must be at most {MAX_TAG_BYTES} bytes, without a colon")
-    files, template = list(map(Location, prompts)), job_template(**options.as_arguments())
     with progress_listener() as listener, contextlib.closing(Pipeline(Output(), listener)) as pipeline:
-        digest = pipeline.read(files, template, ReadOptions(**vars(reading)))
-        counts = at.on_queue(
-            lambda q: tags.submit(pipeline, q, files, digest, options.adapter, tag), LONG_OUTAGE_SECONDS
-        )
+        pipeline.read([*map(Location, prompts)], job_template(**options.as_arguments()), ReadOptions(**vars(reading)))
+        counts = at.on_queue(lambda queue: tags.submit(pipeline, queue, tag), LONG_OUTAGE_SECONDS)
     tag, bad_rows = pipeline.summary.tag, pipeline.summary.bad_rows
     if as_json:
         print_json({"tag": tag, "new": counts["new"], "already_there": counts["known"], "bad_rows": bad_rows})

@@ -1,6 +1,8 @@
 """Progress as a bar on a terminal. Anywhere else, `Progress` logs a line now and then."""
 
 import contextlib
+import time
+from collections import deque
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -10,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 
 from rollq.bulk import progress
-from rollq.cli.command import err, plain
+from rollq.cli.command import duration, err, plain
 
 
 @contextlib.contextmanager
@@ -18,8 +20,10 @@ def progress_listener() -> Iterator[progress.Listener | None]:
     if not err.is_terminal:
         yield None
         return
-    with Live(console=err, transient=True, redirect_stdout=False) as live:
-        yield lambda report: live.update(_render(report))
+    # The bar is drawn on a timer, so that its clock runs even through a stage that reports nothing.
+    latest, began = deque([progress.ProgressReport(stage="")], maxlen=1), time.monotonic()
+    with Live(console=err, transient=True, redirect_stdout=False, get_renderable=lambda: _render(latest[0], began)):
+        yield latest.append
 
 
 @contextlib.contextmanager
@@ -31,8 +35,9 @@ def show_progress(stage: str) -> Iterator[progress.Progress]:
         yield shown
 
 
-def _render(report: progress.ProgressReport) -> RenderableType:
+def _render(report: progress.ProgressReport, began: float) -> RenderableType:
     line = Table.grid(Column(no_wrap=True), Column(ratio=1), Column(no_wrap=True), padding=(0, 1), expand=True)
     figures = str(replace(report, waiting=None)) if report.done or report.total else report.stage
-    line.add_row(figures, ProgressBar(report.total, report.done), report.pace)
+    elapsed = f"{duration(time.monotonic() - began)} so far"
+    line.add_row(figures, ProgressBar(report.total, report.done), report.pace or elapsed)
     return Group(line, plain(report.waiting, "yellow")) if report.waiting else line
