@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rollq_schemas.codec.json_limits import check_json
+from rollq_schemas.limits import check_json
 from tests.support.gateway import gateway
 from tests.support.waiting import until_status
 

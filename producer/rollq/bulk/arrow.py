@@ -13,7 +13,7 @@ import numpy as np
 from rollq.bulk import FileError, optional
 from rollq.bulk.records import BadRecord, Record, parse_cell
 from rollq.bulk.sources import SUFFIXES, peek, suffix_of
-from rollq_schemas.codec.containers import is_missing, plain
+from rollq_schemas.codec.jobs import is_missing, plain
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.text import describe, listing

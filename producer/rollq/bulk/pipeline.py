@@ -261,12 +261,12 @@ class Pipeline:
         """
         entries, window = self.manifest.unwritten(), _MIN_WINDOW
         looked_at = moved_at = time.monotonic()
-        # An interrupted run may have left jobs that were cancelled since, and those must run again.
-        async with Batch(queue, retries=True) as batch:
+        async with Batch(queue) as batch:
             while self._fill(batch, entries, window):
                 try:
                     with contextlib.suppress(QueueFull):
-                        await batch.send()
+                        # An interrupted run may have left jobs that were cancelled since, and those must run again.
+                        await batch.send(retry=True)
                     results = await batch.next(None)
                 except (JobConflict, UnknownJob) as error:
                     await self._replace(batch, error.ids)

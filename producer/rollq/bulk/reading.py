@@ -13,8 +13,7 @@ from typing import IO, Any
 from rollq.bulk import FileError, arrow, sources, tables
 from rollq.bulk.records import FENCE, FORMATS, BadRecord, ReadOptions, Record, column_key
 from rollq.bulk.sources import MAX_LINE_CHARS, TOO_LONG, Source, clean_line, lines_of, peek
-from rollq_schemas.codec.json_limits import check_json
-from rollq_schemas.limits import MAX_JSON_PARTS
+from rollq_schemas.limits import MAX_JSON_PARTS, check_json
 
 _JSON_START = re.compile(r'\s*(\{\s*"[^"\n]*"\s*:|\[\s*[\[{"]|\[\s*\d+\s*,)')
 # These begin a web page, a document, YAML, and a table: by a row of names, or by two rows with a tab.

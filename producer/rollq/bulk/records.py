@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
 from rollq.bulk import FileError
-from rollq_schemas.codec.json_limits import check_json
+from rollq_schemas.limits import check_json
 from rollq_schemas.text import listing
 
 Format = Literal["jsonl", "json", "csv", "tsv", "unquoted-tsv", "parquet", "arrow", "txt"]

@@ -71,12 +71,12 @@ async def _submit_page(pipeline: Pipeline, queue: Queue, page: list[Entry]) -> C
     bad = {f"{tag}:{entry.id}": entry.problem for entry in page if entry.problem is not None}
     outcomes = await asyncio.gather(*map(reject, bad, bad.values()))
     conflicts = [id for id, outcome in zip(bad, outcomes, strict=True) if outcome == "conflict"]
-    batch = Batch(queue, [pipeline.queued_job(entry) for entry in page if entry.problem is None], retries=True)
+    batch = Batch(queue, [pipeline.queued_job(entry) for entry in page if entry.problem is None])
     while True:
         await queue.jobs.still_submitting(tag)
         try:
             with contextlib.suppress(QueueFull):
-                await batch.send()
+                await batch.send(retry=True)
         except JobConflict as error:
             conflicts += error.ids
         if not batch.unsent:
