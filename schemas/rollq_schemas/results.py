@@ -89,7 +89,7 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache."""
     continued: int = 0
-    """How often the sample went on from stored tokens, after a crash or a handover."""
+    """How often the sample went on from stored tokens, after a crash or a requeue."""
     restarted: int = 0
     """How often stored tokens could not be continued exactly and the sample began again."""
     top_logprobs: TopLogprobs | None = None

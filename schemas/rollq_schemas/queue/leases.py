@@ -47,7 +47,7 @@ class Claim(NamedTuple):
     max_co_scheduled: int
     """How many jobs may share the engine with it, itself included. 0 is no limit."""
     crash_count: int
-    """How often it has been suspected of ending an engine or a worker."""
+    """How often it has been suspected of crashing an engine or a worker."""
     checkpoints: int
     waited: float
     spec: bytes
@@ -154,14 +154,13 @@ class Leases:
             return "behind", [], math.inf
         survey = _decode_survey(reply.decode(errors="replace"))
         plan = route(survey, Claimant(worker, allowed, free, spare, load, cache))
-        if not (plan.picks or plan.leaves_work) and survey.is_listed == (plan.may_idle and free > 0):
-            return "listed" if survey.is_listed else "none", [], plan.retry_in
-        lease = new_id()
-        args |= {"lease": lease, "free": free, "by_prefix": survey.by_prefix, "picks": plan.picks, "room": plan.room}
-        args |= {"may_idle": plan.may_idle, "leaves_work": plan.leaves_work}
-        if (reply := await run(self._redis, "claim", args)) is None:
-            return "behind", [], math.inf
-        is_listed, is_met, rows = reply
+        lease, is_listed, is_met, rows = new_id(), survey.is_listed, True, []
+        if plan.picks or (plan.leaves_work and survey.idle_loads) or is_listed != (plan.may_idle and free > 0):
+            args |= {"lease": lease, "free": free, "by_prefix": survey.by_prefix}
+            args |= {"picks": plan.picks, "room": plan.room, "may_idle": plan.may_idle, "leaves_work": plan.leaves_work}
+            if (reply := await run(self._redis, "claim", args)) is None:
+                return "behind", [], math.inf
+            is_listed, is_met, rows = reply
         claims = [
             Claim(id.decode(errors="replace"), lease, run, attempt, n, most, crashes, stored, waited_ms / 1000, spec)
             for id, run, attempt, n, most, crashes, stored, waited_ms, spec in rows

@@ -62,7 +62,7 @@ class Claimant(NamedTuple):
 
 
 class QueuedJob(Struct, array_like=True, gc=False):
-    priority: int
+    priority: float
     sequence: int
     samples: int = 1
     waited_ms: int = 0
@@ -89,7 +89,7 @@ class Lane(Struct):
 
 class Survey(Struct):
     lanes: list[Lane] = []
-    horizon: int | None = None
+    horizon: float | None = None
     """The priority of the most urgent lane that is not shown."""
     is_partial: bool = False
     """Another survey would show further lanes, even if nothing is claimed."""
@@ -108,7 +108,7 @@ class Survey(Struct):
 class Pick(Struct, omit_defaults=True):
     lane: str
     jobs: int
-    max_priority: int | None = None
+    max_priority: float | None = None
     max_sequence: int | None = None
     forward_to: str | None = None
     awaited: str | None = None
@@ -226,7 +226,7 @@ class _Router:
         for_a_new_tag = math.inf if len(self._blocked) < _MOST_BLOCKED_TAGS else min(self._blocked.values())
         return cursor.job.priority < self._blocked.get(cursor.tag, for_a_new_tag)
 
-    def _order(self, cursor: _Cursor) -> tuple[int, int, int, int]:
+    def _order(self, cursor: _Cursor) -> tuple[float, int, int, int]:
         """Priority first, then the tag with the fewest running samples, then what is cached here, then arrival."""
         return cursor.job.priority, self._running[cursor.tag], cursor.nearness, cursor.job.sequence
 

@@ -66,7 +66,8 @@ local function show_lane(name, size, members)
     for prefix in prefixes:gmatch('%S+') do
       if not holders[prefix] then show_holders(prefix, name) end
     end
-    lane.jobs[#lane.jobs + 1] = {tonumber(members[i + 1]), sequence, number(job.n, 1), waited_ms, prefixes}
+    local samples = math.max(1, math.floor(number(job.n, 1)))
+    lane.jobs[#lane.jobs + 1] = {tonumber(members[i + 1]), sequence, samples, waited_ms, prefixes}
   end
   lanes[#lanes + 1] = lane
   if affinity == '' then for_anyone = for_anyone + size end
