@@ -3,15 +3,18 @@
 import os
 import pickle
 import signal
+from types import SimpleNamespace
 
 import arq
 import psutil
 import pytest
 from arq.connections import RedisSettings
 
-from rollq import Job, RollqError, Sampling
+from rollq import Job, QueueFull, RollqError, Sampling
 from rollq.integrations.arq import deserialize, queue_name, serialize
-from rollq_worker.host.replicas import gpu_sets
+from rollq_schemas.queue import RedisFull
+from rollq_worker.__main__ import gpu_sets
+from rollq_worker.host.arq_worker import rollout
 from rollq_worker.settings import StartupError, load_settings
 from tests.support.audit import audit
 from tests.support.waiting import until, until_status
@@ -75,6 +78,15 @@ async def test_an_arq_task_submits_a_lost_job_again_and_reports_a_purged_one(cli
     assert (result.status, result.meta) == ("cancelled", 2)
     await client.resume()
     assert (await lost.result(30, poll_delay=0.02)).status == "done" and "Redis has lost" in worker.log
+
+
+async def test_an_arq_task_names_the_remedy_for_a_full_redis(client, monkeypatch):
+    async def refuse(*_, **__):
+        raise RedisFull("Redis is at maxmemory")
+
+    monkeypatch.setattr(client._queue.jobs, "submit", refuse)
+    with pytest.raises(QueueFull, match="read or purge results"):
+        await rollout({"rollq_worker": SimpleNamespace(queue=client._queue), "job_id": "a"}, [1])
 
 
 async def test_a_pickled_arq_job_is_refused_undecoded(client, fleet, pool, queue, tmp_path):

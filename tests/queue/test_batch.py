@@ -122,3 +122,14 @@ async def test_jobs_of_a_caller_that_cannot_come_back_are_cancelled_at_its_timeo
     with pytest.raises(WaitTimeout):
         await client._run_or_cancel([job], 0.5)
     assert (await client.result(job.id)).error.code == "cancelled"
+
+
+async def test_a_batch_keeps_what_it_collected_beside_an_iteration_that_was_left(client, fleet):
+    await fleet.start(slots=1, sim_step_ms=10)
+    batch = await client.submit(jobs(5))
+    await anext(left := aiter(batch))
+    await batch.results(10)
+    await left.aclose()
+    await client.purge()
+    assert [result.meta for result in await batch.results(10)] == list(range(5))
+    assert sorted([result.meta async for result in batch]) == list(range(5))

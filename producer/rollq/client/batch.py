@@ -111,9 +111,9 @@ class Batch:
             await self._cancel_unheard_soon(self._old.get("purges", False))
 
     async def __aiter__(self) -> AsyncGenerator[Result, None]:
-        for result in list(self._results.values()):
-            yield result
         with self._collector() as batch:
+            for result in list(batch._results.values()):
+                yield result
             async with batch:
                 while batch.pending:
                     # These count as read already, so those that a `break` skips must stay in the batch.
@@ -265,11 +265,14 @@ class Batch:
         if self._is_collecting:
             batch = Batch(self._queue)
             batch.pending, batch._results = dict(self.pending), dict(self._results)
+        batch.discard(batch.pending.keys() & batch._results.keys())
         batch.attach([id for id in self.ids if id not in batch._results and id not in batch.pending])
         batch._is_collecting = True
         try:
             yield batch
         finally:
+            # What a copy has collected counts as read, so Redis may drop it before the next call.
+            self._results.update(batch._results)
             batch._inbox.clear()
             batch._is_collecting, batch._unchecked = False, list(batch.pending)
 

@@ -25,8 +25,11 @@ from rollq_schemas.queue.urls import make_pool, parse, shard_of
 from rollq_schemas.results import Result
 from rollq_schemas.text import describe
 
+# This is as often as arq polls its queue.
 _RETRY_SECONDS = 0.5
+# arq sets no timeout, so a connection that has died in silence would stop its loop for good.
 _REPLY_TIMEOUT = 30.0
+# A worker is still healthy when Redis is full, so its health key must be written even then.
 _HEALTH_AT_MAXMEMORY = "#!lua flags=allow-oom\nreturn redis.call('PSETEX', KEYS[1], ARGV[1], ARGV[2])"
 _JOB, _RESULT, _ERROR = 1, 2, 3
 # Pickle's first byte is also MessagePack's empty map, which arq never writes.

@@ -31,6 +31,7 @@ log = logging.getLogger("rollq")
 
 ARRIVING_SECONDS = 3.0
 """A result counts as on its way, and holds off a timeout, until no piece of it has come for this long."""
+# A listener that has lost its last subscriber stops after this long.
 _BLOCK_SECONDS = 1.0
 # This much of a large result shows whether it is a pointer to the store.
 _LONGEST_POINTER = 8192
@@ -38,6 +39,7 @@ _LONGEST_POINTER = 8192
 _FEW, _MANY, _BYTES_OF_MANY = 4, 32, 16 * 1024 * 1024
 # A shared folder may show a new file late, so even a missing one gets several tries.
 _TRIES_OF_A_MISSING_FILE = 4
+# The pause between tries doubles, so a short fault costs little time and a long one few requests and log lines.
 _FIRST_PAUSE, _LONGEST_PAUSE, _WARNING_SECONDS = 0.2, 5.0, 30.0
 _JOB_FIELDS = ("adapter", "session", "tag")
 

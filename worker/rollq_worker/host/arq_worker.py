@@ -22,9 +22,7 @@ from rollq_schemas.results import Result
 from rollq_schemas.runtime.reaper import Reaper
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.text import describe, printable
-from rollq_worker.host.logs import configure_logging
-from rollq_worker.host.metrics import Endpoint
-from rollq_worker.host.replicas import replica
+from rollq_worker.host.monitoring import Endpoint, configure_logging
 from rollq_worker.host.worker import Worker
 from rollq_worker.settings import Settings, StartupError, load_settings
 
@@ -128,7 +126,7 @@ def worker_settings(
 
 async def _least_healthy_replica(settings: Settings) -> Settings:
     """`arq --check` reads one key, and a node is healthy only if all its replicas are."""
-    replicas = [replica(settings, index) for index in range(settings.replicas)]
+    replicas = [settings.replica(index) for index in range(settings.replicas)]
     queue = Queue(settings.redis, settings.queue, outage_timeout=0)
     try:
         health = await queue.control.are_healthy([one.worker_name for one in replicas])
