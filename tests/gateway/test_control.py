@@ -29,6 +29,12 @@ async def test_control_is_off_by_default_and_can_have_an_address_of_its_own(clie
         assert not (await client.status()).paused
         ok(await trainer.post(TOKENS, json=tokens_request()))
         assert ok(await trainer.post("/pause")) == {"status": "paused"} and (await client.status()).paused
+    # Like many a machine's own name, this one is no loopback address as written, and resolves to one.
+    async with (
+        http_gateway(fleet, "--control", "--control-host", "127.1", "--control-port", port := free_port()),
+        httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers={"host": f"127.1:{port}"}) as trainer,
+    ):
+        ok(await trainer.post("/resume"))
     without = fleet.run([BIN / "rollq", "gateway", "--redis", fleet.url, "--control-port", port])
     assert await without.exit_status() == 2 and "add --control" in without.log
 

@@ -5,10 +5,11 @@ import importlib.util
 import json
 from pathlib import Path
 
+import httpx
 import pytest
 
 from rollq import Client
-from rollq.gateway.app import main_app
+from rollq.gateway.app import ROUTES, main_app
 from rollq.gateway.queues import Gateway
 from rollq_schemas.limits import NEWEST_VLLM
 from rollq_worker.engines.sim.engine import SimEngine
@@ -37,6 +38,17 @@ def test_each_route_of_vllm_is_served_or_knowingly_refused(release):
     assert len(theirs) > 55 and theirs - ours == set()
 
 
+async def test_only_probes_answer_without_the_key(client):
+    app, answering = main_app(Gateway([client], "secret", 1), with_control=True), set()
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
+        for row in ROUTES:
+            root = "/episodes/guessed" if row.access in ("agent", "reward") else ""
+            for path in row.paths:
+                if (await http.request(row.methods.split()[0], root + path)).status_code != 401:
+                    answering.add(root + path)
+    assert answering == {"/health", "/health_generate", "/ping", "/ready", "/readyz"}
+
+
 class WithANewRoute(SimEngine):
     async def answer_at_once(self, path, query, body):
         status, text = await super().answer_at_once(path, query, body)
@@ -54,7 +66,7 @@ async def test_what_the_gateway_tells_about_the_fleet_and_about_other_routes(cli
         assert ok(await http.get("/get_world_size/", follow_redirects=True)) == {"world_size": 2}
         assert 'vllm:num_requests_waiting{engine="0"} 0' in ok(await http.get("/metrics"))
         paths = ok(await http.get("/openapi.json"))["paths"]
-        assert TOKENS in paths and not {"/pause", "/v9/novelty"} & paths.keys()
+        assert TOKENS in paths and not {"/pause", "/v9/novelty", "/openapi.json"} & paths.keys()
         answers = {
             path: await http.post(path) for path in ("/v9/novelty", "/v9/typo", "/v1/models", "/scale_elastic_ep")
         }

@@ -120,6 +120,19 @@ async def test_a_wrong_request_gets_a_400_that_names_the_cause(fleet):
         assert (await http.post(TOKENS, json=tokens_request([9]), headers={"x-request-id": "a"})).status_code == 409
 
 
+async def test_an_adapter_that_goes_while_a_request_waits_is_a_missing_model(client, fleet, checkpoint):
+    await fleet.start()
+    await client.load_adapter("brief", 1, checkpoint)
+    await client.pause()
+    async with http_gateway(fleet) as http:
+        asking = asyncio.create_task(http.post(TOKENS, json=tokens_request() | {"model": "brief"}))
+        await until_status(client, lambda status: status.queued)
+        await client.unload_adapter("brief")
+        await client.resume()
+        error = (await asking).json()["error"]
+    assert (error["code"], error["type"], error["param"]) == (404, "NotFoundError", "model")
+
+
 async def test_a_request_may_come_before_the_first_worker(client, fleet):
     async with http_gateway(fleet) as http:
         asking = asyncio.create_task(http.post(TOKENS, json=tokens_request() | {"model": "simulated"}))
@@ -158,6 +171,8 @@ async def test_generate_takes_what_maxent_grpo_sends(client, fleet):
         assert [json.loads(line)["prompt_index"] for line in lines] == [0, 1]
         for bad in ({"prompts": []}, {"prompts": ["a"], "beams": 2}, {"prompts": ["a"], "n": 2, "stream": True}):
             assert (await http.post("/generate", json=bad)).status_code == 400
+        overflow = await http.post("/generate", json={"prompts": ["x" * 140_000]})
+        assert (overflow.status_code, overflow.json()["error"]["code"]) == (400, "context_length")
 
         await client.pause()
         leaving = asyncio.create_task(http.post("/generate", json={"prompts": ["a", "b", "c"]}))

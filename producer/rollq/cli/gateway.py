@@ -47,10 +47,11 @@ def gateway(
     if is_apart and not control:
         raise RollqError("--control-host and --control-port say where the routes of --control go; add --control")
     first, *others = dict.fromkeys(queue)
+    trainers_host = control_host or "127.0.0.1"
     listener = trainers = listen(host, port, "; choose another --port or --host")
     if is_apart:
-        address = control_host or "127.0.0.1", port if control_port is None else control_port
-        trainers = listen(*address, "; choose another --control-port or --control-host")
+        remedy = "; choose another --control-port or --control-host"
+        trainers = listen(trainers_host, port if control_port is None else control_port, remedy)
 
     async def run(client: Client) -> None:
         async with contextlib.AsyncExitStack() as stack:
@@ -58,6 +59,8 @@ def gateway(
             if is_apart:
                 note(f"trainers control {first} at {url_of(trainers)}, with no key")
             note(f"serving the queue {' and '.join([first, *others])} at {url_of(listener)}/v1")
-            await serve(Gateway([client, *more], api_key, timeout), listener, trainers if control else None)
+            await serve(
+                Gateway([client, *more], api_key, timeout), listener, trainers if control else None, trainers_host
+            )
 
     Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS)

@@ -6,6 +6,7 @@ gateway listens on has a guard for some of those levels, and serves only their r
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Literal, NamedTuple, get_args
@@ -27,7 +28,8 @@ from rollq_schemas.jobs import Route
 from rollq_schemas.routes import TOKEN_ROUTE, WORKER_ROUTES
 
 Access = Literal["anyone", "client", "control", "agent", "reward"]
-"""The last two are for routes under an episode's URL. An agent's handler checks the caller against that episode."""
+# These routes lie under an episode's URL. An agent's handler checks the caller against that episode.
+_IN_AN_EPISODE = ("agent", "reward")
 Guard = Callable[[Request], None]
 
 
@@ -129,25 +131,23 @@ class _RunToken(StringConvertor):
 
 
 register_url_convertor("rollq_run", _RunToken())
+_EPISODE_ROOTS = ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}")
 
 
 def _application(gateway: Gateway, guards: Mapping[Access, Guard | None]) -> Starlette:
     app = Starlette(exception_handlers={HTTPException: _unknown_url})
-    rows, app.state.served = [row for row in ROUTES if row.access in guards], {}
-    for row in rows:
-        if row.access not in ("agent", "reward"):
-            app.state.served |= dict.fromkeys(row.paths, row.methods.split()[0].lower())
+    rows = [row for row in ROUTES if row.access in guards]
+    listed = (row for row in rows if row.access not in _IN_AN_EPISODE and row.handler is not _openapi)
+    app.state.served = {path: row.methods.split()[0].lower() for row in listed for path in row.paths}
     if "client" in guards:
         off = "this route changes the fleet; start the gateway with --control, or use its --control-port"
         rows += [_refusal(row.paths, 404, off) for row in ROUTES if row.access == "control" and "control" not in guards]
         rows += [_refusal([path], 501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()]
         rows.append(HttpRoute("client", "GET POST", ["/{path:path}"], _other_path))
     for row in rows:
-        in_episode = row.access in ("agent", "reward")
-        for root in ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}") if in_episode else ("",):
-            for path in row.paths:
-                handle = partial(_handle, gateway, row, guards[row.access], path)
-                app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
+        for root, path in itertools.product(_EPISODE_ROOTS if row.access in _IN_AN_EPISODE else [""], row.paths):
+            handle = partial(_handle, gateway, row, guards[row.access], path)
+            app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
     return app
 
 
@@ -157,19 +157,12 @@ async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: s
     try:
         if guard is not None:
             guard(request)
-        answer = await row.handler(gateway, request)
+        with control.changing(gateway) if row.access == "control" else contextlib.nullcontext():
+            answer = await row.handler(gateway, request)
     except (ApiError, RollqError) as error:
         return from_exception(error).response()
     except ClientDisconnect:
         return Response(status_code=499)
-    except ValueError as error:
-        # The client's control calls refuse a wrong argument with this.
-        if row.access != "control":
-            raise
-        return VllmError(400, str(error)).response()
-    finally:
-        if row.access == "control":
-            gateway.first.forget()
     return answer if isinstance(answer, Response) else Response() if answer is None else JSONResponse(answer)
 
 

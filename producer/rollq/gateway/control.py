@@ -1,6 +1,8 @@
 """The routes that change the first queue's fleet, in the words of vLLM, SkyRL and prime-rl."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -16,7 +18,7 @@ from rollq.gateway.queues import Gateway, Served, as_field, live_adapters
 from rollq.gateway.requests import Json, checked, with_fields
 from rollq.weights.publishing import Update
 from rollq_schemas.control import PauseMode, WakeTag
-from rollq_schemas.errors import ControlError, ControlTimeout
+from rollq_schemas.errors import ControlError, ControlTimeout, RollqError
 from rollq_schemas.queue.control import Change, Snapshot
 
 Mode = Literal["abort", "wait", "keep"]
@@ -27,6 +29,18 @@ Label = Annotated[str, msgspec.Meta(max_length=256)]
 _PAUSES: dict[Mode, PauseMode] = {"abort": "handback", "wait": "wait", "keep": "freeze"}
 # Other gateways learn of an unload within a second, and may accept requests for the adapter until then.
 _UNLOAD_SECONDS = 2.0
+
+
+@contextlib.contextmanager
+def changing(gateway: Gateway) -> Iterator[None]:
+    """Around every control call, so that the next request sees what the call has changed."""
+    try:
+        yield
+    except ValueError as error:
+        # The client's control calls refuse a wrong argument with this.
+        raise error if isinstance(error, RollqError) else VllmError(400, str(error)) from None
+    finally:
+        gateway.first.forget()
 
 
 @with_fields(in_query=True)

@@ -54,7 +54,9 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
         case ApiError():
             return error
         case CallRefused(failure=failure, response=response):
-            return _from_failure(failure, response.status if response else None)
+            # Agents that shorten their history know an overflow by OpenAI's code for it.
+            code = "context_length_exceeded" if failure.code == "context_length" else failure.code
+            return ApiError(response.status if response else _status_of(failure), code, failure.message)
         case JobConflict():
             return ApiError(409, "request_id_in_use", "another request has this X-Request-Id; use a new one")
         case InvalidJob():
@@ -67,11 +69,13 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
 
 
 def from_result(result: Result) -> ApiError:
-    return _from_failure(result.error or Failure("no_response", "it has no response"))
+    failure = result.error or Failure("no_response", "it has no response")
+    return ApiError(_status_of(failure), failure.code, failure.message)
 
 
-def _from_failure(failure: Failure, status: int | None = None) -> ApiError:
-    status = status or next((status for status, codes in _CODES_BY_STATUS.items() if failure.code in codes), 500)
-    # Agents that shorten their history know an overflow by OpenAI's code for it.
-    code = "context_length_exceeded" if failure.code == "context_length" else failure.code
-    return ApiError(status, code, failure.message)
+def no_such_model(name: str | None) -> VllmError:
+    return VllmError(404, f"The model `{name}` does not exist.", "model")
+
+
+def _status_of(failure: Failure) -> int:
+    return next((status for status, codes in _CODES_BY_STATUS.items() if failure.code in codes), 500)

@@ -6,7 +6,7 @@ leaves cancels the handler, and with it the batch's last listener, so the job is
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -55,18 +55,18 @@ async def run(served: Served, job: Job, received: Received, encode: Encode) -> R
 
 
 async def _output_of(queue: Queue, job: Job, received: Received) -> Items:
-    async def batch_of(job: Job, **options: Any) -> Batch:
-        # A session is read for training, and a call that its agent gave up is no part of it.
-        return Batch(queue, [await off_loop(received.size, encode_job, job)], purges=job.session is not None, **options)
+    async def batch_of(job: Job) -> Batch:
+        return Batch(queue, [await off_loop(received.size, encode_job, job)])
 
     # vLLM lets requests share a `request_id`, and samples anew for each. So one that is taken is no error.
     if received.wished_id and await _is_new(batch := await batch_of(replace(job, id=received.wished_id))):
-        job, batch.cancels = replace(job, id=received.wished_id), True
+        job = replace(job, id=received.wished_id)
     else:
+        batch = await batch_of(job)
+    # A session is read for training, and a call that its agent gave up is no part of it.
+    async with batch.cancelling(purge=job.session is not None):
         # A client that repeats its X-Request-Id has given up on the earlier try, which that cancelled.
-        batch = await batch_of(job, owner="listener", retries=True)
-    async with batch:
-        await batch.submit(0)
+        await batch.submit(0, retry=True)
         if not is_streamed(job):
             yield (await batch.results())[0]
             return

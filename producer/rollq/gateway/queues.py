@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rollq import convergence
 from rollq.client import Client
 from rollq.episodes.log import EpisodeLog
-from rollq.gateway.errors import VllmError
+from rollq.gateway.errors import VllmError, no_such_model
 from rollq_schemas.control import Command, GatewayState
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.control import Change, Snapshot, as_json
@@ -174,7 +174,7 @@ class Gateway:
                     return Target(self.first, model)
                 unnamed = []
             if not unnamed:
-                raise VllmError(404, f"The model `{model}` does not exist.", "model")
+                raise no_such_model(model)
             if time.monotonic() > deadline:
                 raise unnamed[0].no_worker()
             await asyncio.sleep(_RETRY_SECONDS)

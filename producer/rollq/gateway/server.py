@@ -45,12 +45,13 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None) -> None:
+async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None, control_host: str) -> None:
     """The routes that change the fleet are served on `control`, which may be `listener` itself."""
     app: ASGIApp = main_app(gateway, with_control=control is listener)
     listeners = [listener]
     if control is not None and control is not listener:
-        app = _by_socket(app, control, control_app(gateway, on_loopback=is_loopback(control.getsockname()[0])))
+        # The name counts, and not its address: many machines resolve their own name to loopback, and trainers use it.
+        app = _by_socket(app, control, control_app(gateway, on_loopback=is_loopback(control_host)))
         listeners.append(control)
     await _server(app, _SHUTDOWN_SECONDS, log_level="warning").serve(listeners)
 

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from starlette.requests import Request
 from starlette.responses import Response
 
-from rollq.gateway.errors import ApiError, VllmError, from_result
+from rollq.gateway.errors import ApiError, VllmError, from_result, no_such_model
 from rollq.gateway.jobs import LAST_EVENT, as_event, as_written, headers_of, job_route, run, run_in_vllm
 from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Json, Received, checked
@@ -109,7 +109,9 @@ class _TokenRequest:
         if not isinstance(result, Result):
             return result
         if result.error is not None:
-            raise InvalidJob(result.error.message) if result.error.code in _WRONG_REQUEST else from_result(result)
+            if result.error.code in _WRONG_REQUEST:
+                raise InvalidJob(result.error.message)
+            raise no_such_model(job.adapter) if result.error.code == "unknown_adapter" else from_result(result)
         size = sum(size_of(rollout) + _BYTES_PER_ENTRY * rollout.token_count for rollout in result.rollouts)
         labels, model = await served.labels_for(result), target.model or next(iter(served.names), None)
         body = await off_loop(size, self._whole, result, model, labels)
