@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rollq import ApiRequest, Job, Sampling
-from rollq.verification.judge import measure
+from rollq.verification.reference import measure
 from tests.support.audit import versions
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
 from tests.support.gateway import http_gateway

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 from rollq import Job, Sampling
-from rollq.verification.judge import measure
+from rollq.verification.reference import measure
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
 from tests.support.models import TOLERANCE, adapted, assert_matches
 from tests.support.verification import PROMPTS, assert_checks_pass

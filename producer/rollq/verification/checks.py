@@ -2,8 +2,8 @@
 
 A check does its step and returns results, and `Checks.run` judges them all alike. Each span of a rollout must be
 close to transformers with the weights that the span names. It must also be closer to those than to the wrong weights,
-which are those of the version before or, for an adapter, the base weights. A check that has to catch a rollout in the
-middle returns no results if it missed, and is then tried again with longer rollouts.
+which are another variant of the model. A check that has to catch a rollout in the middle returns no
+results if it missed, and is then tried again with longer rollouts.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from rollq.verification import Finding, limits_for
 from rollq.verification.reference import Gaps, Variants, measure, with_adapter
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Sampling
-from rollq_schemas.results import Result
+from rollq_schemas.results import Result, Rollout, Span
 from rollq_schemas.status import WorkerStatus
 
 # This many tokens of a rollout are enough for a steady mean gap.
@@ -33,6 +33,8 @@ _QUESTIONS = ("Tell me a strange story about a ferry.", "Now list twenty unrelat
 _CHAT = [{"role": "user", "content": _QUESTIONS[0]}]
 # A request would otherwise get the defaults of the model's generation config, which transformers' side does not apply.
 _PLAIN = {"temperature": 1, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
+
+Check = Callable[[], Awaitable[list[Result]]]
 
 
 class _Skipped(Exception):
@@ -60,24 +62,28 @@ class Checks:
         self._top_k = 20 if config.sampling_masks else 0
         self._variants, self._variant_of = Variants(model), {worker.version or 0: 0}
         self._layers = sorted({path.rpartition(".")[2] for path, _ in model.named_modules()} & {*_ADAPTED_LAYERS})
-        self._seconds_per_token, self._stretch = 0.0, 1
+        self._seconds_per_token, self._attempt = 0.0, 0
 
     async def run(self, without: Collection[str] = ()) -> AsyncIterator[Finding]:
-        checks: dict[str, Callable[[], Awaitable[list[Result]]]] = {
-            "fresh": self._fresh,
-            "publish_model": self._publish_model,
-            "send_weights": self._send_weights,
-            "interrupt": self._interrupt,
-            "update_weights": self._update_weights,
-            "sleep and wake": self._sleep,
-            "adapter": self._adapter,
-            "delta": self._delta,
-            "API request": self._api_request,
-            "episode": self._episode,
+        # Each check has the variant that stands for its wrong weights. None is the one under which a rollout began,
+        # without its adapter.
+        checks: dict[str, tuple[Check, int | None]] = {
+            "fresh": (self._fresh, 1),
+            "publish_model": (self._publish_model, 0),
+            "send_weights": (self._send_weights, 1),
+            "interrupt": (self._interrupt, None),
+            "update_weights": (self._update_weights, 3),
+            "sleep and wake": (self._sleep, 1),
+            "adapter": (self._adapter, None),
+            "delta": (self._delta, 7),
+            "API request": (self._api_request, 7),
+            "episode": (self._episode, 7),
         }
-        for name in (name for name in checks if name not in without):
+        for name, (check, wrong_variant) in checks.items():
+            if name in without:
+                continue
             try:
-                yield await asyncio.to_thread(self._judge, name, await self._results_of(checks[name]))
+                yield await asyncio.to_thread(self._judge, name, await self._results_of(check), wrong_variant)
             except _Skipped as reason:
                 yield Finding(check=name, skipped=str(reason))
             except RollqError as error:
@@ -86,15 +92,22 @@ class Checks:
                 yield Finding(check=name, problem=f"a rollout did not go on within {self._timeout:g} s")
         self._variants.become(0)
 
-    async def _results_of(self, check: Callable[[], Awaitable[list[Result]]]) -> list[Result]:
-        for stretch in (1, 4, 16):
-            self._stretch = stretch
+    async def _results_of(self, check: Check) -> list[Result]:
+        for attempt in range(3):
+            self._attempt = attempt
             if results := await check():
                 return results
         raise _Skipped("the rollout ended before it could be interrupted")
 
-    def _judge(self, check: str, results: list[Result]) -> Finding:
-        (gaps, experts), wrong = self._measure(results), float(self._measure(results, wrong=True).logprobs.mean())
+    def _judge(self, check: str, results: list[Result], wrong_variant: int | None) -> Finding:
+        rollouts = [(result, rollout) for result in results for rollout in result.rollouts]
+        if wrong_variant is None:
+            wrong_variant = self._variant_of[results[0].rollouts[0].versions[0].version]
+        # Only a rollout's last span is compared with the wrong weights, since those may be right for an earlier one.
+        model = self._variants.become(wrong_variant)
+        wrong = float(np.concatenate([measure(model, *one, one[1].versions[-1]).logprobs for one in rollouts]).mean())
+        spans = [self._measure(result, rollout, span) for result, rollout in rollouts for span in rollout.versions]
+        gaps, experts = (np.concatenate(column) for column in zip(*spans, strict=True))
         mean, equal = float(gaps.mean()), float(experts.mean()) if len(experts) else None
         limits, problem = limits_for(self._worker), None
         if not mean <= limits.gap:
@@ -113,17 +126,11 @@ class Checks:
             problem=problem,
         )
 
-    def _measure(self, results: list[Result], *, wrong: bool = False) -> Gaps:
-        """Every span against its own weights, or each rollout's last span against the `wrong` ones."""
-        gaps = []
-        for result, rollout in [(one, rollout) for one in results for rollout in one.rollouts]:
-            for span in rollout.versions[-1:] if wrong else rollout.versions:
-                # The first version has none before it, and any other variant will do.
-                variant = self._variant_of.get(span.version - 1 if wrong and not result.adapter else span.version, 1)
-                model = self._variants.become(variant)
-                with with_adapter(model, self._layers) if result.adapter and not wrong else contextlib.nullcontext():
-                    gaps.append(measure(model, result, rollout, span))
-        return Gaps(*(np.concatenate(column) for column in zip(*gaps, strict=True)))
+    def _measure(self, result: Result, rollout: Rollout, span: Span) -> Gaps:
+        """Against the weights that the span names."""
+        model = self._variants.become(self._variant_of[span.version])
+        with with_adapter(model, self._layers) if result.adapter else contextlib.nullcontext():
+            return measure(model, result, rollout, span)
 
     async def _fresh(self) -> list[Result]:
         results = await self._generate()
@@ -131,11 +138,11 @@ class Checks:
         return results
 
     async def _publish_model(self) -> list[Result]:
-        await self._publish()
+        await self._publish(1)
         return await self._generate()
 
     async def _send_weights(self) -> list[Result]:
-        await self._client.send_weights(*await self._next_version(), host="127.0.0.1", timeout=self._timeout)
+        await self._client.send_weights(*await self._next_version(2), host="127.0.0.1", timeout=self._timeout)
         return await self._generate()
 
     async def _interrupt(self) -> list[Result]:
@@ -144,14 +151,14 @@ class Checks:
         await self._until_started(ids=batch.ids)
         await self._client.pause("freeze", timeout=self._timeout)
         try:
-            await self._publish(mode="interrupt")
+            await self._publish(3 + self._attempt, mode="interrupt")
         finally:
             await self._client.resume(timeout=self._timeout)
         spans = (results := _completed(await batch.results(self._timeout)))[0].rollouts[0].versions
         return results if len(spans) == 2 and spans[1].end - spans[1].start >= _TOKENS else []
 
     async def _update_weights(self) -> list[Result]:
-        version, _ = await self._next_version(variant=0)
+        version, _ = await self._next_version(0)
         await self._client.update_weights(version, self._source, timeout=self._timeout)
         return await self._generate()
 
@@ -177,8 +184,8 @@ class Checks:
 
     async def _delta(self) -> list[Result]:
         """The first call writes a whole checkpoint. The worker then has to patch its copy twice."""
-        for _ in range(3):
-            await self._publish(delta=True)
+        for variant in (6, 7, 1):
+            await self._publish(variant, delta=True)
         if (kind := (await self._client.status()).publications[0].kind) != "delta":
             raise RollqError(f"the model went as a {kind}, and not as a delta")
         return await self._generate()
@@ -208,14 +215,13 @@ class Checks:
         await episode.finish(0)
         return episode.turns if self._was_requeued(episode.turns[1]) else []
 
-    async def _next_version(self, variant: int | None = None) -> tuple[int, Any]:
-        """Its number and its model, which by default is a variant that no version has had."""
-        version = max(self._variant_of) + 1
-        self._variant_of[version] = len(self._variant_of) if variant is None else variant
-        return version, await asyncio.to_thread(self._variants.become, self._variant_of[version])
+    async def _next_version(self, variant: int) -> tuple[int, Any]:
+        """Its number and its model."""
+        self._variant_of[version := max(self._variant_of) + 1] = variant
+        return version, await asyncio.to_thread(self._variants.become, variant)
 
-    async def _publish(self, **options: Any) -> None:
-        version, model = await self._next_version()
+    async def _publish(self, variant: int, **options: Any) -> None:
+        version, model = await self._next_version(variant)
         await self._client.publish_model(model, self._folder, version=version, keep=1, timeout=self._timeout, **options)
 
     def _sampling(self, tokens: int) -> Sampling:
@@ -224,7 +230,7 @@ class Checks:
     def _length(self, room: int) -> int:
         """Of a rollout that is to be caught in the middle."""
         length = max(2 * _TOKENS, math.ceil(_INTERRUPTED_SECONDS / max(self._seconds_per_token, 1e-4)))
-        return min(length * self._stretch, room, _LONGEST_INTERRUPTED)
+        return min(length * 4**self._attempt, room, _LONGEST_INTERRUPTED)
 
     async def _served_version(self) -> int | None:
         """It raises if an earlier check has left the worker without weights, since no job would then end."""
