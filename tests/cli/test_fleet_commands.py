@@ -46,7 +46,10 @@ async def test_status_shows_each_update_with_its_fate_and_its_cost(rollq, client
     assert (await client._queue.control.read()).weights.keep_cache
     await rollq("update-weights", 2, checkpoint / NASTY, "--no-wait")
     await until_status(client, lambda status: status.refusal)
+    await client.submit(Job(prompt="x", min_version=2))
+    await until_status(client, lambda status: status.held_back)
     shown = (await rollq("status")).out
+    assert "for a version above 1\n" in shown and shown.count("every worker refused") == 1
     assert "every worker refused version 2: there is no folder" in shown and "\x1b" not in shown
     assert re.search(r"v2 +refused +checkpoint +0 .*\n *v1 +in force +checkpoint +1 +\d+ bytes( +\d\.\d\d s){3}", shown)
     # Nothing is folded in a pipe, though COLUMNS is 80.

@@ -105,6 +105,8 @@ class Report(NamedTuple):
     text: Iterable[Line]
     failed: bool = False
     """The exit status is then 1."""
+    footnote: str | None = None
+    """It goes to stderr after either form, where a long report cannot scroll it away."""
 
     def print(self, as_json: bool) -> None:
         if as_json:
@@ -112,6 +114,8 @@ class Report(NamedTuple):
         else:
             for line in self.text:
                 out.print(plain(line) if isinstance(line, str) else line)
+        if self.footnote:
+            note(self.footnote)
 
 
 def for_typer(command: Callable[..., Report | None]) -> Callable[..., None]:

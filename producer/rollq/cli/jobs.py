@@ -51,14 +51,20 @@ def jobs(
         found = at.on_client(
             lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1), only_looks=True
         )
-    if not (shown := found[:limit]):
-        note(f"the queue {at.queue!r} has no such jobs")
-        return Report([], [])
-    if len(found) > limit:
-        note(f"these are {limit:,} of more; raise --limit, or choose with --state, --tag, --version or --session")
-    rows = ((j.id, j.state, _time(j.submitted_at, "%H:%M:%S"), f"{j.tokens:,}", j.version, j.error_code) for j in shown)
-    headers = ("ID", "STATE", "SUBMITTED", "TOKENS", "VERSION", "ERROR")
-    return Report(list(map(_fields, shown)), [table(headers, rows, numbers=("TOKENS", "VERSION"))])
+
+    def lines() -> Iterator[Line]:
+        if found:
+            headers = ("ID", "STATE", "SUBMITTED", "TOKENS", "VERSION", "ERROR")
+            yield table(headers, map(_listed, found[:limit]), numbers=("TOKENS", "VERSION"))
+        else:
+            note(f"the queue {at.queue!r} has no such jobs")
+
+    more = f"these are {limit:,} of more; raise --limit, or choose with --state, --tag, --version or --session"
+    return Report(list(map(_fields, found[:limit])), lines(), footnote=more if len(found) > limit else None)
+
+
+def _listed(job: JobStatus) -> tuple[object, ...]:
+    return job.id, job.state, _time(job.submitted_at, "%H:%M:%S"), f"{job.tokens:,}", job.version, job.error_code
 
 
 @dataclass

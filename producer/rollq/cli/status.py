@@ -18,7 +18,7 @@ from importlib import metadata
 from typing import Annotated, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from rich.console import Group
 from rich.filesize import decimal
 from rich.live import Live
@@ -103,38 +103,37 @@ def doctor(at: Address) -> Report:
     # The client's own warnings would repeat the diagnoses.
     logging.getLogger("rollq").setLevel(logging.ERROR)
 
-    async def ask(queue: Queue) -> None:
-        found.extend(_diagnose_redis(queue, info := await queue.server_info()))
-        status = (await queue.control.snapshot()).status
-        if 0 < (limit := int(info.get("maxmemory", 0))) <= status.settings.result_budget:
-            problem = f"maxmemory ({limit:,} bytes) fills up before the result budget"
-            found.append(Diagnosis("redis", "warning", f"{problem}; lower it with `rollq configure --result-budget`"))
-        if status.workers:
-            live = counted(len(status.workers), "live worker")
-            found.append(Diagnosis("workers", "ok", f"{live} on the queue {status.queue!r}"))
-        found.extend([*_diagnose_workers(status), *_diagnose_queue(status)])
-        if status.failed:
-            failed = counted(status.failed, "job")
-            found.append(Diagnosis("queue", "warning", f"{failed} failed; see `rollq jobs --state failed`"))
+    async def ask(queue: Queue) -> list[Diagnosis]:
+        info = await queue.server_info()
+        try:
+            status = (await queue.control.snapshot()).status
+        except RollqError as error:
+            return [*_diagnose_redis(queue, info, 0), Diagnosis("queue", "problem", str(error))]
+        return [*_diagnose_redis(queue, info, status.settings.result_budget), *_diagnose_fleet(status)]
 
     with show_progress("checking"):
         found = [*_diagnose_install(), _diagnose_vllm()]
         try:
-            at.on_queue(ask, only_looks=True)
+            found += at.on_queue(ask, only_looks=True)
         except RollqError as error:
             found.append(Diagnosis("redis", "problem", str(error)))
     rows = ((_coloured(one.level), one.subject, one.message) for one in found)
     return Report(found, [table(("", "", ""), rows)], failed=any(one.level == "problem" for one in found))
 
 
+def _diagnose_fleet(status: QueueStatus) -> Iterator[Diagnosis]:
+    if status.workers:
+        yield Diagnosis("workers", "ok", f"{counted(len(status.workers), 'live worker')} on the queue {status.queue!r}")
+    yield from (*_diagnose_workers(status), *_diagnose_queue(status))
+    if status.failed:
+        yield Diagnosis("queue", "warning", f"{counted(status.failed, 'job')} failed; see `rollq jobs --state failed`")
+
+
 def _diagnose_queue(status: QueueStatus) -> Iterator[Diagnosis]:
-    if status.obstacle:
-        yield Diagnosis("queue", "problem" if status.queued else "warning", status.obstacle)
-    if status.why_full:
-        yield Diagnosis("queue", "warning", status.why_full)
-    # The blocked reason may quote the refusal, which is then not repeated.
-    if status.refusal and status.refusal not in (status.obstacle or ""):
-        yield Diagnosis("queue", "warning", status.refusal)
+    # A refusal has a line of its own, so the blocked reason is told of no updates that it could quote.
+    if reason := replace(status, publications=[]).obstacle:
+        yield Diagnosis("queue", "problem" if status.queued else "warning", reason)
+    yield from (Diagnosis("queue", "warning", line) for line in (status.refusal, status.why_full) if line)
 
 
 def _diagnose_workers(status: QueueStatus) -> Iterator[Diagnosis]:
@@ -281,12 +280,15 @@ def _diagnose_vllm() -> Diagnosis:
     return Diagnosis("vllm", "ok", f"{version} imports, and runs on {device}")
 
 
-def _diagnose_redis(queue: Queue, info: dict[str, str]) -> Iterator[Diagnosis]:
+def _diagnose_redis(queue: Queue, info: dict[str, str], result_budget: int) -> Iterator[Diagnosis]:
     yield Diagnosis("redis", "ok", f"{queue.address} answers (version {info.get('redis_version', 'unknown')})")
     for risk in queue.risks or ():
         yield Diagnosis("redis", "problem" if risk.is_certain and queue.wants_durability else "warning", risk.message)
     if (limit := int(info.get("maxmemory", 0))) and (share := int(info.get("used_memory", 0)) / limit) > 0.9:
         yield Diagnosis("redis", "problem", f"{share:.0%} of maxmemory is used; raise it, or run `rollq purge`")
+    elif 0 < limit <= result_budget:
+        remedy = "lower it with `rollq configure --result-budget`"
+        yield Diagnosis("redis", "warning", f"maxmemory ({limit:,} bytes) fills up before the result budget; {remedy}")
     if info.get("role") == "slave":
         yield Diagnosis(
             "redis", "problem", "this server is a replica, which takes no writes; use its master or Sentinel"
