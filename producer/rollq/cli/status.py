@@ -130,7 +130,7 @@ def _diagnose_fleet(status: QueueStatus) -> Iterator[Diagnosis]:
 
 
 def _diagnose_queue(status: QueueStatus) -> Iterator[Diagnosis]:
-    # A refusal has a line of its own, so the blocked reason is told of no updates that it could quote.
+    # A refusal has a line of its own, so the blocked reason is taken without the updates, which it would quote.
     if reason := replace(status, publications=[]).obstacle:
         yield Diagnosis("queue", "problem" if status.queued else "warning", reason)
     yield from (Diagnosis("queue", "warning", line) for line in (status.refusal, status.why_full) if line)

@@ -6,8 +6,6 @@ not do, because a command waits for the control step that is under way, which he
 """
 
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 from starlette.requests import Request
@@ -42,7 +40,7 @@ async def join(gateway: Gateway, request: Request, *, init_info: Json) -> Json:
     command = Command(new_id(), "join_trainer", kwargs=arguments)
     await control.send_command(list(arguments), command)
     try:
-        await _await_all(gateway, "joining the trainer's group", list(arguments), command.id, lambda _: {})
+        await _await_all(gateway, "joining the trainer's group", list(arguments), command.id)
     finally:
         await control.drop_command(list(arguments), command)
     await served.remember(lambda _: {"group": list(arguments)})
@@ -152,24 +150,22 @@ async def _abort_earlier_round(gateway: Gateway) -> Snapshot:
 async def _pass_on(gateway: Gateway, weights: WeightVersion, name: Literal["start", "update"], info: object) -> None:
     assert weights.transfer is not None
     control, what = gateway.first.queue.control, f"the transfer of version {weights.version}"
-    members = weights.transfer.members
     try:
         await control.add_transfer_call(weights, call := TransferCall(new_id(), name, info))
-        await _await_all(gateway, what, members, call.id, partial(_refusals, weights.weights_id, members))
+        await _await_all(gateway, what, weights.transfer.members, call.id, weights.weights_id)
     except RollqError as error:
         # One member that is missing stops the collective for all, so the others are let go.
         await control.add_transfer_call(weights, TransferCall(new_id(), "abort", describe(error)))
         raise
 
 
-async def _await_all(
-    gateway: Gateway, what: str, members: list[str], id: str, refusals: Callable[[Snapshot], dict[str, str]]
-) -> None:
+async def _await_all(gateway: Gateway, what: str, members: list[str], id: str, weights_id: str | None = None) -> None:
     """The others may hang in a collective once one has failed, so this raises at the first failure."""
     queue, deadline = gateway.first.queue, time.monotonic() + gateway.timeout
     async for seen in convergence.snapshots(queue):
         replies, live = await queue.control.read_replies(id), {worker.id for worker in with_an_engine(seen)}
-        reasons = refusals(seen) | {worker: reply.error for worker, reply in replies.items() if reply.error}
+        reasons = _refusals(weights_id, members, seen) if weights_id else {}
+        reasons |= {worker: reply.error for worker, reply in replies.items() if reply.error}
         if reasons := reasons | dict.fromkeys(set(members) - live, f"it has died; {_JOIN_AGAIN}"):
             raise convergence.refusal(f"{what} has failed", reasons)
         if not (silent := set(members).difference(replies)):
