@@ -15,7 +15,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
-from typing import Any, Self
+from typing import Self
 
 from rollq.client.ordering import encode_all, longest_first
 from rollq_schemas.codec.jobs import EncodedJob
@@ -56,7 +56,7 @@ class Batch:
     The ids of a `JobConflict` or an `UnknownJob` are no longer pending, and the caller may go on with the rest.
     """
 
-    def __init__(self, queue: Queue, jobs: Iterable[EncodedJob] = (), reader: Reader | None = None, **old: Any) -> None:
+    def __init__(self, queue: Queue, jobs: Iterable[EncodedJob] = (), reader: Reader | None = None) -> None:
         jobs = list(jobs)
         self.ids = [item.job.id for item in jobs]
         """The ids in the order given. `Client.attach(ids)` makes the same batch in another process."""
@@ -69,8 +69,6 @@ class Batch:
         """The ids that the queue knew when they were last submitted."""
         self.obstacle: str | None = None
         """Why the unsent jobs found no room."""
-        # SEAM: owner="listener", cancels, purges -> cancelling; retries -> send(retry=True); as_stored -> nothing
-        self.cancels, self._old = "owner" in old, old
         self._queue, self._reader = queue, reader
         self._results: dict[str, Result] = {}
         self._listeners, self._is_collecting, self._is_sorted = 0, False, False
@@ -98,7 +96,7 @@ class Batch:
                 self._queue.results.endings.subscribe(id, self._note_ending)
         return self
 
-    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    async def __aexit__(self, *_: object) -> None:
         self._listeners -= 1
         if self._listeners:
             return
@@ -106,9 +104,6 @@ class Batch:
         self._ended = {}
         for id in self.pending:
             self._queue.results.endings.unsubscribe(id, self._note_ending)
-        if self.cancels:
-            self.discard(error.ids if isinstance(error, QueueFull) else ())
-            await self._cancel_unheard_soon(self._old.get("purges", False))
 
     async def __aiter__(self) -> AsyncGenerator[Result, None]:
         with self._collector() as batch:
@@ -156,7 +151,10 @@ class Batch:
                 self.discard(error.ids)
                 raise
             finally:
-                await self._cancel_unheard_soon(purge)
+                if ids := list(self.pending):
+                    self.discard(ids)
+                    cancellation = _cancellations.spawn(self._cancel_unheard(ids, purge))
+                    await asyncio.wait([cancellation], timeout=_CANCEL_SECONDS)
 
     def add(self, jobs: Iterable[EncodedJob]) -> None:
         """Follow jobs that have yet to be submitted."""
@@ -198,9 +196,6 @@ class Batch:
         await self._queue.jobs.cancel(ids)
         await self._queue.jobs.purge(ids)
 
-    def disown(self) -> None:  # SEAM: disown -> discard
-        self.cancels = False
-
     async def mark_read(self, ids: Iterable[str]) -> None:
         await self._queue.results.mark_read(ids, self._reader)
 
@@ -241,7 +236,7 @@ class Batch:
             raise JobConflict(message, conflicts)
         return not self.unsent
 
-    async def next(self, waiting_for: str | None, *, as_stored: bool = False) -> list[Result]:
+    async def next(self, waiting_for: str | None) -> list[Result]:
         """Some results, or none after about a second. A long wait is logged under the name `waiting_for`, if any."""
         if self._missing:
             return await self._recover()
@@ -311,11 +306,6 @@ class Batch:
             there.difference_update(result.id for result in await self._collect())
         limit.reschedule(deadline)
 
-    async def _cancel_unheard_soon(self, purge: bool) -> None:
-        if ids := list(self.pending):
-            self.discard(ids)
-            await asyncio.wait([_cancellations.spawn(self._cancel_unheard(ids, purge))], timeout=_CANCEL_SECONDS)
-
     async def _cancel_unheard(self, ids: list[str], purge: bool) -> None:
         """A repeated call may meet the same job. So this waits out any outage first, and spares what is awaited."""
         await self._queue.results.inspect(ids)
@@ -340,7 +330,7 @@ class Batch:
                 self.discard([item.job.id])
             else:
                 self.obstacle = f"{_FULL}; wait, or raise it with `rollq configure`"
-        if retry or self._old.get("retries"):
+        if retry:
             await self._queue.jobs.retry(known)
         self.known.update(dict.fromkeys(known))
         self.attach(known)
@@ -454,9 +444,7 @@ class Batch:
         return [item for id in ids if (item := self.pending.get(id))]
 
 
-async def run_privately(
-    queue: Queue, jobs: Iterable[Job], timeout: float | None, *, as_stored: bool = False
-) -> list[Result]:
+async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
     """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
     encoded, readers = await encode_all(jobs), queue.results.readers
     batch = Batch(queue, encoded, reader := readers.new())
