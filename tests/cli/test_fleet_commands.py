@@ -1,13 +1,16 @@
 import json
 import re
 import signal
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from rollq import Job, Sampling
+from rollq.cli.status import _diagnose_workers
 from rollq_schemas.control import Model
 from rollq_schemas.queue import Queue
+from rollq_schemas.status import WorkerStatus
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.servers import RedisServer
 from tests.support.waiting import until_status
@@ -56,6 +59,12 @@ async def test_status_shows_each_update_with_its_fate_and_its_cost(rollq, client
     assert (await client.status()).refusal in shown.splitlines()
     report = (await rollq("status", "--json")).json
     assert [entry["fate"] for entry in report["publications"]] == ["refused", "in_force", "replaced"]
+
+
+def test_a_worker_of_an_older_release_is_named():
+    workers = [WorkerStatus(id="old", state="serving"), WorkerStatus(id="new", state="serving", release=1)]
+    (found,) = _diagnose_workers(SimpleNamespace(workers=workers))
+    assert found.level == "problem" and found.message.startswith("old runs an older release")
 
 
 async def test_engine_commands_reach_the_worker_that_is_named(rollq, fleet):
