@@ -53,6 +53,8 @@ class Goal(NamedTuple):
     """The only worker that it concerns, if it is not for the whole fleet."""
     includes_starting: bool = False
     """Whether to wait also for the workers whose engine is starting."""
+    check: Callable[[list[WorkerStatus]], object] = bool
+    """It gets the workers that have acted on the change, and raises if one will never reach the goal."""
 
 
 async def reach(queue: Queue, plan: Callable[[Snapshot], Change], goal: Goal, timeout: float, wait: bool) -> Reached:
@@ -66,6 +68,7 @@ async def reach(queue: Queue, plan: Callable[[Snapshot], Change], goal: Goal, ti
             cause = "was undone by another client, or lost by Redis"
             raise ControlError(f"{goal.name} {cause}; status() shows what holds now")
         workers = live if goal.includes_starting else engaged(seen, goal.worker)
+        goal.check([worker for worker in workers if worker.epoch >= before.control.epoch])
         return split(workers, lambda worker: worker.epoch >= before.control.epoch and goal.is_reached(worker))
 
     return await wait_for(queue, goal.name, before, judge, timeout) if wait else Reached()

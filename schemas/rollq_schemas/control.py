@@ -190,7 +190,7 @@ def staleness(made_by: Collection[tuple[int, str]], wanted: WeightVersion | None
     """How many versions the oldest of these weights, each a version and a weights id, is behind `wanted`.
 
     It is infinite if a rollback has undone any of them, and otherwise an `int`. This is the only rule of staleness in
-    Python. `staleness` in lib/control.lua is the same rule for Redis.
+    Python. The scripts' own `staleness` is the same rule for Redis.
     """
     if wanted is None:
         return 0
@@ -218,6 +218,8 @@ class Rejection(Struct, frozen=True):
 
     weights_id: str
     reasons: dict[str, str]
+    code: str | None = None
+    """The error code that one of the workers gave."""
 
 
 class Sleep(Struct, frozen=True):

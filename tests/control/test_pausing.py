@@ -194,13 +194,18 @@ async def test_a_running_job_keeps_the_adapter_that_it_began_with(client, fleet,
     await until(lambda: list(worker.host.engine.adapters.values()) == [model.weights(2, checkpoint)])
 
 
-async def test_a_worker_that_cannot_sleep_is_named_and_the_others_sleep(client, fleet):
+async def test_a_worker_that_cannot_sleep_is_named_at_once_and_the_others_sleep(client, fleet):
     class Sleepless(SimEngine):
         async def sleep(self, level):
             raise Refused("it has no sleep mode")
 
-    sleepless, other = await fleet.start(Sleepless), await fleet.start()
+    other = await fleet.start(sim_step_ms=1)
+    await client.submit(Job(id="long", prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    await fleet.until_running(1)
+    sleepless = await fleet.start(Sleepless)
     with pytest.raises(ControlError, match=r"cannot sleep.*no sleep mode") as caught:
         await client.sleep(timeout=30)
-    assert (list(caught.value.workers), other.status().state) == ([sleepless.id], "asleep")
+    assert (list(caught.value.workers), other.status().jobs) == ([sleepless.id], 1)
+    await client.cancel(["long"])
+    await until(lambda: other.status().state == "asleep")
     assert len((await client.wake(timeout=30)).workers) == 2

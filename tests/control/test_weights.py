@@ -13,6 +13,7 @@ import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
 from rollq_schemas.control import MERGE, needs_merging
+from rollq_worker.control import fetcher
 from rollq_worker.engines.base import HalfLoaded, Refused
 from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.engine import SimEngine
@@ -407,3 +408,30 @@ async def test_a_trainer_learns_whether_merging_would_help_a_refused_adapter(cli
     with pytest.raises(ControlError) as caught:
         await client.load_adapter("a", 1, checkpoint)
     assert needs_merging(caught.value) == (remedy == MERGE)
+
+
+async def test_all_tries_of_a_fetch_together_end_at_the_load_timeout(client, fleet, tmp_path):
+    await fleet.start(fetch_patience=600, load_timeout=2)
+    with pytest.raises(ControlError, match="fetching it took longer than --load-timeout"):
+        await client.update_weights(1, tmp_path / "missing", timeout=30)
+
+
+async def test_a_worker_notices_soon_that_a_long_fault_is_mended(client, fleet, checkpoint, monkeypatch):
+    monkeypatch.setattr(fetcher, "_LEAST_REST_SECONDS", 0.05)
+    is_mended = False
+
+    class Engine(SimEngine):
+        def check_weights(self, folder):
+            if not is_mended:
+                raise Refused("the disk is away")
+
+    await fleet.start()
+    unlucky = await fleet.start(Engine)
+    with pytest.raises(ControlError, match="some workers refused it"):
+        await client.update_weights(1, checkpoint)
+    since = unlucky._fetcher._failing_since
+    since.update({id: at - 3600 for id, at in since.items()})
+    tries = set()
+    await until(lambda: tries.update(unlucky._fetcher._tasks.values()) or len(tries) > 2)
+    is_mended = True
+    await until(lambda: unlucky.status().version == 1)

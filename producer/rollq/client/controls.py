@@ -137,16 +137,20 @@ class ControlCalls:
         def holds(control: ControlRecord) -> bool:
             return worker in control.sleeps and not control.sleeps[worker].awake
 
-        def has_ended(status: WorkerStatus) -> bool:
-            return SLEEP_REFUSAL in status.refused or (status.state == "asleep" and not status.jobs)
+        def check(workers: list[WorkerStatus]) -> None:
+            if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
+                raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
 
         # An engine that is still starting holds memory too.
-        goal = Goal("the sleep", holds, has_ended, worker, includes_starting=True)
-        reached = await self._set(scoped_field("asleep", worker), as_json(Sleep(level, mode)), goal, timeout, wait)
-        workers = await self._statuses(reached)
-        if reasons := {w.id: w.refused[SLEEP_REFUSAL] for w in workers if SLEEP_REFUSAL in w.refused}:
-            raise convergence.refusal("some workers cannot sleep, and only take no jobs until wake", reasons)
-        return reached
+        goal = Goal(
+            "the sleep",
+            holds,
+            lambda w: w.state == "asleep" and not w.jobs,
+            worker,
+            includes_starting=True,
+            check=check,
+        )
+        return await self._set(scoped_field("asleep", worker), as_json(Sleep(level, mode)), goal, timeout, wait)
 
     async def wake(
         self,
@@ -158,7 +162,8 @@ class ControlCalls:
     ) -> Reached:
         """Take back the memory for `weights`, `kv_cache` or both. Jobs start once both are awake."""
         reached = await self._wake(tags, worker, timeout, wait)
-        if reasons := {w.id: w.detail or "" for w in await self._statuses(reached) if w.state == "needs_weights"}:
+        woken = (w for w in (await self.status()).workers if w.id in reached.workers)
+        if reasons := {w.id: w.detail or "" for w in woken if w.state == "needs_weights"}:
             raise convergence.refusal("some workers woke without weights", reasons)
         return reached
 
@@ -221,9 +226,6 @@ class ControlCalls:
             return Change({field: value})
 
         return await convergence.reach(self._queue, plan, goal, timeout, wait)
-
-    async def _statuses(self, reached: Reached) -> list[WorkerStatus]:
-        return [worker for worker in (await self.status()).workers if worker.id in reached.workers]
 
     async def _command(self, command: Command, worker: str | None, timeout: float) -> dict[str, Any]:
         replies, silent = await self._ask(command, worker, timeout)

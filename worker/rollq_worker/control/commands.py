@@ -13,7 +13,7 @@ from rollq_schemas.control import Command, Reply
 from rollq_schemas.queue import Queue
 from rollq_schemas.routes import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import ApiServer, Engine, EngineDead, Maintenance, NativeTransfer, Refused
+from rollq_worker.engines.base import Engine, EngineDead, Maintenance, NativeTransfer, Refused
 from rollq_worker.settings import Settings
 
 # A command can arrive twice if a reply from Redis was lost, so this many answers are kept for a repeat.
@@ -70,7 +70,7 @@ class Commands:
         if command.name == "rpc" and command.method not in self._allowed:
             raise Refused(f"{command.method!r} is not allowed; start the worker with --allow-rpc and its name")
         if command.name == "answer":
-            if not isinstance(engine, ApiServer) or command.method not in (*INFORMATION_ROUTES, *TOKENIZER_ROUTES):
+            if command.method not in (*INFORMATION_ROUTES, *TOKENIZER_ROUTES):
                 raise Refused(f"this worker does not answer {command.method} outside a job")
             status, text = await engine.answer_at_once(command.method, *command.args)
             return status, _without_secrets(command.method, status, text)

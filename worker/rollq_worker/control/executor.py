@@ -14,7 +14,7 @@ from rollq_worker.control.planner import Actual, Step, Wanted, plan
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
 from rollq_worker.control.weights import Adapters, BaseWeights
-from rollq_worker.engines.base import Engine, EngineDead, Refused, SleepMode
+from rollq_worker.engines.base import Engine, EngineDead, Refused
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import ServingConfig
 from rollq_worker.jobs.runner import Runner
@@ -157,8 +157,6 @@ class Executor:
 
     async def _sleep(self, sleep: Sleep) -> None:
         try:
-            if not isinstance(self._engine, SleepMode):
-                raise Refused("this worker's engine cannot free its memory; pause it instead")
             await self._engine.sleep(sleep.level)
         except Refused as error:
             self._view.refuse(SLEEP_REFUSAL, error, final=True)
@@ -168,7 +166,6 @@ class Executor:
             self.weights.lose()
 
     async def _wake(self, tag: WakeTag) -> None:
-        assert isinstance(self._engine, SleepMode)
         await self._engine.wake(tag)
         self._asleep -= {tag}
         if not self._asleep:

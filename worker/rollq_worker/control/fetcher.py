@@ -34,9 +34,11 @@ from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")
 
-# The pause between two tries is as long as they have been failing, within these bounds. Even weights that were refused
-# are tried again, because a store may come back.
-_RETRY_SECONDS, _RETRY_REFUSED_SECONDS = (0.1, 1.0), (5.0, 300.0)
+# The pause between two tries is as long as they have been failing, within these bounds.
+_LEAST_PAUSE_SECONDS, _MOST_PAUSE_SECONDS = 0.1, 1.0
+# Even refused weights are fetched again, because a store may come back. The rest before that grows in the same way, but
+# only to a multiple of what the fetch took. So a missing file is looked for often, and a damaged one downloaded seldom.
+_LEAST_REST_SECONDS, _MOST_REST_SECONDS, _REST_FACTOR = 5.0, 300.0, 10
 # So many failing weights ids are remembered, which is far more than a record can revert through.
 _REMEMBERED = 256
 # A file lock cannot be awaited, so it is tried this often. An engine that stands still waits for it only briefly.
@@ -112,30 +114,38 @@ class Fetcher:
             self.forget(id)
 
     async def _fetch(self, weights: WeightVersion, check: Check, is_adapter: bool) -> None:
+        """After a refusal this waits before it ends, because the next `get` begins again."""
+        id, view, began = weights.weights_id, self._view, time.monotonic()
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                local, size = await self._with_retries(weights, check, is_adapter)
+        except Exception as error:
+            late = Refused(f"fetching it took longer than --load-timeout ({self._timeout:g} s)")
+            view.refuse(id, late if limit.expired() else error, final=False)
+            now = time.monotonic()
+            rest = min(now - self._failing_since.get(id, began), _REST_FACTOR * (now - began), _MOST_REST_SECONDS)
+            await asyncio.sleep(max(_LEAST_REST_SECONDS, rest))
+        else:
+            self._ready[id] = Fetched(size, began, time.monotonic(), local)
+            for notes in (view.refused, view.retrying, self._failing_since):
+                notes.pop(id, None)
+        del self._tasks[id]
+        view.changed.set()
+
+    async def _with_retries(self, weights: WeightVersion, check: Check, is_adapter: bool) -> tuple[LocalCopy, int]:
         """On a network file system a file may appear late or grow for a while, and a store may fail for a moment."""
-        id, view, began, arrived = weights.weights_id, self._view, time.monotonic(), list[int]()
-        is_refused = False
-        while id not in self._ready and not is_refused:
+        id, arrived = weights.weights_id, list[int]()
+        while True:
             try:
-                async with asyncio.timeout(self._timeout) as limit:
-                    local, size = await self._try(weights, check, is_adapter, arrived)
+                return await self._try(weights, check, is_adapter, arrived)
             except Exception as error:
                 failing = time.monotonic() - self._failing_since.setdefault(id, time.monotonic())
                 if len(self._failing_since) > _REMEMBERED:
                     del self._failing_since[next(iter(self._failing_since))]
-                if is_refused := limit.expired() or isinstance(error, _Unloadable) or failing >= self._retry_for:
-                    late = Refused(f"fetching it took longer than --load-timeout ({self._timeout:g} s)")
-                    view.refuse(id, late if limit.expired() else error, final=False)
-                else:
-                    view.note_retry(id, error)
-                least, most = _RETRY_REFUSED_SECONDS if is_refused else _RETRY_SECONDS
-                await asyncio.sleep(min(max(least, failing), most))
-            else:
-                self._ready[id] = Fetched(size, began, time.monotonic(), local)
-                for notes in (view.refused, view.retrying, self._failing_since):
-                    notes.pop(id, None)
-        del self._tasks[id]
-        view.changed.set()
+                if isinstance(error, _Unloadable) or failing >= self._retry_for:
+                    raise
+                self._view.note_retry(id, error)
+            await asyncio.sleep(min(max(_LEAST_PAUSE_SECONDS, failing), _MOST_PAUSE_SECONDS))
 
     async def _try(
         self, weights: WeightVersion, check: Check, is_adapter: bool, arrived: list[int]

@@ -21,6 +21,8 @@ class ControlView:
         """How this worker's settings differ from those in the record."""
         self.refused: dict[str, str] = {}
         """The reason for each weights id, or sleep, that this worker will not take on."""
+        self.refusal_codes: dict[str, str] = {}
+        """The error code of each of those refusals that has one."""
         self.given_up: set[str] = set()
         """The ids of refusals that another try would not change."""
         self.retrying: dict[str, str] = {}
@@ -48,6 +50,7 @@ class ControlView:
         if control.sleep_of(self.worker):
             ids.add(SLEEP_REFUSAL)
         self.refused = {id: reason for id, reason in self.refused.items() if id in ids}
+        self.refusal_codes = {id: code for id, code in self.refusal_codes.items() if id in ids}
         self.given_up &= ids
 
     def epoch_if_wanted(self, weights_id: str) -> int:

@@ -19,7 +19,7 @@ from rollq_schemas.text import describe
 from rollq_worker.control.fetcher import Arrival, Fetcher, MovedOn
 from rollq_worker.control.sources import LocalCopy, needs_download
 from rollq_worker.control.view import ControlView
-from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Lora, NativeTransfer, Refused, WeightTransfer
+from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, NativeTransfer, Refused
 from rollq_worker.engines.checks import self_test
 from rollq_worker.jobs.runner import Runner
 
@@ -191,10 +191,10 @@ class BaseWeights:
         engine, id = self._engine, weights.weights_id
         assert weights.transfer is not None
         self._view.tried_transfers.append(id)
-        if weights.transfer.is_native and isinstance(engine, NativeTransfer):
+        if weights.transfer.is_native:
+            if not isinstance(engine, NativeTransfer):
+                raise Refused("this worker's engine has no weight transfer of vLLM's; publish a checkpoint")
             return await _NativeReceiver(engine, self._control, self._view, weights).run()
-        if weights.transfer.is_native or not isinstance(engine, WeightTransfer):
-            raise Refused("this worker's engine takes weights only from checkpoints; publish one")
         if self._view.epoch_if_wanted(id) < 0:
             raise Refused("a newer update took its place")
         receiving = asyncio.ensure_future(engine.receive_weights(weights, self._view.worker))
@@ -314,7 +314,7 @@ class Adapters:
     def __init__(self, engine: Engine, view: ControlView, fetcher: Fetcher) -> None:
         self.loaded: dict[str, str] = {}
         """The name of each loaded adapter, by its weights id."""
-        self._engine, self._view, self._fetcher = engine if isinstance(engine, Lora) else None, view, fetcher
+        self._engine, self._view, self._fetcher = engine, view, fetcher
 
     def current(self) -> dict[str, WeightVersion]:
         """The wanted adapters that are loaded."""
@@ -331,17 +331,15 @@ class Adapters:
         for id, name in list(self.loaded.items()):
             # Until its replacement has loaded, the record may yet revert to it.
             replaced = name not in wanted or (wanted[name].weights_id != id and wanted[name].weights_id in self.loaded)
-            if self._engine and replaced and id not in in_use:
+            if replaced and id not in in_use:
                 await self._engine.remove_adapter(id)
                 del self.loaded[id]
 
     async def _load(self, name: str, adapter: WeightVersion) -> None:
-        if self._engine is None:
-            return self._view.refuse(adapter.weights_id, Refused("this worker's engine has no adapters"), final=True)
         # vLLM reads the files again after an eviction or a base update, so it gets a copy of its own.
         fetched, began = self._fetcher.get(adapter, self._engine.check_adapter, is_adapter=True), time.monotonic()
         if fetched is None:
-            return None
+            return
         try:
             await self._engine.add_adapter(fetched.local.folder, adapter)
         except Exception as error:

@@ -17,7 +17,7 @@ if args.slot then
   local replaced = call('HGET', K.control, args.slot) or ''
   local is_first = call('HSETNX', K.pending, args.slot, replaced) == 1
   set_overtaken(args.slot, is_first and {} or {replaced, unpack(overtaken(args.slot))})
-  local goes_down = publication(args.record).version < (publication(replaced).version or 0)
+  local goes_down = decoded(args.record).version < (decoded(replaced).version or 0)
   -- An adapter that is loaded anew may have had a higher version before it was unloaded.
   local is_new_adapter = replaced == '' and args.slot ~= 'weights'
   set_slot(args.slot, args.record)

@@ -3,10 +3,11 @@ local function epoch() return number(call('HGET', K.control, 'epoch'), 0) end
 local function live_workers() return call('ZRANGEBYSCORE', K.workers, now, '+inf') end
 
 -- A JSON record as a table, which is empty if the record is missing or damaged.
-local function publication(record)
+local function decoded(record)
   local ok, parsed = pcall(cjson.decode, record or '')
   return ok and type(parsed) == 'table' and parsed or {}
 end
+local publication = decoded -- SEAM: publication -> decoded
 
 -- How many versions the oldest of `made_by`, a list of {version, weights id}, is behind the wanted base weights, or
 -- math.huge if a rollback has undone any of them. `staleness` in control.py is the same rule for Python.
@@ -16,7 +17,7 @@ local function staleness(made_by)
   if not wanted_version then
     local version, record = unpack(call('HMGET', K.control, 'version', 'weights'))
     -- The record may hold a long probe and a chain of deltas, so only its rollbacks are decoded.
-    wanted_version, wanted_rollbacks = number(version, 0), publication((record or ''):match('"rollbacks":(%[%[.-%]%])'))
+    wanted_version, wanted_rollbacks = number(version, 0), decoded((record or ''):match('"rollbacks":(%[%[.-%]%])'))
   end
   local behind = 0
   for _, weights in ipairs(made_by) do
@@ -35,12 +36,12 @@ local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
 
 -- Whether some other worker takes jobs of this adapter ('' for none), or will once the whole fleet does.
 local function another_serves(worker, adapter)
-  local adapter_id = publication(call('HGET', K.control, 'adapter:' .. adapter)).weights_id or ''
+  local adapter_id = decoded(call('HGET', K.control, 'adapter:' .. adapter)).weights_id or ''
   for _, other in ipairs(live_workers()) do
     local fields = call('HMGET', K.worker .. other, 'state', 'refused')
     local held = call('HMGET', K.control, 'paused:' .. other, 'asleep:' .. other)
     local serves = fields[1] and not (NOT_SERVING[fields[1]] or held[1] or held[2])
-    if serves and other ~= worker and not publication(fields[2])[adapter_id] then return true end
+    if serves and other ~= worker and not decoded(fields[2])[adapter_id] then return true end
   end
   return false
 end
@@ -48,19 +49,19 @@ end
 -- An empty record clears the slot.
 local function set_slot(slot, record)
   if record == '' then call('HDEL', K.control, slot) else call('HSET', K.control, slot, record) end
-  if slot == 'weights' then call('HSET', K.control, 'version', whole(publication(record).version or 0)) end
+  if slot == 'weights' then call('HSET', K.control, 'version', whole(decoded(record).version or 0)) end
 end
 
 -- The records, newest first, that were replaced before any worker had loaded or refused them.
-local function overtaken(slot) return publication(call('HGET', K.overtaken, slot)) end
+local function overtaken(slot) return decoded(call('HGET', K.overtaken, slot)) end
 
 local function drop_unused_pins()
   local fields, used = hash(K.control), {}
   for field, record in pairs(fields) do
-    if field == 'weights' or field:find('^adapter:') then used[publication(record).weights_id or ''] = true end
+    if field == 'weights' or field:find('^adapter:') then used[decoded(record).weights_id or ''] = true end
   end
   for slot, confirmed in pairs(hash(K.pending)) do
-    for _, record in ipairs({confirmed, unpack(overtaken(slot))}) do used[publication(record).weights_id or ''] = true end
+    for _, record in ipairs({confirmed, unpack(overtaken(slot))}) do used[decoded(record).weights_id or ''] = true end
   end
   for field in pairs(fields) do
     if field:find('^pin:') and not used[field:sub(5)] then call('HDEL', K.control, field) end

@@ -21,7 +21,7 @@ end
 
 local function change_history(weights_id, change)
   for i, text in ipairs(call('LRANGE', K.history, 0, -1)) do
-    local entry = text:find(weights_id, 1, true) and publication(text)
+    local entry = text:find(weights_id, 1, true) and decoded(text)
     if entry and entry.weights_id == weights_id then
       change(entry)
       return call('LSET', K.history, i - 1, cjson.encode(entry))
@@ -41,12 +41,20 @@ local function reasons_if_all_refuse(weights_id)
   local reasons = {}
   for _, worker in ipairs(live_workers()) do
     local fields = call('HMGET', K.worker .. worker, 'state', 'refused')
-    reasons[worker] = publication(fields[2])[weights_id]
+    reasons[worker] = decoded(fields[2])[weights_id]
     local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping' and fields[1] ~= 'halted'
       and call('HEXISTS', K.control, 'asleep:' .. worker) == 0
     if will_try and not reasons[worker] then return nil end
   end
   return reasons
+end
+
+-- The error code that one of these workers gives for its refusal, if any does.
+local function refusal_code(weights_id, reasons)
+  for worker in pairs(reasons) do
+    local codes = decoded(call('HGET', K.worker .. worker, 'report')).refusal_codes or {}
+    if codes[weights_id] then return codes[weights_id] end
+  end
 end
 
 -- The slot goes back to the newest version that was not refused, which may itself be pending.
@@ -55,7 +63,8 @@ local function revert(slot, weights_id, reasons)
   set_slot(slot, earlier[1] or call('HGET', K.pending, slot))
   note_lowering(slot)
   if table.remove(earlier, 1) then set_overtaken(slot, earlier) else settle(slot) end
-  call('HSET', K.control, 'rejected:' .. slot, cjson.encode({weights_id = weights_id, reasons = reasons}))
+  local rejection = {weights_id = weights_id, reasons = reasons, code = refusal_code(weights_id, reasons)}
+  call('HSET', K.control, 'rejected:' .. slot, cjson.encode(rejection))
   change_history(weights_id, function(entry)
     local kept = 0
     entry.fate, entry.reasons = 'refused', {}
@@ -70,7 +79,7 @@ end
 local function confirm_overtaken(slot, loaded)
   local earlier = overtaken(slot)
   for i, record in ipairs(earlier) do
-    if loaded[publication(record).weights_id or ''] then
+    if loaded[decoded(record).weights_id or ''] then
       call('HSET', K.pending, slot, record)
       return set_overtaken(slot, {unpack(earlier, 1, i - 1)})
     end
@@ -78,11 +87,12 @@ local function confirm_overtaken(slot, loaded)
 end
 
 -- A version stands once one worker has loaded it, and is taken back once all have refused it.
-local function confirm_or_revert_publications(loaded, refused)
+local function confirm_or_revert_versions(loaded, refused)
   for _, slot in ipairs(call('HKEYS', K.pending)) do
     confirm_overtaken(slot, loaded)
-    local weights_id = publication(call('HGET', K.control, slot)).weights_id or ''
+    local weights_id = decoded(call('HGET', K.control, slot)).weights_id or ''
     local reasons = refused[weights_id] and reasons_if_all_refuse(weights_id)
     if loaded[weights_id] then settle(slot) elseif reasons then revert(slot, weights_id, reasons) end
   end
 end
+local confirm_or_revert_publications = confirm_or_revert_versions -- SEAM
