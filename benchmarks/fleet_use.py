@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.harness import Timer, alternate, bench, halted, ratios, sized, spread
 from benchmarks.queue_speed import from_rates
 from rollq import Job, Sampling
-from rollq_schemas.control import Publication
+from rollq_schemas.control import WeightVersion
 from tests.support.waiting import until, until_status
 
 WORKERS, SLOTS = sized(16, 2), 32
@@ -97,7 +97,9 @@ async def update():
 
             async def reload(engine):
                 await engine.freeze(clear_cache=not keep_cache)
-                await engine.load_weights(folder, Publication(version=engine.version, weights_id="0" * 16, lineage=""))
+                await engine.load_weights(
+                    folder, WeightVersion(version=engine.version, weights_id="0" * 16, lineage="")
+                )
                 await engine.thaw()
 
             await asyncio.gather(*map(reload, engines))

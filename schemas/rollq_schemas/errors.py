@@ -52,6 +52,9 @@ class WaitTimeout(RollqError, TimeoutError):
 class ControlError(RollqError):
     """A control call was refused. `workers` maps each worker concerned to its reason."""
 
+    code: str | None = None
+    """`needs_merging` if every worker refused an adapter, and merged weights could take its place."""
+
     def __init__(self, message: str, workers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.workers = dict(workers or {})

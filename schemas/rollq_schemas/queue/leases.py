@@ -188,7 +188,7 @@ class Leases:
             "report": msgspec.json.encode(report).decode(),
             "held": held,
             "has_room": has_room,
-            # A worker that serves nothing must not be the one that confirms a publication.
+            # A worker that serves nothing must not be the one that confirms a weight version.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,
             "slots": report.slots,

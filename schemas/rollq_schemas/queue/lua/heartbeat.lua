@@ -85,5 +85,5 @@ end
 renew_leases()
 local lost = reconcile_held_jobs()
 record_costs()
-confirm_or_revert_publications(as_set(args.loaded), args.refused)
+confirm_or_revert_versions(as_set(args.loaded), args.refused)
 return {lost, ms_until_a_sweep(), news()}

@@ -1,7 +1,7 @@
 -- Reads all that `rollq status` shows, at one moment. It changes nothing.
 -- args.tags: whether to count jobs by tag
 -- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., lanes held back,
---          by slot the confirmed and the overtaken records that pending publications would revert to, the history,
+--          by slot the confirmed and the overtaken records that pending versions would revert to, the history,
 --          consumer groups}.
 local MAX_TAGS, MAX_LANES = 1000, 64
 

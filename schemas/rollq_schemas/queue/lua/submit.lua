@@ -9,7 +9,7 @@
 -- no job is accepted, if the queue is behind a known version.
 for name, known in pairs(args.known) do
   local version = name == '' and number(call('HGET', K.control, 'version'))
-    or name ~= '' and publication(call('HGET', K.control, 'adapter:' .. name)).version
+    or name ~= '' and decoded(call('HGET', K.control, 'adapter:' .. name)).version
   if (version or 0) < known then
     for _, payload in ipairs(args.payloads) do discard(payload) end
     return {}
