@@ -41,6 +41,7 @@ def test_every_worker_setting_and_every_key_is_documented():
 
 def test_the_architecture_is_short_and_names_every_state_of_a_job():
     assert [state for state in get_args(State) if f"`{state}`" not in ARCHITECTURE] == []
+    assert len(ARCHITECTURE.split()) <= 2000
 
 
 def test_the_files_that_the_architecture_names_exist():
