@@ -150,6 +150,12 @@ async def test_a_setting_that_the_queue_has_not_recorded_yet_binds_the_next_work
     assert {result.worker for result in results} == {first.id}
 
 
+async def test_a_worker_that_records_a_setting_keeps_those_that_only_others_have(fleet):
+    for flag in ("--first", "--second"):
+        service = await fleet.start(configured(settings={flag: "on"}))
+    assert {"--first", "--second"} <= (await service.queue.control.read()).traits.keys()
+
+
 async def test_a_job_that_two_workers_find_bad_fails_and_blames_neither(client, fleet):
     seen = []
     engine = with_outcome(lambda rollout: seen.append(1) or nan(rollout))

@@ -130,12 +130,13 @@ async def find_mismatch(control: Control, worker: str, mine: EngineConfig, recor
         workers = (await control.snapshot()).status.workers
         others = [config for other in workers if other.id != worker and (config := other.engine_config)]
         like_mine = 1 + sum(not other.differences(traits) for other in others)
-        is_mine_now = like_mine > max(1, sum(not other.differences(recorded) for other in others))
+        like_the_queue = sum(not other.differences(recorded) for other in others)
+        wanted = traits if like_mine > max(1, like_the_queue) else recorded
     else:
-        # The first worker that has a setting records it.
-        is_mine_now = bool(traits.keys() - recorded.keys())
-    if is_mine_now:
-        await control.record_traits(traits, recorded)
+        # The first worker that has a setting records it, and keeps those that only others have.
+        wanted = traits | recorded
+    if wanted != recorded:
+        await control.record_traits(wanted, recorded)
         recorded = (await control.read()).traits
     if not (differences := mine.differences(recorded)):
         return None
