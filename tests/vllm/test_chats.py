@@ -1,10 +1,11 @@
 """A chat's prompt has the ids of transformers' `apply_chat_template`."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
-from rollq import Sampling
+from rollq import Job, Sampling
 from tests.support.models import make_tokenizer
 
 # It shows every field of every message, and every option.
@@ -76,3 +77,23 @@ async def test_text_parts_are_joined_for_a_template_that_would_drop_them(dense):
     template = "<{{ messages[0].content if messages[0].content is string }}>"
     chat = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
     assert await prompt_ids(dense, chat, template) == make_tokenizer().encode("<a>")
+
+
+async def test_malformed_arguments_fail_the_job_and_are_not_replaced(dense):
+    template = "{{ messages[1].tool_calls[0].function.arguments.items() | list | tojson }}"
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": '{"b":'}}
+    chat = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    (result,) = await dense.client.generate([chat], Sampling(max_tokens=1), timeout=120, chat_template=template)
+    assert result.error.code == "invalid_job"
+
+
+async def test_a_models_template_holds_where_vllm_picks_a_tokenizer_of_its_own(tmp_path):
+    from rollq_worker.engines.vllm.flags import parse_flags
+    from rollq_worker.engines.vllm.front_end import Renderer
+    from rollq_worker.settings import Settings
+
+    (tokenizer := make_tokenizer()).save_pretrained(tmp_path)
+    model_config = SimpleNamespace(tokenizer=str(tmp_path), tokenizer_revision=None, trust_remote_code=False)
+    renderer = Renderer(SimpleNamespace(tokenizer=object()), parse_flags(Settings()), model_config)
+    expected = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, return_dict=False)
+    assert (await renderer.render(Job(prompt=[QUESTION]))).tokens.tolist() == expected

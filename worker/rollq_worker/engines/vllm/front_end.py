@@ -1,13 +1,15 @@
 """Where text and HTTP requests enter vLLM: its renderer, and its own application, which is called with no socket.
 
-One renderer, with its tokenizer, templates and image processor, makes every prompt. An API request goes through all of
-it. A job's messages must give the ids of transformers' `apply_chat_template`, so they skip the renderer's first step,
-which rewrites them and drops the fields that it does not know. They take that step only where a template needs it.
+vLLM's renderer makes the prompts of API requests and of text, and processes all images. A job's messages must give the
+ids that they have in a trainer, so their template is applied by transformers' own tokenizer. vLLM's renderer cannot do
+that: it rewrites the messages, drops the fields that it does not know, and for some models ignores the template. It
+renders a job's chat only if there is no template, or if `--tokenizer-mode` names one of vLLM's own tokenizers.
 """
 
 import asyncio
 import contextlib
-import copy
+import json
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +18,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from transformers.models.auto.tokenization_auto import get_tokenizer_config
-from vllm.renderers.hf import HfRenderer, load_chat_template, parse_chat_messages, resolve_chat_template
+from transformers import AutoTokenizer
+from vllm.renderers.hf import HfRenderer, load_chat_template, resolve_chat_template
 from vllm.renderers.params import ChatParams
 
 from rollq_schemas.jobs import Job
@@ -28,6 +30,8 @@ from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
+
+log = logging.getLogger("rollq")
 
 Message = dict[str, Any]
 
@@ -51,11 +55,15 @@ class Renderer:
         self._flags = flags
         self._model_config = model_config
         self._template = load_chat_template(flags.chat_template)
-        self._uses_transformers = isinstance(renderer, HfRenderer) and renderer.tokenizer is not None
-        stated = get_tokenizer_config(model_config.tokenizer) if self._uses_transformers else {}
-        self._truncates_left = stated.get("truncation_side") == "left"
-        # vLLM copies its whole tokenizer for each further thread that uses it at the same time.
+        self._tokenizer: Any = None
+        # A tokenizer cannot be shared between threads.
         self._thread = ThreadPoolExecutor(1, "rollq-chat")
+        if renderer.tokenizer is not None and flags.tokenizer_mode in ("auto", "hf", "slow"):
+            options = {"revision": model_config.tokenizer_revision, "trust_remote_code": model_config.trust_remote_code}
+            try:
+                self._tokenizer = AutoTokenizer.from_pretrained(model_config.tokenizer, **options)
+            except Exception as error:
+                log.warning("chats are rendered by vLLM, as transformers has no tokenizer: %s", describe(error))
 
     async def render(self, job: Job) -> Rendered:
         if job.chat_template is not None and not self._flags.trust_request_chat_template:
@@ -76,7 +84,7 @@ class Renderer:
         return Rendered(tokens, rendered if rendered.get("type") == "multimodal" else None)
 
     async def text_of(self, tokens: Tokens) -> str:
-        if (tokenizer := self._renderer.tokenizer) is None:
+        if (tokenizer := self._tokenizer or self._renderer.tokenizer) is None:
             raise Rejected("unsupported", "the workers have no tokenizer; leave out prompt_text")
         return str(await self._in_thread(partial(tokenizer.decode, tokens.tolist(), skip_special_tokens=False)))
 
@@ -89,20 +97,21 @@ class Renderer:
         options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
         options |= {} if job.tools is None else {"tools": job.tools}
         template = job.chat_template or self._template
+        has_template = self._tokenizer is not None and (template or self._tokenizer.chat_template)
+        if has_template and not any(map(_has_image, messages)):
+            return {"prompt_token_ids": await self._in_thread(self._chat_ids, messages, template, options)}
         content_format = self._flags.chat_template_content_format
         params = ChatParams(
             chat_template=template, chat_template_content_format=content_format, chat_template_kwargs=options
         )
         # Each sample of a group sends the images again, so they must not be left to vLLM's cache of them.
-        if not (self._uses_transformers and (template or renderer.tokenizer.chat_template or _has_images(messages))):
+        if self._tokenizer is None or not isinstance(renderer, HfRenderer):
             named = [{"reasoning": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
             return (await renderer.render_chat_async([named], params, skip_mm_cache=True))[1][0]
-        if not _has_images(messages):
-            return {"prompt_token_ids": await self._in_thread(self._chat_ids, messages, template, options)}
         # vLLM loads the images, marks their places in the content, and finds a processor's template.
         rewritten, prompt = await renderer.render_messages_async(messages, params)
         marked = [
-            {**m, "content": r["content"]} if _has_images([m]) else m for m, r in zip(messages, rewritten, strict=True)
+            {**m, "content": r["content"]} if _has_image(m) else m for m, r in zip(messages, rewritten, strict=True)
         ]
         template = resolve_chat_template(renderer.tokenizer, template, job.tools, model_config=self._model_config)
         prompt.pop("prompt", None)
@@ -113,36 +122,24 @@ class Renderer:
         return asyncio.get_running_loop().run_in_executor(self._thread, *call)
 
     def _chat_ids(self, messages: list[Message], template: str | None, options: dict[str, Any]) -> Any:
-        tokenizer = self._renderer.tokenizer
-        fixed = {"chat_template": template, "truncation": False, "return_dict": False, "return_tensors": None}
-        render = partial(tokenizer.apply_chat_template, **options | fixed)
+        options = options | {"chat_template": template, "return_dict": False, "return_tensors": None}
         if self._flags.chat_template_content_format == "string":
-            messages = self._rewritten(messages, "content")
+            messages = [_with_plain_content(message) for message in messages]
+        render = partial(self._tokenizer.apply_chat_template, **options)
+        # Many templates cannot take OpenAI's forms of content and arguments, which have one plain meaning.
+        plain = [_with_parsed_arguments(_with_plain_content(message)) for message in messages]
         try:
             ids = render(messages)
         except Exception:
-            # Many templates cannot take OpenAI's forms of content and of arguments.
-            ids = render(self._rewritten(messages, "content", "tool_calls"))
-        else:
-            without_parts = [{**m, "content": []} if _parts(m) else m for m in messages]
+            if plain == messages:
+                raise
+            return render(plain)
+        if any(map(_parts, messages)):
             with contextlib.suppress(Exception):
-                if any(map(_parts, messages)) and ids == render(without_parts):
+                if ids == render([{**m, "content": []} if _parts(m) else m for m in messages]):
                     # The template has passed over the parts, so the model would never see their text.
-                    ids = render(self._rewritten(messages, "content"))
-        if options.get("truncation") in (None, False, "do_not_truncate"):
-            return ids
-        # vLLM's tokenizer always cuts off the start, and a trainer's cuts where the checkpoint says.
-        limit = options.get("max_length") or tokenizer.model_max_length
-        return ids[-limit:] if self._truncates_left else ids[:limit]
-
-    def _rewritten(self, messages: list[Message], *fields: str) -> list[Message]:
-        """The messages of plain text get these fields as an API request's would: parts joined, and arguments parsed."""
-        messages = [dict(message) for message in messages]
-        for message in filter(_is_text, messages):
-            # vLLM changes the tool calls that it is given.
-            (rewritten,), _, _ = parse_chat_messages([copy.deepcopy(message)], self._model_config, "string")
-            message |= {field: rewritten[field] for field in fields if field in rewritten}
-        return messages
+                    return render([_with_plain_content(message) for message in messages])
+        return ids
 
 
 def _parts(message: Message) -> list[Any]:
@@ -150,13 +147,26 @@ def _parts(message: Message) -> list[Any]:
     return [part if isinstance(part, dict) else {} for part in content] if isinstance(content, list) else []
 
 
-def _is_text(message: Message) -> bool:
-    is_usual = isinstance(message.get("content"), str | list | None)
-    return is_usual and all(part.get("type") == "text" for part in _parts(message))
+def _has_image(message: Message) -> bool:
+    return any(part.get("type") == "image_url" for part in _parts(message))
 
 
-def _has_images(messages: list[Message]) -> bool:
-    return any(part.get("type") == "image_url" for message in messages for part in _parts(message))
+def _with_plain_content(message: Message) -> Message:
+    parts = _parts(message)
+    if message.get("content") is None or (parts and all(part.get("type") == "text" for part in parts)):
+        return {**message, "content": "\n".join(part["text"] for part in parts)}
+    return message
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Arguments that are no JSON stay as they are. vLLM would put `{}` in their place, and so change the prompt."""
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        calls = [
+            {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+            for call in message["tool_calls"]
+        ]
+        return {**message, "tool_calls": calls}
+    return message
 
 
 def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
