@@ -8,11 +8,11 @@ import pytest
 pytestmark = pytest.mark.vllm
 
 
-def make_ranks(count):
+def make_ranks(count, running=()):
     # This module imports vLLM, which the tests that need none must not wait for.
     from rollq_worker.engines.vllm import requests
 
-    return requests.Ranks(count)
+    return requests.Ranks(count, running)
 
 
 @dataclass(eq=False)
@@ -23,12 +23,11 @@ class Running:
 
 def place(ranks, running, affinity, prompt=()):
     running.append(Running(ranks.choose(affinity, prompt)))
-    ranks.track(running[-1])
     return running[-1].rank
 
 
 def test_a_group_stays_on_the_rank_that_was_least_busy():
-    ranks, running = make_ranks(3), []
+    ranks = make_ranks(3, running := [])
     chosen = [place(ranks, running, name) for name in "abcdef"]
     assert sorted(chosen) == [0, 0, 1, 1, 2, 2]
     assert [ranks.choose(name, ()) for name in "abcdef"] == chosen
@@ -36,7 +35,7 @@ def test_a_group_stays_on_the_rank_that_was_least_busy():
 
 
 def test_a_long_prefix_draws_requests_to_its_rank_until_that_one_is_far_busier():
-    ranks, running, prefix = make_ranks(2), [], [7] * 1500
+    ranks, prefix = make_ranks(2, running := []), [7] * 1500
     chosen = [place(ranks, running, None, [*prefix, at]) for at in range(64)]
     assert len(set(chosen[:16])) == 1 and max(Counter(chosen).values()) <= 40
 

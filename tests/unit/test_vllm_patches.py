@@ -16,7 +16,7 @@ ADAPTER = Path(rollq_worker.engines.vllm.__file__).parent
 TESTS = Path(__file__).parents[1]
 
 # The adapter may assign to the fields of these variables, and of no others.
-ITS_OWN = {"self", "self._trace", "readings", "call", "layout", "watch", "os"}
+ITS_OWN = {"self", "self._trace", "engine", "call", "layout", "watch", "os"}
 OF_TRANSFORMERS_OR_TORCH = {"operation", "weight"}
 PASSED_IN = {"flags", "params", "whole", "step"}
 PASSED_ON = {"final", "output"}

@@ -11,16 +11,13 @@ import tempfile
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import psutil
-from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
 from vllm.inputs import tokens_input
-from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
@@ -31,7 +28,6 @@ from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.reaper import kill, with_descendants
 from rollq_schemas.runtime.tasks import in_background
 from rollq_worker.engines.base import (
-    CacheSize,
     EngineDead,
     EngineInfo,
     Exchange,
@@ -40,14 +36,12 @@ from rollq_worker.engines.base import (
     Refused,
     Rendered,
     Request,
-    Routing,
     urgent_request,
 )
 from rollq_worker.engines.checks import check_fit
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import AdapterFiles, LoraAdapters
 from rollq_worker.engines.vllm.configs import Configs, read_configs
-from rollq_worker.engines.vllm.flags import shared_settings
 from rollq_worker.engines.vllm.front_end import FrontEnd, Renderer
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
 from rollq_worker.engines.vllm.layout import starting_layout
@@ -60,36 +54,31 @@ _SHUTDOWN_SECONDS = 3.0
 _HEALTH_SECONDS = 60.0
 
 
-@dataclass
-class CacheReadings:
-    usage: dict[int, float] = field(default_factory=dict)
-    """The share in use, by data-parallel rank."""
-    preempted_tokens: int = 0
+class CacheMeter(StatLoggerBase):  # type: ignore[misc]
+    """vLLM reports the KV cache of each data-parallel rank to it, at every step."""
+
+    def __init__(self) -> None:
+        self.usage: dict[int, float] = {}
+        self.preempted_tokens = 0
+
+    def record(self, scheduler_stats: Any, *args: Any, engine_idx: int = 0, **kwargs: Any) -> None:
+        if scheduler_stats is not None:
+            self.usage[engine_idx] = scheduler_stats.kv_cache_usage
+            lookups = scheduler_stats.prefix_cache_stats
+            self.preempted_tokens += lookups.preempted_queries - lookups.preempted_hits
+
+    def log_engine_initialized(self) -> None:
+        """vLLM requires this method, and there is nothing to log."""
 
 
-def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheReadings]:
-    """The engine, and readings of its KV cache that are kept up to date. This blocks."""
-    readings = CacheReadings()
-
-    class Meter(StatLoggerBase):  # type: ignore[misc]
-        def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
-            self._index = engine_index
-
-        def record(self, scheduler_stats: Any, *args: Any, **kwargs: Any) -> None:
-            if scheduler_stats is not None:
-                readings.usage[self._index] = scheduler_stats.kv_cache_usage
-                lookups = scheduler_stats.prefix_cache_stats
-                readings.preempted_tokens += lookups.preempted_queries - lookups.preempted_hits
-
-        def log_engine_initialized(self) -> None:
-            """vLLM requires this method, and there is nothing to log."""
-
+def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheMeter]:
+    """This blocks."""
     # In this context vLLM chooses batch sizes that suit the hardware, as it does for its own server.
-    context = UsageContext.OPENAI_API_SERVER
-    llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[Meter])
+    context, meter = UsageContext.OPENAI_API_SERVER, CacheMeter()
+    llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[lambda *_: meter])
     if not with_prometheus:
         patches.drop_prometheus(llm)
-    return llm, readings
+    return llm, meter
 
 
 class VllmEngine:
@@ -97,93 +86,41 @@ class VllmEngine:
     _renderer: Renderer
     _stop_file: Path
 
-    def __init__(self, llm: Any, readings: CacheReadings, folder: Path, flags: Any, cap_max_tokens: bool) -> None:
+    def __init__(self, llm: Any, meter: CacheMeter) -> None:
         self.llm = llm
-        self._flags = flags
-        self._readings = readings
+        self._meter = meter
         self._config = llm.vllm_config
-        self._folder = folder
         self._bounded_lists = bool(getattr(self._config, "use_v2_model_runner", True))
-        self._cap_max_tokens = cap_max_tokens
         self._numbers = itertools.count(1)
-        self._ranks = Ranks(len(llm.engine_core.core_engines))
         self._generations: weakref.WeakSet[VllmGeneration] = weakref.WeakSet()
+        self._ranks = Ranks(len(llm.engine_core.core_engines), self._generations)
         self._asleep: set[WakeTag] = set()
         self._first_rank: int | None = None
         """Where this engine's ranks begin in a trainer's group, once it has joined one."""
         self._closed = False
 
-    async def prepare(self, name: str, slots: int, no_experts: str | None) -> None:
+    async def prepare(self, folder: Path, flags: Any, *, cap_max_tokens: bool) -> None:
         """Read all that is needed from the starting folder now, because a trainer may prune it later."""
-        model_config, has_own_template = self._config.model_config, bool(self._flags.chat_template)
-        self._layout, self._configs, self._renderer, _ = await asyncio.gather(
-            in_background(starting_layout, self._folder, model_config),
-            in_background(partial(Configs, self._folder, model_config, has_own_template=has_own_template)),
-            in_background(Renderer, self.llm.renderer, self._flags, model_config),
-            self._on_all_ranks("rollq_prepare", str(self._folder)),
-        )
-        files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self._on_all_ranks("rollq_permutes_qk")))
-        self._adapters = LoraAdapters(self.llm, files, self._on_all_ranks)
-        client = RecordingClient(self.llm, self._adapters, self._ranks, self._bounded_lists)
-        self._front_end = FrontEnd(self.llm, self._flags, client, self._cap_max_tokens)
-        self.info = await self._describe(name, slots, no_experts)
-
-    async def _describe(self, name: str, slots: int, no_experts: str | None) -> EngineInfo:
-        model_config, parallel, routing = self._config.model_config, self._config.parallel_config, await self._routing()
-        dtype, cache_dtype = str(model_config.dtype).removeprefix("torch."), self._config.cache_config.cache_dtype
-        # Ranks hold different layers and experts. A float32 engine rounds nothing, so it has nothing to exempt.
-        unrounded = await self._on_all_ranks("rollq_unrounded")
-        knows_unrounded = None not in unrounded and model_config.dtype.itemsize <= 2
-        # The tasks are asked for once here, so that no later `add_request` has to wait for the engine.
-        tasks = await self.llm.get_supported_tasks()
-        return EngineInfo(
-            model=name,
-            slots=slots or self._config.scheduler_config.max_num_seqs * parallel.data_parallel_size,
-            vocab_size=model_config.get_vocab_size(),
-            context=model_config.max_model_len,
-            logprobs_mode=model_config.logprobs_mode,
-            full_precision=dtype == "float32" and model_config.quantization is None,
-            dtype=dtype,
-            quantization=model_config.quantization,
-            kv_cache_dtype="auto" if cache_dtype == dtype else cache_dtype,
-            unrounded=frozenset(itertools.chain(*unrounded)) if knows_unrounded else None,
-            cache=_cache_size(self._config),
-            can_sleep=current_platform.is_cpu() or model_config.enable_sleep_mode,
-            has_lora=self._config.lora_config is not None,
-            routing=routing,
-            no_experts=None if routing else no_experts or "vLLM has turned their capture off",
-            sampling_masks=model_config.return_sampling_mask,
-            generates="generate" in tasks and not model_config.is_encoder_decoder,
-            fingerprint=build_system_fingerprint(self._config),
-            model_names=list(self._flags.served_model_name),
-            parallel={
-                "tensor": parallel.tensor_parallel_size,
-                "pipeline": parallel.pipeline_parallel_size,
-                "data": parallel.data_parallel_size,
-            },
-            settings=await in_background(shared_settings, self._config, self._flags, self.llm.renderer.tokenizer),
-        )
-
-    async def _routing(self) -> Routing | None:
         model_config = self._config.model_config
-        # From vLLM 0.31 the setting is in a config of its own.
-        if not (getattr(self._config, "aux_output_config", None) or model_config).enable_return_routed_experts:
-            return None
-        return Routing(
-            layers=model_config.get_total_num_hidden_layers(),
-            top_k=model_config.get_num_experts_per_tok(),
-            experts=model_config.get_num_experts(),
-            moe_layers=sorted(set(itertools.chain(*await self._on_all_ranks("rollq_moe_layers")))),
+        self._layout, self._configs, self._renderer, _ = await asyncio.gather(
+            in_background(starting_layout, folder, model_config),
+            in_background(partial(Configs, folder, model_config, has_own_template=bool(flags.chat_template))),
+            in_background(Renderer, self.llm.renderer, flags, model_config),
+            self.on_all_ranks("rollq_prepare", str(folder)),
         )
+        files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self.on_all_ranks("rollq_permutes_qk")))
+        self._adapters = LoraAdapters(self.llm, files, self.on_all_ranks)
+        client = RecordingClient(self.llm, self._adapters, self._ranks, self._bounded_lists)
+        self._front_end = FrontEnd(self.llm, flags, client, cap_max_tokens)
 
     def failure(self) -> str | None:
         return "vLLM's engine process died; its own log above says why" if self.llm.errored else None
 
     def kv_usage(self) -> float | None:
-        return max(self._readings.usage.values(), default=0.0)
+        return max(self._meter.usage.values(), default=0.0)
 
     def preempted_tokens(self) -> int:
-        return self._readings.preempted_tokens
+        return self._meter.preempted_tokens
 
     async def render(self, job: Job) -> Rendered:
         return await self._renderer.render(job)
@@ -220,7 +157,6 @@ class VllmEngine:
                 data_parallel_rank=rank,
             )
         self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
-        self._ranks.track(generation)
         return generation
 
     async def abort(self, generations: Sequence[Generation]) -> None:
@@ -295,7 +231,7 @@ class VllmEngine:
 
     async def _update_step(self, method: str, *args: Any) -> int:
         """The worst `Outcome` among the ranks decides the error. Returns the bytes that came."""
-        outcomes = await self._on_all_ranks(method, *args)
+        outcomes = await self.on_all_ranks(method, *args)
         if (error := next((outcome["error"] for outcome in outcomes if outcome["error"]), None)) is None:
             return int(outcomes[0].get("bytes", 0))
         if any(outcome.get("broken") for outcome in outcomes):
@@ -355,7 +291,7 @@ class VllmEngine:
             await (self.llm.start_profile() if running else self.llm.stop_profile())
 
     async def ping(self) -> None:
-        await self._on_all_ranks("check_health")
+        await self.on_all_ranks("check_health")
         # From 0.35, vLLM can also try a forward pass.
         if (check_forward_pass := getattr(self.llm, "check_health_generate", None)) is not None:
             with translated():
@@ -363,9 +299,9 @@ class VllmEngine:
                     await check_forward_pass(_HEALTH_SECONDS)
 
     async def rpc(self, method: str, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        return await self._on_all_ranks(method, *args, **kwargs)
+        return await self.on_all_ranks(method, *args, **kwargs)
 
-    async def _on_all_ranks(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+    async def on_all_ranks(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         core = self.llm.engine_core
         with translated():
             if len(core.core_engines) == 1:
@@ -400,11 +336,3 @@ class VllmEngine:
             kill(processes)
             if hasattr(self, "_adapters"):
                 self._adapters.close()
-
-
-def _cache_size(vllm_config: Any) -> CacheSize | None:
-    """A KV connector keeps evicted blocks elsewhere, so the size of the cache then says little about what is reused."""
-    cache = vllm_config.cache_config
-    if not (cache.enable_prefix_caching and cache.kv_cache_size_tokens) or vllm_config.kv_transfer_config is not None:
-        return None
-    return CacheSize(cache.kv_cache_size_tokens * vllm_config.parallel_config.data_parallel_size, cache.block_size)

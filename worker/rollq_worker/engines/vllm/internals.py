@@ -58,7 +58,7 @@ _RECEIVERS = {
     "vllm.config.scheduler.SchedulerConfig": [".scheduler_config"],
     "vllm.config.profiler.ProfilerConfig": [".profiler_config"],
     "vllm.config.lora.LoRAConfig": ["self._lora"],
-    "vllm.config.cache.CacheConfig": ["engine.py:cache", ".cache_config"],
+    "vllm.config.cache.CacheConfig": ["launch.py:cache"],
     "vllm.lora.request.LoRARequest": ["adapter", "loaded.request"],
     "vllm.lora.worker_manager.WorkerLoRAManager": [".lora_manager"],
     "vllm.lora.model_manager.LoRAModelManager": ["lora_manager"],

@@ -1,4 +1,4 @@
-"""Starts vLLM, and returns the engine once it has answered a first request.
+"""Starts vLLM, finds out what it can do, and returns the engine once it has answered a first request.
 
 A MoE is started with the capture of experts, and once more without if vLLM rules that out. vLLM only logs why a rank
 has failed, so each rank writes its first error to a file, from which the worker reports it.
@@ -6,6 +6,7 @@ has failed, so each rank writes its first error to a file, from which the worker
 
 import contextlib
 import importlib.util
+import itertools
 import logging
 import os
 import re
@@ -13,16 +14,19 @@ import tempfile
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollq_schemas.limits import release_of, untried_vllm
 from rollq_schemas.runtime.reaper import Reaper
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, EngineDead
+from rollq_worker.engines.base import CacheSize, Engine, EngineDead, EngineInfo, Routing
 from rollq_worker.engines.checks import self_test
-from rollq_worker.engines.vllm.flags import engine_args, parse_flags
+from rollq_worker.engines.vllm.flags import engine_args, parse_flags, shared_settings
 from rollq_worker.settings import Settings, StartupError
+
+if TYPE_CHECKING:
+    from rollq_worker.engines.vllm.engine import VllmEngine
 
 log = logging.getLogger("rollq")
 
@@ -53,9 +57,10 @@ async def start(settings: Settings, name: str, folder: Path) -> Engine:
     flags = await in_background(parse_flags, settings)
     # vLLM's serving code reads the reasoning parser from the config that the engine has filled in.
     flags.model, flags.structured_outputs_config = str(folder), llm.vllm_config.structured_outputs_config
-    engine = VllmEngine(llm, meter, folder, flags, settings.cap_max_tokens)
+    engine = VllmEngine(llm, meter)
     try:
-        await engine.prepare(name, settings.slots, no_experts)
+        await engine.prepare(folder, flags, cap_max_tokens=settings.cap_max_tokens)
+        engine.info = await _describe(engine, flags, name, settings.slots, no_experts)
         problem = await self_test(engine)
     except EngineDead as error:
         problem = describe(error)
@@ -102,6 +107,62 @@ def _build(settings: Settings, folder: Path) -> tuple[Any, Any, str | None]:
     built = build(with_experts=False)
     log.warning("rollouts will come without experts: %s", reason)
     return *built, reason
+
+
+async def _describe(engine: "VllmEngine", flags: Any, name: str, slots: int, no_experts: str | None) -> EngineInfo:
+    from vllm.entrypoints.serve.utils.fingerprint import build_system_fingerprint
+    from vllm.platforms import current_platform
+
+    vllm_config, routing = engine.llm.vllm_config, await _routing(engine)
+    model_config, parallel, cache = vllm_config.model_config, vllm_config.parallel_config, vllm_config.cache_config
+    dtype, replicas = str(model_config.dtype).removeprefix("torch."), parallel.data_parallel_size
+    # Ranks hold different layers and experts. A float32 engine rounds nothing, so it has nothing to exempt.
+    unrounded = await engine.on_all_ranks("rollq_unrounded")
+    knows_unrounded = None not in unrounded and model_config.dtype.itemsize <= 2
+    # A KV connector keeps evicted blocks elsewhere, so the size of the cache then says little about what is reused.
+    knows_cache = cache.enable_prefix_caching and cache.kv_cache_size_tokens and vllm_config.kv_transfer_config is None
+    # The tasks are asked for once here, so that no later `add_request` has to wait for the engine.
+    tasks = await engine.llm.get_supported_tasks()
+    return EngineInfo(
+        model=name,
+        slots=slots or vllm_config.scheduler_config.max_num_seqs * replicas,
+        vocab_size=model_config.get_vocab_size(),
+        context=model_config.max_model_len,
+        logprobs_mode=model_config.logprobs_mode,
+        full_precision=dtype == "float32" and model_config.quantization is None,
+        dtype=dtype,
+        quantization=model_config.quantization,
+        kv_cache_dtype="auto" if cache.cache_dtype == dtype else cache.cache_dtype,
+        unrounded=frozenset(itertools.chain(*unrounded)) if knows_unrounded else None,
+        cache=CacheSize(cache.kv_cache_size_tokens * replicas, cache.block_size) if knows_cache else None,
+        can_sleep=current_platform.is_cpu() or model_config.enable_sleep_mode,
+        has_lora=vllm_config.lora_config is not None,
+        routing=routing,
+        no_experts=None if routing else no_experts or "vLLM has turned their capture off",
+        sampling_masks=model_config.return_sampling_mask,
+        generates="generate" in tasks and not model_config.is_encoder_decoder,
+        fingerprint=build_system_fingerprint(vllm_config),
+        model_names=list(flags.served_model_name),
+        parallel={
+            "tensor": parallel.tensor_parallel_size,
+            "pipeline": parallel.pipeline_parallel_size,
+            "data": replicas,
+        },
+        settings=await in_background(shared_settings, vllm_config, flags, engine.llm.renderer.tokenizer),
+    )
+
+
+async def _routing(engine: "VllmEngine") -> Routing | None:
+    model_config = engine.llm.model_config
+    # From vLLM 0.31 the setting is in a config of its own.
+    if not (getattr(engine.llm.vllm_config, "aux_output_config", None) or model_config).enable_return_routed_experts:
+        return None
+    return Routing(
+        layers=model_config.get_total_num_hidden_layers(),
+        top_k=model_config.get_num_experts_per_tok(),
+        experts=model_config.get_num_experts(),
+        moe_layers=sorted(set(itertools.chain(*await engine.on_all_ranks("rollq_moe_layers")))),
+    )
 
 
 def _cpu_defaults(model_config: Any) -> dict[str, object]:

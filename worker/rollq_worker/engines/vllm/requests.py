@@ -3,9 +3,8 @@
 import contextlib
 import copy
 import random
-import weakref
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -139,10 +138,11 @@ class _OnARank(Protocol):
 class Ranks:
     """Sends a request to the data-parallel rank that has its prefix, because each rank has a cache of its own."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, generations: Iterable[_OnARank]) -> None:
+        """The engine keeps `generations` up to date."""
         self._count = count
         self._rank_of: OrderedDict[str, int] = OrderedDict()
-        self._generations: weakref.WeakSet[_OnARank] = weakref.WeakSet()
+        self._generations = generations
         self._api_samples = Counter[int | None]()
 
     def choose(self, affinity: str | None, prompt: Tokens | Sequence[int]) -> int | None:
@@ -165,10 +165,6 @@ class Ranks:
         while len(self._rank_of) > _REMEMBERED:
             self._rank_of.popitem(last=False)
         return rank
-
-    def track(self, generation: _OnARank) -> None:
-        if generation.rank is not None:
-            self._generations.add(generation)
 
     @contextlib.asynccontextmanager
     async def occupied(self, rank: int | None, samples: int) -> AsyncIterator[None]:
