@@ -91,6 +91,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     """The adapters of its running jobs."""
     refused: dict[str, str] = {}
     """Why it would not load a weights id."""
+    refusal_codes: dict[str, str] = {}
+    """The error code of each of those refusals that has one."""
     sources: list[str] = []
     """The checkpoints that it holds or is about to load, and the one that its engine would restart from."""
     slots: int = 0

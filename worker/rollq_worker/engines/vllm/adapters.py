@@ -47,6 +47,12 @@ _FUSED = {
 }
 
 
+class _NeedsMerging(Refused):
+    """The same model could be served as merged weights."""
+
+    code = "needs_merging"
+
+
 class _Loaded(NamedTuple):
     request: Any
     folder: tempfile.TemporaryDirectory[str]
@@ -84,7 +90,7 @@ class LoraAdapters:
         # Each rank of a pipeline uses only its own layers, so a module counts as unused only if no rank uses it.
         if unused := set.intersection(*map(set, await self._on_all_ranks("rollq_unused_lora_modules", number))):
             await self.remove(weights_id)
-            raise Refused(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {MERGE}")
+            raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {MERGE}")
 
     async def remove(self, weights_id: str) -> None:
         loaded = self._loaded.pop(weights_id)
@@ -121,7 +127,7 @@ class AdapterFiles:
     def read(self, folder: Path) -> list[AdaptedModule]:
         """Raises `Refused` for an adapter that would not be served exactly."""
         if self._lora is None:
-            raise Refused(f"this worker has no LoRA support; start it with `-- --enable-lora`, or {MERGE}")
+            raise _NeedsMerging(f"this worker has no LoRA support; start it with `-- --enable-lora`, or {MERGE}")
         if not (folder / _WEIGHTS).is_file():
             raise Refused(
                 f"the adapter has no {_WEIGHTS}; save it with peft's save_pretrained, and name its subfolder "
@@ -134,7 +140,7 @@ class AdapterFiles:
             if re.search(r"\b(lm_head|embed_tokens|lora_embedding_[AB])\b", name):
                 raise _changes_the_ends(name)
             if not (match := _FACTOR.fullmatch(name)):
-                raise Refused(f"the adapter has the tensor {name}, which is no part of a plain LoRA; {MERGE}")
+                raise _NeedsMerging(f"the adapter has the tensor {name}, which is no part of a plain LoRA; {MERGE}")
             factors[match[1]][match[2]] = name
         if not factors:
             raise Refused("the adapter has no tensors; if its model is sharded, pass that to publish_model")
@@ -156,7 +162,7 @@ class AdapterFiles:
             plain[f"{_PREFIX}{module.name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, padding))
             plain[f"{_PREFIX}{module.name}.lora_B.weight"] = torch.nn.functional.pad(b * module.scale, (0, padding))
         if not plain:
-            raise Refused(f"the adapter changes nothing in the language model; {MERGE}")
+            raise _NeedsMerging(f"the adapter changes nothing in the language model; {MERGE}")
         save_file(plain, into / _WEIGHTS)
         targets = sorted({module.name.rpartition(".")[2] for module in modules})
         (into / _CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
@@ -177,7 +183,7 @@ class AdapterFiles:
         if len(shapes) < 2 or shapes[0][0] != rank or shapes[1][1] != rank:
             raise Refused(f"{name} has the shapes {shapes}, which does not fit the rank {rank} in {_CONFIG}")
         if rank > self._lora.max_lora_rank:
-            raise Refused(
+            raise _NeedsMerging(
                 f"the adapter has rank {rank}, above this worker's --max-lora-rank {self._lora.max_lora_rank}; "
                 f"raise that, or {MERGE}"
             )
@@ -193,22 +199,26 @@ class AdapterFiles:
                 raise _changes_the_ends(name)
             return stored.removesuffix(".weight")
         if re.search(r"\.experts(\.base_layer)*$", name):
-            raise Refused(f"the adapter changes {name}, whose fused experts vLLM lays out in another way; {MERGE}")
+            raise _NeedsMerging(
+                f"the adapter changes {name}, whose fused experts vLLM lays out in another way; {MERGE}"
+            )
         # A quantised layer has tensors of other names.
         if any(key.startswith(f"{name}.") for key in layout.tensors):
             return name
-        raise Refused(f"the adapter changes {name}, which the model does not have as a layer of its own; {MERGE}")
+        raise _NeedsMerging(f"the adapter changes {name}, which the model does not have as a layer of its own; {MERGE}")
 
     def _check_applied(self, module: str) -> None:
         last, targets = module.rpartition(".")[2], self._lora.target_modules
         if targets and not {last, _FUSED.get(last)} & set(targets):
-            raise Refused(
+            raise _NeedsMerging(
                 f"the adapter changes {module}, which this worker's --lora-target-modules leaves out; {MERGE}"
             )
         if self._permutes_qk and last in ("q_proj", "k_proj"):
-            raise Refused(f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {MERGE}")
+            raise _NeedsMerging(
+                f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {MERGE}"
+            )
         if self._absorbs_kv and last == "kv_b_proj":
-            raise Refused(f"the adapter changes {module}, which vLLM folds into its attention kernel; {MERGE}")
+            raise _NeedsMerging(f"the adapter changes {module}, which vLLM folds into its attention kernel; {MERGE}")
 
     def _check_shapes(self, module: str, shapes: list[tuple[int, ...]], *, transposed: bool) -> None:
         base = self._layout.tensors.get(f"{module}.weight")
@@ -222,7 +232,7 @@ class AdapterFiles:
 
 def _changes_the_ends(name: str) -> Refused:
     # vLLM applies these to the wrong rows of prompt logprobs or, in later releases, not at all.
-    return Refused(f"the adapter changes {name}; train it without the embeddings and the output head, or {MERGE}")
+    return _NeedsMerging(f"the adapter changes {name}; train it without the embeddings and the output head, or {MERGE}")
 
 
 def _check_options(config: dict[str, Any]) -> None:
@@ -231,7 +241,7 @@ def _check_options(config: dict[str, Any]) -> None:
         is_known = option in _SCALING_OPTIONS | _HARMLESS_OPTIONS or value in _HARMLESS_VALUES.get(option, ())
         if value and not is_known:
             what = "DoRA" if option == "use_dora" else f"{option}={value!r}"
-            raise Refused(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA; {MERGE}")
+            raise _NeedsMerging(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA; {MERGE}")
 
 
 def _setting(config: dict[str, Any], option: str, by_pattern: str, module: str) -> float:
