@@ -1,29 +1,20 @@
 """The settings of a worker's engine that decide what a rollout holds. All workers of a queue must share them.
 
 Code reads the fields of `EngineConfig`. Redis and `rollq status --json` hold the same settings as `traits`: text under
-labels that an operator can read. The labels are stored keys, so they never change, and only this module knows them.
+labels that an operator can read. The labels are stored keys, so they never change.
 """
 
 from collections.abc import Mapping
 
 from msgspec import Struct
 
-from rollq_schemas.limits import FORMAT
-
-_CONTEXT, _VOCABULARY, _EXPERTS = "the context (--max-model-len)", "the vocabulary", "expert capture"
-_MASKS, _FULL_PRECISION, _RECORD_FORMAT = "--return-sampling-mask", "full precision", "the record format"
+_CONTEXT, _MASKS, _UNROUNDED = "the context (--max-model-len)", "--return-sampling-mask", "unrounded tensors"
 _DTYPE, _QUANTIZATION, _KV_CACHE_DTYPE = "--dtype", "--quantization", "--kv-cache-dtype"
-_UNROUNDED = "unrounded tensors"
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     context: int
-    vocab_size: int
-    experts: str = "off"
-    """The captured experts, as layers x chosen experts x experts."""
     sampling_masks: bool = False
-    full_precision: bool = False
-    record_format: int = FORMAT
     dtype: str | None = None
     """torch's name for it. The simulated engine has none."""
     quantization: str | None = None
@@ -41,11 +32,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         quantization, unrounded = rest.pop(_QUANTIZATION, "none"), rest.pop(_UNROUNDED, None)
         return cls(
             context=int(rest.pop(_CONTEXT, 0)),
-            vocab_size=int(rest.pop(_VOCABULARY, 0)),
-            experts=rest.pop(_EXPERTS, "off"),
             sampling_masks=rest.pop(_MASKS, "off") == "on",
-            full_precision=rest.pop(_FULL_PRECISION, "off") == "on",
-            record_format=int(rest.pop(_RECORD_FORMAT, FORMAT)),
             dtype=rest.pop(_DTYPE, None),
             quantization=None if quantization == "none" else quantization,
             kv_cache_dtype=rest.pop(_KV_CACHE_DTYPE, "auto"),
@@ -56,11 +43,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     def as_traits(self) -> dict[str, str]:
         traits = {
             _CONTEXT: str(self.context),
-            _VOCABULARY: str(self.vocab_size),
-            _EXPERTS: self.experts,
             _MASKS: "on" if self.sampling_masks else "off",
-            _FULL_PRECISION: "on" if self.full_precision else "off",
-            _RECORD_FORMAT: str(self.record_format),
             _DTYPE: self.dtype,
             _QUANTIZATION: self.quantization or "none",
             _KV_CACHE_DTYPE: self.kv_cache_dtype,

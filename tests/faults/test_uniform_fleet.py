@@ -142,6 +142,12 @@ def test_an_engine_config_is_stored_under_the_labels_of_the_releases():
     assert config.unrounded == {"a", "b"} and config.as_traits() == stored
 
 
+async def test_a_worker_reports_the_labels_that_the_releases_stored(fleet):
+    traits = (await fleet.start(**MOE)).status().traits
+    labels = {"the context (--max-model-len)", "the vocabulary", "--return-sampling-mask", "full precision"}
+    assert labels <= traits.keys() and (traits["expert capture"], traits["the record format"]) == ("4x2x8", "1")
+
+
 async def test_a_setting_that_the_queue_has_not_recorded_yet_binds_the_next_worker(client, fleet):
     await fleet.stop(await fleet.start())
     first, second = [await fleet.start(configured(settings={"--tool-call-parser": name})) for name in ("a", "b")]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rollq_schemas.control import ControlRecord, Model, WeightVersion
 from rollq_schemas.engine_config import EngineConfig
+from rollq_schemas.limits import FORMAT
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Control
 from rollq_schemas.runtime.tasks import in_background
@@ -108,18 +109,22 @@ async def check_release(control: Control) -> None:
 
 
 def engine_config(info: EngineInfo) -> EngineConfig:
+    """The labels are stored in Redis, so they must stay as they are."""
     routing = info.routing
     return EngineConfig(
         context=info.context,
-        vocab_size=info.vocab_size,
-        experts=f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
         sampling_masks=info.sampling_masks,
-        full_precision=info.full_precision,
         dtype=info.dtype,
         quantization=info.quantization,
         kv_cache_dtype=info.kv_cache_dtype,
         unrounded=info.unrounded,
-        flags=info.settings,
+        flags={
+            "the vocabulary": str(info.vocab_size),
+            "expert capture": f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
+            "full precision": "on" if info.full_precision else "off",
+            "the record format": str(FORMAT),
+            **info.settings,
+        },
     )
 
 
