@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from rollq import Job, Sampling
-from rollq_schemas.control import Publication
+from rollq_schemas.control import WeightVersion
 from rollq_worker.engines.base import Maintenance, Request
 from rollq_worker.host.model import fetch_model, start_engine
 from rollq_worker.settings import Settings, StartupError
@@ -48,7 +48,7 @@ async def run(engine, *args, **kwargs):
 
 
 def publication(version):
-    return Publication(version=version, weights_id=f"{version:08}", lineage="")
+    return WeightVersion(version=version, weights_id=f"{version:08}", lineage="")
 
 
 async def test_an_outcome_has_one_logprob_per_token_and_one_row_per_position_but_the_last(engine):

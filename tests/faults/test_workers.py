@@ -11,8 +11,7 @@ import pytest
 from rollq import Job, Sampling, StructuredOutputs
 from rollq_schemas.jobs import ApiRequest, Turn
 from rollq_schemas.queue import Queue, leases
-from rollq_worker.engines.sim import chat
-from rollq_worker.engines.sim.engine import SimEngine
+from rollq_worker.engines.sim.engine import SimEngine, tokens_of
 from rollq_worker.jobs.held_job import HeldJob, State
 from tests.support.agents import converse
 from tests.support.audit import audit, versions
@@ -340,8 +339,11 @@ async def test_a_grammar_is_never_continued_as_a_prompt(client, fleet):
 async def test_a_sample_goes_on_only_from_the_prompt_that_it_began_with(
     client, fleet, monkeypatch, kind, next_day, expected
 ):
-    today, render = "Monday", chat.tokens_of
-    monkeypatch.setattr(chat, "tokens_of", lambda *given: np.concatenate([render(today, {}), render(*given)]))
+    today = "Monday"
+    monkeypatch.setattr(
+        "rollq_worker.engines.sim.engine.tokens_of",
+        lambda *given: np.concatenate([tokens_of(today, {}), tokens_of(*given)]),
+    )
     messages = [{"role": "user", "content": "What day is it?"}]
     request = {"request": ApiRequest("/v1/chat/completions", {"messages": messages}), "turn": Turn()}
     first = await fleet.start(**SLOW)
@@ -353,6 +355,31 @@ async def test_a_sample_goes_on_only_from_the_prompt_that_it_began_with(
     result = await client.result("a", timeout=30)
     assert (result.rollouts[0].continued, result.rollouts[0].restarted) == expected
     audit(result, seed=1)
+
+
+async def test_stored_tokens_never_get_their_experts_from_weights_that_load_meanwhile(client, fleet, checkpoint):
+    rendering, loading = asyncio.Event(), asyncio.Event()
+
+    class SlowToRender(SimEngine):
+        async def serve(self, exchange):
+            rendering.set()
+            await loading.wait()
+            await super().serve(exchange)
+
+        async def load_weights(self, folder, weights):
+            loading.set()
+            await super().load_weights(folder, weights)
+
+    request = ApiRequest("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello"}]})
+    first = await fleet.start(sim_experts="2x2x8", **SLOW)
+    await client.submit(Job(id="a", sampling=LONG, request=request, turn=Turn()))
+    await until_job(client, "a", lambda job: job.tokens > 0)
+    await fleet.stop(first)
+    await fleet.start(SlowToRender, sim_experts="2x2x8")
+    await rendering.wait()
+    await client.update_weights(1, checkpoint)
+    (rollout,) = (await client.result("a", timeout=30)).rollouts
+    assert (rollout.continued, rollout.restarted) == (0, 1)
 
 
 async def test_only_the_main_loop_changes_the_state_of_a_job(client, fleet, checkpoint, monkeypatch):
@@ -387,13 +414,14 @@ async def test_a_job_cancelled_on_its_way_into_the_engine_does_not_stay_there(cl
             return accepted[-1]
 
     worker = await fleet.start(SlowToAnswer, sim_step_ms=1)
-    batch = await client.submit(Job(prompt=[1], sampling=Sampling(max_tokens=100_000)))
+    batch = await client.submit(Job(prompt=[1], n=3, sampling=Sampling(max_tokens=100_000)))
     await until(lambda: worker.host.engine.generating)
     await client.cancel(batch.ids)
     await until(lambda: not worker.host.runner.slots.jobs)
     gate.set()
     await until(lambda: not worker.host.engine.generating)
-    assert accepted[0].count() < 100_000
+    (generation,) = accepted
+    assert generation.count() < 100_000
 
 
 async def test_a_result_too_large_for_redis_fails_alone(client, fleet, monkeypatch):

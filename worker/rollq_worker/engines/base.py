@@ -36,6 +36,9 @@ class EngineDead(RollqError):
 class Refused(RollqError):
     """Weights or a sleep were declined, and the engine is as it was."""
 
+    code: str | None = None
+    """What a trainer's code may act on. It reaches the trainer as `ControlError.code`."""
+
 
 class HalfLoaded(RollqError):
     """Loading weights failed after it had begun to change them."""
@@ -200,7 +203,6 @@ class Exchange(Protocol):
         """Count work that is no rollout, so that the engine is not taken for stalled."""
 
 
-@runtime_checkable
 class Engine(Protocol):
     """What every engine does. The protocols below it are optional. Any method may raise `EngineDead`."""
 
@@ -264,9 +266,6 @@ class Engine(Protocol):
         """The engine runs again once every tag is awake."""
 
     async def close(self) -> None: ...
-
-
-ApiServer = WeightTransfer = Lora = SleepMode = Engine  # SEAM: ApiServer, WeightTransfer, Lora, SleepMode -> Engine
 
 
 @runtime_checkable

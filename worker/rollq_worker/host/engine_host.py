@@ -64,7 +64,7 @@ class EngineHost:
         for loop in (
             executor.run(),
             self._faults.review(),
-            commands.run(self.engine, executor.stepping, self._illness),
+            commands.run(self.engine, executor.stepping, self._health_problem),
         ):
             self._control_loops.spawn(loop)
         reason = await asyncio.shield(runner.engine_died)
@@ -128,7 +128,7 @@ class EngineHost:
             last_update=view.last_update,
         )
 
-    def _illness(self) -> str | None:
+    def _health_problem(self) -> str | None:
         executor, target = self._executor, self._view.control.weights
         refusal = self._view.refused.get(target.weights_id) if target and executor.state == "needs_weights" else None
         return self._view.blocked_reason or executor.unhealthy or refusal or self._worker.store.problem

@@ -104,7 +104,13 @@ class Worker:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
     def status(self) -> WorkerStatus:
-        status = WorkerStatus(id=self.id, state=self._phase or "starting", release=RELEASE, refused=self._view.refused)
+        status = WorkerStatus(
+            id=self.id,
+            state=self._phase or "starting",
+            release=RELEASE,
+            refused=self._view.refused,
+            refusal_codes=self._view.refusal_codes,
+        )
         if self.host is not None:
             return self.host.status(status, self._phase)
         # Nobody may prune the checkpoint that the engine is starting from.

@@ -154,6 +154,8 @@ class PromptDriver(Driver):
         if unfinished and (limit := self._worker.settings.log_prompts):
             _log_prompt(held.job, limit)
         for count, sample in enumerate(unfinished, 1):
+            if held.state == "gone":
+                return None
             held.begin(sample, await self._engine.start(self._request(sample)))
             if count % _STARTS_AT_ONCE == 0:
                 await asyncio.sleep(0)
@@ -187,13 +189,13 @@ class PromptDriver(Driver):
         )
 
     def _of_samples(self, expired: Failure | None = None) -> Result:
-        job = self._held.job
-        adapter = next((sample.adapter for sample in self._samples if len(sample.kept.token_ids)), None)
+        job, with_tokens = self._held.job, [sample for sample in self._samples if len(sample.kept.token_ids)]
+        adapter = with_tokens[0].adapter if with_tokens else None
         rollouts = [self._remains(sample, adapter) if expired else sample.kept for sample in self._samples]
         if job.best_of and not expired:
             rollouts = sorted(rollouts, key=lambda rollout: -rollout.logprob_sum)[: job.n]
         return replace(
-            self._result(self._prompt, rollouts if any(len(one.token_ids) for one in rollouts) else [], expired),
+            self._result(self._prompt, rollouts if with_tokens else [], expired),
             prompt_text=self._prompt_text,
             adapter_version=adapter[1] if adapter else None,
             adapter_weights_id=adapter[0] if adapter else None,

@@ -42,13 +42,15 @@ class Faults:
         """The id of each job that met a fault, and None for each that did not."""
 
     @property
-    def unfit(self) -> str | None:
+    def unhealthy(self) -> str | None:
         """Why this worker should take no jobs."""
         if self._failed_test is not None:
             return f"its engine fails a self-test ({self._failed_test}); restart it, and check its hardware and log"
         if self._rests_until is not None:
             return f"other workers completed jobs that failed here ({self._last_fault}); check its flags and its log"
         return None
+
+    unfit = unhealthy  # SEAM: Faults.unfit -> unhealthy
 
     def crash(self, claim: Claim, reason: str, company: int, cleared: bool) -> Fault:
         """The fault of a job that was among `company` jobs in an engine that died."""
@@ -111,7 +113,7 @@ class Faults:
                 if strikes >= _STRIKES and await self._another_serves():
                     self._latest.clear()
                     self._rests_until = time.monotonic() + _REST_SECONDS
-                    log.error("taking no jobs for %g s: %s", _REST_SECONDS, self.unfit)
+                    log.error("taking no jobs for %g s: %s", _REST_SECONDS, self.unhealthy)
                     self._on_change()
 
     async def _another_serves(self) -> bool:
@@ -126,6 +128,6 @@ class Faults:
             async with asyncio.timeout(self._settings.stall_timeout):
                 self._failed_test = await self_test(self._engine)
         if self._failed_test is not None:
-            log.error("taking no jobs: %s", self.unfit)
+            log.error("taking no jobs: %s", self.unhealthy)
             self._on_change()
         self._release_pending()

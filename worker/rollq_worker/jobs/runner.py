@@ -11,9 +11,11 @@ aborts the samples that the job still has in the engine.
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from rollq_schemas.codec.results import PackedResult
 from rollq_schemas.codec.rollouts import size_of
@@ -21,7 +23,7 @@ from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, EngineDead, Rejected, RejectedHere
+from rollq_worker.engines.base import Engine, EngineDead, Generation, Rejected, RejectedHere
 from rollq_worker.jobs import WorkerContext
 from rollq_worker.jobs.drivers import prepare
 from rollq_worker.jobs.faults import Faults
@@ -32,53 +34,51 @@ log = logging.getLogger("rollq")
 
 # A streamed job's reader gets new tokens this often.
 _TICK_SECONDS = 0.05
-# A Redis call costs more than a record in it, so a busy worker's result waits for others for a share of its own time.
-_LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
 # Redis does not know of an adapter that a request names as its model, and would offer the job again at once.
 _PAUSED_ADAPTER_MS = 1000
 
 
-class Claimed(NamedTuple):
+class Claimed(Struct):
     claims: Sequence[Claim]
     under: ClaimFilter
 
 
-class Prepared(NamedTuple):
+class Prepared(Struct):
     held: HeldJob
 
 
-class Started(NamedTuple):
+class Started(Struct):
     held: HeldJob
 
 
-class SampleEnded(NamedTuple):
+class SampleEnded(Struct):
     held: HeldJob
 
 
-class Finished(NamedTuple):
+class Finished(Struct):
     held: HeldJob
     result: Result
     packed: PackedResult
 
 
-class Failed(NamedTuple):
+class Failed(Struct):
     held: HeldJob
     error: Exception
 
 
-class Lost(NamedTuple):
+class Lost(Struct):
     """These jobs were cancelled, or have gone to another worker."""
 
     ids: Sequence[str]
 
 
-class Stop(NamedTuple):
+class Stop(Struct):
     """These running jobs are to be cut at a token, and requeued with all that they have."""
 
     jobs: list[HeldJob]
 
 
-class Requeue(NamedTuple):
+class Requeue(Struct):
     """These jobs go back to the queue, at no cost of an attempt."""
 
     jobs: list[HeldJob]
@@ -86,19 +86,19 @@ class Requeue(NamedTuple):
     delay_ms: int = 0
 
 
-class RequeuePrefetch(NamedTuple):
+class RequeuePrefetch(Struct):
     """The jobs that wait for a slot go back to the queue. With `closing`, so do all others that have not started."""
 
     closing: bool
 
 
-class Abandon(NamedTuple):
+class Abandon(Struct):
     """The engine is of no more use. Given the reason for its `death`, its running jobs are suspects."""
 
     death: str | None
 
 
-class Tick(NamedTuple):
+class Tick(Struct):
     """Time has passed, or the worker has opened."""
 
 
@@ -126,7 +126,10 @@ class Runner:
         self.engine_died: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._worker, self._outbox, self._engine, self._faults = worker, worker.outbox, engine, faults
         self._on_room, self._on_drained = on_room, on_drained
-        self._events = asyncio.Queue[Event]()
+        # Each job makes three events, and an asyncio.Queue costs several times as much for each.
+        self._events = deque[Event]()
+        self._has_events, self._is_idle = asyncio.Event(), asyncio.Event()
+        self._is_idle.set()
         self._is_over = False
         self._tasks = Supervisor(self.report_death)
         self._leaving: set[asyncio.Task[None]] = set()
@@ -134,26 +137,24 @@ class Runner:
 
     async def run(self) -> None:
         """Returns after `abandon`."""
-        while not (self._is_over and self._events.empty()):
-            event = await self._events.get()
-            try:
-                self._handle(event)
-                if self._events.empty():
-                    self._start_waiting_jobs()
-            except Exception as error:
-                # The loop must live on, to pass the jobs to other workers.
-                log.error("the worker's loop failed", exc_info=error)
-                self.report_death(error)
-            self._events.task_done()
+        while not self._is_over:
+            await self._has_events.wait()
+            while self._events:
+                try:
+                    self._handle(self._events.popleft())
+                    if not self._events:
+                        self._start_waiting_jobs()
+                except Exception as error:
+                    # The loop must live on, to pass the jobs to other workers.
+                    log.error("the worker's loop failed", exc_info=error)
+                    self.report_death(error)
+            self._has_events.clear()
+            self._is_idle.set()
 
     def _handle(self, event: Event) -> None:
         match event:
-            case Prepared(held) | Started(held) | SampleEnded(held) | Finished(held) | Failed(held) if (
-                held.state == "gone"
-            ):
-                self._cancel(held)
-            case Claimed(claims, under):
-                self._hold(claims, under)
+            case _ if isinstance(event, JobEvent) and event.held.state == "gone":
+                self._cancel(event.held)
             case Prepared(held):
                 self.slots.wait(held, self.config.weights.weights_id if self.config else "")
                 if self.slots.admission:
@@ -167,6 +168,8 @@ class Runner:
                 self._deliver(held, result, packed)
             case Failed(held, error):
                 self._fail(held, error)
+            case Claimed(claims, under):
+                self._hold(claims, under)
             case Lost(ids):
                 self._drop(ids)
             case Stop(jobs):
@@ -199,9 +202,7 @@ class Runner:
             held.admitted.set_result(self.config)
 
     def _deliver(self, held: HeldJob, result: Result, packed: PackedResult) -> None:
-        is_busy = self.config is not None and self.slots.running >= self.slots.capacity and not held.is_streamed
-        linger = min(_LONGEST_LINGER, _LINGER_SHARE * (time.monotonic() - held.started_at)) if is_busy else 0
-        self._outbox.deliver(held.claim, held.job, result, packed, linger)
+        self._outbox.deliver(held.claim, held.job, result, packed, self.slots.linger(held) if self.config else 0)
         self._leave(held, is_done=result.status == "done")
         if result.status != "expired":
             self.completed += 1
@@ -243,10 +244,8 @@ class Runner:
         self._requeue(self.slots.prefetched(with_all_unstarted=True))
         self.checkpoint(jobs := self.slots.in_engine())
         for held in jobs:
-            cleared = self.slots.is_cleared(held)
-            self._outbox.release(
-                held.claim, self._faults.crash(held.claim, death, len(jobs), cleared) if death else None
-            )
+            fault = self._faults.crash(held.claim, death, len(jobs), self.slots.is_cleared(held)) if death else None
+            self._outbox.release(held.claim, fault)
             self._leave(held)
 
     def _tick(self) -> None:
@@ -254,9 +253,8 @@ class Runner:
         if self.slots.has_gained_room(now):
             self._on_room()
         due = (held for held in self.slots.in_engine() if held.is_streamed or now - held.checkpointed_at >= interval)
-        self.checkpoint(
-            [held for held in due if self._outbox.takes_a_checkpoint(held.claim.id)], min(1.0, interval / 5)
-        )
+        jobs = [held for held in due if self._outbox.takes_a_checkpoint(held.claim.id)]
+        self.checkpoint(jobs, linger=min(1.0, interval / 5))
 
     def _leave(self, held: HeldJob, *, is_done: bool = False) -> None:
         if not held.task.done():
@@ -286,7 +284,7 @@ class Runner:
                 self.report_death(error)
             held.has_failed, event = not self.engine_died.done(), Failed(held, error)
         finally:
-            await self._abort([held])
+            await self._abort(held.generations())
         # If the weights fail their probe, neither a result nor an error counts, and `discard` requeues the job.
         await self.trusted.wait()
         self.post(event)
@@ -301,9 +299,9 @@ class Runner:
             return Requeue([held])
         return Finished(held, result, await off_loop(sum(map(size_of, result.rollouts)), PackedResult, result))
 
-    async def _abort(self, jobs: list[HeldJob]) -> None:
+    async def _abort(self, generations: list[Generation]) -> None:
         try:
-            if (generations := [one for held in jobs for one in held.generations()]) and not self.engine_died.done():
+            if generations and not self.engine_died.done():
                 await self._engine.abort(generations)
         except Exception as error:
             self.report_death(error)
@@ -312,12 +310,15 @@ class Runner:
 
     def post(self, event: Event) -> None:
         if not self._is_over:
-            self._events.put_nowait(event)
+            if not self._events:
+                self._is_idle.clear()
+                self._has_events.set()
+            self._events.append(event)
 
     async def send(self, event: Event) -> None:
         """Post the event, and return once the loop has handled it."""
         self.post(event)
-        await self._events.join()
+        await self._is_idle.wait()
 
     async def keep_time(self) -> None:
         while True:
@@ -376,7 +377,7 @@ class Runner:
         if not self.trusted.is_set():
             return await self.discard()
         await self.send(Stop(jobs))
-        await self._abort([held for held in jobs if held.state == "stopping"])
+        await self._abort([one for held in jobs if held.state == "stopping" for one in held.generations()])
         return await self._until_ended(jobs)
 
     async def discard(self) -> None:
@@ -395,12 +396,4 @@ class Runner:
         """Wait for the tasks of these jobs and of all gone ones, and until the loop has heard from them."""
         if tasks := {*self._leaving, *(held.task for held in jobs)}:
             await asyncio.wait(tasks)
-        await self._events.join()
-
-    hand_back = requeue  # SEAM: hand_back -> requeue
-
-    @property
-    def checkpoints(self) -> "Runner":  # SEAM: checkpoints.save -> checkpoint
-        return self
-
-    save = checkpoint
+        await self._is_idle.wait()

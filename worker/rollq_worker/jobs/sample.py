@@ -169,7 +169,7 @@ class Sample:
     def _labelled(self, rollout: Rollout, new_tokens: int) -> Rollout:
         """`rollout`, labelled with the spans of the kept tokens and of the generation's first `new_tokens`."""
         spans, offset = list(self.kept.versions), len(self.kept.token_ids)
-        ends = [*(at for at, *_ in self._switches[1:]), new_tokens]
+        ends = [switch[0] for switch in self._switches[1:]] + [new_tokens]
         for (start, weights, stale_cache), next_switch in zip(self._switches, ends, strict=False):
             first, end = offset + start, offset + min(next_switch, new_tokens)
             if end > first:

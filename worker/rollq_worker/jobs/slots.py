@@ -5,7 +5,9 @@ more tightly after each crash, until the job that kills engines runs alone.
 """
 
 import asyncio
+import bisect
 import math
+import time
 
 from rollq_schemas.queue.leases import CacheRoom
 from rollq_schemas.results import Tokens
@@ -17,6 +19,8 @@ from rollq_worker.jobs.held_job import HeldJob, State
 _SLOTS_PER_PREFETCHED_SAMPLE = 8
 # A suspect is cleared once it has made tokens for this long. Each further crash multiplies the time.
 _PROBATION_SECONDS, _PROBATION_FACTOR = 1.0, 4
+# A Redis call costs more than a record in it, so a busy worker's result waits for others for a share of its own time.
+_LINGER_SHARE, _LONGEST_LINGER = 0.05, 1.0
 
 
 class Slots:
@@ -31,6 +35,7 @@ class Slots:
         self.none_starting.set()
         self._unstarted_samples = self._starting = 0
         self._waiting: list[HeldJob] = []
+        """These are in the order of their priority, and then of their arrival."""
         self._suspects: dict[str, int] = {}
         """For each suspect, how many jobs may be co-scheduled with it."""
         self._cleared: set[str] = set()
@@ -46,7 +51,7 @@ class Slots:
 
     def wait(self, held: HeldJob, weights_id: str) -> None:
         self.move(held, "waiting")
-        self._waiting.append(held)
+        bisect.insort(self._waiting, held, key=lambda held: held.job.priority)
         if self.admission:
             self.admission.arrive(held.job, held.prompt, held.claim.n, weights_id, held.has_media)
 
@@ -120,8 +125,7 @@ class Slots:
             return None
         if self._suspects and self._room_beside_suspects(len(self.jobs) - len(self.unstarted)) <= 0:
             return None
-        ready = (held for held in self._waiting if not self.waits_for_cache(held))
-        held = min(ready, key=lambda held: held.job.priority, default=None)
+        held = next((held for held in self._waiting if not self.waits_for_cache(held)), None)
         # A job that could not be taken out of the engine again waits here for a real slot.
         return held if held and (held.can_be_cut or self.running < self.capacity) else None
 
@@ -140,6 +144,11 @@ class Slots:
             return []
         by_suspicion = sorted(self.unstarted.values(), key=lambda held: held.claim.max_co_scheduled or math.inf)
         return by_suspicion[min(self._suspects.values()) :]
+
+    def linger(self, held: HeldJob) -> float:
+        """The seconds for which the job's result may wait to be written."""
+        is_busy = self.running >= self.capacity and not held.is_streamed
+        return min(_LONGEST_LINGER, _LINGER_SHARE * (time.monotonic() - held.started_at)) if is_busy else 0
 
     def is_cleared(self, held: HeldJob) -> bool:
         return held.claim.id in self._cleared

@@ -1,13 +1,18 @@
-"""The simulated engine, for fault tests, queue benchmarks and users' unit tests. It runs no model."""
+"""The simulated engine, for fault tests, queue benchmarks and users' unit tests. It runs no model.
+
+A step reveals one token of each running sample. Its chat template has one line a message, and a token is a byte.
+"""
 
 import asyncio
 import heapq
 import itertools
-import json
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgspec
+import numpy as np
 
 from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
 from rollq_schemas.jobs import Job
@@ -24,14 +29,16 @@ from rollq_worker.engines.base import (
     Rendered,
     Request,
     Routing,
+    Tokenizer,
 )
-from rollq_worker.engines.sim import chat, model
+from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.cache import BLOCK, BlockCache
 from rollq_worker.engines.sim.generation import SimGeneration
 from rollq_worker.settings import Settings, StartupError
 
 _NO_WEIGHTS = -1
 _CONTEXT = 131_072
+_BYTES = Tokenizer(lambda ids: bytes(id % 256 for id in ids).decode(errors="replace"), lambda text: [*text.encode()])
 
 
 class SimEngine:
@@ -91,13 +98,52 @@ class SimEngine:
         return self._preempted
 
     async def render(self, job: Job) -> Rendered:
-        return Rendered(chat.tokens_of(job.prompt, job.chat_template_kwargs or {}))
+        return Rendered(tokens_of(job.prompt, job.chat_template_kwargs or {}))
 
     async def text_of(self, tokens: Tokens) -> str:
-        return chat.BYTES.decode(tokens.tolist())
+        return _BYTES.decode(tokens.tolist())
 
     async def serve(self, exchange: Exchange) -> None:
-        await chat.answer(self, exchange)
+        body, sampling = exchange.request.body, exchange.sampling
+        if exchange.request.path != "/v1/chat/completions" or sampling is None or not isinstance(body, dict):
+            raise Rejected(
+                "unsupported", "this worker's engine answers no API requests but an episode's chat; use vLLM"
+            )
+        try:
+            prompt = await exchange.prompt_for(tokens_of(body["messages"], body), _BYTES)
+        except (KeyError, TypeError) as error:
+            raise Rejected("invalid_request", "every message needs a role") from error
+        room = self.info.context - len(prompt)
+        rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout
+        tokens = rollout.token_count
+        if rollout.finish_reason == "abort":
+            request = Request(
+                prompt=prompt,
+                earlier=rollout.token_ids,
+                sampling=sampling,
+                max_tokens=min(room, sampling.max_tokens or room),
+                seed=sampling.seed,
+                text=True,
+                experts_start=exchange.experts_start,
+                priority=exchange.job.priority,
+                cache_salt=exchange.cache_salt,
+                adapter=exchange.adapter[1] if exchange.adapter else None,
+            )
+            exchange.record(0, generation := await self.start(request))
+            rollout = await asyncio.shield(generation.outcome())
+            tokens += rollout.token_count
+        message = {"role": "assistant", "content": rollout.text}
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": tokens}
+        completion = {
+            "id": f"chatcmpl-{exchange.job.id}",
+            "object": "chat.completion",
+            "created": 0,
+            "model": self.info.model,
+            "choices": [{"index": 0, "message": message, "finish_reason": rollout.finish_reason}],
+            "usage": usage | {"total_tokens": sum(usage.values())},
+        }
+        exchange.respond(200, "application/json")
+        exchange.write(msgspec.json.encode(completion))
 
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
         model_config = {"max_model_len": self.info.context, "logprobs_mode": self.info.logprobs_mode}
@@ -108,7 +154,7 @@ class SimEngine:
         }
         if path not in answers:
             raise Refused(f"the simulated engine does not serve {path}; use vLLM")
-        return 200, json.dumps(answers[path])
+        return 200, msgspec.json.encode(answers[path]).decode()
 
     async def start(self, request: Request) -> Generation:
         if request.sampling.structured_outputs or request.sampling.prompt_logprobs:
@@ -274,6 +320,15 @@ class SimEngine:
             if generation in self._running and generation.count() == generation.length:
                 self._take_out(generation)
                 generation.end()
+
+
+def tokens_of(prompt: Any, options: dict[str, Any]) -> Tokens:
+    """`options` are those of the chat template."""
+    if not isinstance(prompt, str):
+        prompt = "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt)
+        if not options.get("continue_final_message"):
+            prompt += "\nassistant: " if options.get("add_generation_prompt", True) else "\n"
+    return np.frombuffer(prompt.encode(), np.uint8).astype(np.int32)
 
 
 def _rank(generation: SimGeneration) -> tuple[int, int]:

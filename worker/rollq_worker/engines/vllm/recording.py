@@ -35,7 +35,9 @@ _OUTPUTS_AT_ONCE = 64
 
 
 @dataclass
-class Call:
+class ServedRequest:
+    """An API request while vLLM's serving code answers it."""
+
     exchange: Exchange
     records: bool
     max_tokens: int | None = None
@@ -46,7 +48,8 @@ class Call:
     """The settings that the engine has been given for each prompt, before vLLM adds to them."""
 
 
-CURRENT: ContextVar[Call | None] = ContextVar("rollq_call", default=None)
+Call = ServedRequest  # SEAM: Call -> ServedRequest
+CURRENT: ContextVar[ServedRequest | None] = ContextVar("rollq_call", default=None)
 
 
 class RecordingClient:
@@ -82,9 +85,8 @@ class RecordingClient:
         if stored.rollout.finish_reason == "abort":
             exchange.record(index, generation)
 
-    def _adapted(self, prompt: Any, options: dict[str, Any]) -> tuple[Call, Any]:
-        call = CURRENT.get()
-        assert call is not None
+    def _adapted(self, call: ServedRequest, prompt: Any, options: dict[str, Any]) -> Any:
+        """The prompt with its salt. The adapter and the priority go into `options`."""
         exchange = call.exchange
         has_media = isinstance(prompt, dict) and prompt.get("type") == "multimodal"
         if exchange.adapter is None and (named := options.get("lora_request")) is not None:
@@ -100,9 +102,9 @@ class RecordingClient:
         options["priority"] = exchange.job.priority or options.get("priority", 0)
         if isinstance(prompt, dict) and {"prompt_token_ids", "prompt_embeds"} & prompt.keys():
             prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
-        return call, prompt
+        return prompt
 
-    async def _as_a_turn(self, call: Call, prompt: Any, params: Any) -> tuple[Any, Any]:
+    async def _as_a_turn(self, call: ServedRequest, prompt: Any, params: Any) -> tuple[Any, Any]:
         exchange, context = call.exchange, self.llm.model_config.max_model_len
         if len(call.first_samples) > 1 or "prompt_token_ids" not in prompt:
             if exchange.sampling is None:
@@ -133,13 +135,13 @@ class RecordingClient:
         return self._generate(call, prompt, copy.copy(sampling_params), request_id, options)
 
     async def _generate(
-        self, call: Call, prompt: Any, params: Any, request_id: str, options: dict[str, Any]
+        self, call: ServedRequest, prompt: Any, params: Any, request_id: str, options: dict[str, Any]
     ) -> AsyncIterator[Any]:
         # Other routes leave the experts to the rollout, since as base64 they would be most of the response.
         shown_experts = params.routed_experts_prompt_start if call.exchange.request.path == TOKEN_ROUTE else None
         if call.exchange.job.turn is not None:
             prompt, params = await self._as_a_turn(call, prompt, params)
-        call, prompt = self._adapted(prompt, options)
+        prompt = self._adapted(call, prompt, options)
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
         params.routed_experts_prompt_start = call.exchange.experts_start or 0
@@ -181,7 +183,9 @@ class RecordingClient:
                 yield final
 
     async def encode(self, prompt: Any, pooling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:
-        call, prompt = self._adapted(prompt, options)
+        call = CURRENT.get()
+        assert call is not None
+        prompt = self._adapted(call, prompt, options)
         async with contextlib.aclosing(self.llm.encode(prompt, pooling_params, request_id, **options)) as outputs:
             async for pooled in outputs:
                 call.exchange.note_progress()
