@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollq_schemas.engine_config import EngineConfig
-from rollq_schemas.errors import ControlError, CorruptRecord
+from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import TokenId, Version
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.results import Failure
@@ -32,15 +32,10 @@ WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
 
 WEIGHTS_SLOT = "weights"
 SLEEP_REFUSAL = "sleep"
-# Redis keeps a worker's refusal as one text, so a code that programs may act on goes at its end, in brackets.
-_NEEDS_MERGING = "[needs_merging]"
-MERGE = f"publish it as merged weights, by calling publish_model without `adapter` {_NEEDS_MERGING}"
-"""The remedy that ends the refusal of an adapter, if the same model could be served merged."""
-
-
-def needs_merging(error: ControlError) -> bool:
-    """Whether the workers refused an adapter that they could serve as merged weights."""
-    return any(reason.endswith(_NEEDS_MERGING) for reason in error.workers.values())
+MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
+"""The remedy in the refusal of an adapter, if the same model could be served merged."""
+NEEDS_MERGING = "needs_merging"
+"""The error code of such a refusal."""
 
 
 def adapter_slot(name: str) -> str:
@@ -180,10 +175,6 @@ class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Whether a rollback on the way to this version took back these earlier weights."""
         sequence = sequence_of(weights_id)
         return version > self.version or any(sequence < r.sequence and version >= r.floor for r in self.rollbacks)
-
-
-# A pickle names a record's class, so the name that the releases gave it must resolve.
-Publication = WeightVersion
 
 
 def staleness(made_by: Collection[tuple[int, str]], wanted: WeightVersion | None) -> float:

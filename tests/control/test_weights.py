@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
-from rollq_schemas.control import MERGE, needs_merging
+from rollq_schemas.control import NEEDS_MERGING
 from rollq_worker.control import fetcher
 from rollq_worker.engines.base import HalfLoaded, Refused
 from rollq_worker.engines.sim import model
@@ -85,8 +85,8 @@ async def test_the_audit_catches_a_worker_that_loads_the_wrong_folder(client, fl
     folder_of = partial(own_folder, tmp_path)
 
     class Forgetful(SimEngine):
-        async def load_weights(self, folder, publication):
-            await super().load_weights(folder_of(1), publication)
+        async def load_weights(self, folder, weights):
+            await super().load_weights(folder_of(1), weights)
 
     await fleet.start(Forgetful)
     await client.update_weights(1, folder_of(1))
@@ -145,8 +145,8 @@ async def test_refused_weights_are_not_loaded_again_when_the_record_reverts_betw
     loads = []
 
     class Engine(gated("thaw")):
-        async def load_weights(self, folder, publication):
-            loads.append(publication.version)
+        async def load_weights(self, folder, weights):
+            loads.append(weights.version)
             raise Refused("this checkpoint does not fit")
 
     worker = await fleet.start(Engine, lease=1)
@@ -349,9 +349,9 @@ async def test_the_kv_cache_sleeps_on_until_the_new_weights_have_loaded(client, 
     steps = []
 
     class Engine(SimEngine):
-        async def load_weights(self, folder, publication):
+        async def load_weights(self, folder, weights):
             steps.append("load")
-            await super().load_weights(folder, publication)
+            await super().load_weights(folder, weights)
 
         async def wake(self, tag):
             steps.append(tag)
@@ -373,8 +373,8 @@ async def test_the_kv_cache_sleeps_on_until_the_new_weights_have_loaded(client, 
 
 async def test_an_engine_that_cannot_load_its_starting_weights_again_is_restarted(client, fleet, checkpoint):
     class Engine(SimEngine):
-        async def load_weights(self, folder, publication):
-            await super().load_weights(folder, publication)
+        async def load_weights(self, folder, weights):
+            await super().load_weights(folder, weights)
             raise HalfLoaded("a layer took nothing")
 
     await fleet.start(Engine)
@@ -398,16 +398,26 @@ async def test_a_probe_allows_a_quantised_engine_more(client, fleet, checkpoint,
     assert (await client.status()).version == int(quantised)
 
 
-@pytest.mark.parametrize("remedy", [MERGE, "train it again"], ids=["merging", "another"])
-async def test_a_trainer_learns_whether_merging_would_help_a_refused_adapter(client, fleet, checkpoint, remedy):
+@pytest.mark.parametrize("code", [NEEDS_MERGING, None])
+@pytest.mark.parametrize("has_checksum", [False, True])
+async def test_a_trainer_learns_whether_merging_would_help_an_adapter(client, fleet, checkpoint, tmp_path, code, has_checksum):
     class Engine(SimEngine):
         def check_adapter(self, folder):
-            raise Refused(f"it does not fit; {remedy}")
+            refusal = Refused("it does not fit")
+            refusal.code = code
+            raise refusal
+
+    class Model:
+        def save_pretrained(self, folder):
+            shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
 
     await fleet.start(Engine)
-    with pytest.raises(ControlError) as caught:
-        await client.load_adapter("a", 1, checkpoint)
-    assert needs_merging(caught.value) == (remedy == MERGE)
+    with pytest.raises(ControlError, match=r"it does not fit$") as caught:
+        if has_checksum:
+            await client.publish_model(Model(), tmp_path / "published", adapter="a")
+        else:
+            await client.load_adapter("a", 1, checkpoint)
+    assert caught.value.code == code
 
 
 async def test_all_tries_of_a_fetch_together_end_at_the_load_timeout(client, fleet, tmp_path):

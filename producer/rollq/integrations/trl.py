@@ -11,7 +11,7 @@ from rollq.episodes.rows import rollouts_of
 from rollq.integrations import sampling_from
 from rollq.weights.models import unwrap
 from rollq.weights.saving import location
-from rollq_schemas.control import needs_merging
+from rollq_schemas.control import NEEDS_MERGING
 from rollq_schemas.errors import ControlError, InvalidJob
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Result
@@ -27,7 +27,7 @@ class RolloutFunc:
     """Samples on the fleet, after publishing the trainer's weights under `folder` if it has stepped.
 
     A peft model is published as the adapter `trl` or, if the workers cannot serve that, as merged weights.
-    With `delta`, full or merged weights go as deltas. `timeout` bounds each publication and each batch.
+    With `delta`, full or merged weights go as deltas. `timeout` bounds each weight update and each batch.
     """
 
     def __init__(self, client: SyncClient, folder: Location, *, delta: bool = False, timeout: float = 1800) -> None:
@@ -111,7 +111,7 @@ class RolloutFunc:
                 if reason is None:
                     return publish(_ADAPTER)
             except ControlError as error:
-                if not needs_merging(error) or self._client.status().adapters != status.adapters:
+                if error.code != NEEDS_MERGING or self._client.status().adapters != status.adapters:
                     raise
                 reason = str(error)
             if others := status.adapters.keys() - {_ADAPTER}:

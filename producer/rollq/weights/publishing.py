@@ -23,6 +23,7 @@ from rollq_schemas.control import (
     WEIGHTS_SLOT,
     Chain,
     Probe,
+    Rejection,
     Rollback,
     Transfer,
     UpdateMode,
@@ -185,7 +186,9 @@ async def await_loading(queue: Queue, update: Update, before: Snapshot, new: Wei
         refused = [rejection, *(entry for entry in seen.status.publications if entry.fate == "refused")]
         if refusal := next((one for one in refused if one and one.weights_id == id), None):
             kept = f"stays at version {current.version}" if current else "goes on without it"
-            raise convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", refusal.reasons)
+            error = convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", refusal.reasons)
+            error.code = refusal.code if isinstance(refusal, Rejection) else None
+            raise error
         if current is None or current.weights_id != id:
             raise ControlError(f"{update.name} was replaced, or lost by Redis, before every worker had loaded it")
         # An unhealthy worker must not hold up or fail an update, unless there is no other.

@@ -77,6 +77,10 @@ class MovedOn(RollqError):
 class _Unloadable(Refused):
     """The files are those that were published, so waiting for them would change nothing."""
 
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(describe(cause))
+        self.code = cause.code if isinstance(cause, Refused) else None
+
 
 class Fetcher:
     def __init__(
@@ -157,7 +161,7 @@ class Fetcher:
             try:
                 check(folder)
             except Exception as error:
-                raise (_Unloadable(describe(error)) if weights.checksum or weights.chain else error) from None
+                raise (_Unloadable(error) if weights.checksum or weights.chain else error) from None
 
         fetch = partial(sources.fetch, source, into=self._scratch / id, files=UPDATE_FILES, copy=is_adapter)
         if uses_stage := _is_staged(weights) and not is_adapter:

@@ -7,6 +7,7 @@ from collections import deque
 from rollq_schemas.control import SLEEP_REFUSAL, ControlRecord
 from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe
+from rollq_worker.engines.base import Refused
 
 log = logging.getLogger("rollq")
 
@@ -80,6 +81,8 @@ class ControlView:
         if self.refused.get(id) != reason:
             log.warning("refusing %s: %s", id, reason)
         self.refused[id] = reason
+        if isinstance(error, Refused) and error.code:
+            self.refusal_codes[id] = error.code
         self.retrying.pop(id, None)
         if final:
             self.given_up.add(id)

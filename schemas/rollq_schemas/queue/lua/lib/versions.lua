@@ -95,4 +95,3 @@ local function confirm_or_revert_versions(loaded, refused)
     if loaded[weights_id] then settle(slot) elseif reasons then revert(slot, weights_id, reasons) end
   end
 end
-local confirm_or_revert_publications = confirm_or_revert_versions -- SEAM
