@@ -400,7 +400,9 @@ async def test_a_probe_allows_a_quantised_engine_more(client, fleet, checkpoint,
 
 @pytest.mark.parametrize("code", [NEEDS_MERGING, None])
 @pytest.mark.parametrize("has_checksum", [False, True])
-async def test_a_trainer_learns_whether_merging_would_help_an_adapter(client, fleet, checkpoint, tmp_path, code, has_checksum):
+async def test_a_trainer_learns_whether_merging_would_help_an_adapter(
+    client, fleet, checkpoint, tmp_path, code, has_checksum
+):
     class Engine(SimEngine):
         def check_adapter(self, folder):
             refusal = Refused("it does not fit")

@@ -51,7 +51,7 @@ class Executor:
     @property
     def unhealthy(self) -> str | None:
         """Why the worker takes no jobs. It still follows the record, so that it frees its GPU and can come back."""
-        return self._view.mismatch or self._faults.unfit
+        return self._view.mismatch or self._faults.unhealthy
 
     async def run(self) -> None:
         while True:
