@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from vllm.lora.request import LoRARequest
 
-from rollq_schemas.control import MERGE
+from rollq_schemas.control import NEEDS_MERGING
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import listing
 from rollq_worker.engines.base import Refused, Rejected
@@ -26,6 +26,7 @@ from rollq_worker.engines.shards import read_header, read_json
 from rollq_worker.engines.vllm.generation import translated
 from rollq_worker.engines.vllm.layout import Layout
 
+_MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
 _WEIGHTS, _CONFIG, _PREFIX = "adapter_model.safetensors", "adapter_config.json", "base_model.model."
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _SCALING_OPTIONS = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"}
@@ -50,7 +51,7 @@ _FUSED = {
 class _NeedsMerging(Refused):
     """The same model could be served as merged weights."""
 
-    code = "needs_merging"
+    code = NEEDS_MERGING
 
 
 class _Loaded(NamedTuple):
@@ -75,7 +76,7 @@ class LoraAdapters:
             raise Rejected(
                 "unsupported",
                 "its adapter changes the image or audio encoder, which these workers leave out; start them with "
-                f"`-- --enable-tower-connector-lora`, or {MERGE}",
+                f"`-- --enable-tower-connector-lora`, or {_MERGE}",
             )
         return self._loaded[weights_id].request
 
@@ -90,7 +91,7 @@ class LoraAdapters:
         # Each rank of a pipeline uses only its own layers, so a module counts as unused only if no rank uses it.
         if unused := set.intersection(*map(set, await self._on_all_ranks("rollq_unused_lora_modules", number))):
             await self.remove(weights_id)
-            raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {MERGE}")
+            raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {_MERGE}")
 
     async def remove(self, weights_id: str) -> None:
         loaded = self._loaded.pop(weights_id)
@@ -127,7 +128,7 @@ class AdapterFiles:
     def read(self, folder: Path) -> list[AdaptedModule]:
         """Raises `Refused` for an adapter that would not be served exactly."""
         if self._lora is None:
-            raise _NeedsMerging(f"this worker has no LoRA support; start it with `-- --enable-lora`, or {MERGE}")
+            raise _NeedsMerging(f"this worker has no LoRA support; start it with `-- --enable-lora`, or {_MERGE}")
         if not (folder / _WEIGHTS).is_file():
             raise Refused(
                 f"the adapter has no {_WEIGHTS}; save it with peft's save_pretrained, and name its subfolder "
@@ -140,7 +141,7 @@ class AdapterFiles:
             if re.search(r"\b(lm_head|embed_tokens|lora_embedding_[AB])\b", name):
                 raise _changes_the_ends(name)
             if not (match := _FACTOR.fullmatch(name)):
-                raise _NeedsMerging(f"the adapter has the tensor {name}, which is no part of a plain LoRA; {MERGE}")
+                raise _NeedsMerging(f"the adapter has the tensor {name}, which is no part of a plain LoRA; {_MERGE}")
             factors[match[1]][match[2]] = name
         if not factors:
             raise Refused("the adapter has no tensors; if its model is sharded, pass that to publish_model")
@@ -162,7 +163,7 @@ class AdapterFiles:
             plain[f"{_PREFIX}{module.name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, padding))
             plain[f"{_PREFIX}{module.name}.lora_B.weight"] = torch.nn.functional.pad(b * module.scale, (0, padding))
         if not plain:
-            raise _NeedsMerging(f"the adapter changes nothing in the language model; {MERGE}")
+            raise _NeedsMerging(f"the adapter changes nothing in the language model; {_MERGE}")
         save_file(plain, into / _WEIGHTS)
         targets = sorted({module.name.rpartition(".")[2] for module in modules})
         (into / _CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
@@ -185,7 +186,7 @@ class AdapterFiles:
         if rank > self._lora.max_lora_rank:
             raise _NeedsMerging(
                 f"the adapter has rank {rank}, above this worker's --max-lora-rank {self._lora.max_lora_rank}; "
-                f"raise that, or {MERGE}"
+                f"raise that, or {_MERGE}"
             )
         alpha = _setting(config, "lora_alpha", "alpha_pattern", name)
         return AdaptedModule(
@@ -200,25 +201,27 @@ class AdapterFiles:
             return stored.removesuffix(".weight")
         if re.search(r"\.experts(\.base_layer)*$", name):
             raise _NeedsMerging(
-                f"the adapter changes {name}, whose fused experts vLLM lays out in another way; {MERGE}"
+                f"the adapter changes {name}, whose fused experts vLLM lays out in another way; {_MERGE}"
             )
         # A quantised layer has tensors of other names.
         if any(key.startswith(f"{name}.") for key in layout.tensors):
             return name
-        raise _NeedsMerging(f"the adapter changes {name}, which the model does not have as a layer of its own; {MERGE}")
+        raise _NeedsMerging(
+            f"the adapter changes {name}, which the model does not have as a layer of its own; {_MERGE}"
+        )
 
     def _check_applied(self, module: str) -> None:
         last, targets = module.rpartition(".")[2], self._lora.target_modules
         if targets and not {last, _FUSED.get(last)} & set(targets):
             raise _NeedsMerging(
-                f"the adapter changes {module}, which this worker's --lora-target-modules leaves out; {MERGE}"
+                f"the adapter changes {module}, which this worker's --lora-target-modules leaves out; {_MERGE}"
             )
         if self._permutes_qk and last in ("q_proj", "k_proj"):
             raise _NeedsMerging(
-                f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {MERGE}"
+                f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {_MERGE}"
             )
         if self._absorbs_kv and last == "kv_b_proj":
-            raise _NeedsMerging(f"the adapter changes {module}, which vLLM folds into its attention kernel; {MERGE}")
+            raise _NeedsMerging(f"the adapter changes {module}, which vLLM folds into its attention kernel; {_MERGE}")
 
     def _check_shapes(self, module: str, shapes: list[tuple[int, ...]], *, transposed: bool) -> None:
         base = self._layout.tensors.get(f"{module}.weight")
@@ -232,7 +235,9 @@ class AdapterFiles:
 
 def _changes_the_ends(name: str) -> Refused:
     # vLLM applies these to the wrong rows of prompt logprobs or, in later releases, not at all.
-    return _NeedsMerging(f"the adapter changes {name}; train it without the embeddings and the output head, or {MERGE}")
+    return _NeedsMerging(
+        f"the adapter changes {name}; train it without the embeddings and the output head, or {_MERGE}"
+    )
 
 
 def _check_options(config: dict[str, Any]) -> None:
@@ -241,7 +246,7 @@ def _check_options(config: dict[str, Any]) -> None:
         is_known = option in _SCALING_OPTIONS | _HARMLESS_OPTIONS or value in _HARMLESS_VALUES.get(option, ())
         if value and not is_known:
             what = "DoRA" if option == "use_dora" else f"{option}={value!r}"
-            raise _NeedsMerging(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA; {MERGE}")
+            raise _NeedsMerging(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA; {_MERGE}")
 
 
 def _setting(config: dict[str, Any], option: str, by_pattern: str, module: str) -> float:

@@ -29,7 +29,7 @@ from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
 from rollq_worker.engines.vllm import patches
-from rollq_worker.engines.vllm.recording import CURRENT, Call, RecordingClient
+from rollq_worker.engines.vllm.recording import CURRENT, RecordingClient, ServedRequest
 
 log = logging.getLogger("rollq")
 
@@ -206,7 +206,7 @@ class FrontEnd:
 
     async def serve(self, exchange: Exchange) -> None:
         app, job, request = await self._app(), exchange.job, exchange.request
-        call, body = Call(exchange, records=False), request.body
+        call, body = ServedRequest(exchange, records=False), request.body
         headers = _JSON | {"x-request-id": job.id, "x-session-id": job.session or ""}
         headers.update((*request.headers.items(), *(job.trace or {}).items()))
         if isinstance(body, dict):
@@ -240,7 +240,7 @@ class FrontEnd:
         await init_app_state(self._client, app.state, self._flags, tasks)
         return app
 
-    def _prepared(self, app: Any, call: Call, body: dict[str, Any]) -> dict[str, Any]:
+    def _prepared(self, app: Any, call: ServedRequest, body: dict[str, Any]) -> dict[str, Any]:
         exchange, body = call.exchange, _modernised(body)
         call.records = exchange.request.path in _ROLLOUT_ROUTES and not body.get("use_beam_search")
         if self._cap_max_tokens and call.records:
