@@ -32,10 +32,8 @@ WeightsId = Annotated[str, Meta(pattern=r"^[0-9a-f]{8,64}\Z")]
 
 WEIGHTS_SLOT = "weights"
 SLEEP_REFUSAL = "sleep"
-MERGE = "publish it as merged weights, by calling publish_model without `adapter`"
-"""The remedy in the refusal of an adapter, if the same model could be served merged."""
 NEEDS_MERGING = "needs_merging"
-"""The error code of such a refusal."""
+"""The error code of an adapter's refusal, if the same model could be served as merged weights."""
 
 
 def adapter_slot(name: str) -> str:

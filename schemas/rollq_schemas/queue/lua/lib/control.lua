@@ -7,7 +7,6 @@ local function decoded(record)
   local ok, parsed = pcall(cjson.decode, record or '')
   return ok and type(parsed) == 'table' and parsed or {}
 end
-local publication = decoded -- SEAM: publication -> decoded
 
 -- How many versions the oldest of `made_by`, a list of {version, weights id}, is behind the wanted base weights, or
 -- math.huge if a rollback has undone any of them. `staleness` in control.py is the same rule for Python.
