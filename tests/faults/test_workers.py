@@ -377,7 +377,7 @@ async def test_stored_tokens_never_get_their_experts_from_weights_that_load_mean
     await fleet.stop(first)
     await fleet.start(SlowToRender, sim_experts="2x2x8")
     await rendering.wait()
-    await client.update_weights(1, checkpoint)
+    await client.update_weights(1, checkpoint, mode="interrupt", timeout=30)
     (rollout,) = (await client.result("a", timeout=30)).rollouts
     assert (rollout.continued, rollout.restarted) == (0, 1)
 

@@ -50,8 +50,6 @@ class Faults:
             return f"other workers completed jobs that failed here ({self._last_fault}); check its flags and its log"
         return None
 
-    unfit = unhealthy  # SEAM: Faults.unfit -> unhealthy
-
     def crash(self, claim: Claim, reason: str, company: int, cleared: bool) -> Fault:
         """The fault of a job that was among `company` jobs in an engine that died."""
         attempts, delay_ms = self._settings.max_attempts, self._retry_delay_ms(claim)

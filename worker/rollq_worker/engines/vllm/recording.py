@@ -48,7 +48,6 @@ class ServedRequest:
     """The settings that the engine has been given for each prompt, before vLLM adds to them."""
 
 
-Call = ServedRequest  # SEAM: Call -> ServedRequest
 CURRENT: ContextVar[ServedRequest | None] = ContextVar("rollq_call", default=None)
 
 
