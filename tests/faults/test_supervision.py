@@ -1,7 +1,9 @@
 """A bug in any task is logged and ends its job, its engine or the worker. A process dies with its parent."""
 
+import gc
 import signal
 import sys
+import weakref
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from rollq_worker.jobs.held_job import HeldJob
 from rollq_worker.jobs.outbox import Outbox, Writer
 from rollq_worker.jobs.runner import Runner
 from tests.support.audit import audit
+from tests.support.engines import POISON, with_outcome
 from tests.support.waiting import until
 
 SHORT = Sampling(max_tokens=8, seed=1)
@@ -60,6 +63,19 @@ async def test_a_bug_in_the_life_of_a_job_ends_that_job_alone(
     assert "an injected bug" in bad.error.message and "job bad hit a fault" in caplog.text
     await client.update_weights(1, checkpoint, timeout=10)
     assert (worker.status().running, worker.status().jobs) == (0, 0)
+
+
+@pytest.mark.parametrize("first_token", [1, POISON])
+async def test_a_job_is_freed_without_the_cycle_collector(client, fleet, monkeypatch, first_token):
+    jobs, take_on = weakref.WeakSet(), HeldJob.take_on
+    monkeypatch.setattr(HeldJob, "take_on", lambda held, config: jobs.add(held) or take_on(held, config))
+    await fleet.start(with_outcome(lambda rollout: {"logprobs": rollout.logprobs[1:]}), max_attempts=1)
+    gc.disable()
+    try:
+        await client.generate([[first_token]], SHORT, timeout=30)
+        await until(lambda: not jobs)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("owner", "name"), [(Runner, "checkpoint"), (Faults, "report"), (Outbox, "deliver")])

@@ -24,8 +24,10 @@ _MAX_RETRY_DELAY = 300.0
 _STRIKES, _LATEST_JOBS = 5, 100
 # After this long it tries again, since the fault may have passed.
 _REST_SECONDS = 60.0
-# A cancelled self-test has the second time to abort its request, before it is cancelled again.
-_REVIEW_SECONDS, _ABORT_SECONDS = 0.5, 3.0
+# A review asks Redis only after several faults, so it can be frequent.
+_REVIEW_SECONDS = 0.5
+# A cancelled self-test has this long to abort its request, before it is cancelled again.
+_ABORT_SECONDS = 3.0
 
 
 class Faults:

@@ -282,7 +282,8 @@ class Runner:
         except Exception as error:
             if isinstance(error, EngineDead) or self._engine.failure() is not None:
                 self.report_death(error)
-            held.has_failed, event = not self.engine_died.done(), Failed(held, error)
+            # The traceback would tie this frame, and so the job's arrays, into a cycle.
+            held.has_failed, event = not self.engine_died.done(), Failed(held, error.with_traceback(None))
         finally:
             await self._abort(held.generations())
         # If the weights fail their probe, neither a result nor an error counts, and `discard` requeues the job.
