@@ -17,7 +17,7 @@ from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
 from rollq_schemas.queue.routing import CacheRoom as CacheRoom
-from rollq_schemas.queue.routing import Claimant, Survey, route
+from rollq_schemas.queue.routing import Claimant, Survey, hidden_owners, route
 from rollq_schemas.queue.routing import ClaimFilter as ClaimFilter
 from rollq_schemas.queue.scripts import (
     BATCH_BYTES,
@@ -146,8 +146,10 @@ class Leases:
         args = {"worker": worker, "epoch": allowed.epoch, "load": load}
         view = {
             "version": allowed.version,
-            "depth": min(BATCH_JOBS, free + spare),
+            # Each job that is shown costs Redis a lookup. A depth of 0 still shows the first of each lane.
+            "depth": min(BATCH_JOBS, free + spare, BATCH_JOBS if cache is None else cache.new_jobs),
             "by_prefix": cache is not None,
+            "hidden_owners": hidden_owners(cache),
             "idle_below": free if cache is None or cache.new_jobs else 0,
         }
         if (reply := await run(self._redis, "survey", args | view)) is None:

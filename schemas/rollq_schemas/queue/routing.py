@@ -135,6 +135,14 @@ def route(survey: Survey, claimant: Claimant) -> Plan:
     return _Router(survey, claimant).plan()
 
 
+def hidden_owners(cache: CacheRoom | None) -> list[str]:
+    """The lanes of other workers in these states are left to them, so a survey need not show those lanes.
+
+    An idle worker has been woken for its own jobs. A full cache has no room for those of a busy one.
+    """
+    return ["idle"] if cache is None or cache.new_jobs else ["idle", "busy"]
+
+
 def fair_share(load: int, idle_loads: list[int], waiting: int) -> int:
     """How many of the waiting jobs bring a worker level with the idle ones. It is at least one."""
     total, workers = waiting + load, 1
@@ -199,8 +207,7 @@ class _Router:
         if lane.avoids_me or lane.is_blocked or cursor.adapter in self._me.allowed.without:
             self._passed_over = True
             return False
-        # A worker that is idle has been woken for its own jobs.
-        return lane.owner is None or lane.awaited is not None or (lane.owner == "busy" and self._new_jobs > 0)
+        return lane.awaited is not None or lane.owner not in hidden_owners(self._cache)
 
     def _has_next(self, cursor: _Cursor) -> bool:
         job, last_job = cursor.job, self._me.allowed.last_job

@@ -1,6 +1,7 @@
 -- Shows a worker the most urgent lanes and the workers that they prefer, so that routing.py can choose what to claim.
 -- args: worker, epoch and version (what it has reached), depth (jobs to show), by_prefix (show who has their prefixes),
---       load (jobs that it holds), idle_below (it is listed as idle if fewer jobs than this wait for any worker)
+--       hidden_owners (see routing.py), load (jobs that it holds), idle_below (it is listed as idle if fewer jobs than
+--       this wait for any worker)
 -- Returns the `Survey` of routing.py as JSON, or nothing if the worker must read the control record first.
 
 -- This many lanes, and as many idle workers, bound the script's time in a queue of any size.
@@ -38,6 +39,13 @@ local function is_serving(worker)
   return (state == 'serving' or state == 'fetching') and is_fresh(worker)
 end
 
+local function owner_of(name)
+  local preferred = name:match('\t~?([^!\t][^\t]*)$')
+  if preferred and preferred ~= me and is_serving(preferred) then
+    return call('ZSCORE', K.idle, preferred) and 'idle' or 'busy'
+  end
+end
+
 -- Every worker may have a system prompt, so two of a prefix's holders stand for all.
 local function show_holders(prefix, lane)
   local workers = call('SISMEMBER', K.prefix .. prefix, me) == 1 and {me} or call('SRANDMEMBER', K.prefix .. prefix, 2)
@@ -50,14 +58,10 @@ local function show_holders(prefix, lane)
 end
 
 -- `members` alternates members of the lane and their priorities.
-local function show_lane(name, size, members)
+local function show_lane(name, size, members, owner)
   local _, adapter, tag, affinity = lane_parts(name)
-  local preferred = affinity:match('^~?([^!].*)')
-  local lane = {name = name, size = size, jobs = {}, running = counted('samples:' .. tag, K.busy)}
+  local lane = {name = name, size = size, owner = owner, jobs = {}, running = counted('samples:' .. tag, K.busy)}
   lane.avoids_me = affinity == '!' .. me and another_serves(me, adapter)
-  if preferred and preferred ~= me and is_serving(preferred) then
-    lane.owner = call('ZSCORE', K.idle, preferred) and 'idle' or 'busy'
-  end
   for i = 1, #members, 2 do
     local sequence, id = member_parts(members[i])
     local job = load_job(id, {'state', 'n', 'routed_at', 'submitted_at', 'prefixes'}) or {}
@@ -76,18 +80,19 @@ end
 
 local allowed = claimable()
 if allowed == 'all' then
-  local names
+  local hidden, names = as_set(args.hidden_owners), nil
   survey.is_partial = unpark(args.version)
   names, survey.horizon = most_urgent_lanes()
   -- The jobs of a single lane are taken in their order, so nothing depends on those behind its first.
   local last = (#names > 1 or survey.by_prefix) and math.ceil(args.depth / #names) or 0
   for _, name in ipairs(names) do
-    local size = call('ZCARD', K.lane .. name)
+    local owner = owner_of(name)
+    local size = not hidden[owner or ''] and call('ZCARD', K.lane .. name)
     if size == 0 or park_if_blocked(name, args.version) then
       call('ZREM', K.lanes, name)
       survey.is_partial = survey.is_partial or survey.horizon ~= nil
-    else
-      show_lane(name, size, call('ZRANGE', K.lane .. name, 0, last, 'WITHSCORES'))
+    elseif size then
+      show_lane(name, size, call('ZRANGE', K.lane .. name, 0, last, 'WITHSCORES'), owner)
     end
   end
 elseif allowed == 'awaited' then
