@@ -154,7 +154,7 @@ async def test_no_command_shows_the_login_or_the_query_of_a_url(rollq, client, f
     worker = await fleet.start(model=url)
     # A worker that starts from a URL records it, so that others can fetch version 0.
     await Queue(fleet.url, "other", 5).control.join(
-        Model(url, "0" * 32, "simulated"), replace(worker._model.publication, source=url), "pin"
+        Model(url, "0" * 32, "simulated"), replace(worker._model.weights, source=url), "pin"
     )
     outcomes = [
         await rollq("status", "--json"),

@@ -1,6 +1,7 @@
 """A bug in any task is logged and ends its job, its engine or the worker. A process dies with its parent."""
 
 import gc
+import re
 import signal
 import sys
 import weakref
@@ -101,18 +102,19 @@ async def test_a_bug_in_the_outbox_ends_the_worker_and_its_job_moves_on(client, 
 
 
 PARENT = """
-import signal
+import signal, sys
 from rollq_schemas.runtime.reaper import Reaper
 
 Reaper(grace=0.2).spawn(["sh", "-c", "trap '' TERM; sleep 600 & echo $$ $! started; wait"])
+print("watched", file=sys.stderr, flush=True)
 signal.pause()
 """
 
 
 async def test_a_child_that_ignores_sigterm_dies_with_its_parent_and_so_does_its_own_child(fleet):
     parent = fleet.run([sys.executable, "-c", PARENT])
-    await until(lambda: "started" in parent.log)
-    processes = [psutil.Process(int(id)) for id in parent.log.split()[:2]]
+    await until(lambda: "started" in parent.log and "watched" in parent.log)
+    processes = [psutil.Process(int(id)) for id in re.search(r"(\d+) (\d+) started", parent.log).groups()]
     parent.signal(signal.SIGKILL)
 
     def is_gone(process):

@@ -49,7 +49,7 @@ class Generated(NamedTuple):
     branch: int | None = None
 
 
-class Sample(NamedTuple):
+class Rewardable(NamedTuple):
     """What gets one reward: a rollout, or an episode."""
 
     group: str
@@ -64,7 +64,7 @@ class Sample(NamedTuple):
     """The stream sets this as it yields the batch."""
 
 
-def batch_metrics(samples: list[Sample]) -> dict[str, float]:
+def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
     """A batch in a few numbers, for W&B or TensorBoard."""
     if not samples:
         return {}
@@ -89,7 +89,7 @@ def batch_metrics(samples: list[Sample]) -> dict[str, float]:
     return {name: float(value) for name, value in figures.items()}  # type: ignore[arg-type]
 
 
-def with_rewards(samples: list[Sample], rewards: Iterable[Any]) -> list[Sample]:
+def with_rewards(samples: list[Rewardable], rewards: Iterable[Any]) -> list[Rewardable]:
     listed = list(rewards) if isinstance(rewards, Iterator) else rewards
     try:
         flat = [None if one is None or is_missing(one) else float(one) for one in _flat(plain(listed))]
@@ -133,7 +133,7 @@ class Archive:
         self._is_stuck = False
         self._aside: deque[Path] = deque()
 
-    def add(self, stream: str, step: int, samples: list[Sample]) -> list[Sample]:
+    def add(self, stream: str, step: int, samples: list[Rewardable]) -> list[Rewardable]:
         """Write a new batch at once, because the step that crashes is the one that people look for.
 
         Returns the samples with their meta as JSON text, since the trainer may change a meta once it has the batch.
@@ -144,7 +144,7 @@ class Archive:
         self.write(samples)
         return samples
 
-    def write(self, samples: list[Sample]) -> None:
+    def write(self, samples: list[Rewardable]) -> None:
         """Write the file of the latest batch, or replace it."""
         if self._is_stuck:
             self._set_aside(self._step, samples, "an earlier write has not ended")
@@ -161,7 +161,7 @@ class Archive:
             await asyncio.wait([asyncio.wrap_future(self._last)], timeout=0 if self._is_stuck else _WRITE_SECONDS)
         self._is_stuck = not self._last.done()
 
-    def _write(self, step: dict[str, Any], samples: list[Sample]) -> None:
+    def _write(self, step: dict[str, Any], samples: list[Rewardable]) -> None:
         try:
             # What was set aside goes first, because it may be an older form of this very step.
             self._catch_up()
@@ -181,7 +181,7 @@ class Archive:
             self._store(self._aside[0].name, self._aside[0].read_bytes())
             shutil.rmtree(self._aside.popleft().parent, ignore_errors=True)
 
-    def _set_aside(self, step: dict[str, Any], samples: list[Sample], cause: str) -> None:
+    def _set_aside(self, step: dict[str, Any], samples: list[Rewardable], cause: str) -> None:
         self.errors += 1
         try:
             file = Path(tempfile.mkdtemp(prefix="rollq-archive-"), _FILE.format(**step))
@@ -222,7 +222,7 @@ def spans_type(arrow: Any) -> Any:
     return arrow.list_(arrow.struct(span))
 
 
-def _rows(step: dict[str, Any], samples: list[Sample]) -> Iterator[dict[str, Any]]:
+def _rows(step: dict[str, Any], samples: list[Rewardable]) -> Iterator[dict[str, Any]]:
     for sample in samples:
         own = step | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}

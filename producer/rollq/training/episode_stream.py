@@ -18,7 +18,7 @@ from rollq.episodes.episode import Episode, checked_settings
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import added_messages, digest
 from rollq.training.agents import AgentGateway, Attempt, Solve
-from rollq.training.archive import Generated, Sample
+from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import EndedGroup, GroupStream, Reusable, check_count, index_of
 from rollq_schemas.episodes import EpisodeSettings, LogEntry, MadeBy
 from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob
@@ -236,7 +236,7 @@ class _EpisodeSource:
         entries = [entry for episode in episodes for entry in episode._entries]
         messages = await added_messages(self.queue, entries) if self.is_archived else None
         samples = [
-            Sample(
+            Rewardable(
                 group.id, number, one.task, _made_by(one._entries), _turns(one, messages), one.id, one.reward, one.error
             )
             for number, one in enumerate(episodes)

@@ -22,7 +22,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 import msgspec
 
 from rollq.client import Client
-from rollq.training.archive import Archive, Sample, batch_metrics, with_rewards
+from rollq.training.archive import Archive, Rewardable, batch_metrics, with_rewards
 from rollq_schemas.control import WeightVersion, adapter_of, staleness
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
@@ -40,7 +40,7 @@ _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled
 class EndedGroup(NamedTuple):
     value: Any = None
     """What the stream yields."""
-    samples: Sequence[Sample] = ()
+    samples: Sequence[Rewardable] = ()
     drop: str | None = None
     """The reason, if the group is of no use."""
     error: Failure | None = None
@@ -129,7 +129,7 @@ class GroupStream(Generic[Group]):
         self._versions: dict[str, int] = {}
         self._saved_versions: dict[str, int] | None = None
         self._published_before = dict(self._queue.control.published)
-        self._samples: list[Sample] = []
+        self._samples: list[Rewardable] = []
         self._first_asked_at = self._waited = self._waited_by_last_batch = self._last_wait = 0.0
 
     def __aiter__(self) -> Self:

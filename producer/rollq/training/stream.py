@@ -14,7 +14,7 @@ from rollq.client import Client
 from rollq.client.batch import Batch
 from rollq.client.ordering import encode_all, longest_first
 from rollq.client.sync import SyncClient
-from rollq.training.archive import Generated, Sample
+from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import EndedGroup, GroupStream, Reusable
 from rollq_schemas.codec.containers import plain
 from rollq_schemas.episodes import made_by
@@ -141,7 +141,7 @@ class _JobSource:
         samples = []
         for number, rollout in enumerate(result.rollouts):
             weights = made_by(replace(result, rollouts=[rollout]))
-            samples.append(Sample(result.id, number, result.meta, weights, [Generated(result, rollout, prompt)]))
+            samples.append(Rewardable(result.id, number, result.meta, weights, [Generated(result, rollout, prompt)]))
         if self._is_archived and not self._has_warned and any(rollout.text is None for rollout in result.rollouts):
             self._has_warned = True
             log.warning("the archive gets token ids and no text; to have both, sample with Sampling(detokenize=True)")

@@ -41,10 +41,10 @@ class EngineHost:
         claims: Claims,
     ) -> None:
         self.engine, self.config = engine, engine_config(engine.info)
-        self._worker, self._view, self._claims, self._start = worker, view, claims, model.publication
+        self._worker, self._view, self._claims, self._start = worker, view, claims, model.weights
         self._faults = faults = Faults(worker, engine, self._supervisor(), view.changed.set)
         self.runner = runner = Runner(worker, engine, faults, claims.room_changed, self._drained)
-        first, timeout = (model.publication, model.local), worker.settings.load_timeout
+        first, timeout = (model.weights, model.local), worker.settings.load_timeout
         self._executor = Executor(
             engine, runner, faults, view, fetcher, first, worker.queue.control, timeout, claims.beat_now
         )

@@ -28,7 +28,7 @@ class StartingModel:
         self.name = name
         self.local = local
         weights_id = local.fingerprint[:16]
-        self.publication = WeightVersion(version=0, weights_id=weights_id, lineage=weights_id, source=source)
+        self.weights = WeightVersion(version=0, weights_id=weights_id, lineage=weights_id, source=source)
         self._queue_model: Model | None = None
 
     def check_may_join(self, control: ControlRecord, queue: str, logprobs_mode: str | None = None) -> None:
@@ -53,7 +53,7 @@ class StartingModel:
 
     async def join(self, queue: Queue, logprobs_mode: str) -> None:
         model = Model(self.name, self.local.fingerprint, logprobs_mode)
-        await queue.control.join(model, self.publication, self.local.pin)
+        await queue.control.join(model, self.weights, self.local.pin)
 
 
 async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:

@@ -114,7 +114,7 @@ class Worker:
         if self.host is not None:
             return self.host.status(status, self._phase)
         # Nobody may prune the checkpoint that the engine is starting from.
-        start = self._model.publication.source if self._model else self.settings.model
+        start = self._model.weights.source if self._model else self.settings.model
         return replace(status, sources=[redact_url(start)] if start else [])
 
     async def _sign_off(self, deadline: float) -> None:
