@@ -13,8 +13,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from rollq_schemas.codec.envelope import seal, unseal
-from rollq_schemas.codec.parts import Buffer, Payload, chunks
+from rollq_schemas.codec.envelope import Buffer, Payload, chunks, seal, unseal
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import redact

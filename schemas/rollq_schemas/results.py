@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from rollq_schemas.jobs import After, Sampling
 
-Ending = Literal["done", "failed", "cancelled", "expired"]
-ENDINGS: tuple[Ending, ...] = ("done", "failed", "cancelled", "expired")
+TerminalState = Literal["done", "failed", "cancelled", "expired"]
+TERMINAL_STATES: tuple[TerminalState, ...] = ("done", "failed", "cancelled", "expired")
 
 Tokens = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
@@ -174,7 +174,7 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     """How a job ended."""
 
     id: str
-    status: Ending
+    status: TerminalState
     error: Failure | None = None
     prompt_ids: Tokens
     rollouts: list[Rollout] = []

@@ -21,7 +21,7 @@ from rollq.training.archive import spans_type, write_parquet
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
-from rollq_schemas.results import NO_TOKENS, Ending, Failure, Result, Rollout, Timing
+from rollq_schemas.results import NO_TOKENS, Failure, Result, Rollout, TerminalState, Timing
 
 Row = dict[str, Any]
 
@@ -145,7 +145,7 @@ class WrittenRow(msgspec.Struct):
     """The fields by which a later command recognises a row."""
 
     id: str
-    status: Ending
+    status: TerminalState
     error: Failure | None
     model: str | None
     digest: str

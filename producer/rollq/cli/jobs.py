@@ -20,7 +20,7 @@ from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import added_messages, reply_in, said_first, text_of
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import ENDINGS, Result
+from rollq_schemas.results import TERMINAL_STATES, Result
 from rollq_schemas.status import JobStatus
 from rollq_schemas.text import counted, listing, printable
 
@@ -101,7 +101,9 @@ def cancel(choice: Choice) -> Report:
     """End jobs that are queued or running."""
 
     async def act(queue: Queue, ids: list[str]) -> int:
-        return len(await queue.jobs.cancel(j.id for j in await queue.jobs.statuses(ids) if j.state not in ENDINGS))
+        return len(
+            await queue.jobs.cancel(j.id for j in await queue.jobs.statuses(ids) if j.state not in TERMINAL_STATES)
+        )
 
     return choice.change("cancelled", "only queued and running ones can be", act)
 

@@ -31,7 +31,7 @@ from rollq.cli.progress import show_progress
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.limits import untried_vllm
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import ENDINGS
+from rollq_schemas.results import TERMINAL_STATES
 from rollq_schemas.status import CacheStatus, PublicationStatus, QueueStatus, WorkerStatus
 from rollq_schemas.text import counted
 
@@ -177,7 +177,11 @@ async def _look(queue: Queue, history: deque[tuple[float, int]]) -> Report:
 def _status_lines(status: QueueStatus, speed: float, seconds_left: float | None) -> Iterator[Line]:
     serves = f"  {status.model}  version {status.version}" if status.model else ""
     yield Text.assemble(plain(f"queue {status.queue}", "bold"), plain(serves))
-    states = [name for name in ("queued", "running", *ENDINGS) if getattr(status, name) or name not in ENDINGS[1:]]
+    states = [
+        name
+        for name in ("queued", "running", *TERMINAL_STATES)
+        if getattr(status, name) or name not in TERMINAL_STATES[1:]
+    ]
     yield "  ".join(f"{getattr(status, name):,} {name}" for name in states)
     left = "" if seconds_left is None else f"  about {duration(seconds_left)} left"
     unread = f"  {decimal(status.unread_bytes)} of results unread" if status.unread_bytes else ""

@@ -21,7 +21,7 @@ from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice
-from rollq_schemas.results import ENDINGS, Delta, Result
+from rollq_schemas.results import TERMINAL_STATES, Delta, Result
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import JobStatus
 from rollq_schemas.text import printable
@@ -170,8 +170,8 @@ class Client(WeightCalls):
         `version` finds the ended jobs that have a token from those weights. An episode's id is a `session`.
         Without `ids`, a `session` or a `version`, it scans the queue.
         """
-        if state not in (None, "queued", "running", *ENDINGS):
-            raise ValueError(f"state must be queued, running or one of {', '.join(ENDINGS)}, not {state!r}")
+        if state not in (None, "queued", "running", *TERMINAL_STATES):
+            raise ValueError(f"state must be queued, running or one of {', '.join(TERMINAL_STATES)}, not {state!r}")
         if version is not None and (isinstance(version, bool) or not isinstance(version, int | np.integer)):
             raise ValueError(f"version must be an integer, not {version!r}")
         queue, found = await self._queue.ready(), dict[str, JobStatus]()

@@ -13,7 +13,7 @@ from rollq.client.batch import Batch
 from rollq.client.ordering import encode_all
 from rollq_schemas import blobs
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk, is_chunk
-from rollq_schemas.codec.parts import Buffer
+from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.errors import WaitTimeout
 from rollq_schemas.jobs import Job
 from rollq_schemas.queue import Queue

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, LogEntry, made_by
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import Turn
+from rollq_schemas.limits import check_json
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import ApiResponse, Result
 

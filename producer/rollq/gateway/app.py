@@ -24,8 +24,7 @@ from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Handler, Json, check_access
 from rollq_schemas.episodes import MESSAGES_FIELD
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import Route
-from rollq_schemas.routes import TOKEN_ROUTE, WORKER_ROUTES
+from rollq_schemas.jobs import TOKEN_ROUTE, WORKER_ROUTES, Route
 
 Access = Literal["anyone", "client", "control", "agent", "reward"]
 # These routes lie under an episode's URL. An agent's handler checks the caller against that episode.

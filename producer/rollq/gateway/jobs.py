@@ -22,10 +22,9 @@ from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Handler, Json, Received, checked, receive, unless_it_leaves
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.errors import JobConflict, RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling, is_streamed, new_id
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKENIZER_ROUTES, ApiRequest, Job, Route, Sampling, is_streamed, new_id
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout
-from rollq_schemas.routes import ANTHROPIC_ROUTE, TOKENIZER_ROUTES
 from rollq_schemas.runtime.tasks import off_loop
 
 Items = AsyncGenerator[Delta | Result, None]

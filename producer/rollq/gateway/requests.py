@@ -15,9 +15,8 @@ from starlette.requests import ClientDisconnect, Request
 from rollq.gateway.errors import ApiError, VllmError
 from rollq.gateway.queues import Gateway
 from rollq_schemas.codec.jobs import check_name
-from rollq_schemas.codec.json_limits import check_json
 from rollq_schemas.jobs import Job, new_id
-from rollq_schemas.limits import MAX_JOB_BYTES
+from rollq_schemas.limits import MAX_JOB_BYTES, check_json
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import printable
 

@@ -26,11 +26,10 @@ from rollq.gateway.errors import ApiError, VllmError, from_result, no_such_model
 from rollq.gateway.jobs import LAST_EVENT, as_event, as_written, headers_of, job_route, run, run_in_vllm
 from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Json, Received, checked
-from rollq_schemas.codec.rollouts import size_of
+from rollq_schemas.codec.results import size_of
 from rollq_schemas.errors import InvalidJob, JobConflict
-from rollq_schemas.jobs import Job, Sampling, new_id
+from rollq_schemas.jobs import TOKEN_ROUTE, Job, Sampling, new_id
 from rollq_schemas.results import Delta, Experts, Result, Rollout, TopLogprobs
-from rollq_schemas.routes import TOKEN_ROUTE
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import listing, printable
 

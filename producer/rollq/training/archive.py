@@ -20,7 +20,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from rollq_schemas.blobs import filesystem
-from rollq_schemas.codec.containers import is_missing, plain
+from rollq_schemas.codec.jobs import is_missing, plain
 from rollq_schemas.episodes import MadeBy
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import new_id

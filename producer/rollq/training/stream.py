@@ -16,7 +16,7 @@ from rollq.client.ordering import encode_all, longest_first
 from rollq.client.sync import SyncClient
 from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import EndedGroup, GroupStream, Reusable
-from rollq_schemas.codec.containers import plain
+from rollq_schemas.codec.jobs import plain
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, JobConflict
 from rollq_schemas.jobs import Job

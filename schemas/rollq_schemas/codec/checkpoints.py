@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from rollq_schemas.codec.envelope import kind_of, seal, seal_in_parts, unseal
-from rollq_schemas.codec.parts import Buffer, Payload
-from rollq_schemas.codec.rollouts import Size, StoredRollout, pack_rollouts, unpack_rollouts
+from rollq_schemas.codec.envelope import Buffer, Payload, kind_of, seal, seal_in_parts, unseal
+from rollq_schemas.codec.results import Size, StoredRollout, pack_rollouts, unpack_rollouts
 from rollq_schemas.results import Rollout
 
 

@@ -19,7 +19,6 @@ from rollq_schemas.jobs import Sampling, StructuredOutputs
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.results import (
     ApiResponse,
-    Ending,
     Experts,
     Failure,
     Join,
@@ -28,6 +27,7 @@ from rollq_schemas.results import (
     SamplingMask,
     Span,
     Speculation,
+    TerminalState,
     Timing,
     TopLogprobs,
 )
@@ -86,7 +86,7 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True):
 
 class _StoredResult(Struct, kw_only=True, omit_defaults=True):
     id: str
-    status: Ending
+    status: TerminalState
     prompt_ids: memoryview | None = None
     rollouts: list[StoredRollout]
     error: Failure | None = None

@@ -79,7 +79,7 @@ class Queue:
 
     def twin(self) -> "Queue":
         """The same queue, for another event loop."""
-        twin = Queue(self._url, self.name, self._connection.patience)
+        twin = Queue(self._url, self.name, self._connection.outage_timeout)
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
         twin.control.known = self.control.known
         return twin

@@ -160,7 +160,7 @@ async def settings_for_checking(url: str, queue: str) -> RedisSettings:
 
     It would follow no redirection of a Cluster, and would drop the TLS options behind a Sentinel.
     """
-    (options, _), connection = parse(url), Connection(url, queue, patience=0)
+    (options, _), connection = parse(url), Connection(url, queue, outage_timeout=0)
     try:
         host, port = ("", 0) if "path" in options else await connection.node()
     finally:

@@ -84,9 +84,9 @@ def _renewal(limit: asyncio.Timeout, seconds: float) -> Callable[[], None]:
 
 
 class Connection:
-    """One queue on one Redis. `patience` is how long an outage may last before a call raises."""
+    """One queue on one Redis. `outage_timeout` is how long an outage may last before a call raises."""
 
-    def __init__(self, url: str, queue: str, patience: float, shard: Shard | None = None) -> None:
+    def __init__(self, url: str, queue: str, outage_timeout: float, shard: Shard | None = None) -> None:
         self.keys = Keys(queue)
         self.shard = shard or shard_of(url, self.keys)
         self._url, self._pool = url, make_pool(url, self.shard)
@@ -95,7 +95,7 @@ class Connection:
         """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
         self.has_script_flags = True
         """Whether the server accepts flags at the top of a script, as `Queue.ready` found. fakeredis does not."""
-        self.patience = patience
+        self.outage_timeout = outage_timeout
         self._idle: list[Any] = []
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._reached = False
@@ -207,7 +207,7 @@ class Connection:
         self.interruptions += 1
         loading = isinstance(error, exceptions.BusyLoadingError)
         is_moving = self.shard.is_cluster and "CERTIFICATE_VERIFY_FAILED" not in str(error)
-        if lasted >= self.patience or not (self._reached or loading or is_moving):
+        if lasted >= self.outage_timeout or not (self._reached or loading or is_moving):
             raise RedisUnavailable(
                 f"cannot reach Redis at {self.address} ({describe(error)}); start it or correct the URL"
             ) from error

@@ -30,11 +30,11 @@ from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.scripts import run
-from rollq_schemas.results import ENDINGS
+from rollq_schemas.results import TERMINAL_STATES
 from rollq_schemas.status import PublicationStatus, QueueSettings, QueueStatus, TagCounts, WorkerStatus, name_version
 from rollq_schemas.text import redact, redact_url
 
-_COUNTS = ("queued", "running", *ENDINGS, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
+_COUNTS = ("queued", "running", *TERMINAL_STATES, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 # A caller deletes its replies, so this only clears up after one that has died.
 _REPLY_SECONDS = 600
 

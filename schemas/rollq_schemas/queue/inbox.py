@@ -15,14 +15,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rollq_schemas import blobs
+from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
-from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.codec.results import decode_result
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue.connection import READ_BYTES, Connection
 from rollq_schemas.queue.jobs import parse_job_status
 from rollq_schemas.queue.scripts import BATCH_JOBS, batches
-from rollq_schemas.results import ENDINGS, NO_TOKENS, Ending, Failure, Result
+from rollq_schemas.results import NO_TOKENS, TERMINAL_STATES, Failure, Result, TerminalState
 from rollq_schemas.runtime.tasks import Pulse, Supervisor, off_loop
 from rollq_schemas.status import JobStatus
 from rollq_schemas.text import describe, listing, redact
@@ -283,7 +283,7 @@ class Inbox:
         problem = f"cannot read {redact(pointer.url)} ({describe(error)})"
         is_lasting = isinstance(error, FileNotFoundError | PermissionError | ImportError | ValueError)
         if item.failures < _TRIES_OF_A_MISSING_FILE or not (
-            is_lasting or now - item.failing_since >= self._redis.patience
+            is_lasting or now - item.failing_since >= self._redis.outage_timeout
         ):
             if now - item.failing_since >= 1 and now - self._warned_at >= _WARNING_SECONDS:
                 self._warned_at = now
@@ -313,7 +313,7 @@ class Inbox:
         for index, item in enumerate(ended):
             flat, (spec,), has_result = replies[index :: len(ended)]
             status = parse_job_status(item.id, flat) if flat else None
-            if status is not None and status.state not in ENDINGS:
+            if status is not None and status.state not in TERMINAL_STATES:
                 continue
             if status is not None and has_result:
                 # It was retried, and has ended again since the notice.
@@ -337,7 +337,9 @@ def purged_result(item: EncodedJob) -> Result:
 def _from_status(status: JobStatus, spec: bytes) -> Result:
     error = Failure(status.error_code or status.state, status.error or "")
     fields = {name: getattr(status, name) for name in ("id", "worker", "attempts", "run", *_JOB_FIELDS)}
-    return _with_prompt(Result(status=cast(Ending, status.state), error=error, prompt_ids=NO_TOKENS, **fields), spec)
+    return _with_prompt(
+        Result(status=cast(TerminalState, status.state), error=error, prompt_ids=NO_TOKENS, **fields), spec
+    )
 
 
 def _with_prompt(result: Result, spec: bytes) -> Result:

@@ -28,7 +28,7 @@ from rollq_schemas.queue.scripts import (
     batches,
     run,
 )
-from rollq_schemas.results import Ending
+from rollq_schemas.results import TerminalState
 from rollq_schemas.status import UpdateCost, WorkerStatus
 
 STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
@@ -62,7 +62,7 @@ class HeartbeatReply(NamedTuple):
     epoch: int
     has_model: int
     pause: bytes
-    traits: bytes
+    engine_config: bytes
     work_ready: int
     listed: int
     idle_others: int
@@ -76,9 +76,9 @@ class Fault(Struct, frozen=True):
     message: str
     max_attempts: int
     delay_ms: int
-    company: int = 1
+    co_scheduled: int = 1
     """The number of jobs that it hit."""
-    spares_crowd: bool = False
+    is_crash: bool = False
     """Whether it costs no attempt to a job that was not alone, and makes the job a suspect only if it comes again."""
     repeatable: bool = False
     """Whether this worker would find it again, so that only another one is worth a try."""
@@ -110,7 +110,7 @@ class Checkpoint(Struct, kw_only=True, omit_defaults=True):
 class Finish(Struct, kw_only=True, omit_defaults=True):
     id: str
     lease: str
-    state: Ending
+    state: TerminalState
     payload: Payload | None = None
     size: int = 0
     file: str | None = None

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 
 from rollq_schemas.control import Command, Reply
+from rollq_schemas.jobs import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.queue import Queue
-from rollq_schemas.routes import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, Maintenance, NativeTransfer, Refused
 from rollq_worker.settings import Settings

@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 
-from rollq_schemas.codec.rollouts import equal_rows
+from rollq_schemas.codec.results import equal_rows
 from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.results import Experts, Rollout, Tokens
 from rollq_schemas.text import describe

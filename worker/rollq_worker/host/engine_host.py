@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from rollq_schemas.routes import TOKENIZER_ROUTES
+from rollq_schemas.jobs import TOKENIZER_ROUTES
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import WorkerState, WorkerStatus
 from rollq_schemas.text import printable, redact_url

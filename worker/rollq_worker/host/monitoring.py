@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import RedisError
-from rollq_schemas.results import ENDINGS
+from rollq_schemas.results import TERMINAL_STATES
 from rollq_schemas.status import QueueStatus, UpdateCost, WorkerState, WorkerStatus, describe_state
 from rollq_schemas.text import printable, redact
 from rollq_worker.host.worker import Worker
@@ -136,7 +136,7 @@ class _Scrape(Collector):
 
     def _of_queue(self, queue: QueueStatus) -> Iterator[Metric]:
         labels = {"queue": self._name}
-        counts = {state: getattr(queue, state) for state in ("queued", "running", *ENDINGS)}
+        counts = {state: getattr(queue, state) for state in ("queued", "running", *TERMINAL_STATES)}
         yield _by_state("queue_jobs", "Jobs by state; ended ones for as long as they are retained.", labels, counts)
         yield _single("queue_tokens", "Output tokens of all results.", labels, queue.tokens, counts=True)
         # More workers would not move a queue that is held on purpose or by its readers.

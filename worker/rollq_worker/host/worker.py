@@ -157,7 +157,7 @@ class Worker:
         if reply.commands:
             self._commands.waiting.set()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
-        seen = (reply.epoch, reply.has_model, reply.pause, reply.traits)
+        seen = (reply.epoch, reply.has_model, reply.pause, reply.engine_config)
         if self._phase is None and (seen != self._seen or self._view.blocked_reason or self._view.mismatch):
             self._seen = seen
             await self._read_control(reply.has_model)

@@ -17,7 +17,7 @@ import json
 import numpy as np
 from msgspec.structs import replace
 
-from rollq_schemas.codec.rollouts import equal_rows
+from rollq_schemas.codec.results import equal_rows
 from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, checksum
 from rollq_schemas.jobs import ApiRequest, Job, Turn
 from rollq_schemas.queue.episodes import Conversations, LostTurn, StoredTurn

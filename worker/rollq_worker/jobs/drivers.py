@@ -12,8 +12,8 @@ from collections.abc import Callable
 import numpy as np
 from msgspec.structs import replace
 
+from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import decode_job
-from rollq_schemas.codec.parts import Buffer
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import Job, Sampling, is_streamed, sample_count
 from rollq_schemas.results import NO_TOKENS, ApiResponse, Failure, Result, Rollout, Timing, Tokens

@@ -55,7 +55,7 @@ class Faults:
     def crash(self, claim: Claim, reason: str, company: int, cleared: bool) -> Fault:
         """The fault of a job that was among `company` jobs in an engine that died."""
         attempts, delay_ms = self._settings.max_attempts, self._retry_delay_ms(claim)
-        return Fault("engine_died", reason, attempts, delay_ms, company, spares_crowd=True, cleared=cleared)
+        return Fault("engine_died", reason, attempts, delay_ms, company, is_crash=True, cleared=cleared)
 
     def _retry_delay_ms(self, claim: Claim) -> int:
         delay = min(self._settings.retry_delay * 2 ** min(claim.attempt - 1, 20), _MAX_RETRY_DELAY)

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk, encode_checkpoint, is_chunk
-from rollq_schemas.codec.parts import Buffer
-from rollq_schemas.codec.rollouts import size_of
+from rollq_schemas.codec.envelope import Buffer
+from rollq_schemas.codec.results import size_of
 from rollq_schemas.control import WeightVersion, stale_failure, staleness
 from rollq_schemas.episodes import checksum
 from rollq_schemas.jobs import Job, Sampling

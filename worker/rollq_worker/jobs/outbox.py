@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rollq_schemas.codec.parts import Payload
+from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.codec.results import PackedResult
 from rollq_schemas.control import stale_failure
 from rollq_schemas.jobs import Job

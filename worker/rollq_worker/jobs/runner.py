@@ -17,8 +17,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from rollq_schemas.codec.results import PackedResult
-from rollq_schemas.codec.rollouts import size_of
+from rollq_schemas.codec.results import PackedResult, size_of
 from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import Supervisor, off_loop

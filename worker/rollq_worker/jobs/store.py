@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from rollq_schemas import blobs
-from rollq_schemas.codec.parts import Buffer, Payload
+from rollq_schemas.codec.envelope import Buffer, Payload
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import Pulse, wait_for_event

@@ -22,9 +22,8 @@ from transformers import AutoTokenizer
 from vllm.renderers.hf import HfRenderer, load_chat_template, resolve_chat_template
 from vllm.renderers.params import ChatParams
 
-from rollq_schemas.jobs import Job
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKEN_ROUTE, Job
 from rollq_schemas.results import Tokens
-from rollq_schemas.routes import ANTHROPIC_ROUTE, TOKEN_ROUTE
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered

@@ -21,9 +21,8 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.outputs import LogprobsLists
 
-from rollq_schemas.jobs import Sampling
+from rollq_schemas.jobs import TOKEN_ROUTE, Sampling
 from rollq_schemas.results import Rollout
-from rollq_schemas.routes import TOKEN_ROUTE
 from rollq_worker.engines.base import Exchange, Rejected, Stored, Tokenizer, derive_seed
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters

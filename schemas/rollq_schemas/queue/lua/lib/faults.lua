@@ -13,17 +13,17 @@ local READER_STEADY_MS = 10000
 local function fault_job(id, job, fault)
   local faults = number(job.faults, 0)
   local out_of_attempts = faults + 1 >= fault.max_attempts
-  if fault.company <= 1 and out_of_attempts then
+  if fault.co_scheduled <= 1 and out_of_attempts then
     local message = fault.message .. ' (attempt ' .. (faults + 1) .. ' of ' .. fault.max_attempts .. ')'
     return abort_job(id, job, 'failed', fault.code, message)
   end
   local key, is_suspect = K.job .. id, out_of_attempts
   call('HSET', key, 'error_code', fault.code, 'error', fault.message)
-  if fault.spares_crowd then is_suspect = call('HINCRBY', key, 'crashes', 1) > 1 end
-  if fault.company <= 1 or not (fault.spares_crowd or out_of_attempts) then call('HSET', key, 'faults', faults + 1) end
+  if fault.is_crash then is_suspect = call('HINCRBY', key, 'crashes', 1) > 1 end
+  if fault.co_scheduled <= 1 or not (fault.is_crash or out_of_attempts) then call('HSET', key, 'faults', faults + 1) end
   if is_suspect then
     -- Jobs that the worker had cleared of suspicion do not count toward the limit, so more may have run than it allows.
-    local together = fault.cleared and fault.company or math.min(fault.company, number(job.crowd, math.huge))
+    local together = fault.cleared and fault.co_scheduled or math.min(fault.co_scheduled, number(job.crowd, math.huge))
     call('HSET', key, 'crowd', math.max(1, math.floor(together / ISOLATION_DIVISOR)))
     call('HINCRBY', key, 'suspicions', 1)
   end
@@ -46,14 +46,14 @@ end
 local function reap_worker(seen_at, steady_ms)
   for _, worker in ipairs(due(K.workers, seen_at)) do
     local key = K.worker .. worker
-    local lease_ms, max_attempts, company = unpack(call('HMGET', key, 'lease_ms', 'max_attempts', 'company'))
+    local lease_ms, max_attempts, held = unpack(call('HMGET', key, 'lease_ms', 'max_attempts', 'company'))
     if steady_ms >= number(lease_ms, 0) then
       local fault = {
         code = 'worker_lost', message = 'the worker ' .. worker .. ' stopped renewing its lease',
-        max_attempts = number(max_attempts, 1), company = number(company, call('SCARD', K.held .. worker)),
+        max_attempts = number(max_attempts, 1), co_scheduled = number(held, call('SCARD', K.held .. worker)),
       }
       local has_more = take_jobs_from(worker, function(id, job) fault_job(id, job, fault) end)
-      if has_more then call('HSET', key, 'company', fault.company) end
+      if has_more then call('HSET', key, 'company', fault.co_scheduled) end
       return true
     end
   end

@@ -1,4 +1,0 @@
-# SEAM: rollq_schemas.routes -> rollq_schemas.jobs
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, INFORMATION_ROUTES, TOKEN_ROUTE, TOKENIZER_ROUTES, WORKER_ROUTES
-
-__all__ = ["ANTHROPIC_ROUTE", "INFORMATION_ROUTES", "TOKENIZER_ROUTES", "TOKEN_ROUTE", "WORKER_ROUTES"]
