@@ -58,3 +58,8 @@ def test_no_file_outside_the_queue_folder_spells_a_key_or_runs_a_script():
         for path in (ROOT / folder).rglob("*.py"):
             found = re.search(r"rollq:\{|\bEVAL|\.lua\b|\._redis\b|\._connection\b", path.read_text())
             assert not found or path.parent.name == "queue", path
+
+
+def test_no_lua_file_is_over_120_lines():
+    lengths = {path.name: len(path.read_text().splitlines()) for path in (ROOT / "schemas").rglob("*.lua")}
+    assert lengths and {name: lines for name, lines in lengths.items() if lines > 120} == {}

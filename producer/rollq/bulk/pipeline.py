@@ -289,7 +289,7 @@ class Pipeline:
                     if looked_at - moved_at >= _LOOK_SECONDS:
                         # Sweeping is the workers' task, but deadlines must pass when no worker is alive too.
                         await queue.jobs.sweep()
-                        self.progress.waiting(status.obstacle or batch.obstacle)
+                        self.progress.waiting(status.obstacle or batch.blocked_reason)
 
     def _fill(self, batch: Batch, entries: Iterator[Entry], window: int) -> bool:
         """Add pages of entries to the batch while the window has room. Returns whether any job is under way."""

@@ -81,7 +81,7 @@ async def _submit_page(pipeline: Pipeline, queue: Queue, page: list[Entry]) -> C
             conflicts += error.ids
         if not batch.unsent:
             break
-        why = (await queue.control.snapshot()).status.obstacle or batch.obstacle
+        why = (await queue.control.snapshot()).status.obstacle or batch.blocked_reason
         pipeline.progress.waiting(f"{why} (`rollq collect {tag}` can start now)")
         await asyncio.sleep(0.25)
     for id in conflicts:

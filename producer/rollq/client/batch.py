@@ -67,7 +67,7 @@ class Batch:
         self.unsent = {item.job.id: item for item in jobs}
         self.known: dict[str, None] = {}
         """The ids that the queue knew when they were last submitted."""
-        self.obstacle: str | None = None
+        self.blocked_reason: str | None = None
         """Why the unsent jobs found no room."""
         self._queue, self._reader = queue, reader
         self._results: dict[str, Result] = {}
@@ -221,12 +221,12 @@ class Batch:
         """
         conflicts: list[str] = []
         # Walking a dict from its start grows slower with every key that is deleted there, so a copy is walked.
-        rest, sent, self.obstacle = list(self.unsent.values()), 0, None
+        rest, sent, self.blocked_reason = list(self.unsent.values()), 0, None
         try:
-            while sent < len(rest) and self.obstacle is None:
+            while sent < len(rest) and self.blocked_reason is None:
                 sent += await self._send_page(rest[sent : sent + BATCH_JOBS], conflicts, retry)
         except RedisFull as error:
-            self.obstacle = f"{error}; collect or purge results, or raise it"
+            self.blocked_reason = f"{error}; collect or purge results, or raise it"
             if not conflicts:
                 message = f"{error}, so {len(self.unsent):,} jobs were not accepted; read or purge results, or raise it"
                 raise QueueFull(message, list(self.unsent)) from error
@@ -329,7 +329,7 @@ class Batch:
                 conflicts.append(item.job.id)
                 self.discard([item.job.id])
             else:
-                self.obstacle = f"{_FULL}; wait, or raise it with `rollq configure`"
+                self.blocked_reason = f"{_FULL}; wait, or raise it with `rollq configure`"
         if retry:
             await self._queue.jobs.retry(known)
         self.known.update(dict.fromkeys(known))

@@ -4,8 +4,6 @@
 -- Returns {whether the worker is listed as idle, whether every pick was met, jobs}, or nothing if the worker must read
 -- the control record first. A job has the fields of `Claim` in leases.py.
 
--- A prefix is soon evicted from a busy cache. A session may pause for as long as its tools take.
-local PREFIX_SECONDS, SESSION_SECONDS = 120, 3600
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
   'spec_bytes', 'suspicions', 'prefixes',
@@ -18,23 +16,13 @@ if is_behind(me, args.epoch) then return end
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
 local inline, spec_keys, popped_lanes = {}, {}, {}
 
-local function lifetime_ms(longest) return whole(math.min(longest, setting('retention')) * 1000 + 1) end
-
-local function record_affinity(job)
-  if job.session then call('SET', K.session .. job.session, me, 'PX', lifetime_ms(SESSION_SECONDS)) end
-  for prefix in (args.by_prefix and job.prefixes or ''):gmatch('%S+') do
-    call('SADD', K.prefix .. prefix, me)
-    call('PEXPIRE', K.prefix .. prefix, lifetime_ms(PREFIX_SECONDS))
-  end
-end
-
 local function lease(id, job)
   local attempt, size, n = number(job.faults, 0) + 1, number(job.spec_bytes, math.huge), number(job.n, 1)
   call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
     'attempts', job.faults and attempt or '1')
   count('queued', -1)
   count_running(job, 1)
-  record_affinity(job)
+  record_affinity(me, job.session, args.by_prefix and job.prefixes)
   if size <= INLINE_BYTES then
     inline[#inline + 1], spec_keys[#inline + 1], bytes = #jobs + 1, K.spec .. id, bytes + size
   end

@@ -1,4 +1,4 @@
--- A worker's one regular call. It is made of parts so that it costs one round trip.
+-- Renews a worker's leases. To save round trips, it also passes on the worker's report and brings back news.
 -- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), has_room,
 --       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
 --       record), costs ({weights id, cost} of each update since its last heartbeat),
@@ -7,8 +7,6 @@
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
 
--- Listing a store is slow and may cost money, so one worker does it every five minutes.
-local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
 -- Making room is never urgent. It waits until a batch has gathered, or every worker would sweep at every beat.
 local GATHERING_MS = 200
 local me = args.worker
@@ -43,21 +41,6 @@ local function reconcile_held_jobs()
   return lost
 end
 
-local function record_costs()
-  local newest = args.costs[#args.costs]
-  -- A call whose reply was lost comes again.
-  if not newest or call('HGET', K.worker .. me, 'costed') == newest[1] then return end
-  call('HSET', K.worker .. me, 'costed', newest[1])
-  for _, item in ipairs(args.costs) do
-    change_history(item[1], function(entry)
-      entry.workers = (entry.workers or 0) + 1
-      for name, value in pairs(item[2]) do
-        entry[name] = name == 'bytes' and (entry[name] or 0) + value or math.max(entry[name] or 0, value)
-      end
-    end)
-  end
-end
-
 local function ms_until_a_sweep()
   local gathered_by = now - GATHERING_MS
   local retention_ends = math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000
@@ -65,25 +48,20 @@ local function ms_until_a_sweep()
   return math.max(0, math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers)) - now)
 end
 
-local function store_chores()
-  if not args.takes_trash then return {}, 0 end
-  local is_due = number(call('HGET', K.control, 'store_swept_ms'), 0) + STORE_SWEEP_MS <= now
-  if is_due then call('HSET', K.control, 'store_swept_ms', now_text) end
-  return call('SPOP', K.trash, TRASH_AT_ONCE), is_due and 1 or 0
-end
-
 -- The rest of the reply tells the worker when to read the control record, to claim, or to do a chore.
 local function news()
   local own_pause, pause, traits = unpack(call('HMGET', K.control, 'paused:' .. me, 'paused', 'traits'))
   local ready = call('EXISTS', K.lanes) == 1 or first_score(K.parked) <= (args.version or -1)
+  local trash, sweeps_store = {}, 0
+  if args.takes_trash then trash, sweeps_store = store_chores() end
   local listed = call('ZSCORE', K.idle, me) and 1 or 0
   return epoch(), call('HEXISTS', K.control, 'model'), (own_pause or pause) and '=' .. (own_pause or pause) or '',
     traits or '', ready and 1 or 0, listed, call('ZCARD', K.idle) - listed, call('LLEN', K.commands .. me),
-    store_chores()
+    trash, sweeps_store
 end
 
 renew_leases()
 local lost = reconcile_held_jobs()
-record_costs()
+record_costs(me, args.costs)
 confirm_or_revert_versions(as_set(args.loaded), args.refused)
 return {lost, ms_until_a_sweep(), news()}

@@ -93,3 +93,16 @@ local function dequeue(id, job)
     grown_lanes[job.lane] = nil
   end
 end
+
+local function affinity_ms(seconds) return whole(math.min(seconds, setting('retention')) * 1000 + 1) end
+
+-- Notes that a worker's KV cache now has this session and these prefixes, so that later jobs prefer that worker.
+local function record_affinity(worker, session, prefixes)
+  -- A prefix is soon evicted from a busy cache. A session may pause for as long as its tools take.
+  local PREFIX_SECONDS, SESSION_SECONDS = 120, 3600
+  if session then call('SET', K.session .. session, worker, 'PX', affinity_ms(SESSION_SECONDS)) end
+  for prefix in (prefixes or ''):gmatch('%S+') do
+    call('SADD', K.prefix .. prefix, worker)
+    call('PEXPIRE', K.prefix .. prefix, affinity_ms(PREFIX_SECONDS))
+  end
+end

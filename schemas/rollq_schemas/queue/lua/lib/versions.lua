@@ -95,3 +95,19 @@ local function confirm_or_revert_versions(loaded, refused)
     if loaded[weights_id] then settle(slot) elseif reasons then revert(slot, weights_id, reasons) end
   end
 end
+
+-- Adds what each update has cost a worker to that version's entry in the history.
+local function record_costs(worker, costs)
+  local newest = costs[#costs]
+  -- A call whose reply was lost comes again.
+  if not newest or call('HGET', K.worker .. worker, 'costed') == newest[1] then return end
+  call('HSET', K.worker .. worker, 'costed', newest[1])
+  for _, item in ipairs(costs) do
+    change_history(item[1], function(entry)
+      entry.workers = (entry.workers or 0) + 1
+      for name, value in pairs(item[2]) do
+        entry[name] = name == 'bytes' and (entry[name] or 0) + value or math.max(entry[name] or 0, value)
+      end
+    end)
+  end
+end
