@@ -192,6 +192,12 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
         return listing(map(_describe_refusal, refused), 3, "; ") or None
 
     @property
+    def outdated(self) -> dict[str, str]:
+        """What is wrong with each worker of an older release. The first two do not check whether they may join."""
+        newest = max((worker.release for worker in self.workers), default=0)
+        return {w.id: "runs an older release of rollq than others; stop it" for w in self.workers if w.release < newest}
+
+    @property
     def obstacle(self) -> str | None:
         """In one line, why waiting jobs do not start, or None if nothing keeps them."""
         if self.paused:

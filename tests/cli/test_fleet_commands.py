@@ -1,16 +1,13 @@
 import json
 import re
 import signal
-from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from rollq import Job, Sampling
-from rollq.cli.status import _diagnose_workers
 from rollq_schemas.control import Model
 from rollq_schemas.queue import Queue
-from rollq_schemas.status import WorkerStatus
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.servers import RedisServer
 from tests.support.waiting import until_status
@@ -61,10 +58,13 @@ async def test_status_shows_each_update_with_its_fate_and_its_cost(rollq, client
     assert [entry["fate"] for entry in report["publications"]] == ["refused", "in_force", "replaced"]
 
 
-def test_a_worker_of_an_older_release_is_named():
-    workers = [WorkerStatus(id="old", state="serving"), WorkerStatus(id="new", state="serving", release=1)]
-    (found,) = _diagnose_workers(SimpleNamespace(workers=workers))
-    assert found.level == "problem" and found.message.startswith("old runs an older release")
+async def test_a_worker_of_an_older_release_is_named_and_is_not_healthy(rollq, client, fleet, monkeypatch):
+    new, old = await fleet.start(), await fleet.start()
+    honest = old._claims._report
+    monkeypatch.setattr(old._claims, "_report", lambda: replace(honest(), release=0))
+    await until_status(client, lambda status: status.outdated)
+    assert await client.health() == {new.id: None, old.id: "it runs an older release of rollq than others; stop it"}
+    assert f"{old.id} runs an older release" in (await rollq("status")).out
 
 
 async def test_engine_commands_reach_the_worker_that_is_named(rollq, fleet):

@@ -138,12 +138,10 @@ def _diagnose_queue(status: QueueStatus) -> Iterator[Diagnosis]:
 
 def _diagnose_workers(status: QueueStatus) -> Iterator[Diagnosis]:
     remedies = {"halted": "see its log", "needs_weights": "run `rollq update-weights` with a new version"}
-    # A worker of an older release does not check whether it may join.
-    newest = max((worker.release for worker in status.workers), default=0)
+    for id, problem in status.outdated.items():
+        yield Diagnosis("workers", "problem", f"{id} {problem}")
     for worker in status.workers:
-        if worker.release < newest:
-            yield Diagnosis("workers", "problem", f"{worker.id} runs an older release of rollq than others; stop it")
-        elif worker.unfit:
+        if worker.unfit:
             yield Diagnosis("workers", "problem", f"{worker.id} takes no jobs: {worker.unfit}")
         elif remedy := remedies.get(worker.state):
             yield Diagnosis(

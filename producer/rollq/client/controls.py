@@ -216,9 +216,10 @@ class ControlCalls:
     async def health(self, *, worker: str | None = None, timeout: float = 10) -> dict[str, str | None]:
         """For each live worker, what is wrong with its engine or its settings, or None if nothing is."""
         replies, silent = await self._ask(Command(new_id(), "health"), worker, timeout)
-        return {id: reply.error for id, reply in replies.items()} | dict.fromkeys(
-            silent, f"no answer within {timeout:g} s"
-        )
+        problems = {id: reply.error for id, reply in replies.items()}
+        outdated = (await self._queue.control.snapshot()).status.outdated
+        problems |= {id: f"it {problem}" for id, problem in outdated.items() if id in problems}
+        return problems | dict.fromkeys(silent, f"no answer within {timeout:g} s")
 
     async def _set(self, field: str, value: str, goal: Goal, timeout: float, wait: bool) -> Reached:
         def plan(seen: Snapshot) -> Change:

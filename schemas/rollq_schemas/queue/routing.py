@@ -5,7 +5,7 @@ leases the picks. `route` is a pure function, and takes one job after another by
 
 - `_Router._may_open` and `_Router._has_next`: which lanes and jobs are left to other workers.
 - `_Router._may_take`: how many jobs the worker's KV cache and its share of the fleet's work allow.
-- `_Router._order`: which job goes first.
+- `_Router._order`: which lane's first job goes next. A lane itself is in the order of priority and then of arrival.
 - `_Router._holder_of`: which jobs are forwarded to a worker that has their prefix cached.
 
 Other workers claim between the steps. So a pick names a lane and bounds, and the script takes whichever jobs are first
