@@ -42,7 +42,7 @@ def server(tmp_path):
 
 async def test_a_socket_that_was_reset_under_uvloop_is_an_outage_like_any_other(server):
     async def call_after_a_reset():
-        connection = Connection(server.url, "queue", patience=10)
+        connection = Connection(server.url, "queue", outage_timeout=10)
         await connection.call("PING")
         connection._idle[0]._writer.transport.abort()
         await connection._idle[0]._writer.wait_closed()
