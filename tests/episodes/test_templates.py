@@ -12,7 +12,7 @@ import transformers
 
 from rollq_schemas.queue.episodes import StoredTurn
 from rollq_worker.engines.base import Tokenizer
-from rollq_worker.jobs.continuation import join
+from rollq_worker.jobs.joining import join
 from tests.support.agents import user
 from tests.support.templates import TEMPLATES, TOOLS, calling
 
