@@ -3,13 +3,15 @@
 import asyncio
 
 import httpx
+import pytest
 
 from rollq import Client
-from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request
+from tests.support.gateway import AS_TRAINER, CONTROL_KEY, TOKENS, http_gateway, ok, tokens_request
 from tests.support.servers import free_port
 from tests.support.waiting import until_job, until_status
 from tests.support.workers import BIN
 
+CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 3}
 LONG = tokens_request(max_tokens=300, ignore_eos=True) | {"request_id": "long"}
 
 
@@ -29,14 +31,65 @@ async def test_control_is_off_by_default_and_can_have_an_address_of_its_own(clie
         assert not (await client.status()).paused
         ok(await trainer.post(TOKENS, json=tokens_request()))
         assert ok(await trainer.post("/pause")) == {"status": "paused"} and (await client.status()).paused
-    # Like many a machine's own name, this one is no loopback address as written, and resolves to one.
-    async with (
-        http_gateway(fleet, "--control", "--control-host", "127.1", "--control-port", port := free_port()),
-        httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers={"host": f"127.1:{port}"}) as trainer,
-    ):
-        ok(await trainer.post("/resume"))
-    without = fleet.run([BIN / "rollq", "gateway", "--redis", fleet.url, "--control-port", port])
-    assert await without.exit_status() == 2 and "add --control" in without.log
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        (["--control-port", 0], "add --control"),
+        (["--control", "--api-key", "secret"], "needs a control key"),
+        # Like many a machine's own name, this one is no loopback address as written.
+        (["--control", "--control-host", "127.1"], "needs a control key"),
+        (["--control-key", "hunter2"], "16 or more"),
+        (["--control-key", "hunter2/hunter2/hunter2"], "16 or more"),
+        (["--control-key", "hunter2" * 3, "--api-key", "hunter2" * 3], "must differ"),
+    ],
+)
+async def test_a_gateway_does_not_start_with_control_that_agents_could_use(fleet, options, remedy):
+    refused = fleet.run([BIN / "rollq", "gateway", "--redis", fleet.url, "--port", 0, *options])
+    assert await refused.exit_status() == 2 and remedy in refused.log and "hunter2" not in refused.log
+
+
+async def test_the_control_key_is_a_bearer_token_or_the_start_of_the_path(client, fleet):
+    await fleet.start()
+    async with http_gateway(fleet, "--control", "--control-key", CONTROL_KEY) as http:
+        for path in ("/pause", f"/{CONTROL_KEY}x/pause", f"/{CONTROL_KEY[:-1]}/pause"):
+            refused = await http.post(path)
+            assert refused.status_code == 401 and "ROLLQ_CONTROL_KEY" in refused.text
+        assert not (await client.status()).paused
+        ok(await http.post("/pause", headers=AS_TRAINER))
+        assert (await client.status()).paused
+        ok(await http.post(f"/{CONTROL_KEY}/resume/"))
+        ok(await http.post(f"/{CONTROL_KEY}{TOKENS}", json=tokens_request()))
+        ok(await http.post("/episodes/one/v1/chat/completions", json=CHAT))
+        leaked = await http.post(f"/{CONTROL_KEY}/episodes/one/v1/chat/completions", json=CHAT)
+        assert leaked.status_code == 403 and "change the key" in leaked.text
+        assert ok(await http.post(f"/{CONTROL_KEY}/episodes/one/finish", json={"reward": 1}))["reward"] == 1
+        for path in ("", "/", "/openapi.json", "/server_info/", "/typo", "/typo/", "/pause", "/docs"):
+            answer = await http.get(f"/{CONTROL_KEY}{path}")
+            assert CONTROL_KEY not in f"{answer.headers} {answer.text}"
+    apart = [
+        "--control",
+        "--control-key",
+        CONTROL_KEY,
+        "--control-host",
+        "127.1",
+        "--control-port",
+        port := free_port(),
+    ]
+    async with http_gateway(fleet, *apart) as http, httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}") as trainer:
+        assert (await http.post("/pause", headers=AS_TRAINER)).status_code == 404
+        assert [(await trainer.post(path)).status_code for path in ("/resume", TOKENS)] == [401, 401]
+        ok(await trainer.post(f"/{CONTROL_KEY}/resume"))
+
+
+async def test_without_a_control_key_an_address_with_control_serves_no_episodes(client, fleet):
+    await fleet.start()
+    async with http_gateway(fleet, "--control") as http:
+        for path in ("/episodes/one/v1/chat/completions", "/episodes/one/finish"):
+            refused = await http.post(path, json=CHAT)
+            assert refused.status_code == 404 and "ROLLQ_CONTROL_KEY" in refused.text
+    assert await client.jobs() == []
 
 
 async def test_two_gateways_pause_update_and_resume_under_a_running_request(client, fleet, checkpoint):

@@ -1,6 +1,7 @@
 """Every route of vLLM's server is served, or refused with a reason."""
 
 import ast
+import asyncio
 import importlib.util
 import json
 from pathlib import Path
@@ -14,7 +15,10 @@ from rollq.gateway.queues import Gateway
 from rollq_schemas.limits import NEWEST_VLLM
 from rollq_worker.engines.sim.engine import SimEngine
 from scripts.official_vllm import folder_of
-from tests.support.gateway import TOKENS, http_gateway, ok
+from tests.support.gateway import CONTROL_KEY, TOKENS, http_gateway, ok, tokens_request
+from tests.support.servers import free_port
+from tests.support.waiting import until, until_status
+from tests.support.workers import BIN
 
 
 def routes_of(package):
@@ -39,7 +43,7 @@ def test_each_route_of_vllm_is_served_or_knowingly_refused(release):
 
 
 async def test_only_probes_answer_without_the_key(client):
-    app, answering = main_app(Gateway([client], "secret", 1), with_control=True), set()
+    app, answering = main_app(Gateway([client], "secret", 1, control_key=CONTROL_KEY), with_control=True), set()
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as http:
         for row in ROUTES:
             root = "/episodes/guessed" if row.access in ("agent", "reward") else ""
@@ -63,7 +67,7 @@ async def test_what_the_gateway_tells_about_the_fleet_and_about_other_routes(cli
         (card,) = ok(await http.get("/v1/models"))["data"]
         info = ok(await http.get("/server_info?config_format=json"))
         assert card["max_model_len"] == info["vllm_config"]["model_config"]["max_model_len"] > 0
-        assert ok(await http.get("/get_world_size/", follow_redirects=True)) == {"world_size": 2}
+        assert ok(await http.get("/get_world_size/")) == {"world_size": 2}
         assert 'vllm:num_requests_waiting{engine="0"} 0' in ok(await http.get("/metrics"))
         paths = ok(await http.get("/openapi.json"))["paths"]
         assert TOKENS in paths and not {"/pause", "/v9/novelty", "/openapi.json"} & paths.keys()
@@ -72,3 +76,14 @@ async def test_what_the_gateway_tells_about_the_fleet_and_about_other_routes(cli
         }
         assert [answer.status_code for answer in answers.values()] == [501, 404, 405, 501]
         assert "upgrade rollq" in answers["/v9/novelty"].text and "start or stop" in answers["/scale_elastic_ep"].text
+
+
+async def test_a_gateway_holds_more_requests_than_its_soft_limit_of_descriptors(client, fleet):
+    command = [BIN / "rollq", "gateway", "--redis", fleet.url, "--queue", fleet.queue, "--port", port := free_port()]
+    process = fleet.run(["sh", "-c", 'ulimit -Sn 40 && exec "$@"', "sh", *command])
+    await until(lambda: "serving" in process.log, 60)
+    async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", timeout=60) as http:
+        asking = asyncio.gather(*(http.post(TOKENS, json=tokens_request()) for _ in range(80)))
+        await until_status(client, lambda status: status.queued == 80)
+        await fleet.start()
+        assert {answer.status_code for answer in await asking} == {200}

@@ -8,6 +8,8 @@ from tests.support.waiting import until
 from tests.support.workers import BIN
 
 TOKENS = "/inference/v1/generate"
+CONTROL_KEY = "the-trainers-own-key"
+AS_TRAINER = {"authorization": f"Bearer {CONTROL_KEY}"}
 
 
 @contextlib.asynccontextmanager
@@ -23,7 +25,7 @@ async def gateway(fleet, *options, api_key="unused"):
     ) as client:
         yield client
     process.stop()
-    assert "Traceback" not in process.log, process.log
+    assert "Traceback" not in process.log and CONTROL_KEY not in process.log, process.log
 
 
 def root(api):
@@ -34,6 +36,14 @@ def root(api):
 async def http_gateway(fleet, *options):
     """The same with a plain HTTP client."""
     async with gateway(fleet, *options) as api, httpx.AsyncClient(base_url=root(api), timeout=200) as http:
+        yield http
+
+
+@contextlib.asynccontextmanager
+async def trainers_gateway(fleet, *options):
+    """The same at the URL that a trainer gets, which holds the control key."""
+    async with http_gateway(fleet, "--control", "--control-key", CONTROL_KEY, "--api-key", "agents", *options) as http:
+        http.base_url = f"{url_of(http)}/{CONTROL_KEY}"
         yield http
 
 

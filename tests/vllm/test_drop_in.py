@@ -11,7 +11,7 @@ import anthropic
 import numpy as np
 import pytest
 
-from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, url_of
+from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, trainers_gateway, url_of
 from tests.support.models import EOS, TOLERANCE, adapted, assert_matches, forward, long_prompt, make_tokenizer
 from tests.support.resuming import HELLO, across_a_handover, check_a_streamed_chat, events_of
 from tests.support.tools import TOOLS, require
@@ -27,7 +27,7 @@ async def first_model(moe):
 
 @pytest.fixture(scope="module")
 async def http(moe):
-    async with http_gateway(moe.fleet, "--control") as client:
+    async with trainers_gateway(moe.fleet) as client:
         yield client
 
 
@@ -220,7 +220,7 @@ async def test_skyrls_remote_inference_client(moe, dense, http, tmp_path):
     assert np.allclose(np.exp(np.reshape(seen["support"]["logprobs"], (8, 5))).sum(1), 1, atol=1e-4)
 
     (model := adapted(await dense.serve(), 5)).save_pretrained(tmp_path)
-    async with http_gateway(dense.fleet, "--control") as other:
+    async with trainers_gateway(dense.fleet) as other:
         check_turn(model, await run_client("skyrl_with_lora", url_of(other), tmp_path))
         await until(lambda: _has_no_adapter(dense))
 

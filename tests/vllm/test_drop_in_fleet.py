@@ -14,7 +14,7 @@ from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
 from rollq import Client
-from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, url_of
+from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, trainers_gateway, url_of
 from tests.support.models import TOLERANCE, assert_matches, long_prompt, make_model
 from tests.support.resuming import check_a_streamed_chat
 from tests.support.servers import free_port
@@ -52,7 +52,7 @@ async def pair(shared_server, tmp_path_factory):
         rig = Rig("dense", client, fleet, environment_of("rebuild"))
         rig.workers = {}
         await start_workers(rig, "a", "b")
-        async with http_gateway(fleet, "--control") as rig.http:
+        async with trainers_gateway(fleet) as rig.http:
             yield rig
 
 
@@ -207,7 +207,7 @@ async def test_trls_asynchronous_trainer_learns_the_task_in_a_long_run(own_rig):
     rig = own_rig("dense")
     rig.workers = {}
     await start_workers(rig, "a", "b")
-    async with http_gateway(rig.fleet, "--control") as rig.http:
+    async with trainers_gateway(rig.fleet) as rig.http:
         rewards = await train(rig, steps=30, kill_at=6)
     assert np.mean(rewards[:3]) < 0.35 and np.mean(rewards[-10:]) > 0.8
 
@@ -228,7 +228,7 @@ async def test_the_transfer_on_other_models_and_releases(own_rig, kind, build):
     rig = own_rig(kind, environment=environment_of(build))
     rig.workers = {}
     await start_workers(rig, "a", flags=())
-    async with http_gateway(rig.fleet, "--control") as rig.http:
+    async with trainers_gateway(rig.fleet) as rig.http:
         trainer = Trainer(rig)
         await trainer.join()
         await workers_that_match(rig, await trainer.send(), requests=2)

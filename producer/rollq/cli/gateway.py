@@ -23,20 +23,23 @@ def gateway(
     api_key: Annotated[
         str | None, Option(envvar="ROLLQ_API_KEY", metavar="KEY", help="What clients must send.")
     ] = None,
+    control_key: Annotated[
+        str | None,
+        Option(envvar="ROLLQ_CONTROL_KEY", metavar="KEY", help="What trainers must send. Keep it from agents."),
+    ] = None,
     timeout: Annotated[float, Option(min=0.001, max=1e9, metavar="SECONDS", help="Each request's deadline.")] = 600,
     control: Annotated[
         bool, Option("--control", help="Also serve the routes that pause the first queue and change its weights.")
     ] = False,
     control_host: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Serve those routes only at this address, with no key.")
+        str | None, Option(metavar="ADDRESS", help="Serve those routes only at this address.")
     ] = None,
-    control_port: Annotated[
-        int | None, Option(**_PORT, help="Serve those routes only on this port, with no key.")
-    ] = None,
+    control_port: Annotated[int | None, Option(**_PORT, help="Serve those routes only on this port.")] = None,
 ) -> None:
     """Stand in for `vllm serve`, with a queue's workers behind it."""
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise RollqError("the gateway needs rollq's `gateway` extra")
+    from rollq.gateway.control_key import VARIABLE, checked_control_key
     from rollq.gateway.queues import Gateway
     from rollq.gateway.requests import is_loopback
     from rollq.gateway.server import listen, serve, url_of
@@ -46,8 +49,11 @@ def gateway(
     is_apart = control_host is not None or control_port is not None
     if is_apart and not control:
         raise RollqError("--control-host and --control-port say where the routes of --control go; add --control")
+    control_key, trainers_host = checked_control_key(control_key, api_key), control_host or "127.0.0.1"
+    if control and not control_key and (not is_loopback(trainers_host) or (api_key and not is_apart)):
+        where = f"on {trainers_host}" if is_apart else "beside an API key"
+        raise RollqError(f"--control {where} needs a control key; set {VARIABLE}, and give trainers http://GATEWAY/KEY")
     first, *others = dict.fromkeys(queue)
-    trainers_host = control_host or "127.0.0.1"
     listener = trainers = listen(host, port, "; choose another --port or --host")
     if is_apart:
         remedy = "; choose another --control-port or --control-host"
@@ -56,11 +62,15 @@ def gateway(
     async def run(client: Client) -> None:
         async with contextlib.AsyncExitStack() as stack:
             more = [await stack.enter_async_context(Client(redis, name)) for name in others]
-            if is_apart:
-                note(f"trainers control {first} at {url_of(trainers)}, with no key")
+            if control:
+                how = (
+                    "/KEY, with the control key"
+                    if control_key
+                    else f", as can any process here until you set {VARIABLE}"
+                )
+                note(f"trainers control {first} at {url_of(trainers)}{how}")
             note(f"serving the queue {' and '.join([first, *others])} at {url_of(listener)}/v1")
-            await serve(
-                Gateway([client, *more], api_key, timeout), listener, trainers if control else None, trainers_host
-            )
+            served = Gateway([client, *more], api_key, timeout, control_key=control_key)
+            await serve(served, listener, trainers if control else None)
 
     Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS)

@@ -7,7 +7,7 @@ gateway listens on has a guard for some of those levels, and serves only their r
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
@@ -16,9 +16,17 @@ from starlette.applications import Starlette
 from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import JSONResponse, Response
 
 from rollq.gateway import control, episodes, information, jobs, tokens, transfers
+from rollq.gateway.control_key import (
+    KEY_FORM,
+    VARIABLE,
+    check_control_key,
+    check_no_key_in_path,
+    noting_the_key,
+    wrong_control_key,
+)
 from rollq.gateway.errors import ApiError, VllmError, from_exception
 from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Handler, Json, check_access
@@ -30,6 +38,7 @@ Access = Literal["anyone", "client", "control", "agent", "reward"]
 # These routes lie under an episode's URL. An agent's handler checks the caller against that episode.
 _IN_AN_EPISODE = ("agent", "reward")
 Guard = Callable[[Request], None]
+Guards = dict[Access, Guard | None]
 
 
 class HttpRoute(NamedTuple):
@@ -102,25 +111,43 @@ _ASKING_SECONDS = 2.0
 
 
 def main_app(gateway: Gateway, *, with_control: bool) -> Starlette:
-    """As in vLLM, a probe needs no key. An episode's id is all that its agent has, so a reward needs the key."""
-    key = partial(check_access, api_key=gateway.api_key)
-    guards: dict[Access, Guard | None] = {"anyone": None, "client": key, "agent": None, "reward": key}
-    return _application(gateway, guards | ({"control": key} if with_control else {}))
+    """As in vLLM, a probe needs no key."""
+    client = partial(check_access, api_key=gateway.api_key)
+    guards: Guards = {"anyone": None, "client": client, **_episode_guards(gateway)}
+    if with_control:
+        guards["control"] = _trainer_guard(gateway)
+    if with_control and not gateway.control_key:
+        why = f"agents could change the fleet at this address, so it serves no episodes; set {VARIABLE} for the gateway"
+        guards["agent"] = _closed(why)
+    return _application(gateway, guards)
 
 
-def control_app(gateway: Gateway, *, on_loopback: bool) -> Starlette:
-    """For an address that only trainers can reach. They send no key, and use one URL for everything."""
-    guard = partial(check_access, api_key=None) if on_loopback else _check_no_browser
+def control_app(gateway: Gateway) -> Starlette:
+    """For an address of the trainers' own. They use one URL for everything."""
+    guard = _trainer_guard(gateway)
     return _application(gateway, {"anyone": None, "client": guard, "control": guard})
 
 
 def episodes_app(gateway: Gateway) -> Starlette:
-    return _application(gateway, {"agent": None, "reward": partial(check_access, api_key=gateway.api_key)})
+    return _application(gateway, _episode_guards(gateway))
 
 
-def _check_no_browser(request: Request) -> None:
-    if "origin" in request.headers or "sec-fetch-site" in request.headers:
-        raise ApiError(403, "forbidden", "the control address answers no web page")
+def _trainer_guard(gateway: Gateway) -> Guard:
+    """Without a control key, `rollq gateway` opens such an address on loopback only."""
+    return check_control_key if gateway.control_key else partial(check_access, api_key=None)
+
+
+def _episode_guards(gateway: Gateway) -> Guards:
+    remedy = f"set {VARIABLE} where the gateway runs and send that key, or give the reward in Python"
+    reward = check_control_key if gateway.control_key else _closed(f"a reward over HTTP needs a control key; {remedy}")
+    return {"agent": check_no_key_in_path, "reward": reward}
+
+
+def _closed(why: str) -> Guard:
+    def refuse(request: Request) -> None:
+        raise ApiError(404, "no_control_key", why)
+
+    return refuse
 
 
 class _RunToken(StringConvertor):
@@ -133,8 +160,10 @@ register_url_convertor("rollq_run", _RunToken())
 _EPISODE_ROOTS = ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}")
 
 
-def _application(gateway: Gateway, guards: Mapping[Access, Guard | None]) -> Starlette:
+def _application(gateway: Gateway, guards: Guards) -> Starlette:
     app = Starlette(exception_handlers={HTTPException: _unknown_url})
+    app.add_middleware(noting_the_key, gateway.control_key)
+    app.router.redirect_slashes = False
     rows = [row for row in ROUTES if row.access in guards]
     listed = (row for row in rows if row.access not in _IN_AN_EPISODE and row.handler is not _openapi)
     app.state.served = {path: row.methods.split()[0].lower() for row in listed for path in row.paths}
@@ -176,8 +205,9 @@ async def _other_path(gateway: Gateway, request: Request) -> Response:
     """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
     if (path := request.url.path) in request.app.state.served:
         raise HTTPException(405)
-    if path.strip("/") and path.endswith("/"):
-        return RedirectResponse(request.url.replace(path=path.rstrip("/")))
+    first, _, rest = path.removeprefix("/").partition("/")
+    if KEY_FORM.fullmatch(first) and (f"/{rest}" in request.app.state.served or rest.startswith("episodes/")):
+        raise wrong_control_key()
     with contextlib.suppress(ApiError, TimeoutError):
         if path in (await asyncio.wait_for(gateway.first.vllms_description(), _ASKING_SECONDS))["paths"]:
             why = f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq"

@@ -152,9 +152,12 @@ class Gateway:
         api_key: str | None,
         timeout: float,
         own_episodes: Mapping[str, EpisodeLog] | None = None,
+        *,
+        control_key: str | None = None,
     ) -> None:
         self.queues = [Served(client) for client in clients]
         self.first, self.api_key, self.timeout = self.queues[0], api_key, timeout
+        self.control_key = control_key
         self.own_episodes = own_episodes
         """On a stream's own gateway, that stream's open episodes. It serves no others."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 
 from rollq.gateway.errors import ApiError, VllmError
@@ -40,11 +41,17 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
+def bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
+
+
 def check_access(request: Request, api_key: str | None) -> None:
+    if request.state.has_control_key:
+        return
     if api_key:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
         # Anthropic's SDK has a header of its own.
-        offered = (given if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+        offered = (bearer_token(request.headers), request.headers.get("x-api-key", ""))
         if not any(hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in offered):
             raise ApiError(401, "invalid_api_key", "the API key is missing or wrong")
         return

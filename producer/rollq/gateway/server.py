@@ -1,9 +1,11 @@
 """The sockets and HTTP servers of a gateway: that of `rollq gateway`, and a stream's own."""
 
 import asyncio
+import contextlib
 import ipaddress
 import math
 import os
+import resource
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rollq.client import Client
 from rollq.episodes.log import EpisodeLog
 from rollq.gateway.app import control_app, episodes_app, main_app
+from rollq.gateway.control_key import VARIABLE, checked_control_key
 from rollq.gateway.queues import Gateway
-from rollq.gateway.requests import is_loopback
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import on_a_thread
@@ -45,13 +47,15 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None, control_host: str) -> None:
+async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None) -> None:
     """The routes that change the fleet are served on `control`, which may be `listener` itself."""
+    # Each waiting request holds a descriptor, and the usual soft limit is 1,024. macOS refuses its own hard limit.
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     app: ASGIApp = main_app(gateway, with_control=control is listener)
     listeners = [listener]
     if control is not None and control is not listener:
-        # The name counts, and not its address: many machines resolve their own name to loopback, and trainers use it.
-        app = _by_socket(app, control, control_app(gateway, on_loopback=is_loopback(control_host)))
+        app = _by_socket(app, control, control_app(gateway))
         listeners.append(control)
     await _server(app, _SHUTDOWN_SECONDS, log_level="warning").serve(listeners)
 
@@ -81,9 +85,11 @@ class Embedded:
     """
 
     def __init__(self, queue: Queue, logs: Mapping[str, EpisodeLog]) -> None:
+        api_key = os.environ.get("ROLLQ_API_KEY")
+        control_key = checked_control_key(os.environ.get(VARIABLE), api_key)
         listener, client = listen("127.0.0.1", 0), Client(queue._url, queue.name)
         client._queue, self.url = queue.twin(), url_of(listener)
-        app = episodes_app(Gateway([client], os.environ.get("ROLLQ_API_KEY"), math.inf, logs))
+        app = episodes_app(Gateway([client], api_key, math.inf, logs, control_key=control_key))
         # The trainer's own logging stays as it is.
         self._server = _server(app, _EMBEDDED_SHUTDOWN_SECONDS, log_config=None, access_log=False)
 
