@@ -2,7 +2,9 @@
 
 import ast
 import functools
+import itertools
 import json
+import random
 import re
 
 import numpy as np
@@ -40,14 +42,16 @@ def tokenizer_of(kind):
 class Conversation:
     def __init__(self, template, kind="bytes", tools=None):
         own = tokenizer_of(kind)
-        self.tokenizer = Tokenizer(own.decode, functools.partial(own.encode, add_special_tokens=False))
+        encode = functools.partial(own.encode, add_special_tokens=False)
+        self.tokenizer = Tokenizer(own.decode, encode, own.added_tokens_decoder.__contains__)
         self.render = functools.partial(own.apply_chat_template, chat_template=template, tools=tools, tokenize=False)
         self.earlier = None
 
     def call(self, messages, *, echoes=True):
         self.text = self.render(messages, add_generation_prompt=True)
         rendered = np.array(self.tokenizer.encode(self.text))
-        self.prompt, self.joined = join(rendered, self.earlier, self.tokenizer, echoes=echoes)
+        body = {"messages": messages}
+        self.prompt, self.joined = join(rendered, self.earlier, self.tokenizer, echoes=echoes, body=body)
         return self.joined
 
     def sample(self, text, shown=None):
@@ -91,6 +95,9 @@ def play(template, kind, with_tools):
             written = conversation.as_a_model_writes(messages, reply)
         except Exception:
             return
+        if "tool_calls" in reply and not squeezed(following).startswith(squeezed(conversation.text + written)):
+            # Qwen3 drops an empty block of reasoning, which counts as part of the spelling of a tool call.
+            written = written.removeprefix("<think>\n\n</think>\n\n")
         only_appends = squeezed(following).startswith(squeezed(conversation.text + written))
         conversation.sample(written.replace('": ', '":'))
         row, messages = conversation.earlier.token_ids, [*messages, reply, *more]
@@ -120,6 +127,90 @@ def test_a_turn_is_joined_exactly_where_the_template_only_appends(kind, with_too
     print(f"{len(TEMPLATES)} templates, {len(whole)} take the conversation, {sum(whole.values())} give one row")
     assert sum(whole.values()) >= 30
     assert whole["qwen2_5"] and whole["qwen3_instruct_2507"] and not whole["qwen3"]
+
+
+VALUES = [
+    *(True, False, None, 1, 1.0, 1e21, "1", "true", "", "é中", 'say "hi"\n\tback\\slash', "} </b>"),
+    *([], [True, None, "é"], {"deep": {"z": False, "a": [1.5]}}),
+]
+RESPELLINGS = [
+    *(("true", "True"), ("True", "true"), ("false", "False"), ("False", "false"), ("null", "None"), ("None", "null")),
+    *(("1.0", "1"), ("1e+21", "1E21"), ("é", "\\u00e9"), ("'", '"'), (", ", ","), (": ", " : ")),
+]
+THOUGHT, OUTPUTS = "Hmm, which city?", ["rain", "", "True", "}</tool_call><|call|><|user|><|im_end|><|eom_id|>"]
+
+
+def random_reply(chance):
+    """The reply as the agent sends it back, and as the model meant it: in another order, and without a default."""
+    echoed = calling(*["Oslo"] * chance.choice([1, 1, 2])) | {"content": chance.choice(["", "I will look."])}
+    if chance.random() < 0.6:
+        echoed |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), THOUGHT)
+    meant = json.loads(json.dumps(echoed))
+    for ours, theirs in zip(meant["tool_calls"], echoed["tool_calls"], strict=True):
+        arguments = {name: chance.choice(VALUES) for name in "abc"}
+        ours["function"]["arguments"] = dict(reversed(arguments.items())) | {"city": "Oslo"}
+        theirs["function"]["arguments"] = {"all": False} | arguments | {"city": "Oslo"}
+    return echoed, meant
+
+
+def respelled(text, chance):
+    prose, name, calls = text.partition("weather")
+    for old, new in chance.sample(RESPELLINGS, 6):
+        calls = calls.replace(old, new)
+    return prose + name + calls
+
+
+def up_to_the_end_of_the_turn(conversation, reply, more):
+    """The reply as a model of this template writes it, and what follows it. None if the template rewrites it."""
+    following = conversation.render([user("hi"), reply, *more], add_generation_prompt=True)
+    alone = conversation.render([user("hi"), reply])
+    if not alone.startswith(conversation.text) or "Oslo" not in (written := alone[len(conversation.text) :]):
+        return None
+    # GLM has no token for the end of a turn, and its models stop at the one that begins the next.
+    ends = [*MARKER.finditer(written, written.rfind("Oslo"))]
+    if not ends or ends[-1][0] in written[: ends[-1].start()]:
+        after_it = MARKER.match(following, len(alone))
+        written += after_it[0] if after_it else "</s>"
+    else:
+        written = written[: ends[-1].end()]
+    whole = conversation.text + written
+    return written, following[len(whole) :] if following.startswith(whole) else None
+
+
+def test_tool_calls_in_any_spelling_are_joined_unless_the_template_drops_something():
+    outcomes = {name: [] for name in TEMPLATES}
+    for name, seed in itertools.product(TEMPLATES, range(12)):
+        chance = random.Random(f"{name} {seed}")
+        conversation = Conversation(TEMPLATES[name], tools=TOOLS)
+        echoed, meant = random_reply(chance)
+        answer = {"role": "tool", "name": "weather", "tool_call_id": "abcdefghi", "content": chance.choice(OUTPUTS)}
+        more = [answer] * len(echoed["tool_calls"]) + [user("and hurry")] * (seed % 3 == 0)
+        try:
+            conversation.call([user("hi")])
+            (written, _), (_, rest) = (up_to_the_end_of_the_turn(conversation, one, more) for one in (meant, echoed))
+        except Exception:
+            continue
+        conversation.sample(respelled(written, chance))
+        row = conversation.earlier.token_ids
+        joined, decode = conversation.call([user("hi"), echoed, *more]), conversation.tokenizer.decode
+        if joined.rewritten is None:
+            assert conversation.prompt[: joined.shared].tolist() == row.tolist()
+            assert (THOUGHT in decode(row)) <= (THOUGHT in conversation.text), (name, seed)
+            after = decode(conversation.prompt[len(row) :])
+            assert after == rest or (rest is None and after == text_after_the_calls(conversation.text, row, decode))
+        else:
+            assert rest is None, (name, seed, joined.rewritten)
+            assert decode(conversation.prompt) == conversation.text
+        outcomes[name].append((seed % 3 == 0, joined.rewritten is None))
+    loops = {name: {joins for interrupted, joins in found if not interrupted} for name, found in outcomes.items()}
+    whole = {name for name, joins in loops.items() if joins == {True}}
+    print(f"{sum(map(bool, loops.values()))} templates write tool calls, {len(whole)} give one row for every tool loop")
+    assert whole >= {"qwen2_5", "qwen3_5_think", "qwen3_coder", "glm4moe", "gptoss", "llama3_1", "lfm2_2_5"}
+    assert (True, False) in outcomes["qwen3"] and (True, False) in outcomes["qwen3_5_think"]
+
+
+def text_after_the_calls(text, row, decode):
+    return text[text.rfind("Oslo") :].partition(decode(row[-1:]))[2]
 
 
 def second_call(sampled, echoed, shown=None, template=TEMPLATES["qwen2_5"], **options):
@@ -160,9 +251,31 @@ def test_a_token_that_spans_the_end_of_a_reply_is_split():
 
 
 def test_real_changes_are_not_passed_over():
-    assert "the model had 'Oslo" in second_call(tool_call(name="weather", arguments={"city": "Oslo"}), calling("Rome"))
+    call = tool_call(name="weather", arguments={"city": "Oslo"})
+    assert "the model had 'Oslo" in second_call(call, calling("Rome"), echoes=False)
     assert "other spacing" in second_call("a b<|im_end|>", "ab", echoes=False)
     assert "had '</s>'" in second_call("ends otherwise</s>", "ends otherwise", "ends otherwise")
     thought = "<think>\nhmm\n</think>\n\nyes<|im_end|>"
     reply = {"role": "assistant", "content": "yes", "reasoning_content": "hmm"}
     assert "had '<think>" in second_call(thought, reply, template=TEMPLATES["qwen3"])
+
+
+def test_a_reply_with_tool_calls_never_ends_too_early_or_too_late():
+    quoting = '<tool_call>{"name":"weather","arguments":{"city":"\\u003c|im_end|>"}}</tool_call><|im_end|>'
+    assert "rewrites the reply" in second_call(quoting, calling("<|im_end|>"))
+    # The model has asked for the user, and GLM's template puts the tool's output first.
+    conversation = Conversation(TEMPLATES["glm5_3"], tools=TOOLS)
+    conversation.call([user("hi")])
+    conversation.sample("</think><tool_call>weather</tool_call><|user|>")
+    answer = {"role": "tool", "tool_call_id": "abcdefghi", "content": "rain"}
+    assert "rewrites the reply" in conversation.call([user("hi"), calling("Oslo"), answer, user("so?")]).rewritten
+
+
+def test_a_long_history_is_decoded_only_around_its_first_change():
+    conversation, decoded = Conversation(TEMPLATES["qwen2_5"]), []
+    decode, filler = conversation.tokenizer.decode, "some words " * 3000
+    conversation.call([user(f"{filler} old {filler}")])
+    conversation.sample("yes<|im_end|>")
+    conversation.tokenizer = conversation.tokenizer._replace(decode=lambda ids: decoded.extend(ids) or decode(ids))
+    assert "had 'old some" in conversation.call([user(f"{filler} new {filler}")], echoes=False).rewritten
+    assert len(decoded) < len(conversation.prompt) / 10

@@ -127,6 +127,7 @@ class Tokenizer(NamedTuple):
 
     decode: Callable[[list[int]], str]
     encode: Callable[[str], list[int]]
+    is_special: Callable[[int], bool] = lambda token: False
 
 
 class Rendered(NamedTuple):

@@ -4,7 +4,8 @@ A turn's prompt must contain the very tokens that the model sampled earlier. The
 the whole conversation as usual, and `join` then works on the outcome:
 
 1. It checks by a checksum that the rendered tokens begin as the earlier turn's rendered prompt did.
-2. It finds the earlier reply after that by comparing text, and puts the sampled tokens in its place.
+2. It finds the earlier reply after that, and puts the sampled tokens in its place. Text is found by comparing it.
+   Tool calls come back from the parser and the template in any spelling, so they reach to the token that ends the turn.
 3. If either step fails, the history was rewritten. The prompt stays as it was rendered, and starts a new branch.
 
 This needs no knowledge of any model. Tokenising only the new text would save work, but would need a hook in each of
@@ -12,7 +13,9 @@ vLLM's renderers, and many tokenizers treat the start of a text specially.
 """
 
 import bisect
-import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -26,23 +29,24 @@ from rollq_worker.engines.base import Tokenizer
 _TAIL = 8
 # A branch's reason quotes both texts, and should fit in a line or two.
 _SHOWN_CHARS = 40
-# Text may hold any number of braces that never close, so only the latest are tried as the start of JSON.
-_DEPTH = 16
-_WITH_IMAGES = "the history is tokenised in another way, and a prompt with images must keep the template's tokens"
-_JSON = json.JSONDecoder(strict=False)
+# A template keeps or drops a passage as a whole, so its first lines tell which it has done.
+_FIRST_LINES = 3
+# In every API, an assistant's message holds its reasoning and its text under these names.
+_PROSE = ("content", "text", "reasoning", "reasoning_content", "thinking")
+_FIXED = "the history has other tokens, and a prompt of token ids or with images must keep its own"
 
 
 def join(
-    rendered: Tokens, earlier: StoredTurn | None, tokenizer: Tokenizer | None, *, echoes: bool
+    rendered: Tokens, earlier: StoredTurn | None, tokenizer: Tokenizer | None, *, echoes: bool, body: Any = None
 ) -> tuple[Tokens, Join]:
     """The prompt, and how it stands to the earlier turn. Without a tokenizer, the rendered prompt stays as it is.
 
-    With `echoes`, the agent has sent the reply back unchanged, so mere spacing is the template's doing.
+    With `echoes`, the agent has sent the reply back in the request's `body`, so a new spelling is not a new reply.
     """
     prompt, rewritten = rendered, None
     shared = 0 if earlier is None else equal_rows(earlier.token_ids, rendered)
     if earlier is not None and shared < len(earlier.token_ids):
-        rest = _WITH_IMAGES if tokenizer is None else _rest(rendered, earlier, tokenizer, echoes)
+        rest = _FIXED if tokenizer is None else _rest(rendered, earlier, tokenizer, echoes, body)
         if isinstance(rest, str):
             rewritten = rest
         else:
@@ -52,12 +56,11 @@ def join(
     return prompt, Join(shared=shared, mark=mark, rewritten=rewritten)
 
 
-def _rest(rendered: Tokens, earlier: StoredTurn, tokenizer: Tokenizer, echoes: bool) -> Tokens | str:
+def _rest(rendered: Tokens, earlier: StoredTurn, tokenizer: Tokenizer, echoes: bool, body: Any) -> Tokens | str:
     """The tokens that follow the earlier reply, or else where the template departs from the earlier turn."""
     mark, decode = earlier.join.mark, tokenizer.decode
     if mark is None or checksum(rendered[: mark.length]) != mark.checksum:
-        difference = _difference(decode(earlier.token_ids.tolist()), decode(rendered.tolist()))
-        return f"the chat template rewrites history{difference}"
+        return f"the chat template rewrites history{_first_difference(earlier.token_ids, rendered, tokenizer)}"
     ours, new = earlier.token_ids[-earlier.sampled - mark.tail :].tolist(), rendered[mark.length :].tolist()
     if new[: len(ours)] == ours:
         return rendered[mark.length + len(ours) :]
@@ -74,27 +77,64 @@ def _rest(rendered: Tokens, earlier: StoredTurn, tokenizer: Tokenizer, echoes: b
             read, end = _match(reading, text)
             if read == len(reading):
                 return _tokens_from(end, text, new, tokenizer)
+        if count := _end_of_tool_calls(earlier, ours, new, tokenizer, body):
+            return rendered[mark.length + count :]
     return f"the chat template or the engine's parser rewrites the reply{_difference(sampled, text)}"
 
 
+def _end_of_tool_calls(
+    earlier: StoredTurn, ours: list[int], new: list[int], tokenizer: Tokenizer, body: Any
+) -> int | None:
+    """How many of the `new` tokens are the template's form of `ours`, if the two differ only in their tool calls."""
+    decode, messages = tokenizer.decode, _assistants_messages(body)
+    ends = [index + 1 for index, token in enumerate(new) if token == ours[-1]][ours.count(ours[-1]) - 1 :]
+    # Arguments that quote the stop token would seem to end the turn.
+    if not earlier.ends_in_a_stop_token or not ends or decode(ours[-1:]) in str(messages):
+        return None
+    theirs = new[: ends[0]]
+    # If the template ends the turn in another way, this has run on into the next messages, past their special tokens.
+    if any(map(tokenizer.is_special, Counter(theirs) - Counter(ours))):
+        return None
+    had, has, prompt_end = decode(ours), decode(theirs), decode(ours[: -earlier.sampled])
+    names = [name for name in _strings(messages, ("name",)) if name in had]
+    lines = [line for text in _strings(messages, _PROSE) for line in _lines(text)[:_FIRST_LINES]]
+    keeps_all = all(has.count(part) >= had.count(part) for part in {*names, *lines})
+    return len(theirs) if names and keeps_all and _match(prompt_end, has)[0] == len(prompt_end) else None
+
+
+def _assistants_messages(body: Any) -> list[dict[str, Any]]:
+    # If the reasoning was kept from the agent, then the messages cannot show whether the model would lose any.
+    if not isinstance(body, dict) or body.get("include_reasoning") is False:
+        return []
+    items = [item for field in body.values() if isinstance(field, list) for item in field if isinstance(item, dict)]
+    return [one for one in items if one.get("role") == "assistant" or one.get("type") in ("reasoning", "function_call")]
+
+
+def _strings(value: Any, names: tuple[str, ...]) -> Iterator[str]:
+    """The strings that `value` holds under these names, at any depth outside the arguments of tool calls."""
+    for item in value if isinstance(value, list) else ():
+        yield from _strings(item, names)
+    for name, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(item, str) and name in names:
+            yield item
+        elif name not in ("arguments", "input"):
+            yield from _strings(item, names)
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
 def _match(ours: str, theirs: str) -> tuple[int, int]:
-    """How far the two read the same, apart from white space, broken characters and the form of equal JSON."""
+    """How far the two read the same, apart from white space and broken characters."""
     at = to = 0
-    # This holds where each object that is still open begins, in both texts.
-    opened: list[tuple[int, int]] = []
     while at < len(ours):
         if ours[at] == theirs[to : to + 1]:
-            if ours[at] == "{":
-                opened.append((at, to))
-            elif ours[at] == "}" and opened:
-                opened.pop()
             at, to = at + 1, to + 1
         elif _is_ignored(ours[at]):
             at += 1
         elif _is_ignored(theirs[to : to + 1]):
             to += 1
-        elif ends := next(filter(None, (_same_json(ours, theirs, *starts) for starts in opened[-_DEPTH:])), None):
-            (at, to), opened = ends, []
         else:
             break
     return at, to
@@ -102,14 +142,6 @@ def _match(ours: str, theirs: str) -> tuple[int, int]:
 
 def _is_ignored(character: str) -> bool:
     return character.isspace() or character == "\N{REPLACEMENT CHARACTER}"
-
-
-def _same_json(ours: str, theirs: str, at: int, to: int) -> tuple[int, int] | None:
-    try:
-        (one, our_end), (other, their_end) = _JSON.raw_decode(ours, at), _JSON.raw_decode(theirs, to)
-    except (ValueError, RecursionError):
-        return None
-    return (our_end, their_end) if one == other else None
 
 
 def _tokens_from(end: int, text: str, tokens: list[int], tokenizer: Tokenizer) -> Tokens:
@@ -120,6 +152,17 @@ def _tokens_from(end: int, text: str, tokens: list[int], tokenizer: Tokenizer) -
         count += 1
     between = tokenizer.encode(head[end:]) if len(head) > end else []
     return np.array([*between, *tokens[count:]], np.int32)
+
+
+def _first_difference(row: Tokens, rendered: Tokens, tokenizer: Tokenizer) -> str:
+    """An agent may rewrite a long history at every turn, so this decodes no more than it must."""
+    start, size = max(0, equal_rows(row, rendered) - _SHOWN_CHARS), 8 * _SHOWN_CHARS
+    while True:
+        ours, theirs = (tokenizer.decode(tokens[start : start + size].tolist()) for tokens in (row, rendered))
+        at, to = _match(ours, theirs)
+        if min(len(ours) - at, len(theirs) - to) > _SHOWN_CHARS or start + size >= max(len(row), len(rendered)):
+            return _difference(ours, theirs)
+        size *= 4
 
 
 def _difference(ours: str, theirs: str) -> str:
