@@ -1,26 +1,29 @@
 """An episode's settings, state and log. Its turns themselves are ordinary jobs and results."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import xxhash
 from msgspec import Struct
 
-from rollq_schemas.jobs import Sampling
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, Sampling
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.results import Failure, Result, Tokens
 
-MESSAGES_FIELD = {"/v1/chat/completions": "messages", "/v1/responses": "input"}
+COMPLETIONS_ROUTE = "/v1/completions"
+MESSAGES_FIELD = {
+    "/v1/chat/completions": "messages",
+    COMPLETIONS_ROUTE: "prompt",
+    "/v1/responses": "input",
+    ANTHROPIC_ROUTE: "messages",
+}
 """The routes whose calls are turns, and where their bodies hold the conversation."""
-PREAMBLE_FIELDS = ("tools", "instructions", "chat_template_kwargs")
+PREAMBLE_FIELDS = ("tools", "instructions", "chat_template_kwargs", "system")
 """Beside the messages, these decide what a prompt begins with. They seldom change from turn to turn."""
 
 MadeBy = tuple[str, int, str]
 """An adapter's name or `BASE`, a version and a weights id."""
 BASE = ""
-
-UNANSWERED = Failure("unanswered", "its last call was given up, or cut off, before it had an answer")
-"""Each call notes this failure on its episode as it begins, and an answer clears it."""
 
 
 class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -38,6 +41,8 @@ class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Nobody can guess its id, so whoever knows the id may make its calls."""
     is_session: bool = False
     """`X-Session-ID` opened it, so its calls are sampled as they ask, and its turns are stored whole and not pinned."""
+    models: dict[str, str] = {}
+    """The queue of each model that is not the policy, such as a judge."""
 
 
 class EpisodeState(Struct, frozen=True, kw_only=True):
@@ -55,7 +60,10 @@ class EpisodeState(Struct, frozen=True, kw_only=True):
     reward: float | None = None
     error_code: str | None = None
     error: str | None = None
-    """Why it failed or, while it is open, why its latest call was refused."""
+    truncated: str | None = None
+    """The limit that the policy ran into."""
+    policy: str | None = None
+    """Once it has ended, the policy's model names as JSON."""
 
     @property
     def failure(self) -> Failure | None:
@@ -69,7 +77,7 @@ class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     run: int
     checksum: str
     after: str | None = None
-    """The job of the turn whose messages this one's begin with."""
+    """The job of the turn that this one follows, or at least shares its first tokens with."""
     call: str
     """A digest of the whole request."""
     messages: str
@@ -84,6 +92,46 @@ class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the agent has changed of the turn that this one follows."""
     tokens: int
     made_by: list[MadeBy]
+    model: str | None = None
+    """The name that the call asked for. Turns from before names were kept have none, and are all the policy's."""
+    number: int = 0
+    """This tells equal calls apart."""
+    kept: int | None = None
+    """How many messages it shares with `after`, unless it has them all and adds more."""
+    prefixes: list[str] = []
+    """Digests of the beginnings of its messages that no earlier turn has."""
+    begins: bool = False
+    """It follows no reply of `after`, but begins a conversation."""
+    reply_length: int = 0
+    """Only a completion has this, since nothing marks the end of its reply in the next prompt."""
+    is_resent: bool = False
+    """Its client said that an earlier try of this call had got no answer."""
+    limit: str | None = None
+    """The limit of the context or of the episode that cut its reply short."""
+
+
+class CallNote(Struct, frozen=True, omit_defaults=True):
+    """A call whose agent has had no answer. It is written before any work, and deleted once the answer is sent."""
+
+    model: str | None
+    """None stands for a request that could not be read."""
+    job: str | None = None
+    failure: Failure | None = None
+
+
+class Notes(NamedTuple):
+    """What an episode's hash holds beside its settings and its state."""
+
+    calls: list[CallNote]
+    info: dict[str, Any]
+    turn_rewards: dict[str, float]
+    """By job."""
+
+
+class Ending(NamedTuple):
+    outcome: float | Failure
+    truncated: str | None = None
+    policy: list[str] | None = None
 
 
 def checksum(token_ids: Tokens) -> str:

@@ -133,6 +133,8 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     """The job and its result leave nothing out, and a request is sampled as its body says."""
     made_by: list[tuple[Version, str]] = []
     """The versions and ids of the weights of earlier turns, which count toward `max_staleness`."""
+    kept: Count | None = None
+    """The request's messages come after only so many of the earlier turn's, and not after all."""
 
 
 def new_id() -> str:

@@ -6,7 +6,7 @@ import httpx
 import openai
 import pytest
 
-from rollq import RollqError, Sampling, collate
+from rollq import RollqError, Sampling
 from tests.support.agents import (
     SHORT,
     converse,
@@ -18,7 +18,7 @@ from tests.support.agents import (
     transcript,
     user,
 )
-from tests.support.gateway import gateway, root
+from tests.support.gateway import AS_TRAINER, CONTROL_KEY, gateway, root
 from tests.support.servers import free_port
 from tests.support.waiting import until
 from tests.support.workers import BIN
@@ -28,13 +28,16 @@ CHAT = {"messages": [user("hi")], "max_tokens": 3}
 
 async def test_a_url_makes_an_episode_and_a_post_ends_it(client, fleet):
     await fleet.start()
-    async with gateway(fleet) as api, httpx.AsyncClient(base_url=root(api)) as http:
+    async with (
+        gateway(fleet, "--control-key", CONTROL_KEY) as api,
+        httpx.AsyncClient(base_url=root(api), headers=AS_TRAINER) as http,
+    ):
         url = f"{root(api)}/episodes/run/1: é/v1"
         messages = [*await converse(through_sdk(url), 0), user("stream it")]
         options = {"model": "any", "messages": messages, "stream_options": {"include_usage": True}}
         async with sdk(url).chat.completions.stream(**options) as events:
             streamed = await events.get_final_completion()
-        assert [model.id async for model in sdk(url).models.list()] == ["simulated"]
+        assert [model.id async for model in sdk(url).models.list()] == ["simulated", "policy"]
 
         finish = "/episodes/run/1: é/finish"
         for bad in ({}, {"reward": "1"}, {"reward": True}, {"reward": 1, "rewrad": 1}, {"reward": 1e39}):
@@ -58,9 +61,7 @@ async def test_the_session_header_and_an_episodes_url_do_not_share_an_id(client,
         chat = through_sdk(f"{root(api)}/v1", max_retries=0)
         with pytest.raises(openai.ConflictError, match="is an episode's id"):
             await chat(**CHAT, extra_headers={"X-Session-ID": taken.id})
-        # Only vLLM answers such a request, but it opens its episode first.
-        with pytest.raises(openai.NotFoundError, match="use vLLM"):
-            await chat(**CHAT, extra_headers={"X-Session-ID": "s"})
+        await through_sdk(f"{root(api)}/v1")(**CHAT, extra_headers={"X-Session-ID": "s"})
         with pytest.raises(openai.ConflictError, match="is a session's"):
             await through_sdk(f"{root(api)}/episodes/s/v1", max_retries=0)(**CHAT)
     assert (await client.episode("s")).status == "open"
@@ -68,48 +69,37 @@ async def test_the_session_header_and_an_episodes_url_do_not_share_an_id(client,
 
 async def test_only_the_answer_counts_when_the_sdk_times_out_and_retries(client, fleet):
     await fleet.start(engine := counting_engine())
-    await client.pause()
-    async with gateway(fleet) as api:
-        url = f"{root(api)}/episodes/slow/v1"
-        asking = asyncio.create_task(through_sdk(url, timeout=0.5, max_retries=50)(**CHAT))
+    tries = []
 
-        async def has_been_retried(jobs=1):
-            return sum(job.run > 1 for job in await client.jobs(session="slow")) >= jobs
+    async def note(request):
+        tries.append(request)
 
-        await until(has_been_retried)
-        await client.resume()
-        reply = await asking
-        # This is what the SDK sends if the answer is lost on its way.
-        assert await through_sdk(url)(**CHAT, extra_headers={"x-stainless-retry-count": "1"}) == reply
-        batch = collate([await client.episode("slow")], pad_id=0)
-        assert text_of(batch.input_ids[batch.loss_mask]) == reply["content"] and len(engine.requests) == 1
-
+    async with gateway(fleet) as api, openai.DefaultAsyncHttpxClient(event_hooks={"request": [note]}) as http:
+        chat = through_sdk(f"{root(api)}/episodes/slow/v1", timeout=0.5, max_retries=50, http_client=http)
         # The agent wants a second answer, and that call times out too.
-        await client.pause()
-        asking = asyncio.create_task(through_sdk(url, timeout=0.5, max_retries=50)(**CHAT))
-        await until(lambda: has_been_retried(2))
-        await client.resume()
-        await asking
-    assert len((await client.episode("slow")).turns) == len(engine.requests) == 2
+        for count in (1, 2):
+            await client.pause()
+            tries.clear()
+            asking = asyncio.create_task(chat(**CHAT))
+            await until(lambda: len(tries) > 1)
+            await client.resume()
+            reply = await asking
+            assert len(await client.jobs()) == len(engine.requests) == count
+    await (episode := await client.episode("slow")).finish(1)
+    assert (episode.reward, episode.turns[-1].rollouts[0].text) == (1, reply["content"])
 
 
-async def test_a_failed_call_that_the_agent_hides_is_no_reward_of_0(client, fleet):
+async def test_a_refused_call_that_the_agent_hides_is_no_reward_of_0(client, fleet):
     await fleet.start()
 
     async def agent(episode, task):
         await episode.chat([user("hi")])
-        url = f"{episode.base_url}/chat/completions"
         async with httpx.AsyncClient() as http:
-            if task == "unanswered":
-                await client.pause()
-                with pytest.raises(httpx.TimeoutException):
-                    await http.post(url, json=CHAT, timeout=0.5)
-            else:
-                body = b'{"messages": "\\ud83d"}' if task == "invalid_request" else b"[" * 100
-                assert (await http.post(url, content=body)).is_client_error
+            body = b'{"messages": "\\ud83d"}' if task == "invalid_request" else b"[" * 100
+            assert (await http.post(f"{episode.base_url}/chat/completions", content=body)).is_client_error
         return 0
 
-    for task in ("invalid_request", "request_too_large", "unanswered"):
+    for task in ("invalid_request", "request_too_large"):
         with pytest.raises(RollqError, match=f"the last with {task}"):
             await anext(stream_of(client, [task], agent, group_size=1))
 
@@ -173,7 +163,8 @@ async def test_the_url_of_a_stopped_agent_serves_no_later_run(client, fleet):
 async def test_with_a_key_an_agent_reaches_its_own_episode_and_nothing_else(client, fleet):
     await fleet.start()
     mine, named = await client.episode(sampling=SHORT), await client.episode("guessable", sampling=SHORT)
-    async with gateway(fleet, "--api-key", "secret") as api, httpx.AsyncClient(base_url=root(api)) as http:
+    keys = "--api-key", "secret", "--control-key", CONTROL_KEY
+    async with gateway(fleet, *keys) as api, httpx.AsyncClient(base_url=root(api)) as http:
         assert (await http.post(f"/episodes/{mine.id}/v1/chat/completions", json=CHAT)).status_code == 200
         for path in (
             f"/episodes/{mine.id}/finish",
@@ -183,12 +174,15 @@ async def test_with_a_key_an_agent_reaches_its_own_episode_and_nothing_else(clie
             "/v1/chat/completions",
         ):
             assert (await http.post(path, json=CHAT | {"reward": 1})).status_code == 401, path
-        key = {"authorization": "Bearer secret"}
+        key = AS_TRAINER
         assert (await http.post(f"/episodes/{mine.id}/finish", json={"reward": 1}, headers=key)).json()["reward"] == 1
     assert len(await client.jobs()) == 1
 
 
-async def test_a_streams_gateway_serves_its_running_episodes_alone_and_solve_has_the_last_word(client, fleet):
+async def test_a_streams_gateway_serves_its_running_episodes_alone_and_solve_has_the_last_word(
+    client, fleet, monkeypatch
+):
+    monkeypatch.setenv("ROLLQ_CONTROL_KEY", CONTROL_KEY)
     await fleet.start()
     other = await client.episode(sampling=SHORT)
 
@@ -196,9 +190,11 @@ async def test_a_streams_gateway_serves_its_running_episodes_alone_and_solve_has
         base = episode.base_url.partition("/episodes/")[0]
         async with httpx.AsyncClient(base_url=base) as http:
             paths = [f"/episodes/{other.id}/v1/chat/completions", "/episodes/new/v1/responses", "/v1/chat/completions"]
-            assert [(await http.post(path, json=CHAT)).status_code for path in paths] == [410, 410, 404]
+            # An id shows in logs and in the ids of jobs, so it opens nothing without the token of the run.
+            paths += [f"/episodes/{episode.id}{run}/v1/chat/completions" for run in ("", f"/runs/{'0' * 12}")]
+            assert [(await http.post(path, json=CHAT)).status_code for path in paths] == [410, 410, 404, 403, 410]
             await episode.chat([user("hi")])
-            await http.post(f"/episodes/{episode.id}/finish", json={"reward": 100})
+            await http.post(f"/episodes/{episode.id}/finish", json={"reward": 100}, headers=AS_TRAINER)
         return task
 
     (groups,) = [groups async for groups in stream_of(client, [None, 0.5], agent, batch_size=2, group_size=1)]

@@ -81,12 +81,6 @@ async def test_agents_of_any_make_reach_the_streams_own_gateway(client, fleet):
 async def test_an_agent_that_goes_wrong_ends_its_own_episode_with_the_cause(client, fleet):
     await fleet.start()
 
-    async def swallowing(work):
-        try:
-            await work
-        except (RollqError, openai.APIError):
-            return 0
-
     async def raises(episode):
         await episode.chat([user("hi")])
         raise KeyError("tool")
@@ -111,9 +105,9 @@ async def test_an_agent_that_goes_wrong_ends_its_own_episode_with_the_cause(clie
         ("agent_error", exits),
         ("agent_error", cancels_itself),
         ("timeout", lambda episode: asyncio.Event().wait()),
-        ("context_length", lambda episode: swallowing(through_sdk(episode.base_url)([user("x" * 140_000)]))),
-        ("max_turns", lambda episode: swallowing(converse(lambda m: episode.chat(m, max_tokens=1), 0, turns=99))),
-        ("max_tokens", lambda episode: swallowing(talks_too_much(episode))),
+        ("context_length", lambda episode: through_sdk(episode.base_url)([user("x" * 140_000)])),
+        ("max_turns", lambda episode: converse(lambda m: episode.chat(m, max_tokens=1), 0, turns=99)),
+        ("max_tokens", talks_too_much),
         ("bad_reward", lambda episode: asyncio.sleep(0)),
         ("bad_reward", lambda episode: asyncio.sleep(0, float("nan"))),
         ("bad_reward", lambda episode: asyncio.sleep(0, SimpleNamespace(item=1))),

@@ -159,13 +159,13 @@ async def test_a_refused_last_call_fails_the_episode_and_a_later_answer_mends_it
     episodes = [await client.episode(sampling=SHORT) for _ in range(2)]
     for episode in episodes:
         await episode.chat([user("hi")])
-        with pytest.raises(RollqError, match="context_length"):
-            await episode.chat([user("x" * 140_000)])
+        with pytest.raises(RollqError, match="needs a role"):
+            await episode.chat([{"content": "hi"}])
     failed, mended = episodes
-    await mended.chat([user("shorter")])
+    await mended.chat([user("mended")])
     for episode in episodes:
         await episode.finish(0)
-    assert (failed.status, failed.reward, failed.error.code) == ("failed", None, "context_length")
+    assert (failed.status, failed.reward, failed.error.code) == ("failed", None, "invalid_request")
     assert (mended.status, mended.reward, mended.error) == ("done", 0, None)
     assert collate([episodes], pad_id=0).episode.tolist() == [1, 1]
     failed.reward = -1

@@ -11,7 +11,8 @@ import pytest
 from rollq import Job, Sampling, StructuredOutputs
 from rollq_schemas.jobs import ApiRequest, Turn
 from rollq_schemas.queue import Queue, leases
-from rollq_worker.engines.sim.engine import SimEngine, tokens_of
+from rollq_worker.engines.sim.api import tokens_of
+from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.jobs.held_job import HeldJob, State
 from tests.support.agents import converse
 from tests.support.audit import audit, versions
@@ -341,7 +342,7 @@ async def test_a_sample_goes_on_only_from_the_prompt_that_it_began_with(
 ):
     today = "Monday"
     monkeypatch.setattr(
-        "rollq_worker.engines.sim.engine.tokens_of",
+        "rollq_worker.engines.sim.api.tokens_of",
         lambda *given: np.concatenate([tokens_of(today, {}), tokens_of(*given)]),
     )
     messages = [{"role": "user", "content": "What day is it?"}]

@@ -6,7 +6,7 @@ import pytest
 
 from rollq import Client, Job, QueueFull, Sampling, UnknownJob, WaitTimeout
 from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.episodes import EpisodeSettings
+from rollq_schemas.episodes import Ending, EpisodeSettings
 from tests.support.agents import converse
 from tests.support.audit import audit
 from tests.support.servers import Proxy
@@ -106,7 +106,7 @@ async def test_an_episode_that_nobody_has_received_outlasts_the_retention(client
     episode = await client.episode(sampling=SHORT)
     await converse(episode.chat, "task")
     if has_ended:
-        await client._queue.episodes.end(episode.id, 1.0)
+        await client._queue.episodes.end(episode.id, Ending(1.0))
     await outlast_the_retention(client)
     assert (await client.status()).unread_bytes > 0
     again = await client.episode(episode.id)

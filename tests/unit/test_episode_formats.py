@@ -8,7 +8,7 @@ import zstandard
 from msgspec.structs import replace
 
 from rollq import ApiRequest, CorruptRecord, Job, Sampling
-from rollq.episodes.messages import MatchedCall
+from rollq.episodes.matching import MatchedCall
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from rollq_schemas.codec.results import decode_result
 from rollq_schemas.episodes import EpisodeSettings, LogEntry, checksum

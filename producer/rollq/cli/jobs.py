@@ -17,7 +17,7 @@ from rollq.cli.progress import show_progress
 from rollq.client.controls import checked_name
 from rollq.episodes.episode import Episode
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import added_messages, reply_in, said_first, text_of
+from rollq.episodes.messages import reply_in, said_first, text_of
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import TERMINAL_STATES, Result
@@ -129,7 +129,7 @@ def show(
 
     async def look(queue: Queue) -> Report:
         log = EpisodeLog(checked_name("an id", id))
-        if not await queue.jobs.statuses([id]) and await log.refresh(queue):
+        if not await queue.jobs.statuses([id]) and await log.refresh(queue, with_notes=True):
             return await _transcript(queue, log)
         (status,) = await _known(queue, [id])
         job, result, row = await queue.jobs.load(id), await queue.results.peek(id), None
@@ -164,23 +164,34 @@ def _job_rows(job: JobStatus, prompt: object, result: Result | None) -> Iterator
 
 async def _transcript(queue: Queue, log: EpisodeLog) -> Report:
     await (episode := Episode(queue, log))._load()
-    messages = await added_messages(queue, log.turns)
-    turns = {turn.id: _turn(number, turn, messages[turn.id]) for number, turn in enumerate(episode.turns, 1)}
+    messages = await episode._messages()
+    turns = {
+        turn.id: _turn(number, turn, messages[turn.id]) | {"reward": log.notes.turn_rewards.get(turn.id)}
+        for number, turn in enumerate(episode.turns, 1)
+    }
+    trained = {entry.job for entry in episode._trained}
+    side_calls = [turn for id, turn in turns.items() if id not in trained]
     branches = [{"reason": one.reason, "turns": [turns[turn.id] for turn in one.turns]} for one in episode.branches]
 
     def lines() -> Iterator[Line]:
         reward = "no reward" if episode.reward is None else f"reward {episode.reward:g}"
         sizes = f"{counted(len(turns), 'turn')} in {len(branches):,} branch{'' if len(branches) == 1 else 'es'}"
         yield plain(f"episode {episode.id}: {episode.status}, {reward}, {sizes}", "bold")
-        if failure := log.state.failure:
-            label = "cause" if episode.error else "its last call was refused"
-            yield plain(f"{label}: {failure.code}: {failure.message}", "red")
+        if episode.error:
+            yield plain(f"cause: {episode.error.code}: {episode.error.message}", "red")
+        for call in log.notes.calls:
+            why = f"{call.failure.code}: {call.failure.message}" if call.failure else "it has had no answer"
+            yield plain(f"a call to {call.model or 'a model'}: {why}", "red")
+        yield from [f"truncated: {episode.truncated}"] if episode.truncated else []
+        yield from (f"logged {name}: {_excerpt(value)}" for name, value in episode.info.items())
         for number, branch in enumerate(episode.branches, 1):
             yield from ("", plain(f"branch {number}" + (f": {branch.reason}" if branch.reason else ""), "bold"))
             yield from (line for turn in branch.turns for line in _turn_lines(turns[turn.id]))
+        for turn in side_calls:
+            yield from ("", plain(f"a side call to {turn['model']}", "bold"), *_turn_lines(turn))
 
-    fields = {name: getattr(episode, name) for name in ("id", "status", "reward", "error")}
-    return Report(fields | {"run": log.state.run, "branches": branches}, lines())
+    fields = {name: getattr(episode, name) for name in ("id", "status", "reward", "error", "truncated", "info")}
+    return Report(fields | {"run": log.state.run, "branches": branches, "side_calls": side_calls}, lines())
 
 
 def _turn(number: int, result: Result, messages: list[Any]) -> dict[str, Any]:
@@ -189,6 +200,7 @@ def _turn(number: int, result: Result, messages: list[Any]) -> dict[str, Any]:
     return {
         "number": number,
         "job": result.id,
+        "model": result.meta and result.meta["model"],
         "messages": messages,
         "reply": reply_in(result.response)[0],
         "tokens": rollout.token_count,
@@ -202,6 +214,7 @@ def _turn_lines(turn: dict[str, Any]) -> Iterator[Line]:
     versions = f"version {' and '.join(map(str, turn['versions']))}"
     versions += f" with {turn['adapter']} {turn['adapter_version']}" if turn["adapter"] else ""
     facts = [f"turn {turn['number']}", versions, counted(turn["tokens"], "token"), turn["finish_reason"]]
+    facts += [] if turn["reward"] is None else [f"reward {turn['reward']:g}"]
     yield plain(f"  [{', '.join(facts + ['by a grammar'] * turn['constrained'])}]", "dim")
     yield from _message_lines(turn["reply"])
 

@@ -1,48 +1,50 @@
 """Answering one call of an episode. `Episode.chat` and the gateway share this.
 
 1. Find the earlier turn that the call follows.
-2. If an earlier run of the agent made the same call after the same turn, replay its answer.
-3. Otherwise run a job with the new messages. Its id is derived from the call, so a call that is repeated after a crash
-   finds the job that it had begun.
-4. Add the turn to the log, and only then pass the answer on. A turn that nobody waited for is never added.
-
-A refused call is noted on the episode, which fails for it unless a later call is answered.
-
-A request with `X-Session-ID` is a turn too, with only steps 1 and 4. It is sampled as it says and streams as usual, and
-its job and result stay whole, because programs read them one by one.
+2. Note the call on its episode, for `outcome.py`.
+3. If an earlier run of the agent made the same call after the same turn, replay its answer. Otherwise run a job with
+   the new messages. Its id is derived from the call, and it goes on if the caller leaves, so a retry finds it.
+4. Add the turn to the log, and only then pass the answer on. An answer in the log is never given again in that run.
 """
 
 import contextlib
 import itertools
 import re
-from collections.abc import AsyncGenerator, Callable
-from typing import Any, Self
+from collections.abc import Generator
+from typing import Any
 
 from msgspec.structs import replace
 
 from rollq.client.batch import Batch
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import MatchedCall, digest, reply_in
+from rollq.episodes.matching import MatchedCall
+from rollq.episodes.messages import digest, reply_in
+from rollq.episodes.outcome import LIMITS, POLICY, is_policys, policy_of
 from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
-from rollq_schemas.episodes import BASE, MESSAGES_FIELD, UNANSWERED, EpisodeSettings, LogEntry
+from rollq_schemas.episodes import BASE, COMPLETIONS_ROUTE, CallNote, LogEntry
 from rollq_schemas.errors import InvalidJob, RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Route, Sampling, sample_count
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, ApiRequest, Job, Route, Sampling
+from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import ApiResponse, Delta, Failure, Result
+from rollq_schemas.queue.episodes import Addition
+from rollq_schemas.results import ApiResponse, Failure, Result
 from rollq_schemas.runtime.tasks import off_loop
-from rollq_schemas.text import describe, printable
+from rollq_schemas.text import printable
 
 _LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # The gateway decides how an answer is delivered, and the trainer decides the others.
-_IGNORED_FIELDS = ("stream", "stream_options", "priority", "session_id", "request_id")
+_IGNORED_FIELDS = ("model", "stream", "stream_options", "priority", "session_id", "request_id")
 _UNSUPPORTED_FIELDS = (
-    *("use_beam_search", "background", "truncate_prompt_tokens"),
+    *("use_beam_search", "background", "truncate_prompt_tokens", "prompt_embeds"),
     *("kv_transfer_params", "ec_transfer_params", "vllm_xargs"),
+)
+# The same call would fail in the same way again. Any other code of a failed job is a fault of the infrastructure.
+_REFUSALS = (
+    *(*LIMITS, "stale", "invalid_request", "invalid_job", "request_too_large", "not_found"),
+    *("vocabulary", "no_experts", "unsupported", "unknown_adapter"),
 )
 # vLLM has no error code for a prompt that is too long, only these wordings.
 _VLLM_OVERFLOW = re.compile(r"context length|max_model_len|maximum model length")
-# An SDK takes a streamed answer for complete at one of these events.
-_LAST_EVENTS = (b"data: [DONE]\n", b"event: response.completed\n")
 
 
 class CallRefused(RollqError):
@@ -58,193 +60,241 @@ def episode_over(id: str) -> CallRefused:
     return CallRefused(Failure("episode_over", message))
 
 
-class Call:
-    """`log` must have been refreshed just now. `size` is that of the body, so that a large one is read on a thread."""
+def model_of(body: dict[str, Any]) -> str:
+    try:
+        check_name("`model`", model := body.get("model") or POLICY)
+    except ValueError as error:
+        raise InvalidJob(str(error)) from None
+    return str(model)
+
+
+def failure_of(result: Result) -> Failure:
+    code, message = (result.error.code, result.error.message) if result.error else (result.status, "")
+    is_overflow = code == "invalid_request" and _VLLM_OVERFLOW.search(message)
+    return Failure("context_length" if is_overflow else code, printable(message))
+
+
+class NotedCall:
+    """What a call leaves in its episode's record. Make it as the call arrives, before anything is awaited."""
 
     _match: MatchedCall
 
-    def __init__(self, queue: Queue, log: EpisodeLog, path: Route, size: int = 0) -> None:
-        self._queue, self._log, self._path, self._size = queue, log, path, size
-        self._state, self._settings, self._turns = log.state, log.settings, log.turns
+    def __init__(self, queue: Queue, log: EpisodeLog, model: str | None = None) -> None:
+        self._queue, self._log, self._model, self._mark = queue, log, model, object()
+        self._key = self._job_id = "unread"
+        log.unnoted[self._mark] = model
 
-    async def answer(self, body: dict[str, Any], *, is_resent: bool = False) -> ApiResponse:
-        """With `is_resent`, the caller has sent this call before and has had no answer."""
-        if self._state.state != "open":
-            raise episode_over(self._log.id)
+    def accept(self) -> None:
+        """The log has just been refreshed, and the call belongs to its present run."""
+        self._at, self._state, self._settings = self._log.run, self._log.state, self._log.settings
+
+    def withdraw(self) -> None:
+        """Redis knows of it now, or it has turned out to be no call of the present run."""
+        self._log.unnoted.pop(self._mark, None)
+
+    async def fail(self, failure: Failure) -> None:
+        if failure.code != "episode_over":
+            note = CallNote(self._model, None if failure.code in _REFUSALS else self._job_id, failure)
+            await self._queue.episodes.end_call(self._at, self._key, note)
+        self.withdraw()
+
+    async def delivered(self) -> None:
+        await self._queue.episodes.end_call(self._at, self._key)
+
+    def _numbers(self) -> Generator[int, None, None]:
+        """Equal calls are told apart by a number. A retry gets that of its first try, and so takes over its note."""
+        asked = self._model, self._match.preamble, self._match.messages
+        answered = {entry.number for entry in self._log.turns if (entry.model, entry.preamble, entry.messages) == asked}
+        for number in itertools.count():
+            key = f"{digest(*asked)}:{number}"
+            if number not in answered and self._log.reserve(reserved := f"{self._at} {key}"):
+                try:
+                    self._key = key
+                    yield number
+                finally:
+                    self._log.release(reserved)
+
+    async def _begin(self, job_id: str) -> Addition:
+        self._job_id = job_id
+        outcome = await self._log.begin(self._queue, self._at, self._key, CallNote(self._model, job_id))
+        if outcome == "added":
+            self.withdraw()
+        return outcome
+
+
+class Call(NotedCall):
+    """A call at an episode's URL, or of `Episode.chat`."""
+
+    def __init__(self, queue: Queue, log: EpisodeLog, path: Route, model: str | None = None) -> None:
+        super().__init__(queue, log, model)
+        self._path = path
+
+    async def answer(
+        self,
+        body: dict[str, Any],
+        size: int = 0,
+        *,
+        is_resent: bool = False,
+        response_id: str | None = None,
+        stall_timeout: float | None = None,
+    ) -> ApiResponse:
+        """Call `delivered` once the agent has the answer.
+
+        `size` is that of the body, so that a large one is read on a thread. With `is_resent`, the caller says that it
+        has sent this call before. `response_id` is what the agent will take for the id of the answer.
+        """
+        log, self._size, self._stall_timeout = self._log, size, stall_timeout
         try:
+            if not self._is_current():
+                raise episode_over(log.id)
+            log.unnoted[self._mark] = self._model = model = model_of(body)
+            self._is_foreign = model in self._settings.models
+            self._turns = [entry for entry in log.turns if entry.model not in self._settings.models]
+            self._policy = await policy_of(self._queue, log, model)
+            self._adapter = await self._named_adapter(model)
             self._match = await self._matched(body)
-            result = await self._replayed() or await self._generated(is_resent)
+            with contextlib.closing(self._numbers()) as numbers:
+                for number in numbers:
+                    own = {"model": model, "number": number, "is_resent": is_resent}
+                    if result := await self._answered(own | ({"response": response_id} if response_id else {})):
+                        assert result.response is not None
+                        return result.response
+            raise AssertionError
         except (InvalidJob, CallRefused) as error:
             refusal = error if isinstance(error, CallRefused) else CallRefused(Failure("invalid_request", str(error)))
-            await self._queue.episodes.refuse(self._log.id, self._state.run, refusal.failure)
+            await self.fail(refusal.failure)
             raise refusal from None
-        assert result.response is not None
-        return result.response
+
+    async def _named_adapter(self, model: str) -> dict[str, str]:
+        """Without a trainer to choose the adapter, the agent names it. A typing error must not get the base model."""
+        if self._settings.has_trainer or model == POLICY or not (await self._queue.control.read()).adapters:
+            return {}
+        status = (await self._queue.control.snapshot()).status
+        if model not in status.adapters and not any(model in worker.model_names for worker in status.workers):
+            raise CallRefused(Failure("unknown_adapter", f"{model!r} is neither a served model nor a loaded adapter"))
+        return {"adapter": model} if model in status.adapters else {}
 
     async def _matched(self, body: dict[str, Any]) -> MatchedCall:
         if body.get("n") not in (None, 1):
             raise InvalidJob("a call of an episode has one answer; leave out `n`, and make the call several times")
         if asked := [name for name in _UNSUPPORTED_FIELDS if body.get(name)]:
             raise InvalidJob(f"a call of an episode cannot have `{asked[0]}`; leave it out")
-        if body.get("stop_token_ids") and self._settings.sampling.min_tokens:
+        if body.get("stop_token_ids") and self._settings.sampling.min_tokens and not self._is_foreign:
             raise InvalidJob("under the trainer's min_tokens, `stop_token_ids` would bar those tokens; use `stop`")
-        ignored = {*_IGNORED_FIELDS, *(["model"] if self._settings.has_trainer else [])}
-        body, previous = {name: value for name, value in body.items() if name not in ignored}, None
+        body, previous = {name: value for name, value in body.items() if name not in _IGNORED_FIELDS}, None
+        turns = [] if self._is_foreign else self._turns
         if (response_id := body.pop("previous_response_id", None)) is not None:
-            entry = next((entry for entry in self._turns if entry.response == response_id), None)
+            entry = next((entry for entry in turns if entry.response == response_id), None)
             result = await self._log.result(self._queue, entry) if entry else None
             if entry is None or result is None or result.response is None:
-                raise InvalidJob("`previous_response_id` names no response of this episode; send the whole input")
+                raise InvalidJob("`previous_response_id` names no response of this policy here; send the whole input")
             previous = entry, reply_in(result.response)[0]
-        try:
-            return await off_loop(self._size, MatchedCall, self._path, body, self._turns, previous)
-        except (UnicodeError, RecursionError, TypeError) as error:
-            raise InvalidJob(f"the call cannot be written as JSON in UTF-8: {describe(error)}") from None
+        return await off_loop(self._size, MatchedCall, self._path, body, turns, previous)
 
-    async def _replayed(self) -> Result | None:
-        after = self._match.base.job if self._match.base else None
-        for entry in self._log.unreplayed:
-            if (entry.call, entry.after) == (self._match.call, after) and self._log.reserve(entry.job):
-                try:
-                    result = await self._log.result(self._queue, entry)
-                    if result and await self._add(replace(entry, run=self._state.run), result, departs=False):
-                        return result
-                finally:
-                    self._log.release(entry.job)
-        return None
-
-    async def _generated(self, is_resent: bool) -> Result:
-        # A call that goes on where the log ends does not depart from it. A parallel call may have more to replay.
-        recorded, base = self._log.unreplayed, self._match.base
-        departs = bool(recorded) and (base is None or any(entry.after == base.job for entry in recorded))
-        equal_calls = [entry for entry in self._turns if entry.call == self._match.call]
-        for number in itertools.count(len(equal_calls)):
-            item = await off_loop(self._size, self._job, self._state.run if departs else self._state.since, number)
-            if not self._log.reserve(item.job.id):
-                continue
-            try:
-                # If the first try began no job of its own, the answer that got lost is the one in the log.
-                is_answered = is_resent and equal_calls and not await self._queue.jobs.statuses([item.job.id])
-                if is_answered and (lost := await self._log.result(self._queue, equal_calls[-1])):
-                    return lost
-                result = await self._run(item)
-                entry = await off_loop(len(item.payload), self._match.entry, self._state.run, result)
-                if await self._add(entry, result, departs=departs):
-                    return result
-            finally:
-                self._log.release(item.job.id)
-        raise AssertionError
+    async def _answered(self, own: dict[str, Any]) -> Result | None:
+        """None means that an equal call in another process has taken this answer. `own` are fields for the entry."""
+        match, run = self._match, self._state.run
+        recorded = [entry for entry in self._log.unreplayed if entry.model in (None, self._model)]
+        for entry in recorded:
+            if match.repeats(entry, own["number"]) and (result := await self._log.result(self._queue, entry)):
+                assert result.response is not None
+                entry = replace(entry, run=run, **{"response": reply_in(result.response)[1]} | own)
+                is_begun = self._checked(await self._begin(entry.job))
+                return result if is_begun and await self._add(entry, result, departs=False) else None
+        departs = is_policys(self._model, self._policy) and any(map(match.departs_from, recorded))
+        item = await off_loop(self._size, self._job, run if departs else self._state.since, own["number"])
+        if not self._checked(await self._begin(item.job.id)):
+            return None
+        result = await self._run(item)
+        entry = replace(await off_loop(len(item.payload), match.entry, run, result), **own)
+        entry = replace(entry, made_by=[]) if self._is_foreign else replace(entry, limit=self._limit(item.job, result))
+        return result if await self._add(entry, result, departs=departs) else None
 
     def _job(self, since: int, number: int) -> EncodedJob:
-        """`since` is the run from which the log will be replayed, and `number` tells equal calls apart."""
-        body, fields, turn = dict(self._match.new), self._settings.job_fields, self._match.turn(whole=False)
+        """`since` is the run from which the log will be replayed."""
+        body, turn = dict(self._match.new), self._match.turn(whole=self._is_foreign)
+        fields: dict[str, Any] = {"session": self._log.id, "meta": {"model": self._model}}
+        turns, tokens = self._room(self._log.turns)
+        if turns < 1 or tokens == 0:
+            raise self._past("max_turns" if turns < 1 else "max_tokens")
+        if not self._is_foreign:
+            fields |= self._settings.job_fields | self._adapter | {"sampling": self._sampling(body, number, tokens)}
         if "max_staleness" in fields:
             made_by = {(version, id) for entry in self._turns for name, version, id in entry.made_by if name == BASE}
             turn = replace(turn, made_by=sorted(made_by))
-        sampling, request = self._sampling(body, number), ApiRequest(self._path, body)
-        job = Job(id=self._log.id, session=self._log.id, sampling=sampling, request=request, turn=turn, **fields)
+        job = Job(id=self._log.id, request=ApiRequest(self._path, body), turn=turn, **fields)
         name = digest(self._state.born, since, number, encode_job(job).digest)
         return encode_job(replace(job, id=f"{self._log.id}:{name}"))
 
-    def _sampling(self, body: dict[str, Any], number: int) -> Sampling:
+    def _sampling(self, body: dict[str, Any], number: int, tokens_left: int | None) -> Sampling:
         """An agent may end a turn sooner, since that changes no token's probability. Those fields leave `body`."""
         sampling = self._settings.sampling
         asked = [length for name in _LENGTH_FIELDS if (length := body.pop(name, None)) is not None]
         if not all(type(length) is int and length > 0 for length in asked):
             raise InvalidJob("a limit on the tokens of an answer must be a positive integer")
-        longest = min(filter(None, [*asked, sampling.max_tokens, self._tokens_left()]), default=None)
-        stops = [*_listed(sampling.stop), *_listed(body.pop("stop", None))]
-        seed = None if sampling.seed is None else int(digest(sampling.seed, len(self._turns), number), 16) >> 1
+        if self._path in (ANTHROPIC_ROUTE, COMPLETIONS_ROUTE):
+            # Here vLLM needs a limit or assumes one, and refuses a prompt that leaves less room than that.
+            body["max_tokens"] = 1
+        longest = min(filter(None, [*asked, sampling.max_tokens, tokens_left]), default=None)
+        stops = [*_listed(sampling.stop), *_listed(body.pop("stop", None)), *_listed(body.pop("stop_sequences", None))]
+        position = sum(entry.model in (None, self._model) for entry in self._turns)
+        seed = None if sampling.seed is None else int(digest(sampling.seed, position, number), 16) >> 1
         least = min(sampling.min_tokens, longest or sampling.min_tokens)
         return replace(sampling, max_tokens=longest, min_tokens=least, stop=stops or None, seed=seed)
 
     async def _run(self, item: EncodedJob) -> Result:
-        if len(self._turns) >= self._settings.max_turns:
-            raise self._past("max_turns")
-        if self._tokens_left() == 0:
-            raise self._past("max_tokens")
-        await self._queue.episodes.refuse(self._log.id, self._state.run, UNANSWERED)
-        async with Batch(self._queue, [item]).cancelling() as batch:
-            try:
-                while batch.pending:
-                    await batch.send(retry=True)
-                    results = await batch.next("an episode's turn")
-            except RollqError:
-                # The agent has not given the call up. Its retry may reach another gateway, and wait for the same job.
-                batch.discard(batch.ids)
-                raise
+        queue = await self._log.queue_for(self._queue, self._model).ready()
+        async with Batch(queue, [item]) as batch:
+            while batch.pending:
+                await batch.send(retry=True)
+                results = await batch.next(
+                    f"an answer from {self._model!r}" if self._is_foreign else "an episode's turn"
+                )
             # Adding a turn to the log marks it as read, which saves a round trip here.
-            if (result := results[0]).status == "done":
-                return result
-            await batch.mark_read([result.id])
-        code, message = (result.error.code, result.error.message) if result.error else (result.status, "")
-        if code == "invalid_request" and _VLLM_OVERFLOW.search(message):
-            code = "context_length"
-        raise CallRefused(Failure(code, printable(message)), result.response if result.status == "failed" else None)
+            if (result := results[0]).status != "done" or self._is_foreign:
+                await batch.mark_read([result.id])
+        if result.status == "done":
+            return result
+        if result.status == "cancelled" and not (await self._log.refresh(self._queue) and self._is_current()):
+            raise episode_over(self._log.id)
+        raise CallRefused(failure_of(result), result.response if result.status == "failed" else None)
+
+    def _is_current(self) -> bool:
+        return self._log.run == self._at and self._log.state.state == "open"
+
+    def _limit(self, job: Job, result: Result) -> str | None:
+        (rollout,), (_, left) = result.rollouts, self._room(self._turns)
+        if rollout.finish_reason != "length":
+            return None
+        if rollout.token_count == left:
+            return "max_tokens"
+        return None if rollout.token_count == job.sampling.max_tokens else "context_length"
+
+    def _room(self, turns: list[LogEntry]) -> tuple[int, int | None]:
+        """The policy has the episode's limits to itself, and the side calls have the same again."""
+        settings, is_own = self._settings, is_policys(self._model, self._policy)
+        if self._is_foreign:
+            return MAX_TURNS - len(turns), None
+        peers = [e for e in turns if e.model not in settings.models and is_policys(e.model, self._policy) == is_own]
+        tokens = settings.max_tokens and max(0, settings.max_tokens - sum(entry.tokens for entry in peers))
+        return settings.max_turns - len(peers), tokens
 
     async def _add(self, entry: LogEntry, result: Result, *, departs: bool) -> bool:
-        """Returns False if another call has taken this answer."""
-        outcome = await self._log.add(self._queue, self._state.born, entry, result, departs=departs)
+        added = await self._log.add(self._queue, self._at, entry, result, room=self._room, departs=departs)
+        return self._checked(added)
+
+    def _checked(self, outcome: Addition) -> bool:
+        if outcome == "over":
+            raise episode_over(self._log.id)
+        if outcome == "full":
+            raise CallRefused(Failure("queue_full", "about 2,000 of the episode's calls are unanswered; make fewer"))
         if outcome not in ("added", "taken"):
-            raise episode_over(self._log.id) if outcome == "over" else self._past(outcome)
+            raise self._past(outcome)
         return outcome == "added"
 
-    def _tokens_left(self) -> int | None:
-        limit = self._settings.max_tokens
-        return limit and limit - sum(entry.tokens for entry in self._turns)
-
     def _past(self, limit: str) -> CallRefused:
-        message = f"the agent has asked for more than the episode's {limit} of {getattr(self._settings, limit):,}"
-        return CallRefused(Failure(limit, message))
-
-
-class SessionTurn:
-    """A request with `X-Session-ID`. The gateway runs `job` like any other, and passes its output to `recording`."""
-
-    def __init__(self, queue: Queue, log: EpisodeLog, match: MatchedCall, job: Job) -> None:
-        self._queue, self._log, self._state, self._match = queue, log, log.state, match
-        self.job = replace(job, turn=match.turn(whole=True))
-
-    @classmethod
-    async def of(cls, job: Job, size: int, queue: Queue, log_of: Callable[[str], EpisodeLog]) -> Self | None:
-        """None stands for a request that is no turn: one with no session, no conversation or several answers."""
-        request = job.request
-        if job.session is None or request is None or request.path not in MESSAGES_FIELD:
-            return None
-        if not isinstance(request.body, dict) or sample_count(job) > 1 or request.body.get("use_beam_search"):
-            return None
-        # If the request is malformed, the checks of any job, or vLLM's, will say what is wrong with it.
-        with contextlib.suppress(ValueError):
-            check_name("session", job.session)
-            log = log_of(job.session)
-            if not await log.refresh(queue) and not await log.open(queue, EpisodeSettings(is_session=True)):
-                return None
-            if not log.settings.is_session:
-                raise CallRefused(Failure("id_in_use", "this session's name is an episode's id; use /episodes/ID/v1"))
-            return cls(queue, log, await off_loop(size, MatchedCall, request.path, request.body, log.turns, None), job)
-        return None
-
-    async def recording(self, items: AsyncGenerator[Delta | Result, None]) -> AsyncGenerator[Delta | Result, None]:
-        """The end of the answer waits until the turn is in the log, since the agent's next call may follow at once."""
-        held: list[Delta | Result] = []
-        async with contextlib.aclosing(items):
-            async for item in items:
-                if isinstance(item, Result):
-                    await self._record(item)
-                if held or isinstance(item, Result) or any(event in item.data for event in _LAST_EVENTS):
-                    held.append(item)
-                else:
-                    yield item
-        for item in held:
-            yield item
-
-    async def _record(self, result: Result) -> None:
-        if result.status != "done" or result.response is None or len(result.rollouts) != 1:
-            return
-        entry = await off_loop(len(result.response.body), self._match.entry, self._state.run, result)
-        if await self._log.add(self._queue, self._state.born, entry, result) == "max_turns":
-            limit = Failure("max_turns", f"only its first {self._log.settings.max_turns:,} turns are recorded")
-            await self._queue.episodes.end(self._log.id, limit, in_run=self._state.run)
+        most = MAX_TURNS if self._is_foreign else getattr(self._settings, limit)
+        return CallRefused(Failure(limit, f"the agent has asked for more than the episode's {limit} of {most:,}"))
 
 
 def _listed(stop: Any) -> list[Any]:

@@ -6,12 +6,16 @@ thread of its gateway. That is why each method takes the caller's queue, and why
 
 import asyncio
 import threading
+from collections.abc import Callable, Mapping
 
-from rollq_schemas.episodes import EpisodeSettings, EpisodeState, LogEntry
+from rollq_schemas.episodes import CallNote, EpisodeSettings, EpisodeState, LogEntry, Notes
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.episodes import Addition
+from rollq_schemas.queue.episodes import Addition, Run
 from rollq_schemas.results import Result
+
+Room = Callable[[list[LogEntry]], tuple[int, int | None]]
+"""The turns and the tokens that are left for a call after the given turns."""
 
 # A result with expert rows can have many megabytes, so few are read at once.
 _RESULTS_AT_ONCE = 16
@@ -23,15 +27,30 @@ class EpisodeLog:
     settings: EpisodeSettings
     state: EpisodeState
 
-    def __init__(self, id: str, *, keeps_results: bool = True) -> None:
+    def __init__(self, id: str, *, keeps_results: bool = True, urls: Mapping[str, str] | None = None) -> None:
+        """`urls` holds the Redis of each of the settings' `models`. Without it, they are on the episode's own."""
         self.id = id
         self.results: dict[str, Result] = {}
         """The results as they are stored, by job."""
-        self._keeps_results = keeps_results
+        self.notes = Notes([], {}, {})
+        """As of the last refresh that asked for them."""
+        self.unnoted: dict[object, str | None] = {}
+        """The models of this process's calls of which Redis knows nothing yet. One that stays here has met a fault."""
+        self.served_names: set[str] = set()
+        self._keeps_results, self._urls = keeps_results, urls or {}
         self._born: str | None = None
         self._entries: list[LogEntry] = []
         self._reserved: set[str] = set()
         self._lock = threading.Lock()
+
+    @property
+    def run(self) -> Run:
+        return self.id, self.state.born, self.state.run
+
+    @property
+    def recorded(self) -> dict[str, LogEntry]:
+        """The turns of all runs by job, in the order in which they were made."""
+        return {entry.job: entry for entry in self._entries}
 
     @property
     def turns(self) -> list[LogEntry]:
@@ -44,13 +63,33 @@ class EpisodeLog:
         since, run, replayed = self.state.since, self.state.run, {entry.job for entry in self.turns}
         return list({e.job: e for e in self._entries if since <= e.run < run and e.job not in replayed}.values())
 
-    async def open(self, queue: Queue, settings: EpisodeSettings, *, again: bool = False) -> bool:
-        """Begin the episode as `Episodes.open` does, and refresh. Returns False if it has been deleted already."""
-        await queue.episodes.open(self.id, settings, again=again)
-        return await self.refresh(queue)
+    def queue_for(self, queue: Queue, model: str | None) -> Queue:
+        if model not in self.settings.models:
+            return queue
+        return queue.sibling(self.settings.models[model], self._urls.get(model))
 
-    async def refresh(self, queue: Queue) -> bool:
+    def queues(self, queue: Queue) -> set[Queue]:
+        """All that may hold jobs of this episode."""
+        return {queue, *(self.queue_for(queue, model) for model in self.settings.models)}
+
+    def with_earlier(self, turns: list[LogEntry]) -> list[LogEntry]:
+        """These turns and all whose tokens they share, oldest first."""
+        needed: set[str | None] = {entry.job for entry in turns}
+        recorded = list(self.recorded.values())
+        for entry in reversed(recorded):
+            needed |= {entry.after} if entry.job in needed else set()
+        return [entry for entry in recorded if entry.job in needed]
+
+    async def open(self, queue: Queue, settings: EpisodeSettings, *, again: bool = False, voids: bool = False) -> bool:
+        """Begin the episode as `Episodes.open` does, and refresh. Returns False if it has been deleted already."""
+        await queue.episodes.open(self.id, settings, again=again, voids=voids)
+        return await self.refresh(queue, with_notes=again)
+
+    async def refresh(self, queue: Queue, *, with_notes: bool = False) -> bool:
         """Returns whether the episode exists."""
+        # A call's note goes only after its turn has come, so in this order no call can be missed.
+        if with_notes:
+            self.notes = await queue.episodes.notes(self.id)
         while True:
             born, known = self._born, len(self._entries)
             if (found := await queue.episodes.read(self.id, known, with_settings=born is None)) is None:
@@ -66,49 +105,60 @@ class EpisodeLog:
                 # The id has been used for a new episode.
                 self._born, self._entries, self.results = None, [], {}
 
-    def reserve(self, job: str) -> bool:
-        """Claim a job for one call, so that two equal calls never get the same answer."""
+    def reserve(self, key: str) -> bool:
+        """Claim a key for one call, so that equal calls never get the same answer."""
         with self._lock:
-            is_free = job not in self._reserved and all(entry.job != job for entry in self.turns)
-            if is_free:
-                self._reserved.add(job)
+            is_free = key not in self._reserved
+            self._reserved.add(key)
             return is_free
 
-    def release(self, job: str) -> None:
-        self._reserved.discard(job)
+    def release(self, key: str) -> None:
+        self._reserved.discard(key)
 
-    async def add(self, queue: Queue, born: str, entry: LogEntry, result: Result, *, departs: bool = False) -> Addition:
-        """`born` is that of the state in which the call began. With `departs`, earlier runs are replayed no more."""
+    async def begin(self, queue: Queue, at: Run, key: str, note: CallNote) -> Addition:
+        known = self._known_without(note.job, at)
+        return "taken" if known is None else await queue.episodes.begin_call(at, key, note, known)
+
+    async def add(
+        self, queue: Queue, at: Run, entry: LogEntry, result: Result, *, room: Room, departs: bool = False
+    ) -> Addition:
+        """With `departs`, earlier runs are replayed no more."""
+        if (known := self._known_without(entry.job, at)) is None:
+            return "taken"
+        left = room([one for one in self._entries[:known] if one.run == entry.run])
+        outcome, entries = await queue.episodes.add(at, known, entry, left, departs=departs)
         with self._lock:
-            # Redis looks for this job only among the entries that are new to this process.
-            if any((other.job, other.run) == (entry.job, entry.run) for other in self._entries):
-                return "taken"
-            known = len(self._entries)
-        outcome, entries = await queue.episodes.add(self.id, born, self.settings, known, entry, departs=departs)
-        with self._lock:
-            if born == self._born:
+            if at[1] == self._born:
                 self._append(known, entries)
             if outcome == "added" and self._keeps_results:
                 self.results[result.id] = result
         return outcome
 
     async def result(self, queue: Queue, entry: LogEntry) -> Result | None:
-        result = self.results.get(entry.job) or await queue.results.peek(entry.job)
+        result = self.results.get(entry.job) or await self.queue_for(queue, entry.model).results.peek(entry.job)
         return result if result and result.status == "done" else None
 
     async def fetch_results(self, queue: Queue, turns: list[LogEntry]) -> None:
-        missing = [entry for entry in turns if entry.job not in self.results]
+        """Another model's queue does not pin its results, so those may stay missing."""
+        missing = [entry for entry in self.with_earlier(turns) if entry.job not in self.results]
         for start in range(0, len(missing), _RESULTS_AT_ONCE):
             await asyncio.gather(*(self._fetch(queue, entry) for entry in missing[start : start + _RESULTS_AT_ONCE]))
 
     async def _fetch(self, queue: Queue, entry: LogEntry) -> None:
-        if (result := await self.result(queue, entry)) is None:
+        if (result := await self.result(queue, entry)) is not None:
+            self.results[entry.job] = result
+        elif entry.model not in self.settings.models:
             raise UnknownJob(
                 f"episode {self.id!r} has lost the result of its job {entry.job!r}: it was purged, is past the "
                 "retention, or was dropped after it was read; raise result_budget with configure",
                 [entry.job],
             )
-        self.results[entry.job] = result
+
+    def _known_without(self, job: str | None, at: Run) -> int | None:
+        """How many entries it has, or None if the job is among them. Redis looks for it among the later ones."""
+        with self._lock:
+            is_taken = any((entry.job, entry.run) == (job, at[2]) for entry in self._entries)
+            return None if is_taken else len(self._entries)
 
     def _append(self, known: int, entries: list[LogEntry]) -> None:
         # The log only grows, so replies that overlap or come out of order agree.

@@ -1,26 +1,28 @@
-"""Reading an agent's messages, to find the earlier turn that a call follows.
+"""Reading calls and replies in any dialect, without what a harness adds that no model reads."""
 
-Each message gets a digest that also covers all the messages before it. A log entry holds the last such digest of its
-call, so a new call follows the entry with the latest digest that its own chain contains. No turn is read for this.
-The digests are stored, so a change to them would stop a restored stream from replaying its recorded calls.
-"""
-
-import asyncio
 import contextlib
 import itertools
+import re
 from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
-from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, LogEntry, made_by
+from rollq_schemas.episodes import COMPLETIONS_ROUTE, MESSAGES_FIELD, LogEntry
 from rollq_schemas.errors import InvalidJob
-from rollq_schemas.jobs import Turn
 from rollq_schemas.limits import check_json
 from rollq_schemas.queue import Queue
-from rollq_schemas.results import ApiResponse, Result
+from rollq_schemas.results import ApiResponse
+from rollq_schemas.text import describe
 
 Message = dict[str, Any]
+
+# A cache mark may be on the body or on anything in these lists. A tool's schema and a call's arguments stay whole.
+_MARKED = ("messages", "input", "system", "tools", "content", "tool_calls")
+# Claude Code puts a block of this kind before its system prompt. It may change between calls, and vLLM drops it too.
+_BILLING = "x-anthropic-billing-header"
+_CALL_TYPES = ("function_call", "custom_tool_call", "tool_use")
+_LINE_END = re.compile(r"(?<![ \t])[ \t]+$", re.MULTILINE)
 
 
 def _plain(value: Any) -> Any:
@@ -33,85 +35,70 @@ def _plain(value: Any) -> Any:
 
 
 _sorted_json = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
-_json = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def digest(*values: object) -> str:
     return xxhash.xxh3_64_hexdigest(_sorted_json(values))
 
 
-class MatchedCall:
-    """A call that has been compared with the log. `LogEntry` explains its digests."""
-
-    def __init__(
-        self, path: str, body: dict[str, Any], turns: list[LogEntry], previous: tuple[LogEntry, list[Message]] | None
-    ) -> None:
-        """`previous` is a turn and its reply, if the body holds only the messages that come after them."""
-        field, new = MESSAGES_FIELD[path], _messages_in(path, body)
-        if previous is None:
-            chain = list(itertools.accumulate(new, digest, initial=path))
-            prefixes = set(chain[:-1])
-            count = max((turn.count for turn in turns if turn.messages in prefixes), default=0)
-            new, candidates = new[count:], [turn for turn in turns if count and turn.messages == chain[count]]
-        else:
-            new, candidates = [*previous[1], *new], [previous[0]]
-            chain = list(itertools.accumulate(new, digest, initial=previous[0].messages))
-        rest = msgspec.json.decode(_json(body | {field: new}))
-        said = said_first(rest[field])
-        # The same call may have been answered several times, and the agent goes on from one of the answers.
-        reply = _digests(said)
-        base = max(reversed(candidates), key=lambda one: (one.reply[0] == reply[0], one.reply == reply), default=None)
-        options = {name: value for name, value in rest.items() if name != field and name not in PREAMBLE_FIELDS}
-        self.base = base
-        """The turn that it follows."""
-        self.preamble = xxhash.xxh3_64_hexdigest(_json([rest.get(name) for name in PREAMBLE_FIELDS]))
-        self.new = options | {field: rest[field]} if base and base.preamble == self.preamble else rest
-        """Its body, without what `base` has."""
-        self.call = digest(chain[-1], self.preamble, options)
-        self.messages = chain[-1]
-        self.count = len(new) + (base.count if base else 0)
-        self.edit = _edit(base, said, self.preamble) if base else None
-
-    def turn(self, *, whole: bool) -> Turn:
-        if self.base is None:
-            return Turn(whole=whole)
-        after, same_preamble = (self.base.job, self.base.checksum), not whole and self.base.preamble == self.preamble
-        return Turn(after=after, same_preamble=same_preamble, echoes=self.edit is None, whole=whole)
-
-    def entry(self, run: int, result: Result) -> LogEntry:
-        assert result.response is not None and result.join is not None
-        reply, response_id = reply_in(result.response)
-        return LogEntry(
-            job=result.id,
-            run=run,
-            checksum=result.join.checksum,
-            after=self.base.job if self.base else None,
-            call=self.call,
-            messages=self.messages,
-            count=self.count,
-            preamble=self.preamble,
-            reply=_digests(said_first(reply)),
-            response=response_id,
-            edit=self.edit,
-            tokens=result.rollouts[0].token_count,
-            made_by=sorted(made_by(result)),
-        )
+def as_sent(body: dict[str, Any]) -> dict[str, Any]:
+    """A call from Python, as it would have come over HTTP."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(body, enc_hook=_plain), type=dict[str, Any])
+    except (UnicodeError, RecursionError, TypeError) as error:
+        raise InvalidJob(f"the call cannot be written as JSON in UTF-8: {describe(error)}") from None
 
 
-async def added_messages(queue: Queue, entries: list[LogEntry]) -> dict[str, list[Any]]:
-    """The messages that each turn added to its conversation, by job."""
-    counts = {entry.job: entry.count for entry in entries}
+def unmarked(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    found = {name: item for name, item in value.items() if name != "cache_control"}
+    for name in _MARKED:
+        if isinstance(items := found.get(name), list):
+            found[name] = [unmarked(item) for item in items if name != "system" or not _is_billing(item)]
+    return found
 
-    async def added(entry: LogEntry) -> tuple[str, list[Any]]:
-        job = await queue.jobs.load(entry.job)
-        if job is None or job.request is None or not isinstance(job.request.body, dict):
-            return entry.job, []
-        messages = _messages_in(job.request.path, job.request.body)[counts.get(entry.after or "", 0) - entry.count :]
-        # A reply that the agent has sent back unchanged belongs to the earlier turn.
-        echoes = entry.after is not None and entry.edit is None
-        return entry.job, list(itertools.dropwhile(_is_assistants, messages)) if echoes else messages
 
-    return dict(await asyncio.gather(*map(added, entries)))
+def as_read(content: Any) -> Any:
+    """A harness turns a text into a list of one part in order to mark it, and back once the mark has moved on."""
+    if isinstance(content, list):
+        is_text = len(content) == 1 and isinstance(content[0], dict) and content[0].keys() == {"type", "text"}
+        return content[0]["text"] if is_text and content[0]["type"] == "text" else list(map(as_read, content))
+    if isinstance(content, dict) and isinstance(content.get("content"), list):
+        return content | {"content": as_read(content["content"])}
+    return content
+
+
+def messages_in(path: str, body: dict[str, Any]) -> list[Any] | str:
+    """The messages of a completion are the characters or the token ids of its prompt."""
+    messages = body.get(field := MESSAGES_FIELD[path])
+    if path == COMPLETIONS_ROUTE:
+        if isinstance(messages, list) and len(messages) == 1 and isinstance(messages[0], str | list):
+            (messages,) = messages
+        if isinstance(messages, str) or (isinstance(messages, list) and set(map(type, messages)) <= {int}):
+            return messages
+        raise InvalidJob("`prompt` must be one text or one list of token ids; make a call for each prompt")
+    if isinstance(messages, str) and field == "input":
+        return [{"role": "user", "content": messages}]
+    if not isinstance(messages, list) or not messages:
+        raise InvalidJob(f"`{field}` must be a list of at least one message")
+    return messages
+
+
+async def added_messages(queue: Queue, entry: LogEntry, base: LogEntry | None) -> list[Any]:
+    """The messages that a turn added to those of `base`."""
+    job = await queue.jobs.load(entry.job)
+    if job is None or job.request is None or not isinstance(job.request.body, dict):
+        return []
+    kept = entry.kept if entry.kept is not None else base.count if base else 0
+    messages = job.request.body[MESSAGES_FIELD[job.request.path]]
+    if job.turn and job.turn.whole:
+        messages = messages_in(job.request.path, job.request.body)[kept:]
+    # A reply that the agent has sent back unchanged belongs to the earlier turn.
+    echoes = base is not None and entry.kept is None and entry.edit is None
+    if job.request.path == COMPLETIONS_ROUTE:
+        return [{"role": "prompt", "content": messages[base.reply_length if base and echoes else 0 :]}]
+    return list(itertools.dropwhile(is_assistants, messages) if echoes else messages)
 
 
 class Said(NamedTuple):
@@ -122,16 +109,23 @@ class Said(NamedTuple):
     """Each tool's name and its arguments, which are parsed if they are JSON."""
     reasoning: str
 
+    def digests(self, tools: Any) -> tuple[str, str]:
+        """Of the text and the calls, and of the reasoning. A harness may complete a call, and that changes neither."""
+        calls = [(name, _essential(arguments, _defaults(name, tools))) for name, arguments in self.calls]
+        return digest(self.text, calls), digest(self.reasoning) if self.reasoning else ""
+
 
 def said_first(messages: list[Any]) -> Said | None:
     """What the leading messages have the assistant say. It is None if they are another's, or malformed."""
-    own = list(itertools.takewhile(_is_assistants, messages))
+    own = list(itertools.takewhile(is_assistants, messages))
     with contextlib.suppress(AttributeError, KeyError, TypeError):
         text = "".join(text_of(message.get("content")) for message in own if "role" in message)
+        parts = [part for message in own if isinstance(message.get("content"), list) for part in message["content"]]
         calls = [call["function"] for message in own for call in message.get("tool_calls") or ()]
-        calls += [message for message in own if message.get("type") == "function_call"]
-        parsed = [(call["name"], _parsed(call.get("arguments"))) for call in calls]
-        return Said(text.strip(), parsed, "".join(map(_reasoning, own)).strip()) if own else None
+        calls += [item for item in (*own, *parts) if item.get("type") in _CALL_TYPES]
+        parsed = [(call["name"], _parsed(call.get("arguments", call.get("input")))) for call in calls]
+        reasoning = "".join(map(_reasoning, own)) or "".join(part.get("thinking") or "" for part in parts)
+        return Said(text.strip(), parsed, reasoning.strip()) if own else None
     return None
 
 
@@ -139,12 +133,15 @@ def reply_in(response: ApiResponse) -> tuple[list[Message], str | None]:
     """The reply as messages and, for the Responses API, its id."""
     if "event-stream" not in response.content_type:
         body = response.json()
-        return (body["output"], body["id"]) if "output" in body else ([body["choices"][0]["message"]], None)
+        if "choices" not in body:
+            return (body["output"], body["id"]) if "output" in body else (_assistant(body["content"]), None)
+        (choice,) = body["choices"]
+        return [choice["message"]] if "message" in choice else _assistant(choice["text"]), None
     lines = [line for line in response.body.split(b"\n") if line.startswith(b"data: {")]
     events = [msgspec.json.decode(line.removeprefix(b"data: ")) for line in lines]
     if final := events[-1].get("response"):
         return final["output"], final["id"]
-    deltas = [choice["delta"] for event in events for choice in event.get("choices", ())]
+    deltas = [delta for event in events for delta in _chat_deltas(event)]
     calls: dict[int, dict[str, str]] = {}
     for part in (part for delta in deltas for part in delta.get("tool_calls") or ()):
         call = calls.setdefault(part["index"], {"name": "", "arguments": ""})
@@ -156,23 +153,32 @@ def reply_in(response: ApiResponse) -> tuple[list[Message], str | None]:
 
 def text_of(content: Any) -> str:
     if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content)
+        return "".join(part.get("text") or text_of(part.get("content")) for part in content)
     return content or ""
 
 
-def _messages_in(path: str, body: dict[str, Any]) -> list[Any]:
-    messages = body.get(field := MESSAGES_FIELD[path])
-    if isinstance(messages, str) and field == "input":
-        return [{"role": "user", "content": messages}]
-    if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidJob(f"`{field}` must be a list of at least one message")
-    return list(messages)
-
-
-def _is_assistants(message: Any) -> bool:
+def is_assistants(message: Any) -> bool:
     return isinstance(message, dict) and (
-        message.get("role") == "assistant" or message.get("type") in ("reasoning", "function_call")
+        message.get("role") == "assistant" or message.get("type") in ("reasoning", *_CALL_TYPES)
     )
+
+
+def _assistant(content: Any) -> list[Message]:
+    return [{"role": "assistant", "content": content}]
+
+
+def _chat_deltas(event: Message) -> list[Message]:
+    """An event of a streamed completion, chat completion or message."""
+    if "choices" in event:
+        return [choice.get("delta") or {"content": choice.get("text")} for choice in event["choices"]]
+    block = event.get("content_block") or event.get("delta") or {}
+    function = {"name": block.get("name"), "arguments": block.get("partial_json")}
+    calls = [{"index": event["index"], "function": function}] if any(function.values()) else []
+    return [{"content": block.get("text"), "reasoning": block.get("thinking"), "tool_calls": calls}]
+
+
+def _is_billing(block: Any) -> bool:
+    return isinstance(block, dict) and str(block.get("text")).startswith(_BILLING)
 
 
 def _reasoning(message: Message) -> str:
@@ -189,17 +195,21 @@ def _parsed(arguments: Any) -> Any:
     return arguments or {}
 
 
-def _digests(said: Said | None) -> tuple[str, str]:
-    text, calls, reasoning = said or Said("", [], "")
-    return digest(text, calls), digest(reasoning) if reasoning else ""
+def _defaults(name: str, tools: Any) -> dict[str, Any]:
+    with contextlib.suppress(AttributeError, KeyError, TypeError, StopIteration):
+        tool = next(one for one in (tool.get("function", tool) for tool in tools) if one.get("name") == name)
+        properties = (tool.get("parameters") or tool["input_schema"])["properties"]
+        return {argument: schema["default"] for argument, schema in properties.items() if "default" in schema}
+    return {}
 
 
-def _edit(base: LogEntry, said: Said | None, preamble: str) -> str | None:
-    answer, reasoning = _digests(said)
-    if base.preamble != preamble:
-        return "changed the tools, instructions or template options"
-    if answer != base.reply[0]:
-        return "left out the reply" if said is None else "changed the reply"
-    if reasoning != base.reply[1]:
-        return "changed the reasoning" if reasoning else "left out the reasoning"
-    return None
+def _essential(arguments: Any, defaults: dict[str, Any]) -> Any:
+    """Without the arguments that could have been left out, spaces at the ends of lines, and quotes around JSON."""
+    if not isinstance(arguments, dict):
+        return arguments
+    values = {k: _parsed(_LINE_END.sub("", v)) if isinstance(v, str) and v else v for k, v in arguments.items()}
+    return {
+        name: value
+        for name, value in values.items()
+        if (value != defaults[name] if name in defaults else not (value is False or value in (None, "", [], {})))
+    }

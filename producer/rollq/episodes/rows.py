@@ -16,10 +16,11 @@ In this example, capitals are given tokens and small letters are sampled ones:
     2     A a C c      c
     3     A B b D d    d
 
-So each sampled token counts once, after exactly the tokens that the model read before it.
+So each sampled token counts once, after exactly the tokens that the model read before it. A turn that is not
+to be trained on, such as a side call, is in no branch, and only lends its tokens to the turns that follow it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -44,6 +45,10 @@ class Branch:
     """The whole row. Each turn's `prompt_ids` is a view of it."""
     _prompt_length: int | None = field(default=None, repr=False)
     """Where `split` padding divides the row, if not at its first reply."""
+    _scores: dict[str, tuple[int, float]] = field(default_factory=dict, repr=False)
+    """Each turn's index in its episode, and its reward, by job."""
+    _parent: "Branch | None" = field(default=None, repr=False)
+    """It has the expert rows of this one's first tokens."""
 
     @classmethod
     def of(cls, result: Result, rollout: Rollout) -> Self:
@@ -65,6 +70,8 @@ class Trajectory(NamedTuple):
     constrained: NDArray[np.bool_]
     experts: Experts | None
     """Only the leading tokens have rows: those that an engine has routed."""
+    turn: NDArray[np.int64]
+    turn_reward: NDArray[np.float32]
 
 
 def rollouts_of(result: Result) -> list[Rollout]:
@@ -75,31 +82,37 @@ def rollouts_of(result: Result) -> list[Rollout]:
     return result.rollouts
 
 
-def branches_of(stored_turns: Iterable[Result]) -> list[Branch]:
-    """Apply the rule to turns as they are stored, oldest first. The branches' turns have their whole prompts."""
+def branches_of(stored_turns: Iterable[Result], trained: Container[str] | None = None) -> list[Branch]:
+    """Apply the rule to turns as they are stored, oldest first. The branches' turns have their whole prompts.
+
+    A turn that is not among the `trained` gets a branch to itself, which the caller leaves out.
+    """
     branch_of: dict[str | None, Branch] = {}
     for turn in stored_turns:
-        branch = branch_of.get(_follows(turn))
-        if branch is None or branch.turns[-1].id != _follows(turn) or _join(turn).rewritten:
-            branch = Branch()
+        branch, after = branch_of.get(_follows(turn)), _follows(turn)
+        are_trained = trained is None or (turn.id in trained and after in trained)
+        if branch is None or branch.turns[-1].id != after or _join(turn).rewritten or not are_trained:
+            branch = Branch(_parent=branch)
         branch.turns.append(turn)
         branch_of[turn.id] = branch
     branches = list(dict.fromkeys(branch_of.values()))
     for branch in branches:
-        parent = branch_of.get(_follows(branch.turns[0]))
-        _restore_prompts(branch, parent.token_ids if parent else NO_TOKENS)
+        _restore_prompts(branch, branch._parent.token_ids if branch._parent else NO_TOKENS)
     return branches
 
 
 def trajectories_of(branches: Iterable[Branch]) -> list[Trajectory]:
-    """A branch takes the expert rows of its first tokens from the earlier branch that it forked from."""
-    trajectories: list[Trajectory] = []
-    experts_of: dict[str | None, Experts | None] = {}
-    for branch in branches:
-        inherited = experts_of.get(_follows(branch.turns[0])) if branch.turns else None
-        trajectories.append(_trajectory(branch, inherited))
-        experts_of |= dict.fromkeys((turn.id for turn in branch.turns), trajectories[-1].experts)
-    return trajectories
+    made: dict[Branch | None, Trajectory] = {}
+
+    def trajectory(branch: Branch) -> Trajectory:
+        line = [branch]
+        while (parent := line[-1]._parent) is not None and parent not in made:
+            line.append(parent)
+        for one in reversed(line):
+            made[one] = _trajectory(one, made[one._parent].experts if one._parent else None)
+        return made[branch]
+
+    return list(map(trajectory, branches))
 
 
 def _join(turn: Result) -> Join:
@@ -127,12 +140,14 @@ def _trajectory(branch: Branch, inherited: Experts | None) -> Trajectory:
     size = len(branch.token_ids)
     logprobs, versions = np.zeros(size, np.float32), np.full(size, NOT_SAMPLED, np.int64)
     stale_cache, constrained = np.zeros(size, bool), np.zeros(size, bool)
+    numbers, rewards = np.full(size, NOT_SAMPLED, np.int64), np.zeros(size, np.float32)
     routed = branch.turns[0].experts_start if branch.turns else 0
     routes = [] if inherited is None else [inherited[:routed]]
-    for turn in branch.turns:
+    for number, turn in enumerate(branch.turns):
         (rollout,), start = turn.rollouts, len(turn.prompt_ids)
-        logprobs[start : start + rollout.token_count] = rollout.logprobs
-        constrained[start : start + rollout.token_count] = turn.constrained
+        reply = slice(start, start + rollout.token_count)
+        logprobs[reply], constrained[reply] = rollout.logprobs, turn.constrained
+        numbers[reply], rewards[reply] = branch._scores.get(turn.id, (number, 0))
         for span in rollout.versions:
             versions[start + span.start : start + span.end] = span.version
             stale_cache[start + span.start : start + span.end] = span.stale_cache
@@ -142,4 +157,5 @@ def _trajectory(branch: Branch, inherited: Experts | None) -> Trajectory:
             routed = turn.experts_start + len(rollout.experts)
     experts = np.concatenate(routes) if len(routes) > 1 else next(iter(routes), None)
     prompt_length = branch._prompt_length or len(branch.turns[0].prompt_ids)
-    return Trajectory(prompt_length, branch.token_ids, logprobs, versions, stale_cache, constrained, experts)
+    arrays = branch.token_ids, logprobs, versions, stale_cache, constrained, experts, numbers, rewards
+    return Trajectory(prompt_length, *arrays)

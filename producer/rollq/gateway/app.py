@@ -6,7 +6,6 @@ gateway listens on has a guard for some of those levels, and serves only their r
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Literal, NamedTuple, get_args
@@ -32,7 +31,7 @@ from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Handler, Json, check_access
 from rollq_schemas.episodes import MESSAGES_FIELD
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import TOKEN_ROUTE, WORKER_ROUTES, Route
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKEN_ROUTE, WORKER_ROUTES, Route
 
 Access = Literal["anyone", "client", "control", "agent", "reward"]
 # These routes lie under an episode's URL. An agent's handler checks the caller against that episode.
@@ -59,7 +58,9 @@ ROUTES = [
     HttpRoute("client", "POST", ["/generate"], jobs.text_prompts),
     HttpRoute("client", "POST", ["/finish_session"], information.finish_session),
     HttpRoute("agent", "POST", MESSAGES_FIELD, episodes.call),
+    HttpRoute("agent", "POST", [f"{ANTHROPIC_ROUTE}/count_tokens"], episodes.count_tokens),
     HttpRoute("agent", "GET", ["/v1/models"], episodes.models),
+    HttpRoute("anyone", "GET", ["/episodes"], episodes.probe),
     HttpRoute("reward", "POST", ["/finish"], episodes.finish),
     HttpRoute("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready", "/readyz"], information.health),
     HttpRoute("client", "GET", ["/v1/models"], information.models),
@@ -158,6 +159,8 @@ class _RunToken(StringConvertor):
 
 register_url_convertor("rollq_run", _RunToken())
 _EPISODE_ROOTS = ("/episodes/{id:path}/runs/{run:rollq_run}", "/episodes/{id:path}")
+# Anthropic's SDK adds /v1 itself, even to a base URL that has it.
+_ANTHROPICS_ROOTS = (*(f"{root}/v1" for root in _EPISODE_ROOTS), *_EPISODE_ROOTS)
 
 
 def _application(gateway: Gateway, guards: Guards) -> Starlette:
@@ -165,7 +168,7 @@ def _application(gateway: Gateway, guards: Guards) -> Starlette:
     app.add_middleware(noting_the_key, gateway.control_key)
     app.router.redirect_slashes = False
     rows = [row for row in ROUTES if row.access in guards]
-    listed = (row for row in rows if row.access not in _IN_AN_EPISODE and row.handler is not _openapi)
+    listed = (row for row in rows if row.access not in _IN_AN_EPISODE and row.handler not in (_openapi, episodes.probe))
     app.state.served = {path: row.methods.split()[0].lower() for row in listed for path in row.paths}
     if "client" in guards:
         off = "this route changes the fleet; start the gateway with --control, or use its --control-port"
@@ -173,9 +176,11 @@ def _application(gateway: Gateway, guards: Guards) -> Starlette:
         rows += [_refusal([path], 501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()]
         rows.append(HttpRoute("client", "GET POST", ["/{path:path}"], _other_path))
     for row in rows:
-        for root, path in itertools.product(_EPISODE_ROOTS if row.access in _IN_AN_EPISODE else [""], row.paths):
+        for path in row.paths:
             handle = partial(_handle, gateway, row, guards[row.access], path)
-            app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
+            roots = _ANTHROPICS_ROOTS if path.startswith(ANTHROPIC_ROUTE) else _EPISODE_ROOTS
+            for root in roots if row.access in _IN_AN_EPISODE else [""]:
+                app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
     return app
 
 
@@ -188,7 +193,7 @@ async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: s
         with control.changing(gateway) if row.access == "control" else contextlib.nullcontext():
             answer = await row.handler(gateway, request)
     except (ApiError, RollqError) as error:
-        return from_exception(error).response()
+        return from_exception(error).response(path)
     except ClientDisconnect:
         return Response(status_code=499)
     return answer if isinstance(answer, Response) else Response() if answer is None else JSONResponse(answer)
@@ -217,4 +222,5 @@ async def _other_path(gateway: Gateway, request: Request) -> Response:
 
 async def _unknown_url(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    return ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path").response()
+    unknown = ApiError(error.status_code, "unknown_url", f"the gateway serves no {request.method} on this path")
+    return unknown.response(request.url.path)

@@ -1,63 +1,155 @@
-"""The routes under /episodes/ID. They are all that an untrusted agent needs, and reach nothing but its own episode.
-
-A turn is sent only once it is whole and recorded, even if the call asks for a stream. So no crash can cut an agent off
-in mid-answer, which is the one failure that SDKs do not retry.
-"""
+"""The routes under /episodes/ID. They are all that an untrusted agent needs, and reach nothing but its own episode."""
 
 import asyncio
-from collections.abc import Iterator
+import contextlib
+import math
+from collections.abc import Coroutine
+from typing import Any
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from rollq.episodes.calls import Call, episode_over
+from rollq.client.batch import run_privately
+from rollq.episodes.calls import Call, CallRefused, episode_over, failure_of, model_of
 from rollq.episodes.episode import as_reward, check_episode_id, finish_episode
 from rollq.episodes.log import EpisodeLog
-from rollq.gateway.errors import ApiError
+from rollq.episodes.messages import unmarked
+from rollq.episodes.outcome import POLICY
+from rollq.gateway.errors import ApiError, from_exception
+from rollq.gateway.events import Events
 from rollq.gateway.information import model_cards
-from rollq.gateway.jobs import LAST_EVENT, as_event, versions_header
+from rollq.gateway.jobs import as_written, versions_header
 from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Json, check_access, read_json, unless_it_leaves
 from rollq_schemas.episodes import EpisodeSettings
-from rollq_schemas.results import Failure
+from rollq_schemas.errors import RollqError
+from rollq_schemas.jobs import ApiRequest, Job, new_id
+from rollq_schemas.results import ApiResponse, Failure
+
+# Once a stream has begun, an error can have no status, and SDKs try no broken call again. So a stream begins late if
+# its client says that it can wait. A keep-alive then follows every second.
+_LATEST_START_SECONDS, _KEEP_ALIVE_SECONDS = 5.0, 1.0
+_PROCESS = new_id()
 
 
 async def call(gateway: Gateway, request: Request) -> Response:
-    queue, log = gateway.first.queue, await _find(gateway, request)
+    queue, log = gateway.first.queue, _log_of(gateway, request)
+    call = Call(queue, log, request.state.route)
+    try:
+        exists = await _admit(gateway, request, log)
+    except (ApiError, CallRefused):
+        call.withdraw()
+        raise
+    if exists:
+        call.accept()
     try:
         body, size = await read_json(request)
     except ApiError as error:
-        if log is not None and not log.settings.is_session:
-            await queue.episodes.refuse(log.id, log.state.run, Failure(error.code, str(error)))
+        if exists and not log.settings.is_session:
+            await call.fail(Failure(error.code, str(error)))
         raise
-    if log is None:
-        # A first call begins an episode, except on a stream's own gateway.
-        log = gateway.first.episode_log(request.path_params["id"])
-        if gateway.own_episodes is not None or not await log.open(queue, EpisodeSettings()):
+    if not exists:
+        # A first call begins an episode.
+        if not await log.open(queue, EpisodeSettings()):
             raise episode_over(log.id)
+        call.accept()
     if log.settings.is_session:
         raise ApiError(409, "id_in_use", "this id is a session's, from X-Session-ID; give the episode another")
-    # The OpenAI and Anthropic SDKs, and the frameworks on them, count their own retries in this header.
-    is_resent = request.headers.get("x-stainless-retry-count", "0") != "0"
-    try:
-        async with asyncio.timeout(gateway.timeout) as limit:
-            answering = Call(queue, log, request.state.route, size).answer(body, is_resent=is_resent)
-            answer = await unless_it_leaves(request, answering)
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise ApiError(504, "deadline", f"the gateway's --timeout of {gateway.timeout:g} s has passed") from None
-    headers = versions_header(version for version, _ in answer.versions)
-    if body.get("stream") is not True:
-        return Response(answer.body, answer.status, headers, answer.content_type)
-    with_usage = isinstance(options := body.get("stream_options"), dict) and bool(options.get("include_usage"))
-    return Response(as_events(answer.json(), with_usage=with_usage), 200, headers, "text/event-stream")
+    events = Events.of(request.state.route, body) if body.get("stream") is True else None
+    # A stream has signs of life, and so needs no deadline.
+    stall_timeout = None if events or gateway.timeout == math.inf else gateway.timeout
+    options: Any = {"is_resent": is_resent(request), "response_id": events and events.response_id}
+    return _Answer(call, call.answer(body, size, stall_timeout=stall_timeout, **options), events, request)
+
+
+def is_resent(request: Request) -> bool:
+    """The OpenAI and Anthropic SDKs, and most frameworks on them, count their own retries in this header."""
+    return request.headers.get("x-stainless-retry-count", "0") != "0"
+
+
+class _Answer(Response):
+    """It waits for a call's answer, sends it, and only then notes it as delivered."""
+
+    def __init__(self, call: Call, work: Coroutine[Any, Any, ApiResponse], events: Events | None, request: Request):
+        self._call, self._work, self._events, self._path = call, work, events, request.state.route
+        self._has_begun, self._pause = False, _KEEP_ALIVE_SECONDS
+        with contextlib.suppress(ValueError):
+            timeout = request.headers.get("x-stainless-read-timeout") or request.headers.get("x-stainless-timeout", "")
+            self._pause = max(0.05, min(_LATEST_START_SECONDS, float(timeout) / 4))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        events, answering = self._events, asyncio.create_task(self._work)
+        if not await self._wait_for(answering, receive, send):
+            return
+        try:
+            answer = answering.result()
+        except RollqError as error:
+            refusal = from_exception(error)
+            response = Response(events.error(refusal)) if events and self._has_begun else refusal.response(self._path)
+        else:
+            body = events.answer(answer.json()) if events else answer.body
+            versions = versions_header(version for version, _ in answer.versions)
+            response = Response(body, answer.status, versions, "text/event-stream" if events else answer.content_type)
+        if self._has_begun:
+            await send({"type": "http.response.body", "body": response.body})
+        else:
+            await response(scope, receive, send)
+        if answering.exception() is None:
+            # If this fails, the answer counts as lost, which is the safe side.
+            with contextlib.suppress(RollqError):
+                await self._call.delivered()
+
+    async def _wait_for(self, answering: asyncio.Task[ApiResponse], receive: Receive, send: Send) -> bool:
+        """Returns whether the client is still there."""
+        gone = asyncio.ensure_future(receive())
+        try:
+            while self._events and not await _first_of(answering, gone, self._pause):
+                if not self._has_begun:
+                    headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._has_begun, self._pause = True, min(self._pause, _KEEP_ALIVE_SECONDS)
+                await send({"type": "http.response.body", "body": self._events.keep_alive(), "more_body": True})
+            return gone not in await _first_of(answering, gone, None)
+        finally:
+            gone.cancel()
+            if not answering.cancel() and not answering.cancelled():
+                answering.exception()  # asyncio would log an error that nobody has asked for.
+
+
+async def _first_of(one: asyncio.Future[Any], other: asyncio.Future[Any], seconds: float | None) -> set[Any]:
+    return (await asyncio.wait([one, other], timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]
+
+
+async def count_tokens(gateway: Gateway, request: Request) -> Response:
+    exists = await _admit(gateway, request, log := _log_of(gateway, request))
+    body, queue = unmarked((await read_json(request))[0]), gateway.first.queue
+    queue = await (log.queue_for(queue, model_of(body)) if exists else queue).ready()
+    # Any other field could ask for what a call may not.
+    fields = {name: body[name] for name in ("messages", "system", "tools", "tool_choice", "thinking") if name in body}
+    job = Job(request=ApiRequest(request.state.route, fields), priority=-1)
+    (result,) = await unless_it_leaves(request, run_privately(queue, [job], None))
+    if result.status != "done":
+        raise CallRefused(failure_of(result))
+    return as_written(result)
 
 
 async def models(gateway: Gateway, request: Request) -> Json:
-    await _find(gateway, request)
-    return await model_cards([gateway.first])
+    """Harnesses read the length of the context from the card of the model that they call."""
+    exists = await _admit(gateway, request, log := _log_of(gateway, request))
+    cards = {card["id"]: card for card in (await model_cards([gateway.first]))["data"]}
+    card = next(iter(cards.values()), {"object": "model", "created": 0, "owned_by": "vllm"})
+    cards.setdefault(POLICY, card | {"id": POLICY})
+    for name in log.settings.models if exists else ():
+        cards[name] = card | {"id": name, "root": None, "max_model_len": None}
+    return {"object": "list", "data": list(cards.values())}
+
+
+async def probe(gateway: Gateway, request: Request) -> Json:
+    """A stream asks this all the time. If the answer changes, some call may have failed and left no note."""
+    await gateway.first.queue.ping()
+    return {"process": _PROCESS, "faults": gateway.first.queue.interruptions}
 
 
 class _Finish(msgspec.Struct, forbid_unknown_fields=True):
@@ -65,7 +157,7 @@ class _Finish(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def finish(gateway: Gateway, request: Request) -> Json:
-    if (log := await _find(gateway, request)) is None:
+    if not await _admit(gateway, request, log := _log_of(gateway, request), needs_run=False):
         raise ApiError(404, "unknown_episode", "there is no such episode; it begins with its first call")
     try:
         reward = as_reward(msgspec.convert((await read_json(request))[0], _Finish).reward)
@@ -76,71 +168,33 @@ async def finish(gateway: Gateway, request: Request) -> Json:
     return {"id": log.id, "status": state.state, "reward": state.reward, "error": msgspec.to_builtins(state.failure)}
 
 
-async def _find(gateway: Gateway, request: Request) -> EpisodeLog | None:
-    """Raises unless the caller may make this episode's calls. An id that nobody can guess stands in for the key."""
-    queue, id, run = gateway.first.queue, request.path_params["id"], request.path_params.get("run")
+def _log_of(gateway: Gateway, request: Request) -> EpisodeLog:
     try:
-        check_episode_id(id)
+        check_episode_id(id := request.path_params["id"])
     except ValueError as error:
         raise ApiError(400, "invalid_request", str(error)) from None
-    log = gateway.first.episode_log(id) if gateway.own_episodes is None else gateway.own_episodes.get(id)
-    if log is not None and not await log.refresh(await queue.ready()):
-        log = None
-    if log is None or not log.settings.is_secret:
-        check_access(request, gateway.api_key)
-    if run is not None and log is None:
-        message = f"the queue {queue.name!r} has no such episode; the gateway must serve its stream's queue"
-        raise ApiError(410, "episode_over", message)
-    if log is not None and run not in (None, log.state.token):
+    if gateway.own_episodes is None:
+        return gateway.first.episode_log(id)
+    # A stranger must be turned away before anything can be held against the episode.
+    if (log := gateway.own_episodes.get(id)) is None or request.path_params.get("run") not in (None, log.state.token):
         raise episode_over(id)
     return log
 
 
-def as_events(answer: Json, *, with_usage: bool) -> bytes:
-    """A finished chat completion or response, as the server-sent events of a streamed one."""
-    if "choices" in answer:
-        return b"".join([*map(as_event, _chunks(answer, with_usage)), LAST_EVENT])
-    events = enumerate(_response_events(answer))
-    return b"".join(as_event({"type": kind, "sequence_number": at} | event, kind) for at, (kind, event) in events)
+async def _admit(gateway: Gateway, request: Request, log: EpisodeLog, *, needs_run: bool = True) -> bool:
+    """Returns whether the episode exists, and raises unless the caller may make its calls.
 
-
-def _chunks(completion: Json, with_usage: bool) -> Iterator[Json]:
-    (choice,) = completion["choices"]
-    frame = {name: completion[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    delta = {name: value for name, value in choice["message"].items() if value or name == "content"}
-    if calls := delta.get("tool_calls"):
-        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-    rest = {name: value for name, value in choice.items() if name not in ("message", "logprobs")}
-    yield frame | {"choices": [{"index": 0, "delta": delta, "logprobs": choice.get("logprobs"), "finish_reason": None}]}
-    yield frame | {"choices": [rest | {"delta": {}}]}
-    if with_usage:
-        yield frame | {"choices": [], "usage": completion["usage"]}
-
-
-def _response_events(response: Json) -> Iterator[tuple[str, Json]]:
-    begun: Json = {
-        "response": response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    }
-    yield "response.created", begun
-    yield "response.in_progress", begun
-    for index, item in enumerate(response["output"]):
-        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
-        yield "response.output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        for kind, event in _item_events(item):
-            yield f"response.{kind}", {"item_id": item.get("id"), "output_index": index} | event
-        yield "response.output_item.done", {"output_index": index, "item": item}
-    # vLLM ends with this event whatever the status, and some clients wait for no other.
-    yield "response.completed", {"response": response}
-
-
-def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
-    if item["type"] == "function_call":
-        yield "function_call_arguments.delta", {"delta": item["arguments"]}
-        yield "function_call_arguments.done", {"name": item["name"], "arguments": item["arguments"]}
-    for index, part in enumerate(item.get("content") or ()):
-        where = {"content_index": index}
-        scores = {"logprobs": part.get("logprobs") or []} if part["type"] == "output_text" else {}
-        yield "content_part.added", where | {"part": part | {"text": ""}}
-        yield f"{part['type']}.delta", where | scores | {"delta": part["text"]}
-        yield f"{part['type']}.done", where | scores | {"text": part["text"]}
-        yield "content_part.done", where | {"part": part}
+    A URL that nobody can guess stands in for the key. That of a stream's episode holds the token of its present run.
+    """
+    queue, run = await gateway.first.queue.ready(), request.path_params.get("run")
+    exists = await log.refresh(queue)
+    if not (exists and log.settings.is_secret):
+        check_access(request, gateway.api_key)
+    if not exists and (run is not None or gateway.own_episodes is not None):
+        message = f"the queue {queue.name!r} has no such episode; the gateway must serve its stream's queue"
+        raise ApiError(410, "episode_over", message)
+    if exists and run is None and needs_run and log.settings.task:
+        raise ApiError(403, "forbidden", "a stream's episode is served only at its base_url")
+    if exists and run not in (None, log.state.token):
+        raise episode_over(log.id)
+    return exists

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from rollq.episodes.calls import CallRefused
 from rollq_schemas.errors import ControlError, ControlTimeout, InvalidJob, JobConflict, QueueFull, RollqError
+from rollq_schemas.jobs import ANTHROPIC_ROUTE
 from rollq_schemas.results import Failure, Result
 
 _CODES_BY_STATUS = {
@@ -16,10 +17,14 @@ _CODES_BY_STATUS = {
     409: ("id_in_use",),
     # SDKs retry a 409 or a 500, which for these would only delay the agent's end.
     410: ("episode_over", "stale", "lost_turn"),
+    429: ("queue_full",),
     499: ("cancelled",),
     504: ("deadline",),
 }
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPICS_TYPES = _TYPE_BY_STATUS | {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+OVERFLOW = "context_length_exceeded"
+"""Agents that shorten their history know an overflow by OpenAI's code for it."""
 
 
 class ApiError(Exception):
@@ -33,9 +38,18 @@ class ApiError(Exception):
         kind = _TYPE_BY_STATUS.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
-    def response(self) -> Response:
+    def body_for(self, path: str) -> dict[str, Any]:
+        """In the shape of that route's API."""
+        if ANTHROPIC_ROUTE not in path:
+            return self.body()
+        kind = _ANTHROPICS_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")
+        # Anthropic's API has no codes, so its clients know an overflow by these words.
+        message = f"prompt is too long: {self}" if self.code == OVERFLOW else str(self)
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def response(self, path: str = "") -> Response:
         headers = {"retry-after": "1"} if self.status in (429, 503) else {}
-        return Response(msgspec.json.encode(self.body()), self.status, headers, "application/json")
+        return Response(msgspec.json.encode(self.body_for(path)), self.status, headers, "application/json")
 
 
 class VllmError(ApiError):
@@ -54,8 +68,7 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
         case ApiError():
             return error
         case CallRefused(failure=failure, response=response):
-            # Agents that shorten their history know an overflow by OpenAI's code for it.
-            code = "context_length_exceeded" if failure.code == "context_length" else failure.code
+            code = OVERFLOW if failure.code == "context_length" else failure.code
             return ApiError(response.status if response else _status_of(failure), code, failure.message)
         case JobConflict():
             return ApiError(409, "request_id_in_use", "another request has this X-Request-Id; use a new one")

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from rollq.client.batch import Batch
 from rollq.client.deltas import follow_batch
-from rollq.episodes.calls import SessionTurn
+from rollq.episodes.session_turn import SessionTurn
 from rollq.gateway.errors import ApiError, VllmError, from_exception, from_result
 from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Handler, Json, Received, checked, receive, unless_it_leaves

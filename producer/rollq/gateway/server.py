@@ -1,11 +1,9 @@
 """The sockets and HTTP servers of a gateway: that of `rollq gateway`, and a stream's own."""
 
 import asyncio
-import contextlib
 import ipaddress
 import math
 import os
-import resource
 import socket
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +18,7 @@ from rollq.gateway.control_key import VARIABLE, checked_control_key
 from rollq.gateway.queues import Gateway
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import on_a_thread
+from rollq_schemas.runtime.tasks import on_a_thread, raise_descriptor_limit
 
 # A trainer opens a connection for each rollout of a step, all at once.
 _BACKLOG = 4096
@@ -49,9 +47,7 @@ def url_of(listener: socket.socket) -> str:
 
 async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None) -> None:
     """The routes that change the fleet are served on `control`, which may be `listener` itself."""
-    # Each waiting request holds a descriptor, and the usual soft limit is 1,024. macOS refuses its own hard limit.
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     app: ASGIApp = main_app(gateway, with_control=control is listener)
     listeners = [listener]
     if control is not None and control is not listener:

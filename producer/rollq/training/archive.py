@@ -8,7 +8,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -47,6 +47,9 @@ class Generated(NamedTuple):
     prompt_start: int = 0
     """The tokens before this one are those of the earlier turns of its branch."""
     branch: int | None = None
+    reward: float | None = None
+    """The turn's own."""
+    is_side_call: bool = False
 
 
 class Rewardable(NamedTuple):
@@ -60,6 +63,8 @@ class Rewardable(NamedTuple):
     episode: str | None = None
     reward: float | None = None
     error: Failure | None = None
+    truncated: str | None = None
+    info: dict[str, Any] | None = None
     staleness: int = 0
     """The stream sets this as it yields the batch."""
 
@@ -68,6 +73,8 @@ def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
     """A batch in a few numbers, for W&B or TensorBoard."""
     if not samples:
         return {}
+    samples = [one._replace(parts=[part for part in one.parts if not part.is_side_call]) for one in samples]
+    is_cut = [one.truncated or any(part.rollout.finish_reason == "length" for part in one.parts) for one in samples]
     lengths = [sum(part.rollout.token_count for part in sample.parts) for sample in samples]
     staleness = [sample.staleness for sample in samples]
     figures = {
@@ -77,7 +84,7 @@ def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
         "length/median": np.median(lengths),
         "length/p95": np.percentile(lengths, 95),
         "length/max": max(lengths),
-        "truncated": np.mean([any(part.rollout.finish_reason == "length" for part in one.parts) for one in samples]),
+        "truncated": np.mean(list(map(bool, is_cut))),
         "staleness/mean": np.mean(staleness),
         "staleness/max": max(staleness),
     }
@@ -86,6 +93,12 @@ def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
         figures["failed_episodes"] = np.mean([sample.error is not None for sample in samples])
     if rewards := [sample.reward for sample in samples if sample.reward is not None]:
         figures |= {"reward/mean": np.mean(rewards), "reward/std": np.std(rewards)}
+    series: dict[str, list[float]] = defaultdict(list)
+    for sample in samples:
+        series["turn_reward/mean"] += [part.reward for part in sample.parts if part.reward is not None]
+        for name, value in (sample.info or {}).items():
+            series[f"info/{name}"] += [value] if isinstance(value, int | float) and abs(value) < 1e300 else []
+    figures |= {name: np.mean(values, dtype=float) for name, values in series.items() if values}
     return {name: float(value) for name, value in figures.items()}  # type: ignore[arg-type]
 
 
@@ -227,6 +240,7 @@ def _rows(step: dict[str, Any], samples: list[Rewardable]) -> Iterator[dict[str,
         own = step | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
+        own |= {"truncated": sample.truncated, "info": _as_json(sample.info or None)}
         parts = [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)]
         # An episode that has failed before its first answer still has a row.
         yield from parts or [own]
@@ -236,7 +250,11 @@ def _columns(part: Generated, turn: int | None) -> dict[str, Any]:
     result, rollout = part.result, part.rollout
     versions = [span.version for span in rollout.versions]
     return {
+        # Whoever trains on an archive must not give a side call the episode's reward.
+        **({"reward": None} if part.is_side_call else {}),
         "turn": turn,
+        "turn_reward": part.reward,
+        "model": result.meta["model"] if turn is not None and result.meta else None,
         "branch": part.branch,
         "prompt": part.prompt if isinstance(part.prompt, str) else _as_json(part.prompt),
         "text": rollout.text,
@@ -304,5 +322,9 @@ def _schema() -> Any:
             "run": text,
             "time": arrow.timestamp("ms", "UTC"),
             "format": whole,
+            "model": text,
+            "turn_reward": arrow.float64(),
+            "truncated": text,
+            "info": text,
         }
     )

@@ -55,6 +55,10 @@ class Tensors:
     """Per sequence, the index of its episode among all that were given. A rollout or a session counts as one."""
     reward: Any = None
     """Per sequence, its episode's reward, or NaN if it has none yet. It is None if no episode was given."""
+    turn: Any = None
+    """Token by token, the index of the turn that sampled it, or -1."""
+    turn_reward: Any = None
+    """Token by token, what `reward_turn` gave the turn that sampled it, or 0."""
 
 
 def collate(
@@ -111,6 +115,8 @@ def collate(
         "versions": versions,
         "stale_cache": pad((sequence.stale_cache for sequence in sequences), False, bool),
         "constrained": pad((sequence.constrained for sequence in sequences), False, bool),
+        "turn": pad((sequence.turn for sequence in sequences), NOT_SAMPLED, np.int64),
+        "turn_reward": pad((sequence.turn_reward for sequence in sequences), 0, np.float32),
         "experts": experts,
         "experts_mask": experts_mask,
         "group": np.array([group for group, _, _ in attempts], np.int64).repeat(counts),

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,15 @@ from msgspec.structs import replace
 from rollq.client import Client
 from rollq.episodes.episode import Episode, checked_settings
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import added_messages, digest
-from rollq.training.agents import AgentGateway, Attempt, Solve
+from rollq.episodes.messages import digest
+from rollq.episodes.outcome import POLICY
+from rollq.training.agents import Attempt, Solve
 from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import EndedGroup, GroupStream, Reusable, check_count, index_of
-from rollq_schemas.episodes import EpisodeSettings, LogEntry, MadeBy
+from rollq.training.outages import AgentGateway
+from rollq.training.pacing import Pacer
+from rollq_schemas.codec.jobs import check_name
+from rollq_schemas.episodes import Ending, EpisodeSettings, LogEntry, MadeBy
 from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob
 from rollq_schemas.jobs import Sampling
 from rollq_schemas.limits import MAX_TURNS
@@ -43,7 +47,8 @@ class EpisodeStream(GroupStream[list[Episode]]):
 
     `solve` returns the reward. Batches, staleness, `oversample`, `keep`, `on_drop`, `timeout` and `archive` are as in
     `RolloutStream`. At most `concurrency` agents run at once, each within `max_turns` calls, `max_tokens` sampled
-    tokens and `episode_timeout` seconds. `gateway` is the URL of a `rollq gateway`, for agents on other machines.
+    tokens and `episode_timeout` seconds of its own. `gateway` is the URL of a `rollq gateway`, for agents on other
+    machines. Calls that ask for a name in `models` go to that client's queue, and are not trained on.
     `adapter`, `tag`, `priority` and `experts` apply to every turn's job.
     """
 
@@ -66,6 +71,7 @@ class EpisodeStream(GroupStream[list[Episode]]):
         max_tokens: int | None = None,
         episode_timeout: float = 3600,
         gateway: str | None = None,
+        models: Mapping[str, Client] | None = None,
         archive: str | os.PathLike[str] | None = None,
         **job_fields: Any,
     ) -> None:
@@ -81,6 +87,7 @@ class EpisodeStream(GroupStream[list[Episode]]):
             raise ValueError(f"episode_timeout must be a number of seconds above 0, not {episode_timeout!r}")
         if unknown := sorted(job_fields.keys() - _JOB_FIELDS):
             raise InvalidJob(f"EpisodeStream has no option {unknown[0]!r}; sampling settings go in Sampling(...)")
+        others = _checked_models(models or {}, client._queue, is_remote=gateway is not None)
         settings = EpisodeSettings(
             sampling=Sampling() if sampling is None else sampling,
             job_fields=job_fields | {"max_staleness": max_staleness},
@@ -88,13 +95,15 @@ class EpisodeStream(GroupStream[list[Episode]]):
             max_tokens=max_tokens,
             has_trainer=True,
             is_secret=True,
+            models={name: queue.name for name, queue in others.items()},
         )
         source = _EpisodeSource(
             client._queue,
             checked_settings(settings),
             solve,
             AgentGateway(client._queue, gateway),
-            asyncio.Semaphore(concurrency),
+            Pacer(client._queue, concurrency),
+            {name: queue._url for name, queue in others.items()},
             group_size,
             episode_timeout,
             is_archived=archive is not None,
@@ -133,7 +142,9 @@ class _EpisodeSource:
     settings: EpisodeSettings
     solve: Solve
     gateway: AgentGateway
-    room: asyncio.Semaphore
+    pacer: Pacer
+    urls: dict[str, str]
+    """The Redis of each of the other models."""
     group_size: int
     episode_timeout: float
     is_archived: bool
@@ -143,6 +154,8 @@ class _EpisodeSource:
         self.listening: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
         self.ended: dict[str, EndedGroup] = {}
         self._groups: dict[str, _Group] = {}
+        others = (self.queue.sibling(name, self.urls[model]) for model, name in self.settings.models.items())
+        self._queues = {self.queue, *others}
         self._error: Exception | None = None
         self._news, self._quiet_since = asyncio.Event(), time.monotonic()
         self._is_saved, self._has_warned = False, self.settings.sampling.structured_outputs is not None
@@ -176,7 +189,8 @@ class _EpisodeSource:
 
     async def forget(self, ids: list[str], *, unless_held: bool) -> int:
         names = [name for id in ids for name in self._episode_ids(id)]
-        purged = await asyncio.gather(*(self.queue.episodes.forget(name, unless_held=unless_held) for name in names))
+        forgotten = (queue.episodes.forget(name, unless_held=unless_held) for queue in self._queues for name in names)
+        purged = await asyncio.gather(*forgotten)
         for group in filter(None, map(self._groups.get, ids)):
             group.runner, group.is_inherited, group.is_complete = None, False, False
         return sum(purged)
@@ -191,7 +205,8 @@ class _EpisodeSource:
                 await self.release([id for id in self._groups if id not in kept])
                 # A new run shuts out the agents that live on in other processes, and keeps the record.
                 await asyncio.gather(*(episodes.open(one.id, one.settings, again=True) for one in unfinished))
-                await asyncio.gather(*(episodes.cancel_calls(name) for id in kept for name in self._episode_ids(id)))
+                names = [name for id in kept for name in self._episode_ids(id)]
+                await asyncio.gather(*(queue.episodes.cancel_calls(name) for queue in self._queues for name in names))
 
     def persist(self) -> None:
         self._is_saved = True
@@ -205,10 +220,12 @@ class _EpisodeSource:
         await asyncio.gather(*runners, return_exceptions=True)
 
     async def _unpin(self, id: str, name: str) -> None:
-        if id not in self._groups or not self._groups[id].is_complete:
-            await self.queue.episodes.end(name, _DROPPED)
-            await self.queue.episodes.cancel_calls(name)
-        await self.queue.episodes.unpin(name)
+        if is_dropped := id not in self._groups or not self._groups[id].is_complete:
+            await self.queue.episodes.end(name, Ending(_DROPPED))
+        for queue in self._queues:
+            if is_dropped:
+                await queue.episodes.cancel_calls(name)
+            await queue.episodes.unpin(name)
 
     async def _run_group(self, group: _Group, reusable: Reusable | None) -> None:
         try:
@@ -233,30 +250,30 @@ class _EpisodeSource:
         episodes, group.is_complete = [run.result() for run in runs], True
         if all(episode.error for episode in episodes):
             return EndedGroup(drop="failed", error=episodes[-1].error)
-        entries = [entry for episode in episodes for entry in episode._entries]
-        messages = await added_messages(self.queue, entries) if self.is_archived else None
-        samples = [
-            Rewardable(
-                group.id, number, one.task, _made_by(one._entries), _turns(one, messages), one.id, one.reward, one.error
-            )
-            for number, one in enumerate(episodes)
-        ]
+        samples = [await self._sample(group, number, episode) for number, episode in enumerate(episodes)]
         return EndedGroup(episodes, samples, is_inherited=group.is_inherited)
 
+    async def _sample(self, group: _Group, number: int, episode: Episode) -> Rewardable:
+        turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
+        sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
+        return sample._replace(
+            reward=episode.reward, error=episode.error, truncated=episode.truncated, info=episode.info
+        )
+
     async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> Episode:
-        async with self.room:
+        async with self.pacer.place(self._episode_ids(group.id)[number]):
             record = await self._open_episode(group, number, reusable)
-            attempt = Attempt(self.queue, record, group.task, self.gateway)
             if record.state.state == "open":
-                await attempt.run(self.solve, self.episode_timeout)
-            episode = attempt.episode
+                await Attempt(self.queue, record, group.task, self.gateway).run(self.solve, self.episode_timeout)
+            episode = Episode(self.queue, record, group.task)
+            episode._is_stopped = True
             try:
-                if not await record.refresh(self.queue):
+                if not await record.refresh(self.queue, with_notes=True):
                     raise UnknownJob(f"Redis has lost episode {record.id}")
                 await episode._load()
             except UnknownJob as error:
                 episode.status, episode.reward, episode.error = "failed", None, Failure("lost_turn", str(error))
-        if not self._has_warned and any(result.constrained for result in record.results.values()):
+        if not self._has_warned and any(record.results[entry.job].constrained for entry in episode._trained):
             self._has_warned = True
             log.warning("a grammar has constrained a turn of episode %s; %s", episode.id, _MASK_THEM)
         if episode.error and episode.error.code != "stale":
@@ -264,7 +281,7 @@ class _EpisodeSource:
         return episode
 
     async def _open_episode(self, group: _Group, number: int, reusable: Reusable | None) -> EpisodeLog:
-        record, sampling = EpisodeLog(self._episode_ids(group.id)[number]), self.settings.sampling
+        record, sampling = EpisodeLog(self._episode_ids(group.id)[number], urls=self.urls), self.settings.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=int(digest(sampling.seed, index_of(group.id), number), 16) >> 1)
         settings = replace(self.settings, sampling=sampling, task=group.digest)
@@ -278,7 +295,7 @@ class _EpisodeSource:
             if record.settings == settings and await self._can_continue(record, reusable):
                 group.is_inherited = True
             else:
-                await self.queue.episodes.forget(record.id)
+                await asyncio.gather(*(queue.episodes.forget(record.id) for queue in self._queues))
         # An episode that is deleted just as it is opened is opened again.
         while not await record.open(self.queue, settings, again=True):
             pass
@@ -312,14 +329,30 @@ def _made_by(entries: Iterable[LogEntry]) -> set[MadeBy]:
     return {weights for entry in entries for weights in entry.made_by}
 
 
-def _turns(episode: Episode, messages: dict[str, list[Any]] | None) -> list[Generated]:
-    """Without `messages` the turns are only counted, so their prompts are not put together."""
-    if messages is None:
-        return [Generated(turn := episode._stored[entry.job], turn.rollouts[0]) for entry in episode._entries]
-    found = {}
+def _checked_models(models: Mapping[str, Client], own: Queue, *, is_remote: bool) -> dict[str, Queue]:
+    if not isinstance(models, Mapping) or not all(isinstance(one, Client) for one in models.values()):
+        raise TypeError('models takes a Client for each name, as in {"judge": Client(queue="judge")}')
+    for name, one in models.items():
+        check_name("a name in models", name)
+        if name == POLICY:
+            raise ValueError(f"{POLICY!r} is the model that the stream trains; give the other one another name")
+        if is_remote and (one._queue.address, one._queue.database) != (own.address, own.database):
+            raise ValueError(f"a `gateway` reaches only its own Redis, so put the queue of {name!r} on that server")
+    return {name: one._queue for name, one in models.items()}
+
+
+def _counted_turns(episode: Episode) -> list[Generated]:
+    """The metrics need only the policy's turns, and not their prompts, so those are not put together."""
+    turns = (episode._stored[entry.job] for entry in episode._trained)
+    return [Generated(turn, turn.rollouts[0], reward=episode._turn_rewards.get(turn.id)) for turn in turns]
+
+
+async def _archived_turns(episode: Episode) -> list[Generated]:
+    found = {turn.id: Generated(turn, turn.rollouts[0], is_side_call=True) for turn in episode.turns}
     for number, branch in enumerate(episode.branches):
         start = 0
         for turn in branch.turns:
-            found[turn.id] = Generated(turn, turn.rollouts[0], messages.get(turn.id), start, number)
+            reward = episode._turn_rewards.get(turn.id)
+            found[turn.id] = Generated(turn, turn.rollouts[0], None, start, number, reward)
             start = len(turn.prompt_ids) + turn.rollouts[0].token_count
-    return [found[turn.id] for turn in episode.turns]
+    return [found[id]._replace(prompt=messages) for id, messages in (await episode._messages()).items()]

@@ -70,6 +70,7 @@ class Queue:
         self.risks: list[Risk] | None = None
         """What the server's settings put at risk, once `ready` has checked them."""
         self._checking = asyncio.Lock()
+        self._siblings: dict[tuple[str, str], Queue] = {}
         self._looked_at = 0.0
         self._notice: tuple[str, float] = ("", 0.0)
 
@@ -81,8 +82,16 @@ class Queue:
         """The same queue, for another event loop."""
         twin = Queue(self._url, self.name, self._connection.outage_timeout)
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
-        twin.control.known = self.control.known
+        twin.control.known, twin._connection._reached = self.control.known, self._connection._reached
         return twin
+
+    def sibling(self, name: str, url: str | None = None) -> "Queue":
+        """Another queue, by default on the same Redis. It is closed with this one."""
+        if (where := (url or self._url, name)) == (self._url, self.name):
+            return self
+        if where not in self._siblings:
+            self._siblings[where] = Queue(*where, self._connection.outage_timeout)
+        return self._siblings[where]
 
     async def ready(self, *, quietly: bool = False, only_looks: bool = False) -> Self:
         """The first call raises `RedisUnavailable` for a server that cannot hold a queue, or may lose it.
@@ -99,6 +108,9 @@ class Queue:
                 for risk in risks if self.wants_durability and not quietly else ():
                     log.log(logging.WARNING if risk.is_certain else logging.INFO, "%s", risk.message)
         return self
+
+    async def ping(self) -> None:
+        await self._connection.call("PING")
 
     async def server_info(self) -> dict[str, str]:
         """The reply to INFO. It is empty where the server hides it, as hosted ones and strict ACLs do."""
@@ -121,6 +133,8 @@ class Queue:
         return (int(info["maxmemory"]) or sys.maxsize) - used
 
     async def close(self) -> None:
+        for sibling in self._siblings.values():
+            await sibling.close()
         await self.results.close()
         await self._connection.close()
 

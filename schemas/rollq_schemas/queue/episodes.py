@@ -4,25 +4,30 @@ A turn names the one before it by its job's id and a checksum of its tokens. Wor
 put a conversation together. A process caches the turns that it has seen, so it seldom reads one twice.
 """
 
+import json
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from rollq_schemas.episodes import EpisodeSettings, EpisodeState, LogEntry, checksum
+from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes, checksum
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import After, Job, new_id
-from rollq_schemas.queue.connection import Connection
+from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.control import as_json
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.results import Results
 from rollq_schemas.queue.scripts import batches, run
 from rollq_schemas.results import NO_TOKENS, Failure, Join, Result, Tokens
 
-Addition = Literal["added", "taken", "over", "max_turns", "max_tokens"]
+Addition = Literal["added", "taken", "over", "full", "max_turns", "max_tokens"]
+Run = tuple[str, str, int]
+"""An episode's id, its `born` and the number of a run. A write for a run that is over changes nothing."""
+
+_CALL, _REFUSAL, _INFO, _TURN_REWARD = "call:", "call:refused:", "info:", "turn_reward:"
 
 # This holds about 60 million tokens, which is more than the KV cache of any worker.
 _CACHE_BYTES = 256 * 1024 * 1024
@@ -36,10 +41,13 @@ class Episodes:
     def __init__(self, connection: Connection, jobs: Jobs) -> None:
         self._redis, self._keys, self._jobs = connection, connection.keys, jobs
 
-    async def open(self, id: str, settings: EpisodeSettings, *, again: bool = False) -> None:
-        """One that exists keeps its settings. With `again` it is pinned anew and, if it is open, begins a new run."""
+    async def open(self, id: str, settings: EpisodeSettings, *, again: bool = False, voids: bool = False) -> None:
+        """One that exists keeps its settings. With `again` it is pinned anew and, if it is open, begins a new run.
+
+        With `voids`, the last run does not count, so its rewards and what it has logged go too.
+        """
         args = {"id": id, "settings": as_json(settings), "pinned": not settings.is_session}
-        await run(self._redis, "open_episode", args | {"again": again, "token": new_id()[:12]})
+        await run(self._redis, "open_episode", args | {"again": again, "voids": voids, "token": new_id()[:12]})
 
     async def read(
         self, id: str, known: int, *, with_settings: bool
@@ -58,26 +66,68 @@ class Episodes:
         except (msgspec.MsgspecError, KeyError) as error:
             raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
 
+    async def notes(self, id: str) -> Notes:
+        fields = as_dict(await self._redis.call("HGETALL", self._keys("episode", id)))
+
+        def under(prefix: str) -> dict[str, str]:
+            return {name.removeprefix(prefix): text for name, text in sorted(fields.items()) if name.startswith(prefix)}
+
+        try:
+            calls = [msgspec.json.decode(text, type=CallNote) for text in under(_CALL).values()]
+            info = {name: json.loads(text) for name, text in under(_INFO).items()}
+            return Notes(calls, info, {job: float(text) for job, text in under(_TURN_REWARD).items()})
+        except ValueError as error:
+            raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
+
+    async def begin_call(self, at: Run, key: str, note: CallNote, known: int) -> Addition:
+        """It takes the place of any earlier try, and of its model's last refusal."""
+        fields = {_CALL + key: as_json(note), _REFUSAL: None, _refusal_of(note): None}
+        return await self._note(at, fields, job=note.job or False, known=known)
+
+    async def end_call(self, at: Run, key: str, note: CallNote | None = None) -> None:
+        """Without a note, its answer has been sent. One with no job is a refusal, which a later call may mend."""
+        fields: dict[str, str | None] = {_CALL + key: None}
+        if note is not None:
+            fields[_CALL + key if note.job else _refusal_of(note)] = as_json(note)
+        await self._note(at, fields)
+
+    async def log(self, at: Run, texts: dict[str, str]) -> Addition:
+        """The values are JSON."""
+        return await self._note(at, {_INFO + name: text for name, text in texts.items()}, even_if_ended=True)
+
+    async def reward_turn(self, at: Run, job: str, reward: float) -> Addition:
+        return await self._note(at, {_TURN_REWARD + job: repr(reward)}, even_if_ended=True)
+
+    async def _note(self, at: Run, fields: Mapping[str, str | None], **conditions: object) -> Addition:
+        args = _of_run(at) | {"fields": {name: text or False for name, text in fields.items()}}
+        outcome: Addition = (await run(self._redis, "note", args | conditions)).decode()
+        return outcome
+
     async def add(
-        self, id: str, born: str, settings: EpisodeSettings, known: int, entry: LogEntry, *, departs: bool
+        self, at: Run, known: int, entry: LogEntry, room: tuple[int, int | None], *, departs: bool
     ) -> tuple[Addition, list[LogEntry]]:
-        """The outcome, and the entries after the first `known`."""
-        args = {"id": id, "born": born, "run": str(entry.run), "known": known, "job": entry.job, "departs": departs}
-        args |= {"entry": as_json(entry), "tokens": entry.tokens, "max_turns": settings.max_turns}
-        args |= {"token": new_id()[:12], "max_tokens": settings.max_tokens or False}
+        """The outcome, and the entries after the first `known`. Those have left `room` for turns and for tokens."""
+        args = _of_run(at) | {"known": known, "entry": as_json(entry), "departs": departs, "token": new_id()[:12]}
+        args |= {"turns": room[0], "tokens": False if room[1] is None else room[1]}
         outcome, *entries = await run(self._redis, "add_turn", args)
         return outcome.decode(), [_decode_entry(text) if text else entry for text in entries]
 
-    async def refuse(self, id: str, in_run: int, why: Failure) -> None:
-        """Unless a later call is answered, the episode will fail for this."""
-        args = {"id": id, "run": str(in_run), "ends": False, "code": why.code, "message": why.message}
-        await run(self._redis, "end_episode", args)
+    async def end(self, id: str, ending: Ending, *, in_run: int = 0, overrides: bool = False) -> None:
+        """With `in_run`, nothing happens once a later run has begun."""
+        outcome, policy = ending.outcome, None if ending.policy is None else json.dumps(ending.policy)
+        fields = {"state": "done", "reward": repr(outcome), "truncated": ending.truncated, "policy": policy}
+        if isinstance(outcome, Failure):
+            fields |= {"state": "failed", "reward": None, "error_code": outcome.code, "error": outcome.message}
+        args = {"id": id, "run": str(in_run) if in_run else False, "overrides": overrides}
+        await run(self._redis, "end_episode", args | {"fields": {name: text for name, text in fields.items() if text}})
 
-    async def end(self, id: str, outcome: float | Failure, *, in_run: int = 0, overrides: bool = False) -> None:
-        """End it with a reward or a failure. With `in_run`, nothing happens once a later run has begun."""
-        args = {"id": id, "run": str(in_run) if in_run else False, "ends": True, "overrides": overrides}
-        given = msgspec.to_builtins(outcome) if isinstance(outcome, Failure) else {"reward": repr(outcome)}
-        await run(self._redis, "end_episode", args | given)
+    async def busy_seconds(self, id: str) -> float:
+        """For how long at least one of its jobs has been waiting or running."""
+        jobs, (seconds, _) = await self._jobs.statuses(await self._jobs.of_session(id)), await self._redis.call("TIME")
+        total = until = 0.0
+        for start, end in sorted((job.submitted_at or 0, job.finished_at or int(seconds) + 1) for job in jobs):
+            total, until = total + max(0, end - max(start, until)), max(until, end)
+        return total
 
     async def cancel_calls(self, id: str) -> None:
         await self._jobs.cancel(await self._jobs.of_session(id))
@@ -92,6 +142,14 @@ class Episodes:
         await self.cancel_calls(id)
         await self.unpin(id)
         return await self._jobs.purge(await self._jobs.of_session(id), unless_held=unless_held)
+
+
+def _of_run(at: Run) -> dict[str, object]:
+    return {"id": at[0], "born": at[1], "run": str(at[2])}
+
+
+def _refusal_of(note: CallNote) -> str:
+    return _REFUSAL + (note.model or "")
 
 
 class LostTurn(RollqError):

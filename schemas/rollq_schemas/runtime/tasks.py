@@ -20,6 +20,8 @@ T = TypeVar("T")
 _SMALL_WORK_BYTES = 64 * 1024
 # More threads would only make the event loop wait longer for its turn at the interpreter.
 _COMPUTING_THREADS = 2
+# Child processes inherit the limit, and some programs close every descriptor up to it.
+_MOST_DESCRIPTORS = 65_536
 
 
 class Supervisor:
@@ -100,6 +102,16 @@ async def off_loop(size: int, work: Callable[..., T], *args: Any) -> T:
 def _computing_threads(_process: int) -> concurrent.futures.Executor:
     """A forked process inherits no threads, so each process has a pool of its own."""
     return concurrent.futures.ThreadPoolExecutor(_COMPUTING_THREADS, "rollq")
+
+
+def raise_descriptor_limit() -> None:
+    """Each waiting call holds a descriptor or two, and the usual soft limit is 1,024."""
+    # macOS refuses its own hard limit, and Windows has no such limits.
+    with contextlib.suppress(ValueError, OSError, ImportError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
 
 
 class Pulse:

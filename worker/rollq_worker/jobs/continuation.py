@@ -4,6 +4,8 @@ A turn's prompt must contain the very tokens that the model sampled earlier. For
 For messages, `joining.py` puts them back into what the engine has rendered.
 """
 
+from typing import Any
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -51,19 +53,25 @@ class Continuation:
         if not self._earlier_jobs:
             return request
         try:
-            bodies = [job.request.body for job in jobs if job.request and isinstance(job.request.body, dict)]
-            field = MESSAGES_FIELD[request.path]
-            messages = [message for body in reversed(bodies) for message in body[field]]
-            inherits = [job.turn is not None and job.turn.same_preamble for job in jobs]
-            source = next(body for body, is_bare in zip(bodies, inherits, strict=True) if not is_bare)
-        except (KeyError, TypeError, ValueError, StopIteration) as error:
-            raise Rejected("invalid_job", "its `turn` names a job that is no call of the same route") from error
+            bodies: list[Any] = [job.request and job.request.body for job in jobs]
+            turns, messages = [job.turn or Turn() for job in jobs], list[Any]()
+            for job, body, turn in reversed(list(zip(jobs, bodies, turns, strict=True))):
+                del messages[len(messages) if turn.kept is None else turn.kept :]
+                messages += body[field := MESSAGES_FIELD[job.request.path if job.request else ""]]
+            source = next(body for body, turn in zip(bodies, turns, strict=True) if not turn.same_preamble)
+            whole = "".join(messages) if isinstance(bodies[0][field], str) else messages
+        except (KeyError, TypeError, StopIteration) as error:
+            raise Rejected("invalid_job", "its `turn` names a job that is no call of an episode") from error
         preamble = {name: source[name] for name in PREAMBLE_FIELDS if name in source}
-        return replace(request, body=bodies[0] | preamble | {field: messages})
+        return replace(request, body=bodies[0] | preamble | {field: whole})
 
     def joined(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         """The prompt for a request that the engine has rendered. This may be much work, and may run on a thread."""
-        prompt, found = join(rendered, self._earlier, tokenizer, echoes=self.turn.echoes)
+        body = self.job.request.body if self.job.request else None
+        if isinstance(body, dict) and isinstance(body.get("prompt"), list):
+            # Token ids are the agent's own choice, so they stay as they are.
+            tokenizer = None
+        prompt, found = join(rendered, self._earlier, tokenizer, echoes=self.turn.echoes, body=body)
         self._join = replace(found, after=self._join.after, rewritten=found.rewritten or self._join.rewritten)
         return prompt
 

@@ -1,11 +1,12 @@
 -- An open episode gains a turn, and the turn's result counts as read.
--- args: id, born, run (as text), known (the entries that the caller has seen), job, entry (JSON), tokens,
---       max_turns, max_tokens?, departs (from the log of earlier runs), token (the same when a call is repeated)
+-- args: id, born, run (as text), known (the entries that the caller has seen), entry (JSON), turns and tokens? (what
+--       those entries have left for its model), departs (from the log of earlier runs),
+--       token (the same when a call is repeated)
 -- Returns {outcome, the entries after `known`...}. The outcome is 'added', 'taken' (another call has this job's
 -- answer), 'over' (it has ended, or its agent has started again), 'max_turns' or 'max_tokens'.
-local key, list = K.episode .. args.id, K.turns .. args.id
-local state, born, run, turns, tokens = unpack(call('HMGET', key, 'state', 'born', 'run', 'turns', 'tokens'))
-mark_read({args.job})
+local key, list, new = K.episode .. args.id, K.turns .. args.id, cjson.decode(args.entry)
+local state, born, run = unpack(call('HMGET', key, 'state', 'born', 'run'))
+mark_read({new.job})
 wake_if_back_in_budget()
 if state ~= 'open' or born ~= args.born or run ~= args.run then return {'over'} end
 
@@ -15,20 +16,24 @@ local function reply(outcome)
   return entries
 end
 
+local turns, tokens = args.turns, args.tokens or math.huge
 for _, text in ipairs(entries) do
   local entry = cjson.decode(text)
-  if entry.job == args.job and entry.run == tonumber(run) then
-    return reply(call('HGET', K.job .. args.job, 'turn_token') == args.token and 'added' or 'taken')
+  if entry.job == new.job and entry.run == new.run then
+    return reply(call('HGET', K.job .. new.job, 'turn_token') == args.token and 'added' or 'taken')
   end
+  if entry.model == new.model and entry.run == new.run then turns, tokens = turns - 1, tokens - entry.tokens end
 end
-if tonumber(turns) >= args.max_turns then return reply('max_turns') end
-if tokens + args.tokens > (args.max_tokens or math.huge) then return reply('max_tokens') end
+if turns < 1 then return reply('max_turns') end
+if tokens < new.tokens then return reply('max_tokens') end
 
 call('RPUSH', list, args.entry)
-call('HSET', key, 'turns', whole(turns + 1), 'tokens', whole(tokens + args.tokens))
+call('HINCRBY', key, 'turns', 1)
+call('HINCRBY', key, 'tokens', whole(new.tokens))
+-- The first release with episodes kept the last refusal in these fields.
 call('HDEL', key, 'error_code', 'error')
 if args.departs then call('HSET', key, 'since', run) end
-if call('EXISTS', K.job .. args.job) == 1 then call('HSET', K.job .. args.job, 'turn_token', args.token) end
+if call('EXISTS', K.job .. new.job) == 1 then call('HSET', K.job .. new.job, 'turn_token', args.token) end
 keep_episode(args.id)
 -- The caller has the text of its own entry.
 entries[#entries + 1] = ''

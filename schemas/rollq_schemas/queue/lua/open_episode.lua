@@ -1,5 +1,5 @@
--- (nothing) -> open; or with `again`, open -> open as the next run
--- args: id, settings (JSON), pinned, again (only streams give it), token (the same when a call is repeated)
+-- (nothing) -> open; or with `again`, open -> open as the next run; or with `voids` too, any state -> open
+-- args: id, settings (JSON), pinned, again (only streams give it), voids, token (the same when a call is repeated)
 -- Returns nothing.
 local key = K.episode .. args.id
 local state, token = unpack(call('HMGET', key, 'state', 'token'))
@@ -9,10 +9,13 @@ if not state then
     'settings', args.settings, 'token', args.token)
 elseif not args.again then
   return
-elseif state == 'open' and token ~= args.token then
+elseif (state == 'open' or args.voids) and token ~= args.token then
   call('HINCRBY', key, 'run', 1)
-  call('HSET', key, 'turns', 0, 'tokens', 0, 'token', args.token)
-  call('HDEL', key, 'error_code', 'error')
+  call('HSET', key, 'state', 'open', 'turns', 0, 'tokens', 0, 'token', args.token)
+  call('HDEL', key, 'reward', 'error_code', 'error', 'truncated', 'policy')
+  for _, name in ipairs(call('HKEYS', key)) do
+    if name:find(args.voids and ':' or '^call:') then call('HDEL', key, name) end
+  end
 end
 if args.pinned then call('HSET', key, 'pinned', 1) end
 if args.again then call('HSET', key, 'has_stream', 1) end

@@ -1,6 +1,6 @@
 """The simulated engine, for fault tests, queue benchmarks and users' unit tests. It runs no model.
 
-A step reveals one token of each running sample. Its chat template has one line a message, and a token is a byte.
+A step reveals one token of each running sample.
 """
 
 import asyncio
@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
 from rollq_schemas.jobs import Job
@@ -31,7 +30,7 @@ from rollq_worker.engines.base import (
     Routing,
     Tokenizer,
 )
-from rollq_worker.engines.sim import model
+from rollq_worker.engines.sim import api, model
 from rollq_worker.engines.sim.cache import BLOCK, BlockCache
 from rollq_worker.engines.sim.generation import SimGeneration
 from rollq_worker.settings import Settings, StartupError
@@ -98,21 +97,24 @@ class SimEngine:
         return self._preempted
 
     async def render(self, job: Job) -> Rendered:
-        return Rendered(tokens_of(job.prompt, job.chat_template_kwargs or {}))
+        return Rendered(api.tokens_of(job.prompt, job.chat_template_kwargs or {}))
 
     async def text_of(self, tokens: Tokens) -> str:
         return _BYTES.decode(tokens.tolist())
 
     async def serve(self, exchange: Exchange) -> None:
-        body, sampling = exchange.request.body, exchange.sampling
-        if exchange.request.path != "/v1/chat/completions" or sampling is None or not isinstance(body, dict):
-            raise Rejected(
-                "unsupported", "this worker's engine answers no API requests but an episode's chat; use vLLM"
-            )
+        path, body = exchange.request.path, exchange.request.body
+        if not isinstance(body, dict) or body.get("stream") or not (exchange.job.turn or path == api.COUNT_ROUTE):
+            raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's; use vLLM")
         try:
-            prompt = await exchange.prompt_for(tokens_of(body["messages"], body), _BYTES)
-        except (KeyError, TypeError) as error:
-            raise Rejected("invalid_request", "every message needs a role") from error
+            rendered, sampling = api.prompt_of(path, body), exchange.sampling or api.sampling_of(body)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise Rejected("invalid_request", "every message needs a role, and every field its own type") from error
+        if path == api.COUNT_ROUTE:
+            exchange.respond(200, "application/json")
+            exchange.write(msgspec.json.encode({"input_tokens": len(rendered)}))
+            return
+        prompt = await exchange.prompt_for(rendered, _BYTES)
         room = self.info.context - len(prompt)
         rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout
         tokens = rollout.token_count
@@ -132,18 +134,9 @@ class SimEngine:
             exchange.record(0, generation := await self.start(request))
             rollout = await asyncio.shield(generation.outcome())
             tokens += rollout.token_count
-        message = {"role": "assistant", "content": rollout.text}
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": tokens}
-        completion = {
-            "id": f"chatcmpl-{exchange.job.id}",
-            "object": "chat.completion",
-            "created": 0,
-            "model": self.info.model,
-            "choices": [{"index": 0, "message": message, "finish_reason": rollout.finish_reason}],
-            "usage": usage | {"total_tokens": sum(usage.values())},
-        }
+        answer = api.answer(path, rollout, len(prompt), tokens) | {"id": exchange.job.id, "model": self.info.model}
         exchange.respond(200, "application/json")
-        exchange.write(msgspec.json.encode(completion))
+        exchange.write(msgspec.json.encode(answer))
 
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
         model_config = {"max_model_len": self.info.context, "logprobs_mode": self.info.logprobs_mode}
@@ -320,15 +313,6 @@ class SimEngine:
             if generation in self._running and generation.count() == generation.length:
                 self._take_out(generation)
                 generation.end()
-
-
-def tokens_of(prompt: Any, options: dict[str, Any]) -> Tokens:
-    """`options` are those of the chat template."""
-    if not isinstance(prompt, str):
-        prompt = "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt)
-        if not options.get("continue_final_message"):
-            prompt += "\nassistant: " if options.get("add_generation_prompt", True) else "\n"
-    return np.frombuffer(prompt.encode(), np.uint8).astype(np.int32)
 
 
 def _rank(generation: SimGeneration) -> tuple[int, int]:

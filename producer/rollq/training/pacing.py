@@ -1,0 +1,92 @@
+"""Starting a stream's agents only as fast as the fleet has room for them.
+
+An agent that starts too early holds its sandbox while its first call waits, and its own timeouts run. So only a window
+of agents may be new at once. An agent is new until a worker has taken its first call, and each that gets so far widens
+the window. While a first call has to wait, the window closes to a few.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+
+from rollq_schemas.queue import Queue
+
+_LOOK_SECONDS = 0.1
+# A first call that has been queued for longer than this has found no room.
+_CROWDED_SECONDS = 1.0
+# An agent that has made no call after this long may be starting a sandbox, and must not hold up the others.
+_SETTING_UP_SECONDS = 2.0
+# One look at Redis covers at most this many agents.
+_AGENTS_A_LOOK = 64
+# The window begins at this share of the fleet's slots, and while there is no room it is this share of the agents.
+_OF_SLOTS, _OF_AGENTS, _LEAST = 1 / 4, 1 / 8, 4
+
+
+class Pacer:
+    def __init__(self, queue: Queue, concurrency: int) -> None:
+        self._queue, self._room, self._in_line = queue, asyncio.Semaphore(concurrency), asyncio.Lock()
+        self._running, self._waiting, self._window = 0, 0, 0.0
+        self._unseen: deque[str] = deque()
+        """The agents of which no worker has had a call, with the next to look at first."""
+        self._new: dict[str, float] = {}
+        """Those of them that count toward the window, and since when."""
+        self._queued_since: dict[str, float] = {}
+
+    @contextlib.asynccontextmanager
+    async def place(self, id: str) -> AsyncIterator[None]:
+        """The episode's agent runs inside this block."""
+        self._waiting += 1
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._room)
+                async with self._in_line:
+                    await self._until_there_is_room()
+            finally:
+                self._waiting -= 1
+            self._new[id], self._running = time.monotonic(), self._running + 1
+            self._unseen.append(id)
+            # The next burst begins with a narrow window again.
+            self._window *= bool(self._waiting)
+            try:
+                yield
+            finally:
+                self._running -= 1
+                self._let_pass(id)
+
+    async def _until_there_is_room(self) -> None:
+        while len(self._new) >= self._width():
+            status = (await self._queue.control.snapshot()).status
+            self._window = max(self._window, _OF_SLOTS * sum(worker.slots for worker in status.workers))
+            # If no job can start at all, waiting says nothing about room.
+            await self._look(is_blocked=status.obstacle is not None)
+            if len(self._new) >= self._width():
+                await asyncio.sleep(_LOOK_SECONDS)
+
+    def _width(self) -> float:
+        is_crowded = time.monotonic() - min(self._queued_since.values(), default=time.monotonic()) > _CROWDED_SECONDS
+        self._window *= not is_crowded
+        return max(_LEAST, _OF_AGENTS * self._running, self._window)
+
+    async def _look(self, *, is_blocked: bool) -> None:
+        async def states(id: str) -> set[str]:
+            return {job.state for job in await self._queue.jobs.statuses(await self._queue.jobs.of_session(id))}
+
+        self._unseen.rotate(-(count := min(_AGENTS_A_LOOK, len(self._unseen))))
+        ids, now = list(self._unseen)[len(self._unseen) - count :], time.monotonic()
+        for id, found in zip(ids, await asyncio.gather(*map(states, ids)), strict=True):
+            if found - {"queued"} or (found and is_blocked):
+                self._let_pass(id)
+            elif found and id in self._unseen:
+                self._new[id] = self._queued_since.setdefault(id, now)
+        for id, since in list(self._new.items()):
+            if now - since > _SETTING_UP_SECONDS and id not in self._queued_since:
+                del self._new[id]
+                self._window += 1
+
+    def _let_pass(self, id: str) -> None:
+        with contextlib.suppress(ValueError):
+            self._unseen.remove(id)
+        self._window += self._new.pop(id, None) is not None
+        self._queued_since.pop(id, None)
