@@ -15,7 +15,7 @@ from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request, trai
 from tests.support.models import EOS, TOLERANCE, adapted, assert_matches, forward, long_prompt, make_tokenizer
 from tests.support.resuming import HELLO, across_a_handover, check_a_streamed_chat, events_of
 from tests.support.tools import TOOLS, require
-from tests.support.waiting import until
+from tests.support.waiting import freeze_after_progress, until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -145,6 +145,26 @@ async def test_a_request_that_cannot_be_continued_starts_again_or_says_so(moe, h
     assert (await moe.client.result("penalised")).rollouts[0].continued == 0
     text, result = await across_a_handover(moe, http, "/v1/completions", "broken", stream=True, **body)
     assert events_of(text)[-1]["error"]["code"] == result.error.code == "stream_broken"
+
+
+@pytest.mark.parametrize(("stream", "penalty"), [(False, 0), (True, 0), (True, 0.5)])
+async def test_the_retry_of_a_chat_whose_client_had_left_goes_on_if_it_can(moe, http, stream, penalty):
+    body = {"messages": HELLO, "max_tokens": 300, "ignore_eos": True, "stream": stream, "presence_penalty": penalty}
+    id = f"retried-{stream}-{penalty}"
+    request = {"json": body | {"return_token_ids": True}, "headers": {"x-request-id": id}}
+    first = asyncio.create_task(http.post("/v1/chat/completions", **request))
+    await until(lambda: moe.client.jobs([id]))
+    await freeze_after_progress(moe.client, [id])
+    first.cancel()
+    await until(lambda: moe.client.jobs([id], state="cancelled"))
+    await moe.client.resume()
+    answer, result = ok(await http.post("/v1/chat/completions", **request)), await moe.client.result(id)
+    choices = [choice for one in (events_of(answer) if stream else [answer]) for choice in one["choices"]]
+    (rollout,) = result.rollouts
+    assert [token for choice in choices for token in choice.get("token_ids") or ()] == rollout.token_ids.tolist()
+    assert (result.run, rollout.continued, rollout.token_count) == (2, 0 if penalty else 1, 300)
+    if not penalty:
+        assert_matches(result, moe.models)
 
 
 async def test_anthropics_sdk(moe):

@@ -27,7 +27,9 @@ def gateway(
         str | None,
         Option(envvar="ROLLQ_CONTROL_KEY", metavar="KEY", help="What trainers must send. Keep it from agents."),
     ] = None,
-    timeout: Annotated[float, Option(min=0.001, max=1e9, metavar="SECONDS", help="Each request's deadline.")] = 600,
+    timeout: Annotated[
+        float, Option(min=0.001, max=1e9, metavar="SECONDS", help="How long a request may make no progress.")
+    ] = 600,
     control: Annotated[
         bool, Option("--control", help="Also serve the routes that pause the first queue and change its weights.")
     ] = False,

@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
@@ -21,7 +22,7 @@ from rollq.client.ordering import encode_all, longest_first
 from rollq_schemas.codec.jobs import EncodedJob
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import JobConflict, QueueFull, UnknownJob, WaitTimeout
-from rollq_schemas.jobs import Job
+from rollq_schemas.jobs import Job, new_id
 from rollq_schemas.queue import BATCH_JOBS, Queue, RedisFull
 from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice, UnreadableStore, purged_result
 from rollq_schemas.queue.readers import Reader
@@ -42,6 +43,8 @@ _REST_PER_DEMAND = 4
 _LOOK_SECONDS, _LOOK_SECONDS_PER_JOB = 1.0, 0.001
 # An interrupted caller waits no longer than this for Redis. The cancellation then goes on in the background.
 _CANCEL_SECONDS = 3.0
+# A wait looks for progress this many times within its `stall_timeout`.
+_PROGRESS_LOOKS = 10
 _FULL = "the backlog is at the queue's max_queued or backlog_budget"
 
 _cancellations = Supervisor(lambda error: log.warning("cannot cancel a job: %s", describe(error)))
@@ -54,9 +57,18 @@ class Batch:
 
     A caller that adds jobs as it goes calls `send` and `next` in turn, and `mark_read` once results are safe.
     The ids of a `JobConflict` or an `UnknownJob` are no longer pending, and the caller may go on with the rest.
+
+    A wait raises `WaitTimeout` once no result has come and no worker has run a job for `stall_timeout` seconds.
     """
 
-    def __init__(self, queue: Queue, jobs: Iterable[EncodedJob] = (), reader: Reader | None = None) -> None:
+    def __init__(
+        self,
+        queue: Queue,
+        jobs: Iterable[EncodedJob] = (),
+        reader: Reader | None = None,
+        *,
+        stall_timeout: float = math.inf,
+    ) -> None:
         jobs = list(jobs)
         self.ids = [item.job.id for item in jobs]
         """The ids in the order given. `Client.attach(ids)` makes the same batch in another process."""
@@ -69,7 +81,9 @@ class Batch:
         """The ids that the queue knew when they were last submitted."""
         self.blocked_reason: str | None = None
         """Why the unsent jobs found no room."""
-        self._queue, self._reader = queue, reader
+        self.keeps_progress = True
+        """Whether the jobs that `cancelling` ends keep their checkpoints, from which a retry goes on."""
+        self._queue, self._reader, self._stall_timeout, self._waiter = queue, reader, stall_timeout, ""
         self._results: dict[str, Result] = {}
         self._listeners, self._is_collecting, self._is_sorted = 0, False, False
         # A pending job is unchecked until Redis was asked about it, and ended until its result is ordered from the
@@ -81,7 +95,7 @@ class Batch:
         self._news = asyncio.Event()
         self._inbox = queue.results.inbox(self._news)
         self._interruptions = 0
-        self._audited_at = self._quiet_since = self._next_demand = 0.0
+        self._audited_at = self._quiet_since = self._next_demand = self._looked_at = self._ran_at = 0.0
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -124,12 +138,15 @@ class Batch:
         """The results in the order of `ids`. A job that failed has one too, with its `status` and `error`."""
         with self._collector() as batch:
             async with batch:
-                with contextlib.suppress(TimeoutError):
+                try:
                     async with asyncio.timeout(None if timeout is None else max(timeout, 0.05)) as limit:
                         if (deadline := limit.when()) is not None and not batch.unsent:
                             await batch._collect_ended(limit, deadline)
                         while batch.pending:
                             await batch._collect()
+                except TimeoutError:
+                    if timeout is None:
+                        raise
                 results = [batch._results[id] for id in self.ids if id in batch._results]
                 if unfinished := [id for id in dict.fromkeys(self.ids) if id not in batch._results]:
                     unsent = f" ({len(batch.unsent):,} not yet accepted)" if batch.unsent else ""
@@ -143,7 +160,11 @@ class Batch:
 
     @contextlib.asynccontextmanager
     async def cancelling(self, *, purge: bool = False) -> AsyncIterator[Self]:
-        """Listen, and on leaving cancel the pending jobs that have no other listener. `purge` also forgets them."""
+        """Listen, and on leaving cancel the pending jobs that have no other such listener, in any process.
+
+        The jobs must be submitted inside the block. `purge` also forgets those that it cancels.
+        """
+        self._waiter = new_id()[:12]
         async with self:
             try:
                 yield self
@@ -153,8 +174,10 @@ class Batch:
             finally:
                 if ids := list(self.pending):
                     self.discard(ids)
-                    cancellation = _cancellations.spawn(self._cancel_unheard(ids, purge))
-                    await asyncio.wait([cancellation], timeout=_CANCEL_SECONDS)
+                    leaving = self._queue.jobs.stop_waiting(
+                        ids, self._waiter, keeps_progress=self.keeps_progress, purge=purge
+                    )
+                    await asyncio.wait([_cancellations.spawn(leaving)], timeout=_CANCEL_SECONDS)
 
     def add(self, jobs: Iterable[EncodedJob]) -> None:
         """Follow jobs that have yet to be submitted."""
@@ -249,8 +272,10 @@ class Batch:
             results = await self._with_whole_prompts(results)
             self.discard(result.id for result in results)
             self._quiet_since = time.monotonic()
-        elif waiting_for is not None:
-            await self._queue.still_waiting(waiting_for, self.moved_at)
+        else:
+            await self._check_progress()
+            if waiting_for is not None:
+                await self._queue.still_waiting(waiting_for, self.moved_at)
         return results
 
     @contextlib.contextmanager
@@ -306,12 +331,18 @@ class Batch:
             there.difference_update(result.id for result in await self._collect())
         limit.reschedule(deadline)
 
-    async def _cancel_unheard(self, ids: list[str], purge: bool) -> None:
-        """A repeated call may meet the same job. So this waits out any outage first, and spares what is awaited."""
-        await self._queue.results.inspect(ids)
-        await self.cancel(unheard := [id for id in ids if id not in self._queue.results.endings])
-        if purge:
-            await self._queue.jobs.purge(unheard)
+    async def _check_progress(self) -> None:
+        """Tokens would be no measure, since some jobs store none. A worker restarts an engine that has stalled."""
+        now, limit = time.monotonic(), self._stall_timeout
+        if now - max(self._looked_at, self.moved_at) < limit / _PROGRESS_LOOKS:
+            return
+        self._looked_at, jobs = now, await self._queue.jobs.statuses(self.pending)
+        moving = {worker.id for worker in (await self._queue.control.snapshot()).status.workers if not worker.frozen}
+        if any(job.state != "queued" and (job.state != "running" or job.worker in moving) for job in jobs):
+            self._ran_at = now
+        elif self.pending and now - max(self._ran_at, self.moved_at) >= limit:
+            why = await self._queue.explanation()
+            raise WaitTimeout(f"there has been no progress for {limit:g} s{why}", list(self.pending))
 
     async def _send_page(self, page: list[EncodedJob], conflicts: list[str], retry: bool) -> int:
         # The ending of a new job cannot be missed if the listener runs first, so nobody has to ask for it.
@@ -319,7 +350,8 @@ class Batch:
             await self._listen()
         # A full backlog that cannot move lets in a few jobs of a listener that has none in the queue.
         is_shut_out = bool(self._listeners) and len(self.unsent) == len(self.pending)
-        outcomes, known = await self._queue.jobs.submit(page, self._reader, awaited=is_shut_out), []
+        outcomes = await self._queue.jobs.submit(page, self._reader, awaited=is_shut_out, waiter=self._waiter)
+        known = []
         for item, outcome in zip(page, outcomes, strict=False):
             if outcome == "new":
                 del self.unsent[item.job.id]
@@ -331,7 +363,7 @@ class Batch:
             else:
                 self.blocked_reason = f"{_FULL}; wait, or raise it with `rollq configure`"
         if retry:
-            await self._queue.jobs.retry(known)
+            await self._queue.jobs.retry(known, self._waiter)
         self.known.update(dict.fromkeys(known))
         self.attach(known)
         return len(outcomes)
@@ -444,10 +476,12 @@ class Batch:
         return [item for id in ids if (item := self.pending.get(id))]
 
 
-async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+async def run_privately(
+    queue: Queue, jobs: Iterable[Job], timeout: float | None, *, stall_timeout: float = math.inf
+) -> list[Result]:
     """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
     encoded, readers = await encode_all(jobs), queue.results.readers
-    batch = Batch(queue, encoded, reader := readers.new())
+    batch = Batch(queue, encoded, reader := readers.new(), stall_timeout=stall_timeout)
     try:
         return await batch.results(timeout)
     except (WaitTimeout, UnreadableStore) as error:

@@ -29,7 +29,12 @@ _LOOK_SECONDS = 1.0
 class _Tokens:
     """What has been passed on of each sample."""
 
+    can_resume = True
+
     def __init__(self) -> None:
+        self.is_holding = False
+        """Meanwhile a sample's tokens wait for its next ones, which show whether it goes on or starts again."""
+        self._held: dict[int, list[Delta]] = {}
         self._chains: dict[int, str] = {}
         self._sent: dict[int, Tokens] = {}
 
@@ -41,9 +46,11 @@ class _Tokens:
                 yield from self._extend(position.sample, position.token_start, tail, is_new_try)
 
     def from_result(self, result: Result) -> Iterator[Delta]:
+        self.is_holding = False
         for sample, rollout in enumerate(result.rollouts):
             sent = self._sent.get(sample, rollout.token_ids[:0])
             yield from self._extend(sample, 0, rollout, not np.array_equal(sent, rollout.token_ids[: len(sent)]))
+            yield from self._held.pop(sample, ())
 
     def _extend(self, sample: int, start: int, tail: Rollout, afresh: bool) -> Iterator[Delta]:
         sent = self._sent.get(sample, tail.token_ids[:0])
@@ -52,9 +59,15 @@ class _Tokens:
         # A tail that starts past what is known follows one that never reached Redis.
         if known >= 0 and (restarted or known < len(tail.token_ids)):
             self._sent[sample] = np.concatenate([sent[: start + known], tail.token_ids[known:]])
-            yield Delta(
-                sample=sample, token_ids=tail.token_ids[known:], logprobs=tail.logprobs[known:], restarted=restarted
-            )
+            held, ids, logprobs = self._held.pop(sample, []), tail.token_ids[known:], tail.logprobs[known:]
+            delta = Delta(sample=sample, token_ids=ids, logprobs=logprobs, restarted=restarted and not held)
+            if restarted:
+                held = []
+            held.append(delta)
+            if self.is_holding:
+                self._held[sample] = held
+            else:
+                yield from held
 
 
 class _Bytes:
@@ -62,8 +75,11 @@ class _Bytes:
 
     def __init__(self) -> None:
         self._sent = 0
+        self.can_resume = False
+        """Whether the worker has stored tokens too, without which the response could not go on."""
 
     def from_checkpoint(self, payload: Buffer) -> Iterator[Delta]:
+        self.can_resume |= not is_chunk(payload)
         return self._extend(*decode_chunk(payload)) if is_chunk(payload) else iter(())
 
     def from_result(self, result: Result) -> Iterator[Delta]:
@@ -85,8 +101,10 @@ async def follow(queue: Queue, job: Job, timeout: float | None) -> AsyncGenerato
             yield item
 
 
-async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGenerator[Delta | Result, None]:
-    """The batch holds just this job."""
+async def follow_batch(
+    job: Job, batch: Batch, timeout: float | None, *, is_retry: bool = False
+) -> AsyncGenerator[Delta | Result, None]:
+    """The batch holds just this job. With `is_retry`, no token of an earlier run goes out that this run discards."""
     output = _Tokens() if job.request is None else _Bytes()
     queue, grown = batch._queue, asyncio.Event()
     ending, read, heard_at = asyncio.create_task(batch.results()), 0, time.monotonic()
@@ -100,9 +118,12 @@ async def follow_batch(job: Job, batch: Batch, timeout: float | None) -> AsyncGe
         await queue.results.growth.start()
         while not ending.done():
             grown.clear()
+            if isinstance(output, _Tokens):
+                output.is_holding, is_retry = is_retry, False
             for payload in await queue.results.checkpoints(job.id, read):
-                read += 1
-                for delta in await _deltas(output, payload):
+                read, deltas = read + 1, await _deltas(output, payload)
+                batch.keeps_progress = output.can_resume
+                for delta in deltas:
                     yield delta
                     heard_at = time.monotonic()
             if timeout is not None and time.monotonic() - heard_at > timeout:

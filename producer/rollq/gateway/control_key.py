@@ -15,6 +15,9 @@ from rollq_schemas.errors import RollqError
 VARIABLE = "ROLLQ_CONTROL_KEY"
 # No client escapes or splits these characters in a path, and this many of them cannot be guessed over HTTP.
 KEY_FORM = re.compile(r"[A-Za-z0-9._~+=-]{16,}")
+# These name what engines hold for other requests: KV blocks and the hosts that have them, and cached images.
+_ENGINE_FIELDS = ("kv_transfer_params", "ec_transfer_params", "features", "uuid")
+_ENCLOSING_FIELDS = ("vllm_xargs", "sampling_params", "extra_args", "content", "content_parts", "output")
 
 
 def checked_control_key(key: str | None, api_key: str | None) -> str | None:
@@ -59,3 +62,19 @@ def check_no_key_in_path(request: Request) -> None:
     if request.state.has_key_in_path:
         remedy = "give agents and streams the gateway's URL without it, and change the key"
         raise ApiError(403, "forbidden", f"this agent's URL holds the control key; {remedy}")
+
+
+def check_no_engine_fields(body: object) -> None:
+    """With such a field an agent could read another's prompt, or replace the image that another's model sees."""
+    if not isinstance(body, dict):
+        return
+    # Messages and `input` hold the parts, and may have a `uuid` of their own, which vLLM ignores.
+    unseen: list[tuple[object, bool]] = [(body, True), (body.get("messages"), False), (body.get("input"), False)]
+    while unseen:
+        value, is_read = unseen.pop()
+        if isinstance(value, list):
+            unseen += ((item, is_read) for item in value if isinstance(item, list | dict))
+        elif isinstance(value, dict):
+            if is_read and (found := next(filter(value.get, _ENGINE_FIELDS), None)):
+                raise ApiError(403, "forbidden", f"`{found}` needs the control key; leave it out, or send that key")
+            unseen += ((value[name], True) for name in _ENCLOSING_FIELDS if name in value)

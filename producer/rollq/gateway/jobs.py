@@ -1,7 +1,7 @@
 """The one path from a request to a job and back, and the routes that need little more than that path.
 
 `job_route` reads the request, and `run` submits its job and returns the result or a stream of events. A client that
-leaves cancels the handler, and with it the batch's last listener, so the job is cancelled too.
+leaves cancels the handler, and so the job, unless another request with its X-Request-Id waits for it.
 """
 
 import contextlib
@@ -14,14 +14,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from rollq.client.batch import Batch
+from rollq.client.batch import Batch, run_privately
 from rollq.client.deltas import follow_batch
 from rollq.episodes.session_turn import SessionTurn
+from rollq.gateway.control_key import check_no_engine_fields
 from rollq.gateway.errors import ApiError, VllmError, from_exception, from_result
 from rollq.gateway.queues import Gateway, Served, Target
-from rollq.gateway.requests import Handler, Json, Received, checked, receive, unless_it_leaves
-from rollq_schemas.codec.jobs import encode_job
-from rollq_schemas.errors import JobConflict, RollqError
+from rollq.gateway.requests import Handler, Json, Received, checked, is_name, receive, unless_it_leaves
+from rollq_schemas.codec.jobs import EncodedJob, encode_job
+from rollq_schemas.errors import JobConflict, RollqError, WaitTimeout
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKENIZER_ROUTES, ApiRequest, Job, Route, Sampling, is_streamed, new_id
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout
@@ -37,6 +38,8 @@ LAST_EVENT = b"data: [DONE]\n\n"
 def job_route(answer: Callable[[Gateway, Request, Received], Awaitable[Response]]) -> Handler:
     async def handle(gateway: Gateway, request: Request) -> Response:
         received = await receive(request, gateway.timeout)
+        if (gateway.api_key or gateway.control_key) and not request.state.has_control_key:
+            await off_loop(received.size, check_no_engine_fields, received.body)
         return await unless_it_leaves(request, answer(gateway, request, received))
 
     return handle
@@ -44,8 +47,10 @@ def job_route(answer: Callable[[Gateway, Request, Received], Awaitable[Response]
 
 async def run(served: Served, job: Job, received: Received, encode: Encode) -> Result | Response:
     """The job's result, unless it begins to stream. So a job that fails at once still gets an HTTP status."""
-    turn = await SessionTurn.of(job, received.size, await served.queue.ready(), served.episode_log)
-    items = _output_of(served.queue, turn.job if turn else job, received)
+    await _keep_out_of_episodes(served, received)
+    queue = await served.queue.ready()
+    turn = await SessionTurn.of(job, received.size, queue, served.episode_log, is_resent=received.is_resent)
+    items = _output_of(queue, turn.job if turn else job, received)
     items = turn.recording(items) if turn else items
     if isinstance(first := await anext(items), Delta):
         return _EventStream(job, first, items, encode, {} if received.wished_id else _id_header(job.id))
@@ -53,33 +58,54 @@ async def run(served: Served, job: Job, received: Received, encode: Encode) -> R
     return first
 
 
+async def _keep_out_of_episodes(served: Served, received: Received) -> None:
+    """An episode owns the session of its name, and the ids of its calls, which are that name, a colon and a hash."""
+    ids = received.job.id, received.wished_id or ""
+    for name in filter(is_name, (received.job.session, *(id.rpartition(":")[0] for id in ids))):
+        log = served.episode_log(name)
+        if await log.refresh(await served.queue.ready()) and not log.settings.is_session:
+            why = "this session's name, or the start of this request's id, is an episode's id"
+            raise ApiError(409, "id_in_use", f"{why}; choose another, or make the call at the episode's URL")
+
+
 async def _output_of(queue: Queue, job: Job, received: Received) -> Items:
-    async def batch_of(job: Job) -> Batch:
-        return Batch(queue, [await off_loop(received.size, encode_job, job)])
+    # A session is read for training, and a call that its agent gave up for good is no part of it.
+    purge = job.session is not None and not received.is_repeatable
 
-    # vLLM lets requests share a `request_id`, and samples anew for each. So one that is taken is no error.
-    if received.wished_id and await _is_new(batch := await batch_of(replace(job, id=received.wished_id))):
-        job = replace(job, id=received.wished_id)
-    else:
-        batch = await batch_of(job)
-    # A session is read for training, and a call that its agent gave up is no part of it.
-    async with batch.cancelling(purge=job.session is not None):
-        # A client that repeats its X-Request-Id has given up on the earlier try, which that cancelled.
+    async def submit(id: str, salt: str) -> Batch:
+        item = await off_loop(received.size, _encoded, replace(job, id=id), salt)
+        batch = Batch(queue, [item], stall_timeout=received.timeout)
+        await stack.enter_async_context(batch.cancelling(purge=purge))
         await batch.submit(0, retry=True)
-        if not is_streamed(job):
-            yield (await batch.results())[0]
-            return
-        async with contextlib.aclosing(follow_batch(job, batch, None)) as items:
-            async for item in items:
+        return batch
+
+    async with contextlib.AsyncExitStack() as stack:
+        batch = None
+        # vLLM lets requests share a `request_id`, and samples anew for each. So one that is taken is no error.
+        with contextlib.suppress(JobConflict):
+            batch = await submit(received.wished_id, new_id()) if received.wished_id else None
+        batch = batch or await submit(job.id, "gateway")
+        try:
+            if not is_streamed(job):
+                yield (await batch.results())[0]
+                return
+            items = follow_batch(replace(job, id=batch.ids[0]), batch, None, is_retry=bool(batch.known))
+            async for item in await stack.enter_async_context(contextlib.aclosing(items)):
                 yield item
+        except WaitTimeout as error:
+            raise _past_the_deadline(error) from None
 
 
-async def _is_new(batch: Batch) -> bool:
-    with contextlib.suppress(JobConflict):
-        async with batch:
-            await batch.submit(0)
-            return not batch.known
-    return False
+def _past_the_deadline(error: WaitTimeout) -> ApiError:
+    return ApiError(504, "deadline", f"the gateway's --timeout sets a deadline, and {error}")
+
+
+def _encoded(job: Job, salt: str) -> EncodedJob:
+    """Only jobs with the same salt count as equal, so no request can read, retry or cancel a job of a Python client."""
+    item = encode_job(job)
+    # Each try of a request has a trace of its own.
+    digest = encode_job(replace(job, trace=None)).digest if job.trace else item.digest
+    return item._replace(digest=f"{salt}:{digest}")
 
 
 class _EventStream(StreamingResponse):
@@ -107,9 +133,9 @@ class _EventStream(StreamingResponse):
                 raise from_result(item)
             yield await encode(item)
         except (ApiError, RollqError) as error:
+            path = job.request.path if job.request else ""
             # Anthropic's SDK skips events that have no name.
-            body, is_named = from_exception(error).body(), job.request and job.request.path == ANTHROPIC_ROUTE
-            yield as_event({"type": "error"} | body, "error") if is_named else as_event(body)
+            yield as_event(from_exception(error).body_for(path), "error" if path == ANTHROPIC_ROUTE else None)
 
 
 def as_event(data: Json, name: str | None = None) -> bytes:
@@ -212,8 +238,13 @@ async def text_prompts(gateway: Gateway, request: Request, received: Received) -
         },
     )
     jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
-    # One prompt that is refused refuses the request before anything runs.
-    results = await target.served.client._run_or_cancel(jobs, None)
+    await _keep_out_of_episodes(target.served, received)
+    try:
+        # One prompt that is refused refuses the request before anything runs.
+        results = await run_privately(target.served.queue, jobs, None, stall_timeout=received.timeout)
+    except WaitTimeout as error:
+        await target.served.queue.jobs.cancel(error.unfinished)
+        raise _past_the_deadline(error) from None
     if failed := next((result for result in results if result.status != "done"), None):
         raise from_result(failed)
     headers = versions_header(_versions_in(results))

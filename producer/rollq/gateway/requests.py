@@ -6,7 +6,7 @@ import inspect
 import ipaddress
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -112,7 +112,7 @@ class Received(NamedTuple):
     """A request that is to become a job."""
 
     job: Job
-    """It has the id, priority, session, tag, deadline and trace. It has no prompt yet, and is unchecked."""
+    """It has the id, priority, session, tag and trace. It has no prompt yet, and is unchecked."""
     body: Json | bytes
     """Bytes are a multipart form."""
     headers: dict[Any, str]
@@ -121,6 +121,10 @@ class Received(NamedTuple):
     model: str | None
     wished_id: str | None
     """The body's `request_id`, if it can be a job's id. The job takes it unless another has."""
+    is_repeatable: bool
+    """It has an X-Request-Id, under which its client may send it again."""
+    is_resent: bool
+    timeout: float
 
 
 async def receive(request: Request, timeout: float) -> Received:
@@ -143,18 +147,27 @@ async def receive(request: Request, timeout: float) -> Received:
         priority=priority,
         session=fields.get("session_id") or headers.get("x-session-id") or None,
         tag=headers.get("x-rollq-tag") or None,
-        deadline=timeout,
         trace=trace or None,
     )
     model, wished_id = fields.get("model"), fields.get("request_id")
     # As in vLLM, the header's id goes before the body's.
-    if wished_id and headers.get("x-request-id"):
+    if (is_repeatable := bool(headers.get("x-request-id"))) and wished_id:
         fields["request_id"], wished_id = job.id, None
+    model, wished_id = model if isinstance(model, str) else None, wished_id if is_name(wished_id) else None
+    return Received(job, body, passed, size, model, wished_id, is_repeatable, is_resent(request), timeout)
+
+
+def is_resent(request: Request) -> bool:
+    """The OpenAI and Anthropic SDKs, and most frameworks on them, count their own retries in this header."""
+    return request.headers.get("x-stainless-retry-count", "0") != "0"
+
+
+def is_name(value: object) -> TypeGuard[str]:
     try:
-        check_name("request_id", wished_id)
+        check_name("a name", value)
     except ValueError:
-        wished_id = None
-    return Received(job, body, passed, size, model if isinstance(model, str) else None, wished_id)
+        return False
+    return True
 
 
 async def _read_body(request: Request) -> bytes:

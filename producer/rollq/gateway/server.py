@@ -1,6 +1,7 @@
 """The sockets and HTTP servers of a gateway: that of `rollq gateway`, and a stream's own."""
 
 import asyncio
+import contextlib
 import ipaddress
 import math
 import os
@@ -26,6 +27,8 @@ _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75
 # Running requests get this long to end. A stream has stopped its agents before it closes its own gateway.
 _SHUTDOWN_SECONDS, _EMBEDDED_SHUTDOWN_SECONDS = 10, 2
+# A request that is cut off after that has this long to cancel its job.
+_LEAVING_SECONDS = 4
 
 
 def listen(host: str, port: int, remedy: str = "") -> socket.socket:
@@ -53,7 +56,20 @@ async def serve(gateway: Gateway, listener: socket.socket, control: socket.socke
     if control is not None and control is not listener:
         app = _by_socket(app, control, control_app(gateway))
         listeners.append(control)
-    await _server(app, _SHUTDOWN_SECONDS, log_level="warning").serve(listeners)
+    server: Any = _server(app, _SHUTDOWN_SECONDS + _LEAVING_SECONDS, log_level="warning")
+    # A signal cancels this call. uvicorn would raise it a second time, in the middle of the caller's cleaning up.
+    server.capture_signals = contextlib.nullcontext
+    serving = asyncio.create_task(server.serve(listeners))
+    try:
+        await asyncio.shield(serving)
+    finally:
+        server.should_exit = True
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([serving], timeout=_SHUTDOWN_SECONDS)
+        # The remaining requests end as if their clients had left, so that their retries go on from their tokens.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await serving
 
 
 def _by_socket(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASGIApp:

@@ -71,13 +71,14 @@ class Jobs:
         self._keys = connection.keys
 
     async def submit(
-        self, jobs: Iterable[EncodedJob], reader: Reader | None = None, *, awaited: bool = False
+        self, jobs: Iterable[EncodedJob], reader: Reader | None = None, *, awaited: bool = False, waiter: str = ""
     ) -> list[Acceptance]:
         """Submit as many of the first jobs as one call can take, and return their outcomes. Raises `RedisFull`."""
         batch = next(batches(jobs, lambda item: len(item.payload)))
         payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
         args: dict[str, object] = {
             "awaited": awaited,
+            "waiter": waiter,
             "ids": [item.job.id for item in batch],
             "digests": [item.digest for item in batch],
             "sizes": [str(len(item.payload)) for item in batch],
@@ -116,14 +117,20 @@ class Jobs:
     async def cancel(self, ids: Iterable[str]) -> list[str]:
         return await self._changed("cancel", ids)
 
+    async def stop_waiting(self, ids: Iterable[str], waiter: str, *, keeps_progress: bool, purge: bool) -> None:
+        """Cancel those of the jobs that have no other waiter, in any process."""
+        args = {"waiter": waiter, "keeps_progress": keeps_progress, "purge": purge}
+        for batch in batches(ids):
+            await run(self._redis, "stop_waiting", args | {"ids": batch})
+
     async def cancel_tag(self, tag: str) -> list[str]:
         cancelled: list[str] = []
         while batch := await run(self._redis, "cancel", {"tag": tag}):
             cancelled += (id.decode() for id in batch)
         return cancelled
 
-    async def retry(self, ids: Iterable[str]) -> list[str]:
-        return await self._changed("retry", ids, token=new_id())
+    async def retry(self, ids: Iterable[str], waiter: str = "") -> list[str]:
+        return await self._changed("retry", ids, token=new_id(), waiter=waiter)
 
     async def _changed(self, script: str, ids: Iterable[str], **args: str) -> list[str]:
         return [id.decode() for batch in batches(ids) for id in await run(self._redis, script, {"ids": batch, **args})]

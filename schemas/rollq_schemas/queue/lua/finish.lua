@@ -5,7 +5,7 @@
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
-  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key',
+  'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key', 'waiters',
 }
 
 -- The outcome for a job that is too stale to be done.

@@ -4,6 +4,7 @@
 -- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`), and prompts and
 --           prefixes, which are keys from codec/prompts.py or empty
 -- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
+-- args.waiter: empty, or the token of a caller that will run stop_waiting.lua if it leaves before the job has ended
 -- args.known: by adapter ('' for the base weights), the version that the caller knows the queue to have reached
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'; or no word at all, and
 -- no job is accepted, if the queue is behind a known version.
@@ -46,6 +47,12 @@ for _, kind in ipairs(args.kinds) do
   kind.fields = fields
 end
 
+local function add_waiter(key)
+  local state, waiters = unpack(call('HMGET', key, 'state', 'waiters'))
+  if state == 'done' or (waiters or ''):find(args.waiter, 1, true) then return end
+  call('HSET', key, 'waiters', (waiters or '') .. args.waiter .. ' ')
+end
+
 local keys, accepted, outcomes = {}, {}, {}
 for i, id in ipairs(args.ids) do keys[i] = K.job .. id end
 local some_are_known = call('EXISTS', unpack(keys)) > 0
@@ -70,6 +77,7 @@ for i, id in ipairs(args.ids) do
     -- Later jobs wait too, so that the order of acceptance is the caller's.
     outcomes[i], room = 'full', 0
   end
+  if args.waiter ~= '' and (outcomes[i] == 'new' or outcomes[i] == 'known') then add_waiter(keys[i]) end
   if outcomes[i] ~= 'new' then discard(args.payloads[i]) end
 end
 if args.reader and next(accepted) then call('ZADD', K.readers, now + args.reader.lease_ms, args.reader.name) end

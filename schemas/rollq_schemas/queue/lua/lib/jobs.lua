@@ -38,20 +38,13 @@ local function stop_running(id, job)
   count_running(job, -1)
 end
 
-local function drop_progress(id, job)
-  if not job.checkpoints then return end
-  for _, blob in ipairs(call('LRANGE', K.blob .. 'list:' .. id, 0, -1)) do call('UNLINK', K.blob .. blob) end
-  call('UNLINK', K.progress .. id, K.blob .. 'list:' .. id)
-  call('HDEL', K.job .. id, 'checkpoints', 'checkpoint_bytes')
-  count('backlog_bytes', -number(job.checkpoint_bytes, 0))
-  trash_files(id, job, 'checkpoint_files')
-end
-
 -- `fields` are further names and values for the hash; `size` is that of the stored result, if there is one.
+-- With `job.keeps_progress`, its checkpoints stay for a retry, and count and go as a result does.
 local function end_job(id, job, state, fields, size)
-  local bytes = whole(number(size, 0) + record_bytes(job, state))
+  local progress_bytes = number(job.checkpoint_bytes, 0)
+  local bytes = whole(number(size, 0) + record_bytes(job, state) + (job.keeps_progress and progress_bytes or 0))
   count_result(id, bytes)
-  count('backlog_bytes', -number(job.spec_bytes, 0) - number(job.settings_bytes, 0))
+  count('backlog_bytes', -number(job.spec_bytes, 0) - number(job.settings_bytes, 0) - progress_bytes)
   if job.state == 'running' then
     stop_running(id, job)
   else
@@ -59,7 +52,8 @@ local function end_job(id, job, state, fields, size)
     count('queued', -1)
   end
   count(state, 1)
-  drop_progress(id, job)
+  if not job.keeps_progress then drop_progress(id, job) end
+  if job.waiters then call('HDEL', K.job .. id, 'waiters') end
   if job.deadline then call('ZREM', K.deadlines, id) end
   if job.tag then
     call('SREM', K.tagged .. job.tag, id)

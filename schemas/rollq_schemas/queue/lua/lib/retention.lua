@@ -16,6 +16,14 @@ local function trash_files(id, job, field)
   call('HDEL', K.job .. id, field)
 end
 
+local function drop_progress(id, job)
+  if not job.checkpoints then return end
+  for _, blob in ipairs(call('LRANGE', K.blob .. 'list:' .. id, 0, -1)) do call('UNLINK', K.blob .. blob) end
+  call('UNLINK', K.progress .. id, K.blob .. 'list:' .. id)
+  call('HDEL', K.job .. id, 'checkpoints', 'checkpoint_bytes')
+  trash_files(id, job, 'checkpoint_files')
+end
+
 -- Returns whether there was a stored result.
 local function drop_result(id, job)
   local bytes = number(job.bytes)
@@ -25,6 +33,7 @@ local function drop_result(id, job)
   call('HDEL', K.job .. id, 'bytes')
   count('stored_bytes', -bytes)
   forget_unread({id})
+  drop_progress(id, job)
   trash_files(id, job, 'result_file')
   return call('UNLINK', K.result .. id) == 1
 end
