@@ -131,12 +131,13 @@ FAMILIES = {
 }
 
 
-def make_family(family, seed):
+def make_family(family, seed, **text):
     """No tensor is left at its constant initial value, so a load that misses one shows."""
-    name, settings = FAMILIES[family]
+    name, settings = copy.deepcopy(FAMILIES[family])
+    settings.get("text_config", settings).update(text)
     model_class = getattr(transformers, name)
     torch.manual_seed(seed)
-    model = model_class._from_config(model_class.config_class(**copy.deepcopy(settings)), dtype=torch.float32)
+    model = model_class._from_config(model_class.config_class(**settings), dtype=torch.float32)
     for tensor in model.state_dict().values():
         if tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor += 0.05 * torch.randn_like(tensor)

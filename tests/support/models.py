@@ -106,7 +106,9 @@ def assert_rows_match(model, batch, temperature=1.0, tolerance=TOLERANCE):
         expected = (logits[:-1] / temperature).log_softmax(-1)[np.arange(length - 1), tokens[1:]].numpy()
         gap = np.abs(expected - batch.logprobs[row, 1:length])[sampled].max()
         assert gap < tolerance, f"row {row}: logprobs are off by {gap}"
-        for layer, router in zip([0, 2], routers, strict=True) if routers else ():
+        dense = getattr(model.config, "mlp_only_layers", ())
+        layers = [layer for layer in range(model.config.get_text_config().num_hidden_layers) if layer not in dense]
+        for layer, router in zip(layers, routers, strict=True) if routers else ():
             assert batch.experts_mask[row].sum() == length - 1
             _assert_chosen(router[:-1], batch.experts[row, : length - 1, layer])
 

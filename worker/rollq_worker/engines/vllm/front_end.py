@@ -27,7 +27,7 @@ from rollq_schemas.results import Tokens
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
-from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm import patches, turns
 from rollq_worker.engines.vllm.recording import CURRENT, RecordingClient, ServedRequest
 
 log = logging.getLogger("rollq")
@@ -193,6 +193,16 @@ def _modernised(body: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
+def _least_limit(body: dict[str, Any]) -> int:
+    """vLLM refuses a limit that is below `min_tokens`, or that leaves no room after the budget for thinking."""
+    match body:
+        case {"thinking": {"budget_tokens": int(budget)}}:
+            return max(budget + 1, _least_limit(body | {"thinking": None}))
+        case {"min_tokens": int(least)}:
+            return max(least, 1)
+    return 1
+
+
 class FrontEnd:
     """Answers API requests."""
 
@@ -212,17 +222,25 @@ class FrontEnd:
             if body.get("request_id"):
                 del headers["x-request-id"]
             body = msgspec.json.encode(self._prepared(app, call, body))
-        token = CURRENT.set(call)
+        token, answer = CURRENT.set(call), bytearray()
+
+        def write(data: bytes) -> None:
+            exchange.write(data)
+            answer.extend(data if call.reply else b"")
+
         try:
-            status = await _call(app, request.path, "", headers, body, exchange.respond, exchange.write)
+            status = await _call(app, request.path, "", headers, body, exchange.respond, write)
         finally:
             CURRENT.reset(token)
+        name = self._flags.served_model_name[0]
         if status is None:
-            name = printable(self._flags.served_model_name[0])
-            raise Rejected("unsupported", f"{name} cannot serve {request.path}; use a queue whose model can")
+            raise Rejected("unsupported", f"{printable(name)} cannot serve {request.path}; use a queue whose model can")
+        if call.reply and not (status == 200 and turns.can_be_sent_back(request.path, answer)):
+            exchange.respond(200, _JSON["content-type"])
+            exchange.write(turns.plain_answer(request.path, job.id, job.adapter or name, call.reply))
 
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
-        answer, data = bytearray(), None if body is None else msgspec.json.encode(_modernised(body))
+        answer, data = bytearray(), None if body is None else msgspec.json.encode(self._completed(path, body))
         status = await _call(await self._app(), path, query, _JSON, data, lambda *_: None, answer.extend)
         return status or 404, answer.decode()
 
@@ -237,18 +255,27 @@ class FrontEnd:
         tasks = await self._llm.get_supported_tasks()
         app = await in_background(_build_app, self._flags, tasks, self._llm.model_config)
         await init_app_state(self._client, app.state, self._flags, tasks)
+        patches.keep_system_messages_in_place(app, self._llm, load_chat_template(self._flags.chat_template))
         return app
 
+    def _completed(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+        """An episode's calls name no model, and only Anthropic's routes insist on one."""
+        named = {"model": self._flags.served_model_name[0]} if path.startswith(ANTHROPIC_ROUTE) else {}
+        return named | _modernised(body)
+
     def _prepared(self, app: Any, call: ServedRequest, body: dict[str, Any]) -> dict[str, Any]:
-        exchange, body = call.exchange, _modernised(body)
+        exchange = call.exchange
+        body = self._completed(exchange.request.path, body)
         call.records = exchange.request.path in _ROLLOUT_ROUTES and not body.get("use_beam_search")
-        if self._cap_max_tokens and call.records:
+        if exchange.sampling is not None:
+            # The limit of an episode's turn is in its job, and one in the body is only a placeholder.
+            body = turns.with_thinking_switched(body) if exchange.request.path == ANTHROPIC_ROUTE else body
+        elif self._cap_max_tokens and call.records:
             asked = [body[name] for name in _LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
             if asked:
                 call.max_tokens = min(asked)
                 # Ask for few tokens, to pass vLLM's check of the context. `RecordingClient` restores the limit.
-                least = body["min_tokens"] if type(body.get("min_tokens")) is int else 1
-                body |= {name: min(max(least, 1), min(asked)) for name in _LENGTH_FIELDS if name in body}
+                body |= {name: min(_least_limit(body), *asked) for name in _LENGTH_FIELDS if name in body}
         if exchange.adapter is not None:
             # vLLM only gets the name here. `RecordingClient` puts in the real adapter.
             body["model"] = exchange.adapter[0]

@@ -43,7 +43,7 @@ _RECEIVERS = {
     "vllm.v1.worker.gpu_worker.Worker": ["worker", "._worker", "extension.py:self"],
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner": [".model_runner"],
     "vllm.outputs.RequestOutput": ["final"],
-    "vllm.outputs.CompletionOutput": ["generation.py:output", "recording.py:output"],
+    "vllm.outputs.CompletionOutput": ["generation.py:output", "recording.py:output", "turns.py:output"],
     "vllm.outputs.SamplingMask": ["output.sampling_mask"],
     "vllm.logprobs.FlatLogprobs": ["flat"],
     "vllm.logprobs.Logprob": ["generation.py:entry"],

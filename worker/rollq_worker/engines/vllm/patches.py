@@ -45,6 +45,25 @@ def add_a_stand_in_server(app: Any) -> None:
     app.state.server = SimpleNamespace()
 
 
+def keep_system_messages_in_place(app: Any, llm: Any, template: str | None) -> None:
+    """vLLM 0.30 looks only at `--chat-template` to see if a system message of Anthropic's may stay where it is.
+
+    Without that flag it moves them all to the top, so each new one would rewrite an episode's history.
+
+    Test: test_a_system_message_in_the_middle_stays_there_if_the_template_allows
+    """
+    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+
+    if hasattr(AnthropicServingMessages, "_should_merge_inline_system"):
+        return
+    # vLLM's choice stands for a model that has no such route, or a template that fails its probe in a new way.
+    with contextlib.suppress(Exception):
+        must_move = AnthropicServingMessages._detect_merge_inline_system(
+            template or llm.renderer.tokenizer.chat_template
+        )
+        app.state.anthropic_serving_messages._merge_inline_system = must_move
+
+
 def set_adapter_name(app: Any, name: str, *, is_known: bool) -> None:
     """vLLM accepts and echoes only the names of adapters that it has loaded itself, so it gets a stub under that name.
 

@@ -45,6 +45,8 @@ class ServedRequest:
     """The index of the first sample of each of its prompts, by the prompt's request id."""
     sampling: dict[str, Sampling] = field(default_factory=dict)
     """The settings that the engine has been given for each prompt, before vLLM adds to them."""
+    reply: Any = None
+    """The engine's output for an episode's turn, once the sample is complete."""
 
 
 CURRENT: ContextVar[ServedRequest | None] = ContextVar("rollq_call", default=None)
@@ -110,7 +112,11 @@ class RecordingClient:
             raise ValueError("a turn of an episode is one prompt of tokens, with no built-in tools")
         rendered, own = np.array(prompt["prompt_token_ids"], np.int32), self.llm.renderer.tokenizer
         tokenizer = Tokenizer(
-            partial(own.decode, skip_special_tokens=False), partial(own.encode, add_special_tokens=False)
+            partial(own.decode, skip_special_tokens=False),
+            partial(own.encode, add_special_tokens=False),
+            lambda token: (
+                own.decode([token], skip_special_tokens=True) != own.decode([token], skip_special_tokens=False)
+            ),
         )
         # The places of images are fixed in the rendered prompt, so its tokens must stay where they are.
         tokens = await exchange.prompt_for(rendered, None if prompt.get("type") == "multimodal" else tokenizer)
@@ -178,6 +184,8 @@ class RecordingClient:
                     final.num_cached_tokens = min(final.num_cached_tokens or 0, len(final.prompt_token_ids))
                     if (passed_on := passed_on + 1) % _OUTPUTS_AT_ONCE == 0:
                         await asyncio.sleep(0)
+                if call.exchange.sampling is not None and params.output_kind == RequestOutputKind.FINAL_ONLY:
+                    call.reply = final if final.outputs[0].finish_reason in ("stop", "length") else None
                 yield final
 
     async def encode(self, prompt: Any, pooling_params: Any, request_id: str, **options: Any) -> AsyncIterator[Any]:

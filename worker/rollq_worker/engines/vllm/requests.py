@@ -70,10 +70,14 @@ def sampling_params(request: Request) -> Any:
 
 def _demands_a_form(body: Any) -> bool:
     """vLLM also makes a grammar of `strict` tools, which SDKs send unasked. The model is left to choose there."""
-    form = body.get("response_format") or (text.get("format") if isinstance(text := body.get("text"), dict) else None)
-    is_forced = body.get("tool_choice") not in (None, "auto", "none")
+    choice = body.get("tool_choice")
+    # Anthropic's choice is always an object, and so is OpenAI's list of allowed tools.
+    mode = choice.get("mode", choice.get("type")) if isinstance(choice, dict) else choice
+    holders = [body[name] for name in ("text", "output_config") if isinstance(body.get(name), dict)]
+    forms = [body.get("response_format"), *(holder.get("format") for holder in holders)]
+    has_form = any(isinstance(form, dict) and form.get("type") != "text" for form in forms)
     has_grammar = any(value for name, value in body.items() if name.startswith(("structured_outputs", "guided_")))
-    return is_forced or has_grammar or (isinstance(form, dict) and form.get("type") != "text")
+    return mode not in (None, "auto", "none") or has_form or has_grammar
 
 
 def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
