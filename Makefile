@@ -24,6 +24,7 @@ test: $(READY)
 test-all: $(READY)
 	$(BIN)/pip install -q soundfile av scipy
 	scripts/trainer_clients.sh
+	scripts/harnesses.sh
 	$(PYTEST) -m ""
 
 lint: $(READY)

@@ -98,7 +98,8 @@ async def trainer(dense, monkeypatch):
 
 @pytest.mark.parametrize("release", [None, *RELEASES])
 def test_every_page_with_fragments_has_a_test(release):
-    assert [name for name in fragments(release) if name not in globals()] == []
+    # The recipes for harnesses must run without a network, so they have tests/harnesses.
+    assert [name for name in fragments(release) if name not in {*globals(), "test_harnesses"}] == []
 
 
 async def test_api(chatting, page):
