@@ -2,6 +2,7 @@
 
 import functools
 
+import anthropic
 import openai
 
 from rollq import EpisodeStream, Sampling
@@ -32,6 +33,59 @@ def through_sdk(base_url, **options):
         return completion.choices[0].message.model_dump(exclude_none=True)
 
     return chat
+
+
+@functools.cache
+def _shared_anthropic():
+    return anthropic.AsyncAnthropic(base_url="http://127.0.0.1:1", api_key="unused", timeout=120)
+
+
+def anthropic_sdk(base_url, **options):
+    return _shared_anthropic().with_options(base_url=base_url.removesuffix("/v1"), **options)
+
+
+DIALECTS = ("chat", "completions", "responses", "messages")
+
+
+def in_dialect(dialect, base_url, *, stream=False, model="policy", length=1000, fields=None, **options):
+    """The same for plain text in any dialect. A completion's prompt is written as the simulated template would."""
+    api, fields = sdk(base_url, **options), {"model": model, **(fields or {})}
+
+    async def chat(messages):
+        if not stream:
+            completion = await api.chat.completions.create(messages=messages, max_tokens=length, **fields)
+            return completion.choices[0].message.content
+        chunks = await api.chat.completions.create(messages=messages, max_tokens=length, stream=True, **fields)
+        return "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+
+    async def completions(messages):
+        prompt = transcript(messages) + "\nassistant: "
+        answer = await api.completions.create(prompt=prompt, max_tokens=length, stream=stream, **fields)
+        return "".join([chunk.choices[0].text async for chunk in answer]) if stream else answer.choices[0].text
+
+    async def responses(messages):
+        if not stream:
+            return (await api.responses.create(input=messages, max_output_tokens=length, **fields)).output_text
+        async with api.responses.stream(input=messages, max_output_tokens=length, **fields) as events:
+            return (await events.get_final_response()).output_text
+
+    async def messages(messages):
+        route = anthropic_sdk(base_url, **options).messages
+        if not stream:
+            return (await route.create(messages=messages, max_tokens=length, **fields)).content[0].text
+        async with route.stream(messages=messages, max_tokens=length, **fields) as events:
+            return await events.get_final_text()
+
+    async def ask(history):
+        text = await dict(zip(DIALECTS, (chat, completions, responses, messages), strict=True))[dialect](history)
+        return {"role": "assistant", "content": text}
+
+    return ask
+
+
+async def only_episode(client, solve, **options):
+    (((episode,),),) = [groups async for groups in stream_of(client, [0], solve, group_size=1, **options)]
+    return episode
 
 
 async def converse(chat, task, turns=3, between=None):
