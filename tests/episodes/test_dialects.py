@@ -154,7 +154,7 @@ async def test_an_agent_that_masks_old_outputs_stores_each_prefix_once(client, f
     assert episode.branches[-1].reason == "the agent changed message 394 of turn 199"
 
     ordered = sorted(shown)
-    shared = [len(os.path.commonprefix([one, other])) for one, other in itertools.pairwise(ordered)]
+    shared = [len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered)]  # noqa: RUF071
     distinct = (sum(map(len, shown)) - sum(shared)) * (4 + 8 * bool(experts))
     stored = sum(server.admin.memory_usage(f"rollq:{{{queue}}}:{key}", 0) or 0 for key in server.keys(queue))
     print(f"{stored:,} bytes for prefixes of {distinct:,}")
@@ -232,7 +232,7 @@ async def test_an_overflow_has_its_dialects_shape_before_and_within_a_stream(cli
 async def test_bad_input_gets_its_dialects_error_and_harms_no_other_episode(client, fleet):
     await fleet.start()
     good = {"messages": [user("hi")], "input": "hi", "prompt": "hi", "max_tokens": 3}
-    odd = [None, 7, -1.5, "", "x", [], [None], [[]], [{}], {}, [{"role": 1, "content": [3]}], ["a", "b"], True]
+    odd = [None, 7, -1.5, "", "x", [], [None], [[]], [{}], {}, [{"role": 1, "content": [3]}], ["a", "b"], [2**70]]
     fields = ("messages", "input", "prompt", "max_tokens", "model", "tools", "system", "stop", "stop_sequences", "n")
     async with gateway(fleet) as api, httpx.AsyncClient(base_url=f"{root(api)}/episodes") as http:
         for path in ("chat/completions", "completions", "responses", "messages", "messages/count_tokens"):

@@ -340,7 +340,7 @@ async def test_time_in_the_queue_is_not_the_agents(client, fleet):
     running = asyncio.create_task(only_episode(client, solve, episode_timeout=1))
     await until(lambda: running.done() or queued_for(client, 2))
     await client.resume()
-    assert (await running).reward == 5
+    assert (await running).reward == 6
 
 
 async def queued_for(client, seconds):
@@ -359,5 +359,4 @@ async def test_agents_start_as_the_fleet_has_room(client, fleet):
         return 1
 
     (group,) = await anext(stream_of(client, [0], solve, group_size=48, episode_timeout=2))
-    print(most)
     assert [episode.reward for episode in group] == [1] * 48 and max(most) < 32

@@ -201,17 +201,17 @@ class Call(NotedCall):
                 entry = replace(entry, run=run, **{"response": reply_in(result.response)[1]} | own)
                 is_begun = self._checked(await self._begin(entry.job))
                 return result if is_begun and await self._add(entry, result, departs=False) else None
-        departs = is_policys(self._model, self._policy) and any(map(match.departs_from, recorded))
-        item = await off_loop(self._size, self._job, run if departs else self._state.since, own["number"])
+        item = await off_loop(self._size, self._job, own["number"])
         if not self._checked(await self._begin(item.job.id)):
             return None
-        result = await self._run(item)
+        result, was_begun = await self._run(item)
+        # A call that an earlier run had begun belongs to that run's record, though it got no answer there.
+        departs = not was_begun and is_policys(self._model, self._policy) and any(map(match.departs_from, recorded))
         entry = replace(await off_loop(len(item.payload), match.entry, run, result), **own)
         entry = replace(entry, made_by=[]) if self._is_foreign else replace(entry, limit=self._limit(item.job, result))
         return result if await self._add(entry, result, departs=departs) else None
 
-    def _job(self, since: int, number: int) -> EncodedJob:
-        """`since` is the run from which the log will be replayed."""
+    def _job(self, number: int) -> EncodedJob:
         body, turn = dict(self._match.new), self._match.turn(whole=self._is_foreign)
         fields: dict[str, Any] = {"session": self._log.id, "meta": {"model": self._model}}
         turns, tokens = self._room(self._log.turns)
@@ -223,7 +223,7 @@ class Call(NotedCall):
             made_by = {(version, id) for entry in self._turns for name, version, id in entry.made_by if name == BASE}
             turn = replace(turn, made_by=sorted(made_by))
         job = Job(id=self._log.id, request=ApiRequest(self._path, body), turn=turn, **fields)
-        name = digest(self._state.born, since, number, encode_job(job).digest)
+        name = digest(self._state.born, self._state.since, number, encode_job(job).digest)
         return encode_job(replace(job, id=f"{self._log.id}:{name}"))
 
     def _sampling(self, body: dict[str, Any], number: int, tokens_left: int | None) -> Sampling:
@@ -242,7 +242,8 @@ class Call(NotedCall):
         least = min(sampling.min_tokens, longest or sampling.min_tokens)
         return replace(sampling, max_tokens=longest, min_tokens=least, stop=stops or None, seed=seed)
 
-    async def _run(self, item: EncodedJob) -> Result:
+    async def _run(self, item: EncodedJob) -> tuple[Result, bool]:
+        """Its result, and whether the queue had the job before."""
         queue = await self._log.queue_for(self._queue, self._model).ready()
         async with Batch(queue, [item]) as batch:
             while batch.pending:
@@ -254,7 +255,7 @@ class Call(NotedCall):
             if (result := results[0]).status != "done" or self._is_foreign:
                 await batch.mark_read([result.id])
         if result.status == "done":
-            return result
+            return result, bool(batch.known)
         if result.status == "cancelled" and not (await self._log.refresh(self._queue) and self._is_current()):
             raise episode_over(self._log.id)
         raise CallRefused(failure_of(result), result.response if result.status == "failed" else None)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import xxhash
@@ -75,9 +75,12 @@ def messages_in(path: str, body: dict[str, Any]) -> list[Any] | str:
     if path == COMPLETIONS_ROUTE:
         if isinstance(messages, list) and len(messages) == 1 and isinstance(messages[0], str | list):
             (messages,) = messages
-        if isinstance(messages, str) or (isinstance(messages, list) and set(map(type, messages)) <= {int}):
-            return messages
-        raise InvalidJob("`prompt` must be one text or one list of token ids; make a call for each prompt")
+        are_ids = isinstance(messages, list) and set(map(type, messages)) == {int}
+        if messages and (are_ids or isinstance(messages, str)):
+            return cast(list[Any] | str, messages)
+        raise InvalidJob(
+            "`prompt` must be one text or one list of token ids, and not empty; make a call for each prompt"
+        )
     if isinstance(messages, str) and field == "input":
         return [{"role": "user", "content": messages}]
     if not isinstance(messages, list) or not messages:

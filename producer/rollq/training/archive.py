@@ -4,6 +4,7 @@ import asyncio
 import importlib.util
 import io
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -240,7 +241,7 @@ def _rows(step: dict[str, Any], samples: list[Rewardable]) -> Iterator[dict[str,
         own = step | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
-        own |= {"truncated": sample.truncated, "info": _as_json(sample.info or None)}
+        own |= {"truncated": sample.truncated, "info": json.dumps(sample.info) if sample.info else None}
         parts = [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)]
         # An episode that has failed before its first answer still has a row.
         yield from parts or [own]

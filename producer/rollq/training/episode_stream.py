@@ -257,7 +257,7 @@ class _EpisodeSource:
         turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
         sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
         return sample._replace(
-            reward=episode.reward, error=episode.error, truncated=episode.truncated, info=episode.info
+            reward=episode.reward, error=episode.error, truncated=episode.truncated, info=dict(episode.info)
         )
 
     async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> Episode:

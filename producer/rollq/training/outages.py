@@ -75,6 +75,7 @@ class AgentGateway:
         for descriptor in opened:
             os.close(descriptor)
         if len(opened) < _SPARE_DESCRIPTORS:
+            self._is_up = False
             self._miss("this process is out of file descriptors; raise `ulimit -n`, or lower `concurrency`")
         return len(opened) == _SPARE_DESCRIPTORS
 

@@ -90,7 +90,9 @@ class Queue:
         if (where := (url or self._url, name)) == (self._url, self.name):
             return self
         if where not in self._siblings:
-            self._siblings[where] = Queue(*where, self._connection.outage_timeout)
+            self._siblings[where] = sibling = Queue(*where, self._connection.outage_timeout)
+            # A server that has answered before is waited for, and not taken for a wrong URL.
+            sibling._connection._reached = self._connection._reached and where[0] == self._url
         return self._siblings[where]
 
     async def ready(self, *, quietly: bool = False, only_looks: bool = False) -> Self:

@@ -185,7 +185,7 @@ class Conversations:
         token_ids = np.concatenate([result.prompt_ids, rollout.token_ids])
         stopped = rollout.finish_reason == "stop" and not isinstance(rollout.stop_reason, str)
         # Decoded JSON takes about four times the room of its text.
-        request_bytes = 4 * len(msgspec.msgpack.encode(job.request)) if job else 0
+        request_bytes = 4 * len(msgspec.json.encode(job.request)) if job else 0
         size = _OVERHEAD_BYTES + token_ids.nbytes + len(rollout.text or "") + request_bytes
         turn = StoredTurn(result.join or Join(), token_ids, rollout.token_count, rollout.text, stopped, job, size)
         self._evict([name])

@@ -108,7 +108,7 @@ class SimEngine:
             raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's; use vLLM")
         try:
             rendered, sampling = api.prompt_of(path, body), exchange.sampling or api.sampling_of(body)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             raise Rejected("invalid_request", "every message needs a role, and every field its own type") from error
         if path == api.COUNT_ROUTE:
             exchange.respond(200, "application/json")
