@@ -72,7 +72,8 @@ def in_dialect(dialect, base_url, *, stream=False, model="policy", length=1000, 
     async def messages(messages):
         route = anthropic_sdk(base_url, **options).messages
         if not stream:
-            return (await route.create(messages=messages, max_tokens=length, **fields)).content[0].text
+            blocks = (await route.create(messages=messages, max_tokens=length, **fields)).content
+            return "".join(block.text for block in blocks if block.type == "text")
         async with route.stream(messages=messages, max_tokens=length, **fields) as events:
             return await events.get_final_text()
 

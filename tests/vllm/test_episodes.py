@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from rollq import ApiRequest, Job, RollqError, Sampling, Session, collate
-from tests.support.agents import converse, sdk, stream_of, user
-from tests.support.gateway import gateway
+from tests.support.agents import DIALECTS, anthropic_sdk, converse, in_dialect, sdk, stream_of, user
+from tests.support.gateway import gateway, root
 from tests.support.models import assert_rows_match, make_tokenizer, save_model
 from tests.support.templates import TEMPLATES, TOOLS
 from tests.support.vllm_flags import PARSERS
@@ -106,6 +106,69 @@ async def test_the_agents_sdk_runs_a_tool_loop_as_one_episode(moe, caller, model
         return text == result.final_output and text.startswith("wet")
 
     assert_one_row_each(caller, await run(moe, solve))
+
+
+@pytest.mark.parametrize("way", ["whole", "streamed", "session"])
+async def test_anthropics_sdk_runs_a_tool_loop_as_one_row_while_its_cache_mark_moves(moe, caller, way):
+    tool = {"name": "weather", "input_schema": TOOLS[0]["function"]["parameters"]}
+    mark = {"cache_control": {"type": "ephemeral"}}
+
+    async def run_agent(url, **fields):
+        api, fields = anthropic_sdk(url).messages, {"model": "policy", "tools": [tool], "max_tokens": 32_000} | fields
+
+        async def ask(messages):
+            if way == "whole":
+                return await api.create(messages=messages, timeout=100, **fields)
+            async with api.stream(messages=messages, **fields) as events:
+                return await events.get_final_message()
+
+        count = await api.count_tokens(model="policy", messages=[user("hi")], tools=[tool])
+        first = await ask([user([{"type": "text", "text": "hi", **mark}])])
+        assert (first.stop_reason, first.usage.input_tokens) == ("tool_use", count.input_tokens)
+        results = [{"type": "tool_result", "tool_use_id": call.id, "content": "rain", **mark} for call in first.content]
+        last = await ask([user("hi"), {"role": "assistant", "content": first.content}, user(results)])
+        return last.content[0].text.startswith("wet")
+
+    if way != "session":
+        group = await run(moe, lambda episode, task: run_agent(episode.base_url))
+    else:
+        async with gateway(moe.fleet) as api:
+            fields = {"extra_headers": {"X-Session-ID": "claude"}, "extra_body": {"temperature": COOL.temperature}}
+            reward = await run_agent(f"{root(api)}/v1", max_tokens=160, **fields)
+        await (group := [await moe.client.episode("claude")])[0].finish(reward)
+    assert_one_row_each(caller, group)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_completions_of_text_and_of_token_ids_are_one_row_each(moe, stream):
+    model = await moe.serve()
+
+    async def solve(episode, task):
+        api, ids = sdk(episode.base_url).completions, [1, 2, 3]
+        await converse(in_dialect("completions", episode.base_url, stream=stream), task)
+        for _ in range(3):
+            answer = await api.create(model="policy", prompt=ids, extra_body={"return_token_ids": True})
+            ids += [*answer.choices[0].token_ids, 4]
+        return 1
+
+    group = await run(moe, solve, Sampling(max_tokens=20, seed=0))
+    assert [[len(branch.turns) for branch in episode.branches] for episode in group] == [[3, 3]] * 2
+    assert_rows_match(model, collate([group], pad_id=0))
+
+
+async def test_a_judge_on_another_engine_answers_in_each_dialect_and_makes_no_row(moe, dense):
+    model = await moe.serve()
+
+    async def solve(episode, task):
+        await converse(episode.chat, task)
+        for dialect in DIALECTS:
+            await in_dialect(dialect, episode.base_url, model="judge", length=16)([user("hi")])
+        return 1
+
+    (episode,) = await run(moe, solve, Sampling(max_tokens=9), group_size=1, models={"judge": dense.client})
+    assert [turn.rollouts[0].experts is None for turn in episode.turns] == [False] * 3 + [True] * 4
+    assert len(episode.branches) == 1
+    assert_rows_match(model, collate([episode], pad_id=0))
 
 
 async def test_a_response_goes_on_from_the_id_of_the_one_before(moe, caller):
