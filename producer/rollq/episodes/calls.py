@@ -9,6 +9,7 @@
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Generator
 from typing import Any
@@ -136,7 +137,7 @@ class Call(NotedCall):
         *,
         is_resent: bool = False,
         response_id: str | None = None,
-        stall_timeout: float | None = None,
+        stall_timeout: float = math.inf,
     ) -> ApiResponse:
         """Call `delivered` once the agent has the answer.
 
@@ -245,7 +246,7 @@ class Call(NotedCall):
     async def _run(self, item: EncodedJob) -> tuple[Result, bool]:
         """Its result, and whether the queue had the job before."""
         queue = await self._log.queue_for(self._queue, self._model).ready()
-        async with Batch(queue, [item]) as batch:
+        async with Batch(queue, [item], stall_timeout=self._stall_timeout) as batch:
             while batch.pending:
                 await batch.send(retry=True)
                 results = await batch.next(

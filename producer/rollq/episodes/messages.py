@@ -17,8 +17,10 @@ from rollq_schemas.text import describe
 
 Message = dict[str, Any]
 
-# A cache mark may be on the body or on anything in these lists. A tool's schema and a call's arguments stay whole.
-_MARKED = ("messages", "input", "system", "tools", "content", "tool_calls")
+# With a `uuid`, an agent would choose an image's key in vLLM's cache, and could reach another episode's image.
+_MARKS = ("cache_control", "uuid")
+# A mark may be on the body or on anything in these lists. A tool's schema and a call's arguments stay whole.
+_MARKED = ("messages", "input", "system", "tools", "content", "output", "tool_calls")
 # Claude Code puts a block of this kind before its system prompt. It may change between calls, and vLLM drops it too.
 _BILLING = "x-anthropic-billing-header"
 _CALL_TYPES = ("function_call", "custom_tool_call", "tool_use")
@@ -52,7 +54,7 @@ def as_sent(body: dict[str, Any]) -> dict[str, Any]:
 def unmarked(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
-    found = {name: item for name, item in value.items() if name != "cache_control"}
+    found = {name: item for name, item in value.items() if name not in _MARKS}
     for name in _MARKED:
         if isinstance(items := found.get(name), list):
             found[name] = [unmarked(item) for item in items if name != "system" or not _is_billing(item)]

@@ -22,7 +22,7 @@ from rollq.gateway.events import Events
 from rollq.gateway.information import model_cards
 from rollq.gateway.jobs import as_written, versions_header
 from rollq.gateway.queues import Gateway
-from rollq.gateway.requests import Json, check_access, read_json, unless_it_leaves
+from rollq.gateway.requests import Json, check_access, is_resent, read_json, unless_it_leaves
 from rollq_schemas.episodes import EpisodeSettings
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, new_id
@@ -59,14 +59,9 @@ async def call(gateway: Gateway, request: Request) -> Response:
         raise ApiError(409, "id_in_use", "this id is a session's, from X-Session-ID; give the episode another")
     events = Events.of(request.state.route, body) if body.get("stream") is True else None
     # A stream has signs of life, and so needs no deadline.
-    stall_timeout = None if events or gateway.timeout == math.inf else gateway.timeout
+    stall_timeout = math.inf if events else gateway.timeout
     options: Any = {"is_resent": is_resent(request), "response_id": events and events.response_id}
     return _Answer(call, call.answer(body, size, stall_timeout=stall_timeout, **options), events, request)
-
-
-def is_resent(request: Request) -> bool:
-    """The OpenAI and Anthropic SDKs, and most frameworks on them, count their own retries in this header."""
-    return request.headers.get("x-stainless-retry-count", "0") != "0"
 
 
 class _Answer(Response):
@@ -129,7 +124,7 @@ async def count_tokens(gateway: Gateway, request: Request) -> Response:
     # Any other field could ask for what a call may not.
     fields = {name: body[name] for name in ("messages", "system", "tools", "tool_choice", "thinking") if name in body}
     job = Job(request=ApiRequest(request.state.route, fields), priority=-1)
-    (result,) = await unless_it_leaves(request, run_privately(queue, [job], None))
+    (result,) = await unless_it_leaves(request, run_privately(queue, [job], None, stall_timeout=gateway.timeout))
     if result.status != "done":
         raise CallRefused(failure_of(result))
     return as_written(result)

@@ -7,7 +7,16 @@ import msgspec
 from starlette.responses import Response
 
 from rollq.episodes.calls import CallRefused
-from rollq_schemas.errors import ControlError, ControlTimeout, InvalidJob, JobConflict, QueueFull, RollqError
+from rollq_schemas.errors import (
+    ControlError,
+    ControlTimeout,
+    InvalidJob,
+    JobConflict,
+    QueueFull,
+    RedisUnavailable,
+    RollqError,
+    WaitTimeout,
+)
 from rollq_schemas.jobs import ANTHROPIC_ROUTE
 from rollq_schemas.results import Failure, Result
 
@@ -78,6 +87,11 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
             return VllmError(504 if isinstance(error, ControlTimeout) else 500, str(error))
         case QueueFull():
             return ApiError(429, "queue_full", "the queue is full; try again shortly")
+        case WaitTimeout():
+            return ApiError(504, "deadline", f"the gateway's --timeout sets a deadline, and {error}")
+        case RedisUnavailable(__cause__=Exception()):
+            # Its message holds the address of Redis, which is no business of an agent's.
+            return ApiError(503, "queue_unavailable", "the gateway cannot reach Redis; try again, or see its log")
     return ApiError(503, "queue_unavailable", str(error))
 
 

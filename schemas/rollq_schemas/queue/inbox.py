@@ -71,9 +71,6 @@ class Listener:
         self._tasks = Supervisor(lambda error: log.debug("stopped listening: %s", error))
         self._listening = asyncio.Event()
 
-    def __contains__(self, id: str) -> bool:
-        return id in self._callbacks
-
     def subscribe(self, id: str, callback: Callable[[Notice], None]) -> None:
         self._callbacks.setdefault(id, []).append(callback)
 
