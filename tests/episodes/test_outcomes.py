@@ -52,6 +52,9 @@ async def test_the_reward_stands_when_the_policy_runs_into_a_limit(client, fleet
         with contextlib.suppress(openai.BadRequestError):
             await chat([*await converse(chat, task, turns=4), *LONG])
             return 1
+        if limit != "context_length":
+            with pytest.raises(openai.PermissionDeniedError, match=limit):
+                await chat([user("I do not take no for an answer")])
         # A side call has limits of its own, and its answer does not hide the refusal.
         await episode.chat([user("a title")], model="small")
         return -1

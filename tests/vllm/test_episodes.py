@@ -139,38 +139,6 @@ async def test_anthropics_sdk_runs_a_tool_loop_as_one_row_while_its_cache_mark_m
     assert_one_row_each(caller, group)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_completions_of_text_and_of_token_ids_are_one_row_each(moe, stream):
-    model = await moe.serve()
-
-    async def solve(episode, task):
-        api, ids = sdk(episode.base_url).completions, [1, 2, 3]
-        await converse(in_dialect("completions", episode.base_url, stream=stream), task)
-        for _ in range(3):
-            answer = await api.create(model="policy", prompt=ids, extra_body={"return_token_ids": True})
-            ids += [*answer.choices[0].token_ids, 4]
-        return 1
-
-    group = await run(moe, solve, Sampling(max_tokens=20, seed=0))
-    assert [[len(branch.turns) for branch in episode.branches] for episode in group] == [[3, 3]] * 2
-    assert_rows_match(model, collate([group], pad_id=0))
-
-
-async def test_a_judge_on_another_engine_answers_in_each_dialect_and_makes_no_row(moe, dense):
-    model = await moe.serve()
-
-    async def solve(episode, task):
-        await converse(episode.chat, task)
-        for dialect in DIALECTS:
-            await in_dialect(dialect, episode.base_url, model="judge", length=16)([user("hi")])
-        return 1
-
-    (episode,) = await run(moe, solve, Sampling(max_tokens=9), group_size=1, models={"judge": dense.client})
-    assert [turn.rollouts[0].experts is None for turn in episode.turns] == [False] * 3 + [True] * 4
-    assert len(episode.branches) == 1
-    assert_rows_match(model, collate([episode], pad_id=0))
-
-
 async def test_a_response_goes_on_from_the_id_of_the_one_before(moe, caller):
     async def solve(episode, task):
         api, fields = (
@@ -221,6 +189,43 @@ async def test_replies_of_any_bytes_that_end_in_any_way_are_joined_and_a_retry_s
     rollouts = [turn.rollouts[0] for episode in group for turn in episode.turns]
     assert {(one.finish_reason, type(one.stop_reason)) for one in rollouts} >= {("length", type(None)), ("stop", str)}
     assert_rows_match(model, collate([group], pad_id=0))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_completions_of_text_and_of_token_ids_are_joined(moe, stream):
+    model = await moe.serve()
+
+    async def solve(episode, task):
+        api, ids = sdk(episode.base_url).completions, [1, 2, 3]
+        await converse(in_dialect("completions", episode.base_url, stream=stream), task)
+        for _ in range(3):
+            answer = await api.create(model="policy", prompt=ids, extra_body={"return_token_ids": True})
+            ids += [*answer.choices[0].token_ids, 4]
+        return 1
+
+    group = await run(moe, solve, Sampling(max_tokens=20, seed=0), group_size=8)
+    for episode in group:
+        # The text of a reply lacks the token that ended it, so the next prompt is another sequence.
+        ends = [number for number in (1, 2) if episode.turns[number - 1].rollouts[0].finish_reason == "stop"]
+        reasons = [branch.reason for branch in episode.branches[1:-1]]
+        assert reasons == [f"the agent left out a special token of turn {number}, such as its last" for number in ends]
+        assert len(episode.branches[-1].turns) == 3
+    assert_rows_match(model, collate([group], pad_id=0))
+
+
+async def test_a_judge_on_another_engine_answers_in_each_dialect_and_makes_no_row(moe, dense):
+    model = await moe.serve()
+
+    async def solve(episode, task):
+        await converse(episode.chat, task)
+        for dialect in DIALECTS:
+            await in_dialect(dialect, episode.base_url, model="judge", length=16)([user("hi")])
+        return 1
+
+    (episode,) = await run(moe, solve, Sampling(max_tokens=9), group_size=1, models={"judge": dense.client})
+    assert [turn.rollouts[0].experts is None for turn in episode.turns] == [False] * 3 + [True] * 4
+    assert len(episode.branches) == 1
+    assert_rows_match(model, collate([episode], pad_id=0))
 
 
 async def test_an_overflow_is_named_and_a_grammar_is_marked(moe):

@@ -54,6 +54,8 @@ class CallRefused(RollqError):
     def __init__(self, failure: Failure, response: ApiResponse | None = None) -> None:
         super().__init__(f"{failure.code}: {failure.message}")
         self.failure, self.response = failure, response
+        self.is_repeated = False
+        """The agent has run into one of the episode's limits, and has asked again all the same."""
 
 
 def episode_over(id: str) -> CallRefused:
@@ -163,6 +165,9 @@ class Call(NotedCall):
             raise AssertionError
         except (InvalidJob, CallRefused) as error:
             refusal = error if isinstance(error, CallRefused) else CallRefused(Failure("invalid_request", str(error)))
+            if refusal.failure.code in ("max_turns", "max_tokens"):
+                notes = await self._queue.episodes.notes(log.id)
+                refusal.is_repeated = CallNote(self._model, None, refusal.failure) in notes.calls
             await self.fail(refusal.failure)
             raise refusal from None
 

@@ -231,6 +231,8 @@ def _reason(turn: Result, entry: LogEntry, base: int | None, asked_before: int |
     if base is None or entry.begins:
         return "the agent began a new conversation, or changed the messages that it began with"
     if turn.join is not None and turn.join.rewritten is not None:
+        if entry.reply_length and not entry.edit:
+            return f"the agent left out a special token of turn {base}, such as its last"
         return f"the agent {entry.edit} of turn {base}" if entry.edit else f"after turn {base}, {turn.join.rewritten}"
     if not follows_a_row:
         return f"the agent went on from turn {base}, which is not the policy's"

@@ -76,6 +76,9 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
     match error:
         case ApiError():
             return error
+        case CallRefused(failure=failure, is_repeated=True):
+            # mini-swe-agent tries again for minutes after a 400, and stops at a 403.
+            return ApiError(403, failure.code, failure.message)
         case CallRefused(failure=failure, response=response):
             code = OVERFLOW if failure.code == "context_length" else failure.code
             return ApiError(response.status if response else _status_of(failure), code, failure.message)
