@@ -85,19 +85,13 @@ async def _output_of(queue: Queue, job: Job, received: Received) -> Items:
         with contextlib.suppress(JobConflict):
             batch = await submit(received.wished_id, new_id()) if received.wished_id else None
         batch = batch or await submit(job.id, "gateway")
-        try:
-            if not is_streamed(job):
-                yield (await batch.results())[0]
-                return
-            items = follow_batch(replace(job, id=batch.ids[0]), batch, None, is_retry=bool(batch.known))
-            async for item in await stack.enter_async_context(contextlib.aclosing(items)):
+        if not is_streamed(job):
+            yield (await batch.results())[0]
+            return
+        items = follow_batch(replace(job, id=batch.ids[0]), batch, None, is_retry=bool(batch.known))
+        async with contextlib.aclosing(items):
+            async for item in items:
                 yield item
-        except WaitTimeout as error:
-            raise _past_the_deadline(error) from None
-
-
-def _past_the_deadline(error: WaitTimeout) -> ApiError:
-    return ApiError(504, "deadline", f"the gateway's --timeout sets a deadline, and {error}")
 
 
 def _encoded(job: Job, salt: str) -> EncodedJob:
@@ -244,7 +238,7 @@ async def text_prompts(gateway: Gateway, request: Request, received: Received) -
         results = await run_privately(target.served.queue, jobs, None, stall_timeout=received.timeout)
     except WaitTimeout as error:
         await target.served.queue.jobs.cancel(error.unfinished)
-        raise _past_the_deadline(error) from None
+        raise
     if failed := next((result for result in results if result.status != "done"), None):
         raise from_result(failed)
     headers = versions_header(_versions_in(results))
