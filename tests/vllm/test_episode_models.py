@@ -260,7 +260,8 @@ async def test_thinking_is_switched_as_asked_and_a_demanded_form_is_marked(polic
             await Messages(episode).step(9, thinking={"type": kind}, extra_body={"temperature": 0, "top_k": 1})
         policy.will_say("")
         form = {"format": {"type": "json_schema", "schema": {"const": "yes"}}}
-        await Messages(episode).step(9, thinking={"type": "disabled"}, output_config=form)
+        no_tools = dict.fromkeys(("tools", "tool_choice"), anthropic.omit)
+        await Messages(episode).step(9, thinking={"type": "disabled"}, output_config=form, **no_tools)
         await Messages(episode).step(9, thinking={"type": "disabled"}, tool_choice={"type": "any"})
         agent = Messages(episode)
         return (await agent.api.messages.count_tokens(model="policy", messages=agent.messages)).input_tokens > 0

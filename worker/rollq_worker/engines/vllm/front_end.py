@@ -236,6 +236,7 @@ class FrontEnd:
         if status is None:
             raise Rejected("unsupported", f"{printable(name)} cannot serve {request.path}; use a queue whose model can")
         if call.reply and not (status == 200 and turns.can_be_sent_back(request.path, answer)):
+            log.info("job %s: vLLM made no usable answer of the sample, so the agent gets it as plain text", job.id)
             exchange.respond(200, _JSON["content-type"])
             exchange.write(turns.plain_answer(request.path, job.id, job.adapter or name, call.reply))
 
