@@ -3,11 +3,11 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-prefix="$PWD/.venv/tools/harnesses"
+prefix="$(realpath .venv)/tools/harnesses"
 [ "$prefix/ready" -nt "$0" ] && exit
 command -v npm >/dev/null || { echo "Claude Code and Codex come from npm; install Node.js 18 or newer" >&2; exit 1; }
 # mini-swe-agent gets an environment of its own, so that LiteLLM does not change the other tests' packages.
-.venv/bin/python -m venv "$prefix"
+.venv/bin/python -m venv --clear "$prefix"
 "$prefix/bin/pip" install -q mini-swe-agent==2.4.6 litellm==1.115.1 uv==0.14.0
 # verifiers installs these with uv when its harness starts, and the tests have no network.
 scripts/trainer_clients.sh
