@@ -5,12 +5,13 @@ import contextlib
 import random
 import resource
 import signal
+import threading
 
 import pytest
 
 from rollq import Client, Sampling
 from rollq.gateway import episodes
-from tests.support.agents import DIALECTS, in_dialect, stream_of, user
+from tests.support.agents import DIALECTS, converse, in_dialect, only_episode, stream_of, user
 from tests.support.servers import RedisServer, free_port
 from tests.support.waiting import until
 from tests.support.workers import BIN, Fleet
@@ -100,6 +101,16 @@ async def the_gateway_is_frozen(rig):
 
 
 @contextlib.asynccontextmanager
+async def the_streams_own_gateway_stalls(rig):
+    go_on = threading.Event()
+    rig.stream._source.gateway._server._loop.call_soon_threadsafe(go_on.wait)
+    try:
+        yield
+    finally:
+        go_on.set()
+
+
+@contextlib.asynccontextmanager
 async def answers_are_recorded_and_never_sent(rig):
     async def lose(answer, answering, *_):
         await asyncio.wait([answering])
@@ -149,6 +160,7 @@ CASES = [
     (redis_is_killed, True),
     (the_gateway_is_killed, True),
     (the_gateway_is_frozen, True),
+    (the_streams_own_gateway_stalls, False),
     (answers_are_recorded_and_never_sent, False),
     (the_workers_are_killed, False),
     (descriptors_run_out, False),
@@ -169,7 +181,7 @@ async def test_no_fault_becomes_a_reward_and_no_answer_is_given_twice(
         stream = stream_of(
             client, range(len(POINTS)), agents.solve, models={"judge": judge}, gateway=address, **options
         )
-        reading = asyncio.create_task(anext(stream))
+        rig.stream, reading = stream, asyncio.create_task(anext(stream))
 
         async def calls_are_under_way():
             statuses = await client.status(), await judge.status()
@@ -188,3 +200,22 @@ async def test_no_fault_becomes_a_reward_and_no_answer_is_given_twice(
         assert (episode.reward, episode.info) == (1, {"tests": 1}), (POINTS[episode.task], episode)
         assert len(set(heard)) == 6 and [turn.rollouts[0].text for turn in episode.turns] == heard
         assert [len(branch.turns) for branch in episode.branches] == [3, 1, 1]
+
+
+@pytest.mark.parametrize("lost", ["policy", "judge"])
+async def test_no_later_answer_hides_a_call_that_could_not_connect(client, fleet, server, lost):
+    rig, runs = Rig(server, [fleet], [client]), []
+    await asyncio.gather(rig.start_workers(), rig.start_gateway())
+
+    async def solve(episode, task):
+        runs.append(episode)
+        async with the_gateway_is_killed(rig) if len(runs) == 1 else contextlib.nullcontext():
+            asking = in_dialect("chat", episode.base_url, model=lost, length=3, max_retries=0)([user("hi")])
+            (answer,) = await asyncio.gather(asking, return_exceptions=True)
+        await (
+            converse(episode.chat, task, turns=9) if lost == "judge" else episode.chat([user("title")], model="haiku")
+        )
+        return isinstance(answer, dict)
+
+    options = {"gateway": f"http://127.0.0.1:{rig.port}", "models": {"judge": client} if lost == "judge" else None}
+    assert ((await only_episode(client, solve, **options)).reward, len(runs)) == (1, 2)

@@ -5,6 +5,8 @@ import contextlib
 import json
 import time
 
+import anthropic
+import httpx
 import numpy as np
 import openai
 import pyarrow.parquet
@@ -13,6 +15,7 @@ import pytest
 from rollq import Client, RollqError, Sampling, collate
 from tests.support.agents import (
     SHORT,
+    anthropic_sdk,
     converse,
     counting_engine,
     in_dialect,
@@ -139,6 +142,60 @@ async def test_a_side_call_neither_causes_nor_hides_a_failure(client, fleet):
     assert (episode.reward, episode.truncated, len(runs), (await client.status()).queued) == (1, None, 1, 0)
 
 
+async def test_a_title_neither_mends_an_unreadable_call_nor_makes_its_group_stale(client, fleet, checkpoint):
+    await fleet.start()
+
+    async def sends_a_broken_body(episode, task):
+        await episode.chat([user("hi")])
+        async with httpx.AsyncClient() as http:
+            assert (await http.post(f"{episode.base_url}/chat/completions", content=b"{")).status_code == 400
+        await episode.chat([user("a title")], model="haiku")
+        return 0
+
+    async def begins_with_a_title(episode, task):
+        await episode.chat([user("a title")], model="haiku")
+        await client.update_weights(2, checkpoint)
+        return len(await episode.chat([user("hi")]))
+
+    with pytest.raises(RollqError, match="the last with invalid_request"):
+        await only_episode(client, sends_a_broken_body)
+    assert (await only_episode(client, begins_with_a_title)).reward == 2
+
+
+async def test_a_served_name_stays_the_policys_and_counting_tokens_counts_while_no_worker_is_there(client, fleet):
+    workers, runs = [await fleet.start()], []
+
+    async def solve(episode, task):
+        runs.append(await episode.chat([user("hi")], model="simulated"))
+        await episode.chat([user("a title")], model="haiku")
+        route = anthropic_sdk(episode.base_url, max_retries=0, timeout=1 if len(runs) == 1 else 60).messages
+        with pytest.raises(anthropic.BadRequestError):
+            await route.count_tokens(model="simulated", messages=[{}], timeout=60)
+        if len(runs) == 1:
+            await fleet.stop(workers.pop())
+        try:
+            await route.count_tokens(model="simulated", messages=[user("hi")])
+        except anthropic.APITimeoutError:
+            workers.append(await fleet.start())
+            return 0
+        await fleet.stop(workers.pop())
+        return 1
+
+    episode = await only_episode(client, solve)
+    assert (episode.reward, len(runs), trained_text(episode)) == (1, 2, runs[0]["content"])
+
+
+async def test_a_retry_that_finds_its_own_job_leaves_the_equal_call_before_it_alone(client, fleet):
+    await fleet.start(sim_step_ms=200)
+
+    async def solve(episode, task):
+        for timeout in (60, 0.5):
+            await in_dialect("chat", episode.base_url, timeout=timeout, max_retries=9)([user("hi")])
+        return 1
+
+    assert len((await only_episode(client, solve)).branches) == 2
+
+
 async def test_a_call_that_was_given_up_runs_the_agent_again_whatever_was_answered_since(client, fleet):
     await fleet.start(engine := counting_engine(), sim_step_ms=10)
     runs = []
@@ -244,7 +301,7 @@ async def test_a_judge_answers_from_its_own_queue_as_it_is_asked(client, fleet, 
                 stream_of(client, [0], solve, models={"judge": judge}, gateway="http://127.0.0.1:1")
 
 
-async def test_a_judge_that_is_down_gives_no_reward_of_0(client, fleet, server, tmp_path):
+async def test_a_judge_that_is_down_or_refuses_gives_no_reward_of_0(client, fleet, server, tmp_path):
     await fleet.start()
     name, gave_up = f"{fleet.queue}-judge", asyncio.Event()
 
@@ -262,6 +319,13 @@ async def test_a_judge_that_is_down_gives_no_reward_of_0(client, fleet, server, 
         await gave_up.wait()
         await judges.start()
         assert (await running).reward == 1
+
+        async def asks_too_much(episode, task):
+            await asyncio.gather(episode.chat(LONG, model="judge"), episode.chat([user("hi")]), return_exceptions=True)
+            return 0
+
+        with pytest.raises(RollqError, match="context_length: its call to 'judge' was refused"):
+            await only_episode(client, asks_too_much, models={"judge": judge})
 
 
 async def test_what_is_logged_and_the_turns_rewards_survive_a_restore_and_reach_the_archive(client, fleet, tmp_path):

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from rollq.client.batch import Batch
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.matching import MatchedCall
-from rollq.episodes.messages import digest, reply_in
+from rollq.episodes.messages import digest, reply_in, unmarked
 from rollq.episodes.outcome import LIMITS, POLICY, is_policys, policy_of
 from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
 from rollq_schemas.episodes import BASE, COMPLETIONS_ROUTE, CallNote, LogEntry
@@ -39,6 +39,7 @@ _UNSUPPORTED_FIELDS = (
     *("use_beam_search", "background", "truncate_prompt_tokens", "prompt_embeds"),
     *("kv_transfer_params", "ec_transfer_params", "vllm_xargs"),
 )
+_COUNTED_FIELDS = ("messages", "system", "tools", "tool_choice", "thinking")
 # The same call would fail in the same way again. Any other code of a failed job is a fault of the infrastructure.
 _REFUSALS = (
     *(*LIMITS, "stale", "invalid_request", "invalid_job", "request_too_large", "not_found"),
@@ -96,10 +97,9 @@ class NotedCall:
         self._log.unnoted.pop(self._mark, None)
 
     async def fail(self, failure: Failure) -> None:
-        if failure.code != "episode_over":
-            note = CallNote(self._model, None if failure.code in _REFUSALS else self._job_id, failure)
-            await self._queue.episodes.end_call(self._at, self._key, note)
-        self.withdraw()
+        note = CallNote(self._model, None if failure.code in _REFUSALS else self._job_id, failure)
+        if failure.code == "episode_over" or await self._queue.episodes.end_call(self._at, self._key, note) != "full":
+            self.withdraw()
 
     async def delivered(self) -> None:
         await self._queue.episodes.end_call(self._at, self._key)
@@ -117,9 +117,10 @@ class NotedCall:
                 finally:
                     self._log.release(reserved)
 
-    async def _begin(self, job_id: str) -> Addition:
+    async def _begin(self, job_id: str, mends: list[str | None]) -> Addition:
+        """The refusals of the models that it `mends` are forgotten, since this call's own outcome follows them."""
         self._job_id = job_id
-        outcome = await self._log.begin(self._queue, self._at, self._key, CallNote(self._model, job_id))
+        outcome = await self._log.begin(self._queue, self._at, self._key, CallNote(self._model, job_id), mends)
         if outcome == "added":
             self.withdraw()
         return outcome
@@ -150,10 +151,13 @@ class Call(NotedCall):
         try:
             if not self._is_current():
                 raise episode_over(log.id)
-            log.unnoted[self._mark] = self._model = model = model_of(body)
+            self._model = model = model_of(body)
+            if self._mark in log.unnoted:
+                log.unnoted[self._mark] = model
             self._is_foreign = model in self._settings.models
             self._turns = [entry for entry in log.turns if entry.model not in self._settings.models]
             self._policy = await policy_of(self._queue, log, model)
+            self._is_policys = is_policys(model, self._policy)
             self._adapter = await self._named_adapter(model)
             self._match = await self._matched(body)
             with contextlib.closing(self._numbers()) as numbers:
@@ -170,6 +174,23 @@ class Call(NotedCall):
                 refusal.is_repeated = CallNote(self._model, None, refusal.failure) in notes.calls
             await self.fail(refusal.failure)
             raise refusal from None
+
+    async def count_tokens(self, body: dict[str, Any], stall_timeout: float) -> ApiResponse:
+        """This makes no turn, and its refusal decides nothing. But an agent that gets no answer has met a fault."""
+        fields = unmarked({name: body[name] for name in _COUNTED_FIELDS if name in body})
+        self._key, self._stall_timeout = digest(fields), stall_timeout
+        try:
+            self._model = model_of(body)
+            item = encode_job(Job(request=ApiRequest(self._path, fields), priority=-1))
+            self._checked(await self._begin(item.job.id, []))
+            result, _ = await self._run(item)
+        except (InvalidJob, CallRefused) as error:
+            if isinstance(error, InvalidJob) or error.failure.code in _REFUSALS:
+                self.withdraw()
+                await self.delivered()
+            raise
+        assert result.response is not None
+        return result.response
 
     async def _named_adapter(self, model: str) -> dict[str, str]:
         """Without a trainer to choose the adapter, the agent names it. A typing error must not get the base model."""
@@ -201,18 +222,22 @@ class Call(NotedCall):
         """None means that an equal call in another process has taken this answer. `own` are fields for the entry."""
         match, run = self._match, self._state.run
         recorded = [entry for entry in self._log.unreplayed if entry.model in (None, self._model)]
+        # A request that could not be read is taken for the policy's.
+        mends = [self._model, *([None] if self._is_policys else [])]
         for entry in recorded:
             if match.repeats(entry, own["number"]) and (result := await self._log.result(self._queue, entry)):
                 assert result.response is not None
                 entry = replace(entry, run=run, **{"response": reply_in(result.response)[1]} | own)
-                is_begun = self._checked(await self._begin(entry.job))
+                is_begun = self._checked(await self._begin(entry.job, mends))
                 return result if is_begun and await self._add(entry, result, departs=False) else None
         item = await off_loop(self._size, self._job, own["number"])
-        if not self._checked(await self._begin(item.job.id)):
+        if not self._checked(await self._begin(item.job.id, mends)):
             return None
         result, was_begun = await self._run(item)
         # A call that an earlier run had begun belongs to that run's record, though it got no answer there.
-        departs = not was_begun and is_policys(self._model, self._policy) and any(map(match.departs_from, recorded))
+        departs = not was_begun and self._is_policys and any(map(match.departs_from, recorded))
+        # A retry that has found its own job says nothing of the equal calls before it.
+        own["is_resent"] &= not was_begun
         entry = replace(await off_loop(len(item.payload), match.entry, run, result), **own)
         entry = replace(entry, made_by=[]) if self._is_foreign else replace(entry, limit=self._limit(item.job, result))
         return result if await self._add(entry, result, departs=departs) else None
@@ -226,7 +251,8 @@ class Call(NotedCall):
         if not self._is_foreign:
             fields |= self._settings.job_fields | self._adapter | {"sampling": self._sampling(body, number, tokens)}
         if "max_staleness" in fields:
-            made_by = {(version, id) for entry in self._turns for name, version, id in entry.made_by if name == BASE}
+            trained = (entry for entry in self._turns if self._is_policys and is_policys(entry.model, self._policy))
+            made_by = {(version, id) for entry in trained for name, version, id in entry.made_by if name == BASE}
             turn = replace(turn, made_by=sorted(made_by))
         job = Job(id=self._log.id, request=ApiRequest(self._path, body), turn=turn, **fields)
         name = digest(self._state.born, self._state.since, number, encode_job(job).digest)
@@ -254,11 +280,9 @@ class Call(NotedCall):
         async with Batch(queue, [item], stall_timeout=self._stall_timeout) as batch:
             while batch.pending:
                 await batch.send(retry=True)
-                results = await batch.next(
-                    f"an answer from {self._model!r}" if self._is_foreign else "an episode's turn"
-                )
-            # Adding a turn to the log marks it as read, which saves a round trip here.
-            if (result := results[0]).status != "done" or self._is_foreign:
+                results = await batch.next(f"an answer from {self._model!r}")
+            # Adding a turn to the log marks it as read in the episode's own queue, which saves a round trip here.
+            if (result := results[0]).status != "done" or queue is not self._queue or item.job.turn is None:
                 await batch.mark_read([result.id])
         if result.status == "done":
             return result, bool(batch.known)
@@ -279,7 +303,7 @@ class Call(NotedCall):
 
     def _room(self, turns: list[LogEntry]) -> tuple[int, int | None]:
         """The policy has the episode's limits to itself, and the side calls have the same again."""
-        settings, is_own = self._settings, is_policys(self._model, self._policy)
+        settings, is_own = self._settings, self._is_policys
         if self._is_foreign:
             return MAX_TURNS - len(turns), None
         peers = [e for e in turns if e.model not in settings.models and is_policys(e.model, self._policy) == is_own]
@@ -294,7 +318,7 @@ class Call(NotedCall):
         if outcome == "over":
             raise episode_over(self._log.id)
         if outcome == "full":
-            raise CallRefused(Failure("queue_full", "about 2,000 of the episode's calls are unanswered; make fewer"))
+            raise CallRefused(Failure("queue_full", "too many of the episode's calls are unanswered; make fewer"))
         if outcome not in ("added", "taken"):
             raise self._past(outcome)
         return outcome == "added"

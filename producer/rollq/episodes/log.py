@@ -21,6 +21,10 @@ Room = Callable[[list[LogEntry]], tuple[int, int | None]]
 _RESULTS_AT_ONCE = 16
 
 
+def _progress(state: EpisodeState) -> tuple[int, bool, int]:
+    return state.run, state.state != "open", state.since
+
+
 class EpisodeLog:
     """`settings` and `state` exist once `refresh` has found the episode. A gateway has no use for `keeps_results`."""
 
@@ -100,7 +104,8 @@ class EpisodeLog:
                     self.settings, self._born = settings, state.born
                 if state.born == self._born:
                     self._append(known, entries)
-                    self.state = state
+                    # The reply to another thread may have overtaken this one.
+                    self.state = state if born is None else max(state, self.state, key=_progress)
                     return True
                 # The id has been used for a new episode.
                 self._born, self._entries, self.results = None, [], {}
@@ -115,9 +120,9 @@ class EpisodeLog:
     def release(self, key: str) -> None:
         self._reserved.discard(key)
 
-    async def begin(self, queue: Queue, at: Run, key: str, note: CallNote) -> Addition:
+    async def begin(self, queue: Queue, at: Run, key: str, note: CallNote, mends: list[str | None]) -> Addition:
         known = self._known_without(note.job, at)
-        return "taken" if known is None else await queue.episodes.begin_call(at, key, note, known)
+        return "taken" if known is None else await queue.episodes.begin_call(at, key, note, known, mends)
 
     async def add(
         self, queue: Queue, at: Run, entry: LogEntry, result: Result, *, room: Room, departs: bool = False

@@ -4,7 +4,7 @@ An agent may hide any failed call behind a reward. So each call is noted before 
 goes only once its answer has been sent. When the episode ends, the notes that are left say whose fault it was:
 
 - The policy ran into a limit. The reward stands.
-- The policy's last call was refused for another reason. The episode fails.
+- The policy's last call was refused for another reason, or the last call to one of `models` for any. The episode fails.
 - A call got no answer, and no equal call has had one since. That is the infrastructure's fault, so no reward counts.
 - A side call, under a name that is neither the policy's nor in `models`, decides nothing.
 """
@@ -45,7 +45,7 @@ async def policy_of(queue: Queue, log: EpisodeLog, *more: str) -> list[str]:
         return names
     if not log.served_names:
         status = (await queue.control.snapshot()).status
-        served = {name for worker in status.workers for name in worker.model_names}
+        served = queue.control.model_names
         # Without a trainer to choose the adapter, the agent names it.
         log.served_names = served and served | set(() if log.settings.has_trainer else status.adapters)
     own = {POLICY, log.settings.job_fields.get("adapter"), *log.served_names}
@@ -82,22 +82,27 @@ async def judge(queue: Queue, log: EpisodeLog, given: float | Failure) -> tuple[
             break
         await asyncio.sleep(pause := pause * 1.5)
     # The first release with episodes kept an open one's refusal in its state.
-    refusals = [log.state.failure] if log.state.state == "open" and log.state.failure else []
-    refusals += [
-        one.failure for one in log.notes.calls if one.failure and not one.job and is_policys(one.model, policy)
-    ]
-    if stale := next((refusal for refusal in refusals if refusal.code == "stale"), None):
+    notes = [*log.notes.calls, CallNote(None, None, log.state.failure if log.state.state == "open" else None)]
+    refusals = {note.model: note.failure for note in notes if note.failure and not note.job}
+    own = [refusal for model, refusal in refusals.items() if is_policys(model, policy)]
+    if stale := next((refusal for refusal in own if refusal.code == "stale"), None):
         return Ending(stale, None, policy), False
     if unnoted or unanswered:
         return Ending(next((note.failure for note in unanswered if note.failure), UNANSWERED), None, policy), True
     if not policy and (names := _names(log)):
-        remedy = f"have the agent call the policy {POLICY!r}"
-        given = Failure("no_policy", f"its calls asked for {listing(map(repr, names))}, and none is served; {remedy}")
+        why = f"its calls asked for {listing(map(repr, names))}, and none is served; call the policy {POLICY!r}"
+        # While no worker has been seen, nobody can tell what is served.
+        return Ending(Failure("no_policy", why), None, policy), not log.served_names
     last = [entry.limit for entry in log.turns if is_policys(entry.model, policy)][-1:]
-    truncated = next((code for code in (*(refusal.code for refusal in refusals), *last) if code in LIMITS), None)
+    truncated = next((code for code in (*(refusal.code for refusal in own), *last) if code in LIMITS), None)
     # A refusal is the likely cause of whatever error the agent has ended with.
-    causes = (refusal for refusal in refusals if refusal.code not in LIMITS or isinstance(given, Failure))
-    return Ending(next(causes, given), truncated, policy), False
+    causes = [refusal for refusal in own if refusal.code not in LIMITS or isinstance(given, Failure)]
+    causes += (
+        Failure(refusal.code, f"its call to {model!r} was refused: {refusal.message}")
+        for model, refusal in refusals.items()
+        if model in log.settings.models
+    )
+    return Ending(next(iter(causes), given), truncated, policy), False
 
 
 def unanswered_calls(log: EpisodeLog, policy: Collection[str]) -> list[CallNote]:

@@ -61,7 +61,7 @@ class SessionTurn(NotedCall):
         held: list[Delta | Result] = []
         with contextlib.closing(self._numbers()) as numbers:
             number = next(numbers)
-            await self._begin(self.job.id)
+            await self._begin(self.job.id, [self._model])
             self.withdraw()
             async with contextlib.aclosing(items):
                 async for item in items:

@@ -11,21 +11,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rollq.client.batch import run_privately
-from rollq.episodes.calls import Call, CallRefused, episode_over, failure_of, model_of
+from rollq.episodes.calls import Call, CallRefused, episode_over
 from rollq.episodes.episode import as_reward, check_episode_id, finish_episode
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import unmarked
 from rollq.episodes.outcome import POLICY
 from rollq.gateway.errors import ApiError, from_exception
 from rollq.gateway.events import Events
 from rollq.gateway.information import model_cards
-from rollq.gateway.jobs import as_written, versions_header
+from rollq.gateway.jobs import versions_header
 from rollq.gateway.queues import Gateway
-from rollq.gateway.requests import Json, check_access, is_resent, read_json, unless_it_leaves
-from rollq_schemas.episodes import EpisodeSettings
+from rollq.gateway.requests import Json, check_access, is_resent, read_json
+from rollq_schemas.episodes import MESSAGES_FIELD, EpisodeSettings
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import ApiRequest, Job, new_id
+from rollq_schemas.jobs import new_id
 from rollq_schemas.results import ApiResponse, Failure
 
 # Once a stream has begun, an error can have no status, and SDKs try no broken call again. So a stream begins late if
@@ -39,24 +37,28 @@ async def call(gateway: Gateway, request: Request) -> Response:
     call = Call(queue, log, request.state.route)
     try:
         exists = await _admit(gateway, request, log)
+        if exists and log.settings.is_session:
+            raise ApiError(409, "id_in_use", "this id is a session's, from X-Session-ID; give the episode another")
     except (ApiError, CallRefused):
         call.withdraw()
         raise
     if exists:
         call.accept()
+    else:
+        call.withdraw()
     try:
         body, size = await read_json(request)
     except ApiError as error:
-        if exists and not log.settings.is_session:
+        if exists:
             await call.fail(Failure(error.code, str(error)))
         raise
     if not exists:
         # A first call begins an episode.
-        if not await log.open(queue, EpisodeSettings()):
+        if not await log.open(queue, EpisodeSettings()) or log.settings.is_session:
             raise episode_over(log.id)
         call.accept()
-    if log.settings.is_session:
-        raise ApiError(409, "id_in_use", "this id is a session's, from X-Session-ID; give the episode another")
+    if request.state.route not in MESSAGES_FIELD:
+        return _Answer(call, call.count_tokens(body, gateway.timeout), None, request)
     events = Events.of(request.state.route, body) if body.get("stream") is True else None
     # A stream has signs of life, and so needs no deadline.
     stall_timeout = math.inf if events else gateway.timeout
@@ -117,19 +119,6 @@ async def _first_of(one: asyncio.Future[Any], other: asyncio.Future[Any], second
     return (await asyncio.wait([one, other], timeout=seconds, return_when=asyncio.FIRST_COMPLETED))[0]
 
 
-async def count_tokens(gateway: Gateway, request: Request) -> Response:
-    exists = await _admit(gateway, request, log := _log_of(gateway, request))
-    body, queue = unmarked((await read_json(request))[0]), gateway.first.queue
-    queue = await (log.queue_for(queue, model_of(body)) if exists else queue).ready()
-    # Any other field could ask for what a call may not.
-    fields = {name: body[name] for name in ("messages", "system", "tools", "tool_choice", "thinking") if name in body}
-    job = Job(request=ApiRequest(request.state.route, fields), priority=-1)
-    (result,) = await unless_it_leaves(request, run_privately(queue, [job], None, stall_timeout=gateway.timeout))
-    if result.status != "done":
-        raise CallRefused(failure_of(result))
-    return as_written(result)
-
-
 async def models(gateway: Gateway, request: Request) -> Json:
     """Harnesses read the length of the context from the card of the model that they call."""
     exists = await _admit(gateway, request, log := _log_of(gateway, request))
@@ -144,7 +133,7 @@ async def models(gateway: Gateway, request: Request) -> Json:
 async def probe(gateway: Gateway, request: Request) -> Json:
     """A stream asks this all the time. If the answer changes, some call may have failed and left no note."""
     await gateway.first.queue.ping()
-    return {"process": _PROCESS, "faults": gateway.first.queue.interruptions}
+    return {"process": _PROCESS, "faults": gateway.first.queue.outages}
 
 
 class _Finish(msgspec.Struct, forbid_unknown_fields=True):

@@ -29,6 +29,8 @@ _KEEP_ALIVE_SECONDS = 75
 _SHUTDOWN_SECONDS, _EMBEDDED_SHUTDOWN_SECONDS = 10, 2
 # A request that is cut off after that has this long to cancel its job.
 _LEAVING_SECONDS = 4
+# Accepting a connection, reading its request and starting a handler take the event loop about five turns.
+_TURNS_TO_A_HANDLER = 10
 
 
 def listen(host: str, port: int, remedy: str = "") -> socket.socket:
@@ -105,6 +107,8 @@ class Embedded:
         # The trainer's own logging stays as it is.
         self._server = _server(app, _EMBEDDED_SHUTDOWN_SECONDS, log_config=None, access_log=False)
 
+        self.queue, self._loop = client._queue, asyncio.new_event_loop()
+
         async def run() -> None:
             try:
                 await self._server.serve([listener])
@@ -112,7 +116,20 @@ class Embedded:
                 listener.close()
                 await client.close()
 
-        self._serving = on_a_thread(lambda: asyncio.run(run()))
+        def run_on_its_loop() -> None:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(run())
+
+        self._serving = on_a_thread(run_on_its_loop)
+
+    async def caught_up(self) -> None:
+        """Afterwards every request that had been sent before has reached its handler, however long the loop stalled."""
+
+        async def take_turns() -> None:
+            for _ in range(_TURNS_TO_A_HANDLER):
+                await asyncio.sleep(0)
+
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(take_turns(), self._loop))
 
     async def close(self) -> None:
         self._server.should_exit = True

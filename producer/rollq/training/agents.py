@@ -2,7 +2,8 @@
 
 If a fault of the infrastructure may have touched what the agent returned, that does not count, and the agent runs
 again. `episodes/outcome.py` knows the faults that have left a note. An outage that can leave none spoils the run unless
-the policy has had an answer since, which shows that the agent has got over it.
+the policy has gone on with a conversation since, which shows that the agent has got over it. That says nothing of a
+call to a judge, so with `models` every outage counts in which calls could not connect.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ class Attempt:
 
     def __init__(self, queue: Queue, record: EpisodeLog, task: Any, gateway: AgentGateway) -> None:
         self._queue, self._log, self._task, self._gateway = queue, record, task, gateway
-        self._misses = 0
+        self._misses = self._cuts = 0
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
@@ -53,8 +54,8 @@ class Attempt:
         try:
             for runs in range(1, _MOST_RUNS + 1):
                 await self._gateway.until_up()
-                self._misses, self._turns_at_outage = self._gateway.misses, None
-                self._fault = None
+                self._misses, self._cuts = self._gateway.misses, self._gateway.cuts
+                self._turns_at_outage = self._fault = None
                 at, returned = self._log.run, await self._solved(solve, seconds)
                 ending, is_fault = await self._judged(returned)
                 if not is_fault or runs == _MOST_RUNS:
@@ -109,7 +110,7 @@ class Attempt:
                 self._fault = Failure("outage", describe(error))
             return Failure("agent_error", describe(error))
         finally:
-            self._gateway.check_descriptors()
+            self._gateway.check_this_process()
 
     async def _busy_seconds(self) -> float:
         return sum([await queue.episodes.busy_seconds(self._log.id) for queue in self._log.queues(self._queue)])
@@ -125,17 +126,23 @@ class Attempt:
         except ValueError as error:
             given = Failure("bad_reward", f"solve must return the reward, but {error}")
         await self._gateway.until_up(afresh=True)
-        await self._note_outage()
         ending, is_fault = await judge(self._queue, self._log, given)
-        if self._turns_at_outage is not None and not self._fault:
-            since = self._log.turns[self._turns_at_outage :]
-            if not any(is_policys(entry.model, ending.policy or ()) for entry in since):
-                self._fault = Failure("outage", self._gateway.last_outage)
+        if self._fault is None and await self._may_have_been_cut_off(ending.policy or []):
+            self._fault = Failure("outage", self._gateway.last_outage)
         if self._fault is not None:
             return Ending(self._fault, None, ending.policy), True
         # An agent that has used up its own time may be cut off in the middle of a call, which is no fault.
         is_late = isinstance(given, Failure) and given.code == "timeout" and ending.outcome == UNANSWERED
         return (ending._replace(outcome=given), False) if is_late else (ending, is_fault)
+
+    async def _may_have_been_cut_off(self, policy: list[str]) -> bool:
+        self._gateway.check_this_process()
+        await self._note_outage()
+        if self._turns_at_outage is None:
+            return False
+        since = self._log.turns[self._turns_at_outage :]
+        has_gone_on = any(turn.after and not turn.begins and is_policys(turn.model, policy) for turn in since)
+        return not has_gone_on or (bool(self._log.settings.models) and self._cuts != self._gateway.cuts)
 
     async def _until_answered(self, policy: list[str]) -> None:
         """The jobs of the calls that were given up go on. Once they are done, the next run gets its answers at once."""

@@ -45,8 +45,8 @@ class AgentGateway:
     def __init__(self, queue: Queue, url: str | None) -> None:
         self.logs: dict[str, EpisodeLog] = {}
         """Those of the agents that are running. The server answers no others."""
-        self.misses = 0
-        """This rises for as long as an outage lasts."""
+        self.misses = self.cuts = 0
+        """Both rise for as long as calls cannot connect. `misses` also counts the times when they had to wait long."""
         self.last_outage = ""
         self._queue, self._url = queue, (url or "").rstrip("/").removesuffix("/v1")
         self._parts = parts = urlsplit(self._url)
@@ -58,6 +58,7 @@ class AgentGateway:
         self._server: Embedded | None = None
         self._stop_probing: threading.Event | None = None
         self._faults: dict[str, int] = {}
+        self._redis_outages = queue.outages
         self._probes, self._is_up, self._starting = 0, True, threading.Lock()
 
     def base_url(self, id: str, token: str) -> str:
@@ -67,7 +68,12 @@ class AgentGateway:
                 self._server = self._server or self._serve()
             return f"{self._server.url if self._server else self._url}/episodes/{id}/runs/{token}/v1"
 
-    def check_descriptors(self) -> bool:
+    def check_this_process(self) -> bool:
+        """Returns whether it has descriptors. An outage of Redis counts too, since a crash may have lost a note."""
+        server = self._server
+        if (outages := self._queue.outages + (server.queue.outages if server else 0)) != self._redis_outages:
+            self._redis_outages = outages
+            self._miss("Redis has been out of reach")
         opened: list[int] = []
         with contextlib.suppress(OSError):
             while len(opened) < _SPARE_DESCRIPTORS:
@@ -76,7 +82,9 @@ class AgentGateway:
             os.close(descriptor)
         if len(opened) < _SPARE_DESCRIPTORS:
             self._is_up = False
-            self._miss("this process is out of file descriptors; raise `ulimit -n`, or lower `concurrency`")
+            self._miss(
+                "this process is out of file descriptors; raise `ulimit -n`, or lower `concurrency`", is_cut=True
+            )
         return len(opened) == _SPARE_DESCRIPTORS
 
     async def until_up(self, *, afresh: bool = False) -> None:
@@ -85,12 +93,15 @@ class AgentGateway:
             raise_descriptor_limit()
             self._stop_probing, afresh = threading.Event(), True
             on_a_thread(self._keep_probing, self._stop_probing)
+        self.check_this_process()
         # The probe that is under way may have had its answer before now.
         fresh = self._probes + 2 if afresh and self._url else 0
         while self._stop_probing is not None and (self._probes < fresh or not self._is_up):
             if not self._is_up:
                 self._queue.notify(logging.WARNING, "the agents", self.last_outage)
             await asyncio.sleep(_PROBE_SECONDS / 2)
+        if afresh and self._server is not None:
+            await self._server.caught_up()
 
     async def close(self) -> None:
         server, stop_probing = self._server, self._stop_probing
@@ -109,7 +120,7 @@ class AgentGateway:
 
     def _keep_probing(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            is_up = self.check_descriptors() and (not self._url or self._probe())
+            is_up = self.check_this_process() and (not self._url or self._probe())
             # The outage may have lasted until just now.
             self.misses += is_up and not self._is_up
             self._is_up, self._probes = is_up, self._probes + 1
@@ -123,13 +134,15 @@ class AgentGateway:
                 connection.request("GET", f"{self._parts.path}/episodes")
                 seen = msgspec.json.decode(connection.getresponse().read(), type=_Probe)
         except (OSError, http.client.HTTPException, msgspec.MsgspecError):
-            self._miss(f"the gateway {url} does not answer; start it")
+            self._miss(f"the gateway {url} does not answer; start it", is_cut=True)
             return False
         # One URL may lead to several gateways. A new one may have taken the place of one that was killed.
-        if (self._faults and self._faults.get(seen.process) != seen.faults) or time.monotonic() - began > _SLOW_SECONDS:
-            self._miss(f"the gateway {url} has been restarted, has stalled or has been without Redis")
+        if self._faults and seen.process not in self._faults:
+            self._miss(f"the gateway {url} has been restarted", is_cut=True)
+        elif self._faults.get(seen.process, seen.faults) != seen.faults or time.monotonic() - began > _SLOW_SECONDS:
+            self._miss(f"the gateway {url} has stalled, or has been without Redis")
         self._faults[seen.process] = seen.faults
         return True
 
-    def _miss(self, why: str) -> None:
-        self.last_outage, self.misses = why, self.misses + 1
+    def _miss(self, why: str, *, is_cut: bool = False) -> None:
+        self.last_outage, self.misses, self.cuts = why, self.misses + 1, self.cuts + is_cut

@@ -78,11 +78,16 @@ class Queue:
     def interruptions(self) -> int:
         return self._connection.interruptions
 
+    @property
+    def outages(self) -> int:
+        return self._connection.outages
+
     def twin(self) -> "Queue":
         """The same queue, for another event loop."""
         twin = Queue(self._url, self.name, self._connection.outage_timeout)
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
         twin.control.known, twin._connection._reached = self.control.known, self._connection._reached
+        twin.control.model_names = self.control.model_names
         return twin
 
     def sibling(self, name: str, url: str | None = None) -> "Queue":

@@ -93,6 +93,8 @@ class Connection:
         self.address = redact_url(url)
         self.interruptions = 0
         """The number of failed calls. When it rises, a reply was missed, or Redis may have lost writes."""
+        self.outages = 0
+        """The number of further tries that failed too. A connection that has only gone stale causes none."""
         self.has_script_flags = True
         """Whether the server accepts flags at the top of a script, as `Queue.ready` found. fakeredis does not."""
         self.outage_timeout = outage_timeout
@@ -120,6 +122,7 @@ class Connection:
                 async with contextlib.nullcontext() if block else self._room, asyncio.timeout(timeout) as limit:
                     replies = await self._send(commands, _renewal(limit, timeout) if size > WRITE_BYTES else None)
             except (exceptions.RedisError, OSError) as error:
+                self.outages += failing_since is not None
                 failing_since = failing_since or time.monotonic()
                 await self._wait_out(error, time.monotonic() - failing_since)
                 # The reply may be larger than the caller expected, so the next try gets more time.

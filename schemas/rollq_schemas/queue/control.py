@@ -113,6 +113,8 @@ class Control:
         self._keys = connection.keys
         self.published: dict[str, WeightVersion] = {}
         """By slot, the latest that was published through this object."""
+        self.model_names: set[str] = set()
+        """What workers have called the model in any snapshot so far. The names outlast a time without workers."""
         self.known: dict[str, Known] = {}
         """By adapter, or `BASE`, the version that this object has last published or seen. A loss does not lower it."""
 
@@ -183,6 +185,7 @@ class Control:
             )
         except (msgspec.MsgspecError, ValueError) as error:
             raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
+        self.model_names.update(name for worker in status.workers for name in worker.model_names)
         return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks)
 
     async def change(self, seen: ControlRecord, change: Change) -> int | None:

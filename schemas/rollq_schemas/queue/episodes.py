@@ -79,24 +79,24 @@ class Episodes:
         except ValueError as error:
             raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
 
-    async def begin_call(self, at: Run, key: str, note: CallNote, known: int) -> Addition:
-        """It takes the place of any earlier try, and of its model's last refusal."""
-        fields = {_CALL + key: as_json(note), _REFUSAL: None, _refusal_of(note): None}
+    async def begin_call(self, at: Run, key: str, note: CallNote, known: int, mends: Iterable[str | None]) -> Addition:
+        """It takes the place of any earlier try, and of the last refusals of the models that it `mends`."""
+        fields = {_CALL + key: as_json(note)} | {_REFUSAL + (model or ""): None for model in mends}
         return await self._note(at, fields, job=note.job or False, known=known)
 
-    async def end_call(self, at: Run, key: str, note: CallNote | None = None) -> None:
+    async def end_call(self, at: Run, key: str, note: CallNote | None = None) -> Addition:
         """Without a note, its answer has been sent. One with no job is a refusal, which a later call may mend."""
         fields: dict[str, str | None] = {_CALL + key: None}
         if note is not None:
-            fields[_CALL + key if note.job else _refusal_of(note)] = as_json(note)
-        await self._note(at, fields)
+            fields[_CALL + key if note.job else _REFUSAL + (note.model or "")] = as_json(note)
+        return await self._note(at, fields)
 
     async def log(self, at: Run, texts: dict[str, str]) -> Addition:
         """The values are JSON."""
-        return await self._note(at, {_INFO + name: text for name, text in texts.items()}, even_if_ended=True)
+        return await self._note(at, {_INFO + name: text for name, text in texts.items()}, is_trainers=True)
 
     async def reward_turn(self, at: Run, job: str, reward: float) -> Addition:
-        return await self._note(at, {_TURN_REWARD + job: repr(reward)}, even_if_ended=True)
+        return await self._note(at, {_TURN_REWARD + job: repr(reward)}, is_trainers=True)
 
     async def _note(self, at: Run, fields: Mapping[str, str | None], **conditions: object) -> Addition:
         args = _of_run(at) | {"fields": {name: text or False for name, text in fields.items()}}
@@ -146,10 +146,6 @@ class Episodes:
 
 def _of_run(at: Run) -> dict[str, object]:
     return {"id": at[0], "born": at[1], "run": str(at[2])}
-
-
-def _refusal_of(note: CallNote) -> str:
-    return _REFUSAL + (note.model or "")
 
 
 class LostTurn(RollqError):
