@@ -77,7 +77,7 @@ class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     run: int
     checksum: str
     after: str | None = None
-    """The job of the turn that this one follows, or at least shares its first tokens with."""
+    """The job of the turn that this one follows, or may at least share its first tokens with."""
     call: str
     """A digest of the whole request."""
     messages: str

@@ -165,6 +165,18 @@ async def test_an_agent_that_masks_old_outputs_stores_each_prefix_once(client, f
         assert np.array_equal(batch.experts[-1, :2000], batch.experts[0, :2000])
 
 
+async def test_a_history_in_one_message_stores_its_tokens_once_and_a_sliding_window_says_what_it_drops(client, fleet):
+    await fleet.start()
+    episode, text = await client.episode(sampling=SHORT), "task"
+    for _ in range(20):
+        text += (await episode.chat([user(text)]))["content"] + "x" * 500
+    assert sum(len(turn.prompt_ids) for turn in episode._stored.values()) < len(text) + 20 * 20
+
+    episode = await client.episode(sampling=SHORT)
+    await converse(lambda history: episode.chat([history[0], *history[1:][-4:]]), 0, turns=4)
+    assert [branch.reason for branch in episode.branches] == [None, "the agent changed message 2 of turn 3"]
+
+
 async def test_conversations_with_one_system_prompt_store_it_once(client, fleet):
     await fleet.start(sim_experts="2x2x8")
     system = {"role": "system", "content": "x" * 20_000}

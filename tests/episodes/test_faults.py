@@ -5,6 +5,7 @@ import contextlib
 import random
 import resource
 import signal
+import sys
 import threading
 
 import pytest
@@ -219,3 +220,24 @@ async def test_no_later_answer_hides_a_call_that_could_not_connect(client, fleet
 
     options = {"gateway": f"http://127.0.0.1:{rig.port}", "models": {"judge": client} if lost == "judge" else None}
     assert ((await only_episode(client, solve, **options)).reward, len(runs)) == (1, 2)
+
+
+async def test_a_low_limit_on_descriptors_runs_fewer_agents_and_fails_none(client, fleet):
+    await fleet.start()
+    program = """
+import asyncio, resource, sys
+from rollq import Client
+from tests.support.agents import converse, stream_of, through_sdk
+async def solve(episode, task):
+    return len(await converse(through_sdk(episode.base_url, max_retries=0), task))
+async def main():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    async with Client(*sys.argv[1:]) as client:
+        (group,) = await anext(stream_of(client, [0], solve, group_size=32))
+    assert [episode.reward for episode in group] == [6] * 32
+asyncio.run(main())
+"""
+    process = fleet.run([sys.executable, "-c", program, fleet.url, fleet.queue])
+    assert await process.exit_status() == 0, process.log
+    (line,) = process.log.splitlines()
+    assert "with 64 file descriptors, at most" in line

@@ -219,6 +219,7 @@ class Interruptible:
             messages += [await episode.chat(messages), user(self.word if turn == 0 else "more")]
             self.replies.setdefault((episode.id, turn), []).append(messages[-2]["content"])
             if task and turn == 1 and self.stops:
+                await episode.log(stopped=True)
                 self.stopped += 1
                 await asyncio.Event().wait()
         return 1
@@ -257,7 +258,7 @@ async def test_the_first_call_that_differs_drops_the_records_later_turns(client,
     assert len(engine.requests) == 16 + 2
     for episode in group:
         (branch,) = episode.branches
-        assert len(branch.turns) == 4 and "other" in text_of(branch.token_ids)
+        assert len(branch.turns) == 4 and "other" in text_of(branch.token_ids) and not episode.info
         assert [len(set(agent.replies[episode.id, turn])) for turn in range(2)] == [1, 2]
 
 

@@ -102,15 +102,15 @@ class MatchedCall:
         self._read = _Prompt(messages) if is_prompt else _Messages(list(messages), body.get("tools"), seed, start)
         preamble = [body.get(name) for name in PREAMBLE_FIELDS[:-1]]
         preamble += [as_read(body.get("system"))] if path == ANTHROPIC_ROUTE else []
-        self.preamble, self._has_preamble = xxhash.xxh3_64_hexdigest(msgspec.json.encode(preamble)), any(preamble)
+        self.preamble = xxhash.xxh3_64_hexdigest(msgspec.json.encode(preamble))
         self.messages, self.count = self._read.digest_of(self._read.count) or "", self._read.count
         self._shared = self._shared_with(turns)
         self.base, reply = self._best_of(turns)
-        """The turn that it follows, or at least shares its beginning with."""
+        """The turn that it follows, or may at least share its first tokens with."""
         base, shared = self.base, self._shared[self.base.job] if self.base else 0
         self.kept = None if base is None or shared == base.count < self.count else shared
         self.echoes = base is not None and reply == base.reply
-        self.begins = base is None or not (self.kept is None or self.echoes or self._read.last_reply)
+        self.begins = base is None or not (self.kept is None or self.echoes or (shared and self._read.last_reply))
         self.edit = None if base is None or self.begins else self._edit(base, reply)
         options = {name: value for name, value in body.items() if name != field and name not in PREAMBLE_FIELDS}
         self.new = (options if base and base.preamble == self.preamble else body) | {field: messages[shared - start :]}
@@ -186,15 +186,17 @@ class MatchedCall:
         # Another dialect, or another spelling of an early message, leaves only the last reply to go by.
         last = read.reply_at(read.last_reply) if read.last_reply else None
         for turn in itertools.takewhile(lambda turn: last is not None and turn is not best, reversed(turns)):
-            is_in_place = turn.count <= read.last_reply or not shared[turn.job]
+            # A turn that has all the messages up to that reply's end cannot have given it.
+            is_in_place = shared[turn.job] < read.last_reply
             is_likelier = best is None or best.reply != last or shared[turn.job] > most
             if last and turn.reply[0] == last[0] and is_in_place and is_likelier:
                 return turn, last
         if best is not None:
             return best, reply
-        # A new conversation may still share a long system prompt, whose tokens then need not be stored again.
-        alike = [turn for turn in turns if shared[turn.job] or (self._has_preamble and turn.preamble == self.preamble)]
-        return max(alike, key=lambda turn: (turn.preamble == self.preamble, shared[turn.job]), default=None), None
+        # A new conversation may still begin with many of a turn's tokens, which then need not be stored again.
+        return max(
+            reversed(turns), key=lambda one: (one.preamble == self.preamble, shared[one.job]), default=None
+        ), None
 
     def _edit(self, base: LogEntry, reply: Reply | None) -> str | None:
         if base.preamble != self.preamble:

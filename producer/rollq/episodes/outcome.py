@@ -26,7 +26,7 @@ POLICY = "policy"
 """A call that names no model asks for this one."""
 LIMITS = ("context_length", "max_turns", "max_tokens")
 UNANSWERED = Failure(
-    "unanswered", "a call was given up, or cut off, before it had an answer; check the workers and the agent's timeouts"
+    "unanswered", "a call was cut off or given up; check the workers, and let the agent wait for every answer"
 )
 
 # An agent may end before its gateway has noted the last answer as sent.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import ipaddress
 import math
 import os
@@ -92,6 +93,12 @@ def _server(app: ASGIApp, shutdown_seconds: int, **logging: Any) -> uvicorn.Serv
     return uvicorn.Server(uvicorn.Config(app, lifespan="off", backlog=_BACKLOG, **timeouts, **logging))
 
 
+def _unless_out_of_descriptors(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio would log thousands of tracebacks a second, and the stream reports the shortage itself."""
+    if getattr(context.get("exception"), "errno", None) != errno.EMFILE:
+        loop.default_exception_handler(context)
+
+
 class Embedded:
     """A stream's own gateway, on loopback, with nothing but the routes of that stream's episodes.
 
@@ -108,6 +115,8 @@ class Embedded:
         self._server = _server(app, _EMBEDDED_SHUTDOWN_SECONDS, log_config=None, access_log=False)
 
         self.queue, self._loop = client._queue, asyncio.new_event_loop()
+
+        self._loop.set_exception_handler(_unless_out_of_descriptors)
 
         async def run() -> None:
             try:

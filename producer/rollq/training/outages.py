@@ -20,7 +20,7 @@ import msgspec
 from rollq.episodes.log import EpisodeLog
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import on_a_thread, raise_descriptor_limit
+from rollq_schemas.runtime.tasks import on_a_thread
 from rollq_schemas.text import printable, redact
 
 if TYPE_CHECKING:
@@ -90,7 +90,6 @@ class AgentGateway:
     async def until_up(self, *, afresh: bool = False) -> None:
         """With `afresh`, `misses` afterwards counts every outage that had begun before this call."""
         if self._stop_probing is None:
-            raise_descriptor_limit()
             self._stop_probing, afresh = threading.Event(), True
             on_a_thread(self._keep_probing, self._stop_probing)
         self.check_this_process()

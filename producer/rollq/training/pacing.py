@@ -7,11 +7,16 @@ the window. While a first call has to wait, the window closes to a few.
 
 import asyncio
 import contextlib
+import logging
+import os
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 
 from rollq_schemas.queue import Queue
+from rollq_schemas.runtime.tasks import raise_descriptor_limit
+
+log = logging.getLogger("rollq")
 
 _LOOK_SECONDS = 0.1
 # A first call that has been queued for longer than this has found no room.
@@ -22,11 +27,23 @@ _SETTING_UP_SECONDS = 2.0
 _AGENTS_A_LOOK = 64
 # The window begins at this share of the fleet's slots, and while there is no room it is this share of the agents.
 _OF_SLOTS, _OF_AGENTS, _LEAST = 1 / 4, 1 / 8, 4
+# These are left for the gateway's own use and the probe for spare ones, and for the connections of two event loops.
+_OTHER_DESCRIPTORS, _REDIS_DESCRIPTORS = 32, 128
+
+
+def _affordable(concurrency: int) -> int:
+    """An agent takes a descriptor at each end of its connection. The first few also open connections to Redis."""
+    free = (limit := raise_descriptor_limit()) - _OTHER_DESCRIPTORS
+    with contextlib.suppress(OSError):
+        free -= len(os.listdir("/dev/fd"))
+    if (most := max(1, free // 5, (free - _REDIS_DESCRIPTORS) // 2)) < concurrency:
+        log.warning("with %d file descriptors, at most %d agents run at once; raise `ulimit -Hn`", limit, most)
+    return min(most, concurrency)
 
 
 class Pacer:
     def __init__(self, queue: Queue, concurrency: int) -> None:
-        self._queue, self._room, self._in_line = queue, asyncio.Semaphore(concurrency), asyncio.Lock()
+        self._queue, self._room, self._in_line = queue, asyncio.Semaphore(_affordable(concurrency)), asyncio.Lock()
         self._running, self._waiting, self._window = 0, 0, 0.0
         self._unseen: deque[str] = deque()
         """The agents of which no worker has had a call, with the next to look at first."""

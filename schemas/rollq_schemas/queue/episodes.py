@@ -74,7 +74,9 @@ class Episodes:
 
         try:
             calls = [msgspec.json.decode(text, type=CallNote) for text in under(_CALL).values()]
-            info = {name: json.loads(text) for name, text in under(_INFO).items()}
+            # What a run has logged goes with its turns, if a later run departs from them.
+            logged = {name: json.loads(text) for name, text in under(_INFO).items()}
+            info = {name: value for name, (run, value) in logged.items() if run >= int(fields.get("since", 1))}
             return Notes(calls, info, {job: float(text) for job, text in under(_TURN_REWARD).items()})
         except ValueError as error:
             raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
@@ -93,7 +95,8 @@ class Episodes:
 
     async def log(self, at: Run, texts: dict[str, str]) -> Addition:
         """The values are JSON."""
-        return await self._note(at, {_INFO + name: text for name, text in texts.items()}, is_trainers=True)
+        fields = {_INFO + name: f"[{at[2]},{text}]" for name, text in texts.items()}
+        return await self._note(at, fields, is_trainers=True)
 
     async def reward_turn(self, at: Run, job: str, reward: float) -> Addition:
         return await self._note(at, {_TURN_REWARD + job: repr(reward)}, is_trainers=True)

@@ -104,14 +104,17 @@ def _computing_threads(_process: int) -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(_COMPUTING_THREADS, "rollq")
 
 
-def raise_descriptor_limit() -> None:
-    """Each waiting call holds a descriptor or two, and the usual soft limit is 1,024."""
+def raise_descriptor_limit() -> int:
+    """Each waiting call holds a descriptor or two, and the usual soft limit is 1,024. Returns the new limit."""
+    limit = _MOST_DESCRIPTORS
     # macOS refuses its own hard limit, and Windows has no such limits.
     with contextlib.suppress(ValueError, OSError, ImportError):
         import resource
 
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_DESCRIPTORS)), hard))
+        limit, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (higher := max(limit, min(hard, _MOST_DESCRIPTORS)), hard))
+        limit = higher
+    return limit
 
 
 class Pulse:
