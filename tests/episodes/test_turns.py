@@ -14,6 +14,7 @@ from rollq.episodes.rows import NOT_SAMPLED, branches_of, trajectories_of
 from rollq_schemas.errors import RedisUnavailable
 from rollq_schemas.results import Join
 from tests.support.agents import SHORT, converse, counting_engine, text_of, transcript, user
+from tests.support.waiting import until
 from tests.support.workers import BIN
 
 
@@ -94,6 +95,31 @@ async def test_each_rewriting_starts_a_branch_that_says_why(client, fleet):
     assert (batch.experts_mask.sum(1) == batch.attention_mask.sum(1) - 1).all()
     shared = len(episode.turns[0].prompt_ids) + 4
     assert np.array_equal(batch.experts[1, :shared], batch.experts[0, :shared])
+
+
+async def test_a_new_branch_takes_no_experts_from_other_weights(client, fleet, checkpoint):
+    await fleet.start(sim_experts="2x2x8", sim_step_ms=5, checkpoint_interval=0.02)
+    episode, system = await client.episode(sampling=Sampling()), {"role": "system", "content": "x" * 100}
+
+    async def ask(name, length=2):
+        await episode.chat([system, user(name)], max_tokens=length)
+        return episode.turns[-1].experts_start
+
+    assert [await ask("a"), await ask("b")] == [0, 115]
+    await client.update_weights(1, checkpoint)
+    assert await ask("c") == 0
+    asking = asyncio.create_task(ask("d", 400))
+    await until(lambda: has_stored_tokens(client))
+    await client.pause("handback")
+    await client.update_weights(2, checkpoint)
+    await client.resume()
+    assert (await asking, episode.turns[-1].rollouts[0].restarted, await ask("e")) == (0, 1, 115)
+    batch = collate([episode], pad_id=0)
+    assert (batch.experts_mask.sum(1) == batch.attention_mask.sum(1) - 1).all()
+
+
+async def has_stored_tokens(client):
+    return any(job.tokens > 5 for job in await client.jobs(state="running"))
 
 
 async def test_equal_calls_at_once_get_answers_of_their_own(client, fleet):

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes, checksum
+from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes, checksum, made_by
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import After, Job, new_id
 from rollq_schemas.queue.connection import Connection, as_dict
@@ -170,6 +170,9 @@ class StoredTurn(NamedTuple):
     job: Job | None = None
     """It is there only if somebody needed the turn's messages."""
     size: int = 0
+    experts_start: int = 0
+    routed_by: frozenset[str] = frozenset()
+    """The ids of the weights and the adapter that gave its expert rows."""
 
 
 class Conversations:
@@ -187,6 +190,7 @@ class Conversations:
         request_bytes = 4 * len(msgspec.json.encode(job.request)) if job else 0
         size = _OVERHEAD_BYTES + token_ids.nbytes + len(rollout.text or "") + request_bytes
         turn = StoredTurn(result.join or Join(), token_ids, rollout.token_count, rollout.text, stopped, job, size)
+        turn = turn._replace(experts_start=result.experts_start, routed_by=frozenset(id for *_, id in made_by(result)))
         self._evict([name])
         self._cache[name], self._bytes = turn, self._bytes + size
         while self._bytes > _CACHE_BYTES:
@@ -205,6 +209,11 @@ class Conversations:
             parts.append(turn.token_ids if missing is None else turn.token_ids[: max(0, missing - start)])
             name, missing = turn.join.after, start if missing is None else min(missing, start)
         whole = turns[last]._replace(join=replace(turns[last].join, omitted=0), token_ids=np.concatenate(parts[::-1]))
+        # Each turn inherits its first rows from the one before, back to a turn that has all of its own.
+        for turn in turns.values():
+            whole = whole._replace(routed_by=whole.routed_by | turn.routed_by)
+            if not turn.experts_start:
+                break
         if checksum(whole.token_ids) != last[1]:
             self._evict(turns)
             raise LostTurn(last[0])

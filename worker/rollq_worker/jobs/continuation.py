@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from rollq_schemas.control import WeightVersion
 from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, checksum
 from rollq_schemas.jobs import ApiRequest, Job, Turn
 from rollq_schemas.queue.episodes import Conversations, LostTurn, StoredTurn
@@ -74,6 +75,11 @@ class Continuation:
         prompt, found = join(rendered, self._earlier, tokenizer, echoes=self.turn.echoes, body=body)
         self._join = replace(found, after=self._join.after, rewritten=found.rewritten or self._join.rewritten)
         return prompt
+
+    def needs_all_rows(self, weights: WeightVersion, adapter: WeightVersion | None) -> bool:
+        """A new branch must not take the experts of its first tokens from other weights than its own."""
+        ids = {one.weights_id for one in (weights, adapter) if one}
+        return self._earlier is not None and self._join.rewritten is not None and self._earlier.routed_by != ids
 
     def first_new_row(self, prompt: Tokens) -> int:
         """The earlier turn has the experts of the shared tokens, except for its last token, which was never routed."""

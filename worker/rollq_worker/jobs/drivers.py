@@ -298,7 +298,13 @@ class ApiDriver(Driver):
             message = f"the prompt has {len(prompt):,} tokens, and the maximum context length is {context:,}"
             self._overflow = Failure("context_length", message)
             raise ContextOverflow(self._overflow.code, message)
-        self._held.experts_start = continuation.first_new_row(prompt)
+        held, kept = self._held, self._held.samples.get(0, Sample(0)).kept
+        # Only a finished sample has stored rows. They keep their place, whatever the weights are by now.
+        if rows_of(kept):
+            has_all_rows = rows_of(kept) == len(prompt) + kept.token_count - 1
+        else:
+            has_all_rows = continuation.needs_all_rows(held.weights[-1], held.adapter)
+        held.experts_start = 0 if has_all_rows else continuation.first_new_row(prompt)
         return prompt
 
     def respond(self, status: int, content_type: str) -> None:
