@@ -241,3 +241,17 @@ asyncio.run(main())
     assert await process.exit_status() == 0, process.log
     (line,) = process.log.splitlines()
     assert "with 64 file descriptors, at most" in line
+
+
+async def test_a_stall_that_is_too_short_for_the_probe_still_leaves_a_note(client, fleet, server):
+    rig, runs = Rig(server, [fleet], [client]), []
+    await asyncio.gather(rig.start_workers(), rig.start_gateway())
+
+    async def solve(episode, task):
+        runs.append(episode)
+        async with the_gateway_is_frozen(rig) if len(runs) == 1 else contextlib.nullcontext():
+            chat = in_dialect("chat", episode.base_url, length=3, max_retries=0, timeout=0.3 if len(runs) == 1 else 60)
+            (answer,) = await asyncio.gather(chat([user("hi")]), return_exceptions=True)
+        return isinstance(answer, dict)
+
+    assert (await only_episode(client, solve, gateway=f"http://127.0.0.1:{rig.port}")).reward == 1

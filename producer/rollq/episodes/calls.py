@@ -20,7 +20,7 @@ from rollq.client.batch import Batch
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.matching import MatchedCall
 from rollq.episodes.messages import digest, reply_in, unmarked
-from rollq.episodes.outcome import LIMITS, POLICY, is_policys, policy_of
+from rollq.episodes.outcome import LIMITS, POLICY, UNANSWERED, is_policys, policy_of
 from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
 from rollq_schemas.episodes import BASE, COMPLETIONS_ROUTE, CallNote, LogEntry
 from rollq_schemas.errors import InvalidJob, RollqError
@@ -100,6 +100,15 @@ class NotedCall:
         note = CallNote(self._model, None if failure.code in _REFUSALS else self._job_id, failure)
         if failure.code == "episode_over" or await self._queue.episodes.end_call(self._at, self._key, note) != "full":
             self.withdraw()
+
+    async def given_up(self) -> None:
+        """Its client has left, perhaps while this process stalled, and so before the call was noted.
+
+        A retry elsewhere cannot take over such a late note. So only a stream's episode gets one, as it can run again.
+        """
+        if self._mark in self._log.unnoted and self._settings.task:
+            await self.fail(UNANSWERED)
+        self.withdraw()
 
     async def delivered(self) -> None:
         await self._queue.episodes.end_call(self._at, self._key)

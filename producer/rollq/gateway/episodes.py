@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -52,6 +52,9 @@ async def call(gateway: Gateway, request: Request) -> Response:
         if exists:
             await call.fail(Failure(error.code, str(error)))
         raise
+    except ClientDisconnect:
+        await call.given_up()
+        raise
     if not exists:
         # A first call begins an episode.
         if not await log.open(queue, EpisodeSettings()) or log.settings.is_session:
@@ -79,6 +82,8 @@ class _Answer(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         events, answering = self._events, asyncio.create_task(self._work)
         if not await self._wait_for(answering, receive, send):
+            with contextlib.suppress(RollqError):
+                await self._call.given_up()
             return
         try:
             answer = answering.result()

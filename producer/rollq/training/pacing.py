@@ -2,7 +2,7 @@
 
 An agent that starts too early holds its sandbox while its first call waits, and its own timeouts run. So only a window
 of agents may be new at once. An agent is new until a worker has taken its first call, and each that gets so far widens
-the window. While a first call has to wait, the window closes to a few.
+the window. While a first call is queued only a few may start, and after a long wait the window begins anew.
 """
 
 import asyncio
@@ -84,7 +84,7 @@ class Pacer:
     def _width(self) -> float:
         is_crowded = time.monotonic() - min(self._queued_since.values(), default=time.monotonic()) > _CROWDED_SECONDS
         self._window *= not is_crowded
-        return max(_LEAST, _OF_AGENTS * self._running, self._window)
+        return max(_LEAST, _OF_AGENTS * self._running, 0 if self._queued_since else self._window)
 
     async def _look(self, *, is_blocked: bool) -> None:
         async def states(id: str) -> set[str]:

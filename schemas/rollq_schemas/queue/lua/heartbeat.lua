@@ -7,6 +7,15 @@
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
 
+-- Returns some files of forgotten jobs for a worker to delete, and 1 if it should also search the store for orphans.
+local function store_chores()
+  -- Listing a store is slow and may cost money, so one worker does it every five minutes.
+  local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
+  local is_due = number(call('HGET', K.control, 'store_swept_ms'), 0) + STORE_SWEEP_MS <= now
+  if is_due then call('HSET', K.control, 'store_swept_ms', now_text) end
+  return call('SPOP', K.trash, TRASH_AT_ONCE), is_due and 1 or 0
+end
+
 -- Making room is never urgent. It waits until a batch has gathered, or every worker would sweep at every beat.
 local GATHERING_MS = 200
 local me = args.worker

@@ -50,6 +50,7 @@ _RECEIVERS = {
     "vllm.sampling_params.SamplingParams": ["params", "whole", "sampling_params", "tokenised", "requests.py:asked"],
     "vllm.renderers.base.BaseRenderer": ["renderer", ".renderer", "front_end.py:self._renderer"],
     "vllm.entrypoints.openai.models.serving.OpenAIServingModels": [".openai_serving_models"],
+    "vllm.entrypoints.anthropic.serving.AnthropicServingMessages": [".anthropic_serving_messages"],
     "vllm.engine.arg_utils.AsyncEngineArgs": ["launch.py:args"],
     "vllm.platforms.interface.Platform": ["current_platform"],
     "vllm.config.vllm.VllmConfig": ["vllm_config", ".vllm_config", "engine.py:self._config"],

@@ -112,12 +112,3 @@ local function end_retention(id, job)
     forget(id, job)
   end
 end
-
--- Returns some files of forgotten jobs for a worker to delete, and 1 if it should also search the store for orphans.
-local function store_chores()
-  -- Listing a store is slow and may cost money, so one worker does it every five minutes.
-  local TRASH_AT_ONCE, STORE_SWEEP_MS = 256, 300000
-  local is_due = number(call('HGET', K.control, 'store_swept_ms'), 0) + STORE_SWEEP_MS <= now
-  if is_due then call('HSET', K.control, 'store_swept_ms', now_text) end
-  return call('SPOP', K.trash, TRASH_AT_ONCE), is_due and 1 or 0
-end
