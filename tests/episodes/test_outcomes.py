@@ -213,6 +213,7 @@ async def test_a_call_that_was_given_up_runs_the_agent_again_whatever_was_answer
 
     episode = await only_episode(client, solve, sampling=Sampling())
     assert (episode.reward, len(runs), len(engine.requests), episode.info) == (1, 2, 2, {"run 2": True})
+    assert episode is runs[1]
     with pytest.raises(RollqError, match="started again"):
         await runs[0].chat([user("I am of the first run")])
 

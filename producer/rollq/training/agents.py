@@ -48,15 +48,16 @@ class Attempt:
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
-    async def run(self, solve: Solve, seconds: float) -> None:
-        """Raises only if Redis stays away, and then the episode stays open."""
+    async def run(self, solve: Solve, seconds: float) -> Episode:
+        """Returns what the last run was given. Raises only if Redis stays away, and then the episode stays open."""
         self._gateway.logs[self._log.id] = self._log
         try:
             for runs in range(1, _MOST_RUNS + 1):
                 await self._gateway.until_up()
                 self._misses, self._cuts = self._gateway.misses, self._gateway.cuts
                 self._turns_at_outage = self._fault = None
-                at, returned = self._log.run, await self._solved(solve, seconds)
+                episode, at = Episode(self._queue, self._log, self._task), self._log.run
+                returned = await self._solved(solve, episode, seconds)
                 ending, is_fault = await self._judged(returned)
                 if not is_fault or runs == _MOST_RUNS:
                     break
@@ -67,12 +68,12 @@ class Attempt:
                 self._log.unnoted.clear()
             # A trusted grader may have posted the reward, and then `solve` need not return one.
             await end(self._queue, self._log, at, ending, overrides=is_fault or returned is not None)
+            return episode
         finally:
             del self._gateway.logs[self._log.id]
 
-    async def _solved(self, solve: Solve, seconds: float) -> object:
+    async def _solved(self, solve: Solve, episode: Episode, seconds: float) -> object:
         """What the agent returns, or why it has failed. Time in which one of its calls is under way is not its own."""
-        episode = Episode(self._queue, self._log, self._task)
         episode._base_url = functools.partial(self._base_url, episode, self._log.state.token)
         before = await self._busy_seconds() if self._log.state.run > 1 else 0
         agent, spent, allowed = asyncio.create_task(self._returned(solve, episode)), 0.0, seconds

@@ -264,9 +264,10 @@ class _EpisodeSource:
         async with self.pacer.place(self._episode_ids(group.id)[number]):
             record = await self._open_episode(group, number, reusable)
             if record.state.state == "open":
-                await Attempt(self.queue, record, group.task, self.gateway).run(self.solve, self.episode_timeout)
-            episode = Episode(self.queue, record, group.task)
-            episode._is_stopped = True
+                attempt = Attempt(self.queue, record, group.task, self.gateway)
+                episode = await attempt.run(self.solve, self.episode_timeout)
+            else:
+                episode = Episode(self.queue, record, group.task)
             try:
                 if not await record.refresh(self.queue, with_notes=True):
                     raise UnknownJob(f"Redis has lost episode {record.id}")
