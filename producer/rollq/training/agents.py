@@ -53,8 +53,7 @@ class Attempt:
         self._gateway.logs[self._log.id] = self._log
         try:
             for runs in range(1, _MOST_RUNS + 1):
-                await self._gateway.until_up()
-                self._misses, self._cuts = self._gateway.misses, self._gateway.cuts
+                self._misses, self._cuts = await self._gateway.until_up()
                 self._turns_at_outage = self._fault = None
                 episode, at = Episode(self._queue, self._log, self._task), self._log.run
                 returned = await self._solved(solve, episode, seconds)

@@ -46,7 +46,7 @@ class AgentGateway:
         self.logs: dict[str, EpisodeLog] = {}
         """Those of the agents that are running. The server answers no others."""
         self.misses = self.cuts = 0
-        """Both rise for as long as calls cannot connect. `misses` also counts the times when they had to wait long."""
+        """Both rise when calls cannot connect. `misses` also counts the times when they had to wait long."""
         self.last_outage = ""
         self._queue, self._url = queue, (url or "").rstrip("/").removesuffix("/v1")
         self._parts = parts = urlsplit(self._url)
@@ -87,20 +87,25 @@ class AgentGateway:
             )
         return len(opened) == _SPARE_DESCRIPTORS
 
-    async def until_up(self, *, afresh: bool = False) -> None:
-        """With `afresh`, `misses` afterwards counts every outage that had begun before this call."""
+    async def until_up(self, *, afresh: bool = False) -> tuple[int, int]:
+        """Returns `misses` and `cuts`. With `afresh`, they count every outage that had begun before this call."""
         if self._stop_probing is None:
             self._stop_probing, afresh = threading.Event(), True
             on_a_thread(self._keep_probing, self._stop_probing)
         self.check_this_process()
         # The probe that is under way may have had its answer before now.
         fresh = self._probes + 2 if afresh and self._url else 0
-        while self._stop_probing is not None and (self._probes < fresh or not self._is_up):
+        while True:
+            # An outage is marked before it is counted, so in this order none can begin unseen.
+            counts = self.misses, self.cuts
+            if self._stop_probing is None or (self._probes >= fresh and self._is_up):
+                break
             if not self._is_up:
                 self._queue.notify(logging.WARNING, "the agents", self.last_outage)
             await asyncio.sleep(_PROBE_SECONDS / 2)
         if afresh and self._server is not None:
             await self._server.caught_up()
+        return counts
 
     async def close(self) -> None:
         server, stop_probing = self._server, self._stop_probing
@@ -118,14 +123,18 @@ class AgentGateway:
         return Embedded(self._queue, self.logs)
 
     def _keep_probing(self, stop: threading.Event) -> None:
+        had_descriptors = answered = True
         while not stop.is_set():
-            is_up = self.check_this_process() and (not self._url or self._probe())
-            # The outage may have lasted until just now.
-            self.misses += is_up and not self._is_up
-            self._is_up, self._probes = is_up, self._probes + 1
+            has_descriptors = self.check_this_process()
+            # A shortage of descriptors may have lasted until just now, and have let other calls through meanwhile.
+            self.misses += has_descriptors and not had_descriptors
+            if has_descriptors and self._url:
+                answered = self._probe(was_down=not answered)
+            had_descriptors, self._is_up, self._probes = has_descriptors, has_descriptors and answered, self._probes + 1
             stop.wait(_PROBE_SECONDS)
 
-    def _probe(self) -> bool:
+    def _probe(self, *, was_down: bool) -> bool:
+        """A gateway that is down answers no call, so only the start counts: any later answer follows the end."""
         kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
         began, url = time.monotonic(), redact(self._url)
         try:
@@ -133,10 +142,12 @@ class AgentGateway:
                 connection.request("GET", f"{self._parts.path}/episodes")
                 seen = msgspec.json.decode(connection.getresponse().read(), type=_Probe)
         except (OSError, http.client.HTTPException, msgspec.MsgspecError):
-            self._miss(f"the gateway {url} does not answer; start it", is_cut=True)
+            if not was_down:
+                self._is_up = False
+                self._miss(f"the gateway {url} does not answer; start it", is_cut=True)
             return False
         # One URL may lead to several gateways. A new one may have taken the place of one that was killed.
-        if self._faults and seen.process not in self._faults:
+        if self._faults and seen.process not in self._faults and not was_down:
             self._miss(f"the gateway {url} has been restarted", is_cut=True)
         elif self._faults.get(seen.process, seen.faults) != seen.faults or time.monotonic() - began > _SLOW_SECONDS:
             self._miss(f"the gateway {url} has stalled, or has been without Redis")
