@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from msgspec import Struct
 
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, Sampling
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, RESPONSES_ROUTE, Sampling
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.results import Failure, Result, Tokens
 
@@ -14,7 +14,7 @@ COMPLETIONS_ROUTE = "/v1/completions"
 MESSAGES_FIELD = {
     "/v1/chat/completions": "messages",
     COMPLETIONS_ROUTE: "prompt",
-    "/v1/responses": "input",
+    RESPONSES_ROUTE: "input",
     ANTHROPIC_ROUTE: "messages",
 }
 """The routes whose calls are turns, and where their bodies hold the conversation."""

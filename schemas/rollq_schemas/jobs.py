@@ -100,6 +100,10 @@ Route = Literal[
 ]
 TOKEN_ROUTE: Route = "/inference/v1/generate"
 ANTHROPIC_ROUTE: Route = "/v1/messages"
+COUNT_ROUTE: Route = "/v1/messages/count_tokens"
+RESPONSES_ROUTE: Route = "/v1/responses"
+LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""The names under which the APIs limit an answer's tokens."""
 # These never reach the engine, so a worker answers them even while it takes no jobs.
 WORKER_ROUTES = ("/version", "/server_info", "/tokenizer_info", "/inference/v1/render_fingerprint")
 INFORMATION_ROUTES = (*WORKER_ROUTES, "/openapi.json")

@@ -107,10 +107,12 @@ class Client(WeightCalls):
             return await run_privately(self._queue, map(job_for, listed), timeout)
         return await Batch(self._queue, await encode_all(map(job_for, listed))).results(timeout)
 
-    async def _run_or_cancel(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
+    async def _run_or_cancel(
+        self, jobs: Iterable[Job], timeout: float | None, *, stall_timeout: float = math.inf
+    ) -> list[Result]:
         """This is for callers that never learn the jobs' ids, so a timeout cancels the jobs too."""
         try:
-            return await run_privately(self._queue, jobs, timeout)
+            return await run_privately(self._queue, jobs, timeout, stall_timeout=stall_timeout)
         except WaitTimeout as error:
             await self.cancel(error.unfinished)
             raise

@@ -24,7 +24,7 @@ from rollq.episodes.outcome import LIMITS, POLICY, UNANSWERED, is_policys, polic
 from rollq_schemas.codec.jobs import EncodedJob, check_name, encode_job
 from rollq_schemas.episodes import BASE, COMPLETIONS_ROUTE, CallNote, LogEntry
 from rollq_schemas.errors import InvalidJob, RollqError
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, ApiRequest, Job, Route, Sampling
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, LENGTH_FIELDS, ApiRequest, Job, Route, Sampling
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.episodes import Addition
@@ -32,7 +32,6 @@ from rollq_schemas.results import ApiResponse, Failure, Result
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import printable
 
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # The gateway decides how an answer is delivered, and the trainer decides the others.
 _IGNORED_FIELDS = ("model", "stream", "stream_options", "priority", "session_id", "request_id")
 _UNSUPPORTED_FIELDS = (
@@ -270,7 +269,7 @@ class Call(NotedCall):
     def _sampling(self, body: dict[str, Any], number: int, tokens_left: int | None) -> Sampling:
         """An agent may end a turn sooner, since that changes no token's probability. Those fields leave `body`."""
         sampling = self._settings.sampling
-        asked = [length for name in _LENGTH_FIELDS if (length := body.pop(name, None)) is not None]
+        asked = [length for name in LENGTH_FIELDS if (length := body.pop(name, None)) is not None]
         if not all(type(length) is int and length > 0 for length in asked):
             raise InvalidJob("a limit on the tokens of an answer must be a positive integer")
         if self._path in (ANTHROPIC_ROUTE, COMPLETIONS_ROUTE):

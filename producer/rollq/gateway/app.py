@@ -31,7 +31,7 @@ from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Handler, Json, check_access
 from rollq_schemas.episodes import MESSAGES_FIELD
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKEN_ROUTE, WORKER_ROUTES, Route
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, COUNT_ROUTE, TOKEN_ROUTE, WORKER_ROUTES, Route
 
 Access = Literal["anyone", "client", "control", "agent", "reward"]
 # These routes lie under an episode's URL. An agent's handler checks the caller against that episode.
@@ -57,7 +57,7 @@ ROUTES = [
     HttpRoute("client", "POST", [TOKEN_ROUTE, tokens.SKYRL_ROUTE], tokens.generate),
     HttpRoute("client", "POST", ["/generate"], jobs.text_prompts),
     HttpRoute("client", "POST", ["/finish_session"], information.finish_session),
-    HttpRoute("agent", "POST", [*MESSAGES_FIELD, f"{ANTHROPIC_ROUTE}/count_tokens"], episodes.call),
+    HttpRoute("agent", "POST", [*MESSAGES_FIELD, COUNT_ROUTE], episodes.call),
     HttpRoute("agent", "GET", ["/v1/models"], episodes.models),
     HttpRoute("anyone", "GET", ["/episodes"], episodes.probe),
     HttpRoute("reward", "POST", ["/finish"], episodes.finish),

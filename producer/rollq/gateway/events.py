@@ -12,7 +12,7 @@ import msgspec
 from rollq.gateway.errors import OVERFLOW, ApiError
 from rollq.gateway.jobs import LAST_EVENT, as_event
 from rollq.gateway.requests import Json
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, new_id
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, RESPONSES_ROUTE, new_id
 
 
 class Events:
@@ -26,7 +26,7 @@ class Events:
 
     @staticmethod
     def of(path: str, body: Json) -> "Events":
-        kinds: dict[str, type[Events]] = {ANTHROPIC_ROUTE: _MessageEvents, "/v1/responses": _ResponseEvents}
+        kinds: dict[str, type[Events]] = {ANTHROPIC_ROUTE: _MessageEvents, RESPONSES_ROUTE: _ResponseEvents}
         return kinds.get(path, Events)(body)
 
     def keep_alive(self) -> bytes:

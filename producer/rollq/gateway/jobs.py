@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from rollq.client.batch import Batch, run_privately
+from rollq.client.batch import Batch
 from rollq.client.deltas import follow_batch
 from rollq.episodes.session_turn import SessionTurn
 from rollq.gateway.control_key import check_no_engine_fields
@@ -22,7 +22,7 @@ from rollq.gateway.errors import ApiError, VllmError, from_exception, from_resul
 from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Handler, Json, Received, checked, is_name, receive, unless_it_leaves
 from rollq_schemas.codec.jobs import EncodedJob, encode_job
-from rollq_schemas.errors import JobConflict, RollqError, WaitTimeout
+from rollq_schemas.errors import JobConflict, RollqError
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKENIZER_ROUTES, ApiRequest, Job, Route, Sampling, is_streamed, new_id
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout
@@ -233,12 +233,8 @@ async def text_prompts(gateway: Gateway, request: Request, received: Received) -
     )
     jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
     await _keep_out_of_episodes(target.served, received)
-    try:
-        # One prompt that is refused refuses the request before anything runs.
-        results = await run_privately(target.served.queue, jobs, None, stall_timeout=received.timeout)
-    except WaitTimeout as error:
-        await target.served.queue.jobs.cancel(error.unfinished)
-        raise
+    # One prompt that is refused refuses the request before anything runs.
+    results = await target.served.client._run_or_cancel(jobs, None, stall_timeout=received.timeout)
     if failed := next((result for result in results if result.status != "done"), None):
         raise from_result(failed)
     headers = versions_header(_versions_in(results))

@@ -6,10 +6,9 @@ import msgspec
 import numpy as np
 
 from rollq_schemas.episodes import COMPLETIONS_ROUTE, MESSAGES_FIELD
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, Sampling
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, RESPONSES_ROUTE, Sampling
 from rollq_schemas.results import Rollout, Tokens
 
-COUNT_ROUTE = f"{ANTHROPIC_ROUTE}/count_tokens"
 Json = dict[str, Any]
 
 
@@ -41,7 +40,7 @@ def answer(path: str, rollout: Rollout, read: int, written: int) -> Json:
     if path == ANTHROPIC_ROUTE:
         reason = "max_tokens" if rollout.finish_reason == "length" else "end_turn"
         return _message("text", text) | {"stop_reason": reason, "usage": usage}
-    if path == "/v1/responses":
+    if path == RESPONSES_ROUTE:
         output = [_message("output_text", text) | {"id": "msg", "status": "completed"}]
         return {"object": "response", "status": "completed", "output": output, "usage": usage}
     reply: Json = {"text": text} if path == COMPLETIONS_ROUTE else {"message": {"role": "assistant", "content": text}}

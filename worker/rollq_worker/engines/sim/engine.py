@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
-from rollq_schemas.jobs import Job
+from rollq_schemas.jobs import COUNT_ROUTE, Job
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import redact
@@ -104,13 +104,13 @@ class SimEngine:
 
     async def serve(self, exchange: Exchange) -> None:
         path, body = exchange.request.path, exchange.request.body
-        if not isinstance(body, dict) or body.get("stream") or not (exchange.job.turn or path == api.COUNT_ROUTE):
+        if not isinstance(body, dict) or body.get("stream") or not (exchange.job.turn or path == COUNT_ROUTE):
             raise Rejected("unsupported", "this worker's engine answers no API requests but an episode's; use vLLM")
         try:
             rendered, sampling = api.prompt_of(path, body), exchange.sampling or api.sampling_of(body)
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             raise Rejected("invalid_request", "every message needs a role, and every field its own type") from error
-        if path == api.COUNT_ROUTE:
+        if path == COUNT_ROUTE:
             exchange.respond(200, "application/json")
             exchange.write(msgspec.json.encode({"input_tokens": len(rendered)}))
             return

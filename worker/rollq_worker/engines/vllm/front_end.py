@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 from vllm.renderers.hf import HfRenderer, load_chat_template, resolve_chat_template
 from vllm.renderers.params import ChatParams
 
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKEN_ROUTE, Job
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, LENGTH_FIELDS, TOKEN_ROUTE, Job
 from rollq_schemas.results import Tokens
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
@@ -35,7 +35,6 @@ log = logging.getLogger("rollq")
 Message = dict[str, Any]
 
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
-_LENGTH_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # A handler has this long to notice that its client has gone, and to abort its samples.
 _DISCONNECT_SECONDS = 2.0
 _ROLLOUT_ROUTES = (
@@ -272,11 +271,11 @@ class FrontEnd:
             # The limit of an episode's turn is in its job, and one in the body is only a placeholder.
             body = turns.with_thinking_switched(body) if exchange.request.path == ANTHROPIC_ROUTE else body
         elif self._cap_max_tokens and call.records:
-            asked = [body[name] for name in _LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
+            asked = [body[name] for name in LENGTH_FIELDS if type(body.get(name)) is int and body[name] > 0]
             if asked:
                 call.max_tokens = min(asked)
                 # Ask for few tokens, to pass vLLM's check of the context. `RecordingClient` restores the limit.
-                body |= {name: min(_least_limit(body), *asked) for name in _LENGTH_FIELDS if name in body}
+                body |= {name: min(_least_limit(body), *asked) for name in LENGTH_FIELDS if name in body}
         if exchange.adapter is not None:
             # vLLM only gets the name here. `RecordingClient` puts in the real adapter.
             body["model"] = exchange.adapter[0]

@@ -10,9 +10,8 @@ from typing import Any
 
 import msgspec
 
-from rollq_schemas.jobs import ANTHROPIC_ROUTE
+from rollq_schemas.jobs import ANTHROPIC_ROUTE, RESPONSES_ROUTE
 
-_RESPONSES_ROUTE = "/v1/responses"
 # Harmony's parser makes these of a message to any recipient that is none of the request's functions.
 _NEVER_INPUT = ("mcp_call", "web_search_call")
 
@@ -30,7 +29,7 @@ def with_thinking_switched(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def can_be_sent_back(path: str, answer: bytearray) -> bool:
-    items = msgspec.json.decode(answer)["output"] if path == _RESPONSES_ROUTE else []
+    items = msgspec.json.decode(answer)["output"] if path == RESPONSES_ROUTE else []
     return not any(
         item["type"] in _NEVER_INPUT or (item["type"] == "message" and not item["content"]) for item in items
     )
@@ -46,7 +45,7 @@ def plain_answer(path: str, id: str, model: str, final: Any) -> bytes:
     if path == ANTHROPIC_ROUTE:
         answer = {"id": f"msg_{id}", "type": "message", "role": "assistant", "usage": usage}
         answer |= {"content": [{"type": "text", "text": text}], "stop_reason": "max_tokens" if is_cut else "end_turn"}
-    elif path == _RESPONSES_ROUTE:
+    elif path == RESPONSES_ROUTE:
         status, part = "incomplete" if is_cut else "completed", {"type": "output_text", "text": text, "annotations": []}
         answer = {
             "id": f"resp_{id}",
