@@ -15,6 +15,7 @@ TERMINAL_STATES: tuple[TerminalState, ...] = ("done", "failed", "cancelled", "ex
 
 Tokens = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
+Flags = NDArray[np.bool_]
 Experts = NDArray[np.unsignedinteger[Any]]
 NO_TOKENS: Tokens = np.frombuffer(b"", np.int32)
 
@@ -72,6 +73,16 @@ class SamplingMask(_WithArrays, frozen=True):
     offsets: Tokens
 
 
+class Scores(_WithArrays, frozen=True):
+    """What another model makes of n sampled tokens, from its unprocessed distribution."""
+
+    logprobs: Logprobs
+    """`[n]`: of the sampled tokens themselves."""
+    top_ids: Tokens | None = None
+    top_logprobs: Logprobs | None = None
+    """`[n, k]`: of `top_ids`."""
+
+
 class Rollout(_WithArrays, frozen=True, kw_only=True):
     """One sample."""
 
@@ -101,6 +112,14 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     kv_transfer_params: dict[str, Any] | None = None
     prompt_ids: Tokens | None = None
     """This is set only where an API request had several prompts, and this one is not the result's."""
+    constrained: Flags | None = None
+    """For each token, whether a grammar or a thinking budget narrowed the choice. None if that holds for none."""
+    forced: Flags | None = None
+    """For each token, whether they left no alternative to it. None if that holds for none."""
+    scores: dict[str, Scores] = {}
+    """By the names in a stream's `score=`."""
+    reward: float | None = None
+    """From a stream's `reward=`."""
 
     @property
     def token_count(self) -> int:
@@ -203,3 +222,5 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     join: Join | None = None
     prompt_text: str | None = None
     """If the job asked for it, the text of `prompt_ids`, with the chat template's markers."""
+    images: list[bytes] = []
+    """The image files that the model was shown, in the order of their placeholders in `prompt_ids`."""

@@ -21,10 +21,12 @@ from rollq_schemas.results import (
     ApiResponse,
     Experts,
     Failure,
+    Flags,
     Join,
     Result,
     Rollout,
     SamplingMask,
+    Scores,
     Span,
     Speculation,
     TerminalState,
@@ -82,6 +84,11 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True):
     speculation: Speculation | None = None
     kv_transfer_params: dict[str, Any] | None = None
     prompt_ids: memoryview | None = None
+    constrained: bytes | None = None
+    forced: bytes | None = None
+    """These two have a bit for each token."""
+    scores: dict[str, tuple[memoryview, _Top | None]] = {}
+    reward: float | None = None
 
 
 class _StoredResult(Struct, kw_only=True, omit_defaults=True):
@@ -110,6 +117,7 @@ class _StoredResult(Struct, kw_only=True, omit_defaults=True):
     constrained: bool = False
     join: Join | None = None
     prompt_text: str | None = None
+    images: list[bytes] = []
     new_ids: bytes | None = None
     """A turn has these, compressed, in place of `prompt_ids`: the part of its prompt that earlier turns lack."""
 
@@ -149,6 +157,9 @@ def _unpack(body: msgspec.Raw) -> Result:
     new_ids = fields.pop("new_ids")
     fields["prompt_ids"] = np.frombuffer(_inflated(new_ids) if stored.prompt_ids is None else stored.prompt_ids, "<i4")
     fields["rollouts"] = unpack_rollouts(stored.rollouts)
+    if stored.constrained and all(rollout.constrained is None for rollout in stored.rollouts):
+        # Earlier releases said it of the result as a whole.
+        fields["rollouts"] = [replace(r, constrained=np.broadcast_to(True, r.token_count)) for r in fields["rollouts"]]
     if (settings := stored.sampling) is not None:
         if "structured_outputs" in settings:
             settings["structured_outputs"] = StructuredOutputs(**settings["structured_outputs"])
@@ -188,7 +199,7 @@ def size_of(rollout: Rollout) -> int:
     size = 2 * rollout.token_ids.nbytes + (0 if rollout.experts is None else rollout.experts.nbytes)
     for top in (rollout.top_logprobs, rollout.prompt_top_logprobs):
         size += 0 if top is None else 2 * top.token_ids.nbytes
-    return size
+    return size + sum(2 * scores.top_ids.nbytes for scores in rollout.scores.values() if scores.top_ids is not None)
 
 
 def detached(record: T, rollouts: Sequence[StoredRollout]) -> T:
@@ -236,6 +247,10 @@ def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredR
             speculation=rollout.speculation,
             kv_transfer_params=rollout.kv_transfer_params,
             prompt_ids=None if rollout.prompt_ids is None else packed(rollout.prompt_ids, "<i4"),
+            constrained=_pack_flags(rollout.constrained),
+            forced=_pack_flags(rollout.forced),
+            scores={name: _pack_scores(scores) for name, scores in rollout.scores.items()},
+            reward=rollout.reward,
         )
         for index, rollout in enumerate(rollouts)
     ]
@@ -269,9 +284,38 @@ def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
                 speculation=item.speculation,
                 kv_transfer_params=item.kv_transfer_params,
                 prompt_ids=None if item.prompt_ids is None else np.frombuffer(item.prompt_ids, "<i4"),
+                constrained=_unpack_flags(item.constrained, len(item.token_ids) // 4),
+                forced=_unpack_flags(item.forced, len(item.token_ids) // 4),
+                scores={name: _unpack_scores(*scores) for name, scores in item.scores.items()},
+                reward=item.reward,
             )
         )
     return rollouts
+
+
+def _pack_flags(flags: Flags | None) -> bytes | None:
+    return None if flags is None else np.packbits(flags).tobytes()
+
+
+def _unpack_flags(bits: bytes | None, count: int) -> Flags | None:
+    if bits is None:
+        return None
+    if len(bits) != (count + 7) // 8:
+        raise ValueError("a rollout does not have one flag per token")
+    flags = np.unpackbits(np.frombuffer(bits, np.uint8), count=count).view(np.bool_)
+    flags.flags.writeable = False
+    return flags
+
+
+def _pack_scores(scores: Scores) -> tuple[memoryview, _Top | None]:
+    ids, logprobs = scores.top_ids, scores.top_logprobs
+    top = None if ids is None or logprobs is None else TopLogprobs(ids, logprobs)
+    return packed(scores.logprobs, "<f4"), _pack_top(top)
+
+
+def _unpack_scores(logprobs: memoryview, stored: _Top | None) -> Scores:
+    top = _unpack_top(stored)
+    return Scores(np.frombuffer(logprobs, "<f4"), top.token_ids if top else None, top.logprobs if top else None)
 
 
 def _pack_top(top: TopLogprobs | None) -> _Top | None:
