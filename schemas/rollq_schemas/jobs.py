@@ -8,11 +8,12 @@ import numpy as np
 from msgspec import Meta, Struct, field
 from numpy.typing import NDArray
 
-from rollq_schemas.limits import MAX_INT32, MAX_SAMPLES, MAX_VERSION
+from rollq_schemas.limits import MAX_INT32, MAX_SAMPLES, MAX_TOP_LOGPROBS, MAX_VERSION
 
 TokenId = Annotated[int, Meta(ge=0, le=MAX_INT32)]
 Count = Annotated[int, Meta(ge=0, le=MAX_INT32)]
 Version = Annotated[int, Meta(ge=0, le=MAX_VERSION)]
+TopK = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Phrase = Annotated[str, Meta(min_length=1, max_length=10_000)]
 
 if TYPE_CHECKING:
@@ -58,10 +59,12 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     """Whether to fill `Rollout.text`. By default, for text and chat prompts only."""
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    logprobs: Annotated[int, Meta(ge=0, le=1024)] = 0
+    logprobs: TopK = 0
     """How many of the likeliest tokens to report per position, beside the sampled one."""
-    prompt_logprobs: Annotated[int, Meta(ge=0, le=1024)] | None = None
+    prompt_logprobs: TopK | None = None
     """0 scores the prompt's own tokens; k adds the k likeliest per position."""
+    thinking_token_budget: Count | None = None
+    """The engine ends the model's reasoning after so many tokens. It needs vLLM's `--reasoning-parser`."""
 
 
 Route = Literal[
@@ -139,6 +142,26 @@ class Turn(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown
     """The versions and ids of the weights of earlier turns, which count toward `max_staleness`."""
     kept: Count | None = None
     """The request's messages come after only so many of the earlier turn's, and not after all."""
+    forks: bool = False
+    """Another turn already follows the earlier one, so this one starts a branch."""
+
+
+class Scoring(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The tokens of a job's prompt that are to be scored. Its one rollout holds them as if it had sampled them."""
+
+    spans: Annotated[list[tuple[Count, Count]], Meta(min_length=1)]
+    """These are half-open and in order, and the last one ends with the prompt."""
+    top_k: TopK = 0
+    top_ids: bytes | None = None
+    """`[tokens, top_k]` as little-endian int32: the ids to report in place of the likeliest."""
+    tokenizer: str | None = None
+    """The `Result.tokenizer` of the model that sampled them."""
+
+    def positions(self) -> NDArray[np.int64]:
+        return np.concatenate([np.arange(start, end) for start, end in self.spans])
+
+    def named_ids(self) -> NDArray[np.int32] | None:
+        return None if self.top_ids is None else np.frombuffer(self.top_ids, "<i4").reshape(-1, self.top_k)
 
 
 def new_id() -> str:
@@ -191,6 +214,12 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     """A guess at a rollout's length. Of the jobs that are submitted together, the longest start first."""
     prompt_text: bool = False
     """Whether to fill `Result.prompt_text`."""
+    images: list[Any] | None = None
+    """The images of a prompt of token ids, in the order of their placeholders."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """Options for the model's image processor."""
+    scoring: Scoring | None = None
+    """`Client.score` sets this."""
 
 
 def sample_count(job: Job) -> int:

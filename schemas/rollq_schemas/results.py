@@ -187,6 +187,8 @@ class Join(Struct, frozen=True, kw_only=True, omit_defaults=True):
     mark: Mark | None = None
     rewritten: str | None = None
     """Why the prompt does not begin with all tokens of the turn before."""
+    images: list[str] = []
+    """The digests of all the images in the whole prompt."""
 
 
 class Result(_WithArrays, frozen=True, kw_only=True):
@@ -218,9 +220,17 @@ class Result(_WithArrays, frozen=True, kw_only=True):
     sampling: Sampling | None = None
     """The settings that the engine sampled with, after all defaults. Of an API request's grammar, it says nothing."""
     constrained: bool = False
-    """A grammar narrowed the choice of tokens, so the logprobs are not those of a plain forward pass."""
+    """Whether any token of a rollout is `constrained`."""
     join: Join | None = None
     prompt_text: str | None = None
     """If the job asked for it, the text of `prompt_ids`, with the chat template's markers."""
     images: list[bytes] = []
     """The image files that the model was shown, in the order of their placeholders in `prompt_ids`."""
+    mm_processor_kwargs: dict[str, Any] = {}
+    """The options with which the engine processed those images."""
+    other_media: list[str] = []
+    """The kinds of media, such as `audio`, that the model read and that the result does not hold."""
+    model_type: str | None = None
+    """The `model_type` in the model's config.json, from which `collate` knows what a packed row needs."""
+    tokenizer: str | None = None
+    """A hash of the tokenizer's vocabulary. A teacher must have the same."""

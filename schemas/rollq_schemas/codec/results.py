@@ -118,6 +118,10 @@ class _StoredResult(Struct, kw_only=True, omit_defaults=True):
     join: Join | None = None
     prompt_text: str | None = None
     images: list[bytes] = []
+    mm_processor_kwargs: dict[str, Any] = {}
+    other_media: list[str] = []
+    model_type: str | None = None
+    tokenizer: str | None = None
     new_ids: bytes | None = None
     """A turn has these, compressed, in place of `prompt_ids`: the part of its prompt that earlier turns lack."""
 
@@ -198,7 +202,7 @@ def size_of(rollout: Rollout) -> int:
     """The bytes of its arrays, which tell how much work it is to check or encode."""
     size = 2 * rollout.token_ids.nbytes + (0 if rollout.experts is None else rollout.experts.nbytes)
     for top in (rollout.top_logprobs, rollout.prompt_top_logprobs):
-        size += 0 if top is None else 2 * top.token_ids.nbytes
+        size += 0 if top is None else 2 * top.logprobs.nbytes
     return size + sum(2 * scores.top_ids.nbytes for scores in rollout.scores.values() if scores.top_ids is not None)
 
 
@@ -328,7 +332,8 @@ def _unpack_top(top: _Top | None) -> TopLogprobs | None:
     if top is None:
         return None
     token_ids = np.frombuffer(top.token_ids, "<i4").reshape(-1, top.k)
-    return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(token_ids.shape))
+    # A scoring job's result leaves out the ids that the job itself named.
+    return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(len(token_ids) or -1, top.k))
 
 
 def _pack_experts(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from rollq_schemas.control import WakeTag, WeightVersion
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import ApiRequest, Job, Sampling, new_id
+from rollq_schemas.jobs import ApiRequest, Job, Sampling, Scoring, new_id
 from rollq_schemas.limits import MAX_INT32
 from rollq_schemas.results import Logprobs, Rollout, Tokens
 
@@ -80,6 +80,9 @@ class EngineInfo:
     generates: bool = True
     """This is False for a model that only embeds, scores or transcribes."""
     fingerprint: str | None = None
+    model_type: str | None = None
+    tokenizer: str | None = None
+    """A hash of its vocabulary, if it has one."""
     model_names: list[str] = field(default_factory=list)
     parallel: dict[str, int] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
@@ -108,6 +111,8 @@ class Request(NamedTuple):
     kv_transfer_params: dict[str, Any] | None = None
     affinity: str | None = None
     """Requests that begin alike share this, so that they meet the same prefix cache."""
+    scoring: Scoring | None = None
+    """With this, nothing is sampled. The outcome holds those tokens of the prompt, with their unprocessed logprobs."""
 
 
 def urgent_request(prompt: Tokens, sampling: Sampling, max_tokens: int, experts_start: int | None = None) -> Request:

@@ -1,11 +1,12 @@
 """What a job must satisfy before it enters the engine, and an output before it counts as data."""
 
 import asyncio
+import itertools
 
 import numpy as np
 
 from rollq_schemas.codec.results import equal_rows
-from rollq_schemas.jobs import Job, Sampling
+from rollq_schemas.jobs import Job, Sampling, Scoring
 from rollq_schemas.results import Experts, Rollout, Tokens
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, EngineInfo, Rejected, RejectedHere, Routing, urgent_request
@@ -20,7 +21,9 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
     sampling, room = job.sampling, info.context - len(prompt)
     if len(prompt) == 0:
         raise Rejected("invalid_job", "the prompt has no tokens")
-    if room < max(1, sampling.min_tokens):
+    if job.scoring is not None:
+        _check_scoring(job, job.scoring, len(prompt), info)
+    elif room < max(1, sampling.min_tokens):
         raise Rejected(
             "context_length",
             f"the prompt has {len(prompt):,} tokens and needs room for {max(1, sampling.min_tokens):,} more, but "
@@ -33,7 +36,38 @@ def check_fit(job: Job, prompt: Tokens, info: EngineInfo) -> None:
         raise Rejected("invalid_job", f"experts_start is past the prompt's {len(prompt):,} tokens")
 
 
+def _check_scoring(job: Job, scoring: Scoring, length: int, info: EngineInfo) -> None:
+    if scoring.tokenizer and info.tokenizer and scoring.tokenizer != info.tokenizer:
+        raise Rejected(
+            "tokenizer",
+            f"{info.model} has another tokenizer than the model that sampled these tokens, so their ids mean other "
+            "text to it; use a teacher with the student's tokenizer. If the two differ only in added tokens, start "
+            "the teacher's workers with `-- --tokenizer` and the student's",
+        )
+    if length > info.context:
+        raise Rejected(
+            "context_length",
+            f"the sequence has {length:,} tokens, but the context of {info.model} holds {info.context:,}; raise its "
+            "workers' --max-model-len",
+        )
+    _check_top_k(scoring.top_k, info)
+    edges = [1, *itertools.chain.from_iterable(scoring.spans)]
+    if edges != sorted(edges) or edges[-1] != length or any(start == end for start, end in scoring.spans):
+        raise Rejected("invalid_job", "the spans to score must lie in order, after the first token and up to the last")
+    size = 4 * scoring.top_k * len(scoring.positions())
+    if scoring.top_ids is not None and not 0 < len(scoring.top_ids) == size:
+        raise Rejected("invalid_job", "top_ids must have top_k ids for each token to score")
+    if (job.n, job.best_of, job.stream, job.experts, job.turn) != (1, None, False, False, None):
+        raise Rejected("invalid_job", "a scoring job has one rollout without experts, and is no stream or turn")
+
+
+def _check_top_k(k: int, info: EngineInfo) -> None:
+    if k > info.vocab_size:
+        raise Rejected("invalid_job", f"it asks for the {k:,} likeliest of only {info.vocab_size:,} tokens")
+
+
 def check_token_ids(sampling: Sampling, info: EngineInfo, highest_in_prompt: int = 0) -> None:
+    _check_top_k(max(sampling.logprobs, sampling.prompt_logprobs or 0), info)
     named = {
         "the prompt": [highest_in_prompt],
         "stop_token_ids": sampling.stop_token_ids,

@@ -8,7 +8,8 @@ from typing import Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from rollq_schemas.results import Experts, Logprobs, Rollout, Timing, Tokens
+from rollq_schemas.jobs import Scoring
+from rollq_schemas.results import Experts, Logprobs, Rollout, Timing, Tokens, TopLogprobs
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_worker.engines.base import EngineInfo, Request, Routing
 from rollq_worker.engines.sim import model
@@ -46,6 +47,7 @@ class SimGeneration:
         self._adapter = None if request.adapter is None else engine.adapters[request.adapter]
         self._streams: list[tuple[int, tuple[int, ...]]] = []
         self._tokens, self._logprobs = _NOTHING_PLANNED
+        self._stop_reason: int | str | None
         self.plan()
 
     def plan(self) -> None:
@@ -54,6 +56,13 @@ class SimGeneration:
         key = model.stream(request.prompt, self._seed, self._engine.weights, self._adapter)
         self._streams = [stream for stream in self._streams if stream[0] < done] if done else []
         self._streams.append((done, key))
+        if request.scoring is not None:
+            # All of it takes one step, as a prefill does.
+            positions, weights = request.scoring.positions(), key[2] + (key[3] << 20)
+            self._tokens = request.prompt[positions]
+            self._logprobs = model.score(request.prompt, weights)[positions - 1]
+            self.length, self._stop_reason, self._stopped = 1, None, False
+            return
         alphabet = model.PRINTABLE
         if sampling.allowed_token_ids or sampling.blocked_token_ids:
             allowed = sampling.allowed_token_ids or alphabet
@@ -111,7 +120,7 @@ class SimGeneration:
         complete = count == self.length
         scored = self.request.sampling.prompt_logprobs is not None
         rollout = replace(
-            self._between(0, count),
+            self._scores(scoring) if (scoring := self.request.scoring) and complete else self._between(0, count),
             text=self._text(count) if self.request.text and complete else None,
             finish_reason="abort" if not complete else "stop" if self._stopped else "length",
             stop_reason=self._stop_reason if complete else None,
@@ -121,6 +130,14 @@ class SimGeneration:
         )
         if not self.result.done():
             self.result.set_result(rollout)
+
+    def _scores(self, scoring: Scoring) -> Rollout:
+        tokens, logprobs, top = self._tokens, self._logprobs, None
+        if (ids := scoring.named_ids()) is not None:
+            top = TopLogprobs(ids[:0], logprobs[:, None] - np.abs(ids - tokens[:, None]).astype(np.float32))
+        elif scoring.top_k:
+            top = model.likeliest(tokens, logprobs, scoring.top_k)
+        return Rollout(token_ids=tokens, logprobs=logprobs, top_logprobs=top)
 
     def _bytes(self, count: int) -> bytes:
         return bytes(np.concatenate([self.request.earlier, self._tokens[:count]]).astype(np.uint8))

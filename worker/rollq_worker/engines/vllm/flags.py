@@ -23,6 +23,8 @@ from rollq_worker.settings import Settings, StartupError
 
 # This variable tells each rank the operator's own --worker-extension-cls.
 USER_EXTENSION = "ROLLQ_WORKER_EXTENSION"
+TOKENIZER = "the tokenizer"
+"""The label of its vocabulary's hash among the shared settings."""
 
 _ENVIRONMENT = {
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -253,7 +255,7 @@ def shared_settings(vllm_config: Any, flags: Any, tokenizer: Any) -> dict[str, s
     generation = model_config.get_diff_sampling_param() | {"eos_token_id": ends}
     return {
         "--runner": model_config.runner_type,
-        "the tokenizer": _digest(None if tokenizer is None else tokenizer.get_vocab()),
+        TOKENIZER: _digest(None if tokenizer is None else tokenizer.get_vocab()),
         "the chat template": _digest(template or getattr(tokenizer, "chat_template", None)),
         "the generation config": _text(generation),
         "--reasoning-parser": vllm_config.structured_outputs_config.reasoning_parser or "null",

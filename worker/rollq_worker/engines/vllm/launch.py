@@ -22,7 +22,7 @@ from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import CacheSize, Engine, EngineDead, EngineInfo, Routing
 from rollq_worker.engines.checks import self_test
-from rollq_worker.engines.vllm.flags import engine_args, parse_flags, shared_settings
+from rollq_worker.engines.vllm.flags import TOKENIZER, engine_args, parse_flags, shared_settings
 from rollq_worker.settings import Settings, StartupError
 
 if TYPE_CHECKING:
@@ -123,6 +123,7 @@ async def _describe(engine: "VllmEngine", flags: Any, name: str, slots: int, no_
     knows_cache = cache.enable_prefix_caching and cache.kv_cache_size_tokens and vllm_config.kv_transfer_config is None
     # The tasks are asked for once here, so that no later `add_request` has to wait for the engine.
     tasks = await engine.llm.get_supported_tasks()
+    settings = await in_background(shared_settings, vllm_config, flags, tokenizer := engine.llm.renderer.tokenizer)
     return EngineInfo(
         model=name,
         slots=slots or vllm_config.scheduler_config.max_num_seqs * replicas,
@@ -142,13 +143,15 @@ async def _describe(engine: "VllmEngine", flags: Any, name: str, slots: int, no_
         sampling_masks=model_config.return_sampling_mask,
         generates="generate" in tasks and not model_config.is_encoder_decoder,
         fingerprint=build_system_fingerprint(vllm_config),
+        model_type=model_config.hf_config.model_type,
+        tokenizer=None if tokenizer is None else settings[TOKENIZER],
         model_names=list(flags.served_model_name),
         parallel={
             "tensor": parallel.tensor_parallel_size,
             "pipeline": parallel.pipeline_parallel_size,
             "data": replicas,
         },
-        settings=await in_background(shared_settings, vllm_config, flags, engine.llm.renderer.tokenizer),
+        settings=settings,
     )
 
 
