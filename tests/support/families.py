@@ -193,6 +193,15 @@ PROCESSORS = {
 }
 
 
+_VISION_TEMPLATE = (
+    "{% for message in messages %}<{{ message.role }}>"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}"
+    "{% for call in message.tool_calls or [] %}<call>{{ call.function.name }}{% endfor %}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+
+
 def _save_processor(settings, folder):
     """With a processor, vLLM builds and loads the image encoder too."""
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
@@ -204,7 +213,10 @@ def _save_processor(settings, folder):
         words = words.replace(f"<word{id}>", mark)
     (folder / "tokenizer.json").write_text(words)
     transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=marks).save_pretrained(folder)
-    if settings["processor_class"] == "Gemma3Processor":
+    is_gemma = settings["processor_class"] == "Gemma3Processor"
+    image = "<|vision_start|>" if is_gemma else "<|vision_start|><|image_pad|><|vision_end|>"
+    (folder / "chat_template.jinja").write_text(_VISION_TEMPLATE.replace("IMAGE", image))
+    if is_gemma:
         (folder / "processor_config.json").write_text(json.dumps({"image_seq_length": 4}))
 
 

@@ -1,10 +1,12 @@
 """Real vLLM workers, a dense and a MoE one of each build, shared by tests because each takes a while to start."""
 
 import itertools
+from functools import partial
 
 import pytest
 
 from rollq import Client
+from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
 from tests.support.models import make_model, save_model
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, PARSERS, REASONING, environment_of
 from tests.support.workers import Fleet
@@ -21,8 +23,10 @@ class Rig:
     def __init__(self, kind, client, fleet, environment=ENVIRONMENT, flags=ENGINE_FLAGS):
         self.environment, self.flags = environment, flags
         self.kind, self.client, self.fleet = kind, client, fleet
-        self.models = {0: make_model(kind, 0)}
-        self.first_folder = save_model(self.models[0], fleet.folder / "v0")
+        self._make = make_family if kind in FAMILIES else make_model
+        self._save = partial(save_as_on_the_hub, kind) if kind in FAMILIES else save_model
+        self.models = {0: self._make(kind, 0)}
+        self.first_folder = self._save(self.models[0], fleet.folder / "v0")
         self._versions = itertools.count(1)
 
     async def start_worker(self, *flags, **options):
@@ -33,7 +37,7 @@ class Rig:
 
     def next_model(self):
         version = next(self._versions)
-        self.models[version] = make_model(self.kind, version)
+        self.models[version] = self._make(self.kind, version)
         return version, self.models[version]
 
     async def serve(self):
@@ -47,7 +51,7 @@ class Rig:
 
     def next_checkpoint(self, **options):
         version, model = self.next_model()
-        return version, save_model(model, self.fleet.folder / f"v{version}", **options)
+        return version, self._save(model, self.fleet.folder / f"v{version}", **options)
 
 
 async def _rig(kind, server, folder, *flags, setup=None, **options):
@@ -83,6 +87,24 @@ async def moe(shared_server, tmp_path_factory):
         *PARSERS,
     )
     async for rig in _rig("moe", shared_server, tmp_path_factory.mktemp("moe"), *flags, cap_max_tokens="true"):
+        yield rig
+
+
+@pytest.fixture(
+    scope="package",
+    params=[
+        ("qwen2.5-vl", "rebuild"),
+        pytest.param(("qwen2.5-vl", "official"), marks=pytest.mark.extra_models),
+        pytest.param(("qwen3-vl-moe", "rebuild"), marks=pytest.mark.extra_models),
+        pytest.param(("gemma3", "rebuild"), marks=pytest.mark.extra_models),
+    ],
+    ids="-".join,
+)
+async def vision(request, shared_server, tmp_path_factory):
+    family, build = request.param
+    flags = ("--max-model-len", "1024", "--limit-mm-per-prompt.video", "0", "--served-model-name", "policy", *PARSERS)
+    setup = {"environment": environment_of(build)}
+    async for rig in _rig(family, shared_server, tmp_path_factory.mktemp("vision"), *flags, setup=setup):
         yield rig
 
 
