@@ -47,7 +47,7 @@ _SINGLES = {
 _AS_REQUESTS = "write the rows as an OpenAI Batch file, whose requests can have it"
 _REMEDIES = {
     **dict.fromkeys(("tool_choice", "parallel_tool_calls", "function_call", "extra_body"), _AS_REQUESTS),
-    **dict.fromkeys(("thinking_token_budget", "truncate_prompt_tokens", "use_beam_search", "num_beams"), _AS_REQUESTS),
+    **dict.fromkeys(("truncate_prompt_tokens", "use_beam_search", "num_beams"), _AS_REQUESTS),
     **dict.fromkeys(("audio", "audios", "video", "videos", "length_penalty"), _AS_REQUESTS),
     **dict.fromkeys(("image", "images", "image_url"), "put each image in its message, as an `image_url` part"),
     "do_sample": "set `temperature` to 0 for greedy sampling",

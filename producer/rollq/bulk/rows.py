@@ -34,6 +34,11 @@ _ROWS_THAT_SET_TYPES = 100
 _MAX_DEPTH = 6
 # In Parquet these are JSON text, because their type may differ from row to row.
 _JSON_COLUMNS = ("meta", "response")
+# A file's prompts make no turns, and are sampled as their rows and the run say. The input has their images.
+_NO_COLUMNS = (
+    *("join", "sampling", "constrained", "model_type", "tokenizer"),
+    *("images", "mm_processor_kwargs", "other_media"),
+)
 # A row group is held in memory while it is written.
 _GROUP_BYTES = 16 * 1024 * 1024
 
@@ -63,17 +68,16 @@ def encode_row(row: object) -> bytes:
 def as_row(result: Result, id: str, digest: str = "") -> Row:
     if _is_from_batch(result):
         return _batch_row(result, id, digest)
-    fields = asdict(result)
-    # A file's prompts make no turns, and are sampled as their rows and the run say.
-    del fields["join"], fields["sampling"], fields["constrained"]
+    fields = {name: value for name, value in asdict(result).items() if name not in _NO_COLUMNS}
     fields["response"] = result.response and _body(result.response.body)
     return {**fields, "id": id, "rollouts": [*map(_rollout, result.rollouts)], "digest": digest, "format": FORMAT}
 
 
 def _rollout(rollout: Rollout) -> Row:
     reason, fields = rollout.stop_reason, asdict(rollout)
-    # Only API requests and KV transfers fill these, and a file of prompts makes neither.
-    del fields["prompt_ids"], fields["kv_transfer_params"]
+    # Only API requests, KV transfers and trainers need these.
+    for name in ("prompt_ids", "kv_transfer_params", "scores", "reward", "constrained", "forced"):
+        del fields[name]
     return {
         **fields,
         "stop_reason": reason if isinstance(reason, str) else None,

@@ -112,6 +112,7 @@ class MatchedCall:
         self.echoes = base is not None and reply == base.reply
         self.begins = base is None or not (self.kept is None or self.echoes or (shared and self._read.last_reply))
         self.edit = None if base is None or self.begins else self._edit(base, reply)
+        self._forks = base is not None and any(turn.after == base.job and not turn.begins for turn in turns)
         options = {name: value for name, value in body.items() if name != field and name not in PREAMBLE_FIELDS}
         self.new = (options if base and base.preamble == self.preamble else body) | {field: messages[shared - start :]}
         """Its body, without what `base` has."""
@@ -135,6 +136,7 @@ class MatchedCall:
             echoes=self.echoes,
             whole=whole,
             kept=None if whole else self.kept,
+            forks=self._forks,
         )
 
     def entry(self, run: int, result: Result) -> LogEntry:

@@ -220,7 +220,7 @@ def _check_request(job: Job) -> None:
     _check_sampling(job.sampling)
     bare = Job(id="", sampling=job.sampling if job.turn and not job.turn.whole else Sampling())
     rollout_only = ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", "cache_salt")
-    for name in (*rollout_only, "prompt_text", *_CHAT_FIELDS):
+    for name in (*rollout_only, "prompt_text", "scoring", "images", "mm_processor_kwargs", *_CHAT_FIELDS):
         if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
     if isinstance(job.request.body, dict):

@@ -32,8 +32,8 @@ def prompt_keys(job: Job) -> PromptKeys:
     if job.turn is not None and job.turn.after is not None and not job.turn.whole:
         return PromptKeys("", [])  # The job holds only what its turn adds.
     content = _content(job)
-    # The rollouts that `best_of` returns are not typical of those that it makes.
-    whole = "" if job.best_of else xxhash.xxh3_64_hexdigest(content, job.sampling.max_tokens or 0)
+    # The rollouts that `best_of` returns are not typical of those that it makes, and a scoring job makes none.
+    whole = "" if job.best_of or job.scoring else xxhash.xxh3_64_hexdigest(content, job.sampling.max_tokens or 0)
     return PromptKeys(whole, prefix_keys(content, (job.adapter, job.cache_salt)))
 
 

@@ -79,7 +79,8 @@ class Continuation:
     def needs_all_rows(self, weights: WeightVersion, adapter: WeightVersion | None) -> bool:
         """A new branch must not take the experts of its first tokens from other weights than its own."""
         ids = {one.weights_id for one in (weights, adapter) if one}
-        return self._earlier is not None and self._join.rewritten is not None and self._earlier.routed_by != ids
+        is_new_branch = self._join.rewritten is not None or self.turn.forks
+        return self._earlier is not None and is_new_branch and self._earlier.routed_by != ids
 
     def first_new_row(self, prompt: Tokens) -> int:
         """The earlier turn has the experts of the shared tokens, except for its last token, which was never routed."""

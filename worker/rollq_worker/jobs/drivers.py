@@ -123,6 +123,9 @@ class Driver:
             session=job.session,
             tag=job.tag,
             fingerprint=info.fingerprint,
+            model_type=info.model_type,
+            tokenizer=info.tokenizer,
+            constrained=any(rollout.constrained is not None for rollout in rollouts),
         )
 
 
@@ -186,6 +189,7 @@ class PromptDriver(Driver):
             # The KV cache that a prefill engine holds can be fetched only once, so only one sample asks for it.
             kv_transfer_params=job.kv_transfer_params if sample.index == 0 and not held.claim.checkpoints else None,
             affinity=job.session or (job.id if held.claim.n > 1 else None),
+            scoring=job.scoring,
         )
 
     def _of_samples(self, expired: Failure | None = None) -> Result:
@@ -195,19 +199,22 @@ class PromptDriver(Driver):
         if job.best_of and not expired:
             rollouts = sorted(rollouts, key=lambda rollout: -rollout.logprob_sum)[: job.n]
         return replace(
-            self._result(self._prompt, rollouts if with_tokens else [], expired),
+            self._result(NO_TOKENS if job.scoring else self._prompt, rollouts if with_tokens else [], expired),
             prompt_text=self._prompt_text,
             adapter_version=adapter[1] if adapter else None,
             adapter_weights_id=adapter[0] if adapter else None,
             sampling=job.sampling,
-            constrained=job.sampling.structured_outputs is not None,
         )
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
         """What an expired job keeps of a sample. A result names one adapter, and has all expert rows or none."""
         if sample.adapter != adapter:
             return NOTHING
-        return replace(sample.kept, experts=None) if self._held.lacks_rows(sample) else sample.kept
+        sampling, kept = self._held.job.sampling, sample.kept
+        if not sample.is_finished and (sampling.structured_outputs or sampling.thinking_token_budget is not None):
+            # Only a finished sample knows which of its tokens were narrowed.
+            kept = replace(kept, constrained=np.ones(kept.token_count, bool))
+        return replace(kept, experts=None) if self._held.lacks_rows(sample) else kept
 
 
 class ApiDriver(Driver):
@@ -222,7 +229,7 @@ class ApiDriver(Driver):
             check_token_ids(job.sampling, info)
         self.request = held.continuation.whole_request() if held.continuation else job.request
         self.sampling = job.sampling if job.turn and not job.turn.whole else None
-        self._used: tuple[Sampling | None, bool] = None, False
+        self._used: Sampling | None = None
         self._overflow: Failure | None = None
         self._response = held.response = Response()
         # The client may have read what this worker cannot.
@@ -264,8 +271,7 @@ class ApiDriver(Driver):
             self._result(prompt, rollouts),
             status="failed" if failure else "done",
             error=failure,
-            sampling=self._used[0],
-            constrained=self._used[1],
+            sampling=self._used,
             adapter_version=held.adapter.version if held.adapter else None,
             adapter_weights_id=held.adapter.weights_id if held.adapter else None,
             response=ApiResponse(response.status, response.content_type, bytes(response.body), versions, timing),
@@ -319,7 +325,7 @@ class ApiDriver(Driver):
         self, index: int, prompt: Tokens, sampling: Sampling, *, constrained: bool, has_extras: bool
     ) -> Stored:
         held, sample = self._held, self._held.samples.setdefault(index, Sample(index))
-        self._used, stored_tokens = (sampling, constrained), sample.count()
+        self._used, stored_tokens = sampling, sample.count()
         # The serving code cannot be given even a finished sample again if it needs more than the tokens.
         sample.takes_checkpoints = held.is_memoryless(sampling, constrained or has_extras)
         # A client is better served by a fresh answer than by the news that its first one has gone stale.

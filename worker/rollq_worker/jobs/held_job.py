@@ -167,6 +167,7 @@ class HeldJob:
             or sampling.frequency_penalty
             or sampling.bad_words
             or sampling.prompt_logprobs is not None
+            or sampling.thinking_token_budget is not None
         )
 
     def max_tokens(self, prompt: Tokens, sampling: Sampling) -> int:
@@ -193,6 +194,9 @@ class HeldJob:
 
     def can_switch_to(self, weights: WeightVersion, *, keep_cache: bool) -> bool:
         """Whether its running samples may go on under `weights` where they stand."""
+        # Scores come from one pass over the row, which must not span two sets of weights.
+        if self.job.scoring is not None:
+            return False
         samples = self.open_samples()
         if (self.job.min_version or 0) > weights.version or self.expiry(weights, weights, samples):
             return False

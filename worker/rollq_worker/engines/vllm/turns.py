@@ -17,7 +17,10 @@ _NEVER_INPUT = ("mcp_call", "web_search_call")
 
 
 def with_thinking_switched(body: dict[str, Any]) -> dict[str, Any]:
-    """vLLM 0.30 ignores Anthropic's `thinking`. Later ones enforce its budget with tokens that nobody has sampled."""
+    """vLLM 0.30 ignores Anthropic's `thinking`, and later ones refuse its budget without a reasoning parser.
+
+    So the budget leaves the body, and `thinking_budget` sets it.
+    """
     match body.get("thinking"), body.get("chat_template_kwargs") or {}:
         case {"type": "enabled" | "adaptive" | "disabled" as kind}, dict(options):
             thinks = kind != "disabled"
