@@ -90,7 +90,7 @@ async def test_each_rewriting_starts_a_branch_that_says_why(client, fleet):
         ([7], "the agent changed the reply of turn 1"),
     ]
     batch = collate([episode], pad_id=0)
-    assert batch.token_count.tolist() == [15, 5, 5, 5, 5] and np.isnan(batch.reward).all()
+    assert batch.token_count.tolist() == [15, 5, 5, 5, 5] and batch.reward is None
     assert text_of(episode.turns[6].prompt_ids).startswith("user: one\nassistant: words put in its mouth\nuser: two")
     assert (batch.experts_mask.sum(1) == batch.attention_mask.sum(1) - 1).all()
     shared = len(episode.turns[0].prompt_ids) + 4
@@ -116,6 +116,19 @@ async def test_a_new_branch_takes_no_experts_from_other_weights(client, fleet, c
     assert (await asking, episode.turns[-1].rollouts[0].restarted, await ask("e")) == (0, 1, 115)
     batch = collate([episode], pad_id=0)
     assert (batch.experts_mask.sum(1) == batch.attention_mask.sum(1) - 1).all()
+
+
+async def test_a_retry_takes_no_experts_from_other_weights(client, fleet, checkpoint):
+    await fleet.start(sim_experts="2x2x8")
+    episode = await client.episode(sampling=SHORT)
+    messages = [user("a"), await episode.chat([user("a")]), user("b")]
+    for _ in range(2):
+        await episode.chat(messages)
+    await client.update_weights(1, checkpoint)
+    await episode.chat(messages)
+    assert [turn.experts_start > 0 for turn in episode.turns] == [False, True, True, False]
+    batch = collate([episode], pad_id=0)
+    assert batch.experts_mask.sum(1).tolist() == [batch.input_ids.shape[1] - 1] * 3
 
 
 async def has_stored_tokens(client):

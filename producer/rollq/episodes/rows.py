@@ -65,7 +65,8 @@ class Trajectory(NamedTuple):
     token_ids: Tokens
     logprobs: Logprobs
     versions: NDArray[np.int64]
-    """`NOT_SAMPLED` for the tokens that are not in the loss."""
+    """`NOT_SAMPLED` for the tokens that this branch's turns did not sample."""
+    loss_mask: NDArray[np.bool_]
     stale_cache: NDArray[np.bool_]
     constrained: NDArray[np.bool_]
     experts: Experts | None
@@ -139,23 +140,27 @@ def _restore_prompts(branch: Branch, parent_tokens: Tokens) -> None:
 def _trajectory(branch: Branch, inherited: Experts | None) -> Trajectory:
     size = len(branch.token_ids)
     logprobs, versions = np.zeros(size, np.float32), np.full(size, NOT_SAMPLED, np.int64)
-    stale_cache, constrained = np.zeros(size, bool), np.zeros(size, bool)
+    loss_mask, stale_cache, constrained = np.zeros((3, size), bool)
     numbers, rewards = np.full(size, NOT_SAMPLED, np.int64), np.zeros(size, np.float32)
     routed = branch.turns[0].experts_start if branch.turns else 0
     routes = [] if inherited is None else [inherited[:routed]]
     for number, turn in enumerate(branch.turns):
         (rollout,), start = turn.rollouts, len(turn.prompt_ids)
         reply = slice(start, start + rollout.token_count)
-        logprobs[reply], constrained[reply] = rollout.logprobs, turn.constrained
+        logprobs[reply] = rollout.logprobs
+        loss_mask[reply] = True if rollout.forced is None else ~rollout.forced
+        constrained[reply] = False if rollout.constrained is None else rollout.constrained
         numbers[reply], rewards[reply] = branch._scores.get(turn.id, (number, 0))
         for span in rollout.versions:
-            versions[start + span.start : start + span.end] = span.version
+            # A trainer of an adapter publishes only that, so the version of the base weights would never move.
+            version = span.version if turn.adapter_version is None else turn.adapter_version
+            versions[start + span.start : start + span.end] = version
             stale_cache[start + span.start : start + span.end] = span.stale_cache
         if rollout.experts is not None:
             # A turn that is stored whole repeats the rows of the turns before it.
             routes.append(rollout.experts[routed - turn.experts_start :])
             routed = turn.experts_start + len(rollout.experts)
     experts = np.concatenate(routes) if len(routes) > 1 else next(iter(routes), None)
-    prompt_length = branch._prompt_length or len(branch.turns[0].prompt_ids)
-    arrays = branch.token_ids, logprobs, versions, stale_cache, constrained, experts, numbers, rewards
+    prompt_length = branch._prompt_length or (len(branch.turns[0].prompt_ids) if branch.turns else size)
+    arrays = branch.token_ids, logprobs, versions, loss_mask, stale_cache, constrained, experts, numbers, rewards
     return Trajectory(prompt_length, *arrays)

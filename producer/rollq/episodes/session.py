@@ -70,10 +70,10 @@ class Session:
         # A consumer group may read a turn long after the ones before it are gone, so it needs each one whole.
         if self._last and not job.best_of and not await queue.results.has_groups():
             prompt, turn = self.token_ids, replace(job.turn or Turn(), after=self._last, whole=False)
-            short = replace(job, id=new_id(), prompt=prompt[self._last_length :], turn=turn)
+            short = replace(job, id=new_id(), prompt=prompt[self._last_length :], images=None, turn=turn)
             (result,) = await run_privately(queue, [short], timeout)
             if result.error is None or result.error.code != "lost_turn":
-                return self.record(replace(result, prompt_ids=prompt))
+                return self.record(replace(result, prompt_ids=prompt, images=job.images or []))
         (result,) = await run_privately(queue, [job], timeout)
         return self.record(result)
 
@@ -106,6 +106,7 @@ class Session:
         self._last, self._last_length = (result.id, checksum(token_ids)), len(token_ids)
         # Any messages have become tokens, so the fields that render them have done their part.
         job = replace(job, prompt=token_ids, tools=None, chat_template=None, chat_template_kwargs=None)
+        job = replace(job, images=result.images or None, mm_processor_kwargs=result.mm_processor_kwargs or None)
         # Expert rows are of use only without gaps, so the first turn decides whether all turns have them.
         new_rows = 0 if rollout.experts is None else len(rollout.experts)
         self._next = replace(job, experts=rollout.experts is not None, experts_start=job.experts_start + new_rows)

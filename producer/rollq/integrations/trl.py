@@ -62,6 +62,11 @@ class RolloutFunc:
             "prompt_ids": prompt_ids,
             "completion_ids": [rollout.token_ids.tolist() for rollout in rollouts],
             "logprobs": [rollout.logprobs.tolist() for rollout in rollouts],
+            # TRL leaves the zeros out of its loss.
+            "env_mask": [
+                [1] * rollout.token_count if rollout.forced is None else (~rollout.forced).astype(int).tolist()
+                for rollout in rollouts
+            ],
         }
 
     def _check_weights(self, result: Result) -> None:

@@ -2,18 +2,18 @@
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
+from msgspec.structs import astuple
 from numpy.typing import NDArray
 
-from rollq.episodes.episode import Episode
-from rollq.episodes.rows import NOT_SAMPLED, Branch, Trajectory, rollouts_of, trajectories_of
-from rollq.episodes.session import Session
-from rollq_schemas.errors import RollqError
-from rollq_schemas.results import Result
+from rollq.episodes.rows import NOT_SAMPLED, Trajectory, trajectories_of
+from rollq.episodes.sequences import Contents, Group, Row, contents_of
+from rollq.training.model_inputs import Layout, model_inputs
+from rollq_schemas.results import Scores
 
 Padding = Literal["right", "left", "split", "packed"]
 _Start = tuple[int, int]
@@ -28,11 +28,11 @@ class Tensors:
     attention_mask: Any
     position_ids: Any
     loss_mask: Any
-    """True for sampled tokens."""
+    """True for sampled tokens, except those that had no alternative."""
     logprobs: Any
     """The logprob of the token in the same column, which the logits one column earlier predict. 0 unless sampled."""
     versions: Any
-    """The version of the weights that sampled the token, or -1 if it was not sampled."""
+    """The version of the adapter, or else of the weights, that sampled the token, or -1 if it was not sampled."""
     experts: Any
     """`[rows, columns, layers, top_k]`, or None if the rollouts have none."""
     experts_mask: Any
@@ -40,9 +40,9 @@ class Tensors:
     group: Any
     """Per sequence, the index of its result, session, episode or group of episodes."""
     token_count: Any
-    """Per sequence, the number of sampled tokens."""
+    """Per sequence, the number of tokens in `loss_mask`."""
     logprob_sum: Any
-    """Per sequence, the sum of the sampled tokens' logprobs."""
+    """Per sequence, the sum of their logprobs."""
     offsets: Any
     """The running total of the sequences' lengths, from 0: the `cu_seqlens` of a packed batch."""
     response_width: int
@@ -50,30 +50,63 @@ class Tensors:
     stale_cache: Any = None
     """Token by token, true where it was sampled over a KV cache that older weights had built."""
     constrained: Any = None
-    """Token by token, true where a grammar narrowed the choice."""
+    """Token by token, true where a grammar or a thinking budget narrowed the choice."""
     episode: Any = None
     """Per sequence, the index of its episode among all that were given. A rollout or a session counts as one."""
     reward: Any = None
-    """Per sequence, its episode's reward, or NaN if it has none yet. It is None if no episode was given."""
+    """Per sequence, the reward of its episode or its rollout. It is None if nothing has one."""
     turn: Any = None
     """Token by token, the index of the turn that sampled it, or -1."""
     turn_reward: Any = None
     """Token by token, what `reward_turn` gave the turn that sampled it, or 0."""
+    advantage: Any = None
+    """Per sequence, its reward less the mean reward of its whole group."""
+    index: Any = None
+    """Per sequence, its place among all that `collate` makes of the groups, or -1 for a filler."""
+    sequence: Any = None
+    """Token by token, the place of its sequence in this batch: `reward[sequence]` has a reward for each token."""
+    scores: dict[str, Scores] = field(default_factory=dict)
+    """Each score's arrays line up with `logprobs`, and are 0 for the tokens that were not sampled."""
+    total_loss_tokens: int = 0
+    total_sequences: int = 0
+    """These two count over all micro-batches of all ranks."""
+    _layout: Layout = field(default_factory=Layout, repr=False)
+
+    @property
+    def model_inputs(self) -> dict[str, Any]:
+        """The arguments of a forward pass in transformers, always as torch tensors."""
+        return model_inputs(self, self._layout)
+
+    def to(self, device: Any) -> Self:
+        """A copy with torch tensors on `device`. None leaves the arrays as they are."""
+        if device is None:
+            return self
+        import torch
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: Scores(*map(moved, astuple(scores))) for name, scores in value.items()}
+            return torch.as_tensor(value, device=device) if isinstance(value, np.ndarray | torch.Tensor) else value
+
+        return replace(self, **{one.name: moved(getattr(self, one.name)) for one in fields(self)})
 
 
 def collate(
-    results: Iterable[Result | Session | Episode | Sequence[Episode]],
+    results: Iterable[Group],
     *,
     pad_id: int,
     padding: Padding = "right",
     widths: tuple[int, int] | None = None,
+    processor: Any = None,
+    scores: Mapping[str, Sequence[Scores]] | None = None,
     device: Any = None,
 ) -> Tensors:
     """One sequence for each rollout, session or branch of an episode: in numpy, or in torch if `device` is given.
 
     `right` and `left` pad whole sequences. `split` pads prompts on the left and responses on the right,
     to the longest of each or to `widths`. `packed` joins all sequences in one row. An episode that has failed
-    is left out, unless you have given it a reward.
+    is left out, unless you have given it a reward. Images need the model's `processor` from transformers.
+    `scores` gives names to what `client.score` has returned for the same groups.
     """
     if padding not in get_args(Padding):
         raise ValueError(f"padding must be 'right', 'left', 'split' or 'packed', not {padding!r}")
@@ -81,13 +114,20 @@ def collate(
         raise ValueError("widths are those of prompts and responses, so they need padding='split'")
     if isinstance(pad_id, bool) or not isinstance(pad_id, int | np.integer):
         raise ValueError(f"pad_id must be a token id, not {pad_id!r}; without a pad token, use the end-of-text token")
-    attempts = [(group, *attempt) for group, item in enumerate(results) for attempt in _attempts(item)]
-    sequences = [sequence for _, branches, _ in attempts for sequence in trajectories_of(branches)]
-    if not sequences:
-        raise ValueError("there is nothing to collate; give a result, a session, or a sound episode with a turn")
-    counts = [len(branches) for _, branches, _ in attempts]
-    episodes = [episode for _, _, episode in attempts]
-    rewards = [np.nan if episode is None or episode.reward is None else episode.reward for episode in episodes]
+    contents = contents_of(results, scores, processor)
+    return tensors_of(contents.rows, contents, pad_id, padding, processor, widths).to(device)
+
+
+def tensors_of(
+    rows: list[Row],
+    contents: Contents,
+    pad_id: int,
+    padding: Padding,
+    processor: Any,
+    widths: tuple[int, int] | None = None,
+) -> Tensors:
+    """The arrays of some or all rows of `contents`."""
+    sequences = trajectories_of(row.branch for row in rows)
     lengths = [len(sequence.token_ids) for sequence in sequences]
     offsets = np.cumsum([0, *lengths], dtype=np.int32)
     prompt_width, response_width = _widths(sequences, widths)
@@ -104,51 +144,37 @@ def collate(
     def pad(parts: Iterable[NDArray[Any]], filler: Any, dtype: type) -> NDArray[Any]:
         return _scatter(np.full(shape, filler, dtype), starts, parts)
 
-    versions = pad((sequence.versions for sequence in sequences), NOT_SAMPLED, np.int64)
-    experts, experts_mask = _pad_experts(sequences, shape, starts)
-    arrays: dict[str, Any] = {
-        "input_ids": pad((sequence.token_ids for sequence in sequences), pad_id, np.int64),
-        "attention_mask": pad(map(np.ones, lengths), 0, np.int64),
-        "position_ids": pad(map(np.arange, lengths), 0, np.int64),
-        "loss_mask": versions != NOT_SAMPLED,
-        "logprobs": pad((sequence.logprobs for sequence in sequences), 0, np.float32),
-        "versions": versions,
-        "stale_cache": pad((sequence.stale_cache for sequence in sequences), False, bool),
-        "constrained": pad((sequence.constrained for sequence in sequences), False, bool),
-        "turn": pad((sequence.turn for sequence in sequences), NOT_SAMPLED, np.int64),
-        "turn_reward": pad((sequence.turn_reward for sequence in sequences), 0, np.float32),
-        "experts": experts,
-        "experts_mask": experts_mask,
-        "group": np.array([group for group, _, _ in attempts], np.int64).repeat(counts),
-        "episode": np.arange(len(attempts), dtype=np.int64).repeat(counts),
-        "reward": np.array(rewards, np.float32).repeat(counts) if any(episodes) else None,
-        "token_count": np.array([(sequence.versions != NOT_SAMPLED).sum() for sequence in sequences], np.int64),
-        "logprob_sum": np.array([sequence.logprobs.sum(dtype=np.float64) for sequence in sequences], np.float32),
-        "offsets": offsets,
-    }
-    if device is not None:
-        import torch
-
-        arrays = {name: None if array is None else torch.from_numpy(array).to(device) for name, array in arrays.items()}
-    return Tensors(**arrays, response_width=response_width)
-
-
-def _attempts(item: object) -> Iterator[tuple[list[Branch], Episode | None]]:
-    """The rows of each rollout, session or episode in `item`."""
-    if isinstance(item, Session):
-        yield [item._branch()], None
-    elif isinstance(item, Result):
-        for rollout in rollouts_of(item):
-            if item.experts_start and rollout.experts is not None:
-                lack = f"job {item.id!r} lacks its first {item.experts_start} expert rows"
-                raise RollqError(f"{lack}; collate its Session or its episode")
-            yield [Branch.of(item, rollout)], None
-    else:
-        for episode in item if isinstance(item, list | tuple) else [item]:
-            if not isinstance(episode, Episode):
-                raise TypeError(f"collate takes results and sessions, or episodes, not {type(item).__name__}")
-            is_left_out = episode.status == "failed" and episode.reward is None
-            yield [] if is_left_out else episode.branches, episode
+    input_ids = pad((sequence.token_ids for sequence in sequences), pad_id, np.int64)
+    turn = pad((sequence.turn for sequence in sequences), NOT_SAMPLED, np.int64)
+    experts, experts_mask = _pad_experts(sequences, contents, shape, starts)
+    return Tensors(
+        input_ids=input_ids,
+        attention_mask=pad(map(np.ones, lengths), 0, np.int64),
+        position_ids=pad(map(np.arange, lengths), 0, np.int64),
+        loss_mask=pad((sequence.loss_mask for sequence in sequences), False, bool),
+        logprobs=pad((sequence.logprobs for sequence in sequences), 0, np.float32),
+        versions=pad((sequence.versions for sequence in sequences), NOT_SAMPLED, np.int64),
+        stale_cache=pad((sequence.stale_cache for sequence in sequences), False, bool),
+        constrained=pad((sequence.constrained for sequence in sequences), False, bool),
+        turn=turn,
+        turn_reward=pad((sequence.turn_reward for sequence in sequences), 0, np.float32),
+        sequence=np.arange(len(rows)).repeat(lengths if padding == "packed" else shape[1]).reshape(shape),
+        scores={name: _pad_scores(rows, name, top_k, turn != NOT_SAMPLED) for name, top_k in contents.top_k.items()},
+        experts=experts,
+        experts_mask=experts_mask,
+        index=np.array([row.index for row in rows], np.int64),
+        group=np.array([row.group for row in rows], np.int64),
+        episode=np.array([row.episode for row in rows], np.int64),
+        reward=np.array([row.reward or 0 for row in rows], np.float32) if contents.has_rewards else None,
+        advantage=np.array([row.advantage for row in rows], np.float32) if contents.has_rewards else None,
+        token_count=np.array([sequence.loss_mask.sum() for sequence in sequences], np.int64),
+        logprob_sum=np.array([one.logprobs[one.loss_mask].sum(dtype=np.float64) for one in sequences], np.float32),
+        offsets=offsets,
+        response_width=response_width,
+        total_loss_tokens=contents.loss_tokens,
+        total_sequences=len(contents.rows),
+        _layout=Layout.of(rows, input_ids, contents, processor, is_packed=padding == "packed"),
+    )
 
 
 def _widths(sequences: list[Trajectory], wanted: tuple[int, int] | None) -> tuple[int, int]:
@@ -165,22 +191,27 @@ def _scatter(padded: NDArray[Any], starts: list[_Start], parts: Iterable[NDArray
     return padded
 
 
+def _pad_scores(rows: list[Row], name: str, top_k: int, sampled: NDArray[np.bool_]) -> Scores:
+    def pad(field_name: str, dtype: type, *shape: int) -> NDArray[Any]:
+        padded: NDArray[Any] = np.zeros((*sampled.shape, *shape), dtype)
+        if parts := [getattr(part, field_name) for row in rows for part in row.scores.get(name, ())]:
+            padded[sampled] = np.concatenate(parts)
+        return padded
+
+    top = (pad("top_ids", np.int64, top_k), pad("top_logprobs", np.float32, top_k)) if top_k else (None, None)
+    return Scores(pad("logprobs", np.float32), *top)
+
+
 def _pad_experts(
-    sequences: list[Trajectory], shape: tuple[int, int], starts: list[_Start]
+    sequences: list[Trajectory], contents: Contents, shape: tuple[int, int], starts: list[_Start]
 ) -> tuple[NDArray[Any] | None, NDArray[Any] | None]:
-    routes = [sequence.experts for sequence in sequences if sequence.experts is not None]
-    if not routes:
+    if contents.experts is None:
         return None, None
-    if len(routes) < len(sequences) or len({rows.shape[1:] for rows in routes}) > 1:
-        raise RollqError(
-            f"{len(routes)} of {len(sequences)} sequences have experts, but all need them in one shape; "
-            "set Job.experts to True or False, and collate one model's rollouts at a time"
-        )
-    layers, top_k = routes[0].shape[1:]
-    # torch can do little with uint16.
-    padded = np.empty((*shape, layers, top_k), np.uint8 if routes[0].dtype == np.uint8 else np.int16)
+    (layers, top_k), dtype = contents.experts
+    padded = np.empty((*shape, layers, top_k), dtype)
     # Megatron's dispatcher counts on distinct experts in every row, padding included.
     padded[:] = np.arange(top_k)
+    routes = [padded[0, :0] if sequence.experts is None else sequence.experts for sequence in sequences]
     mask = _scatter(np.zeros(shape, bool), starts, (np.ones(len(rows), bool) for rows in routes))
     return _scatter(padded, starts, routes), mask
 
@@ -190,7 +221,7 @@ class LogprobGap:
     """Arrays of the kind and the shape of the trainer's logprobs. Torch tensors keep their gradient."""
 
     mask: Any
-    """True for sampled tokens."""
+    """The batch's `loss_mask`."""
     gap: Any
     """The trainer's logprob less the rollout's, and 0 outside the mask."""
     ratio: Any
@@ -237,7 +268,8 @@ def logprob_gap(batch: Tensors, logprobs: Any) -> LogprobGap:
 
 
 def _gap_metrics(gaps: Any) -> dict[str, float]:
-    gaps = gaps.astype(np.float64)
+    # A batch without loss, such as a filler, reports no gap under the same names.
+    gaps = gaps.astype(np.float64) if len(gaps) else np.zeros(1)
     ratios = np.exp(gaps)
     figures = {
         "gap/mean": np.abs(gaps).mean(),
