@@ -81,13 +81,11 @@ def make_model(folder):
 def train_step(model, optimizer, groups):
     """Returns the mean reward, and the mean gap between the trainer's and the episodes' logprobs."""
     batch = collate(groups, pad_id=0, device="cpu")
-    same_group = (batch.group[:, None] == batch.group).float()
-    advantages = batch.reward - same_group @ batch.reward / same_group.sum(1)
-    distributions = model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1].log_softmax(-1)
+    distributions = model(**batch.model_inputs).logits[:, :-1].log_softmax(-1)
     logprobs = distributions.gather(2, batch.input_ids[:, 1:, None]).squeeze(2)
     gap, sampled = logprobs - batch.logprobs[:, 1:], batch.loss_mask[:, 1:]
     # A bonus for entropy keeps the policy from settling on one box.
-    objective = gap.exp() * advantages[:, None] - 0.03 * (distributions.exp() * distributions).sum(-1)
+    objective = gap.exp() * batch.advantage[:, None] - 0.03 * (distributions.exp() * distributions).sum(-1)
 
     optimizer.zero_grad()
     (-objective[sampled].mean()).backward()

@@ -67,7 +67,7 @@ def train_step(model, optimizer, groups):
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).view(-1, 1)
 
     batch = collate(groups, pad_id=0, device="cpu")
-    logits = model(batch.input_ids, attention_mask=batch.attention_mask).logits[:, :-1]
+    logits = model(**batch.model_inputs).logits[:, :-1]
     logprobs = logits.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None]).squeeze(2)
     # The ratio is to the weights that sampled, which corrects for rollouts that are a step old.
     gap = logprob_gap(batch, logprobs)

@@ -5,6 +5,8 @@ import torch
 
 from rollq import Result, Rollout, Span
 
+PADDINGS = ("right", "left", "split", "packed")
+
 
 def made_up(prompt, *replies, **fields):
     """A result with a rollout for each reply. A reply is its tokens, or a dict of a rollout's fields."""

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from rollq import RollqError, collate
 from rollq.training import model_inputs
 from rollq.training.packing import pack
-from tests.support.batches import logprobs_of, made_up
+from tests.support.batches import PADDINGS, logprobs_of, made_up
 from tests.support.families import FAMILIES, TEXT, make_family, save_as_on_the_hub
 from tests.support.images import file_of, picture, processor_of
 from tests.support.models import EOS, TOLERANCE, long_prompt
 
-PADDINGS = ("right", "left", "split", "packed")
 HYBRIDS = ("qwen3.5", "nemotron-h")
 SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
 MIXING = {

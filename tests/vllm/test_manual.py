@@ -5,6 +5,7 @@ Ray, SkyRL and verl are not installed, so stand-ins take the place of their clas
 """
 
 import asyncio
+import contextlib
 import itertools
 import subprocess
 import sys
@@ -23,7 +24,9 @@ import trl
 from arq.connections import RedisSettings
 
 from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
+from rollq.training.packing import pack
 from rollq_worker.settings import load_settings
+from tests.support.batches import made_up
 from tests.support.gateway import gateway
 from tests.support.manuals import blocks, connect, of_all_releases, run_block
 from tests.support.models import assert_matches, make_model
@@ -117,6 +120,25 @@ async def test_api(chatting, page):
         short = {'"messages": messages': '"messages": messages, "max_tokens": 8'}
         direct = await page.run(short, client=client, Job=Job, ApiRequest=ApiRequest, messages=messages)
     assert direct.result.response.json()["object"] == "chat.completion"
+
+
+@contextlib.contextmanager
+def one_rank():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+async def test_batches(page):
+    model, groups = make_model("dense", 0), [made_up([1, 2], *({"token_ids": [3, n], "reward": n} for n in range(3)))]
+    await page.run({'"cuda"': '"cpu"'}, groups=groups, model=model, rank=0, world_size=1)
+    assert model.lm_head.weight.grad.any()
+    with one_rank():
+        names = {"stream": iter([groups]), "rank": 0, "world_size": 1, "torch": torch, "pack": pack}
+        made = await page.run({'"cuda"': '"cpu"'}, **names)
+    assert [micro.reward.tolist() for micro in made.micro_batches] == [[0, 1, 2]]
 
 
 async def test_drop_in(page, tmp_path):
@@ -230,13 +252,12 @@ async def test_trainers(page, dense, trainer, tmp_path):
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {3: made.model})
 
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
+    # The releases had their section on several ranks on this page.
+    if "world_size" in page.unrun[0]:
         jobs = [Job(prompt=[1], sampling=Sampling(max_tokens=2)) for _ in range(3)]
-        made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert [result.id for result in made.groups] == [job.id for job in jobs]
+        with one_rank():
+            made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)
+        assert [result.id for result in made.groups] == [job.id for job in jobs]
 
     (tmp_path / "test_mine.py").write_text(page.next())
     run = await asyncio.to_thread(subprocess.run, [BIN / "pytest", "-q"], capture_output=True, text=True)

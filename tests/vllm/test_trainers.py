@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from rollq import Sampling, Session, collate
+from rollq.training.packing import pack
+from tests.support.batches import PADDINGS, logprobs_of
+from tests.support.images import asking, file_of, picture, processor_of
 from tests.support.models import EOS, TOLERANCE, long_prompt
 from tests.support.vllm_flags import REASONING
 from tests.support.waiting import until
@@ -25,15 +28,40 @@ def replayed(model, experts, layers):
 
 
 @torch.no_grad()
-def logprob_gap(model, batch, packed=False):
-    # Without a mask or a cache, transformers finds the packed sequences by their positions.
-    mask = None if packed else batch.attention_mask
-    logits = model(batch.input_ids, attention_mask=mask, position_ids=batch.position_ids, use_cache=False).logits
-    logprobs = logits[:, :-1].log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
-    return (logprobs - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].abs().max().item()
+def logprob_gap(model, batch, blocked=()):
+    return (logprobs_of(model, batch, blocked) - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].abs().max().item()
 
 
-@pytest.mark.parametrize("padding", ["right", "left", "split", "packed"])
+async def test_model_inputs_give_the_rollouts_logprobs_in_every_padding(rig):
+    model, results = copy.deepcopy(await rig.serve()), []
+    for prompt, tokens in [(40, 9), (17, 24), (150, 3)]:
+        sampling = Sampling(max_tokens=tokens, ignore_eos=True, seed=0)
+        results += await rig.client.generate([long_prompt(prompt, prompt)], sampling, n=2, timeout=120)
+    assert results[0].model_type == model.config.model_type
+    batches = [collate(results, pad_id=EOS, padding=padding, device="cpu") for padding in PADDINGS]
+    batches += [micro for share in pack(results, ranks=2, max_tokens=200, device="cpu") for micro in share]
+    for attention in ("eager", "sdpa"):
+        model.set_attn_implementation(attention)
+        gaps = [logprob_gap(model, batch) for batch in batches]
+        print(f"largest gap of {rig.kind} with {attention}: {max(gaps):.1e}")
+        assert max(gaps) < TOLERANCE
+
+
+async def test_model_inputs_give_a_vision_models_logprobs_with_and_without_images(vision):
+    wide, tall = (file_of(picture(seed, size)) for seed, size in enumerate([(140, 60), (60, 112)]))
+    chats = [[asking("a", wide, "b", tall)], [asking("no image")], [asking(tall, "c")]]
+    results = await vision.client.generate(chats, Sampling(max_tokens=6, ignore_eos=True), n=2, timeout=120)
+    model, processor = vision.models[results[0].rollouts[0].versions[0].version], processor_of(vision.first_folder)
+    options = {"processor": processor, "device": "cpu"}
+    paddings = PADDINGS[:3] if vision.kind == "gemma3" else PADDINGS
+    batches = [collate(results, pad_id=EOS, padding=padding, **options) for padding in paddings]
+    batches += [micro for share in pack(results, ranks=2, max_tokens=150, **options) for micro in share]
+    gaps = [logprob_gap(model, batch, results[0].sampling.blocked_token_ids) for batch in batches]
+    print(f"largest gap of {vision.kind}: {max(gaps):.1e}")
+    assert max(gaps) < TOLERANCE
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
 async def test_replayed_experts_give_the_rollouts_logprobs_and_shifted_ones_do_not(moe, padding):
     results = []
     for prompt, tokens in [(40, 9), (17, 24)]:
@@ -42,11 +70,7 @@ async def test_replayed_experts_give_the_rollouts_logprobs_and_shifted_ones_do_n
     batch = collate(results, pad_id=EOS, padding=padding, device="cpu")
     (version,) = batch.versions[batch.loss_mask].unique().tolist()
     gaps = {
-        shift: logprob_gap(
-            replayed(moe.models[version], batch.experts.roll(shift, 1), results[0].moe_layers),
-            batch,
-            packed=padding == "packed",
-        )
+        shift: logprob_gap(replayed(moe.models[version], batch.experts.roll(shift, 1), results[0].moe_layers), batch)
         for shift in (0, 1, -1)
     }
     print("largest gap by shift:", gaps)

@@ -53,3 +53,15 @@ def test_the_agent_learns_to_use_its_tool():
     first, last = map(float, re.fullmatch(r"reward (\S+) -> (\S+)", output.splitlines()[-1]).groups())
     assert last > first + 0.2
     assert max(map(float, re.findall(r"logprob_gap (\S+)", output))) < TOLERANCE
+
+
+@pytest.mark.extra_models
+@pytest.mark.parametrize("flags", [[], ["--no-publish"]], ids=["publishing", "control"])
+def test_two_ranks_distil_the_teacher_into_the_served_student(flags):
+    output = subprocess.check_output([sys.executable, EXAMPLE.with_name("distill.py"), *flags], text=True)
+    first, last = map(float, re.fullmatch(r"kl (\S+) -> (\S+)", output.splitlines()[-1]).groups())
+    if flags:
+        assert last > 0.8 * first
+    else:
+        assert last < 0.5 * first
+        assert max(map(float, re.findall(r"logprob_gap (\S+)", output))) < TOLERANCE

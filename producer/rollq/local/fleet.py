@@ -82,6 +82,8 @@ def local_fleet(url: str | None, queue: str, worker_arguments: Sequence[str]) ->
         errors.touch()
         own = {"ROLLQ_REDIS": url, "ROLLQ_QUEUE": queue, "ROLLQ_NAME": name, "ROLLQ_GRACE": "0"}
         own |= {"ROLLQ_LOG_FORMAT": "text", "ROLLQ_ERROR_FILE": str(errors)}
+        # Under torchrun, vLLM's own process group would otherwise wait for a store that nobody starts.
+        own |= {"TORCHELASTIC_USE_AGENT_STORE": "False"}
         command = [sys.executable, "-m", "rollq_worker", *worker_arguments]
         with log.open("ab") as file:
             # If this process is killed, the pipe keeps Redis and the folder until the worker has signed off.
