@@ -108,6 +108,8 @@ class LogEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Its client said that an earlier try of this call had got no answer."""
     limit: str | None = None
     """The limit of the context or of the episode that cut its reply short."""
+    images: list[str] = []
+    """The names of the files that its job holds, which the jobs that follow it leave out."""
 
 
 class CallNote(Struct, frozen=True, omit_defaults=True):
