@@ -221,6 +221,13 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     scoring: Scoring | None = None
     """`Client.score` sets this."""
 
+    # Python would otherwise iterate over a job by `__getitem__`.
+    __iter__ = None
+
+    def __getitem__(self, key: Any) -> Any:
+        """`job[key]` is `job.meta[key]`, so one function can name the environment of a job and of a task."""
+        return self.meta[key]
+
 
 def sample_count(job: Job) -> int:
     """The slots that a job takes."""

@@ -56,7 +56,7 @@ def test_every_private_name_of_vllm_that_rollq_uses_is_checked(newest):
     )
     foreign = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"}
     private = {name for name in foreign if name.startswith("_") and not name.endswith("__")}
-    of_other_libraries = {"_buffers", "_cdata", "_from_config", "_modules", "_parameters"}
+    of_other_libraries = {"_buffers", "_cdata", "_from_config", "_modules", "_parameters", "_replace"}
     checked = {use.name.rpartition(".")[2] for use in uses_of_vllm(newest)}
     assert {"_new_completion_output"} < private - of_other_libraries <= checked
 

@@ -59,7 +59,7 @@ async def test_bad_jobs_fail_once_and_the_engine_stays_up(dense, shared_server):
         (Job(prompt=long_prompt(0, 4096)), "context_length"),
         (Job(prompt="x" * 5000), "context_length"),
         (Job(prompt=[1], sampling=Sampling(min_tokens=4096)), "context_length"),
-        (Job(prompt=[1], sampling=Sampling(logprobs=21)), "invalid_job"),
+        (Job(prompt=[1], sampling=Sampling(logprobs=VOCABULARY + 1)), "invalid_job"),
         (Job(prompt=[1], experts=True), "no_experts"),
         (Job(id="undecodable", prompt=[1]), "corrupt_job"),
     ]

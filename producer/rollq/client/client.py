@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from rollq_schemas.errors import InvalidJob, WaitTimeout
 from rollq_schemas.jobs import Job, Prompt, Sampling
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.inbox import ARRIVING_SECONDS, Notice
-from rollq_schemas.results import TERMINAL_STATES, Delta, Result
+from rollq_schemas.results import TERMINAL_STATES, Delta, Result, Scores
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import JobStatus
 from rollq_schemas.text import printable
@@ -106,6 +106,23 @@ class Client(WeightCalls):
         if "id" not in job_fields:
             return await run_privately(self._queue, map(job_for, listed), timeout)
         return await Batch(self._queue, await encode_all(map(job_for, listed))).results(timeout)
+
+    async def score(
+        self,
+        groups: Iterable[Any],
+        *,
+        top_k: int | Literal["student"] = 0,
+        adapter: str | None = None,
+        timeout: float | None = None,
+    ) -> list[Scores]:
+        """What this queue's model makes of the sampled tokens of each sequence in `collate(groups)`, in that order.
+
+        `top_k` adds its k likeliest tokens at each position, or with "student" those of `Sampling(logprobs=k)`.
+        """
+        # Sessions, which this takes, are built on the client.
+        from rollq.client.scoring import Score, scores_of
+
+        return await scores_of(Score(self, top_k=top_k, adapter=adapter), groups, timeout)
 
     async def _run_or_cancel(
         self, jobs: Iterable[Job], timeout: float | None, *, stall_timeout: float = math.inf

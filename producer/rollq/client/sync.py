@@ -175,6 +175,7 @@ class SyncClient:
         self._thread.run(cycle.__aexit__(None, None, None))
 
     generate = _blocking(Client.generate)
+    score = _blocking(Client.score)
     _run_or_cancel = _blocking(Client._run_or_cancel)
     result = _blocking(Client.result)
     episode = _blocking(Client.episode)

@@ -156,6 +156,9 @@ class Sample:
         has_news = self.count() != tokens or rows_of(kept) != rows or self.is_finished
         if has_stored_end or not (has_news and self.takes_checkpoints and len(self.prompt)):
             return None
+        if kept.constrained is not None:
+            # Its tokens get their flags only at its end, so the earlier ones are stored again.
+            tokens = rows = 0
         tail = _rest(kept, tokens, rows)
         if self.generation is not None:
             start = max(0, tokens - kept.token_count)

@@ -47,6 +47,7 @@ from rollq_worker.engines.vllm.generation import VllmGeneration, translated
 from rollq_worker.engines.vllm.layout import starting_layout
 from rollq_worker.engines.vllm.recording import RecordingClient
 from rollq_worker.engines.vllm.requests import Ranks, check_list_lengths, sampling_params, seed_apart
+from rollq_worker.engines.vllm.scoring import ScoringGeneration
 
 # vLLM's processes are killed if they have not ended by themselves after this long.
 _SHUTDOWN_SECONDS = 3.0
@@ -137,13 +138,22 @@ class VllmEngine:
         return await self._front_end.answer_at_once(path, query, body)
 
     async def start(self, request: Request) -> Generation:
+        if request.scoring is not None:
+            return ScoringGeneration(self.llm, self._add, request, self.info)
+        with translated(judging_a_job=True):
+            params = sampling_params(request)
+        collector, rank = await self._add(request, params)
+        self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
+        return generation
+
+    async def _add(self, request: Request, params: Any) -> tuple[Any, int | None]:
+        """The collector of the request's output, and its data-parallel rank."""
         if request.media is None:
             prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
         else:
             prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
         rank = self._ranks.choose(request.affinity, request.prompt)
         with translated(judging_a_job=True):
-            params = sampling_params(request)
             seed_apart(params, self._config)
             if self._bounded_lists:
                 check_list_lengths(params, self.llm.renderer.tokenizer)
@@ -156,11 +166,11 @@ class VllmEngine:
                 trace_headers=request.trace,
                 data_parallel_rank=rank,
             )
-        self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
-        return generation
+        return collector, rank
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]
+        ids += (id for one in generations if isinstance(one, ScoringGeneration) for id in one.stop())
         if ids:
             with translated():
                 await self.llm.abort(ids, internal=True)

@@ -64,13 +64,13 @@ class _Generation:
     def _logprobs(self, start: int, tokens: list[int]) -> tuple[Logprobs, TopLogprobs | None]:
         raise NotImplementedError
 
-    def _ended(self, output: Any, text: str | None, rows: int | None, mask: list[list[int]] | None) -> Rollout:
+    async def _ended(self, output: Any, text: str | None, rows: int | None, mask: list[list[int]] | None) -> Rollout:
         """`output` is vLLM's last one for the sample. `rows` of experts, if any are wanted, precede this engine's."""
         state, tokens, experts = self._state, self.count(), None if rows is None else output.routed_experts
         if experts is not None and rows is not None and isinstance(output.stop_reason, str):
             # The step that completed the stop string may have computed further rows.
             experts = experts[: rows + tokens - 1]
-        return replace(
+        rollout = replace(
             self._between(0, tokens),
             experts=experts,
             text=text,
@@ -81,6 +81,10 @@ class _Generation:
             sampling_mask=_mask(mask[:tokens]) if mask else None,
             speculation=_speculation(output.spec_decode_metrics),
         )
+        # A narrowed sample that was cut short begins again, so only a finished one is worth the work.
+        if (mark := getattr(state, "rollq_mark", None)) and output.finish_reason in ("stop", "length"):
+            rollout = await mark(rollout)
+        return rollout
 
 
 class VllmGeneration(_Generation):
@@ -116,7 +120,7 @@ class VllmGeneration(_Generation):
         text = output.text if request.text and output.finish_reason != "abort" else None
         given, start = len(request.prompt) + len(request.earlier), request.experts_start
         mask = output.sampling_mask and output.sampling_mask.token_ids
-        rollout = self._ended(output, text, None if start is None else given - start, mask)
+        rollout = await self._ended(output, text, None if start is None else given - start, mask)
         scores, top = (None, None) if k is None or not self.count() else _flat(final.prompt_logprobs, 0, given - 1, k)
         return replace(
             rollout, prompt_logprobs=scores, prompt_top_logprobs=top, kv_transfer_params=final.kv_transfer_params
@@ -162,7 +166,7 @@ class ServedGeneration(_Generation):
 
     async def outcome(self) -> Rollout:
         output = await self._last_output
-        return self._ended(output, getattr(self._state.detokenizer, "output_text", None), self._rows, self._mask)
+        return await self._ended(output, getattr(self._state.detokenizer, "output_text", None), self._rows, self._mask)
 
     def _note(self, output: Any) -> None:
         if output.sampling_mask is not None:

@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 
@@ -114,6 +116,45 @@ def skip_logprob_texts(state: Any) -> None:
     Test: test_logprobs_are_kept_without_their_texts
     """
     state.logprobs_processor.tokenizer = None
+
+
+class ManyLogprobs(SamplingParams):  # type: ignore[misc]
+    """`--max-logprobs` keeps an API request from asking for the whole vocabulary. A trainer's jobs have rollq's limit.
+
+    Test: test_a_teacher_gives_its_top_256_and_those_of_the_student
+    """
+
+    def _validate_logprobs(self, model_config: Any) -> None:
+        unlimited = SimpleNamespace(max_logprobs=-1, get_vocab_size=model_config.get_vocab_size)
+        SamplingParams._validate_logprobs(self, model_config=unlimited)
+
+
+class _PackedLogprobs(LogprobsProcessor):  # type: ignore[misc]
+    rollq_arrays: list[Any]
+
+    def _update_sample_logprobs(self, lists: Any) -> None:
+        self.rollq_arrays += lists[:2]
+
+    def _update_prompt_logprobs(self, tensors: Any) -> None:
+        self.rollq_arrays += (tensor.numpy() for tensor in tensors[:2])
+
+
+def keep_logprobs_packed(state: Any, params: Any) -> list[Any]:
+    """vLLM would make Python objects of every entry. The list gets the engine's arrays of ids and logprobs instead.
+
+    Test: test_a_teacher_gives_its_top_256_and_those_of_the_student
+    """
+    packed = state.logprobs_processor = _PackedLogprobs.from_new_request(None, SimpleNamespace(sampling_params=params))
+    packed.rollq_arrays = arrays = list[Any]()
+    return arrays
+
+
+def mark_when_finished(state: Any, mark: Callable[[Any], Any]) -> None:
+    """Only the core request says how a sample is narrowed, and its state is all that both kinds of generation get.
+
+    Test: test_only_real_choices_of_a_grammar_are_in_the_loss
+    """
+    state.rollq_mark = mark
 
 
 def replace_detokenizer(state: Any, detokenizer: Any) -> None:

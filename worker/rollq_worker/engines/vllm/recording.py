@@ -27,7 +27,15 @@ from rollq_worker.engines.base import Exchange, Rejected, Stored, Tokenizer, der
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import ServedGeneration
-from rollq_worker.engines.vllm.requests import Ranks, as_sampling, check_list_lengths, overridden, seed_apart
+from rollq_worker.engines.vllm.narrowing import Narrowing, is_narrowed
+from rollq_worker.engines.vllm.requests import (
+    Ranks,
+    as_sampling,
+    check_list_lengths,
+    overridden,
+    seed_apart,
+    thinking_budget,
+)
 
 # A replay yields to the event loop after this many outputs, so that heartbeats go on.
 _OUTPUTS_AT_ONCE = 64
@@ -59,6 +67,7 @@ class RecordingClient:
         self._adapters = adapters
         self._bounded_lists = bounded_lists
         self._replaying = asyncio.Lock()
+        self._narrowing = Narrowing(llm.vllm_config)
         patches.on_each_request(llm, self._record)
 
     def __getattr__(self, name: str) -> Any:
@@ -66,6 +75,9 @@ class RecordingClient:
 
     def _record(self, core_request: Any, state: Any) -> None:
         call, params = CURRENT.get(), core_request.sampling_params
+        narrowed = params is not None and is_narrowed(params)
+        if narrowed:
+            patches.mark_when_finished(state, partial(self._narrowing.marked, core_request))
         if call is None or not call.records or state.detokenizer is None or not state.prompt_token_ids:
             return
         exchange, index = call.exchange, call.first_samples[state.external_req_id] + state.request_index
@@ -73,7 +85,7 @@ class RecordingClient:
             index,
             np.array(state.prompt_token_ids, np.int32),
             call.sampling[state.external_req_id],
-            constrained=params.structured_outputs is not None or params.trace_decode_token_ids is not None,
+            constrained=narrowed,
             # The token route shows each token's rank, which a checkpoint does not hold.
             has_extras=exchange.request.path == TOKEN_ROUTE or _has_extras(core_request),
         )
@@ -143,12 +155,14 @@ class RecordingClient:
     ) -> AsyncIterator[Any]:
         # Other routes leave the experts to the rollout, since as base64 they would be most of the response.
         shown_experts = params.routed_experts_prompt_start if call.exchange.request.path == TOKEN_ROUTE else None
+        budget = thinking_budget(params, call.exchange.request.body, call.exchange.sampling, self.llm.vllm_config)
         if call.exchange.job.turn is not None:
             prompt, params = await self._as_a_turn(call, prompt, params)
         prompt = self._adapted(call, prompt, options)
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
         params.routed_experts_prompt_start = call.exchange.experts_start or 0
+        params.thinking_token_budget = budget
         seed_apart(params, self.llm.vllm_config)
         if options.get("data_parallel_rank") is None:
             job = call.exchange.job
@@ -160,7 +174,7 @@ class RecordingClient:
         if call.records and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0
         if call.records:
-            call.sampling[request_id] = as_sampling(params)
+            call.sampling[request_id] = as_sampling(params, call.exchange.sampling)
         if call.exchange.has_stored_samples:
             # A dead worker's requests come all at once, and heartbeats must go on between their replays.
             async with self._replaying:
@@ -201,7 +215,7 @@ class RecordingClient:
 def _has_extras(core_request: Any) -> bool:
     """Whether the request needs or gives something that neither `Sampling` nor a checkpoint holds."""
     params = core_request.sampling_params
-    optional = (core_request.prompt_embeds, params.prompt_logprobs, params.thinking_token_budget)
+    optional = (core_request.prompt_embeds, params.prompt_logprobs)
     further = (core_request.mm_features, params.repetition_detection, params.extra_args, params.logprob_token_ids)
     return params.logprobs == -1 or any(value is not None for value in optional) or any(further)
 

@@ -2,19 +2,29 @@
 
 import contextlib
 import copy
+import logging
 import random
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Iterable, Sequence
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 from msgspec.structs import asdict
-from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from vllm.sampling_params import (
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+    validate_thinking_token_budget,
+)
 
 from rollq_schemas.codec.prompts import PREFIX_IMBALANCE, prefix_keys
 from rollq_schemas.jobs import Sampling
 from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import Request, derive_seed
+from rollq_worker.engines.vllm.patches import ManyLogprobs
+
+log = logging.getLogger("rollq")
 
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024
@@ -22,7 +32,7 @@ _MAX_STOP_IDS = 120
 # These fields have the same name and meaning in `Sampling` and in `SamplingParams`.
 _AS_THEY_ARE = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("ignore_eos", "allowed_token_ids", "bad_words"),
+    *("ignore_eos", "allowed_token_ids", "bad_words", "thinking_token_budget"),
 )
 # The result of an API request reports these of its settings.
 _RECORDED = (
@@ -47,7 +57,7 @@ def _distribution(sampling: Sampling) -> dict[str, Any]:
 def sampling_params(request: Request) -> Any:
     sampling, done = request.sampling, len(request.earlier)
     given = len(request.prompt) + done
-    return SamplingParams(
+    return ManyLogprobs(
         max_tokens=request.max_tokens - done,
         min_tokens=max(0, sampling.min_tokens - done),
         **_distribution(sampling),
@@ -85,7 +95,9 @@ def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
     settings, max_tokens = _distribution(sampling), min(room, sampling.max_tokens or room)
     if sampling.structured_outputs is None and asked.structured_outputs is not None and _demands_a_form(body):
         settings["structured_outputs"] = asked.structured_outputs
-    return SamplingParams(
+    # The trainer's top logprobs are for `top_k="student"`. The serving code shows only as many as the agent asked for.
+    is_trainers = not asked.logprob_token_ids and 0 <= (asked.logprobs or 0) < sampling.logprobs
+    return (ManyLogprobs if is_trainers else SamplingParams)(
         **settings,
         max_tokens=max_tokens,
         min_tokens=min(sampling.min_tokens, max_tokens),
@@ -95,7 +107,7 @@ def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
         skip_special_tokens=asked.skip_special_tokens and sampling.skip_special_tokens,
         spaces_between_special_tokens=asked.spaces_between_special_tokens,
         include_stop_str_in_output=asked.include_stop_str_in_output or sampling.include_stop_str_in_output,
-        logprobs=asked.logprobs,
+        logprobs=sampling.logprobs if is_trainers else asked.logprobs,
         logprob_token_ids=asked.logprob_token_ids,
         prompt_logprobs=asked.prompt_logprobs,
         output_kind=asked.output_kind,
@@ -103,9 +115,31 @@ def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
     )
 
 
-def as_sampling(params: Any) -> Sampling:
+def thinking_budget(asked: Any, body: Any, sampling: Sampling | None, vllm_config: Any) -> int | None:
+    """The smaller of the request's and the trainer's. Not every route of every release reads it from the body."""
+    budgets = [asked.thinking_token_budget, sampling.thinking_token_budget if sampling else None]
+    match body:
+        case {"thinking_token_budget": budget}:
+            budgets.append(validate_thinking_token_budget(budget))
+    match body:
+        case {"thinking": {"type": "enabled", "budget_tokens": budget}}:
+            # Anthropic's clients send one unasked, to any model. vLLM would refuse it without the marks of reasoning.
+            if vllm_config.reasoning_config is not None and vllm_config.reasoning_config.enabled:
+                budgets.append(validate_thinking_token_budget(budget))
+            else:
+                _warn_of_an_idle_budget()
+    return min((budget for budget in budgets if budget is not None), default=None)
+
+
+@cache
+def _warn_of_an_idle_budget() -> None:
+    log.warning("Anthropic's budget_tokens is not enforced, as vLLM has no --reasoning-parser that marks the thinking")
+
+
+def as_sampling(params: Any, trainers: Sampling | None) -> Sampling:
     # The lists are copied, because vLLM goes on to add to them.
     found = {name: copy.copy(getattr(params, name)) for name in _RECORDED}
+    found["logprobs"] = trainers.logprobs if trainers else 0
     return Sampling(**{name: value for name, value in found.items() if value not in ([], getattr(_DEFAULTS, name))})
 
 

@@ -1,0 +1,171 @@
+"""Which tokens of a finished sample a grammar or a thinking budget has narrowed, and which it has forced.
+
+vLLM reports neither, and logprobs cannot tell: a token is also certain under a low temperature or top-k, and forced
+text is uncertain where it has several spellings. So the sample goes once more through vLLM's own grammar code, which
+gives the very masks that the engine applied.
+
+A token is forced if it was the only one allowed, or if all allowed tokens spell text that had to come anyway.
+"""
+
+import asyncio
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+from vllm.v1.request import Request as CoreRequest
+from vllm.v1.structured_output import StructuredOutputManager
+
+from rollq_schemas.results import Flags, Rollout
+
+# Forced text has few spellings, so a mask with more words that are not empty leaves a choice.
+_FEW_WORDS = 64
+# OpenAI's API bans a token with this bias, and takes no lower one.
+_BARRING_BIAS = -100
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_POLL_SECONDS = 0.005
+
+
+def is_narrowed(params: Any) -> bool:
+    return bool(params.structured_outputs or params.trace_decode_token_ids or params.thinking_token_budget is not None)
+
+
+class Narrowing:
+    def __init__(self, vllm_config: Any) -> None:
+        self._config = vllm_config
+        # The manager fills one mask at a time.
+        self._thread = ThreadPoolExecutor(1, "rollq-grammar")
+
+    @cached_property
+    def _grammars(self) -> "_Grammars":
+        return _Grammars(self._config)
+
+    async def marked(self, core_request: Any, rollout: Rollout) -> Rollout:
+        """The whole sample of that request, with its `constrained` and `forced`."""
+        params, tokens = core_request.sampling_params, rollout.token_ids.tolist()
+        in_thread = asyncio.get_running_loop().run_in_executor
+        constrained, forced = np.zeros((2, len(tokens)), bool)
+        if params.structured_outputs:
+            scheduled = await in_thread(self._thread, lambda: self._grammars.compile(core_request))
+            # A grammar that is slow to compile must not hold up the thread.
+            while not scheduled.structured_output_request.is_grammar_ready:
+                await asyncio.sleep(_POLL_SECONDS)
+            constrained, forced = await in_thread(self._thread, self._grammars.follow, scheduled, tokens)
+        if params.thinking_token_budget is not None:
+            forced |= await in_thread(self._thread, self._past_the_budget, core_request, tokens)
+        forced[: len(params.trace_decode_token_ids or ())] = True
+        return replace(rollout, constrained=_if_any(constrained | forced), forced=_if_any(forced))
+
+    def _past_the_budget(self, core_request: Any, tokens: list[int]) -> Flags:
+        """vLLM counts from the mark that began the reasoning, even in the prompt, and then forces the closing words."""
+        reasoning, prompt = self._config.reasoning_config, core_request.prompt_token_ids or []
+        start, closing = reasoning.reasoning_start_token_ids, reasoning.reasoning_end_token_ids
+        # The V1 runner knows only the forced end, and goes on counting at a second start.
+        is_v2 = getattr(self._config, "use_v2_model_runner", True)
+        end = reasoning.natural_reasoning_end_token_ids if is_v2 else closing
+        row, forced, began = [*prompt, *tokens], np.zeros(len(tokens), bool), None
+        for at, token in enumerate(row):
+            if began is not None and at >= len(prompt):
+                is_spent = at - began >= core_request.sampling_params.thinking_token_budget
+                forced[at - len(prompt)] = is_spent and token in closing
+            if _ends_with(row, at, end):
+                began = None
+            elif _ends_with(row, at, start) and (began is None or is_v2 or at < len(prompt)):
+                began = at + 1
+        return forced
+
+
+class _Grammars:
+    """Its methods block, and only one thread may call them."""
+
+    def __init__(self, vllm_config: Any) -> None:
+        self._manager = StructuredOutputManager(vllm_config)
+        self._size = vllm_config.model_config.get_vocab_size()
+        vocabulary = self._manager.tokenizer.get_vocab()
+        has_byte_tokens = "<0x41>" in vocabulary
+        self._texts = {id: _as_bytes(piece) if has_byte_tokens else piece for piece, id in vocabulary.items()}
+        """Each token's text, with one character for each byte."""
+        self._token_of = {text: id for id, text in self._texts.items() if len(text) == 1}
+
+    def compile(self, core_request: Any) -> Any:
+        self._manager.grammar_init(scheduled := CoreRequest.from_engine_core_request(core_request, None))
+        return scheduled
+
+    def follow(self, scheduled: Any, tokens: list[int]) -> tuple[Flags, Flags]:
+        """Which of the tokens were constrained, and which forced."""
+        if isinstance(grammar := scheduled.structured_output_request.grammar, Exception):
+            raise grammar
+        constrained, forced = np.ones(len(tokens), bool), np.zeros(len(tokens), bool)
+        is_fixed: list[bool] = []
+        """For each byte of the text, whether no other could have stood there."""
+        reaches: dict[int, slice] = {}
+        """For a token that may be forced, the bytes that the longest allowed token would have covered."""
+        unbarred = self._unbarred(scheduled.sampling_params)
+        for index, token in enumerate(tokens):
+            constrained[index], allowed = self._allowed(scheduled, unbarred)
+            text, start = self._texts.get(token, ""), len(is_fixed)
+            scheduled.append_output_token_ids(token)
+            forced[index], steps = allowed == [token], [token]
+            is_fixed += [bool(forced[index])] * len(text)
+            if not forced[index] and self._begin_alike(scheduled, allowed):
+                is_fixed[start] = True
+                longest = max((self._texts[one] for one in allowed), key=len)
+                if token in allowed and all(longest.startswith(self._texts[one]) for one in allowed):
+                    reaches[index] = slice(start, start + len(longest))
+                # Given a byte at a time, the grammar shows where inside the token there was a choice.
+                spelled = [self._token_of.get(byte, -1) for byte in text]
+                steps = spelled if -1 not in spelled and grammar.validate_tokens(spelled) == spelled else steps
+            for at, step in enumerate(steps):
+                if at:
+                    is_fixed[start + at] = self._begin_alike(scheduled, self._allowed(scheduled, unbarred)[1])
+                if not self._manager.accept_tokens(scheduled, [step]):
+                    # The engine took it, so these masks are not the engine's, and the rest counts as narrowed.
+                    return constrained, forced
+        for index, reach in reaches.items():
+            forced[index] = reach.stop <= len(is_fixed) and all(is_fixed[reach])
+        return constrained, forced
+
+    def _unbarred(self, params: Any) -> NDArray[np.int32]:
+        """A mask like the grammar's. An alternative that the sampling settings bar is none, as white space often is."""
+        is_open = np.full(-(-self._size // 32) * 32, not params.allowed_token_ids)
+        is_open[params.allowed_token_ids or []] = True
+        is_open[[id for id, bias in (params.logit_bias or {}).items() if bias <= _BARRING_BIAS]] = False
+        is_open[self._size :] = False
+        return np.packbits(is_open, bitorder="little").view("<i4")
+
+    def _allowed(self, scheduled: Any, unbarred: NDArray[np.int32]) -> tuple[bool, list[int]]:
+        """Whether the next token is narrowed, and the tokens that are left if they are few."""
+        words = self._manager.grammar_bitmask({scheduled.request_id: scheduled}, [scheduled.request_id], {})[0]
+        whole, rest = divmod(self._size, 32)
+        if (words[:whole] == -1).all() and not (rest and ~int(words[whole]) % (1 << rest)):
+            return False, []
+        if np.count_nonzero(words := words[: len(unbarred)] & unbarred) > _FEW_WORDS:
+            return True, []
+        places = np.flatnonzero(words)
+        rows, bits = np.nonzero(words[places, None] >> np.arange(32) & 1)
+        return True, (places[rows] * 32 + bits).tolist()
+
+    def _begin_alike(self, scheduled: Any, allowed: list[int]) -> bool:
+        firsts = {self._texts.get(token, "")[:1] for token in allowed}
+        return (
+            len(firsts) == 1 and "" not in firsts and scheduled.sampling_params.all_stop_token_ids.isdisjoint(allowed)
+        )
+
+
+def _as_bytes(piece: str) -> str:
+    """A piece of a SentencePiece vocabulary. Those of a byte-level one have a character for each byte already."""
+    if byte := _BYTE_TOKEN.fullmatch(piece):
+        return chr(int(byte[1], 16))
+    return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode().decode("latin-1")
+
+
+def _ends_with(row: list[int], at: int, mark: Sequence[int]) -> bool:
+    return row[at] == mark[-1] and row[max(0, at + 1 - len(mark)) : at + 1] == list(mark)
+
+
+def _if_any(marks: Flags) -> Flags | None:
+    return marks if marks.any() else None
