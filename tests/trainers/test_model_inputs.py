@@ -85,6 +85,19 @@ def test_a_packed_rows_inputs_grow_with_its_length_and_not_with_the_square():
     assert max(value.numel() for value in inputs.values() if torch.is_tensor(value)) == 4000
 
 
+@pytest.mark.parametrize("model_type", sorted(model_inputs._GRID_POSITIONS))
+def test_packed_images_get_the_positions_that_the_model_would_give_them(model_type):
+    config = transformers.AutoConfig.for_model(model_type)
+    # The positions need no weights.
+    model = object.__new__(transformers.MODEL_MAPPING[type(config)])
+    vars(model)["config"] = config
+    types, grids = torch.tensor([[0, 0, *[1] * 6, 0, *[1] * 8, 0, 0]]), torch.tensor([[1, 4, 6], [1, 8, 4]])
+    expected, _ = model.get_rope_index(types, mm_token_type_ids=types, image_grid_thw=grids)
+    images = {"mm_token_type_ids": types.repeat(1, 2), "image_grid_thw": grids.repeat(2, 1)}
+    found = model_inputs._grid_positions([0, 19, 38], model_inputs.Layout(True, model_type, images, merge_size=2))
+    assert torch.equal(found[1:], expected.repeat(1, 1, 2))
+
+
 @pytest.fixture(scope="module", params=["qwen2.5-vl", "qwen3-vl-moe", "gemma3"])
 def seeing(request, tmp_path_factory):
     """A model, its processor, and results with two images, with none, and with one."""

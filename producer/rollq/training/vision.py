@@ -40,6 +40,8 @@ def image_inputs(rows: list[Row], input_ids: NDArray[np.int64], processor: Any) 
             if images[0][name].any():
                 inputs[name] = torch.from_numpy(_token_types(processor, input_ids))
         elif name not in ("input_ids", "attention_mask"):
+            if name.endswith("token_type_ids"):
+                raise RollqError(f"this model needs {name} for each token, which rollq cannot make from its images")
             inputs[name] = _joined([torch.as_tensor(image[name]) for image in images])
     return inputs
 
