@@ -202,7 +202,8 @@ def test_columns_that_name_a_setting_are_used(form, tmp_path):
         ({"prompt": "a", "history": [["Hi", "Hello"]]}, "earlier turns"),
         ({"messages": [QUESTION], "tool_choice": "required"}, "Batch file"),
         ({"messages": [QUESTION], "tools": ["hammer"]}, "JSON schemas"),
-        ({"messages": [QUESTION], "images": ["cat.png"]}, "image_url"),
+        ({"messages": [QUESTION], "figure": {"bytes": None, "path": "cat.png"}}, "column `images`"),
+        ({"prompt": "<image>Who?", "image_path": "cat.png"}, "column `images`"),
     ],
 )
 def test_a_setting_that_cannot_be_used_refuses_the_file_unless_it_is_data(row, words):

@@ -90,10 +90,13 @@ async def test_malformed_arguments_fail_the_job_and_are_not_replaced(dense):
 async def test_a_models_template_holds_where_vllm_picks_a_tokenizer_of_its_own(tmp_path):
     from rollq_worker.engines.vllm.flags import parse_flags
     from rollq_worker.engines.vllm.front_end import Renderer
+    from rollq_worker.engines.vllm.images import Images
     from rollq_worker.settings import Settings
 
     (tokenizer := make_tokenizer()).save_pretrained(tmp_path)
     model_config = SimpleNamespace(tokenizer=str(tmp_path), tokenizer_revision=None, trust_remote_code=False)
-    renderer = Renderer(SimpleNamespace(tokenizer=object()), parse_flags(Settings()), model_config)
+    own, flags = SimpleNamespace(tokenizer=object(), mm_processor=None), parse_flags(Settings())
+    llm = SimpleNamespace(renderer=own, model_config=model_config, vllm_config=SimpleNamespace(speculative_config=None))
+    renderer = Renderer(own, flags, model_config, Images(llm, flags))
     expected = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, return_dict=False)
     assert (await renderer.render(Job(prompt=[QUESTION]))).tokens.tolist() == expected

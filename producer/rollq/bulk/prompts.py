@@ -12,8 +12,10 @@ from msgspec.structs import replace
 
 from rollq.bulk import FileError
 from rollq.bulk.chats import CHAT_COLUMNS, chat_fields, settings_without_padding
+from rollq.bulk.images import images_of
 from rollq.bulk.records import Columns, ReadOptions, Record, is_blank, structured
 from rollq.bulk.rows import BATCH_MARK
+from rollq_schemas.codec.images import IMAGE_MARK
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.jobs import ApiRequest, Job, Sampling
@@ -48,8 +50,7 @@ _AS_REQUESTS = "write the rows as an OpenAI Batch file, whose requests can have 
 _REMEDIES = {
     **dict.fromkeys(("tool_choice", "parallel_tool_calls", "function_call", "extra_body"), _AS_REQUESTS),
     **dict.fromkeys(("truncate_prompt_tokens", "use_beam_search", "num_beams"), _AS_REQUESTS),
-    **dict.fromkeys(("audio", "audios", "video", "videos", "length_penalty"), _AS_REQUESTS),
-    **dict.fromkeys(("image", "images", "image_url"), "put each image in its message, as an `image_url` part"),
+    **dict.fromkeys(("audio", "audios", "video", "videos", "length_penalty", "mm_processor_kwargs"), _AS_REQUESTS),
     "do_sample": "set `temperature` to 0 for greedy sampling",
     "functions": "call it `tools`",
     "history": "put the earlier turns in `messages`",
@@ -84,7 +85,12 @@ def make_job(record: Record, position: int, template: Job, options: ReadOptions)
     columns = Columns(record, options)
     prompt, given = _prompt(columns, options), columns.get("id")
     columns.take("id")
-    fields = {"prompt": prompt} | _own_settings(template, columns)
+    if (images := images_of(columns, prompt)) and isinstance(prompt, str):
+        # Only a chat template can mark the places of images.
+        prompt = [{"role": "user", "content": prompt}]
+    elif images == [] and isinstance(prompt, str) and IMAGE_MARK in prompt:
+        raise ValueError(f"its text has {IMAGE_MARK}, and it has no image")
+    fields = {"prompt": prompt, "images": images} | _own_settings(template, columns)
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
         fields |= chat_fields(prompt, columns, options)
     elif not isinstance(prompt, str):

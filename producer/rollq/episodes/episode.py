@@ -22,6 +22,7 @@ from rollq_schemas.limits import MAX_EPISODE_ID_BYTES
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.episodes import Run
 from rollq_schemas.results import Failure, Result
+from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 
 T = TypeVar("T")
@@ -97,7 +98,9 @@ class Episode:
             raise InvalidJob("chat returns the whole message; to stream, use an SDK at the episode's base_url")
         if isinstance(messages, str | dict):
             raise InvalidJob('chat takes a list of messages, such as [{"role": "user", "content": "..."}]')
-        return await self._on_its_loop(self._chat, as_sent(fields | {"messages": list(messages)}))
+        body = fields | {"messages": list(messages)}
+        has_parts = any(isinstance(one, dict) and isinstance(one.get("content"), list) for one in body["messages"])
+        return await self._on_its_loop(self._chat, await in_background(as_sent, body) if has_parts else as_sent(body))
 
     async def log(self, /, **values: Any) -> None:
         """Record values in `info`, the archive and the metrics. A name that is logged again gets the later value."""
@@ -290,6 +293,6 @@ def checked_settings(settings: EpisodeSettings) -> EpisodeSettings:
     except InvalidJob as error:
         # The user has made no job, so its label would only confuse.
         raise InvalidJob("an episode's settings: " + str(error).removeprefix("job 'turn': ")) from None
-    if checked.logprobs or checked.prompt_logprobs is not None or checked.detokenize is False:
-        raise InvalidJob("an episode takes no logprobs, prompt_logprobs or detokenize=False in its Sampling")
+    if checked.prompt_logprobs is not None or checked.detokenize is False:
+        raise InvalidJob("an episode takes no prompt_logprobs or detokenize=False in its Sampling")
     return replace(settings, sampling=checked)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from rollq_schemas.episodes import CallNote, EpisodeSettings, EpisodeState, LogEntry, Notes
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.episodes import Addition, Run
+from rollq_schemas.queue.episodes import Addition, LostTurn, Run, lacks_images
 from rollq_schemas.results import Result
 
 Room = Callable[[list[LogEntry]], tuple[int, int | None]]
@@ -35,7 +35,7 @@ class EpisodeLog:
         """`urls` holds the Redis of each of the settings' `models`. Without it, they are on the episode's own."""
         self.id = id
         self.results: dict[str, Result] = {}
-        """The results as they are stored, by job."""
+        """The results as they are stored, by job. `fetch_results` gives them all their images."""
         self.notes = Notes([], {}, {})
         """As of the last refresh that asked for them."""
         self.unnoted: dict[object, str | None] = {}
@@ -44,6 +44,7 @@ class EpisodeLog:
         self._keeps_results, self._urls = keeps_results, urls or {}
         self._born: str | None = None
         self._entries: list[LogEntry] = []
+        self._images: dict[str, bytes] = {}
         self._reserved: set[str] = set()
         self._lock = threading.Lock()
 
@@ -108,7 +109,7 @@ class EpisodeLog:
                     self.state = state if born is None else max(state, self.state, key=_progress)
                     return True
                 # The id has been used for a new episode.
-                self._born, self._entries, self.results = None, [], {}
+                self._born, self._entries, self.results, self._images = None, [], {}, {}
 
     def reserve(self, key: str) -> bool:
         """Claim a key for one call, so that equal calls never get the same answer."""
@@ -145,14 +146,27 @@ class EpisodeLog:
 
     async def fetch_results(self, queue: Queue, turns: list[LogEntry]) -> None:
         """Another model's queue does not pin its results, so those may stay missing."""
-        missing = [entry for entry in self.with_earlier(turns) if entry.job not in self.results]
+        needed = self.with_earlier(turns)
+        missing = [entry for entry in needed if entry.job not in self.results]
         for start in range(0, len(missing), _RESULTS_AT_ONCE):
             await asyncio.gather(*(self._fetch(queue, entry) for entry in missing[start : start + _RESULTS_AT_ONCE]))
+        for entry in needed:
+            if (result := self.results.get(entry.job)) and lacks_images(result):
+                conversations = self.queue_for(queue, entry.model).conversations
+                try:
+                    self.results[entry.job] = await conversations.with_images(result, self._images)
+                except LostTurn:
+                    self._note_loss(entry)
 
     async def _fetch(self, queue: Queue, entry: LogEntry) -> None:
         if (result := await self.result(queue, entry)) is not None:
             self.results[entry.job] = result
-        elif entry.model not in self.settings.models:
+        else:
+            self._note_loss(entry)
+
+    def _note_loss(self, entry: LogEntry) -> None:
+        self.results.pop(entry.job, None)
+        if entry.model not in self.settings.models:
             raise UnknownJob(
                 f"episode {self.id!r} has lost the result of its job {entry.job!r}: it was purged, is past the "
                 "retention, or was dropped after it was read; raise result_budget with configure",

@@ -24,6 +24,7 @@ from rollq.episodes.messages import (
     said_first,
     unmarked,
 )
+from rollq_schemas.codec.images import name_of, texts_in, with_swapped_files
 from rollq_schemas.episodes import COMPLETIONS_ROUTE, MESSAGES_FIELD, PREAMBLE_FIELDS, LogEntry, made_by
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, Turn
 from rollq_schemas.results import Result
@@ -86,6 +87,17 @@ class _Prompt:
         return (digest(reply), ""), len(reply)
 
 
+def _without_known_images(messages: Any, base: LogEntry | None, turns: list[LogEntry]) -> Any:
+    """An agent that keeps only its last few screenshots changes its history, and so sends those again at each turn."""
+    known, after = set[str](), base and base.job
+    for turn in reversed(turns):
+        if turn.job == after:
+            known, after = known.union(turn.images), turn.after
+    if not known or isinstance(messages, str):
+        return messages
+    return with_swapped_files(messages, lambda text: name if (name := name_of(text)) in known else text)
+
+
 class MatchedCall:
     """A call that has been compared with the log. `LogEntry` explains its digests."""
 
@@ -94,7 +106,7 @@ class MatchedCall:
     ) -> None:
         """`previous` is a turn and its reply, if the body holds only the messages that come after them."""
         field, body = MESSAGES_FIELD[path], unmarked(body)
-        messages, seed, start = messages_in(path, body), path, 0
+        messages, seed, start, all_turns = messages_in(path, body), path, 0, turns
         if previous is not None:
             turns, seed, start = [previous[0]], previous[0].messages, previous[0].count
             messages = [*previous[1], *messages]
@@ -114,8 +126,10 @@ class MatchedCall:
         self.edit = None if base is None or self.begins else self._edit(base, reply)
         self._forks = base is not None and any(turn.after == base.job and not turn.begins for turn in turns)
         options = {name: value for name, value in body.items() if name != field and name not in PREAMBLE_FIELDS}
-        self.new = (options if base and base.preamble == self.preamble else body) | {field: messages[shared - start :]}
+        added = _without_known_images(messages[shared - start :], base, all_turns)
+        self.new = (options if base and base.preamble == self.preamble else body) | {field: added}
         """Its body, without what `base` has."""
+        self._images = list(map(name_of, texts_in(added)))
         self.call = digest(self.messages, self.preamble, {k: v for k, v in options.items() if k not in _LABELS})
 
     def repeats(self, entry: LogEntry, number: int) -> bool:
@@ -161,6 +175,7 @@ class MatchedCall:
             prefixes=[one for count, one in self._read.digests.items() if count > shared and one != self.messages],
             begins=self.begins and self.base is not None,
             reply_length=length,
+            images=self._images,
         )
 
     def _shared_with(self, turns: list[LogEntry]) -> dict[str | None, int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import msgspec
 import xxhash
 
+from rollq_schemas.codec.images import with_image_urls
 from rollq_schemas.episodes import COMPLETIONS_ROUTE, MESSAGES_FIELD, LogEntry
 from rollq_schemas.errors import InvalidJob
 from rollq_schemas.limits import check_json
@@ -44,11 +45,14 @@ def digest(*values: object) -> str:
 
 
 def as_sent(body: dict[str, Any]) -> dict[str, Any]:
-    """A call from Python, as it would have come over HTTP."""
+    """A call from Python, as it would have come over HTTP. Encoding its images may take a while."""
     try:
+        body = body | {"messages": with_image_urls(body["messages"])}
         return msgspec.json.decode(msgspec.json.encode(body, enc_hook=_plain), type=dict[str, Any])
     except (UnicodeError, RecursionError, TypeError) as error:
         raise InvalidJob(f"the call cannot be written as JSON in UTF-8: {describe(error)}") from None
+    except ValueError as error:
+        raise InvalidJob(str(error)) from None
 
 
 def unmarked(value: Any) -> Any:

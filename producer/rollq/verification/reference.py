@@ -127,6 +127,8 @@ def measure(model: Any, result: Result, rollout: Rollout, span: Span) -> Gaps:
         for row, at in enumerate(range(span.start, span.end)):
             allowed[row, mask.token_ids[mask.offsets[at] : mask.offsets[at + 1]].tolist()] = True
         logits = logits.masked_fill(~allowed, -torch.inf)
+    if result.sampling and result.sampling.blocked_token_ids and result.logprobs_mode != "raw_logprobs":
+        logits[:, result.sampling.blocked_token_ids] = -torch.inf
     expected = logits.log_softmax(-1).gather(1, ids[0, prompt + span.start :, None])[:, 0].numpy()
     same = [np.empty(0, bool)]
     if rollout.experts is not None and routes:

@@ -14,6 +14,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from rollq_schemas import limits
 from rollq_schemas.codec.envelope import Buffer, encode, seal, unseal
+from rollq_schemas.codec.images import file_of, with_image_urls
 from rollq_schemas.codec.prompts import PromptKeys, prompt_keys
 from rollq_schemas.errors import CorruptRecord, InvalidJob
 from rollq_schemas.jobs import Job, Sampling, sample_count
@@ -52,7 +53,7 @@ def encode_job(job: Job) -> EncodedJob:
     if not isinstance(job, Job):
         raise InvalidJob(f"expected a Job, got {type(job).__name__}; wrap a prompt as Job(prompt=...)")
     try:
-        packed = replace(job, prompt=_pack_prompt(job.prompt))
+        packed = _pack_images(replace(job, prompt=_pack_prompt(job.prompt)))
         if job.tools is not None or job.chat_template_kwargs is not None:
             packed = replace(packed, tools=plain_tools(job.tools), chat_template_kwargs=plain(job.chat_template_kwargs))
         # A pass through the typed decoder is the type check.
@@ -93,6 +94,8 @@ def plain(value: Any) -> Any:
     """Turn a library's containers into lists and dicts. Unknown types stay, for the encoder to refuse."""
     if value is None or isinstance(value, str | bytes | int | float):
         return value
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items() if not ("role" in value and is_missing(item))}
     if isinstance(value, list | tuple):
@@ -179,6 +182,17 @@ def _pack_prompt(prompt: Any) -> object:
     return packed.tobytes()
 
 
+def _pack_images(job: Job) -> Job:
+    """A chat holds its images in its messages, and token ids have theirs beside them."""
+    if job.images is None and not isinstance(job.prompt, list):
+        return job
+    if not isinstance(images := plain(job.images), list | None):
+        raise ValueError("images must be a list")
+    if isinstance(job.prompt, list):
+        return replace(job, prompt=with_image_urls(job.prompt, images), images=None)
+    return replace(job, images=list(map(file_of, images or ())) or None)
+
+
 def _check(job: Job) -> None:
     check_name("id", job.id)
     for what, name in (("adapter", job.adapter), ("session", job.session), ("tag", job.tag)):
@@ -190,6 +204,7 @@ def _check(job: Job) -> None:
             _check_prompt(job.prompt)
         _check_sampling(job.sampling)
         _check_rollout_options(job)
+        _check_images(job)
     else:
         _check_request(job)
     if job.turn is not None and job.turn.after is not None and sample_count(job) != 1:
@@ -213,6 +228,13 @@ def _check_rollout_options(job: Job) -> None:
         raise ValueError(f"chat_template_kwargs cannot set {reserved.pop()}; use the job's own fields")
     if job.best_of is not None and (job.best_of < job.n or job.stream):
         raise ValueError("best_of must be at least n, and cannot be streamed")
+
+
+def _check_images(job: Job) -> None:
+    if job.images and not (isinstance(job.prompt, bytes) and all(isinstance(file, bytes) for file in job.images)):
+        raise ValueError("images need a prompt of chat messages or of token ids; make the text a user's message")
+    if job.mm_processor_kwargs is not None:
+        _check_nesting("mm_processor_kwargs", job.mm_processor_kwargs)
 
 
 def _check_request(job: Job) -> None:
@@ -255,7 +277,7 @@ def _check_message(where: str, message: object) -> None:
     # What a template makes of other fields, or of a tool's structured answer, is the template's affair.
     is_empty = all(value is None for name, value in message.items() if name != "role")
     if is_empty or (isinstance(content, list) and not all(map(_is_part, content))):
-        raise ValueError(f"{where} needs a content of text, or of `text` and `image_url` parts in OpenAI's form")
+        raise ValueError(f"{where} needs a content of text, or of text and images; audio and video need an API request")
 
 
 def _is_part(part: object) -> bool:

@@ -66,7 +66,7 @@ def prefix_hashes(content: bytes, ends: Iterable[int], salt: object) -> list[int
 
 def _content(job: Job) -> bytes:
     if job.request is None:
-        return _as_bytes(job.tools) + _as_bytes(job.prompt)
+        return b"".join([*(job.images or ()), _as_bytes(job.tools), _as_bytes(job.prompt)])
     body = job.request.body
     return b"".join(_as_bytes(body.get(name)) for name in _BODY_FIELDS) if isinstance(body, dict) else b""
 

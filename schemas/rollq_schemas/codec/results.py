@@ -117,7 +117,9 @@ class _StoredResult(Struct, kw_only=True, omit_defaults=True):
     constrained: bool = False
     join: Join | None = None
     prompt_text: str | None = None
-    images: list[bytes] = []
+    images: list[memoryview] = []
+    image_order: list[Size] = []
+    """Equal images are stored once, and this has the index of each of the result's."""
     mm_processor_kwargs: dict[str, Any] = {}
     other_media: list[str] = []
     model_type: str | None = None
@@ -139,7 +141,9 @@ class PackedResult:
         else:
             fields["prompt_ids"] = packed(result.prompt_ids, "<i4")
         fields["rollouts"] = pack_rollouts(result.rollouts, len(result.prompt_ids) - result.experts_start)
-        self._stored = _StoredResult(**fields)
+        indices = {file: index for index, file in enumerate(dict.fromkeys(result.images))}
+        fields["images"] = [packed(np.frombuffer(file, "u1"), "u1") for file in indices]
+        self._stored = _StoredResult(**fields, image_order=[indices[file] for file in result.images])
         self.payload = seal_in_parts("result", self._stored)
 
     def as_expired(self, error: Failure) -> Payload:
@@ -164,6 +168,10 @@ def _unpack(body: msgspec.Raw) -> Result:
     if stored.constrained and all(rollout.constrained is None for rollout in stored.rollouts):
         # Earlier releases said it of the result as a whole.
         fields["rollouts"] = [replace(r, constrained=np.broadcast_to(True, r.token_count)) for r in fields["rollouts"]]
+    files = list(map(bytes, stored.images))
+    if max(stored.image_order, default=-1) >= len(files):
+        raise ValueError("it names an image that it does not hold")
+    fields["images"] = [files[index] for index in fields.pop("image_order")]
     if (settings := stored.sampling) is not None:
         if "structured_outputs" in settings:
             settings["structured_outputs"] = StructuredOutputs(**settings["structured_outputs"])

@@ -2,17 +2,20 @@
 
 A turn names the one before it by its job's id and a checksum of its tokens. Workers and readers follow these links to
 put a conversation together. A process caches the turns that it has seen, so it seldom reads one twice.
+
+A turn's result names its images by their digests, and holds only the files that its job and the earlier turns lack.
 """
 
 import json
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from rollq_schemas.codec.images import files_in, image_digest
 from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes, checksum, made_by
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import After, Job, new_id
@@ -22,6 +25,7 @@ from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.results import Results
 from rollq_schemas.queue.scripts import batches, run
 from rollq_schemas.results import NO_TOKENS, Failure, Join, Result, Tokens
+from rollq_schemas.runtime.tasks import off_loop
 
 Addition = Literal["added", "taken", "over", "full", "max_turns", "max_tokens"]
 Run = tuple[str, str, int]
@@ -33,6 +37,8 @@ _CALL, _REFUSAL, _INFO, _TURN_REWARD = "call:", "call:refused:", "info:", "turn_
 _CACHE_BYTES = 256 * 1024 * 1024
 # A cached turn's Python objects take about this much.
 _OVERHEAD_BYTES = 1024
+# What a request has beyond this is long strings, such as images, which take no more room once they are decoded.
+_STRUCTURE_BYTES = 256 * 1024
 
 _decode_entry = msgspec.json.Decoder(LogEntry).decode
 
@@ -118,7 +124,8 @@ class Episodes:
     async def end(self, id: str, ending: Ending, *, in_run: int = 0, overrides: bool = False) -> None:
         """With `in_run`, nothing happens once a later run has begun."""
         outcome, policy = ending.outcome, None if ending.policy is None else json.dumps(ending.policy)
-        fields = {"state": "done", "reward": repr(outcome), "truncated": ending.truncated, "policy": policy}
+        reward = None if outcome is None else repr(outcome)
+        fields = {"state": "done", "reward": reward, "truncated": ending.truncated, "policy": policy}
         if isinstance(outcome, Failure):
             fields |= {"state": "failed", "reward": None, "error_code": outcome.code, "error": outcome.message}
         args = {"id": id, "run": str(in_run) if in_run else False, "overrides": overrides}
@@ -173,6 +180,20 @@ class StoredTurn(NamedTuple):
     experts_start: int = 0
     routed_by: frozenset[str] = frozenset()
     """The ids of the weights and the adapter that gave its expert rows."""
+    images: tuple[str, ...] = ()
+    """The digests of all the images in its prompt."""
+    mm_processor_kwargs: Mapping[str, Any] = {}
+
+
+def files_of_job(job: Job) -> dict[str, bytes]:
+    """By digest, the images that Redis keeps in this job once it is done."""
+    if job.request is not None:
+        return {image_digest(file): file for file in files_in(job.request.body)}
+    return {image_digest(file): file for file in job.images or ()} if job.turn and job.turn.after else {}
+
+
+def lacks_images(result: Result) -> bool:
+    return result.join is not None and len(result.images) < len(result.join.images)
 
 
 class Conversations:
@@ -187,10 +208,13 @@ class Conversations:
         token_ids = np.concatenate([result.prompt_ids, rollout.token_ids])
         stopped = rollout.finish_reason == "stop" and not isinstance(rollout.stop_reason, str)
         # Decoded JSON takes about four times the room of its text.
-        request_bytes = 4 * len(msgspec.json.encode(job.request)) if job else 0
+        request_bytes = len(msgspec.json.encode(job.request)) if job else 0
+        request_bytes += 3 * min(request_bytes, _STRUCTURE_BYTES)
         size = _OVERHEAD_BYTES + token_ids.nbytes + len(rollout.text or "") + request_bytes
         turn = StoredTurn(result.join or Join(), token_ids, rollout.token_count, rollout.text, stopped, job, size)
         turn = turn._replace(experts_start=result.experts_start, routed_by=frozenset(id for *_, id in made_by(result)))
+        images = tuple(result.join.images if result.join else map(image_digest, result.images))
+        turn = turn._replace(images=images, mm_processor_kwargs=result.mm_processor_kwargs)
         self._evict([name])
         self._cache[name], self._bytes = turn, self._bytes + size
         while self._bytes > _CACHE_BYTES:
@@ -220,11 +244,41 @@ class Conversations:
         return whole, [turn.job for turn in turns.values() if with_jobs and turn.job]
 
     async def with_whole_prompts(self, results: list[Result]) -> list[Result]:
-        return [await self._whole(r, r.join) if r.join and r.join.omitted else r for r in results]
+        files: dict[str, bytes] = {}
+        return [
+            await self._whole(one, one.join, files) if one.join and (one.join.omitted or lacks_images(one)) else one
+            for one in results
+        ]
 
-    async def _whole(self, result: Result, join: Join) -> Result:
+    async def with_images(self, result: Result, files: dict[str, bytes]) -> Result:
+        """`files` are those that the caller has, by digest. It gains all that are read on the way."""
+        if result.join is None or not lacks_images(result):
+            return result
+        return replace(result, images=await self._find_images(result.join.images, result.id, files, result))
+
+    async def images_up_to(self, last: After) -> list[bytes]:
+        return await self._find_images((await self._turn(last, False)).images, last[0], {})
+
+    async def _find_images(
+        self, digests: Sequence[str], id: str, files: dict[str, bytes], result: Result | None = None
+    ) -> list[bytes]:
+        """Go back from the turn `id` until all have been found."""
+        wanted, seen = set(digests), set[str]()
+        while wanted - files.keys():
+            if id in seen or (result := result or await self._results.peek(id)) is None:
+                raise LostTurn(id)
+            seen.add(id)
+            files |= {image_digest(file): file for file in result.images} | files
+            if wanted - files.keys() and (job := await self._jobs.load(id)):
+                files |= await off_loop(len(wanted) * _STRUCTURE_BYTES, files_of_job, job) | files
+            id, result = result.join.after[0] if result.join and result.join.after else id, None
+        return [files[digest] for digest in digests]
+
+    async def _whole(self, result: Result, join: Join, files: dict[str, bytes]) -> Result:
         try:
-            result = await self._with_new_tokens(result)
+            result = await self.with_images(await self._with_new_tokens(result), files)
+            if not join.omitted:
+                return result
             earlier = (await self.up_to(join.after))[0].token_ids if join.after else NO_TOKENS
         except LostTurn as error:
             lost = Failure("lost_result", str(error))

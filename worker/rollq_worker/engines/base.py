@@ -75,6 +75,8 @@ class EngineInfo:
     unrounded: frozenset[str] | None = None
     """The kinds of tensor that a trainer must not round, if the engine knows them."""
     sampling_masks: bool = False
+    blocked_tokens: tuple[int, ...] = ()
+    """It never samples these, which stand for images and other media."""
     can_sleep: bool = True
     has_lora: bool = True
     generates: bool = True
@@ -135,10 +137,22 @@ class Tokenizer(NamedTuple):
     is_special: Callable[[int], bool] = lambda token: False
 
 
+class Shown(NamedTuple):
+    """What the model reads beside a prompt's tokens. These are fields of `Result`."""
+
+    images: list[bytes]
+    mm_processor_kwargs: dict[str, Any]
+    other_media: list[str]
+
+
+NOTHING_SHOWN = Shown([], {}, [])
+
+
 class Rendered(NamedTuple):
     tokens: Tokens
     media: Any = None
     """What the engine needs beside the tokens of a prompt with images."""
+    shown: Shown = NOTHING_SHOWN
 
 
 class Generation(Protocol):
@@ -184,6 +198,9 @@ class Exchange(Protocol):
     def experts_start(self) -> int | None:
         """The first position whose experts are wanted, or None for none. `prompt_for` may change it."""
 
+    def note_shown(self, shown: Shown) -> None:
+        """This comes first for each of the request's prompts."""
+
     async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         """A turn's prompt, which keeps the earlier turn's own tokens where it can. May raise `ContextOverflow`."""
 
@@ -223,7 +240,7 @@ class Engine(Protocol):
         """How many tokens it has computed again for requests that it had to put aside."""
 
     async def render(self, job: Job) -> Rendered:
-        """Tokenise a prompt of text or chat messages."""
+        """Tokenise a prompt, unless it is token ids, and process its images."""
 
     async def text_of(self, tokens: Tokens) -> str:
         """Special tokens are spelled out."""

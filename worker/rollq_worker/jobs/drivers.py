@@ -20,12 +20,13 @@ from rollq_schemas.results import NO_TOKENS, ApiResponse, Failure, Result, Rollo
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import (
+    NOTHING_SHOWN,
     ContextOverflow,
     Engine,
     Generation,
     Rejected,
-    Rendered,
     Request,
+    Shown,
     Stored,
     Tokenizer,
     derive_seed,
@@ -105,6 +106,7 @@ class Driver:
 
     def _result(self, prompt: Tokens, rollouts: list[Rollout], expired: Failure | None = None) -> Result:
         held, job, info = self._held, self._held.job, self._engine.info
+        shown = held.shown if rollouts and not job.scoring else NOTHING_SHOWN
         return Result(
             id=job.id,
             status="expired" if expired else "done",
@@ -126,7 +128,15 @@ class Driver:
             model_type=info.model_type,
             tokenizer=info.tokenizer,
             constrained=any(rollout.constrained is not None for rollout in rollouts),
+            images=shown.images,
+            mm_processor_kwargs=shown.mm_processor_kwargs,
+            other_media=shown.other_media,
         )
+
+    def _as_sampled(self, sampling: Sampling | None) -> Sampling | None:
+        if sampling is None or not (blocked := self._engine.info.blocked_tokens):
+            return sampling
+        return replace(sampling, blocked_token_ids=sorted({*blocked, *(sampling.blocked_token_ids or ())}))
 
 
 class PromptDriver(Driver):
@@ -134,15 +144,14 @@ class PromptDriver(Driver):
         held, job, engine = self._held, self._held.job, self._engine
         if not engine.info.generates:
             raise Rejected("unsupported", f"{engine.info.model} does not generate from prompts; send it API requests")
-        is_tokens = isinstance(job.prompt, np.ndarray)
-        prompt, self._media = Rendered(np.asarray(job.prompt, np.int32)) if is_tokens else await engine.render(job)
-        if held.continuation is not None:
-            prompt = held.continuation.after_earlier_tokens(prompt)
+        if held.continuation is not None and held.continuation.follows_tokens:
+            new = job.prompt if isinstance(job.prompt, np.ndarray) else (await engine.render(job)).tokens
+            job = held.continuation.after_earlier_tokens(np.asarray(new, np.int32))
+        prompt, self._media, held.shown = await engine.render(job)
         check_fit(job, prompt, engine.info)
         self._prompt_text = await engine.text_of(prompt) if job.prompt_text else None
         held.samples = {index: Sample(index) for index in range(held.claim.n)}
         self._prompt = held.prompt = prompt
-        held.has_media = self._media is not None
         if held.claim.checkpoints:
             await self._restore()
         self._samples = [held.samples[index] for index in range(held.claim.n)]
@@ -150,7 +159,7 @@ class PromptDriver(Driver):
     async def _generate(self) -> Result | None:
         held = self._held
         for sample in self._samples:
-            held.open(sample, self._prompt, held.job.sampling, has_extras=held.has_media)
+            held.open(sample, self._prompt, held.job.sampling, has_extras=False)
         unfinished = [sample for sample in self._samples if not sample.is_finished]
         if unfinished and (expired := held.expiry(held.weights[-1], held.wanted, self._samples)):
             return self._of_samples(expired)
@@ -203,7 +212,7 @@ class PromptDriver(Driver):
             prompt_text=self._prompt_text,
             adapter_version=adapter[1] if adapter else None,
             adapter_weights_id=adapter[0] if adapter else None,
-            sampling=job.sampling,
+            sampling=self._as_sampled(job.sampling),
         )
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
@@ -231,6 +240,7 @@ class ApiDriver(Driver):
         self.sampling = job.sampling if job.turn and not job.turn.whole else None
         self._used: Sampling | None = None
         self._overflow: Failure | None = None
+        self._has_a_prompt = False
         self._response = held.response = Response()
         # The client may have read what this worker cannot.
         if held.claim.checkpoints and not await self._restore() and held.is_streamed:
@@ -271,7 +281,7 @@ class ApiDriver(Driver):
             self._result(prompt, rollouts),
             status="failed" if failure else "done",
             error=failure,
-            sampling=self._used,
+            sampling=self._as_sampled(self._used),
             adapter_version=held.adapter.version if held.adapter else None,
             adapter_weights_id=held.adapter.weights_id if held.adapter else None,
             response=ApiResponse(response.status, response.content_type, bytes(response.body), versions, timing),
@@ -295,10 +305,15 @@ class ApiDriver(Driver):
     def experts_start(self) -> int | None:
         return self._held.experts_start if self._held.wants_experts else None
 
+    def note_shown(self, shown: Shown) -> None:
+        if self._has_a_prompt and shown != self._held.shown:
+            shown = Shown([], {}, ["the images of several prompts"])
+        self._held.shown, self._has_a_prompt = shown, True
+
     async def prompt_for(self, rendered: Tokens, tokenizer: Tokenizer | None) -> Tokens:
         continuation = self._held.continuation
         assert continuation is not None
-        prompt = await off_loop(rendered.nbytes, continuation.joined, rendered, tokenizer)
+        prompt = await off_loop(rendered.nbytes, continuation.joined, rendered, tokenizer, self._held.shown)
         if len(prompt) >= (context := self._engine.info.context):
             # Agent frameworks know these words. The serving code keeps nothing else, so the code is noted here.
             message = f"the prompt has {len(prompt):,} tokens, and the maximum context length is {context:,}"
@@ -326,6 +341,7 @@ class ApiDriver(Driver):
     ) -> Stored:
         held, sample = self._held, self._held.samples.setdefault(index, Sample(index))
         self._used, stored_tokens = sampling, sample.count()
+        has_extras = has_extras or bool(held.shown.other_media)
         # The serving code cannot be given even a finished sample again if it needs more than the tokens.
         sample.takes_checkpoints = held.is_memoryless(sampling, constrained or has_extras)
         # A client is better served by a fresh answer than by the news that its first one has gone stale.

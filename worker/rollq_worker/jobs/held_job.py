@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from rollq_schemas.codec.checkpoints import decode_checkpoint, decode_chunk, encode_checkpoint, is_chunk
 from rollq_schemas.codec.envelope import Buffer
+from rollq_schemas.codec.images import image_digest
 from rollq_schemas.codec.results import size_of
 from rollq_schemas.control import WeightVersion, stale_failure, staleness
 from rollq_schemas.episodes import checksum
@@ -21,7 +22,7 @@ from rollq_schemas.jobs import Job, Sampling
 from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Experts, Failure, Rollout, Tokens
 from rollq_schemas.runtime.tasks import off_loop
-from rollq_worker.engines.base import EngineInfo, Generation, Rejected
+from rollq_worker.engines.base import NOTHING_SHOWN, EngineInfo, Generation, Rejected
 from rollq_worker.engines.checks import check_experts, check_logprobs
 from rollq_worker.jobs.continuation import Continuation
 from rollq_worker.jobs.outbox import Unstored
@@ -64,7 +65,8 @@ class HeldJob:
         self.adapter: WeightVersion | None = None
         self.weights: list[WeightVersion] = []
         """All weights that the engine has held since the job started. The last are in force."""
-        self.is_streamed = self.has_media = self.has_failed = False
+        self.shown = NOTHING_SHOWN
+        self.is_streamed = self.has_failed = False
         self.work = 0
         """The tokens that the engine has made for samples that have left it, and its steps of any other work."""
         self._stale_cache = False
@@ -74,6 +76,10 @@ class HeldJob:
     def can_be_cut(self) -> bool:
         """Whether its samples may be aborted under it. vLLM's serving code would pass that for a whole answer."""
         return self.response is None
+
+    @property
+    def has_media(self) -> bool:
+        return self.shown != NOTHING_SHOWN
 
     @property
     def wants_experts(self) -> bool:
@@ -129,7 +135,8 @@ class HeldJob:
 
     def open(self, sample: Sample, prompt: Tokens, sampling: Sampling, *, has_extras: bool) -> None:
         """Give the sample its prompt, and drop its stored tokens unless it can be resumed."""
-        sample.prompt = prompt
+        # An image at a URL may have changed since the sample began, under the same tokens.
+        sample.prompt, sample.prompt_checksum = prompt, checksum(prompt) + "".join(map(image_digest, self.shown.images))
         if self.prompt is None:
             self.prompt = prompt
         # A job that is past its max_version keeps what it has, since it will make no other token.
@@ -141,7 +148,7 @@ class HeldJob:
     def can_resume(self, sample: Sample, sampling: Sampling, *, has_extras: bool) -> bool:
         kept, weights = sample.kept, self.weights[-1]
         # The prompt is rendered anew here, and a template may put in the date. Format 1 stores no checksum for some.
-        if sample.stored_prompt not in ("", checksum(sample.prompt)) or sample.adapter != self._adapter_identity():
+        if sample.stored_prompt not in ("", sample.prompt_checksum) or sample.adapter != self._adapter_identity():
             return False
         if kept.experts is not None and not self.wants_experts:
             return False
@@ -157,7 +164,7 @@ class HeldJob:
     def is_memoryless(self, sampling: Sampling, has_extras: bool) -> bool:
         """Whether sampling treats output tokens and prompt tokens alike, as a resumed sample passes both as its prompt.
 
-        `has_extras` stands for all that `Sampling` does not show and a checkpoint does not hold, such as images.
+        `has_extras` stands for all that `Sampling` does not show and a checkpoint does not hold, such as audio.
         """
         return not (
             has_extras

@@ -33,7 +33,7 @@ _SHOWN_CHARS = 40
 _FIRST_LINES = 3
 # In every API, an assistant's message holds its reasoning and its text under these names.
 _PROSE = ("content", "text", "reasoning", "reasoning_content", "thinking")
-_FIXED = "the history has other tokens, and a prompt of token ids or with images must keep its own"
+_FIXED = "the history has other tokens, and a prompt of token ids, or with audio or video, must keep its own"
 
 
 def join(

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from rollq_schemas.codec.checkpoints import Position, Tail
 from rollq_schemas.codec.results import check_spans
 from rollq_schemas.control import WeightVersion
-from rollq_schemas.episodes import checksum
 from rollq_schemas.results import Rollout, Span, Tokens, TopLogprobs
 from rollq_worker.engines.base import Generation, Rejected
 from rollq_worker.engines.checks import check_logprobs
@@ -72,7 +71,7 @@ class Sample:
         self.kept = NOTHING
         """The part of the sample that is not in the engine."""
         self.generation: Generation | None = None
-        self.lineage = self.stored_prompt = ""
+        self.lineage = self.prompt_checksum = self.stored_prompt = ""
         self.adapter: tuple[str, int] | None = None
         self.steps: list[int] = []
         """The counts of tokens at which a streamed response passed the sample on."""
@@ -167,7 +166,7 @@ class Sample:
         self._chain = self._chain or os.urandom(6).hex()
         self._stored = (tokens + tail.token_count, rows + rows_of(tail), len(self.steps), self.is_finished)
         at = Position(self.index, self._chain, tokens, rows, self.lineage, self.adapter)
-        return replace(at, prompt=checksum(self.prompt), steps=self.steps[steps:]), tail
+        return replace(at, prompt=self.prompt_checksum, steps=self.steps[steps:]), tail
 
     def _labelled(self, rollout: Rollout, new_tokens: int) -> Rollout:
         """`rollout`, labelled with the spans of the kept tokens and of the generation's first `new_tokens`."""

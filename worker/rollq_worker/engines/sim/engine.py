@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from rollq_schemas.codec.images import files_in
 from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
 from rollq_schemas.jobs import COUNT_ROUTE, Job
 from rollq_schemas.results import Logprobs, Tokens
@@ -28,6 +30,7 @@ from rollq_worker.engines.base import (
     Rendered,
     Request,
     Routing,
+    Shown,
     Tokenizer,
 )
 from rollq_worker.engines.sim import api, model
@@ -97,7 +100,10 @@ class SimEngine:
         return self._preempted
 
     async def render(self, job: Job) -> Rendered:
-        return Rendered(api.tokens_of(job.prompt, job.chat_template_kwargs or {}))
+        if isinstance(job.prompt, np.ndarray):
+            return Rendered(np.asarray(job.prompt, np.int32), None, Shown(job.images or [], {}, []))
+        shown = Shown([*files_in(job.prompt)], {}, [])
+        return Rendered(api.tokens_of(job.prompt, job.chat_template_kwargs or {}), None, shown)
 
     async def text_of(self, tokens: Tokens) -> str:
         return _BYTES.decode(tokens.tolist())
@@ -114,6 +120,7 @@ class SimEngine:
             exchange.respond(200, "application/json")
             exchange.write(msgspec.json.encode({"input_tokens": len(rendered)}))
             return
+        exchange.note_shown(Shown([*files_in(body)], {}, []))
         prompt = await exchange.prompt_for(rendered, _BYTES)
         room = self.info.context - len(prompt)
         rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout

@@ -44,6 +44,7 @@ from rollq_worker.engines.vllm.adapters import AdapterFiles, LoraAdapters
 from rollq_worker.engines.vllm.configs import Configs, read_configs
 from rollq_worker.engines.vllm.front_end import FrontEnd, Renderer
 from rollq_worker.engines.vllm.generation import VllmGeneration, translated
+from rollq_worker.engines.vllm.images import Images
 from rollq_worker.engines.vllm.layout import starting_layout
 from rollq_worker.engines.vllm.recording import RecordingClient
 from rollq_worker.engines.vllm.requests import Ranks, check_list_lengths, sampling_params, seed_apart
@@ -103,15 +104,16 @@ class VllmEngine:
     async def prepare(self, folder: Path, flags: Any, *, cap_max_tokens: bool) -> None:
         """Read all that is needed from the starting folder now, because a trainer may prune it later."""
         model_config = self._config.model_config
+        self.images = Images(self.llm, flags)
         self._layout, self._configs, self._renderer, _ = await asyncio.gather(
             in_background(starting_layout, folder, model_config),
             in_background(partial(Configs, folder, model_config, has_own_template=bool(flags.chat_template))),
-            in_background(Renderer, self.llm.renderer, flags, model_config),
+            in_background(Renderer, self.llm.renderer, flags, model_config, self.images),
             self.on_all_ranks("rollq_prepare", str(folder)),
         )
         files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self.on_all_ranks("rollq_permutes_qk")))
         self._adapters = LoraAdapters(self.llm, files, self.on_all_ranks)
-        client = RecordingClient(self.llm, self._adapters, self._ranks, self._bounded_lists)
+        client = RecordingClient(self.llm, self._adapters, self._ranks, self.images, self._bounded_lists)
         self._front_end = FrontEnd(self.llm, flags, client, cap_max_tokens)
 
     def failure(self) -> str | None:
@@ -142,16 +144,16 @@ class VllmEngine:
             return ScoringGeneration(self.llm, self._add, request, self.info)
         with translated(judging_a_job=True):
             params = sampling_params(request)
+        self.images.block(params)
         collector, rank = await self._add(request, params)
         self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
         return generation
 
     async def _add(self, request: Request, params: Any) -> tuple[Any, int | None]:
         """The collector of the request's output, and its data-parallel rank."""
-        if request.media is None:
-            prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
-        else:
-            prompt = {**request.media, "cache_salt": request.cache_salt, "arrival_time": time.time()}
+        prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
+        if request.media is not None:
+            prompt = request.media | prompt | {"type": "multimodal", "arrival_time": time.time()}
         rank = self._ranks.choose(request.affinity, request.prompt)
         with translated(judging_a_job=True):
             seed_apart(params, self._config)

@@ -18,16 +18,19 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 from vllm.renderers.hf import HfRenderer, load_chat_template, resolve_chat_template
 from vllm.renderers.params import ChatParams
 
+from rollq_schemas.codec.images import with_image_urls
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, LENGTH_FIELDS, TOKEN_ROUTE, Job
 from rollq_schemas.results import Tokens
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
 from rollq_worker.engines.vllm import patches, turns
+from rollq_worker.engines.vllm.images import Images, placed
 from rollq_worker.engines.vllm.recording import CURRENT, RecordingClient, ServedRequest
 
 log = logging.getLogger("rollq")
@@ -45,11 +48,12 @@ _JSON = {"content-type": "application/json"}
 
 
 class Renderer:
-    """Turns a job's text or messages into tokens."""
+    """Turns a job's text or messages into tokens, and its images into the engine's input."""
 
-    def __init__(self, renderer: Any, flags: Any, model_config: Any) -> None:
+    def __init__(self, renderer: Any, flags: Any, model_config: Any, images: Images) -> None:
         """This blocks, so call it on a thread."""
         self._renderer = renderer
+        self._images = images
         self._flags = flags
         self._model_config = model_config
         self._template = load_chat_template(flags.chat_template)
@@ -68,8 +72,19 @@ class Renderer:
             raise RejectedHere(
                 "invalid_job", "a job's chat_template needs workers with `-- --trust-request-chat-template`"
             )
+        own = self._images.options
+        if own | (job.mm_processor_kwargs or {}) != own and not getattr(self._flags, "trust_request_mm_kwargs", True):
+            remedy = "start the workers with the same `-- --mm-processor-kwargs`, or with `--trust-request-mm-kwargs`"
+            raise RejectedHere("invalid_job", f"its mm_processor_kwargs are not the workers' own; {remedy}")
         try:
             rendered = await self._render(job)
+            shown = await self._images.shown(rendered)
+            if isinstance(job.prompt, np.ndarray):
+                tokens = np.asarray(job.prompt, np.int32)
+                rendered = rendered and placed(rendered, tokens)
+            else:
+                tokens = np.array(rendered["prompt_token_ids"], np.int32)
+            self._images.check(tokens, rendered)
         except Exception as error:
             # vLLM raises one type for all of these, so only its words tell them apart.
             reason = describe(error)
@@ -78,8 +93,7 @@ class Renderer:
                 raise RejectedHere("invalid_job", f"the prompt cannot be tokenised: {reason}") from error
             code = "context_length" if "context length" in reason else "invalid_job"
             raise Rejected(code, f"the prompt cannot be tokenised: {reason}") from error
-        tokens = np.array(rendered["prompt_token_ids"], np.int32)
-        return Rendered(tokens, rendered if rendered.get("type") == "multimodal" else None)
+        return Rendered(tokens, rendered if rendered.get("type") == "multimodal" else None, shown)
 
     async def text_of(self, tokens: Tokens) -> str:
         if (tokenizer := self._tokenizer or self._renderer.tokenizer) is None:
@@ -87,7 +101,11 @@ class Renderer:
         return str(await self._in_thread(partial(tokenizer.decode, tokens.tolist(), skip_special_tokens=False)))
 
     async def _render(self, job: Job) -> Any:
-        renderer = self._renderer
+        renderer, extras = self._renderer, {"mm_processor_kwargs": job.mm_processor_kwargs}
+        if isinstance(job.prompt, np.ndarray):
+            # A chat of the images alone shows what the engine makes of them.
+            chat = job.images and with_image_urls([{"role": "user", "content": job.images}])
+            return await self._render(replace(job, prompt=chat)) if chat else {}
         if isinstance(job.prompt, str):
             return (await renderer.render_cmpl_async([{"prompt": job.prompt}]))[0]
         messages: Any = job.prompt
@@ -105,7 +123,7 @@ class Renderer:
         # Each sample of a group sends the images again, so they must not be left to vLLM's cache of them.
         if self._tokenizer is None or not isinstance(renderer, HfRenderer):
             named = [{"reasoning": m["reasoning_content"], **m} if "reasoning_content" in m else m for m in messages]
-            return (await renderer.render_chat_async([named], params, skip_mm_cache=True))[1][0]
+            return (await renderer.render_chat_async([named], params, prompt_extras=extras, skip_mm_cache=True))[1][0]
         # vLLM loads the images, marks their places in the content, and finds a processor's template.
         rewritten, prompt = await renderer.render_messages_async(messages, params)
         marked = [
@@ -114,7 +132,9 @@ class Renderer:
         template = resolve_chat_template(renderer.tokenizer, template, job.tools, model_config=self._model_config)
         prompt.pop("prompt", None)
         prompt["prompt_token_ids"] = await self._in_thread(self._chat_ids, marked, template, options)
-        return (await renderer.render_cmpl_async([prompt], renderer.default_chat_tok_params, skip_mm_cache=True))[0]
+        return (
+            await renderer.render_cmpl_async([prompt | extras], renderer.default_chat_tok_params, skip_mm_cache=True)
+        )[0]
 
     def _in_thread(self, *call: Any) -> Any:
         return asyncio.get_running_loop().run_in_executor(self._thread, *call)

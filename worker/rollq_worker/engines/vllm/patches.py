@@ -93,6 +93,19 @@ def on_each_request(llm: Any, callback: Callable[[Any, Any], None]) -> None:
     processor.add_request = add_and_tell
 
 
+def around_each_prompt(renderer: Any, wrapper: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """The engine's input no longer has a prompt's images. `wrapper` gets the prompt, and the call that processes it.
+
+    Test: test_a_job_returns_the_images_that_the_model_saw
+    """
+    process = renderer.process_for_engine_async
+
+    def wrapped(prompt: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(prompt, partial(process, prompt, *args, **kwargs))
+
+    renderer.process_for_engine_async = wrapped
+
+
 def on_each_output(state: Any, callback: Callable[[Any], None]) -> None:
     """The serving code may learn of a sample's end only with its last sibling's. `callback` gets each output at once.
 

@@ -23,10 +23,11 @@ from vllm.v1.outputs import LogprobsLists
 
 from rollq_schemas.jobs import TOKEN_ROUTE, Sampling
 from rollq_schemas.results import Rollout
-from rollq_worker.engines.base import Exchange, Rejected, Stored, Tokenizer, derive_seed
+from rollq_worker.engines.base import NOTHING_SHOWN, Exchange, Rejected, Shown, Stored, Tokenizer, derive_seed
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import ServedGeneration
+from rollq_worker.engines.vllm.images import Images, placed
 from rollq_worker.engines.vllm.narrowing import Narrowing, is_narrowed
 from rollq_worker.engines.vllm.requests import (
     Ranks,
@@ -61,8 +62,8 @@ CURRENT: ContextVar[ServedRequest | None] = ContextVar("rollq_call", default=Non
 
 
 class RecordingClient:
-    def __init__(self, llm: Any, adapters: LoraAdapters, ranks: Ranks, bounded_lists: bool) -> None:
-        self._ranks = ranks
+    def __init__(self, llm: Any, adapters: LoraAdapters, ranks: Ranks, images: Images, bounded_lists: bool) -> None:
+        self._ranks, self._images = ranks, images
         self.llm = llm
         self._adapters = adapters
         self._bounded_lists = bounded_lists
@@ -116,7 +117,7 @@ class RecordingClient:
             prompt = {**prompt, "cache_salt": exchange.cache_salt + (prompt.get("cache_salt") or "")}
         return prompt
 
-    async def _as_a_turn(self, call: ServedRequest, prompt: Any, params: Any) -> tuple[Any, Any]:
+    async def _as_a_turn(self, call: ServedRequest, prompt: Any, params: Any, shown: Shown) -> tuple[Any, Any]:
         exchange, context = call.exchange, self.llm.model_config.max_model_len
         if len(call.first_samples) > 1 or "prompt_token_ids" not in prompt:
             if exchange.sampling is None:
@@ -130,11 +131,10 @@ class RecordingClient:
                 own.decode([token], skip_special_tokens=True) != own.decode([token], skip_special_tokens=False)
             ),
         )
-        # The places of images are fixed in the rendered prompt, so its tokens must stay where they are.
-        tokens = await exchange.prompt_for(rendered, None if prompt.get("type") == "multimodal" else tokenizer)
+        # Only images can be found again among other tokens.
+        tokens = await exchange.prompt_for(rendered, None if shown.other_media else tokenizer)
         if tokens is not rendered:
-            prompt = {name: prompt[name] for name in ("type", "cache_salt", "arrival_time") if name in prompt}
-            prompt["prompt_token_ids"] = tokens.tolist()
+            prompt = placed(prompt, tokens)
         room = context - len(tokens)
         if exchange.sampling is not None:
             return prompt, overridden(params, exchange.request.body, exchange.sampling, room)
@@ -156,11 +156,10 @@ class RecordingClient:
         # Other routes leave the experts to the rollout, since as base64 they would be most of the response.
         shown_experts = params.routed_experts_prompt_start if call.exchange.request.path == TOKEN_ROUTE else None
         budget = thinking_budget(params, call.exchange.request.body, call.exchange.sampling, self.llm.vllm_config)
+        call.exchange.note_shown(shown := await self._images.shown(prompt) if call.records else NOTHING_SHOWN)
         if call.exchange.job.turn is not None:
-            prompt, params = await self._as_a_turn(call, prompt, params)
+            prompt, params = await self._as_a_turn(call, prompt, params, shown)
         prompt = self._adapted(call, prompt, options)
-        if self._bounded_lists:
-            check_list_lengths(params, self.llm.renderer.tokenizer)
         params.routed_experts_prompt_start = call.exchange.experts_start or 0
         params.thinking_token_budget = budget
         seed_apart(params, self.llm.vllm_config)
@@ -175,6 +174,10 @@ class RecordingClient:
             params.logprobs = 0
         if call.records:
             call.sampling[request_id] = as_sampling(params, call.exchange.sampling)
+            self._images.check(prompt.get("prompt_token_ids") or [], prompt)
+            self._images.block(params)
+        if self._bounded_lists:
+            check_list_lengths(params, self.llm.renderer.tokenizer)
         if call.exchange.has_stored_samples:
             # A dead worker's requests come all at once, and heartbeats must go on between their replays.
             async with self._replaying:
@@ -216,7 +219,7 @@ def _has_extras(core_request: Any) -> bool:
     """Whether the request needs or gives something that neither `Sampling` nor a checkpoint holds."""
     params = core_request.sampling_params
     optional = (core_request.prompt_embeds, params.prompt_logprobs)
-    further = (core_request.mm_features, params.repetition_detection, params.extra_args, params.logprob_token_ids)
+    further = (params.repetition_detection, params.extra_args, params.logprob_token_ids)
     return params.logprobs == -1 or any(value is not None for value in optional) or any(further)
 
 

@@ -1,0 +1,222 @@
+"""Images on real vLLM. Every row is checked against transformers, through `collate` and the model's own processor."""
+
+import asyncio
+import base64
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import rollq
+from rollq import ApiRequest, Job, RollqError, Sampling, Session, collate
+from rollq_schemas.codec.images import with_image_urls
+from tests.support.agents import anthropic_sdk, sdk, stream_of, user
+from tests.support.batches import logprobs_of
+from tests.support.images import asking, file_of, picture, pixels, processor_of, url_of
+from tests.support.models import TOLERANCE
+from tests.support.waiting import freeze_after_progress, until
+
+SHORT = Sampling(max_tokens=12)
+BLOCKED = [300, 301, 302]
+FILES = [file_of(picture(seed, size)) for seed, size in enumerate([(84, 84), (112, 56), (84, 84), (56, 140)])]
+
+
+def assert_true(rig, groups, rows):
+    batch = collate(groups, pad_id=0, processor=processor_of(rig.first_folder))
+    assert len(batch.input_ids) == rows
+    blocked = [300, 302] if rig.kind == "gemma3" else BLOCKED
+    expected = logprobs_of(rig.models[0], batch, blocked).detach().numpy()
+    gap = np.abs(expected - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].max()
+    print(f"{rig.kind}: the largest gap is {gap:.1e}")
+    assert gap < TOLERANCE
+
+
+async def episodes_of(rig, solve, tasks=(0,), group_size=1):
+    stream = stream_of(
+        rig.client, tasks, solve, sampling=SHORT, group_size=group_size, batch_size=len(tasks), timeout=300
+    )
+    (groups,) = [groups async for groups in stream]
+    assert [episode.error for group in groups for episode in group] == [None] * len(tasks) * group_size
+    return groups
+
+
+async def test_a_job_returns_the_images_that_the_model_saw(vision):
+    (exif := Image.Exif())[0x0112] = 6
+    sideways, photo = file_of(picture(5, (112, 56)), "JPEG", exif=exif), file_of(picture(6), "JPEG")
+    (clear := picture(7)).putalpha(picture(8).convert("L"))
+    prompts = [
+        [asking(FILES[0], "same?", FILES[0], photo)],
+        [asking(sideways, file_of(clear), file_of(picture(9).convert("P")))],
+        [asking({"type": "image", "image": picture(1, (112, 56))}, "what?")],
+        [user("no image")],
+    ]
+    results = await vision.client.generate(prompts, SHORT, n=2, timeout=300)
+    assert results[0].images == [FILES[0], FILES[0], photo] and results[3].images == []
+    assert [pixels(file).shape for file in results[1].images] == [(112, 56, 3), (84, 84, 3), (84, 84, 3)]
+    assert np.array_equal(pixels(results[2].images[0]), pixels(FILES[1]))
+    assert_true(vision, results, 8)
+
+
+async def test_six_episodes_of_three_turns_with_images_are_six_rows(vision):
+    async def solve(episode, task):
+        messages = [asking(picture(10), "look")]
+        messages += [await episode.chat(messages), user("go on")]
+        messages += [await episode.chat(messages), asking("and", FILES[1], picture(10))]
+        await episode.chat(messages)
+        return 1
+
+    groups = await episodes_of(vision, solve, group_size=6)
+    for episode in groups[0]:
+        assert [[len(turn.images) for turn in branch.turns] for branch in episode.branches] == [[1, 1, 3]]
+    assert_true(vision, groups, 6)
+
+
+async def test_a_tools_image_joins_in_every_dialect(vision):
+    first, second = (base64.b64encode(file).decode() for file in FILES[:2])
+
+    async def chat(url):
+        api, messages = sdk(url).chat.completions, [asking(FILES[0], "look")]
+        reply = (await api.create(model="policy", messages=messages)).choices[0].message.model_dump(exclude_none=True)
+        messages += [reply, asking("done", FILES[1], role="tool") | {"tool_call_id": "1"}]
+        async for _ in await api.create(model="policy", messages=messages, stream=True):
+            pass
+
+    async def responses(url):
+        api, parts = (
+            sdk(url).responses,
+            [{"type": "input_image", "image_url": url_of(one), "detail": "auto"} for one in FILES],
+        )
+        answer = await api.create(model="policy", input=[{"role": "user", "content": parts[:1]}])
+        output = {"type": "function_call_output", "call_id": "1", "output": parts[1:2]}
+        await api.create(model="policy", input=[output], previous_response_id=answer.id)
+
+    async def messages(url):
+        def image(data):
+            return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+        api, history = anthropic_sdk(url).messages, [{"role": "user", "content": [image(first)]}]
+        reply = await api.create(model="policy", messages=history, max_tokens=100)
+        output = {"type": "tool_result", "tool_use_id": "1", "content": [image(second)]}
+        history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [output]}]
+        await api.create(model="policy", messages=history, max_tokens=100)
+
+    async def solve(episode, task):
+        await {"chat": chat, "responses": responses, "messages": messages}[task](episode.base_url)
+        return 1
+
+    groups = await episodes_of(vision, solve, ["chat", "responses", "messages"])
+    assert [[turn.images for turn in episode.turns] for (episode,) in groups] == [[FILES[:1], FILES[:2]]] * 3
+    assert_true(vision, groups, 3)
+
+
+async def test_a_changed_or_dropped_image_starts_a_branch(vision):
+    async def solve(episode, task):
+        reply = await episode.chat([asking(FILES[0], "look")])
+        messages = [asking(FILES[2], "look"), reply, asking(FILES[1])]
+        messages += [await episode.chat(messages), asking(FILES[3])]
+        await episode.chat([user("an old screenshot"), *messages[1:]])
+        return 1
+
+    groups = await episodes_of(vision, solve)
+    images = [branch.turns[-1].images for branch in groups[0][0].branches]
+    assert images == [[FILES[0]], [FILES[2], FILES[1]], [FILES[1], FILES[3]]]
+    assert_true(vision, groups, 3)
+
+
+async def test_token_ids_run_with_their_images_and_never_without(vision):
+    client, session = vision.client, Session([asking(FILES[0], "or", FILES[1])])
+    for _ in range(3):
+        await session.generate(client, SHORT, timeout=120)
+        session.extend([1, 2, 3])
+    jobs = [
+        Job(prompt=session.token_ids, images=images, sampling=SHORT) for images in (FILES[:2], None, FILES[:1], FILES)
+    ]
+    whole, *misfits = await (await client.submit(jobs)).results(120)
+    assert whole.images == FILES[:2] and np.array_equal(whole.prompt_ids, session.token_ids)
+    assert [(result.error.code, "placeholder" in result.error.message) for result in misfits] == [
+        ("invalid_job", True)
+    ] * 3
+    assert_true(vision, [session, whole], 2)
+
+
+async def test_a_requeued_job_and_turn_keep_their_tokens_and_images(vision):
+    client, length = vision.client, 80 if "TRITON_INTERPRET" in vision.environment else 600
+    sampling = Sampling(max_tokens=length, ignore_eos=True)
+    episode = await client.episode(sampling=sampling)
+    batch = await client.submit(Job(prompt=[asking(FILES[1], "go")], sampling=sampling))
+    await client.pause()
+    call = asyncio.create_task(episode.chat([asking(FILES[3], "go")]))
+    ids = await until(lambda: _open_jobs(client, 2))
+    await freeze_after_progress(client, ids)
+    await client.pause("handback")
+    await client.resume()
+    (result,), _ = await batch.results(300), await call
+    for turn, file in ((result, FILES[1]), (episode.turns[0], FILES[3])):
+        assert turn.rollouts[0].continued > 0 and (turn.rollouts[0].restarted, turn.images) == (0, [file])
+    assert_true(vision, [result, episode.turns[0]], 2)
+
+
+async def _open_jobs(client, count):
+    ids = [job.id for job in await client.jobs() if job.state == "queued"]
+    return ids if len(ids) == count else None
+
+
+async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision):
+    client, eager = vision.client, {"max_tokens": 8, "logit_bias": {300: 100, 302: 100}}
+    request = ApiRequest(
+        "/v1/chat/completions", {"messages": [asking(FILES[0], "go")], **eager, "logit_bias": {"300": 100}}
+    )
+    jobs = [Job(prompt=prompt, sampling=Sampling(**eager)) for prompt in ([asking(FILES[0])], "text")]
+    results = await (await client.submit([*jobs, Job(request=request)])).results(120)
+    for result in results:
+        assert {300, 302} <= {*result.sampling.blocked_token_ids} <= {*BLOCKED}
+        assert not np.isin(result.rollouts[0].token_ids, result.sampling.blocked_token_ids).any()
+    assert_true(vision, results, 3)
+
+    unseen = file_of(picture(11))
+    typed = [[user("a <|image_pad|>")], [asking("a <|image_pad|>", unseen)]]
+    requests = [Job(request=ApiRequest("/v1/chat/completions", {"messages": chat})) for chat in typed]
+    for result in await (await client.submit([*requests, *(Job(prompt=chat) for chat in typed)])).results(120):
+        assert "placeholder <|image_pad|> with no image" in result.error.message and result.attempts == 1
+    # vLLM's cache must not take an image for sent because a refused request has had it.
+    request = ApiRequest("/v1/chat/completions", {"messages": [asking(unseen)], "max_tokens": 4})
+    (result,) = await (await client.submit(Job(request=request))).results(120)
+    assert result.images == [unseen], result.error
+
+
+async def test_processor_options_come_back_and_media_that_do_not_are_refused_by_collate(vision):
+    if vision.kind == "gemma3":
+        pytest.skip("its images all have one size")
+    # The worker resizes with torchvision and this process with Pillow, which agree exactly only on a plain colour.
+    chats = [[asking(Image.new("RGB", (84, 84), colour))] for colour in ("red", "blue")]
+    small, chats = {"max_pixels": 64 * 64}, list(map(with_image_urls, chats))
+    jobs = [Job(prompt=chats[0], sampling=SHORT, mm_processor_kwargs=options) for options in (None, small)]
+    body = {"messages": chats[0], "max_tokens": 4}
+    jobs += [Job(request=ApiRequest("/v1/chat/completions", body | {"mm_processor_kwargs": small}))]
+    jobs += [Job(request=ApiRequest("/v1/chat/completions/batch", body | {"messages": chats}))]
+    plain, *resized, both = await (await vision.client.submit(jobs)).results(120)
+    with pytest.raises((RollqError, ValueError), match="several prompts"):
+        collate([both], pad_id=0, processor=processor_of(vision.first_folder))
+    if "TRITON_INTERPRET" in vision.environment:
+        assert all("--trust-request-mm-kwargs" in result.error.message for result in resized)
+        return
+    assert all(one.mm_processor_kwargs == small and len(one.prompt_ids) < len(plain.prompt_ids) for one in resized)
+    assert_true(vision, [plain, *resized], 3)
+
+
+async def test_a_data_sets_images_are_seen(vision, tmp_path):
+    import pandas
+
+    rows = [
+        {"prompt": [user("<image>or<image>")], "images": [{"bytes": file, "path": None} for file in files]}
+        for files in (FILES[:2], FILES[2:0:-1])
+    ]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "in.parquet")
+    greedy, where = Sampling(max_tokens=6, temperature=0), {"redis": vision.fleet.url, "queue": vision.fleet.queue}
+    await asyncio.to_thread(rollq.run, tmp_path / "in.parquet", tmp_path / "out.jsonl", sampling=greedy, **where)
+    written = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda row: row["id"])
+    results = await vision.client.generate([[asking(file, "or", FILES[1])] for file in FILES[::2]], greedy, timeout=120)
+    assert not np.allclose(results[0].rollouts[0].logprobs, results[1].rollouts[0].logprobs, atol=10 * TOLERANCE)
+    for row, result in zip(written, results, strict=True):
+        assert row["rollouts"][0]["logprobs"] == pytest.approx(result.rollouts[0].logprobs, abs=TOLERANCE)
