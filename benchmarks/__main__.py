@@ -18,6 +18,8 @@ BENCHMARKS = {
     "fleet_use": ("slots", "update", "recovery"),
     "scaling": ("backlog", "fleet"),
     "episodes": ("turns", "agents"),
+    "streams": ("mix", "grading"),
+    "packing": ("packing",),
     "files": ("files",),
     "sizes": ("stall", "peak", "redis_cpu"),
 }

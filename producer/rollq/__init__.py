@@ -3,12 +3,14 @@
 from rollq.bulk.run import run
 from rollq.client import Client
 from rollq.client.batch import Batch
+from rollq.client.scoring import Score
 from rollq.client.sync import SyncBatch, SyncClient
 from rollq.convergence import Reached
 from rollq.episodes.episode import Episode
 from rollq.episodes.session import Session
 from rollq.training.collate import Tensors, collate, logprob_gap
 from rollq.training.episode_stream import EpisodeStream
+from rollq.training.packing import pack
 from rollq.training.stream import RolloutStream, SyncRolloutStream
 from rollq.weights.models import make_probe
 from rollq_schemas.control import Probe
@@ -25,7 +27,7 @@ from rollq_schemas.errors import (
     WaitTimeout,
 )
 from rollq_schemas.jobs import ApiRequest, Job, Sampling, StructuredOutputs
-from rollq_schemas.results import ApiResponse, Delta, Failure, Result, Rollout, Span
+from rollq_schemas.results import ApiResponse, Delta, Failure, Result, Rollout, Scores, Span
 from rollq_schemas.status import JobStatus, QueueStatus, WorkerStatus
 
 __all__ = [
@@ -54,6 +56,8 @@ __all__ = [
     "RolloutStream",
     "RollqError",
     "Sampling",
+    "Score",
+    "Scores",
     "Session",
     "Span",
     "StructuredOutputs",
@@ -67,5 +71,6 @@ __all__ = [
     "collate",
     "logprob_gap",
     "make_probe",
+    "pack",
     "run",
 ]

@@ -131,7 +131,8 @@ class Notes(NamedTuple):
 
 
 class Ending(NamedTuple):
-    outcome: float | Failure
+    outcome: float | Failure | None
+    """None if the episode is done, and a stream's `reward` has yet to grade it."""
     truncated: str | None = None
     policy: list[str] | None = None
 

@@ -111,7 +111,7 @@ async def test_a_live_stream_yields_nothing_of_undone_weights(client, fleet, tmp
     wanted.add(await publish(11, 11))
     for result in await anext(stream):
         assert (result.adapter_weights_id if adapter else result.rollouts[0].versions[0].weights_id) in wanted
-    assert stream.dropped["stale"] == 8
+    assert stream.metrics()["rollq/reruns"] == 8
 
 
 async def test_a_second_restore_keeps_nothing_of_the_steps_that_the_first_undid(client, fleet, tmp_path):
@@ -144,7 +144,7 @@ async def test_going_back_to_a_folder_keeps_its_rollouts_unless_it_was_written_a
     if is_rewritten:
         (own_folder(tmp_path, 2) / "config.json").write_text('{"another": "step"}')
     await client.update_weights(2, own_folder(tmp_path, 2), rollback=True)
-    assert len(await anext(stream)) == 4 and stream.dropped["stale"] == 4 * is_rewritten
+    assert len(await anext(stream)) == 4 and stream.metrics()["rollq/reruns"] == 4 * is_rewritten
 
 
 async def test_no_job_starts_on_undone_weights_while_the_rollback_downloads(client, fleet, checkpoint, monkeypatch):

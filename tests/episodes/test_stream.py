@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import openai
 import pytest
 
-from rollq import Client, InvalidJob, JobConflict, RollqError, Sampling, UnknownJob, WaitTimeout, collate
+from rollq import Client, InvalidJob, RollqError, Sampling, UnknownJob, WaitTimeout, collate
 from tests.support.agents import converse, counting_engine, stream_of, text_of, through_sdk, transcript, user
 from tests.support.waiting import until
 
@@ -187,7 +187,7 @@ async def test_an_episode_is_as_stale_as_its_oldest_token(client, fleet, checkpo
         await converse(episode.chat, task, between=between)
         return 1
 
-    stream = stream_of(client, range(3), agent, max_staleness=1)
+    stream = stream_of(client, range(3), agent, max_staleness=1, on_stale="drop")
     first = asyncio.create_task(anext(stream))
     await until(lambda: len(waiting) == 4)
     await client.update_weights(2, checkpoint)
@@ -283,13 +283,11 @@ async def test_a_parallel_part_that_runs_ahead_does_not_end_the_replay(client, f
     assert [len(branch.turns) for branch in episode.branches] == [3, 2] and len(engine.requests) == 5
 
 
-async def test_a_restore_keeps_nothing_of_other_weights_settings_or_tasks(client, fleet, checkpoint):
+async def test_a_restore_keeps_nothing_of_other_weights_or_settings(client, fleet, checkpoint):
     await fleet.start()
     await client.update_weights(3, checkpoint)
     agent = Interruptible()
     state = await interrupted(fleet, agent) | {"versions": {"": 3}}
-    with pytest.raises(JobConflict, match="not the one from before the restore"):
-        await restored(client, agent, state, ["a", "b"])
     await client.update_weights(2, checkpoint, rollback=True)
     assert [versions(group) for group in await restored(client, agent, state)] == [{2}, {2}]
     groups = await restored(client, agent, state, sampling=Sampling(max_tokens=2))

@@ -30,6 +30,19 @@ async def test_tags_get_equal_shares_and_are_counted_and_cancelled_together(clie
     assert (list(status.tags), status.cancelled) == (["groups"], 500)
 
 
+async def test_adapters_without_tags_get_equal_shares(client, fleet, checkpoint):
+    await fleet.start(slots=6, sim_step_ms=1)
+    for name in ("first", "second"):
+        await client.load_adapter(name, 1, checkpoint)
+    await client.pause()
+    for name in ("first", "second"):
+        await client.submit([Job(prompt=[1], sampling=ENDLESS, adapter=name) for _ in range(200)])
+    await client.resume()
+    await fleet.until_running(6)
+    running = [job.adapter for job in await client.jobs(state="running")]
+    assert running.count("first") == running.count("second") >= 3
+
+
 async def test_more_tags_than_a_claim_looks_at_are_all_served(client, fleet):
     batch = await client.submit(
         [Job(prompt=[1], sampling=SHORT, tag=f"t{at % 300}", priority=at % 2) for at in range(900)]

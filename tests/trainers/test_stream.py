@@ -6,7 +6,6 @@ import pytest
 from rollq import (
     InvalidJob,
     Job,
-    JobConflict,
     RolloutStream,
     RollqError,
     Sampling,
@@ -44,9 +43,8 @@ async def test_every_job_is_yielded_within_the_bound_or_reported(client, fleet, 
     await fleet.start(slots=8, sim_step_ms=1)
     jobs = source(42, lambda index: Sampling(max_tokens=150 if index % 7 == 0 else 5, seed=1))
     seen, dropped, version = [], [], 0
-    stream = RolloutStream(
-        client, jobs, batch_size=4, max_staleness=bound, on_drop=lambda job, why: dropped.append((job.meta, why))
-    )
+    options = {"on_stale": "drop", "on_drop": lambda job, why: dropped.append((job.meta, why))}
+    stream = RolloutStream(client, jobs, batch_size=4, max_staleness=bound, **options)
     async for batch in stream:
         assert version - bound <= min(versions(batch)) and max(versions(batch)) <= version
         for result in batch:
@@ -72,7 +70,7 @@ async def test_the_fleet_works_ahead_as_far_as_the_bound_and_no_further(client, 
 
 async def test_groups_that_age_while_they_wait_are_dropped(client, fleet, checkpoint):
     await fleet.start()
-    stream = RolloutStream(client, source(), batch_size=3, max_staleness=1)
+    stream = RolloutStream(client, source(), batch_size=3, max_staleness=1, on_stale="drop")
     await anext(stream)
     await idle(client)
     await client.update_weights(2, checkpoint)
@@ -83,7 +81,7 @@ async def test_groups_that_age_while_they_wait_are_dropped(client, fleet, checkp
 async def test_an_adapters_version_counts_too(client, fleet, checkpoint):
     await fleet.start()
     await client.load_adapter("policy", 1, checkpoint)
-    stream = RolloutStream(client, source(adapter="policy"), batch_size=3, max_staleness=1)
+    stream = RolloutStream(client, source(adapter="policy"), batch_size=3, max_staleness=1, on_stale="drop")
     await anext(stream)
     await idle(client)
     await client.load_adapter("policy", 3, checkpoint)
@@ -185,7 +183,7 @@ async def test_rollouts_of_undone_steps_are_made_again(client, fleet, checkpoint
     assert versions(rest) == {restored_as}
 
 
-async def test_a_restore_needs_the_same_source(client, fleet):
+async def test_a_state_that_does_not_fit_is_refused(client, fleet):
     await fleet.start()
     first = RolloutStream(client, source(), batch_size=2, max_staleness=1)
     await anext(first)
@@ -199,9 +197,6 @@ async def test_a_restore_needs_the_same_source(client, fleet):
         await changed.ack(state)
     with pytest.raises(ValueError, match="state_dict"):
         changed.load_state_dict({"step": 3})
-    changed.load_state_dict(state)
-    with pytest.raises(JobConflict, match="same jobs in the same order"):
-        await anext(changed)
 
 
 async def test_bad_arguments_are_named(client):
@@ -209,6 +204,18 @@ async def test_bad_arguments_are_named(client):
         RolloutStream(client, [], batch_size=0, max_staleness=0)
     with pytest.raises(ValueError, match="max_staleness"):
         RolloutStream(client, [], batch_size=1, max_staleness=None)
+    for error, message, options in [
+        (ValueError, "on_stale must be", {"on_stale": "skip"}),
+        (TypeError, "environment is called", {"environment": "math"}),
+        (TypeError, "reward takes a function", {"reward": 1.0}),
+        (ValueError, "reward_timeout must be", {"reward_timeout": None}),
+        (TypeError, "for each name", {"score": client}),
+        (TypeError, "not a str", {"score": {"teacher": "queue"}}),
+    ]:
+        with pytest.raises(error, match=message):
+            RolloutStream(client, [], batch_size=1, max_staleness=0, **options)
+    with pytest.raises(ValueError, match="what environment returns must be a non-empty string, not 0"):
+        await anext(RolloutStream(client, source(1), batch_size=1, max_staleness=0, environment=lambda job: job.meta))
     with pytest.raises(TypeError, match="takes a SyncClient"):
         SyncRolloutStream(client, [], batch_size=1, max_staleness=0)
     with pytest.raises(InvalidJob, match="wrap each prompt"):

@@ -85,7 +85,7 @@ class Batch:
         """Whether the jobs that `cancelling` ends keep their checkpoints, from which a retry goes on."""
         self._queue, self._reader, self._stall_timeout, self._waiter = queue, reader, stall_timeout, ""
         self._results: dict[str, Result] = {}
-        self._listeners, self._is_collecting, self._is_sorted = 0, False, False
+        self._listeners, self._is_collecting, self._is_sorted, self._is_woken = 0, False, False, False
         # A pending job is unchecked until Redis was asked about it, and ended until its result is ordered from the
         # inbox. It is missing if Redis lacks the job or its result.
         self._unchecked: list[str] = []
@@ -264,9 +264,10 @@ class Batch:
         if self._missing:
             return await self._recover()
         await self._check()
-        if self.pending and not (self._ended or self._missing or self._inbox.has_arrivals):
+        if self.pending and not (self._ended or self._missing or self._inbox.has_arrivals or self._is_woken):
             self._news.clear()
             await wait_for_event(self._news, await self._demand())
+        self._is_woken = False
         if results := await self._fetch():
             await self._queue.control.check_versions(weights[:2] for result in results for weights in made_by(result))
             results = await self._with_whole_prompts(results)
@@ -277,6 +278,11 @@ class Batch:
             if waiting_for is not None:
                 await self._queue.still_waiting(waiting_for, self.moved_at)
         return results
+
+    def wake(self) -> None:
+        """End the present or the next wait of `next`."""
+        self._is_woken = True
+        self._news.set()
 
     @contextlib.contextmanager
     def _collector(self) -> Iterator["Batch"]:

@@ -69,7 +69,7 @@ def delivered_turns(log: EpisodeLog) -> list[LogEntry]:
     return [entry for entry in turns if entry.job not in lost]
 
 
-async def judge(queue: Queue, log: EpisodeLog, given: float | Failure) -> tuple[Ending, bool]:
+async def judge(queue: Queue, log: EpisodeLog, given: float | Failure | None) -> tuple[Ending, bool]:
     """How the episode ends, after its agent has `given` a reward or failed, and whether a fault has spoilt that."""
     deadline, pause = time.monotonic() + _SETTLING_SECONDS, _POLL_SECONDS
     while True:

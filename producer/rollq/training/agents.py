@@ -13,7 +13,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from rollq.episodes.calls import episode_over
 from rollq.episodes.episode import Episode, as_reward
@@ -42,8 +42,10 @@ _MOST_RUNS = 5
 class Attempt:
     """One agent at work on one open episode."""
 
-    def __init__(self, queue: Queue, record: EpisodeLog, task: Any, gateway: AgentGateway) -> None:
+    def __init__(self, queue: Queue, record: EpisodeLog, task: Any, gateway: AgentGateway, *, is_graded: bool) -> None:
         self._queue, self._log, self._task, self._gateway = queue, record, task, gateway
+        self._is_graded = is_graded
+        """The stream's `reward` grades the episode, so its agent need return nothing."""
         self._misses = self._cuts = 0
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
@@ -122,7 +124,8 @@ class Attempt:
 
     async def _judged(self, returned: object) -> tuple[Ending, bool]:
         try:
-            given = returned if isinstance(returned, Failure) else as_reward(returned)
+            is_no_number = isinstance(returned, Failure) or (returned is None and self._is_graded)
+            given = cast(Failure | None, returned) if is_no_number else as_reward(returned)
         except ValueError as error:
             given = Failure("bad_reward", f"solve must return the reward, but {error}")
         await self._gateway.until_up(afresh=True)

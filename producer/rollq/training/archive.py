@@ -67,7 +67,8 @@ class Rewardable(NamedTuple):
     truncated: str | None = None
     info: dict[str, Any] | None = None
     staleness: int = 0
-    """The stream sets this as it yields the batch."""
+    """The stream sets this and the next field as it yields the batch."""
+    environment: str | None = None
 
 
 def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
@@ -104,9 +105,8 @@ def batch_metrics(samples: list[Rewardable]) -> dict[str, float]:
 
 
 def with_rewards(samples: list[Rewardable], rewards: Iterable[Any]) -> list[Rewardable]:
-    listed = list(rewards) if isinstance(rewards, Iterator) else rewards
     try:
-        flat = [None if one is None or is_missing(one) else float(one) for one in _flat(plain(listed))]
+        flat = [None if one is None or is_missing(one) else float(one) for one in flattened(rewards)]
     except (TypeError, ValueError):
         raise ValueError(f"rewards must be numbers, in lists or an array, not {printable(repr(rewards), 80)}") from None
     if len(flat) != len(samples):
@@ -115,8 +115,10 @@ def with_rewards(samples: list[Rewardable], rewards: Iterable[Any]) -> list[Rewa
     return [sample._replace(reward=reward) for sample, reward in zip(samples, flat, strict=True)]
 
 
-def _flat(value: Any) -> list[Any]:
-    return [one for item in value for one in _flat(item)] if isinstance(value, list) else [value]
+def flattened(numbers: Any) -> list[Any]:
+    """The values of nested lists, arrays or tensors."""
+    value = plain(list(numbers) if isinstance(numbers, Iterator) else numbers)
+    return [one for item in value for one in flattened(item)] if isinstance(value, list) else [value]
 
 
 class Archive:
@@ -240,6 +242,7 @@ def _rows(step: dict[str, Any], samples: list[Rewardable]) -> Iterator[dict[str,
     for sample in samples:
         own = step | {"group_id": sample.group, "sample": sample.number, "episode": sample.episode}
         own |= {"reward": sample.reward, "staleness": sample.staleness, "meta": sample.meta}
+        own["environment"] = sample.environment
         own["error"] = sample.error and f"{sample.error.code}: {sample.error.message}"
         own |= {"truncated": sample.truncated, "info": json.dumps(sample.info) if sample.info else None}
         parts = [own | _columns(part, turn if sample.episode else None) for turn, part in enumerate(sample.parts)]
@@ -327,5 +330,6 @@ def _schema() -> Any:
             "turn_reward": arrow.float64(),
             "truncated": text,
             "info": text,
+            "environment": text,
         }
     )

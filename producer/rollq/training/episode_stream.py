@@ -20,13 +20,17 @@ from rollq.episodes.messages import digest
 from rollq.episodes.outcome import POLICY
 from rollq.training.agents import Attempt, Solve
 from rollq.training.archive import Generated, Rewardable
-from rollq.training.groups import EndedGroup, GroupStream, Reusable, check_count, index_of
+from rollq.training.groups import GroupStream, OnStale, check_count, index_of
 from rollq.training.outages import AgentGateway
 from rollq.training.pacing import Pacer
+from rollq.training.source import EndedGroup, GroupSource, Reusable
+from rollq.training.staged import Staged
+from rollq.training.stages import Stages, Teachers
+from rollq.training.state import task_as_data, task_from_data
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.episodes import Ending, EpisodeSettings, LogEntry, MadeBy
-from rollq_schemas.errors import InvalidJob, JobConflict, RollqError, UnknownJob
-from rollq_schemas.jobs import Sampling
+from rollq_schemas.errors import InvalidJob, RollqError, UnknownJob
+from rollq_schemas.jobs import Sampling, new_id
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Failure
@@ -39,16 +43,15 @@ _TICK_SECONDS = 1.0
 # Closing a stream does not wait out an outage of Redis. What it leaves open goes after the queue's retention.
 _CLOSE_SECONDS = 10.0
 _DROPPED = Failure("dropped", "its stream stopped it, because its group was dropped or the stream was closed")
-_MASK_THEM = "such logprobs match no plain forward pass, so mask those tokens with collate's `constrained`"
 
 
 class EpisodeStream(GroupStream[list[Episode]]):
     """Runs `solve(episode, task)` `group_size` times for each task, and yields lists of `batch_size` such groups.
 
-    `solve` returns the reward. Batches, staleness, `oversample`, `keep`, `on_drop`, `timeout` and `archive` are as in
-    `RolloutStream`. At most `concurrency` agents run at once, each within `max_turns` calls, `max_tokens` sampled
-    tokens and `episode_timeout` seconds of its own. `gateway` is the URL of a `rollq gateway`, for agents on other
-    machines. Calls that ask for a name in `models` go to that client's queue, and are not trained on.
+    `solve` returns the reward, unless `reward` gives it. The options that `RolloutStream` has mean the same here.
+    At most `concurrency` agents run at once, each within `max_turns` calls, `max_tokens` sampled tokens and
+    `episode_timeout` seconds of its own. `gateway` is the URL of a `rollq gateway`, for agents on other machines.
+    Calls that ask for a name in `models` go to that client's queue, and are not trained on.
     `adapter`, `tag`, `priority` and `experts` apply to every turn's job.
     """
 
@@ -73,6 +76,11 @@ class EpisodeStream(GroupStream[list[Episode]]):
         gateway: str | None = None,
         models: Mapping[str, Client] | None = None,
         archive: str | os.PathLike[str] | None = None,
+        on_stale: OnStale = "wait",
+        reward: Callable[[list[Episode]], Any] | None = None,
+        reward_timeout: float = 600,
+        score: Teachers | None = None,
+        environment: Callable[[Any], str] | None = None,
         **job_fields: Any,
     ) -> None:
         if not isinstance(client, Client) or not callable(solve):
@@ -97,7 +105,8 @@ class EpisodeStream(GroupStream[list[Episode]]):
             is_secret=True,
             models={name: queue.name for name, queue in others.items()},
         )
-        source = _EpisodeSource(
+        stages = Stages(reward, reward_timeout, score)
+        source: GroupSource = _EpisodeSource(
             client._queue,
             checked_settings(settings),
             solve,
@@ -107,11 +116,12 @@ class EpisodeStream(GroupStream[list[Episode]]):
             group_size,
             episode_timeout,
             is_archived=archive is not None,
+            is_graded=reward is not None,
         )
         super().__init__(
             client,
             tasks,
-            source,
+            Staged(source, stages, client._queue) if stages else source,
             batch_size=batch_size,
             max_staleness=max_staleness,
             oversample=oversample,
@@ -119,6 +129,8 @@ class EpisodeStream(GroupStream[list[Episode]]):
             on_drop=on_drop,
             timeout=timeout,
             archive=archive,
+            environment=environment,
+            on_stale=on_stale,
         )
 
 
@@ -148,6 +160,7 @@ class _EpisodeSource:
     group_size: int
     episode_timeout: float
     is_archived: bool
+    is_graded: bool
 
     def __post_init__(self) -> None:
         self.noun, self.is_local = "task", True
@@ -158,27 +171,36 @@ class _EpisodeSource:
         self._queues = {self.queue, *others}
         self._error: Exception | None = None
         self._news, self._quiet_since = asyncio.Event(), time.monotonic()
-        self._is_saved, self._has_warned = False, self.settings.sampling.structured_outputs is not None
+        self._is_saved = False
 
-    def admit(self, id: str, item: Any) -> Any:
-        return item
+    def admit(self, id: str, item: Any) -> tuple[Any, Any]:
+        data = task_as_data(item)
+        self._groups[id] = _Group(id, item, _digest_of(item, data))
+        return item, data
+
+    def revive(self, data: Any) -> Any:
+        return task_from_data(data)
 
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         error, self._error = self._error, None
         if error is not None:
             raise error
         for id, task in items.items():
-            if (group := self._groups.get(id)) is None:
-                group = self._groups[id] = _Group(id, task, _digest_of(task))
-            if group.runner is None:
+            # A call that was interrupted may have released a group without yielding it.
+            if id not in self._groups:
+                self.admit(id, task)
+            if (group := self._groups[id]).runner is None:
                 group.runner = asyncio.create_task(self._run_group(group, reusable))
                 self._quiet_since = time.monotonic()
 
     async def wait(self) -> None:
         if not (self.ended or self._error):
-            self._news.clear()
             await wait_for_event(self._news, _TICK_SECONDS)
+            self._news.clear()
             await self.queue.still_waiting("a batch of episodes", self._quiet_since)
+
+    def wake(self) -> None:
+        self._news.set()
 
     async def release(self, ids: list[str]) -> None:
         # The step may block the event loop, so the agents are stopped before it.
@@ -251,7 +273,8 @@ class _EpisodeSource:
         if all(episode.error for episode in episodes):
             return EndedGroup(drop="failed", error=episodes[-1].error)
         samples = [await self._sample(group, number, episode) for number, episode in enumerate(episodes)]
-        return EndedGroup(episodes, samples, is_inherited=group.is_inherited)
+        jobs = [job for episode in episodes for job in episode._stored]
+        return EndedGroup(episodes, samples, is_inherited=group.is_inherited, jobs=jobs)
 
     async def _sample(self, group: _Group, number: int, episode: Episode) -> Rewardable:
         turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
@@ -264,7 +287,7 @@ class _EpisodeSource:
         async with self.pacer.place(self._episode_ids(group.id)[number]):
             record = await self._open_episode(group, number, reusable)
             if record.state.state == "open":
-                attempt = Attempt(self.queue, record, group.task, self.gateway)
+                attempt = Attempt(self.queue, record, group.task, self.gateway, is_graded=self.is_graded)
                 episode = await attempt.run(self.solve, self.episode_timeout)
             else:
                 episode = Episode(self.queue, record, group.task)
@@ -274,9 +297,6 @@ class _EpisodeSource:
                 await episode._load()
             except UnknownJob as error:
                 episode.status, episode.reward, episode.error = "failed", None, Failure("lost_turn", str(error))
-        if not self._has_warned and any(record.results[entry.job].constrained for entry in episode._trained):
-            self._has_warned = True
-            log.warning("a grammar has constrained a turn of episode %s; %s", episode.id, _MASK_THEM)
         if episode.error and episode.error.code != "stale":
             log.warning("episode %s failed: %s: %s", episode.id, episode.error.code, episode.error.message)
         return episode
@@ -287,12 +307,6 @@ class _EpisodeSource:
             sampling = replace(sampling, seed=int(digest(sampling.seed, index_of(group.id), number), 16) >> 1)
         settings = replace(self.settings, sampling=sampling, task=group.digest)
         if reusable is not None and await record.refresh(self.queue):
-            if record.settings.task != settings.task:
-                raise JobConflict(
-                    f"task {index_of(group.id):,} is not the one from before the restore; give the stream the same "
-                    "tasks in the same order, or start without the state",
-                    [record.id],
-                )
             if record.settings == settings and await self._can_continue(record, reusable):
                 group.is_inherited = True
             else:
@@ -318,12 +332,12 @@ class _EpisodeSource:
         return [f"{index_of(id)}-{number}-{secret}" for number, secret in enumerate(hashes)]
 
 
-def _digest_of(task: Any) -> str:
-    """Tasks that cannot be encoded all have one digest, so a restore cannot tell them apart."""
+def _digest_of(task: Any, data: Any) -> str:
+    """A restore reuses only what was made for an equal task. One that cannot be compared equals no other."""
     try:
         return digest(msgspec.msgpack.encode(task, order="deterministic"))
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
-        return "-"
+        return new_id() if data is None else digest(ascii(data))
 
 
 def _made_by(entries: Iterable[LogEntry]) -> set[MadeBy]:

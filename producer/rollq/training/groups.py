@@ -3,26 +3,31 @@
 A group is open from when it is taken from the user's items until it is yielded or dropped. The source runs it until it
 has ended. The stream then judges it, and if it passes, it is ready for a batch.
 
-Group i always has the id STREAM-i, and beginning a known id again adds nothing. So a position and the indices still
-open are all the state there is: a restore begins the same groups again, and inherits what Redis still has of them.
+Group i always has the id STREAM-i, and beginning a known id again adds nothing. So a position and the items still open
+are all the state there is: a restore begins the same groups again, and inherits what Redis still has of them.
 """
 
 import asyncio
+import contextlib
 import inspect
 import itertools
 import logging
 import math
 import os
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
 from rollq.client import Client
 from rollq.training.archive import Archive, Rewardable, batch_metrics, with_rewards
+from rollq.training.mix import Choice, choose
+from rollq.training.source import EndedGroup, GroupSource
+from rollq.training.state import MOST_TASK_BYTES, State, parse_state
+from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.control import WeightVersion, adapter_of, staleness
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
@@ -32,62 +37,28 @@ from rollq_schemas.results import Failure
 log = logging.getLogger("rollq")
 
 Group = TypeVar("Group")
-Reusable = Callable[[set[MadeBy]], bool]
+OnStale = Literal["wait", "drop"]
 
 _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled")
+# The stream waits for a group that runs again, so only weights from another process can make it stale so often.
+_MOST_RUNS = 5
+# A trainer may never call `ack`, so only so many batches are kept for its other ranks beyond the result budget.
+_HELD_BATCHES = 8
+_CHANGED_SOURCE = (
+    "the source has changed since the state was saved, and its first %d %ss are skipped; "
+    "if it goes on from where it was, load the state with skip=False"
+)
 
 
-class EndedGroup(NamedTuple):
-    value: Any = None
-    """What the stream yields."""
-    samples: Sequence[Rewardable] = ()
-    drop: str | None = None
-    """The reason, if the group is of no use."""
-    error: Failure | None = None
-    is_inherited: bool = False
-    """It was begun before the restore. If it is stale, it runs again instead of being dropped."""
-
-
-class GroupSource(Protocol):
-    """Runs the groups of one stream."""
-
-    noun: str
-    """What messages call one of the user's items."""
-    is_local: bool
-    """Whether its work runs in this process, and so must end before the client is closed."""
-    listening: AbstractAsyncContextManager[Any]
-    """The stream is inside this block while it waits for a batch."""
-    ended: dict[str, EndedGroup]
-    """The source puts each group here as it ends, and the stream takes it out once it is judged."""
-
-    def admit(self, id: str, item: Any) -> Any:
-        """Check one of the user's items, and return it in the form that `run` and `on_drop` get."""
-
-    async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
-        """Begin those that are not under way. After a restore, `reusable` says which earlier tokens still count."""
-
-    async def wait(self) -> None:
-        """Return once a group has ended, or after about a second."""
-
-    async def release(self, ids: list[str]) -> None:
-        """These groups are yielded or dropped. Stop what still runs, and let Redis drop their results."""
-
-    async def forget(self, ids: list[str], *, unless_held: bool) -> int:
-        """Purge these groups' jobs, and return how many. `unless_held` spares those that a consumer group holds."""
-
-    async def cancel(self, open_ids: list[str]) -> None:
-        """Stop all work, because the stream is closed."""
-
-    def persist(self) -> None:
-        """A saved state names the groups from now on. Until then, they are of no use without this process."""
-
-
-class _State(msgspec.Struct, forbid_unknown_fields=True):
-    stream: str
-    position: int
-    open: list[int]
-    versions: dict[str, int]
-    dropped: dict[str, int]
+@dataclass(eq=False)
+class _Open:
+    item: Any
+    data: Any
+    """The item as a state holds it, or None."""
+    environment: str | None
+    began: int
+    """The stream's clock when it began."""
+    runs: int = 1
 
 
 class GroupStream(Generic[Group]):
@@ -106,24 +77,36 @@ class GroupStream(Generic[Group]):
         on_drop: Callable[[Any, str], object] | None,
         timeout: float | None,
         archive: str | os.PathLike[str] | None,
+        environment: Callable[[Any], str] | None,
+        on_stale: OnStale,
     ) -> None:
         check_count("batch_size", batch_size, 1)
         check_count("max_staleness", max_staleness, 0)
         check_count("oversample", oversample, 0)
-        if inspect.iscoroutinefunction(keep) or inspect.iscoroutinefunction(on_drop):
-            raise TypeError("keep and on_drop are never awaited; give plain functions")
+        if on_stale not in ("wait", "drop"):
+            raise ValueError(f"on_stale must be 'wait' or 'drop', not {on_stale!r}")
+        for name, function in ("keep", keep), ("on_drop", on_drop), ("environment", environment):
+            if inspect.iscoroutinefunction(function) or not (function is None or callable(function)):
+                raise TypeError(f"{name} is called and never awaited; give a plain function")
         self.dropped: Counter[str] = Counter()
         """Groups by reason: `filtered`, `stale`, `surplus`, `failed`, `expired` or `cancelled`."""
         self._client, self._queue, self._items, self._source = client, client._queue, iter(items), source
         self._batch_size, self._max_staleness, self._oversample = batch_size, max_staleness, oversample
         self._keep, self._on_drop, self._timeout = keep, on_drop, timeout
+        self._environment, self._waits = environment, on_stale == "wait"
+        self._dropped_in: dict[str, Counter[str]] = {}
         self._name, self._archive = new_id()[:16], None if archive is None else Archive(archive)
         if self._archive is not None:
             client._closers.add(self._archive.flush)
-        self._position = self._acked_below = self._failures_in_a_row = self._step = 0
-        self._open: dict[str, Any] = {}
+        self._position = self._acked_below = self._step = self._reruns = 0
+        self._open: dict[str, _Open] = {}
         self._ready: dict[str, EndedGroup] = {}
+        self._failed: set[int] = set()
         self._unreleased: set[str] = set()
+        self._held: deque[list[str]] = deque(maxlen=_HELD_BATCHES)
+        # The clock counts the versions by which the weights of this stream's groups have advanced.
+        self._clock, self._followed = 0, {BASE}
+        self._clock_at_batches: deque[int] = deque(maxlen=2)
         # These are by adapter, with `BASE` for the base weights, and as of the last look at the queue.
         self._weights: dict[str, WeightVersion] = {}
         self._versions: dict[str, int] = {}
@@ -157,7 +140,12 @@ class GroupStream(Generic[Group]):
         """Figures of the last batch, and the drops and waits so far, as a flat dict for W&B or TensorBoard."""
         figures = {"step": self._step, **batch_metrics(self._samples), "wait/seconds": self._last_wait}
         figures["wait/share"] = self._waited / (time.monotonic() - self._first_asked_at) if self._waited else 0.0
-        figures |= {f"dropped/{reason}": self.dropped[reason] for reason in _DROP_REASONS}
+        figures |= _drop_metrics(self.dropped) | {"reruns": self._reruns}
+        for name, dropped in self._dropped_in.items():
+            samples = [sample for sample in self._samples if sample.environment == name]
+            own = {"samples": 0, **batch_metrics(samples), **_drop_metrics(dropped)}
+            own["share"] = len(samples) / max(1, len(self._samples))
+            figures |= {f"env/{name}/{figure}": value for figure, value in own.items()}
         if self._archive is not None:
             figures["archive_errors"] = self._archive.errors
         return {f"rollq/{name}": value for name, value in figures.items()}
@@ -174,41 +162,43 @@ class GroupStream(Generic[Group]):
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
         self._source.persist()
         # What this trainer has published since the last batch is in the checkpoint that the state is saved with.
-        versions = dict(self._versions)
+        versions = dict(self._versions or self._saved_versions or {})
         for slot, own in dict(self._queue.control.published).items():
             if own is not self._published_before.get(slot):
                 versions[adapter_of(slot)] = own.version
-        state = _State(self._name, self._position, list(map(index_of, self._open)), versions, dict(self.dropped))
+        indices = {index_of(id): group for id, group in self._open.items()}
+        tasks = {str(index): group.data for index, group in indices.items() if group.data is not None}
+        drops = {name: dict(dropped) for name, dropped in self._dropped_in.items()}
+        state = State(self._name, self._position, list(indices), versions, dict(self.dropped), self._step, tasks, drops)
         return msgspec.structs.asdict(state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved state. The iterable must give the same items again, from its first."""
-        saved, noun = _parse(state), self._source.noun
+    def load_state_dict(self, state: Mapping[str, Any], *, skip: bool = True) -> None:
+        """Go on from a saved state, with the open tasks that it holds.
+
+        The stream skips as many items of its iterable as it had taken. Pass `skip=False` for one that goes on by itself
+        from where it was, as a curriculum with a saved state of its own does.
+        """
+        saved = parse_state(state)
         if self._position:
             raise RollqError("this stream has begun; load the state into a new one")
-        self._source.persist()
         self._name, self.dropped = saved.stream, Counter(saved.dropped)
-        self._versions = self._saved_versions = saved.versions
+        items = self._open_items(saved, skip)
+        self._source.persist()
+        self._dropped_in = {name: Counter(dropped) for name, dropped in saved.environments.items()}
+        self._saved_versions, self._position = saved.versions, saved.position
         self._acked_below = min(saved.open, default=saved.position)
-        self._step = math.ceil((saved.position - len(saved.open) - self.dropped.total()) / self._batch_size)
-        still_open = set(saved.open)
-        for item in itertools.islice(self._items, saved.position):
-            if self._position in still_open:
-                self._admit(item)
-            else:
-                self._position += 1
-        if self._position < saved.position:
-            raise RollqError(
-                f"the state is at {noun} {saved.position:,}, but the source has only {self._position:,}; "
-                f"give the stream the same {noun}s again, from the first"
-            )
+        yielded = saved.position - len(saved.open) - self.dropped.total()
+        self._step = math.ceil(yielded / self._batch_size) if saved.step is None else saved.step
+        for place, index in enumerate(sorted(items)):
+            # Nobody knows how old their tokens are, but they are sure to be in time if they go in their order.
+            self._admit(index, items[index], min(0, place // self._batch_size - self._max_staleness))
 
     async def ack(self, state: Mapping[str, Any]) -> int:
         """Purge the results that `state` covers, once it is safely stored. Returns how many.
 
         Those that a consumer group has yet to acknowledge stay for it.
         """
-        saved = _parse(state)
+        saved = parse_state(state)
         if saved.stream != self._name:
             raise ValueError("this state is another stream's; give one from this stream's state_dict()")
         covered = set(range(self._acked_below, saved.position)) - set(saved.open)
@@ -217,6 +207,31 @@ class GroupStream(Generic[Group]):
         purged = await self._source.forget(list(map(self._id, covered)), unless_held=True)
         self._acked_below = min(saved.open, default=saved.position)
         return purged
+
+    def _open_items(self, saved: State, skip: bool) -> dict[int, Any]:
+        items, noun, taken = {}, self._source.noun, 0
+        for key, data in saved.tasks.items():
+            with contextlib.suppress(LookupError):
+                items[int(key)] = self._source.revive(data)
+        lacking = set(saved.open) - items.keys()
+        last = max(items, default=None)
+        for index, item in enumerate(itertools.islice(self._items, saved.position if skip else 0)):
+            taken += 1
+            if index in lacking:
+                items[index] = item
+            elif index == last and self._source.admit(self._id(index), item)[1] != saved.tasks[str(index)]:
+                log.warning(_CHANGED_SOURCE, saved.position, noun)
+        if skip and taken < saved.position:
+            raise RollqError(
+                f"the state is at {noun} {saved.position:,}, but the source has only {taken:,}; give the stream the "
+                f"same {noun}s again from the first, or pass skip=False for a source that goes on from where it was"
+            )
+        if lacking and not skip:
+            raise RollqError(
+                f"the state lacks {noun} {min(lacking):,}, which is over {MOST_TASK_BYTES >> 20} MiB, holds more than "
+                f"data, or is of a class that is not imported; give the same {noun}s from the first, without skip=False"
+            )
+        return items
 
     async def _next_batch(self) -> list[Group]:
         if self._archive is not None:
@@ -227,12 +242,15 @@ class GroupStream(Generic[Group]):
         try:
             async with asyncio.timeout(self._timeout) as limit, self._source.listening:
                 await self._queue.ready()
-                await self._fill()
+                choice = await self._fill()
         except TimeoutError:
             if not limit.expired():
                 raise
+            ready = f"{len(self._ready)} of {self._batch_size} groups were ready"
+            if len(self._ready) >= self._batch_size:
+                ready = "the batch still waited for a group that the next update would make stale"
             raise WaitTimeout(
-                f"{len(self._ready)} of {self._batch_size} groups were ready after {self._timeout:g} s, "
+                f"{ready} after {self._timeout:g} s, "
                 f"with {dict(self.dropped - before) or 'none'} dropped{await self._queue.explanation()}",
                 list(self._under_way()),
             ) from None
@@ -240,13 +258,11 @@ class GroupStream(Generic[Group]):
             if self._source.is_local:
                 await self.close()
             raise StopAsyncIteration
-        return await self._take_batch()
+        return await self._take_batch(choice)
 
-    async def _fill(self) -> None:
+    async def _fill(self) -> Choice:
         """Return once a batch is ready, or no group is under way."""
         dropped_before, warn_at = self.dropped.total(), 10 * self._batch_size
-        # At one version a batch, a group that starts now can serve this batch and the next max_staleness.
-        window = (self._max_staleness + 1) * self._batch_size + self._oversample
         while True:
             for id, group in list(self._source.ended.items()):
                 await self._judge(id, group)
@@ -256,62 +272,91 @@ class GroupStream(Generic[Group]):
             if self.dropped.total() - dropped_before >= warn_at:
                 log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                 warn_at *= 2
+            # A group that starts now can serve this batch and so many more.
+            pace = self._pace()
+            window = (self._max_staleness // pace + 1) * self._batch_size + self._oversample
             for item in itertools.islice(self._items, max(0, window - len(self._open))):
-                self._admit(item)
+                # An invalid item raises once and is skipped. It keeps its index, so a restore finds the later ones.
+                self._position += 1
+                self._admit(self._position - 1, item, self._clock)
             # The fleet must have its next groups before the trainer goes off to step.
             await self._source.run(self._under_way(), None if self._saved_versions is None else self._is_reusable)
             if len(self._ready) >= min(self._batch_size, len(self._open)):
-                return
+                turns_left = {id: (self._max_staleness - self._age(id)) // pace for id in self._open}
+                room = self._max_staleness * self._batch_size
+                if choice := choose(turns_left, self._ready, self._batch_size, room, waits=self._waits):
+                    return choice
             await self._source.wait()
 
-    def _admit(self, item: Any) -> None:
-        # An invalid item raises once and is skipped. It keeps its index, so that a restore finds the later ones.
-        id, self._position = self._id(self._position), self._position + 1
-        self._open[id] = self._source.admit(id, item)
+    def _admit(self, index: int, item: Any, began: int) -> None:
+        item, data = self._source.admit(self._id(index), item)
+        name = None
+        if self._environment is not None:
+            check_name("what environment returns", name := self._environment(item))
+            self._dropped_in.setdefault(name := str(name), Counter())
+        self._open[self._id(index)] = _Open(item, data, name, began)
 
     async def _judge(self, id: str, group: EndedGroup) -> None:
         """A group that is interrupted here, by a timeout or an error in `keep`, is judged again at the next call."""
         if id not in self._open:
             return
-        if group.drop == "stale" and group.is_inherited:
-            await self._source.forget([id], unless_held=False)
+        if group.drop == "stale" and (self._waits or group.is_inherited):
+            await self._run_again(id, is_overdue=not group.is_inherited)
         elif group.drop == "failed":
             self._fail(id, group.error)
         elif group.drop is not None:
             self._drop(id, group.drop)
         else:
-            self._failures_in_a_row = 0
+            self._followed.update(name for name, _, _ in _made_by(group))
             if self._keep is None or await asyncio.to_thread(self._keep, group.value):
                 self._ready[id] = group
             else:
                 self._drop(id, "filtered")
 
+    async def _run_again(self, id: str, *, is_overdue: bool) -> None:
+        group = self._open[id]
+        if group.runs == _MOST_RUNS:
+            why = f"it turned stale {_MOST_RUNS} times; publish less often, or raise max_staleness"
+            self._fail(id, Failure("stale", why))
+            return
+        await self._source.forget([id], unless_held=False)
+        if is_overdue:
+            # It goes before all others, so the trainer makes no new weights while it runs.
+            group.began = self._clock - self._max_staleness - 1
+            group.runs, self._reruns = group.runs + 1, self._reruns + 1
+
     async def _discard_stale(self) -> None:
         self._published_before = dict(self._queue.control.published)
-        control = await self._queue.control.read_checked()
+        control, before = await self._queue.control.read_checked(), self._versions
         self._weights = control.adapters | ({BASE: control.weights} if control.weights else {})
-        self._versions = {BASE: 0} | {name: weights.version for name, weights in self._weights.items()}
-        for id in [id for id, group in self._ready.items() if self._age(group) > self._max_staleness]:
-            await self._judge(id, self._ready[id]._replace(drop="stale"))
-            self._ready.pop(id, None)
+        self._versions = now = {BASE: 0} | {name: weights.version for name, weights in self._weights.items()}
+        self._clock += max([0, *(now[name] - before[name] for name in self._followed & now.keys() & before.keys())])
+        for id, group in list(self._ready.items()):
+            if self._staleness(_made_by(group)) > self._max_staleness:
+                await self._judge(id, group._replace(drop="stale"))
+                self._ready.pop(id, None)
 
-    async def _take_batch(self) -> list[Group]:
-        # The oldest go first, because they are the next to turn stale.
-        chosen = set(sorted(self._ready, key=lambda id: -self._age(self._ready[id]))[: self._batch_size])
-        rest = sorted((id for id in self._open if id not in chosen), key=lambda id: id not in self._ready)
-        for id in rest[self._max_staleness * self._batch_size :]:
+    async def _take_batch(self, choice: Choice) -> list[Group]:
+        for id in choice.surplus:
             self._drop(id, "surplus")
+        jobs = [job for id in choice.batch for job in self._ready[id].jobs]
+        await self._release(choice.batch)
+        if len(self._held) == _HELD_BATCHES:
+            await self._queue.results.hold(self._held[0], keeps=False)
         # Nothing is awaited after this, so a call that is interrupted loses no batch.
-        await self._release(chosen)
-        batch = [self._ready.pop(id) for id in self._open if id in chosen]
-        self._open = {id: item for id, item in self._open.items() if id not in chosen}
+        await self._queue.results.hold(jobs)
+        self._held.append(jobs)
+        self._clock_at_batches.append(self._clock)
         self._step += 1
+        batch = [(self._ready.pop(id), self._open.pop(id)) for id in sorted(choice.batch, key=index_of)]
         self._samples = [
-            sample._replace(staleness=int(self._staleness(sample.made_by))) for one in batch for sample in one.samples
+            sample._replace(staleness=int(self._staleness(sample.made_by)), environment=group.environment)
+            for ended, group in batch
+            for sample in ended.samples
         ]
         if self._archive is not None:
             self._samples = self._archive.add(self._name, self._step, self._samples)
-        return [group.value for group in batch]
+        return [ended.value for ended, _ in batch]
 
     async def _release(self, yielded: Iterable[str] = ()) -> None:
         await self._source.release(ids := [*self._unreleased, *yielded])
@@ -321,18 +366,25 @@ class GroupStream(Generic[Group]):
         cause = f"{error.code}: {error.message}" if error else "no reason given"
         log.warning("%s %s failed and is dropped: %s", self._source.noun, id, cause)
         self._drop(id, "failed")
-        self._failures_in_a_row += 1
-        if self._failures_in_a_row >= self._batch_size:
-            self._failures_in_a_row = 0
+        # Failures end sooner than other groups, so what counts is their order in the source.
+        self._failed.add(first := (last := index_of(id)))
+        while first - 1 in self._failed:
+            first -= 1
+        while last + 1 in self._failed:
+            last += 1
+        if last - first + 1 >= self._batch_size:
+            self._failed.difference_update(range(first, last + 1))
             raise RollqError(f"{self._batch_size} {self._source.noun}s in a row failed, the last with {cause}")
 
     def _drop(self, id: str, reason: str) -> None:
-        item = self._open.pop(id)
+        group = self._open.pop(id)
         self._ready.pop(id, None)
         self._unreleased.add(id)
         self.dropped[reason] += 1
+        if group.environment is not None:
+            self._dropped_in[group.environment][reason] += 1
         if self._on_drop is not None:
-            self._on_drop(item, reason)
+            self._on_drop(group.item, reason)
 
     def _is_reusable(self, made_by: set[MadeBy]) -> bool:
         """Weights newer than the saved state come from steps that the restore undid."""
@@ -340,14 +392,21 @@ class GroupStream(Generic[Group]):
         is_undone = any(version > saved.get(name, 0) for name, version, _ in made_by)
         return not is_undone and self._staleness(made_by) <= self._max_staleness
 
-    def _age(self, group: EndedGroup) -> float:
-        return self._staleness({weights for sample in group.samples for weights in sample.made_by})
+    def _pace(self) -> int:
+        """The versions that the trainer publishes for each batch. A single leap does not count."""
+        clocks = [*self._clock_at_batches, self._clock] if self._waits else []
+        return max(1, min((later - earlier for earlier, later in itertools.pairwise(clocks)), default=1))
+
+    def _age(self, id: str) -> int:
+        """A group that is under way may have begun at once, so its age is that of its place in the stream."""
+        known = int(self._staleness(_made_by(self._ready[id]))) if id in self._ready else 0
+        return max(known, self._clock - self._open[id].began) if self._waits else known
 
     def _staleness(self, made_by: set[MadeBy]) -> float:
         return max((staleness([(version, id)], self._weights.get(name)) for name, version, id in made_by), default=0)
 
     def _under_way(self) -> dict[str, Any]:
-        return {id: item for id, item in self._open.items() if id not in self._ready}
+        return {id: group.item for id, group in self._open.items() if id not in self._ready}
 
     def _id(self, index: int) -> str:
         return f"{self._name}-{index}"
@@ -362,8 +421,9 @@ def check_count(name: str, value: object, least: int) -> None:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
 
 
-def _parse(state: Mapping[str, Any]) -> _State:
-    try:
-        return msgspec.convert(state, _State)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"this is not what a stream's state_dict() returned: {error}") from None
+def _made_by(group: EndedGroup) -> set[MadeBy]:
+    return {weights for sample in group.samples for weights in sample.made_by}
+
+
+def _drop_metrics(dropped: Counter[str]) -> dict[str, float]:
+    return {f"dropped/{reason}": dropped[reason] for reason in _DROP_REASONS}

@@ -1,5 +1,6 @@
 """Asynchronous RL: batches of whole groups of rollouts, made while the trainer steps. A group is one job."""
 
+import base64
 import logging
 import os
 import time
@@ -12,11 +13,15 @@ from msgspec.structs import replace
 
 from rollq.client import Client
 from rollq.client.batch import Batch
-from rollq.client.ordering import encode_all, longest_first
+from rollq.client.ordering import longest_first
 from rollq.client.sync import SyncClient
 from rollq.training.archive import Generated, Rewardable
-from rollq.training.groups import EndedGroup, GroupStream, Reusable
-from rollq_schemas.codec.jobs import plain
+from rollq.training.groups import GroupStream, OnStale
+from rollq.training.source import EndedGroup, GroupSource, Reusable
+from rollq.training.staged import Staged, on_a_thread
+from rollq.training.stages import Stages, Teachers
+from rollq.training.state import MOST_TASK_BYTES
+from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job, plain
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, JobConflict
 from rollq_schemas.jobs import Job
@@ -36,6 +41,10 @@ class RolloutStream(GroupStream[Result]):
     a batch is full. `keep` filters groups, on a thread. `on_drop` hears of each job that is not yielded,
     with the reason. `timeout` bounds the wait for one batch. `archive` is a folder or a URL where each batch
     is kept as Parquet.
+
+    The stream waits for a group that would otherwise go stale, unless `on_stale` is "drop". As each group ends,
+    `reward` grades it within `reward_timeout` seconds, and each model of `score` scores it. `environment` gives a
+    job's kind, by which the metrics and the archive are split.
     """
 
     def __init__(
@@ -50,15 +59,23 @@ class RolloutStream(GroupStream[Result]):
         on_drop: Callable[[Job, str], object] | None = None,
         timeout: float | None = None,
         archive: str | os.PathLike[str] | None = None,
+        on_stale: OnStale = "wait",
+        reward: Callable[[Result], Any] | None = None,
+        reward_timeout: float = 600,
+        score: Teachers | None = None,
+        environment: Callable[[Job], str] | None = None,
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError("RolloutStream takes a Client, and SyncRolloutStream a SyncClient")
         # With more groups under way than a batch takes, their order would decide which of them the trainer gets.
         sorts = not (max_staleness or oversample)
+        stages = Stages(reward, reward_timeout, score)
+        queue, thread = on_a_thread(client) if stages else (client._queue, None)
+        source: GroupSource = _JobSource(queue, max_staleness, sorts=sorts, is_archived=archive is not None)
         super().__init__(
             client,
             jobs,
-            _JobSource(client._queue, max_staleness, sorts=sorts, is_archived=archive is not None),
+            Staged(source, stages, queue, thread) if stages else source,
             batch_size=batch_size,
             max_staleness=max_staleness,
             oversample=oversample,
@@ -66,6 +83,8 @@ class RolloutStream(GroupStream[Result]):
             on_drop=on_drop,
             timeout=timeout,
             archive=archive,
+            environment=environment,
+            on_stale=on_stale,
         )
 
 
@@ -80,32 +99,39 @@ class _JobSource:
         self._batch = Batch(queue, reader=self._reader)
         self.listening: AbstractAsyncContextManager[Any] = self._batch
         self.ended: dict[str, EndedGroup] = {}
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, EncodedJob] = {}
         self._reusable: Reusable | None = None
         self._unread: list[str] = []
         self._has_warned = False
 
-    def admit(self, id: str, item: object) -> Job:
+    def admit(self, id: str, item: object) -> tuple[Job, Any]:
         if not isinstance(item, Job):
             raise InvalidJob(f"the source gave a {type(item).__name__}; wrap each prompt as Job(prompt=..., n=...)")
         if item.max_staleness is not None and item.max_staleness < self._max_staleness:
             raise InvalidJob("a job has a lower max_staleness than its stream; set it on the stream alone")
-        return replace(item, id=id, max_staleness=self._max_staleness)
+        job = replace(item, id=id, max_staleness=self._max_staleness)
+        self._jobs[id] = encoded = encode_job(job)
+        return job, base64.b64encode(encoded.payload).decode() if len(encoded.payload) <= MOST_TASK_BYTES else None
+
+    def revive(self, data: Any) -> Job:
+        return replace(decode_job(base64.b64decode(data)), max_staleness=None)
 
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
-        self._jobs, self._reusable = items, reusable
+        self._reusable = reusable
         await self._batch.mark_read(self._unread)
+        await self._queue.results.hold(self._unread)
         self._unread = []
-        new = await encode_all(job for id, job in items.items() if id not in self._batch.pending)
+        # A call that was interrupted may have released a group without yielding it.
+        for id in items.keys() - self._jobs.keys():
+            self.admit(id, items[id])
+        new = [self._jobs[id] for id in items if id not in self._batch.pending]
         self._batch.add(await longest_first(self._queue, new) if self._sorts else new)
         try:
             await self._batch.send()
         except JobConflict as error:
-            raise JobConflict(
-                f"job {error.ids[0]} is not the one from before the restore; give the stream the same "
-                "max_staleness and the same jobs in the same order, or start without the state",
-                error.ids,
-            ) from None
+            # Before a restore, the source gave other jobs at these places, and no state names those.
+            await self._batch.run_again([self._jobs[id] for id in error.ids])
+            await self._batch.send()
 
     async def wait(self) -> None:
         # Reading results may be what makes room, so only a wait in which none has come is given up.
@@ -116,8 +142,14 @@ class _JobSource:
             self._batch.known.pop(result.id, None)
             self._unread.append(result.id)
 
+    def wake(self) -> None:
+        self._batch.wake()
+
     async def release(self, ids: list[str]) -> None:
         await self._batch.cancel([id for id in ids if id in self._batch.pending])
+        await self._queue.results.hold(ids, keeps=False)
+        for id in ids:
+            self._jobs.pop(id, None)
 
     async def forget(self, ids: list[str], *, unless_held: bool) -> int:
         return await self._queue.jobs.purge(ids, unless_held=unless_held)
@@ -137,7 +169,7 @@ class _JobSource:
         if result.status != "done":
             is_stale = result.error is not None and result.error.code == "stale"
             return EndedGroup(drop="stale" if is_stale else result.status, error=result.error)
-        prompt = _readable_prompt(self._jobs[result.id], result) if self._is_archived else None
+        prompt = _readable_prompt(self._jobs[result.id].job, result) if self._is_archived else None
         samples = []
         for number, rollout in enumerate(result.rollouts):
             weights = made_by(replace(result, rollouts=[rollout]))
@@ -145,7 +177,7 @@ class _JobSource:
         if self._is_archived and not self._has_warned and any(rollout.text is None for rollout in result.rollouts):
             self._has_warned = True
             log.warning("the archive gets token ids and no text; to have both, sample with Sampling(detokenize=True)")
-        return EndedGroup(result, samples, is_inherited=reusable is not None)
+        return EndedGroup(result, samples, is_inherited=reusable is not None, jobs=[result.id])
 
 
 def _readable_prompt(job: Job, result: Result) -> Any:

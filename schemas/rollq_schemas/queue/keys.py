@@ -10,7 +10,7 @@ NAMES = (
     *("lane:", "lanes", "parked", "delayed", "deadlines", "counts", "busy", "tags", "tagged:", "session:"),
     *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:", "submitted:"),
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
-    *("of_session:", "of_version:", "episode:", "turns:", "prefix:", "lengths"),
+    *("of_session:", "of_version:", "episode:", "turns:", "prefix:", "lengths", "rewards:"),
     *("control", "pending", "overtaken", "history"),
     *("workers", "worker:", "held:", "idle", "woken", "wake:", "health:"),
     *("commands:", "replies:", "transfer:", "arq"),

@@ -1,7 +1,9 @@
 """Reading results and checkpoints: by id, as jobs end, or through a consumer group. Large ones are files."""
 
 import asyncio
+import json
 import logging
+import math
 import time
 from collections.abc import Iterable, Sequence
 
@@ -22,6 +24,8 @@ _UNKNOWN, _PURGED = -2, -3
 _BLOB_MARK = b"@"
 _PROGRESS_PAGE = 256
 _LOOK_SECONDS = 0.25
+# What a killed trainer has held is let go after this long.
+_HOLD_MS = 3_600_000
 # Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
 _CONSUMER = "rollq"
 
@@ -76,6 +80,26 @@ class Results:
         owner = {"reader": reader.name} if reader else {}
         for batch in batches(ids):
             await run(self._redis, "read", {"ids": batch, **owner})
+
+    async def hold(self, ids: Iterable[str], *, keeps: bool = True) -> None:
+        """Keep results that were read for further readers, whatever the budget, or stop keeping them."""
+        for batch in batches(ids):
+            await run(self._redis, "hold", {"ids": batch, "ms": _HOLD_MS * keeps})
+
+    async def note_rewards(self, group: str, mark: str, rewards: list[float]) -> None:
+        """Keep the rewards of a stream's group for the retention. `mark` is a digest of what was graded."""
+        retention = await self._redis.call("HGET", self._keys("settings"), "retention")
+        ms = str(math.ceil(float(retention or QueueSettings().retention) * 1000))
+        note = ("SET", self._keys("rewards", group), json.dumps({mark: rewards}), "PX", ms)
+        await run(self._redis, "transaction", [note])
+
+    async def rewards(self, group: str, mark: str) -> list[float] | None:
+        noted: dict[str, list[float]] = json.loads(await self._redis.call("GET", self._keys("rewards", group)) or "{}")
+        return noted.get(mark)
+
+    async def forget_rewards(self, groups: Iterable[str]) -> None:
+        for batch in batches(groups):
+            await self._redis.call("UNLINK", *(self._keys("rewards", group) for group in batch))
 
     async def is_over_budget(self) -> bool:
         """Whether workers claim only what readers ask for. All waits share a few looks a second."""

@@ -157,7 +157,9 @@ class _Cursor:
 
     def __init__(self, lane: Lane, worker: str) -> None:
         self.lane, self.taken, self.job = lane, 0, lane.jobs[0]
-        _, self.adapter, self.tag, affinity = lane.name.split("\t")
+        _, self.adapter, tag, affinity = lane.name.split("\t")
+        # Jobs without a tag count under their adapter's name, so that trainers of adapters share a fleet fairly.
+        self.tag = tag or self.adapter
         self.nearness = {worker: _MY_SESSIONS, f"~{worker}": _MY_PREFIXES}.get(affinity, _OTHERS)
 
     def advance(self, jobs: int) -> None:

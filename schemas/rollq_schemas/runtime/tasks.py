@@ -8,7 +8,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from rollq_schemas.errors import RollqError
@@ -17,6 +17,7 @@ log = logging.getLogger("rollq")
 
 T = TypeVar("T")
 
+_CLEAN_UP_SECONDS = 5.0
 _SMALL_WORK_BYTES = 64 * 1024
 # More threads would only make the event loop wait longer for its turn at the interpreter.
 _COMPUTING_THREADS = 2
@@ -58,6 +59,22 @@ class Supervisor:
             if not isinstance(error, RollqError):
                 log.error("the task %s failed", getattr(task.get_coro(), "__qualname__", ""), exc_info=error)
             self._on_failure(error)
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel them and wait. They get time to clean up before the cancellation is repeated."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=_CLEAN_UP_SECONDS)
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    """Await work that belongs to an event loop, which may be another thread's."""
+    if loop is asyncio.get_running_loop():
+        return await work
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
 
 
 async def in_background(work: Callable[..., T], *args: Any) -> T:

@@ -93,7 +93,8 @@ class Admission:
     def arrive(self, job: Job, prompt: Tokens | None, samples: int, weights_id: str, has_media: bool = False) -> None:
         # Prompts with different images have the same tokens.
         salt = weights_id, job.cache_salt, job.adapter, has_media and job.id
-        context = Context(job.session, job.tag or "", job.priority, salt, samples, next(self._arrivals), False)
+        share = job.tag or job.adapter or ""
+        context = Context(job.session, share, job.priority, salt, samples, next(self._arrivals), False)
         self._jobs[job.id] = context
         if prompt is not None:
             self._set.set_prompt(context, prompt)

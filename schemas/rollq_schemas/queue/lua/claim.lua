@@ -16,10 +16,14 @@ if is_behind(me, args.epoch) then return end
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
 local inline, spec_keys, popped_lanes = {}, {}, {}
 
-local function lease(id, job)
+local function lease(id, job, adapter)
   local attempt, size, n = number(job.faults, 0) + 1, number(job.spec_bytes, math.huge), number(job.n, 1)
   call('HSET', K.job .. id, 'state', 'running', 'worker', me, 'lease', args.lease, 'started_at', stamp,
     'attempts', job.faults and attempt or '1')
+  if adapter ~= '' and not job.tag then
+    job.share = adapter
+    call('HSET', K.job .. id, 'share', adapter)
+  end
   count('queued', -1)
   count_running(job, 1)
   record_affinity(me, job.session, args.by_prefix and job.prefixes)
@@ -53,7 +57,7 @@ end
 
 -- Returns whether it has popped as many jobs as the pick asks for.
 local function pop(pick)
-  local key, popped = K.lane .. pick.lane, {}
+  local key, popped, _, adapter = K.lane .. pick.lane, {}, lane_parts(pick.lane)
   for _, member in ipairs(members_of(pick, key)) do
     local sequence, id = member_parts(member)
     if samples >= args.room or bytes >= BATCH_BYTES or sequence > (pick.max_sequence or sequence) then break end
@@ -63,7 +67,7 @@ local function pop(pick)
     elseif job.state == 'queued' and number(job.deadline_at, math.huge) * 1000 <= now then
       overdue[id] = load_job(id)
     elseif job.state == 'queued' then
-      if pick.forward_to then forward(id, pick.forward_to) else lease(id, job) end
+      if pick.forward_to then forward(id, pick.forward_to) else lease(id, job, adapter) end
     end
     popped[#popped + 1] = member
   end

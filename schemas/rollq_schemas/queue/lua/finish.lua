@@ -4,7 +4,7 @@
 -- arrive, -4 its weights were undone, or its staleness if that is too high for it to be done.
 local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
-  'state', 'lease', 'worker', 'n', 'tag', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
+  'state', 'lease', 'worker', 'n', 'tag', 'share', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key', 'waiters',
 }
 

@@ -60,7 +60,8 @@ end
 -- `members` alternates members of the lane and their priorities.
 local function show_lane(name, size, members, owner)
   local _, adapter, tag, affinity = lane_parts(name)
-  local lane = {name = name, size = size, owner = owner, jobs = {}, running = counted('samples:' .. tag, K.busy)}
+  local lane = {name = name, size = size, owner = owner, jobs = {}}
+  lane.running = counted('samples:' .. (tag ~= '' and tag or adapter), K.busy)
   lane.avoids_me = affinity == '!' .. me and another_serves(me, adapter)
   for i = 1, #members, 2 do
     local sequence, id = member_parts(members[i])

@@ -52,7 +52,7 @@ end
 -- If Redis is `starved`, at its maxmemory, all that was read may go. Returns whether more must go.
 local function evict(starved)
   local more_jobs = shrink(K.dropped, now, has_too_many_jobs, forget)
-  local more_results = shrink(K.read, starved and now or now - READ_GRACE_MS, function()
+  local more_results = shrink(K.read, starved and '+inf' or now - READ_GRACE_MS, function()
     return starved or has_too_many_bytes() or (has_too_many_jobs() and call('EXISTS', K.dropped) == 0)
   end, evict_result)
   local more_specs = shrink(K.bulky, now, function()

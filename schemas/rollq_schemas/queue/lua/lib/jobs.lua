@@ -26,10 +26,10 @@ local function next_sequence()
   return string.format(SEQUENCE_FORMAT, last_sequence)
 end
 
--- K.busy counts running samples by tag for fair shares, and running jobs for status.
+-- K.busy counts running samples for fair shares, by tag or else by adapter (`share`), and running jobs for status.
 local function count_running(job, sign)
   count('running', sign)
-  count('samples:' .. (job.tag or ''), sign * number(job.n, 1), K.busy)
+  count('samples:' .. (job.tag or job.share or ''), sign * number(job.n, 1), K.busy)
   if job.tag then count('jobs:' .. job.tag, sign, K.busy) end
 end
 
