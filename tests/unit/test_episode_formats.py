@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 import zstandard
 from msgspec.structs import replace
@@ -22,7 +23,9 @@ JOB = Job(
     turn=Turn(after=("e:0", "ab"), same_preamble=True, echoes=True, made_by=[(1, "cd")]),
 )  # fmt: skip
 JOIN = Join(after=("e:0", "ab"), shared=5, omitted=5, in_job=True, checksum="ef", mark=Mark(1, "01", 2), rewritten="so")
-RESULT = replace(samples.RESULT, sampling=samples.SAMPLING, constrained=True, join=JOIN)
+# The record says `constrained` only of the whole result, which stands for all its tokens.
+ROLLOUTS = [replace(one, constrained=np.ones(one.token_count, bool)) for one in samples.RESULT.rollouts]
+RESULT = replace(samples.RESULT, rollouts=ROLLOUTS, sampling=samples.SAMPLING, constrained=True, join=JOIN)
 SETTINGS = EpisodeSettings(
     sampling=samples.SAMPLING, job_fields={"tag": "t"}, max_turns=3, max_tokens=4, task="ab", has_trainer=True,
     is_secret=True, is_session=True,

@@ -237,7 +237,8 @@ async def test_an_overflow_is_named_and_a_grammar_is_marked(moe):
     assert [turn.constrained for turn in episode.turns] == [False, True]
     assert episode.turns[0].sampling == Sampling(max_tokens=20)
     batch = collate([episode], pad_id=0)
-    assert not batch.constrained[0].any() and (batch.constrained[1] == batch.loss_mask[1]).all()
+    assert not batch.constrained[0].any() and (batch.constrained[1] == (batch.turn[1] >= 0)).all()
+    assert batch.loss_mask[1].sum() < batch.constrained[1].sum()
     episode.branches.pop()
     assert_rows_match(model, collate([episode], pad_id=0))
 

@@ -2,13 +2,22 @@
 
 import numpy as np
 import pytest
+import transformers
 from msgspec.structs import replace
 
-from rollq import RollqError, Sampling
+from rollq import RollqError, Sampling, collate
 from rollq.client.scoring import Score, score_jobs, with_scores
-from tests.support.agents import converse
+from tests.support.agents import converse, user
+from tests.support.images import asking, picture, processor_of
 from tests.support.models import adapted, long_prompt
-from tests.support.scores import assert_scores_match, check_a_full_context, check_a_padded_student, check_a_teacher
+from tests.support.scores import (
+    assert_entries_match,
+    assert_scores_match,
+    check_a_full_context,
+    check_a_padded_student,
+    check_a_teacher,
+)
+from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM
 from tests.support.waiting import until_job
 
 
@@ -54,6 +63,35 @@ async def test_jobs_that_an_update_interrupts_are_each_scored_under_one_version(
         (span,) = scored.rollouts[0].versions
         alone = replace(result, rollouts=[rollout])
         assert_scores_match(dense.models[span.version], [alone], [rollout.scores["teacher"]])
+
+
+async def test_an_episode_is_scored_with_its_images(vision):
+    episode = await vision.client.episode(sampling=Sampling(max_tokens=6, temperature=0.7, logprobs=16))
+    messages = [user("ready?")]
+    for seed in range(2):
+        messages += [await episode.chat(messages), asking(picture(seed), "look")]
+    await episode.chat(messages)
+    batch = collate([episode], pad_id=0, processor=processor_of(vision.first_folder))
+    assert len(batch.input_ids) == 1
+    logits = vision.models[0](**batch.model_inputs).logits[0, :-1].detach()
+    logprobs, tokens = logits.log_softmax(-1).numpy()[batch.loss_mask[0, 1:]], batch.input_ids[batch.loss_mask]
+    for top_k in (16, "student"):
+        (scores,) = await vision.client.score([episode], top_k=top_k, timeout=120)
+        assert_entries_match(logprobs, tokens, scores, own_top=top_k != "student")
+
+
+@pytest.mark.extra_models
+async def test_ids_that_a_real_teacher_finds_unlikely_are_scored_too(client, fleet):
+    flags = (*ENGINE_FLAGS, "--max-model-len", "512")
+    await fleet.spawn(client, *flags, engine="vllm", model=SMOLLM, environment=ENVIRONMENT)
+    name, revision = SMOLLM.split("@")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype="float32")
+    # The bias puts these among the student's likeliest.
+    sampling = Sampling(max_tokens=10, logprobs=8, ignore_eos=True, logit_bias={40_000: 15, 45_000: 15}, seed=0)
+    results = await client.generate(["The capital of France is"], sampling, n=2, timeout=240)
+    (own, _), named = [await client.score(results, top_k=top_k, timeout=240) for top_k in (512, "student")]
+    assert (named[0].top_logprobs.min(axis=1) < own.top_logprobs[:, -1]).any()
+    assert_scores_match(model, results, named, own_top=False)
 
 
 @pytest.mark.extra_models

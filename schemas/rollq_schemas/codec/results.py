@@ -50,10 +50,11 @@ _LEAST_SAVING = 1 / 16
 _ROWS_AT_ONCE = 4096
 
 
-class _Top(Struct):
+class _Top(Struct, omit_defaults=True):
     k: Width
     token_ids: memoryview
     logprobs: memoryview
+    id_bytes: Literal[3, 4] = 4
 
 
 class _Experts(Struct, omit_defaults=True):
@@ -141,6 +142,10 @@ class PackedResult:
         else:
             fields["prompt_ids"] = packed(result.prompt_ids, "<i4")
         fields["rollouts"] = pack_rollouts(result.rollouts, len(result.prompt_ids) - result.experts_start)
+        # Only a scoring job's result has no prompt of its own, and no earlier release reads one.
+        if not len(result.prompt_ids) and result.join is None:
+            for stored, rollout in zip(fields["rollouts"], result.rollouts, strict=True):
+                stored.top_logprobs = _with_short_ids(rollout.top_logprobs)
         indices = {file: index for index, file in enumerate(dict.fromkeys(result.images))}
         fields["images"] = [packed(np.frombuffer(file, "u1"), "u1") for file in indices]
         self._stored = _StoredResult(**fields, image_order=[indices[file] for file in result.images])
@@ -336,10 +341,22 @@ def _pack_top(top: TopLogprobs | None) -> _Top | None:
     return _Top(top.token_ids.shape[1], packed(top.token_ids, "<i4"), packed(top.logprobs, "<f4"))
 
 
+def _with_short_ids(top: TopLogprobs | None) -> _Top | None:
+    """Redis rounds a value's size up by as much as a quarter, and three bytes an id make up for that."""
+    if top is None or top.token_ids.max(initial=0) >> 24:
+        return _pack_top(top)
+    ids = np.ascontiguousarray(top.token_ids, "<i4").view("u1").reshape(-1, 4)[:, :3]
+    return _Top(top.token_ids.shape[1], packed(ids, "u1"), packed(top.logprobs, "<f4"), id_bytes=3)
+
+
 def _unpack_top(top: _Top | None) -> TopLogprobs | None:
     if top is None:
         return None
-    token_ids = np.frombuffer(top.token_ids, "<i4").reshape(-1, top.k)
+    data = np.frombuffer(top.token_ids, "u1").reshape(-1, top.id_bytes)
+    if top.id_bytes == 3:
+        data = np.pad(data, [(0, 0), (0, 1)])
+        data.flags.writeable = False
+    token_ids = data.view("<i4").reshape(-1, top.k)
     # A scoring job's result leaves out the ids that the job itself named.
     return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(len(token_ids) or -1, top.k))
 

@@ -143,7 +143,9 @@ class _Grammars:
         whole, rest = divmod(self._size, 32)
         if (words[:whole] == -1).all() and not (rest and ~int(words[whole]) % (1 << rest)):
             return False, []
-        if np.count_nonzero(words := words[: len(unbarred)] & unbarred) > _FEW_WORDS:
+        # A bias gives way if the grammar allows nothing else.
+        words = left if (left := words[: len(unbarred)] & unbarred).any() else words
+        if np.count_nonzero(words) > _FEW_WORDS:
             return True, []
         places = np.flatnonzero(words)
         rows, bits = np.nonzero(words[places, None] >> np.arange(32) & 1)
