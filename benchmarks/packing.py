@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.harness import Timer, sized, spread
-from rollq.training.packing import pack
+from rollq import pack
 from tests.support.batches import made_up
 
 GROUP, MAX_TOKENS, ROUNDS = 8, 16384, sized(10, 1)

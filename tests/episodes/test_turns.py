@@ -252,8 +252,8 @@ async def test_bad_input_is_named(client, fleet):
         await client.episode("typo")
     with pytest.raises(InvalidJob, match=r"^an episode's settings: (?!job).*temperature"):
         await client.episode(sampling=Sampling(temperature=9))
-    with pytest.raises(InvalidJob, match="takes no logprobs"):
-        await client.episode(sampling=Sampling(logprobs=2))
+    with pytest.raises(InvalidJob, match="takes no prompt_logprobs"):
+        await client.episode(sampling=Sampling(prompt_logprobs=2))
     with pytest.raises(RollqError, match="only a stream knows its gateway"):
         episode.base_url  # noqa: B018
 

@@ -8,9 +8,8 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from rollq import RollqError, collate
+from rollq import RollqError, collate, pack
 from rollq.training import model_inputs
-from rollq.training.packing import pack
 from tests.support.batches import PADDINGS, logprobs_of, made_up
 from tests.support.families import FAMILIES, TEXT, make_family, save_as_on_the_hub
 from tests.support.images import file_of, picture, processor_of

@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from rollq import RollqError, Sampling, Session, collate, logprob_gap
+from rollq import RollqError, Sampling, Scores, Session, collate, logprob_gap, pack
 from rollq.training import packing
 from rollq.training.balancing import plan
-from rollq.training.packing import pack
-from rollq_schemas.results import Scores
 from tests.support.agents import user
 from tests.support.batches import logprobs_of, made_up
 from tests.support.models import make_model

@@ -3,8 +3,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from rollq import Client, Failure, Result, Rollout, RollqError, Sampling, Span, collate, logprob_gap
-from rollq_schemas.results import Scores
+from rollq import Client, Failure, Result, Rollout, RollqError, Sampling, Scores, Span, collate, logprob_gap
 
 _ = PAD = 99
 

@@ -23,8 +23,7 @@ import torch
 import trl
 from arq.connections import RedisSettings
 
-from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
-from rollq.training.packing import pack
+from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe, pack
 from rollq_worker.settings import load_settings
 from tests.support.batches import made_up
 from tests.support.gateway import gateway
@@ -252,8 +251,7 @@ async def test_trainers(page, dense, trainer, tmp_path):
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {3: made.model})
 
-    # The releases had their section on several ranks on this page.
-    if "world_size" in page.unrun[0]:
+    if page.release:
         jobs = [Job(prompt=[1], sampling=Sampling(max_tokens=2)) for _ in range(3)]
         with one_rank():
             made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)

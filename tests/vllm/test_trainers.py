@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollq import Sampling, Session, collate
-from rollq.training.packing import pack
+from rollq import Sampling, Session, collate, pack
 from tests.support.batches import PADDINGS, logprobs_of
 from tests.support.images import asking, file_of, picture, processor_of
 from tests.support.models import EOS, TOLERANCE, long_prompt
@@ -48,7 +47,9 @@ async def test_model_inputs_give_the_rollouts_logprobs_in_every_padding(rig):
 
 
 async def test_model_inputs_give_a_vision_models_logprobs_with_and_without_images(vision):
-    wide, tall = (file_of(picture(seed, size)) for seed, size in enumerate([(140, 60), (60, 112)]))
+    # These sizes need no resizing, which the worker does with torchvision and this process would do with Pillow.
+    sizes = {"qwen2.5-vl": [(140, 56), (56, 112)], "gemma3": [(28, 28)] * 2}.get(vision.kind, [(160, 64), (64, 96)])
+    wide, tall = (file_of(picture(seed, size)) for seed, size in enumerate(sizes))
     chats = [[asking("a", wide, "b", tall)], [asking("no image")], [asking(tall, "c")]]
     results = await vision.client.generate(chats, Sampling(max_tokens=6, ignore_eos=True), n=2, timeout=120)
     model, processor = vision.models[results[0].rollouts[0].versions[0].version], processor_of(vision.first_folder)
