@@ -48,7 +48,8 @@ async def check_grammars(client):
         for form, settings, _ in cases
     ]
     results = await (await client.submit(jobs)).results(240)
-    assert [marks(result.rollouts[0]) for result in results] == [expected for _, _, expected in cases]
+    found = [marks(result.rollouts[0]) for result in results]
+    assert found == [expected for _, _, expected in cases], found
     assert all(result.constrained for result in results)
     return results
 
@@ -56,7 +57,8 @@ async def check_grammars(client):
 async def check_a_budget(client, model):
     sampling = Sampling(max_tokens=8, thinking_token_budget=5, seed=1, ignore_eos=True)
     thinking, begun, answering = await client.generate([[1, THINK], [THINK, 1, 2], [THINK, END]], sampling, timeout=240)
-    assert [marks(one.rollouts[0]) for one in (thinking, begun, answering)] == [".....f..", "...f....", "." * 8]
+    found = [marks(one.rollouts[0]) for one in (thinking, begun, answering)]
+    assert found == [".....f..", "...f....", "." * 8], (found, thinking.rollouts, begun.rollouts)
     assert thinking.rollouts[0].token_ids[5] == END and not answering.constrained
     for result in (thinking, begun, answering):
         assert_the_loss_is_true(model, result)

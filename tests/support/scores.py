@@ -21,12 +21,14 @@ def assert_scores_match(model, groups, scores, *, own_top=True):
 
 def assert_entries_match(logprobs, tokens, found, *, own_top=True):
     """`logprobs` has a row over the whole vocabulary for each of the tokens."""
-    assert np.abs(logprobs[np.arange(len(tokens)), tokens] - found.logprobs).max() < TOLERANCE
+    gaps = [logprobs[np.arange(len(tokens)), tokens] - found.logprobs]
     if found.top_ids is not None:
-        assert np.abs(np.take_along_axis(logprobs, found.top_ids, 1) - found.top_logprobs).max() < TOLERANCE
+        gaps.append(np.take_along_axis(logprobs, found.top_ids, 1) - found.top_logprobs)
     if found.top_ids is not None and own_top:
-        likeliest = -np.sort(-logprobs)[:, : found.top_ids.shape[1]]
-        assert np.abs(likeliest - found.top_logprobs).max() < TOLERANCE
+        gaps.append(-np.sort(-logprobs)[:, : found.top_ids.shape[1]] - found.top_logprobs)
+    gap = max(np.abs(one).max() for one in gaps)
+    print(f"the largest gap is {gap:.1e}")
+    assert all(np.abs(one).max() < TOLERANCE for one in gaps), f"scores are off by {gap}: {gaps[0]}"
 
 
 def _rows(group):

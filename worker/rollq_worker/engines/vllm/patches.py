@@ -6,6 +6,7 @@ in and to the outputs that it passes on. `tests/unit/test_vllm_patches.py` check
 """
 
 import contextlib
+import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -138,7 +139,8 @@ class ManyLogprobs(SamplingParams):  # type: ignore[misc]
     """
 
     def _validate_logprobs(self, model_config: Any) -> None:
-        unlimited = SimpleNamespace(max_logprobs=-1, get_vocab_size=model_config.get_vocab_size)
+        unlimited = copy.copy(model_config)
+        unlimited.max_logprobs = -1
         SamplingParams._validate_logprobs(self, model_config=unlimited)
 
 
