@@ -20,6 +20,7 @@ BENCHMARKS = {
     "episodes": ("turns", "agents"),
     "streams": ("mix", "grading"),
     "packing": ("packing",),
+    "scoring": ("scores",),
     "files": ("files",),
     "sizes": ("stall", "peak", "redis_cpu"),
 }

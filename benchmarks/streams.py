@@ -17,14 +17,14 @@ def jobs(*lengths):
         yield Job(prompt=[1, index % 200], sampling=Sampling(max_tokens=length, ignore_eos=True), meta=length)
 
 
-async def train(b, stream, before_step=lambda groups: None):
-    """The groups of all steps, the seconds of the run, and those for which the trainer waited to begin a step."""
+async def train(b, stream, steps, before_step=lambda groups: None):
+    """The groups of all steps, the seconds of the run, and those for which the trainer waited between steps."""
     trained, waited, version = [], 0, (await b.client.status()).version or 0
     with Timer() as run:
-        for step in range(1, STEPS + 1):
+        for step in range(1, steps + 1):
             with Timer() as wait:
                 before_step(groups := await anext(stream))
-            trained, waited = trained + groups, waited + wait.seconds
+            trained, waited = trained + groups, waited + wait.seconds * (step > 1)
             time.sleep(STEP_SECONDS)
             await b.client.update_weights(version + step, CHECKPOINT, mode="interrupt")
     await stream.close()
@@ -38,7 +38,7 @@ async def mix():
         for bound, on_stale in itertools.product(sized((1, 4, 8), (1,)), ("wait", "drop")):
             source = jobs(1, 15 * TOKENS_A_STEP)
             stream = RolloutStream(b.client, source, batch_size=BATCH, max_staleness=bound, on_stale=on_stale)
-            groups, seconds, _ = await train(b, stream)
+            groups, seconds, _ = await train(b, stream, STEPS)
             slow, again = sum(group.meta > 1 for group in groups) / len(groups), stream.metrics()["rollq/reruns"]
             figures = f"{slow:.1%} slow tasks, {stream.dropped['stale']} stale drops, {again} reruns"
             yield f"max_staleness={bound}, {on_stale}", f"{figures}, {STEPS / seconds:.2f} steps a second"
@@ -60,7 +60,7 @@ async def grading():
             def side(*before_step, b=b, length=length, **options):
                 def run(_):
                     stream = RolloutStream(b.client, jobs(length), batch_size=BATCH, max_staleness=2, **options)
-                    return train(b, stream, *before_step)
+                    return train(b, stream, sized(20, 3), *before_step)
 
                 return run
 

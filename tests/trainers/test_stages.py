@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollq import Client, Job, RollqError, Sampling, Score, SyncClient, SyncRolloutStream, collate
+from rollq import Client, Job, RollqError, Sampling, Score, SyncClient, SyncRolloutStream, WaitTimeout, collate
 from tests.support.agents import stream_of, user
 from tests.support.streams import both_kinds, ids, numbered, stream_over, task_of
 from tests.support.waiting import until
@@ -177,6 +177,16 @@ async def test_a_teacher_that_refuses_fails_the_group_with_the_cause(client, fle
     stream = stream_over("jobs", client, numbered(2), score={"teacher": Score(teacher, adapter="missing")})
     with pytest.raises(RollqError, match=r"in a row failed.*score_failed.*missing"):
         await anext(stream)
+
+
+async def test_a_timeout_names_a_teacher_without_workers(client, fleet, server, queue):
+    await fleet.start()
+    async with Client(server.url, f"{queue}-idle") as idle:
+        stream = stream_over("jobs", client, numbered(2), score={"big": idle}, timeout=1.5)
+        with pytest.raises(WaitTimeout, match=r"2 more wait for their reward or score; for 'big', .*no live worker"):
+            await anext(stream)
+        await stream.close()
+        assert [job.state for job in await idle.jobs()] == ["cancelled"] * 4
 
 
 async def test_a_blocking_loop_has_both_stages_and_leaves_no_thread(client, fleet, server, queue):

@@ -274,6 +274,7 @@ def _columns(part: Generated, turn: int | None) -> dict[str, Any]:
         "token_ids": rollout.token_ids,
         "logprobs": rollout.logprobs,
         "constrained": result.constrained,
+        "forced": rollout.forced,
         "worker": result.worker,
         "job": result.id,
     }
@@ -331,5 +332,6 @@ def _schema() -> Any:
             "truncated": text,
             "info": text,
             "environment": text,
+            "forced": arrow.list_(arrow.bool_()),
         }
     )

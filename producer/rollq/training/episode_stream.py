@@ -202,6 +202,9 @@ class _EpisodeSource:
     def wake(self) -> None:
         self._news.set()
 
+    async def explanation(self) -> str:
+        return await self.queue.explanation()
+
     async def release(self, ids: list[str]) -> None:
         # The step may block the event loop, so the agents are stopped before it.
         await self._stop(ids)

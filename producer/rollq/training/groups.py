@@ -251,7 +251,7 @@ class GroupStream(Generic[Group]):
                 ready = "the batch still waited for a group that the next update would make stale"
             raise WaitTimeout(
                 f"{ready} after {self._timeout:g} s, "
-                f"with {dict(self.dropped - before) or 'none'} dropped{await self._queue.explanation()}",
+                f"with {dict(self.dropped - before) or 'none'} dropped{await self._source.explanation()}",
                 list(self._under_way()),
             ) from None
         if not self._ready:

@@ -51,6 +51,9 @@ class GroupSource(Protocol):
     def wake(self) -> None:
         """End the present or the next `wait`."""
 
+    async def explanation(self) -> str:
+        """Why groups do not end, as a clause for the end of a timeout's message."""
+
     async def release(self, ids: list[str]) -> None:
         """These groups are yielded or dropped. Stop what still runs, and let Redis drop their results."""
 

@@ -72,6 +72,9 @@ class Staged:
     def wake(self) -> None:
         self._news.set()
 
+    async def explanation(self) -> str:
+        return await self._there(self._explanation())
+
     async def release(self, ids: list[str]) -> None:
         if ids:
             await self._there(self._release(ids))
@@ -105,6 +108,11 @@ class Staged:
         if not (self.ended or self._error):
             self._news.clear()
             await wait_for_event(self._news, _TICK_SECONDS)
+
+    async def _explanation(self) -> str:
+        if not (busy := sum(not task.done() for task in self._tasks.values())):
+            return await self._source.explanation()
+        return f"; {busy} more wait for their reward or score{await self._stages.explanation(self._queue)}"
 
     async def _release(self, ids: list[str]) -> None:
         async with self._without(ids):

@@ -82,11 +82,17 @@ class Stages:
             for teacher, jobs in self._score_jobs.pop(id, {}).items():
                 await teacher.jobs.purge(jobs, unless_held=True)
 
+    async def explanation(self, queue: Queue) -> str:
+        causes = {name: await self._teacher(queue, name).explanation() for name in self._scores}
+        return "".join(f"; for {name!r}, {cause.removeprefix('; ')}" for name, cause in causes.items() if cause)
+
+    def _teacher(self, queue: Queue, name: str) -> Queue:
+        """The teacher's own client may belong to another event loop."""
+        theirs = self._scores[name].client._queue
+        return queue.sibling(theirs.name, theirs._url)
+
     async def _scored(self, queue: Queue, id: str, group: EndedGroup, name: str) -> list[Result]:
-        score = self._scores[name]
-        # The teacher's own client may belong to another event loop.
-        teacher = queue.sibling(score.client._queue.name, score.client._queue._url)
-        jobs = await score_jobs(score, group.value, f"{id}:{name}")
+        teacher, jobs = self._teacher(queue, name), await score_jobs(self._scores[name], group.value, f"{id}:{name}")
         self._score_jobs.setdefault(id, {}).setdefault(teacher, set()).update(job.id for job in jobs)
         return await run_privately(teacher, jobs, None)
 

@@ -145,6 +145,9 @@ class _JobSource:
     def wake(self) -> None:
         self._batch.wake()
 
+    async def explanation(self) -> str:
+        return await self._queue.explanation()
+
     async def release(self, ids: list[str]) -> None:
         await self._batch.cancel([id for id in ids if id in self._batch.pending])
         await self._queue.results.hold(ids, keeps=False)
