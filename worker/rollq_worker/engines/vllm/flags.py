@@ -139,6 +139,8 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         enable_return_routed_experts=None,
         # An empty list would allow every host. This name can never resolve.
         allowed_media_domains=["none.invalid"],
+        # On the device, vLLM leaves pixels unscaled if the processor's file relies on its class's defaults.
+        mm_device_do_normalize=False,
     )
     if parser.get_default("gpu_memory_utilization") is None:
         parser.set_defaults(gpu_memory_utilization=_GPU_MEMORY_SHARE)
