@@ -122,14 +122,14 @@ async def test_environments_split_the_metrics_the_drops_and_the_archive(client, 
 async def test_other_ranks_find_the_latest_batches_whatever_the_budget(client, fleet, server, queue, kind):
     await fleet.start()
     await client.configure(result_budget=1)
-    stream, batches = stream_over(kind, client, numbered(10), batch_size=1), []
+    stream, batches = stream_over(kind, client, numbered(20), batch_size=1, keep=lambda one: task_of(one)["id"] % 2), []
     async for (group,) in stream:
         batches.append([result.id for result in results_of(group)])
     # Ten seconds pass for whatever is not held.
     key = f"rollq:{{{queue}}}:read"
     for id, _ in server.admin.zrange(key, 0, -1, withscores=True):
         server.admin.zincrby(key, -10_000, id)
-    await until(lambda: not server.admin.exists(*(f"rollq:{{{queue}}}:result:{id}" for id in batches[0] + batches[1])))
+    await until(lambda: len(server.admin.keys(f"rollq:{{{queue}}}:result:*")) == 8 * len(batches[0]))
     async with Client(server.url, queue) as rank:
         held = await rank.attach(itertools.chain(*batches[2:])).results(30)
     assert {result.status for result in held} == {"done"}

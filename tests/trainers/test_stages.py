@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 import torch
 
-from rollq import Client, Job, RollqError, Sampling, Score, SyncClient, SyncRolloutStream, WaitTimeout, collate
+from rollq import (
+    Client,
+    Job,
+    RedisUnavailable,
+    RollqError,
+    Sampling,
+    Score,
+    SyncClient,
+    SyncRolloutStream,
+    WaitTimeout,
+    collate,
+)
 from tests.support.agents import stream_of, user
 from tests.support.streams import both_kinds, ids, numbered, stream_over, task_of
 from tests.support.waiting import until
@@ -172,11 +183,38 @@ async def test_a_group_that_runs_again_is_graded_again(client, fleet, checkpoint
     assert collate(await anext(stream), pad_id=0).reward.tolist() == [1] * 4
 
 
-async def test_a_teacher_that_refuses_fails_the_group_with_the_cause(client, fleet, teacher):
+async def test_a_teacher_that_refuses_fails_the_group_and_is_asked_again_after_a_restore(
+    client, fleet, teacher, checkpoint
+):
     await fleet.start()
-    stream = stream_over("jobs", client, numbered(2), score={"teacher": Score(teacher, adapter="missing")})
-    with pytest.raises(RollqError, match=r"in a row failed.*score_failed.*missing"):
+    first, second = (
+        stream_over("jobs", client, numbered(2), score={"t": Score(teacher, adapter="late")}) for _ in "12"
+    )
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(RollqError, match=r"in a row failed.*score_failed.*late"):
+        await anext(first)
+    await teacher.load_adapter("late", 1, checkpoint)
+    assert ids(await anext(second)) == [0, 1]
+
+
+async def test_a_stale_group_runs_again_although_an_outage_has_interrupted_that(client, fleet, checkpoint, monkeypatch):
+    await fleet.start()
+
+    async def solve(episode, task):
+        await episode.chat([user("hi")])
+        if not (await client.status()).version:
+            await client.update_weights(1, checkpoint)
+            await episode.chat([user("more")])
+
+    async def fails_once(*_, **__):
+        monkeypatch.undo()
+        raise RedisUnavailable("away")
+
+    monkeypatch.setattr(client._queue.episodes, "forget", fails_once)
+    stream = stream_of(client, [0], solve, group_size=1, reward=lambda group: [1])
+    with pytest.raises(RedisUnavailable):
         await anext(stream)
+    assert [episode.reward for episode in (await anext(stream))[0]] == [1]
 
 
 async def test_a_timeout_names_a_teacher_without_workers(client, fleet, server, queue):

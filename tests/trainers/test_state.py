@@ -160,3 +160,26 @@ async def test_the_step_counts_on_with_another_batch_size(client, fleet, kind):
     (second := stream_over(kind, client, numbered(20), batch_size=2)).load_state_dict(state)
     await anext(second)
     assert second.metrics()["rollq/step"] == 7
+
+
+@both_kinds
+@pytest.mark.parametrize("smaller", [{"batch_size": 2}, {"max_staleness": 0}])
+async def test_a_restore_with_a_smaller_window_loses_no_task(client, fleet, kind, smaller):
+    await fleet.start()
+    options = {"batch_size": 4, "max_staleness": 2}
+    first = stream_over(kind, client, numbered(16), **options)
+    seen, state = ids(await anext(first)), first.state_dict()
+    await first.close()
+    (second := stream_over(kind, client, numbered(16), **options | smaller)).load_state_dict(state)
+    assert sorted(seen + [id async for groups in second for id in ids(groups)]) == list(range(16))
+
+
+async def test_an_unchanged_source_gives_its_own_tasks_and_no_copies(client, fleet):
+    await fleet.start()
+    tasks = numbered(4, shared=Plain("sandbox"))
+    first = stream_over("episodes", client, tasks)
+    await anext(first)
+    state = through_json(first.state_dict())
+    await first.close()
+    (second := stream_over("episodes", client, tasks)).load_state_dict(state)
+    assert [group[0].task["shared"] is tasks[0]["shared"] for group in await anext(second)] == [True, True]

@@ -209,18 +209,22 @@ class GroupStream(Generic[Group]):
         return purged
 
     def _open_items(self, saved: State, skip: bool) -> dict[int, Any]:
-        items, noun, taken = {}, self._source.noun, 0
+        items, noun, taken, is_changed = {}, self._source.noun, 0, False
         for key, data in saved.tasks.items():
             with contextlib.suppress(LookupError):
                 items[int(key)] = self._source.revive(data)
         lacking = set(saved.open) - items.keys()
-        last = max(items, default=None)
         for index, item in enumerate(itertools.islice(self._items, saved.position if skip else 0)):
             taken += 1
-            if index in lacking:
+            # The source's own item is better than an equal copy, since it may share objects with the program.
+            if index in lacking or (
+                index in items and self._source.admit(self._id(index), item)[1] == saved.tasks[str(index)]
+            ):
                 items[index] = item
-            elif index == last and self._source.admit(self._id(index), item)[1] != saved.tasks[str(index)]:
-                log.warning(_CHANGED_SOURCE, saved.position, noun)
+            elif index in items:
+                is_changed = True
+        if is_changed:
+            log.warning(_CHANGED_SOURCE, saved.position, noun)
         if skip and taken < saved.position:
             raise RollqError(
                 f"the state is at {noun} {saved.position:,}, but the source has only {taken:,}; give the stream the "
@@ -283,8 +287,10 @@ class GroupStream(Generic[Group]):
             await self._source.run(self._under_way(), None if self._saved_versions is None else self._is_reusable)
             if len(self._ready) >= min(self._batch_size, len(self._open)):
                 turns_left = {id: (self._max_staleness - self._age(id)) // pace for id in self._open}
-                room = self._max_staleness * self._batch_size
-                if choice := choose(turns_left, self._ready, self._batch_size, room, waits=self._waits):
+                # After a restore with smaller settings, more groups are open than the window has room for.
+                size = self._batch_size
+                room = max(self._max_staleness * size, len(self._open) - size - self._oversample)
+                if choice := choose(turns_left, self._ready, size, room, waits=self._waits):
                     return choice
             await self._source.wait()
 

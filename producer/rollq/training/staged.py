@@ -132,11 +132,12 @@ class Staged:
     async def _without(self, ids: list[str]) -> AsyncIterator[None]:
         self._source.wake()
         async with self._turn:
-            await cancel_all([self._tasks.pop(id) for id in ids if id in self._tasks])
-            for id in ids:
-                for groups in (self._items, self._taken, self.ended):
-                    groups.pop(id, None)
+            await cancel_all(self._tasks[id] for id in ids if id in self._tasks)
             yield
+            # If the block is interrupted, the stream must find these groups as they were, to try again.
+            for id in ids:
+                for groups in (self._items, self._taken, self._tasks, self.ended):
+                    groups.pop(id, None)
 
     async def _read(self) -> None:
         source, is_settled = self._source, False

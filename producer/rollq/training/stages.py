@@ -32,6 +32,8 @@ Teachers = Mapping[str, Client | SyncClient | Score]
 
 # A grader's time is counted in ticks, so that a step that blocks the event loop costs it at most one.
 _TICK_SECONDS = 1.0
+# A trainer may never call `ack`. The scores of older groups are then left to the limits of their queue.
+_REMEMBERED_GROUPS = 20_000
 
 
 class _GroupFailed(Exception):
@@ -94,7 +96,14 @@ class Stages:
     async def _scored(self, queue: Queue, id: str, group: EndedGroup, name: str) -> list[Result]:
         teacher, jobs = self._teacher(queue, name), await score_jobs(self._scores[name], group.value, f"{id}:{name}")
         self._score_jobs.setdefault(id, {}).setdefault(teacher, set()).update(job.id for job in jobs)
-        return await run_privately(teacher, jobs, None)
+        if len(self._score_jobs) > _REMEMBERED_GROUPS:
+            del self._score_jobs[next(iter(self._score_jobs))]
+        results = await run_privately(teacher, jobs, None)
+        # A failure from before a restore is still known under its id, though its cause may be gone.
+        if failed := [result.id for result in results if result.status != "done"]:
+            await teacher.jobs.purge(failed)
+            return await run_privately(teacher, jobs, None)
+        return results
 
     async def _rewards(
         self, queue: Queue, id: str, group: EndedGroup, loop: asyncio.AbstractEventLoop

@@ -118,9 +118,7 @@ class _JobSource:
 
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         self._reusable = reusable
-        await self._batch.mark_read(self._unread)
-        await self._queue.results.hold(self._unread)
-        self._unread = []
+        await self._mark_read()
         # A call that was interrupted may have released a group without yielding it.
         for id in items.keys() - self._jobs.keys():
             self.admit(id, items[id])
@@ -150,6 +148,7 @@ class _JobSource:
 
     async def release(self, ids: list[str]) -> None:
         await self._batch.cancel([id for id in ids if id in self._batch.pending])
+        await self._mark_read()
         await self._queue.results.hold(ids, keeps=False)
         for id in ids:
             self._jobs.pop(id, None)
@@ -164,6 +163,11 @@ class _JobSource:
 
     def persist(self) -> None:
         self._queue.results.readers.disown(self._reader)
+
+    async def _mark_read(self) -> None:
+        await self._batch.mark_read(self._unread)
+        await self._queue.results.hold(self._unread)
+        self._unread = []
 
     def _group_of(self, result: Result) -> EndedGroup:
         reusable = self._reusable if result.id in self._batch.known else None
