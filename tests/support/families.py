@@ -195,7 +195,8 @@ PROCESSORS = {
 
 _VISION_TEMPLATE = (
     "{% for message in messages %}<{{ message.role }}>"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content or [] %}"
+    "{% if message.content is string %}{{ message.content }}{% elif message.content %}"
+    "{% for part in message.content %}"
     "{% if part.type == 'text' %}{{ part.text }}{% else %}IMAGE{% endif %}{% endfor %}{% endif %}"
     "{% for call in message.tool_calls or [] %}<call>{{ call.function.name }}{% endfor %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"

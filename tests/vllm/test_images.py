@@ -19,7 +19,22 @@ from tests.support.waiting import freeze_after_progress, until
 
 SHORT = Sampling(max_tokens=12)
 BLOCKED = [300, 301, 302]
-FILES = [file_of(picture(seed, size)) for seed, size in enumerate([(84, 84), (112, 56), (84, 84), (56, 140)])]
+
+
+@pytest.fixture
+def noise(vision):
+    """Pictures that need no resizing, which the worker would do with torchvision and this process with Pillow."""
+
+    def of(seed, across=3, down=3):
+        side = 32 if vision.kind == "qwen3-vl-moe" else 28
+        return picture(seed, (side, side) if vision.kind == "gemma3" else (across * side, down * side))
+
+    return of
+
+
+@pytest.fixture
+def files(noise):
+    return [file_of(noise(seed, *shape)) for seed, shape in enumerate([(3, 3), (4, 2), (3, 3), (2, 5)])]
 
 
 def assert_true(rig, groups, rows):
@@ -41,28 +56,29 @@ async def episodes_of(rig, solve, tasks=(0,), group_size=1):
     return groups
 
 
-async def test_a_job_returns_the_images_that_the_model_saw(vision):
+async def test_a_job_returns_the_images_that_the_model_saw(vision, files, noise):
     (exif := Image.Exif())[0x0112] = 6
-    sideways, photo = file_of(picture(5, (112, 56)), "JPEG", exif=exif), file_of(picture(6), "JPEG")
-    (clear := picture(7)).putalpha(picture(8).convert("L"))
+    sideways, photo = file_of(noise(5, 4, 2), "JPEG", exif=exif), file_of(noise(6), "JPEG")
+    (clear := noise(7)).putalpha(noise(8).convert("L"))
     prompts = [
-        [asking(FILES[0], "same?", FILES[0], photo)],
-        [asking(sideways, file_of(clear), file_of(picture(9).convert("P")))],
-        [asking({"type": "image", "image": picture(1, (112, 56))}, "what?")],
+        [asking(files[0], "same?", files[0], photo)],
+        [asking(sideways, file_of(clear), file_of(noise(9).convert("P")))],
+        [asking({"type": "image", "image": noise(1, 4, 2)}, "what?")],
         [user("no image")],
     ]
     results = await vision.client.generate(prompts, SHORT, n=2, timeout=300)
-    assert results[0].images == [FILES[0], FILES[0], photo] and results[3].images == []
-    assert [pixels(file).shape for file in results[1].images] == [(112, 56, 3), (84, 84, 3), (84, 84, 3)]
-    assert np.array_equal(pixels(results[2].images[0]), pixels(FILES[1]))
+    assert results[0].images == [files[0], files[0], photo] and results[3].images == []
+    assert np.array_equal(pixels(results[1].images[0]), np.rot90(pixels(sideways), -1))
+    assert [pixels(file).shape[2:] for file in results[1].images] == [(3,)] * 3
+    assert np.array_equal(pixels(results[2].images[0]), pixels(files[1]))
     assert_true(vision, results, 8)
 
 
-async def test_six_episodes_of_three_turns_with_images_are_six_rows(vision):
+async def test_six_episodes_of_three_turns_with_images_are_six_rows(vision, files, noise):
     async def solve(episode, task):
-        messages = [asking(picture(10), "look")]
+        messages = [asking("look", noise(10))]
         messages += [await episode.chat(messages), user("go on")]
-        messages += [await episode.chat(messages), asking("and", FILES[1], picture(10))]
+        messages += [await episode.chat(messages), asking("and", files[1], noise(10))]
         await episode.chat(messages)
         return 1
 
@@ -72,20 +88,20 @@ async def test_six_episodes_of_three_turns_with_images_are_six_rows(vision):
     assert_true(vision, groups, 6)
 
 
-async def test_a_tools_image_joins_in_every_dialect(vision):
-    first, second = (base64.b64encode(file).decode() for file in FILES[:2])
+async def test_a_tools_image_joins_in_every_dialect(vision, files):
+    first, second = (base64.b64encode(file).decode() for file in files[:2])
 
     async def chat(url):
-        api, messages = sdk(url).chat.completions, [asking(FILES[0], "look")]
+        api, messages = sdk(url).chat.completions, [asking(files[0], "look")]
         reply = (await api.create(model="policy", messages=messages)).choices[0].message.model_dump(exclude_none=True)
-        messages += [reply, asking("done", FILES[1], role="tool") | {"tool_call_id": "1"}]
+        messages += [reply, asking("done", files[1], role="tool") | {"tool_call_id": "1"}]
         async for _ in await api.create(model="policy", messages=messages, stream=True):
             pass
 
     async def responses(url):
         api, parts = (
             sdk(url).responses,
-            [{"type": "input_image", "image_url": url_of(one), "detail": "auto"} for one in FILES],
+            [{"type": "input_image", "image_url": url_of(one), "detail": "auto"} for one in files],
         )
         answer = await api.create(model="policy", input=[{"role": "user", "content": parts[:1]}])
         output = {"type": "function_call_output", "call_id": "1", "output": parts[1:2]}
@@ -106,53 +122,53 @@ async def test_a_tools_image_joins_in_every_dialect(vision):
         return 1
 
     groups = await episodes_of(vision, solve, ["chat", "responses", "messages"])
-    assert [[turn.images for turn in episode.turns] for (episode,) in groups] == [[FILES[:1], FILES[:2]]] * 3
+    assert [[turn.images for turn in episode.turns] for (episode,) in groups] == [[files[:1], files[:2]]] * 3
     assert_true(vision, groups, 3)
 
 
-async def test_a_changed_or_dropped_image_starts_a_branch(vision):
+async def test_a_changed_or_dropped_image_starts_a_branch(vision, files):
     async def solve(episode, task):
-        reply = await episode.chat([asking(FILES[0], "look")])
-        messages = [asking(FILES[2], "look"), reply, asking(FILES[1])]
-        messages += [await episode.chat(messages), asking(FILES[3])]
+        reply = await episode.chat([asking(files[0], "look")])
+        messages = [asking(files[2], "look"), reply, asking(files[1])]
+        messages += [await episode.chat(messages), asking(files[3])]
         await episode.chat([user("an old screenshot"), *messages[1:]])
         return 1
 
     groups = await episodes_of(vision, solve)
     images = [branch.turns[-1].images for branch in groups[0][0].branches]
-    assert images == [[FILES[0]], [FILES[2], FILES[1]], [FILES[1], FILES[3]]]
+    assert images == [[files[0]], [files[2], files[1]], [files[1], files[3]]]
     assert_true(vision, groups, 3)
 
 
-async def test_token_ids_run_with_their_images_and_never_without(vision):
-    client, session = vision.client, Session([asking(FILES[0], "or", FILES[1])])
+async def test_token_ids_run_with_their_images_and_never_without(vision, files):
+    client, session = vision.client, Session([asking(files[0], "or", files[1])])
     for _ in range(3):
         await session.generate(client, SHORT, timeout=120)
         session.extend([1, 2, 3])
     jobs = [
-        Job(prompt=session.token_ids, images=images, sampling=SHORT) for images in (FILES[:2], None, FILES[:1], FILES)
+        Job(prompt=session.token_ids, images=images, sampling=SHORT) for images in (files[:2], None, files[:1], files)
     ]
     whole, *misfits = await (await client.submit(jobs)).results(120)
-    assert whole.images == FILES[:2] and np.array_equal(whole.prompt_ids, session.token_ids)
+    assert whole.images == files[:2] and np.array_equal(whole.prompt_ids, session.token_ids)
     assert [(result.error.code, "placeholder" in result.error.message) for result in misfits] == [
         ("invalid_job", True)
     ] * 3
     assert_true(vision, [session, whole], 2)
 
 
-async def test_a_requeued_job_and_turn_keep_their_tokens_and_images(vision):
+async def test_a_requeued_job_and_turn_keep_their_tokens_and_images(vision, files):
     client, length = vision.client, 80 if "TRITON_INTERPRET" in vision.environment else 600
     sampling = Sampling(max_tokens=length, ignore_eos=True)
     episode = await client.episode(sampling=sampling)
-    batch = await client.submit(Job(prompt=[asking(FILES[1], "go")], sampling=sampling))
-    await client.pause()
-    call = asyncio.create_task(episode.chat([asking(FILES[3], "go")]))
+    await client.pause(timeout=60)
+    batch = await client.submit(Job(prompt=[asking(files[1], "go")], sampling=sampling))
+    call = asyncio.create_task(episode.chat([asking(files[3], "go")]))
     ids = await until(lambda: _open_jobs(client, 2))
     await freeze_after_progress(client, ids)
-    await client.pause("handback")
+    await client.pause("handback", timeout=60)
     await client.resume()
-    (result,), _ = await batch.results(300), await call
-    for turn, file in ((result, FILES[1]), (episode.turns[0], FILES[3])):
+    (result,), _ = await batch.results(120), await asyncio.wait_for(call, 120)
+    for turn, file in ((result, files[1]), (episode.turns[0], files[3])):
         assert turn.rollouts[0].continued > 0 and (turn.rollouts[0].restarted, turn.images) == (0, [file])
     assert_true(vision, [result, episode.turns[0]], 2)
 
@@ -162,19 +178,19 @@ async def _open_jobs(client, count):
     return ids if len(ids) == count else None
 
 
-async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision):
+async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision, files, noise):
     client, eager = vision.client, {"max_tokens": 8, "logit_bias": {300: 100, 302: 100}}
     request = ApiRequest(
-        "/v1/chat/completions", {"messages": [asking(FILES[0], "go")], **eager, "logit_bias": {"300": 100}}
+        "/v1/chat/completions", {"messages": [asking(files[0], "go")], **eager, "logit_bias": {"300": 100}}
     )
-    jobs = [Job(prompt=prompt, sampling=Sampling(**eager)) for prompt in ([asking(FILES[0])], "text")]
+    jobs = [Job(prompt=prompt, sampling=Sampling(**eager)) for prompt in ([asking(files[0])], "text")]
     results = await (await client.submit([*jobs, Job(request=request)])).results(120)
     for result in results:
         assert {300, 302} <= {*result.sampling.blocked_token_ids} <= {*BLOCKED}
         assert not np.isin(result.rollouts[0].token_ids, result.sampling.blocked_token_ids).any()
     assert_true(vision, results, 3)
 
-    unseen = file_of(picture(11))
+    unseen = file_of(noise(11))
     typed = [[user("a <|image_pad|>")], [asking("a <|image_pad|>", unseen)]]
     requests = [Job(request=ApiRequest("/v1/chat/completions", {"messages": chat})) for chat in typed]
     for result in await (await client.submit([*requests, *(Job(prompt=chat) for chat in typed)])).results(120):
@@ -188,7 +204,7 @@ async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision):
 async def test_processor_options_come_back_and_media_that_do_not_are_refused_by_collate(vision):
     if vision.kind == "gemma3":
         pytest.skip("its images all have one size")
-    # The worker resizes with torchvision and this process with Pillow, which agree exactly only on a plain colour.
+    # Pillow and torchvision resize a plain colour alike.
     chats = [[asking(Image.new("RGB", (84, 84), colour))] for colour in ("red", "blue")]
     small, chats = {"max_pixels": 64 * 64}, list(map(with_image_urls, chats))
     jobs = [Job(prompt=chats[0], sampling=SHORT, mm_processor_kwargs=options) for options in (None, small)]
@@ -205,18 +221,18 @@ async def test_processor_options_come_back_and_media_that_do_not_are_refused_by_
     assert_true(vision, [plain, *resized], 3)
 
 
-async def test_a_data_sets_images_are_seen(vision, tmp_path):
+async def test_a_data_sets_images_are_seen(vision, files, tmp_path):
     import pandas
 
     rows = [
-        {"prompt": [user("<image>or<image>")], "images": [{"bytes": file, "path": None} for file in files]}
-        for files in (FILES[:2], FILES[2:0:-1])
+        {"prompt": [user("<image>or<image>")], "images": [{"bytes": file, "path": None} for file in pair]}
+        for pair in (files[:2], files[2:0:-1])
     ]
     pandas.DataFrame(rows).to_parquet(tmp_path / "in.parquet")
     greedy, where = Sampling(max_tokens=6, temperature=0), {"redis": vision.fleet.url, "queue": vision.fleet.queue}
     await asyncio.to_thread(rollq.run, tmp_path / "in.parquet", tmp_path / "out.jsonl", sampling=greedy, **where)
     written = sorted(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()), key=lambda row: row["id"])
-    results = await vision.client.generate([[asking(file, "or", FILES[1])] for file in FILES[::2]], greedy, timeout=120)
+    results = await vision.client.generate([[asking(file, "or", files[1])] for file in files[::2]], greedy, timeout=120)
     assert not np.allclose(results[0].rollouts[0].logprobs, results[1].rollouts[0].logprobs, atol=10 * TOLERANCE)
     for row, result in zip(written, results, strict=True):
         assert row["rollouts"][0]["logprobs"] == pytest.approx(result.rollouts[0].logprobs, abs=TOLERANCE)
