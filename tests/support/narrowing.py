@@ -29,7 +29,7 @@ def assert_the_loss_is_true(model, result):
         assert gaps[kinds == "."].max(initial=0) < TOLERANCE
 
 
-async def check_grammars(client):
+async def check_grammars(client, *, with_spellings=True):
     """The tokenizer spells `<word257>` as one token or as nine. The bias picks which."""
     prompt, one = [END], TOKENIZER.convert_tokens_to_ids("<word257>")
     cases = [
@@ -37,12 +37,15 @@ async def check_grammars(client):
         ({"regex": "ab[xy]cd"}, {"temperature": 0}, "ffcfff"),
         ({"regex": "ab[xy]cd"}, {"top_k": 1}, "ffcfff"),
         ({"regex": "a[ b]c"}, {"blocked_token_ids": TOKENIZER.encode(" ")}, "ffff"),
+        ({"choice": ["a", "ab"]}, {"logit_bias": {EOS: 50}}, "fc"),
+    ]
+    spellings = [
         ({"regex": "a<word257>[xy]"}, {"logit_bias": {one: 50}}, "ffcf"),
         ({"regex": "a<word257>[xy]"}, {"logit_bias": {one: -50}}, "f" * 10 + "cf"),
         # The long token is only one spelling, but it also decides between the two texts.
         ({"choice": ["<word257>", "<wordy"]}, {"logit_bias": {one: 50}}, "cf"),
-        ({"choice": ["a", "ab"]}, {"logit_bias": {EOS: 50}}, "fc"),
     ]
+    cases += spellings if with_spellings else []
     jobs = [
         Job(prompt=prompt, sampling=Sampling(max_tokens=20, structured_outputs=StructuredOutputs(**form), **settings))
         for form, settings, _ in cases
@@ -55,7 +58,7 @@ async def check_grammars(client):
 
 
 async def check_a_budget(client, model):
-    sampling = Sampling(max_tokens=8, thinking_token_budget=5, seed=1, ignore_eos=True)
+    sampling = Sampling(max_tokens=8, thinking_token_budget=5, seed=2, ignore_eos=True)
     thinking, begun, answering = await client.generate([[1, THINK], [THINK, 1, 2], [THINK, END]], sampling, timeout=240)
     found = [marks(one.rollouts[0]) for one in (thinking, begun, answering)]
     assert found == [".....f..", "...f....", "." * 8], (found, thinking.rollouts, begun.rollouts)

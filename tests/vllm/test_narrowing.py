@@ -18,7 +18,7 @@ from tests.support.narrowing import (
     marks,
 )
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT, SMOLLM, environment_of
-from tests.support.waiting import freeze_after_progress
+from tests.support.waiting import until_job
 from tests.vllm.test_api import HELLO, NO_SPACE, SCHEMA, TOOL
 
 
@@ -72,35 +72,39 @@ async def test_a_budget_that_the_engine_cannot_enforce_is_refused(moe):
 
 
 async def test_the_marks_survive_a_requeue(dense):
-    """The short samples are stored whole while a long one runs, which then begins again."""
+    """Short samples are stored whole, long ones of a grammar begin again, and those of a budget go on."""
     model, client = await dense.serve(), dense.client
-    form = StructuredOutputs(regex="(a[xy]{40}|b[xy]{700})c")
-    grammar = Job(prompt=[END], n=6, sampling=Sampling(structured_outputs=form, seed=1))
-    settings = {
-        "max_tokens": 700,
-        "thinking_token_budget": 600,
-        "ignore_eos": True,
-        "logit_bias": {END: -100, THINK: -100},
-    }
-    batch = await client.submit([grammar, Job(prompt=[THINK], sampling=Sampling(**settings))])
-    for _ in range(8):
-        await freeze_after_progress(client, batch.ids[1:])
+    form = StructuredOutputs(regex="(a[xy]{20}|b[xy]{600})c")
+    settings = {"max_tokens": 600, "ignore_eos": True, "logit_bias": {END: -100, THINK: -100}}
+    jobs = [Job(prompt=[END], n=6, sampling=Sampling(structured_outputs=form, seed=1))]
+    for budget in (5, 590):
+        body = settings | {"prompt": [THINK], "thinking_token_budget": budget, "stream": True}
+        jobs += [Job(prompt=[THINK], sampling=Sampling(**settings, thinking_token_budget=budget))]
+        jobs += [Job(request=ApiRequest("/v1/completions", body))]
+    # The worker builds vLLM's routes at its first request, and the other jobs would end meanwhile.
+    await (await client.submit(Job(request=ApiRequest("/v1/completions", {"prompt": [1]})))).results(120)
+    batch = await client.submit(jobs)
+    for id, tokens in zip(batch.ids, (6 * 25, 10, 10, 10, 10), strict=True):
+        await until_job(client, id, lambda job, tokens=tokens: job.tokens > tokens, 120)
     await client.pause("handback")
     await client.resume()
-    formed, thought = await batch.results(240)
-    assert {(marks(one), one.restarted) for one in formed.rollouts} == {("c" * 41 + "ff", 0), ("c" * 701 + "ff", 1)}
-    assert (marks(thought.rollouts[0]), thought.rollouts[0].restarted) == ("." * 600 + "f" + "." * 99, 1)
+    formed, *thought = await batch.results(240)
+    assert {(marks(one), one.restarted) for one in formed.rollouts} == {("c" * 21 + "ff", 0), ("c" * 601 + "ff", 1)}
     assert_the_loss_is_true(model, formed)
+    for result, budget in zip(thought, (5, 5, 590, 590), strict=True):
+        assert (marks(result.rollouts[0]), result.rollouts[0].continued) == (("." * budget + "f").ljust(600, "."), 1)
 
 
 @pytest.mark.extra_models
-async def test_reasoning_before_a_grammar_is_free_on_the_official_release(own_rig):
-    rig = own_rig("dense", environment=environment_of("official", async_scheduling=True))
-    await rig.start_worker("--reasoning-parser", "deepseek_r1")
-    await check_grammars(rig.client)
+@pytest.mark.parametrize(("build", "backend"), [("official", "xgrammar"), ("rebuild", "guidance")])
+async def test_reasoning_before_a_grammar_is_free(own_rig, build, backend):
+    rig = own_rig("dense", environment=environment_of(build, async_scheduling=True))
+    await rig.start_worker("--reasoning-parser", "deepseek_r1", "--structured-outputs-config.backend", backend)
+    # To guidance, an added token is no spelling of any text.
+    await check_grammars(rig.client, with_spellings=backend == "xgrammar")
     await check_a_budget(rig.client, rig.models[0])
     form = StructuredOutputs(regex="a[xy]")
-    sampling = Sampling(max_tokens=20, thinking_token_budget=4, structured_outputs=form, seed=1)
+    sampling = Sampling(max_tokens=20, thinking_token_budget=4, structured_outputs=form, seed=2)
     (result,) = await rig.client.generate([[THINK]], sampling, timeout=240)
     assert marks(result.rollouts[0]) == "....ffcf" and result.rollouts[0].token_ids[-1] == EOS
     assert_the_loss_is_true(rig.models[0], result)

@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import transformers
 from msgspec.structs import replace
+from PIL import Image
 
 from rollq import RollqError, Sampling, collate
 from rollq.client.scoring import Score, score_jobs, with_scores
 from tests.support.agents import converse, user
-from tests.support.images import asking, picture, processor_of
+from tests.support.images import asking, processor_of
 from tests.support.models import adapted, long_prompt
 from tests.support.scores import (
     assert_entries_match,
@@ -68,8 +69,9 @@ async def test_jobs_that_an_update_interrupts_are_each_scored_under_one_version(
 async def test_an_episode_is_scored_with_its_images(vision):
     episode = await vision.client.episode(sampling=Sampling(max_tokens=6, temperature=0.7, logprobs=16))
     messages = [user("ready?")]
-    for seed in range(2):
-        messages += [await episode.chat(messages), asking(picture(seed), "look")]
+    # Plain colours come out the same whichever library resizes them.
+    for colour in ("red", "teal"):
+        messages += [await episode.chat(messages), asking(Image.new("RGB", (84, 84), colour), "look")]
     await episode.chat(messages)
     batch = collate([episode], pad_id=0, processor=processor_of(vision.first_folder))
     assert len(batch.input_ids) == 1

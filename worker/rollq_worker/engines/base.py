@@ -156,7 +156,7 @@ class Rendered(NamedTuple):
 
 
 class Generation(Protocol):
-    """A request in the engine. Its tokens and logprobs leave out `earlier`; its text does not."""
+    """A request in the engine. Its tokens and logprobs leave out `earlier`; its text and its flags do not."""
 
     def count(self) -> int:
         """Tokens so far."""

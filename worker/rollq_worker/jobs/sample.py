@@ -157,7 +157,7 @@ class Sample:
             return None
         if kept.constrained is not None:
             # Its tokens get their flags only at its end, so the earlier ones are stored again.
-            tokens = rows = 0
+            tokens = rows = steps = 0
         tail = _rest(kept, tokens, rows)
         if self.generation is not None:
             start = max(0, tokens - kept.token_count)

@@ -40,6 +40,9 @@ def translated(*, judging_a_job: bool = False) -> Iterator[None]:
 class _Generation:
     """The detokeniser holds `earlier` tokens from another engine before this one's own."""
 
+    _resumed: int
+    """How many tokens the sample had before it came here, whether or not the detokeniser holds them."""
+
     def __init__(self, state: Any, params: Any, earlier: int) -> None:
         self._state, self._earlier = state, earlier
         self._top = 0 if params.logprob_token_ids else max(0, params.logprobs)
@@ -81,9 +84,9 @@ class _Generation:
             sampling_mask=_mask(mask[:tokens]) if mask else None,
             speculation=_speculation(output.spec_decode_metrics),
         )
-        # A narrowed sample that was cut short begins again, so only a finished one is worth the work.
+        # The flags cover the whole sample, so one that was cut short gets them where it ends.
         if (mark := getattr(state, "rollq_mark", None)) and output.finish_reason in ("stop", "length"):
-            rollout = await mark(rollout)
+            rollout = await mark(rollout, self._resumed)
         return rollout
 
 
@@ -95,6 +98,7 @@ class VllmGeneration(_Generation):
         self.rank = rank
         self._request, self._collector, self._states = request, collector, llm.output_processor.request_states
         self._switches: set[int] = set()
+        self._resumed = len(request.earlier)
         state, earlier = self._states[self.id], len(request.earlier) if params.detokenize else 0
         patches.skip_logprob_texts(state)
         if earlier:
@@ -155,6 +159,7 @@ class ServedGeneration(_Generation):
 
     def __init__(self, state: Any, params: Any, earlier: int, experts_start: int | None) -> None:
         super().__init__(state, params, earlier)
+        self._resumed = earlier
         self._rows = None if experts_start is None else len(state.prompt_token_ids) + earlier - experts_start
         self._last_output: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._mask: list[list[int]] = []

@@ -8,6 +8,7 @@ A token is forced if it was the only one allowed, or if all allowed tokens spell
 """
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,9 @@ from vllm.v1.request import Request as CoreRequest
 from vllm.v1.structured_output import StructuredOutputManager
 
 from rollq_schemas.results import Flags, Rollout
+from rollq_schemas.text import describe
+
+log = logging.getLogger("rollq")
 
 # Forced text has few spellings, so a mask with more words that are not empty leaves a choice.
 _FEW_WORDS = 64
@@ -28,10 +32,13 @@ _FEW_WORDS = 64
 _BARRING_BIAS = -100
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _POLL_SECONDS = 0.005
+# Early releases keep the backend of their first grammar for all others, and the engine's first may have been another.
+_CANNOT_FOLLOW = "a sample's grammar cannot be followed (%s), so its further tokens count as constrained and not forced"
 
 
-def is_narrowed(params: Any) -> bool:
-    return bool(params.structured_outputs or params.trace_decode_token_ids or params.thinking_token_budget is not None)
+def has_a_form(params: Any) -> bool:
+    """A grammar or a trace starts with the output, so such a sample cannot go on from stored tokens."""
+    return bool(params.structured_outputs or params.trace_decode_token_ids)
 
 
 class Narrowing:
@@ -44,9 +51,10 @@ class Narrowing:
     def _grammars(self) -> "_Grammars":
         return _Grammars(self._config)
 
-    async def marked(self, core_request: Any, rollout: Rollout) -> Rollout:
-        """The whole sample of that request, with its `constrained` and `forced`."""
-        params, tokens = core_request.sampling_params, rollout.token_ids.tolist()
+    async def marked(self, core_request: Any, rollout: Rollout, earlier: int) -> Rollout:
+        """The flags also cover the `earlier` tokens of the sample, with which the request's prompt ends."""
+        params, given = core_request.sampling_params, core_request.prompt_token_ids or []
+        prompt, tokens = given[: len(given) - earlier], given[len(given) - earlier :] + rollout.token_ids.tolist()
         in_thread = asyncio.get_running_loop().run_in_executor
         constrained, forced = np.zeros((2, len(tokens)), bool)
         if params.structured_outputs:
@@ -56,13 +64,13 @@ class Narrowing:
                 await asyncio.sleep(_POLL_SECONDS)
             constrained, forced = await in_thread(self._thread, self._grammars.follow, scheduled, tokens)
         if params.thinking_token_budget is not None:
-            forced |= await in_thread(self._thread, self._past_the_budget, core_request, tokens)
+            forced |= await in_thread(self._thread, self._past_the_budget, prompt, tokens, params.thinking_token_budget)
         forced[: len(params.trace_decode_token_ids or ())] = True
         return replace(rollout, constrained=_if_any(constrained | forced), forced=_if_any(forced))
 
-    def _past_the_budget(self, core_request: Any, tokens: list[int]) -> Flags:
+    def _past_the_budget(self, prompt: list[int], tokens: list[int], budget: int) -> Flags:
         """vLLM counts from the mark that began the reasoning, even in the prompt, and then forces the closing words."""
-        reasoning, prompt = self._config.reasoning_config, core_request.prompt_token_ids or []
+        reasoning = self._config.reasoning_config
         start, closing = reasoning.reasoning_start_token_ids, reasoning.reasoning_end_token_ids
         # The V1 runner knows only the forced end, and goes on counting at a second start.
         is_v2 = getattr(self._config, "use_v2_model_runner", True)
@@ -70,8 +78,7 @@ class Narrowing:
         row, forced, began = [*prompt, *tokens], np.zeros(len(tokens), bool), None
         for at, token in enumerate(row):
             if began is not None and at >= len(prompt):
-                is_spent = at - began >= core_request.sampling_params.thinking_token_budget
-                forced[at - len(prompt)] = is_spent and token in closing
+                forced[at - len(prompt)] = at - began >= budget and token in closing
             if _ends_with(row, at, end):
                 began = None
             elif _ends_with(row, at, start) and (began is None or is_v2 or at < len(prompt)):
@@ -97,9 +104,10 @@ class _Grammars:
 
     def follow(self, scheduled: Any, tokens: list[int]) -> tuple[Flags, Flags]:
         """Which of the tokens were constrained, and which forced."""
-        if isinstance(grammar := scheduled.structured_output_request.grammar, Exception):
-            raise grammar
         constrained, forced = np.ones(len(tokens), bool), np.zeros(len(tokens), bool)
+        if isinstance(grammar := scheduled.structured_output_request.grammar, Exception):
+            log.warning(_CANNOT_FOLLOW, describe(grammar))
+            return constrained, forced
         is_fixed: list[bool] = []
         """For each byte of the text, whether no other could have stood there."""
         reaches: dict[int, slice] = {}
@@ -123,7 +131,7 @@ class _Grammars:
                 if at:
                     is_fixed[start + at] = self._begin_alike(scheduled, self._allowed(scheduled, unbarred)[1])
                 if not self._manager.accept_tokens(scheduled, [step]):
-                    # The engine took it, so these masks are not the engine's, and the rest counts as narrowed.
+                    log.warning(_CANNOT_FOLLOW, f"it refuses token {index}")
                     return constrained, forced
         for index, reach in reaches.items():
             forced[index] = reach.stop <= len(is_fixed) and all(is_fixed[reach])

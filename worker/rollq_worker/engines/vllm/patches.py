@@ -164,7 +164,7 @@ def keep_logprobs_packed(state: Any, params: Any) -> list[Any]:
     return arrays
 
 
-def mark_when_finished(state: Any, mark: Callable[[Any], Any]) -> None:
+def mark_when_finished(state: Any, mark: Callable[..., Any]) -> None:
     """Only the core request says how a sample is narrowed, and its state is all that both kinds of generation get.
 
     Test: test_only_real_choices_of_a_grammar_are_in_the_loss

@@ -28,7 +28,7 @@ from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import ServedGeneration
 from rollq_worker.engines.vllm.images import Images, placed
-from rollq_worker.engines.vllm.narrowing import Narrowing, is_narrowed
+from rollq_worker.engines.vllm.narrowing import Narrowing, has_a_form
 from rollq_worker.engines.vllm.requests import (
     Ranks,
     as_sampling,
@@ -76,8 +76,7 @@ class RecordingClient:
 
     def _record(self, core_request: Any, state: Any) -> None:
         call, params = CURRENT.get(), core_request.sampling_params
-        narrowed = params is not None and is_narrowed(params)
-        if narrowed:
+        if params is not None and (has_a_form(params) or params.thinking_token_budget is not None):
             patches.mark_when_finished(state, partial(self._narrowing.marked, core_request))
         if call is None or not call.records or state.detokenizer is None or not state.prompt_token_ids:
             return
@@ -86,7 +85,7 @@ class RecordingClient:
             index,
             np.array(state.prompt_token_ids, np.int32),
             call.sampling[state.external_req_id],
-            constrained=narrowed,
+            constrained=has_a_form(params),
             # The token route shows each token's rank, which a checkpoint does not hold.
             has_extras=exchange.request.path == TOKEN_ROUTE or _has_extras(core_request),
         )
