@@ -103,9 +103,17 @@ async def moe(shared_server, tmp_path_factory):
 async def vision(request, shared_server, tmp_path_factory):
     family, build = request.param
     flags = ("--max-model-len", "1024", "--limit-mm-per-prompt.video", "0", "--served-model-name", "policy", *PARSERS)
+    flags += ("--allowed-media-domains", "127.0.0.1", "--trust-request-chat-template")
     setup = {"environment": environment_of(build)}
     async for rig in _rig(family, shared_server, tmp_path_factory.mktemp("vision"), *flags, setup=setup):
+        if family == "gemma3":
+            rig.models[0].register_forward_pre_hook(_with_causal_images, with_kwargs=True)
         yield rig
+
+
+def _with_causal_images(model, args, inputs):
+    """On a CPU, vLLM cannot let an image's tokens attend to the later ones."""
+    return args, {name: value * 0 if name == "token_type_ids" else value for name, value in inputs.items()}
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,10 @@
 
 import asyncio
 import base64
+import functools
+import http.server
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -13,12 +16,12 @@ from rollq import ApiRequest, Job, RollqError, Sampling, Session, collate
 from rollq_schemas.codec.images import with_image_urls
 from tests.support.agents import anthropic_sdk, sdk, stream_of, user
 from tests.support.batches import logprobs_of
+from tests.support.families import PLACEHOLDERS
 from tests.support.images import asking, file_of, picture, pixels, processor_of, url_of
 from tests.support.models import TOLERANCE
 from tests.support.waiting import freeze_after_progress, until
 
 SHORT = Sampling(max_tokens=12)
-BLOCKED = [300, 301, 302]
 
 
 @pytest.fixture
@@ -40,7 +43,7 @@ def files(noise):
 def assert_true(rig, groups, rows):
     batch = collate(groups, pad_id=0, processor=processor_of(rig.first_folder))
     assert len(batch.input_ids) == rows
-    blocked = [300, 302] if rig.kind == "gemma3" else BLOCKED
+    blocked = [300, 302] if rig.kind == "gemma3" else PLACEHOLDERS
     expected = logprobs_of(rig.models[0], batch, blocked).detach().numpy()
     gap = np.abs(expected - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].max()
     print(f"{rig.kind}: the largest gap is {gap:.1e}")
@@ -140,6 +143,30 @@ async def test_a_changed_or_dropped_image_starts_a_branch(vision, files):
     assert_true(vision, groups, 3)
 
 
+async def test_an_image_at_a_url_comes_back_and_a_new_one_there_starts_a_branch(vision, files, tmp_path):
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        messages = [asking({"type": "image", "url": f"http://127.0.0.1:{server.server_port}/a.png"})]
+        episode = await vision.client.episode(sampling=SHORT)
+        for file in (files[0], files[0], files[2]):
+            (tmp_path / "a.png").write_bytes(file)
+            messages += [await episode.chat(messages), user("again")]
+        server.shutdown()
+    first, second = episode.branches
+    assert [turn.images for turn in (*first.turns, *second.turns)] == [[files[0]], [files[0]], [files[2]]]
+    assert len(first.turns) == 2 and "image 1 is another one" in second.reason
+    assert_true(vision, [episode], 2)
+
+
+async def test_an_image_that_the_template_passes_over_is_an_error(vision, files):
+    template = "{% for message in messages %}{% for part in message.content %}a{% endfor %}{% endfor %}"
+    request = ApiRequest("/v1/chat/completions", {"messages": [asking(files[1])], "chat_template": template})
+    jobs = [Job(prompt=[asking(files[1])], chat_template=template), Job(request=request)]
+    for result in await (await vision.client.submit(jobs)).results(120):
+        assert "marks no place" in result.error.message and result.attempts == 1
+
+
 async def test_token_ids_run_with_their_images_and_never_without(vision, files):
     client, session = vision.client, Session([asking(files[0], "or", files[1])])
     for _ in range(3):
@@ -186,7 +213,7 @@ async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision, 
     jobs = [Job(prompt=prompt, sampling=Sampling(**eager)) for prompt in ([asking(files[0])], "text")]
     results = await (await client.submit([*jobs, Job(request=request)])).results(120)
     for result in results:
-        assert {300, 302} <= {*result.sampling.blocked_token_ids} <= {*BLOCKED}
+        assert {300, 302} <= {*result.sampling.blocked_token_ids} <= {*PLACEHOLDERS}
         assert not np.isin(result.rollouts[0].token_ids, result.sampling.blocked_token_ids).any()
     assert_true(vision, results, 3)
 

@@ -174,7 +174,6 @@ class HeldJob:
             or sampling.frequency_penalty
             or sampling.bad_words
             or sampling.prompt_logprobs is not None
-            or sampling.thinking_token_budget is not None
         )
 
     def max_tokens(self, prompt: Tokens, sampling: Sampling) -> int:

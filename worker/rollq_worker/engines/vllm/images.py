@@ -8,6 +8,7 @@ can have images, whatever the model.
 import asyncio
 import dataclasses
 import io
+import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import vllm
 from PIL import ExifTags, Image
+from vllm.platforms import current_platform
 from vllm.utils.cache import LRUCache
 
 from rollq_schemas.codec.images import as_png, image_digest
@@ -23,6 +25,8 @@ from rollq_schemas.limits import release_of
 from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import NOTHING_SHOWN, Shown
 from rollq_worker.engines.vllm import patches
+
+log = logging.getLogger("rollq")
 
 # Under this key, the engine's input keeps the prompt that it was made from.
 _SOURCE = "rollq_source"
@@ -51,6 +55,8 @@ class Images:
         """Those that the worker gives its processor."""
         self._converted = LRUCache(_CONVERTED_BYTES, getsizeof=len)
         self._thread = ThreadPoolExecutor(1, "rollq-images")
+        if takes_media and model_config.is_mm_prefix_lm and current_platform.is_cpu():
+            log.warning("on a CPU, vLLM reads this model's images causally, and a trainer will not; use a GPU to train")
         if takes_media:
             patches.around_each_prompt(renderer, _with_its_source)
 
