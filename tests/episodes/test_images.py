@@ -1,10 +1,13 @@
 """Images through the queue, on the simulated engine, to which every image is the same tokens."""
 
+import dataclasses
 import pickle
 
 import pytest
 
 from rollq import InvalidJob, Job, Session
+from rollq_worker.engines.base import Placeholders
+from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.agents import SHORT, only_episode, sdk, through_sdk, user
 from tests.support.images import asking, file_of, picture
 
@@ -80,6 +83,17 @@ async def test_a_sessions_later_turns_have_its_images_and_do_not_store_them(clie
     assert session.next_job().images[1] == FILES[1] and stored_bytes(server, queue) < 2.1 * SIZE
     last = await client.result(session._stored[-1].id)
     assert last.images == session.next_job().images
+
+
+async def test_a_sampled_placeholder_never_becomes_data(client, fleet):
+    class Careless(SimEngine):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.info = dataclasses.replace(self.info, placeholders=Placeholders(tuple(range(self.info.vocab_size))))
+
+    await fleet.start(Careless)
+    (result,) = await client.generate([[1]], SHORT, timeout=30)
+    assert (result.error.code, result.rollouts) == ("bad_tokens", [])
 
 
 async def test_a_bad_image_is_refused_before_the_call_is_made(client):

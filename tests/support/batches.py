@@ -1,7 +1,6 @@
 """Results made up for tests of batches, and a trainer's logprobs of a batch."""
 
 import numpy as np
-import torch
 
 from rollq import Result, Rollout, Span
 
@@ -19,8 +18,8 @@ def made_up(prompt, *replies, **fields):
     return Result(**{"id": "job"} | fields, status="done", prompt_ids=np.array(prompt, np.int32), rollouts=rollouts)
 
 
-def logprobs_of(model, batch, blocked=()):
+def logprobs_of(model, batch):
     """They line up with `batch.logprobs[:, 1:]`."""
     inputs = batch.model_inputs
-    logits = model(**inputs).logits[:, :-1].index_fill(2, torch.tensor(blocked, dtype=torch.long), -1e9)
+    logits = model(**inputs).logits[:, :-1]
     return logits.log_softmax(-1).gather(2, inputs["input_ids"][:, 1:, None])[..., 0]

@@ -52,8 +52,6 @@ LATENT_ATTENTION = {
     | {"original_max_position_embeddings": 256},
 }
 IMAGE_TOKENS = {"image_token_id": 300, "video_token_id": 301, "vision_start_token_id": 302, "vision_end_token_id": 303}
-PLACEHOLDERS = [300, 301, 302]
-"""A worker of Qwen's vision models never samples these."""
 QWEN_VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 1, "out_hidden_size": 128}
 QWEN3_VISION = QWEN_VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": []}
 LINEAR_ATTENTION = {

@@ -98,12 +98,11 @@ def assert_matches(result, by_version, process=lambda logits, rollout: logits):
                 _assert_routing(result, rollout, routers, rows)
 
 
-def assert_rows_match(model, batch, temperature=1.0, tolerance=TOLERANCE, blocked=()):
+def assert_rows_match(model, batch, temperature=1.0, tolerance=TOLERANCE):
     """Each row of a right-padded batch has the logprobs and experts of one forward pass over that row."""
     for row, length in enumerate(batch.attention_mask.sum(1)):
         tokens, sampled = batch.input_ids[row, :length], batch.loss_mask[row, 1:length]
         logits, routers = forward(model, tokens)
-        logits[:, list(blocked or ())] = -torch.inf
         expected = (logits[:-1] / temperature).log_softmax(-1)[np.arange(length - 1), tokens[1:]].numpy()
         gap = np.abs(expected - batch.logprobs[row, 1:length])[sampled].max()
         assert gap < tolerance, f"row {row}: logprobs are off by {gap}"

@@ -17,7 +17,7 @@ import transformers
 
 from rollq import Client, Sampling, collate
 from tests.support.agents import sdk, stream_of, user
-from tests.support.families import PLACEHOLDERS, make_family, save_as_on_the_hub
+from tests.support.families import make_family, save_as_on_the_hub
 from tests.support.models import assert_rows_match
 from tests.support.templates import TEMPLATES
 from tests.support.vllm_flags import ENGINE_FLAGS, environment_of
@@ -133,7 +133,7 @@ class Policy:
     def assert_exact(self, episode, said):
         batch = collate([episode], pad_id=0)
         assert batch.input_ids[batch.loss_mask.astype(bool)].tolist() == said and not batch.constrained.any()
-        assert_rows_match(self.model, batch, TEMPERATURE, blocked=episode.turns[0].sampling.blocked_token_ids)
+        assert_rows_match(self.model, batch, TEMPERATURE)
 
 
 @pytest.fixture(scope="module")
@@ -350,8 +350,7 @@ async def test_turns_go_on_from_their_tokens_when_a_worker_is_killed(policy):
     await client.resume()
     rollouts = [episode.turns[0].rollouts[0] for episode in await ended]
     assert [(one.token_count, one.continued, one.restarted) for one in rollouts] == [(1500, 1, 0)] * 2
-    batch, blocked = collate(await ended, pad_id=0), PLACEHOLDERS if policy.name == "qwen3.5" else ()
-    assert_rows_match(policy.model, batch, TEMPERATURE, blocked=blocked)
+    assert_rows_match(policy.model, collate(await ended, pad_id=0), TEMPERATURE)
 
 
 async def test_a_tool_loop_with_a_budget_for_thinking_is_one_row_on_the_newest_release(client, fleet, tmp_path):

@@ -4,7 +4,6 @@ import base64
 import itertools
 
 import pytest
-import torch
 import transformers
 
 from rollq import Job, Sampling
@@ -111,8 +110,7 @@ async def test_a_chat_with_an_image_keeps_its_fields_and_is_refused_by_an_adapte
     tuned = adapted(model, 1, target_modules=["q_proj", "qkv"])
     await client.publish_model(tuned, tmp_path, adapter="both")
     text, image = await client.generate([PROMPTS[0], chat], sampling, adapter="both", timeout=120)
-    blocked = torch.tensor(text.sampling.blocked_token_ids)
-    assert_matches(text, {0: tuned}, lambda logits, _: logits.index_fill(1, blocked, -torch.inf))
+    assert_matches(text, {0: tuned})
     assert "--enable-tower-connector-lora" in image.error.message
 
     # After an update that keeps the cache, a new request must not meet the old weights' encoding of its image.

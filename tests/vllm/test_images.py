@@ -9,6 +9,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import rollq
@@ -16,9 +17,8 @@ from rollq import ApiRequest, Job, RollqError, Sampling, Session, collate
 from rollq_schemas.codec.images import with_image_urls
 from tests.support.agents import anthropic_sdk, sdk, stream_of, user
 from tests.support.batches import logprobs_of
-from tests.support.families import PLACEHOLDERS
 from tests.support.images import asking, file_of, picture, pixels, processor_of, url_of
-from tests.support.models import TOLERANCE
+from tests.support.models import TOLERANCE, chosen, output_logits
 from tests.support.waiting import freeze_after_progress, until
 
 SHORT = Sampling(max_tokens=12)
@@ -43,8 +43,7 @@ def files(noise):
 def assert_true(rig, groups, rows):
     batch = collate(groups, pad_id=0, processor=processor_of(rig.first_folder))
     assert len(batch.input_ids) == rows
-    blocked = [300, 302] if rig.kind == "gemma3" else PLACEHOLDERS
-    expected = logprobs_of(rig.models[0], batch, blocked).detach().numpy()
+    expected = logprobs_of(rig.models[0], batch).detach().numpy()
     gap = np.abs(expected - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].max()
     print(f"{rig.kind}: the largest gap is {gap:.1e}")
     assert gap < TOLERANCE
@@ -205,18 +204,32 @@ async def _open_jobs(client, count):
     return ids if len(ids) == count else None
 
 
-async def test_a_placeholder_is_never_sampled_and_never_taken_from_text(vision, files, noise):
-    client, eager = vision.client, {"max_tokens": 8, "logit_bias": {300: 100, 302: 100}}
-    request = ApiRequest(
-        "/v1/chat/completions", {"messages": [asking(files[0], "go")], **eager, "logit_bias": {"300": 100}}
-    )
-    jobs = [Job(prompt=prompt, sampling=Sampling(**eager)) for prompt in ([asking(files[0])], "text")]
-    results = await (await client.submit([*jobs, Job(request=request)])).results(120)
-    for result in results:
-        assert {300, 302} <= {*result.sampling.blocked_token_ids} <= {*PLACEHOLDERS}
-        assert not np.isin(result.rollouts[0].token_ids, result.sampling.blocked_token_ids).any()
-    assert_true(vision, results, 3)
+async def test_a_placeholder_is_never_drawn_and_the_logprobs_stay_plain(vision):
+    """The bias makes a model that all but always wants a placeholder. All these share the engine's batches."""
+    bias, favoured = torch.zeros(320), {300: 30, 302: 20}
+    bias[[*favoured]] = torch.tensor([*favoured.values()], dtype=bias.dtype)
+    plain = [{}, {"temperature": 0}, {"temperature": 0.5, "seed": 1, "logprobs": 1}]
+    narrowed = [{"top_k": 1}, {"top_p": 0.5}, {"min_p": 0.5}, {"allowed_token_ids": [1, 300]}]
+    jobs = [Job(prompt="text", sampling=Sampling(max_tokens=8, logit_bias=favoured, **one)) for one in plain + narrowed]
+    body = {"prompt": "text", "max_tokens": 8, "logit_bias": {str(token): value for token, value in favoured.items()}}
+    requests = [Job(request=ApiRequest("/v1/completions", body | one)) for one in (*plain[:2], narrowed[0])]
+    results = await (await vision.client.submit(jobs + requests)).results(120)
+    # A batch in which every sample is greedy takes a path of its own.
+    results += await vision.client.generate(["text"], jobs[1].sampling, timeout=120)
+    for result, options in zip(results, [*plain, *narrowed, *plain[:2], narrowed[0], plain[1]], strict=True):
+        (rollout,) = result.rollouts
+        assert not np.isin(rollout.token_ids, [*favoured]).any()
+        if options in narrowed:
+            assert {*favoured} <= {*result.sampling.blocked_token_ids}
+            continue
+        logits = (output_logits(vision.models[0], result, rollout) + bias) / (options.get("temperature") or 1)
+        assert result.sampling.blocked_token_ids is None
+        assert rollout.logprobs == pytest.approx(chosen(logits, rollout), abs=TOLERANCE)
+    assert (results[2].rollouts[0].top_logprobs.token_ids == 300).all()
 
+
+async def test_a_placeholder_in_a_prompts_text_is_an_error(vision, noise):
+    client = vision.client
     unseen = file_of(noise(11))
     typed = [[user("a <|image_pad|>")], [asking("a <|image_pad|>", unseen)]]
     requests = [Job(request=ApiRequest("/v1/chat/completions", {"messages": chat})) for chat in typed]

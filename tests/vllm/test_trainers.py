@@ -27,8 +27,8 @@ def replayed(model, experts, layers):
 
 
 @torch.no_grad()
-def logprob_gap(model, batch, blocked=()):
-    return (logprobs_of(model, batch, blocked) - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].abs().max().item()
+def logprob_gap(model, batch):
+    return (logprobs_of(model, batch) - batch.logprobs[:, 1:])[batch.loss_mask[:, 1:]].abs().max().item()
 
 
 async def test_model_inputs_give_the_rollouts_logprobs_in_every_padding(rig):
@@ -57,7 +57,7 @@ async def test_model_inputs_give_a_vision_models_logprobs_with_and_without_image
     paddings = PADDINGS[:3] if vision.kind == "gemma3" else PADDINGS
     batches = [collate(results, pad_id=EOS, padding=padding, **options) for padding in paddings]
     batches += [micro for share in pack(results, ranks=2, max_tokens=150, **options) for micro in share]
-    gaps = [logprob_gap(model, batch, results[0].sampling.blocked_token_ids) for batch in batches]
+    gaps = [logprob_gap(model, batch) for batch in batches]
     print(f"largest gap of {vision.kind}: {max(gaps):.1e}")
     assert max(gaps) < TOLERANCE
 

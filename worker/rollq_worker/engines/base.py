@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from msgspec.structs import replace
+
 from rollq_schemas.control import WakeTag, WeightVersion
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Sampling, Scoring, new_id
@@ -51,6 +53,26 @@ class Routing(NamedTuple):
     moe_layers: list[int]
 
 
+class Placeholders(NamedTuple):
+    """The tokens that stand for images and other media. They are never sampled."""
+
+    tokens: tuple[int, ...] = ()
+    are_hidden_from_draws: bool = False
+    """The engine passes over them as it draws a token, which leaves the logprobs those of a plain forward pass."""
+
+    def blocked_under(self, settings: Any) -> tuple[int, ...]:
+        """Those that a `Sampling`, or vLLM's like of it, must block. Narrowing could leave nothing else to draw."""
+        is_truncated = settings.temperature > 0 and (settings.top_k > 0 or settings.top_p < 1 or settings.min_p > 0)
+        is_narrowed = is_truncated or settings.allowed_token_ids or settings.structured_outputs is not None
+        return () if self.are_hidden_from_draws and not is_narrowed else self.tokens
+
+
+def with_blocked(sampling: Sampling, tokens: Sequence[int]) -> Sampling:
+    if not tokens:
+        return sampling
+    return replace(sampling, blocked_token_ids=sorted({*tokens, *(sampling.blocked_token_ids or ())}))
+
+
 class CacheSize(NamedTuple):
     tokens: int
     block: int
@@ -75,8 +97,7 @@ class EngineInfo:
     unrounded: frozenset[str] | None = None
     """The kinds of tensor that a trainer must not round, if the engine knows them."""
     sampling_masks: bool = False
-    blocked_tokens: tuple[int, ...] = ()
-    """It never samples these, which stand for images and other media."""
+    placeholders: Placeholders = field(default_factory=Placeholders)
     can_sleep: bool = True
     has_lora: bool = True
     generates: bool = True

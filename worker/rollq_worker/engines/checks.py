@@ -97,6 +97,15 @@ def check_logprobs(rollout: Rollout) -> None:
         )
 
 
+def check_placeholders(rollout: Rollout, info: EngineInfo) -> None:
+    if info.placeholders.tokens and np.isin(rollout.token_ids, info.placeholders.tokens).any():
+        raise RejectedHere(
+            "bad_tokens",
+            "the engine sampled an image's placeholder, which no trainer could take; put the tokens "
+            f"{list(info.placeholders.tokens)} in blocked_token_ids",
+        )
+
+
 def check_experts(experts: Experts | None, rows: int, routing: Routing, passed: Experts | None = None) -> None:
     """Rows that equal those of an array that has `passed`, as a group's prompt rows do, need no second check."""
     expected = (rows, routing.layers, routing.top_k)

@@ -30,6 +30,7 @@ from rollq_worker.engines.base import (
     Stored,
     Tokenizer,
     derive_seed,
+    with_blocked,
 )
 from rollq_worker.engines.checks import check_fit, check_token_ids
 from rollq_worker.jobs import WorkerContext
@@ -133,11 +134,6 @@ class Driver:
             other_media=shown.other_media,
         )
 
-    def _as_sampled(self, sampling: Sampling | None) -> Sampling | None:
-        if sampling is None or not (blocked := self._engine.info.blocked_tokens):
-            return sampling
-        return replace(sampling, blocked_token_ids=sorted({*blocked, *(sampling.blocked_token_ids or ())}))
-
 
 class PromptDriver(Driver):
     async def prepare(self) -> None:
@@ -212,7 +208,7 @@ class PromptDriver(Driver):
             prompt_text=self._prompt_text,
             adapter_version=adapter[1] if adapter else None,
             adapter_weights_id=adapter[0] if adapter else None,
-            sampling=self._as_sampled(job.sampling),
+            sampling=with_blocked(job.sampling, self._engine.info.placeholders.blocked_under(job.sampling)),
         )
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
@@ -281,7 +277,7 @@ class ApiDriver(Driver):
             self._result(prompt, rollouts),
             status="failed" if failure else "done",
             error=failure,
-            sampling=self._as_sampled(self._used),
+            sampling=self._used,
             adapter_version=held.adapter.version if held.adapter else None,
             adapter_weights_id=held.adapter.weights_id if held.adapter else None,
             response=ApiResponse(response.status, response.content_type, bytes(response.body), versions, timing),

@@ -23,7 +23,7 @@ from rollq_schemas.queue.leases import Claim, ClaimFilter
 from rollq_schemas.results import Experts, Failure, Rollout, Tokens
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_worker.engines.base import NOTHING_SHOWN, EngineInfo, Generation, Rejected
-from rollq_worker.engines.checks import check_experts, check_logprobs
+from rollq_worker.engines.checks import check_experts, check_logprobs, check_placeholders
 from rollq_worker.jobs.continuation import Continuation
 from rollq_worker.jobs.outbox import Unstored
 from rollq_worker.jobs.response import Response
@@ -252,6 +252,8 @@ class HeldJob:
     def _checked(self, sample: Sample, outcome: Rollout) -> Rollout:
         """The whole sample. This may run on a thread, so it changes nothing that the event loop reads."""
         check_logprobs(outcome)
+        if self.job.scoring is None:
+            check_placeholders(outcome, self.info)
         tokens, seconds = len(outcome.token_ids), outcome.timing.total
         if tokens and self.wants_experts and self.info.routing:
             rows = self._rows_for(sample, len(sample.kept.token_ids) + tokens) - rows_of(sample.kept)

@@ -111,6 +111,7 @@ class VllmEngine:
             in_background(Renderer, self.llm.renderer, flags, model_config, self.images),
             self.on_all_ranks("rollq_prepare", str(folder)),
         )
+        await self.images.hide_placeholders(self.on_all_ranks)
         files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self.on_all_ranks("rollq_permutes_qk")))
         self._adapters = LoraAdapters(self.llm, files, self.on_all_ranks)
         client = RecordingClient(self.llm, self._adapters, self._ranks, self.images, self._bounded_lists)

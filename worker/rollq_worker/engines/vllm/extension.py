@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 
@@ -58,6 +59,11 @@ class Extension(_Base):  # type: ignore[misc]
         names = getattr(getattr(self.get_model(), "rollq_load_watch", None), "unrounded", None)
         keys = self._rollq_layout.keys
         return None if names is None else [*{kind_of(one) for name in names for one in (name, keys.get(name, name))}]
+
+    def rollq_hide_from_draws(self, tokens: list[int]) -> bool:
+        """Returns whether that could be done. In a pipeline, only the last rank may have a sampler."""
+        sampler = getattr(self.model_runner, "sampler", None)
+        return sampler is None or patches.hide_from_draws(sampler, torch.tensor(tokens, device=self.device))
 
     def rollq_permutes_qk(self) -> bool:
         return any(hasattr(module, "permute_qk_weight_for_rotary") for module in self.get_model().modules())

@@ -10,7 +10,7 @@ import dataclasses
 import io
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -23,7 +23,7 @@ from vllm.utils.cache import LRUCache
 from rollq_schemas.codec.images import as_png, image_digest
 from rollq_schemas.limits import release_of
 from rollq_schemas.results import Tokens
-from rollq_worker.engines.base import NOTHING_SHOWN, Shown
+from rollq_worker.engines.base import NOTHING_SHOWN, Placeholders, Shown
 from rollq_worker.engines.vllm import patches
 
 log = logging.getLogger("rollq")
@@ -46,10 +46,12 @@ class Images:
     def __init__(self, llm: Any, flags: Any) -> None:
         renderer, model_config = llm.renderer, llm.model_config
         takes_media = renderer.mm_processor is not None and not model_config.is_encoder_decoder
-        self._placeholders = _tokens_named(_PLACEHOLDER, model_config) if takes_media else []
-        self.blocked = sorted({*self._placeholders, *_tokens_named(_OPENING, model_config)}) if takes_media else []
-        """The tokens that are never sampled."""
-        self._names = {token: renderer.tokenizer.decode([token]) for token in self.blocked if renderer.tokenizer}
+        self._stand_ins = _tokens_named(_PLACEHOLDER, model_config) if takes_media else []
+        tokens = sorted({*self._stand_ins, *_tokens_named(_OPENING, model_config)}) if takes_media else []
+        self.placeholders = Placeholders(tuple(tokens))
+        # Speculative decoding draws in other ways. Raw logprobs come before any blocking, and allow a fused draw.
+        self._can_hide = llm.vllm_config.speculative_config is None and flags.logprobs_mode == "processed_logprobs"
+        self._names = {token: renderer.tokenizer.decode([token]) for token in tokens if renderer.tokenizer}
         self._takes_biases = llm.vllm_config.speculative_config is None or release_of(vllm.__version__) >= (0, 35)
         self.options: dict[str, Any] = flags.mm_processor_kwargs or {}
         """Those that the worker gives its processor."""
@@ -60,17 +62,23 @@ class Images:
         if takes_media:
             patches.around_each_prompt(renderer, _with_its_source)
 
-    def block(self, params: Any) -> None:
-        if self.blocked and self._takes_biases:
-            params.logit_bias = (params.logit_bias or {}) | dict.fromkeys(self.blocked, float("-inf"))
-        elif self.blocked:
+    async def hide_placeholders(self, on_all_ranks: Callable[..., Awaitable[list[Any]]]) -> None:
+        if (tokens := self.placeholders.tokens) and self._can_hide:
+            self.placeholders = Placeholders(tokens, all(await on_all_ranks("rollq_hide_from_draws", list(tokens))))
+
+    def block(self, params: Any) -> tuple[int, ...]:
+        """Returns the placeholders that it had to take out of this request's distribution."""
+        if (blocked := self.placeholders.blocked_under(params)) and self._takes_biases:
+            params.logit_bias = (params.logit_bias or {}) | dict.fromkeys(blocked, float("-inf"))
+        elif blocked:
             params.bad_words = [*(params.bad_words or ()), *self._names.values()]
+        return blocked
 
     def check(self, tokens: Any, inputs: Any) -> None:
         """Raises `ValueError` for a placeholder that stands for nothing, since no trainer could take that row."""
-        if not self._placeholders:
+        if not self._stand_ins:
             return
-        is_stray = np.isin(tokens, self._placeholders)
+        is_stray = np.isin(tokens, self._stand_ins)
         for places in inputs.get("mm_placeholders", {}).values():
             for place in places:
                 is_stray[place.offset : place.offset + place.length] = False
@@ -129,8 +137,8 @@ async def _with_its_source(prompt: Any, process: Callable[[], Any]) -> Any:
         return await process()
     try:
         return await process() | {_SOURCE: prompt}
-    except (AssertionError, RuntimeError) as error:
-        # vLLM takes this for a fault of its own, so it would answer 500 and the job would be tried again.
+    except Exception as error:
+        # Older releases take this for a fault of their own and answer 500, so the job would be tried again.
         if not re.search("prompt (replacement|placeholders|updates)", str(error)):
             raise
         raise ValueError("the chat template marks no place for one of the images; put it in a user's message") from None

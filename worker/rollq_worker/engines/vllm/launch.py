@@ -140,7 +140,7 @@ async def _describe(engine: "VllmEngine", flags: Any, name: str, slots: int, no_
         has_lora=vllm_config.lora_config is not None,
         routing=routing,
         no_experts=None if routing else no_experts or "vLLM has turned their capture off",
-        blocked_tokens=tuple(engine.images.blocked),
+        placeholders=engine.images.placeholders,
         sampling_masks=model_config.return_sampling_mask,
         generates="generate" in tasks and not model_config.is_encoder_decoder,
         fingerprint=build_system_fingerprint(vllm_config),

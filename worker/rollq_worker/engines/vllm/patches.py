@@ -7,6 +7,7 @@ in and to the outputs that it passes on. `tests/unit/test_vllm_patches.py` check
 
 import contextlib
 import copy
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -312,6 +313,45 @@ def untie_head(head: Any, weight: Any) -> None:
     Test: test_a_broken_transfer_or_a_parted_head_restarts_no_engine
     """
     head.weight = weight
+
+
+def hide_from_draws(sampler: Any, tokens: Any) -> bool:
+    """Every way to block a token that vLLM has also changes the logprobs of the others. This changes only the draw.
+
+    It returns False for a sampler that it does not know.
+
+    Test: test_a_placeholder_is_never_drawn_and_the_logprobs_stay_plain
+    """
+
+    @contextlib.contextmanager
+    def hidden(logits: Any) -> Iterator[Any]:
+        own = logits.index_select(1, tokens)
+        logits.index_fill_(1, tokens, -torch.inf)
+        yield own
+        logits.index_copy_(1, tokens, own)
+
+    def draw(original: Any, logits: Any, *args: Any, **kwargs: Any) -> Any:
+        with hidden(logits):
+            return original(logits, *args, **kwargs)
+
+    def draw_with_logprobs(original: Any, logits: Any, *args: Any) -> tuple[Any, Any]:
+        """The V1 runner does both in one call, so the hidden tokens get their share of the logprobs back here."""
+        with hidden(logits) as own:
+            drawn, logprobs = original(logits, *args)
+        at = drawn.view(-1, 1).long()
+        own = own - logits.gather(1, at) + logprobs.gather(1, at)
+        total = torch.nn.functional.softplus(own.logsumexp(1, keepdim=True))
+        return drawn, logprobs.index_copy_(1, tokens, own).sub_(total)
+
+    home: Any = sys.modules[sampler.__module__]
+    if home.__name__ == "vllm.v1.worker.gpu.sample.sampler" and hasattr(home, "gumbel_sample"):
+        home.gumbel_sample = partial(draw, home.gumbel_sample)
+    elif home.__name__ == "vllm.v1.sample.sampler" and hasattr(sampler, "topk_topp_sampler"):
+        sampler.greedy_sample = partial(draw, sampler.greedy_sample)
+        sampler.topk_topp_sampler.forward = partial(draw_with_logprobs, sampler.topk_topp_sampler.forward)
+    else:
+        return False
+    return True
 
 
 # These patches repair what the CPU backend silently gets wrong. A worker on a GPU checks no function named for the CPU.

@@ -23,7 +23,16 @@ from vllm.v1.outputs import LogprobsLists
 
 from rollq_schemas.jobs import TOKEN_ROUTE, Sampling
 from rollq_schemas.results import Rollout
-from rollq_worker.engines.base import NOTHING_SHOWN, Exchange, Rejected, Shown, Stored, Tokenizer, derive_seed
+from rollq_worker.engines.base import (
+    NOTHING_SHOWN,
+    Exchange,
+    Rejected,
+    Shown,
+    Stored,
+    Tokenizer,
+    derive_seed,
+    with_blocked,
+)
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import LoraAdapters
 from rollq_worker.engines.vllm.generation import ServedGeneration
@@ -172,9 +181,9 @@ class RecordingClient:
         if call.records and params.logprobs is None and not params.logprob_token_ids:
             params.logprobs = 0
         if call.records:
-            call.sampling[request_id] = as_sampling(params, call.exchange.sampling)
             self._images.check(prompt.get("prompt_token_ids") or [], prompt)
-            self._images.block(params)
+            sampling = as_sampling(params, call.exchange.sampling)
+            call.sampling[request_id] = with_blocked(sampling, self._images.block(params))
         if self._bounded_lists:
             check_list_lengths(params, self.llm.renderer.tokenizer)
         if call.exchange.has_stored_samples:
