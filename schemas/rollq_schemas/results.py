@@ -81,6 +81,8 @@ class Scores(_WithArrays, frozen=True):
     top_ids: Tokens | None = None
     top_logprobs: Logprobs | None = None
     """`[n, k]`: of `top_ids`."""
+    checksum: str = ""
+    """`client.score` gives that of the sequence's tokens, so that no other sequence can get these scores."""
 
 
 class Rollout(_WithArrays, frozen=True, kw_only=True):

@@ -264,8 +264,10 @@ async def test_an_episode_with_no_stream_fails_for_a_call_that_was_never_answere
             chat = through_sdk(url, default_headers={"X-Session-ID": id})
             asking = asyncio.create_task(chat([user("hi")]))
             await until(lambda id=id: client.jobs(session=id))
-            asking.cancel()
+            # A session goes with its last job, which the gateway purges once the client has left.
             await (episode := await client.episode(id)).finish(0)
+            asking.cancel()
+            await asyncio.gather(asking, return_exceptions=True)
             assert (episode.reward, episode.error.code) == (None, "unanswered")
 
 

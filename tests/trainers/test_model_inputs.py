@@ -16,15 +16,17 @@ from tests.support.images import file_of, picture, processor_of
 from tests.support.models import EOS, TOLERANCE, long_prompt
 
 HYBRIDS = ("qwen3.5", "nemotron-h")
-SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
-MIXING = {
-    "bloom": SMALL | {"n_head": 2},
-    "mpt": SMALL | {"n_heads": 2},
-    "mamba": SMALL,
-    "falcon_mamba": SMALL,
-    "jamba": TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
-    "minimax": TEXT,
+SMALL = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2, "pad_token_id": 0}
+MIXING = {"bloom": SMALL | {"n_head": 2}, "mamba": SMALL, "minimax": TEXT}
+ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 32}
+EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+FURTHER_SIZES = {
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
+    "olmoe": EXPERTS,
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 32, "attention_chunk_size": 16},
+    "gemma4_text": {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8},
 }
+FAMILY_TYPES = {getattr(transformers, name).config_class.model_type for name, _ in FAMILIES.values()}
 
 
 @pytest.fixture(autouse=True)
@@ -60,13 +62,35 @@ def test_every_padding_is_right_in_every_family(family):
         for padding in PADDINGS:
             batch = collate(results, pad_id=EOS, padding=padding)
             if padding == "packed" and family in HYBRIDS:
-                with pytest.raises(ValueError, match="can't keep packed sequences apart"):
+                with pytest.raises(RollqError, match="not sure to stay apart"):
                     largest_gap(model, batch)
                 batch = collate(results[:1], pad_id=EOS, padding=padding)
             assert largest_gap(model, batch) < TOLERANCE, (attention, padding)
 
 
-@pytest.mark.parametrize("model_type", sorted(model_inputs._CANNOT_PACK))
+@pytest.mark.parametrize("model_type", sorted(model_inputs._PACKED_TYPES - FAMILY_TYPES))
+def test_every_other_type_that_is_packed_keeps_its_sequences_apart(model_type):
+    sizes, loader = SMALL | ATTENTION | FURTHER_SIZES.get(model_type, {}), transformers.AutoModelForCausalLM
+    if model_type in model_inputs._GRID_POSITIONS:
+        rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+        vision = {"depth": 1, "hidden_size": 32, "embed_dim": 32, "num_heads": 2, "intermediate_size": 32}
+        sizes = {"text_config": sizes | {"rope_parameters": rope}, "vision_config": vision}
+        loader = transformers.AutoModelForImageTextToText
+    model = loader.from_config(transformers.AutoConfig.for_model(model_type, **sizes)).eval()
+    batch = collate(texts(model), pad_id=EOS, padding="packed")
+    assert largest_gap(model, batch) < TOLERANCE
+    assert not torch.allclose(
+        model(**batch.model_inputs).logits, model(torch.tensor(batch.input_ids)).logits, atol=1e-4
+    )
+
+
+def test_a_packed_row_is_refused_for_an_old_transformers(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.51.3")
+    with pytest.raises(RollqError, match=r"from transformers 5\.10"):
+        collate([made_up([1], [2], [3])], pad_id=0, padding="packed").model_inputs  # noqa: B018
+
+
+@pytest.mark.parametrize("model_type", MIXING)
 def test_a_packed_row_is_refused_for_a_model_that_would_mix_its_sequences(model_type):
     config = transformers.AutoConfig.for_model(model_type, **MIXING[model_type])
     results = texts(model := transformers.AutoModelForCausalLM.from_config(config).eval())

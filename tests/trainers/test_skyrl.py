@@ -10,6 +10,7 @@ import torch
 
 from rollq import InvalidJob, RollqError, collate
 from rollq.integrations.skyrl import InferenceEngine
+from tests.support.images import asking, file_of, picture
 from tests.support.models import EOS, make_tokenizer
 from tests.support.waiting import until_status
 
@@ -48,6 +49,14 @@ async def test_generate_returns_the_rollouts_in_order(client, fleet, engine, che
         "rollout_expert_indices": [rollout.experts.tolist() for rollout in rollouts],
     }
     assert {job.adapter for job in jobs} == {"lora"} and len({job.session for job in jobs}) == 2
+
+
+async def test_what_skyrl_could_not_train_on_rightly_is_refused(fleet, engine):
+    await fleet.start(sim_experts="2x2x8")
+    with pytest.raises(InvalidJob, match="thinking budget"):
+        await engine.generate(request([1], thinking_token_budget=5))
+    with pytest.raises(InvalidJob, match="a chat's images"):
+        await engine.generate({"prompts": [[asking(file_of(picture(0)))]], "sampling_params": {"max_tokens": 2}})
 
 
 async def test_a_used_engine_can_be_pickled(fleet, server, queue):

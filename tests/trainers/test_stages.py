@@ -150,6 +150,8 @@ async def test_scores_are_those_of_the_client_and_survive_pickling(client, fleet
     groups = await anext(stream)
     found = collate(pickle.loads(pickle.dumps(groups)), pad_id=0).scores
     expected = collate(groups, pad_id=0, scores={"own": await teacher.score(groups, top_k=4)}).scores["own"]
+    with pytest.raises(RollqError, match="is not that of sequence 0"):
+        collate(groups[::-1], pad_id=0, scores={"own": await teacher.score(groups)})
     assert found["wide"] == expected and found["plain"].top_ids is None
     assert found["plain"].logprobs.any() and np.array_equal(found["plain"].logprobs, expected.logprobs)
 

@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import threading
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -62,6 +63,7 @@ TASKS = [
     SimpleNamespace(level=Level.HARD, when=datetime.datetime(2020, 1, 2, 3)),
     collections.Counter("aab"),
     np.float32(0.1),
+    Decimal("1.10"),
     Image.new("RGB", (3, 2), "red"),
 ]
 
@@ -83,7 +85,7 @@ def test_an_array_keeps_its_type():
 
 def test_what_is_more_than_data_is_not_saved():
     (cycle := []).append(cycle)
-    for task in (Plain("x", threading.Lock()), Plain("x", len), cycle, "x" * 2**21, collections.defaultdict(list)):
+    for task in (Plain("x", threading.Lock()), Plain("x", len), cycle, "x" * 2**23, collections.defaultdict(list)):
         assert task_as_data(task) is None
 
 
@@ -126,7 +128,7 @@ async def test_a_changed_source_is_skipped_as_far_as_before_and_said_to_be(clien
 
 
 @pytest.mark.parametrize("extra", [None, threading.Lock()], ids=["data", "more than data"])
-async def test_an_episodes_task_is_that_of_its_transcript(client, fleet, extra):
+async def test_an_episodes_task_is_that_of_its_transcript(client, fleet, caplog, extra):
     await fleet.start()
 
     async def solve(episode, task):
@@ -139,6 +141,7 @@ async def test_an_episodes_task_is_that_of_its_transcript(client, fleet, extra):
     first = stream("old")
     await anext(first)
     state = through_json(first.state_dict())
+    assert ("the state lacks task" in caplog.text) == bool(extra)
     assert len([groups async for groups in first]) == 3
     (second := stream("new")).load_state_dict(state)
     episodes = [episode async for (group,) in second for episode in group]

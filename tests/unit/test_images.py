@@ -11,16 +11,18 @@ import pytest
 from PIL import Image
 
 from rollq import InvalidJob, Job
+from rollq.bulk import FileError
 from rollq.bulk.prompts import make_job
 from rollq.bulk.reading import read_records
 from rollq.bulk.records import ReadOptions
-from rollq_schemas.codec.images import files_in
+from rollq_schemas.codec.images import files_in, with_image_urls
 from rollq_schemas.codec.jobs import decode_job, encode_job
 from tests.support.agents import user
 from tests.support.images import asking, file_of, picture, pixels, url_of
 
 FILE, OTHER = file_of(picture(0)), file_of(picture(1))
 URL, DATA = url_of(FILE), base64.b64encode(FILE).decode()
+DEEP = Image.new("I;16", (4, 4), 30_000)
 
 
 def sent(prompt, **fields):
@@ -40,8 +42,8 @@ def test_every_spelling_of_an_image_is_the_same_part(tmp_path):
         *({"type": "image", name: one} for name, one in {"url": URL, "path": path, "base64": DATA}.items()),
         {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}},
         {"type": "input_image", "image_url": URL, "detail": "auto"},
-        {"image_url": URL},
-        FILE,
+        {"image_url": URL, "uuid": "a"},
+        *(FILE, URL, path),
     ]
     for part in parts:
         assert sent([{"role": "user", "content": [part]}]).prompt == [asking(FILE)]
@@ -88,6 +90,8 @@ def test_a_jobs_images_go_to_the_marks_of_its_chat(prompt, expected):
         ([1], [b"text"], "PNG, JPEG"),
         ([1], ["https://example.invalid/a.png"], "give its bytes"),
         ([1], FILE, "must be a list"),
+        ([1], [DEEP], "scale it to 8 bits"),
+        ([1], [file_of(DEEP)], "scale it to 8 bits"),
     ],
 )
 def test_an_image_that_the_model_would_not_get_is_refused(prompt, images, words):
@@ -128,3 +132,21 @@ def test_rows_without_images_stay_as_they_are():
     rows = [{"prompt": "Who?", "images": []}, {"prompt": "Explain SVG's <image>."}, {"prompt": [1], "image": FILE}]
     assert [(job.prompt, job.images) for job in jobs_of(rows)[:2]] == [(row["prompt"], None) for row in rows[:2]]
     assert jobs_of(rows)[2].images == [FILE]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "<image>Who?", "file_name": "train/a.JPG"},
+        {"prompt": [user("<image>Who?")], "url": "https://example.invalid/a.png?size=2"},
+        {"prompt": "Who is this?", "image_paths": ["a.webp"]},
+    ],
+)
+def test_a_column_that_names_images_under_another_name_is_refused(row):
+    with pytest.raises(FileError, match="images that the model would not see"):
+        jobs_of([row])
+
+
+def test_a_tools_field_that_is_called_image_is_no_image():
+    message = {"role": "tool", "content": [{"title": "web", "image": "nginx:1"}]}
+    assert with_image_urls([message]) == [message]

@@ -10,6 +10,7 @@ from rollq_schemas.codec.images import IMAGE_MARK, is_image
 _IMAGE_COLUMNS = ("images", "image", "image_url")
 _URL = re.compile(r"data:|\w+://")
 _NAMED_FOR_IMAGES = re.compile(r"(?<![a-z])(image|img|picture|screenshot)")
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|avif)(\?\S*)?['\]]*$", re.IGNORECASE)
 
 
 def images_of(columns: Columns, prompt: Any) -> list[Any] | None:
@@ -17,8 +18,11 @@ def images_of(columns: Columns, prompt: Any) -> list[Any] | None:
     cells = {key: structured(key, columns.get(key)) for key in _IMAGE_COLUMNS if key in columns.names}
     if len(filled := [cell for cell in cells.values() if cell]) > 1:
         raise ValueError(f"it has images in more than one of the columns {', '.join(cells)}; keep one")
+    has_mark = IMAGE_MARK in str(prompt)
     for key, (name, *_) in columns.names.items():
-        may_name_images = not cells and _NAMED_FOR_IMAGES.search(key) and IMAGE_MARK in str(prompt)
+        # Any two of these signs show that a column's text names the row's images.
+        signs = _NAMED_FOR_IMAGES.search(key), _IMAGE_FILE.search(str(columns.rest[name])[-200:]), has_mark
+        may_name_images = not cells and sum(map(bool, signs)) > 1
         if key not in cells and (may_name_images or _holds_files(columns.rest[name])):
             raise columns.refusal(key, "has images that the model would not see", "put them all in a column `images`")
     for key, cell in cells.items():

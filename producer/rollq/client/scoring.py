@@ -14,6 +14,7 @@ from rollq.episodes.episode import Episode
 from rollq.episodes.rows import Branch
 from rollq.episodes.sequences import attempts_of
 from rollq_schemas.codec.jobs import encode_job
+from rollq_schemas.episodes import checksum
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import Job, Sampling, Scoring
 from rollq_schemas.limits import MAX_TOP_LOGPROBS
@@ -45,7 +46,8 @@ class Score:
 async def scores_of(score: Score, groups: Iterable[Any], timeout: float | None) -> list[Scores]:
     rows = [row for group in groups for row in _rows(group)]
     results = await score.client._run_or_cancel([_job(score, row) for row in rows if row.turns], timeout)
-    found = list(map(_scores, (row for row in rows if row.turns), results))
+    scored = zip((row for row in rows if row.turns), results, strict=True)
+    found = [replace(_scores(row, result), checksum=checksum(row.token_ids)) for row, result in scored]
     # A session without a turn is a sequence too, with no sampled token.
     empty, rest = _part(found[0], slice(0)) if found else Scores(NO_TOKENS.view(np.float32)), iter(found)
     return [next(rest) if row.turns else empty for row in rows]

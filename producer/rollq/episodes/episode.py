@@ -22,7 +22,7 @@ from rollq_schemas.limits import MAX_EPISODE_ID_BYTES
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.episodes import Run
 from rollq_schemas.results import Failure, Result
-from rollq_schemas.runtime.tasks import in_background
+from rollq_schemas.runtime.tasks import in_background, on_loop
 from rollq_schemas.text import describe, printable
 
 T = TypeVar("T")
@@ -206,10 +206,8 @@ class Episode:
     async def _on_its_loop(self, work: Callable[[Any], Coroutine[Any, Any, T]], argument: Any) -> T:
         if self._loop is None:
             raise RollqError("this is a copy of an episode; get one that can make calls from client.episode(id)")
-        if self._loop is asyncio.get_running_loop():
-            return await work(argument)
         # An agent on a thread, or the user of a `SyncClient`, has an event loop of its own.
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work(argument), self._loop))
+        return await on_loop(self._loop, work(argument))
 
 
 def _explained(branches: list[Branch], entries: list[LogEntry]) -> list[Branch]:

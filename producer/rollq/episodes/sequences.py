@@ -14,6 +14,7 @@ import numpy as np
 from rollq.episodes.episode import Episode, as_reward
 from rollq.episodes.rows import Branch, rollouts_of
 from rollq.episodes.session import Session
+from rollq_schemas.episodes import checksum
 from rollq_schemas.errors import RollqError
 from rollq_schemas.results import Result, Scores
 
@@ -139,6 +140,8 @@ def _add_scores(rows: list[Row], given: Mapping[str, Sequence[Scores]]) -> None:
         if len(parts) != len(rows):
             raise RollqError(f"scores[{name!r}] has {len(parts)} entries for {len(rows)} sequences; score these groups")
         for row, part in zip(rows, parts, strict=True):
+            if part.checksum and part.checksum != checksum(row.branch.token_ids):
+                raise RollqError(f"scores[{name!r}] is not that of {row.name}; score these groups, in this order")
             row.scores[name] = [part]
 
 

@@ -21,6 +21,8 @@ def sampling_from(params: Mapping[str, Any]) -> Sampling:
         raise InvalidJob("this interface returns one sample for each prompt; repeat the prompt instead of setting n")
     if unknown := sorted(given.keys() - set(Sampling.__struct_fields__)):
         raise InvalidJob(f"rollq's Sampling has no {', '.join(unknown)}; remove that from the trainer's settings")
+    if "thinking_token_budget" in given:
+        raise InvalidJob("this interface cannot keep the tokens that a thinking budget forces out of the loss")
     return Sampling(**given)
 
 

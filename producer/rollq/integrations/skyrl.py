@@ -62,7 +62,10 @@ class InferenceEngine:
             )
             for prompt, key in zip(prompts, keys, strict=True)
         ]
-        rollouts = [rollouts_of(result)[0] for result in await self._client.run(jobs)]
+        results = await self._client.run(jobs)
+        if any(result.images or result.other_media for result in results):
+            raise InvalidJob("this adapter cannot return a chat's images; use SkyRL's own engines for such prompts")
+        rollouts = [rollouts_of(result)[0] for result in results]
         arrays = [rollout.experts for rollout in rollouts if rollout.experts is not None]
         routes = [rows.tolist() if self._experts == "lists" else for_torch(rows) for rows in arrays]
         return {

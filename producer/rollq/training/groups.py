@@ -44,6 +44,10 @@ _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled
 _MOST_RUNS = 5
 # A trainer may never call `ack`, so only so many batches are kept for its other ranks beyond the result budget.
 _HELD_BATCHES = 8
+_UNSAVED = (
+    f"the state lacks %s %d, which is over {MOST_TASK_BYTES >> 20} MiB or holds more than data, so a restore needs the "
+    "source to give it again; for a curriculum, keep tasks to plain values and name large files by their paths"
+)
 _CHANGED_SOURCE = (
     "the source has changed since the state was saved, and its first %d %ss are skipped; "
     "if it goes on from where it was, load the state with skip=False"
@@ -101,6 +105,7 @@ class GroupStream(Generic[Group]):
         self._position = self._acked_below = self._step = self._reruns = 0
         self._open: dict[str, _Open] = {}
         self._ready: dict[str, EndedGroup] = {}
+        self._has_warned = False
         self._failed: set[int] = set()
         self._unreleased: set[str] = set()
         self._held: deque[list[str]] = deque(maxlen=_HELD_BATCHES)
@@ -168,6 +173,9 @@ class GroupStream(Generic[Group]):
                 versions[adapter_of(slot)] = own.version
         indices = {index_of(id): group for id, group in self._open.items()}
         tasks = {str(index): group.data for index, group in indices.items() if group.data is not None}
+        if len(tasks) < len(indices) and not self._has_warned:
+            self._has_warned = True
+            log.warning(_UNSAVED, self._source.noun, min(at for at in indices if str(at) not in tasks))
         drops = {name: dict(dropped) for name, dropped in self._dropped_in.items()}
         state = State(self._name, self._position, list(indices), versions, dict(self.dropped), self._step, tasks, drops)
         return msgspec.structs.asdict(state)

@@ -2,9 +2,10 @@
 
 A padded row needs its mask. A packed row must have neither a mask nor a cache, because only then does transformers
 look for positions that restart. It builds each layer's own mask from them, with its sliding window, and flash
-attention builds none. Recurrent layers go by `seq_idx` and the offsets, and raise if they lack the kernels for that.
+attention builds none.
 """
 
+import sys
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
@@ -12,14 +13,19 @@ from typing import Any, Self
 from rollq.episodes.sequences import FILLER, Contents, Row
 from rollq.training.vision import image_inputs
 from rollq_schemas.errors import RollqError
+from rollq_schemas.limits import release_of
 
-# These ignore the bounds of sequences without a word. tests/trainers/test_model_inputs.py shows it.
-_CANNOT_PACK = {"bloom", "mpt", "mamba", "falcon_mamba", "jamba", "minimax"}
-# These give a token a position in time, height and width. They look for restarts in a fourth row before those.
-_GRID_POSITIONS = {
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
-    *("glm4v", "glm4v_moe", "glm_ocr", "ernie4_5_vl_moe", "paddleocr_vl", "cosmos3_edge"),
+# Many models ignore the bounds of sequences without a word, and which ones do changes with transformers' release. So
+# only these are packed, which tests/trainers/test_model_inputs.py proves.
+_PACKED_TYPES = {
+    *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v3", "glm4", "glm4_moe"),
+    *("gemma", "gemma2", "gemma3", "gemma3_text", "gemma4_text", "gpt_oss", "minimax_m2", "llama4_text", "phi", "phi3"),
+    *("granite", "granitemoe", "olmo2", "olmo3", "olmoe", "smollm3", "seed_oss", "exaone4", "ernie4_5", "cohere2"),
+    *("nemotron", "starcoder2", "gpt_neox", "gpt2", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 }
+_OLDEST_TRANSFORMERS = 5, 10
+# These give a token a position in time, height and width. They look for restarts in a fourth row before those.
+_GRID_POSITIONS = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
 # A model that takes one of these gives images their own positions or masks. Gemma's masks go wrong in a packed row.
 _IMAGE_MARKS = {"image_grid_thw", "mm_token_type_ids", "token_type_ids"}
 
@@ -47,7 +53,8 @@ class Layout:
     def can_share_rows(self) -> bool:
         if self.model_type in _GRID_POSITIONS:
             return True
-        return self.model_type not in _CANNOT_PACK and not _IMAGE_MARKS & self.images.keys()
+        # The simulated engine names no type, and neither does an earlier release's result.
+        return self.model_type in (None, *_PACKED_TYPES) and not _IMAGE_MARKS & self.images.keys()
 
 
 def model_inputs(batch: Any, layout: Layout) -> dict[str, Any]:
@@ -64,12 +71,14 @@ def model_inputs(batch: Any, layout: Layout) -> dict[str, Any]:
 
     if not layout.can_share_rows:
         model = f"{layout.model_type} with images" if images else layout.model_type
-        raise RollqError(f"transformers cannot keep packed sequences apart in {model}; use padding='right', or `pack`")
+        raise RollqError(f"packed sequences are not sure to stay apart in {model}; use padding='right', or `pack`")
+    if release_of(getattr(sys.modules.get("transformers"), "__version__", "5.10")) < _OLDEST_TRANSFORMERS:
+        raise RollqError("packed sequences are sure to stay apart only from transformers 5.10; upgrade it, or pad")
     offsets = batch.offsets.tolist()
     if layout.model_type in _GRID_POSITIONS:
         positions = _grid_positions(offsets, layout).to(input_ids.device)
     bounds, longest = torch.as_tensor(batch.offsets), max(end - start for start, end in pairwise(offsets))
-    inputs |= {"position_ids": positions, "seq_idx": torch.as_tensor(batch.sequence).int()}
+    inputs["position_ids"] = positions
     return inputs | {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
 
 

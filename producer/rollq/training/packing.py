@@ -1,5 +1,7 @@
 """A batch as packed micro-batches for the ranks of a data-parallel trainer."""
 
+import functools
+import logging
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +15,8 @@ from rollq.training.collate import Tensors, tensors_of
 from rollq.training.model_inputs import Layout
 from rollq.training.vision import blank_image
 from rollq_schemas.results import Scores
+
+_say_once = functools.cache(logging.getLogger("rollq").warning)
 
 
 class Shares(Sequence[list[Tensors]]):
@@ -45,7 +49,7 @@ def pack(
 
     The sequences and the other arguments are those of `collate`. The same groups give the same plan in every process.
     A micro-batch that would be empty holds a filler, which has no loss and the `index` -1. If transformers
-    cannot keep the model's packed sequences apart, each gets a micro-batch of its own.
+    may not keep the model's packed sequences apart, each gets a micro-batch of its own.
     """
     for name, value in (("ranks", ranks), ("max_tokens", max_tokens)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
@@ -76,6 +80,7 @@ def pack(
     # A sequence with images needs no reserve, so it may be longer than the limit. It then fills a micro-batch.
     lengths = [min(length, limit) for length in lengths]
     if not Layout.of([filler], filler.branch.token_ids[None], contents, processor, is_packed=True).can_share_rows:
+        _say_once("%s is not sure to keep packed sequences apart, so each gets a micro-batch", contents.model_type)
         # Each sequence then takes more than half of a micro-batch, so it stays alone.
         lengths, limit = [length + limit for length in lengths], 2 * limit
     shares = plan(lengths, ranks, limit)

@@ -11,15 +11,18 @@ import functools
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import numpy as np
 
 # A state is saved often, and holds hundreds of tasks. Larger ones are taken from the source again.
-MOST_TASK_BYTES = 1024 * 1024
+MOST_TASK_BYTES = 4 * 1024 * 1024
 _CLASS, _CONTENT, _BYTES_A_VALUE = "$class", "$content", 8
 
 
@@ -73,7 +76,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     tuple: (list, tuple.__new__),
     set | frozenset: (list, lambda kind, items: kind(items)),
     dict: (_items, lambda kind, items: kind(dict(items))),
-    PurePath: (str, lambda kind, text: kind(text)),
+    PurePath | Decimal | Fraction | UUID: (str, lambda kind, text: kind(text)),
     datetime.date: (lambda date: date.isoformat(), lambda kind, text: kind.fromisoformat(text)),
     SimpleNamespace: (vars, lambda kind, fields: kind(**fields)),
     msgspec.Struct: (msgspec.structs.asdict, lambda kind, fields: kind(**fields)),

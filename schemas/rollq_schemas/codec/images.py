@@ -26,12 +26,15 @@ _FORMATS = re.compile(
     re.DOTALL,
 )
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_URLS = ("data:", "http://", "https://", "file://")
 _NAME = "rollq-image:"
 # The parts and the cells of OpenAI, vLLM, transformers, Anthropic and `datasets` hold an image under these names.
 _PART_TYPES = ("image_url", "input_image", "image_pil", "image")
 _HOLDERS = (*_PART_TYPES, "url", "source", "bytes", "base64", "data", "path")
-_LABELS = ("type", "detail", "media_type", "cache_control")
+_LABELS = ("type", "detail", "media_type", "cache_control", "uuid")
 _PNG_MODES = ("RGB", "RGBA", "L", "LA", "P", "1")
+_DEEP_GREY_PNG = b"\x10\x00"
+_TOO_DEEP = "a grey image with more than 8 bits a pixel would be shown as nearly all white; scale it to 8 bits"
 
 
 def image_digest(file: bytes) -> str:
@@ -138,9 +141,12 @@ def _split(part: Any) -> Iterator[Any]:
 
 def _is_image_part(part: Any) -> bool:
     if not isinstance(part, dict):
-        return is_image(part)
+        return part.startswith("data:image/") if isinstance(part, str) else is_image(part) or isinstance(part, Path)
     if part.get("type") is None:
-        return any(part.get(name) is not None for name in _PART_TYPES)
+        # A tool's output may have such a field too, as in {"image": "nginx:1"}.
+        held = [part[name] for name in _PART_TYPES if part.get(name) is not None]
+        has_more = not part.keys() <= {*_HOLDERS, *_LABELS}
+        return any(not (has_more and isinstance(one, str)) or one.startswith(_URLS) for one in held)
     return part["type"] in _PART_TYPES
 
 
@@ -165,7 +171,7 @@ def _source(image: Any) -> bytes | str:
     if isinstance(image, dict):
         return _source(_held_by(image))
     if isinstance(image, str):
-        if not image.startswith(("data:", "http://", "https://", "file://")):
+        if not image.startswith(_URLS):
             raise ValueError(f"the image {printable(repr(image), 60)} is no URL; give a file as Path(...) or as bytes")
         return image
     try:
@@ -176,6 +182,8 @@ def _source(image: Any) -> bytes | str:
         elif is_image(image) and not isinstance(image, bytes):
             from PIL import ImageOps
 
+            if image.mode.startswith(("I", "F")):
+                raise ValueError(_TOO_DEEP)
             image = as_png(ImageOps.exif_transpose(image))
     except OSError as error:
         raise ValueError(f"an image cannot be read: {describe(error)}") from None
@@ -183,6 +191,8 @@ def _source(image: Any) -> bytes | str:
         raise ValueError(f"an image must be a PIL image, a file's bytes, a Path or a URL, not {type(image).__name__}")
     if not is_image(image):
         raise ValueError("an image's bytes must be a PNG, JPEG, GIF, WebP, BMP, TIFF or AVIF file")
+    if image.startswith(_DEEP_GREY_PNG, 24) and image.startswith(b"\x89PNG"):
+        raise ValueError(_TOO_DEEP)
     return image
 
 

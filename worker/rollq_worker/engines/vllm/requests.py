@@ -29,6 +29,9 @@ log = logging.getLogger("rollq")
 # Past these, vLLM's V2 model runner raises inside the engine, which kills every running request.
 _MAX_LISTED_IDS = 1024
 _MAX_STOP_IDS = 120
+# vLLM keeps over 100 bytes for each top logprob of a sample. Its default limit allows this many on 32,768 tokens, and
+# beyond that the operator's --max-logprobs decides.
+_FREE_LOGPROBS = 20 * 32_768
 # These fields have the same name and meaning in `Sampling` and in `SamplingParams`.
 _AS_THEY_ARE = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -57,7 +60,8 @@ def _distribution(sampling: Sampling) -> dict[str, Any]:
 def sampling_params(request: Request) -> Any:
     sampling, done = request.sampling, len(request.earlier)
     given = len(request.prompt) + done
-    return ManyLogprobs(
+    entries = sampling.logprobs * request.max_tokens + (sampling.prompt_logprobs or 0) * given
+    return (ManyLogprobs if entries <= _FREE_LOGPROBS else SamplingParams)(
         max_tokens=request.max_tokens - done,
         min_tokens=max(0, sampling.min_tokens - done),
         **_distribution(sampling),
@@ -97,7 +101,7 @@ def overridden(asked: Any, body: Any, sampling: Sampling, room: int) -> Any:
         settings["structured_outputs"] = asked.structured_outputs
     # The trainer's top logprobs are for `top_k="student"`. The serving code shows only as many as the agent asked for.
     is_trainers = not asked.logprob_token_ids and 0 <= (asked.logprobs or 0) < sampling.logprobs
-    return (ManyLogprobs if is_trainers else SamplingParams)(
+    return (ManyLogprobs if is_trainers and sampling.logprobs * max_tokens <= _FREE_LOGPROBS else SamplingParams)(
         **settings,
         max_tokens=max_tokens,
         min_tokens=min(sampling.min_tokens, max_tokens),
