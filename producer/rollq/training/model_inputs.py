@@ -23,7 +23,8 @@ _PACKED_TYPES = {
     *("granite", "granitemoe", "olmo2", "olmo3", "olmoe", "smollm3", "seed_oss", "exaone4", "ernie4_5", "cohere2"),
     *("nemotron", "starcoder2", "gpt_neox", "gpt2", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 }
-_OLDEST_TRANSFORMERS = 5, 10
+# The oldest releases on which that test has passed.
+_OLDEST, _OLDEST_FOR = "5.10", {"gpt_oss": "5.27", "llama4_text": "5.27"}
 # These give a token a position in time, height and width. They look for restarts in a fourth row before those.
 _GRID_POSITIONS = {"qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
 # A model that takes one of these gives images their own positions or masks. Gemma's masks go wrong in a packed row.
@@ -72,8 +73,9 @@ def model_inputs(batch: Any, layout: Layout) -> dict[str, Any]:
     if not layout.can_share_rows:
         model = f"{layout.model_type} with images" if images else layout.model_type
         raise RollqError(f"packed sequences are not sure to stay apart in {model}; use padding='right', or `pack`")
-    if release_of(getattr(sys.modules.get("transformers"), "__version__", "5.10")) < _OLDEST_TRANSFORMERS:
-        raise RollqError("packed sequences are sure to stay apart only from transformers 5.10; upgrade it, or pad")
+    oldest = _OLDEST_FOR.get(layout.model_type or "", _OLDEST)
+    if release_of(getattr(sys.modules.get("transformers"), "__version__", oldest)) < release_of(oldest):
+        raise RollqError(f"packed sequences are sure to stay apart only from transformers {oldest}; upgrade it, or pad")
     offsets = batch.offsets.tolist()
     if layout.model_type in _GRID_POSITIONS:
         positions = _grid_positions(offsets, layout).to(input_ids.device)
