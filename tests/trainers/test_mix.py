@@ -122,9 +122,9 @@ async def test_environments_split_the_metrics_the_drops_and_the_archive(client, 
 async def test_other_ranks_find_the_latest_batches_whatever_the_budget(client, fleet, server, queue, kind):
     await fleet.start()
     await client.configure(result_budget=1)
-    stream, batches = stream_over(kind, client, numbered(20), batch_size=1, keep=lambda one: task_of(one)["id"] % 2), []
-    async for (group,) in stream:
-        batches.append([result.id for result in results_of(group)])
+    options = {"batch_size": 1, "keep": lambda group: task_of(group)["id"] % 2}
+    streams = [stream_over(kind, client, numbered(10), **options) for _ in range(2)]
+    batches = [[result.id for result in results_of(group)] for stream in streams async for (group,) in stream]
     # Ten seconds pass for whatever is not held.
     key = f"rollq:{{{queue}}}:read"
     for id, _ in server.admin.zrange(key, 0, -1, withscores=True):
@@ -133,5 +133,6 @@ async def test_other_ranks_find_the_latest_batches_whatever_the_budget(client, f
     async with Client(server.url, queue) as rank:
         held = await rank.attach(itertools.chain(*batches[2:])).results(30)
     assert {result.status for result in held} == {"done"}
-    await stream.ack(stream.state_dict())
+    for stream in streams:
+        await stream.ack(stream.state_dict())
     assert (await client.status()).stored_bytes == 0

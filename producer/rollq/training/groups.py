@@ -8,14 +8,13 @@ are all the state there is: a restore begins the same groups again, and inherits
 """
 
 import asyncio
-import contextlib
 import inspect
 import itertools
 import logging
 import math
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -24,9 +23,9 @@ import msgspec
 
 from rollq.client import Client
 from rollq.training.archive import Archive, Rewardable, batch_metrics, with_rewards
-from rollq.training.mix import Choice, choose
+from rollq.training.mix import Choice, Clock, choose
 from rollq.training.source import EndedGroup, GroupSource
-from rollq.training.state import MOST_TASK_BYTES, State, parse_state
+from rollq.training.state import MOST_TASK_BYTES, State, open_items, parse_state
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.control import WeightVersion, adapter_of, staleness
 from rollq_schemas.episodes import BASE, MadeBy
@@ -42,15 +41,9 @@ OnStale = Literal["wait", "drop"]
 _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled")
 # The stream waits for a group that runs again, so only weights from another process can make it stale so often.
 _MOST_RUNS = 5
-# A trainer may never call `ack`, so only so many batches are kept for its other ranks beyond the result budget.
-_HELD_BATCHES = 8
 _UNSAVED = (
     f"the state lacks %s %d, which is over {MOST_TASK_BYTES >> 20} MiB or holds more than data, so a restore needs the "
     "source to give it again; for a curriculum, keep tasks to plain values and name large files by their paths"
-)
-_CHANGED_SOURCE = (
-    "the source has changed since the state was saved, and its first %d %ss are skipped; "
-    "if it goes on from where it was, load the state with skip=False"
 )
 
 
@@ -108,13 +101,9 @@ class GroupStream(Generic[Group]):
         self._has_warned = False
         self._failed: set[int] = set()
         self._unreleased: set[str] = set()
-        self._held: deque[list[str]] = deque(maxlen=_HELD_BATCHES)
-        # The clock counts the versions by which the weights of this stream's groups have advanced.
-        self._clock, self._followed = 0, {BASE}
-        self._clock_at_batches: deque[int] = deque(maxlen=2)
+        self._clock = Clock()
         # These are by adapter, with `BASE` for the base weights, and as of the last look at the queue.
         self._weights: dict[str, WeightVersion] = {}
-        self._versions: dict[str, int] = {}
         self._saved_versions: dict[str, int] | None = None
         self._published_before = dict(self._queue.control.published)
         self._samples: list[Rewardable] = []
@@ -167,7 +156,7 @@ class GroupStream(Generic[Group]):
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
         self._source.persist()
         # What this trainer has published since the last batch is in the checkpoint that the state is saved with.
-        versions = dict(self._versions or self._saved_versions or {})
+        versions = dict(self._clock.versions or self._saved_versions or {})
         for slot, own in dict(self._queue.control.published).items():
             if own is not self._published_before.get(slot):
                 versions[adapter_of(slot)] = own.version
@@ -190,7 +179,7 @@ class GroupStream(Generic[Group]):
         if self._position:
             raise RollqError("this stream has begun; load the state into a new one")
         self._name, self.dropped = saved.stream, Counter(saved.dropped)
-        items = self._open_items(saved, skip)
+        items = open_items(saved, self._source, self._items if skip else None)
         self._source.persist()
         self._dropped_in = {name: Counter(dropped) for name, dropped in saved.environments.items()}
         self._saved_versions, self._position = saved.versions, saved.position
@@ -215,35 +204,6 @@ class GroupStream(Generic[Group]):
         purged = await self._source.forget(list(map(self._id, covered)), unless_held=True)
         self._acked_below = min(saved.open, default=saved.position)
         return purged
-
-    def _open_items(self, saved: State, skip: bool) -> dict[int, Any]:
-        items, noun, taken, is_changed = {}, self._source.noun, 0, False
-        for key, data in saved.tasks.items():
-            with contextlib.suppress(LookupError):
-                items[int(key)] = self._source.revive(data)
-        lacking = set(saved.open) - items.keys()
-        for index, item in enumerate(itertools.islice(self._items, saved.position if skip else 0)):
-            taken += 1
-            # The source's own item is better than an equal copy, since it may share objects with the program.
-            if index in lacking or (
-                index in items and self._source.admit(self._id(index), item)[1] == saved.tasks[str(index)]
-            ):
-                items[index] = item
-            elif index in items:
-                is_changed = True
-        if is_changed:
-            log.warning(_CHANGED_SOURCE, saved.position, noun)
-        if skip and taken < saved.position:
-            raise RollqError(
-                f"the state is at {noun} {saved.position:,}, but the source has only {taken:,}; give the stream the "
-                f"same {noun}s again from the first, or pass skip=False for a source that goes on from where it was"
-            )
-        if lacking and not skip:
-            raise RollqError(
-                f"the state lacks {noun} {min(lacking):,}, which is over {MOST_TASK_BYTES >> 20} MiB, holds more than "
-                f"data, or is of a class that is not imported; give the same {noun}s from the first, without skip=False"
-            )
-        return items
 
     async def _next_batch(self) -> list[Group]:
         if self._archive is not None:
@@ -285,12 +245,12 @@ class GroupStream(Generic[Group]):
                 log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                 warn_at *= 2
             # A group that starts now can serve this batch and so many more.
-            pace = self._pace()
+            pace = self._clock.pace if self._waits else 1
             window = (self._max_staleness // pace + 1) * self._batch_size + self._oversample
             for item in itertools.islice(self._items, max(0, window - len(self._open))):
                 # An invalid item raises once and is skipped. It keeps its index, so a restore finds the later ones.
                 self._position += 1
-                self._admit(self._position - 1, item, self._clock)
+                self._admit(self._position - 1, item, self._clock.now)
             # The fleet must have its next groups before the trainer goes off to step.
             await self._source.run(self._under_way(), None if self._saved_versions is None else self._is_reusable)
             if len(self._ready) >= min(self._batch_size, len(self._open)):
@@ -321,7 +281,7 @@ class GroupStream(Generic[Group]):
         elif group.drop is not None:
             self._drop(id, group.drop)
         else:
-            self._followed.update(name for name, _, _ in _made_by(group))
+            self._clock.followed.update(name for name, _, _ in _made_by(group))
             if self._keep is None or await asyncio.to_thread(self._keep, group.value):
                 self._ready[id] = group
             else:
@@ -336,15 +296,14 @@ class GroupStream(Generic[Group]):
         await self._source.forget([id], unless_held=False)
         if is_overdue:
             # It goes before all others, so the trainer makes no new weights while it runs.
-            group.began = self._clock - self._max_staleness - 1
+            group.began = self._clock.now - self._max_staleness - 1
             group.runs, self._reruns = group.runs + 1, self._reruns + 1
 
     async def _discard_stale(self) -> None:
         self._published_before = dict(self._queue.control.published)
-        control, before = await self._queue.control.read_checked(), self._versions
+        control = await self._queue.control.read_checked()
         self._weights = control.adapters | ({BASE: control.weights} if control.weights else {})
-        self._versions = now = {BASE: 0} | {name: weights.version for name, weights in self._weights.items()}
-        self._clock += max([0, *(now[name] - before[name] for name in self._followed & now.keys() & before.keys())])
+        self._clock.advance({BASE: 0} | {name: weights.version for name, weights in self._weights.items()})
         for id, group in list(self._ready.items()):
             if self._staleness(_made_by(group)) > self._max_staleness:
                 await self._judge(id, group._replace(drop="stale"))
@@ -355,12 +314,9 @@ class GroupStream(Generic[Group]):
             self._drop(id, "surplus")
         jobs = [job for id in choice.batch for job in self._ready[id].jobs]
         await self._release(choice.batch)
-        if len(self._held) == _HELD_BATCHES:
-            await self._queue.results.hold(self._held[0], keeps=False)
         # Nothing is awaited after this, so a call that is interrupted loses no batch.
-        await self._queue.results.hold(jobs)
-        self._held.append(jobs)
-        self._clock_at_batches.append(self._clock)
+        await self._queue.results.hold_batch(jobs)
+        self._clock.note_batch()
         self._step += 1
         batch = [(self._ready.pop(id), self._open.pop(id)) for id in sorted(choice.batch, key=index_of)]
         self._samples = [
@@ -406,15 +362,10 @@ class GroupStream(Generic[Group]):
         is_undone = any(version > saved.get(name, 0) for name, version, _ in made_by)
         return not is_undone and self._staleness(made_by) <= self._max_staleness
 
-    def _pace(self) -> int:
-        """The versions that the trainer publishes for each batch. A single leap does not count."""
-        clocks = [*self._clock_at_batches, self._clock] if self._waits else []
-        return max(1, min((later - earlier for earlier, later in itertools.pairwise(clocks)), default=1))
-
     def _age(self, id: str) -> int:
         """A group that is under way may have begun at once, so its age is that of its place in the stream."""
         known = int(self._staleness(_made_by(self._ready[id]))) if id in self._ready else 0
-        return max(known, self._clock - self._open[id].began) if self._waits else known
+        return max(known, self._clock.now - self._open[id].began) if self._waits else known
 
     def _staleness(self, made_by: set[MadeBy]) -> float:
         return max((staleness([(version, id)], self._weights.get(name)) for name, version, id in made_by), default=0)

@@ -4,8 +4,36 @@ Each open group can be passed over for some more batches before it is stale. The
 turns left go first. A batch waits if taking them would leave more urgent groups than the coming batches have room for.
 """
 
+from collections import deque
 from collections.abc import Container
+from itertools import pairwise
 from typing import NamedTuple
+
+from rollq_schemas.episodes import BASE
+
+
+class Clock:
+    """Counts the versions by which the weights of a stream's groups have advanced. A rollback does not turn it back."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.followed = {BASE}
+        """The adapters that the stream's groups have used. Another trainer's do not age them."""
+        self.versions: dict[str, int] = {}
+        self._at_batches: deque[int] = deque(maxlen=2)
+
+    @property
+    def pace(self) -> int:
+        """The versions that the trainer publishes for each batch. A single leap soon stops counting."""
+        return max(1, min((later - earlier for earlier, later in pairwise([*self._at_batches, self.now])), default=1))
+
+    def advance(self, versions: dict[str, int]) -> None:
+        before, self.versions = self.versions, versions
+        names = self.followed & versions.keys() & before.keys()
+        self.now += max([0, *(versions[name] - before[name] for name in names)])
+
+    def note_batch(self) -> None:
+        self._at_batches.append(self.now)
 
 
 class Choice(NamedTuple):

@@ -5,12 +5,15 @@ of its class and its fields. Loading imports nothing, and calls no constructor b
 """
 
 import base64
+import contextlib
 import datetime
 import enum
 import functools
+import itertools
+import logging
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import PurePath
@@ -20,6 +23,11 @@ from uuid import UUID
 
 import msgspec
 import numpy as np
+
+from rollq.training.source import GroupSource
+from rollq_schemas.errors import RollqError
+
+log = logging.getLogger("rollq")
 
 # A state is saved often, and holds hundreds of tasks. Larger ones are taken from the source again.
 MOST_TASK_BYTES = 4 * 1024 * 1024
@@ -45,6 +53,37 @@ def parse_state(state: Mapping[str, Any]) -> State:
         return msgspec.convert(state, State)
     except msgspec.ValidationError as error:
         raise ValueError(f"this is not what a stream's state_dict() returned: {error}") from None
+
+
+def open_items(saved: State, source: GroupSource, replayed: Iterator[Any] | None) -> dict[int, Any]:
+    """By index. `replayed` gives the user's items again from the first, and loses those that the state covers."""
+    items, noun, taken, is_changed = {}, source.noun, 0, False
+    for key, data in saved.tasks.items():
+        with contextlib.suppress(LookupError):
+            items[int(key)] = source.revive(data)
+    lacking = set(saved.open) - items.keys()
+    for index, item in enumerate(() if replayed is None else itertools.islice(replayed, saved.position)):
+        taken += 1
+        is_saved, id = index in items, f"{saved.stream}-{index}"
+        # The source's own item is better than an equal copy, since it may share objects with the program.
+        if index in lacking or (is_saved and source.admit(id, item)[1] == saved.tasks[str(index)]):
+            items[index] = item
+        elif is_saved:
+            is_changed = True
+    if is_changed:
+        remedy = "if it goes on from where it was, load the state with skip=False"
+        log.warning("the source has changed since the save, and its first %d %ss are skipped; %s", taken, noun, remedy)
+    if replayed is not None and taken < saved.position:
+        raise RollqError(
+            f"the state is at {noun} {saved.position:,}, but the source has only {taken:,}; give the stream the "
+            f"same {noun}s again from the first, or pass skip=False for a source that goes on from where it was"
+        )
+    if replayed is None and lacking:
+        raise RollqError(
+            f"the state lacks {noun} {min(lacking):,}, which is over {MOST_TASK_BYTES >> 20} MiB, holds more than "
+            f"data, or is of a class that is not imported; give the same {noun}s from the first, without skip=False"
+        )
+    return items
 
 
 def _filled(empty: Any, fields: Any) -> Any:

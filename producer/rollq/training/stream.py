@@ -158,6 +158,7 @@ class _JobSource:
 
     async def cancel(self, open_ids: list[str]) -> None:
         await self._queue.jobs.cancel({*open_ids, *self._batch.pending})
+        await self._queue.results.hold(open_ids, keeps=False)
         # If a state was saved, this does nothing, and the unread results stay for the restored stream.
         await self._queue.results.readers.abandon(self._reader)
 

@@ -5,6 +5,7 @@ import json
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from redis.exceptions import ResponseError
@@ -26,6 +27,7 @@ _PROGRESS_PAGE = 256
 _LOOK_SECONDS = 0.25
 # What a killed trainer has held is let go after this long.
 _HOLD_MS = 3_600_000
+_HELD_BATCHES = 8
 # Members of a group share one name, so that whoever comes next inherits what is unacknowledged.
 _CONSUMER = "rollq"
 
@@ -42,6 +44,7 @@ class Results:
         self._keys = connection.keys
         # A download hands its errors to whoever waits for it.
         self._downloads = Supervisor(lambda error: log.debug("a download failed: %s", error))
+        self._held: deque[list[str]] = deque(maxlen=_HELD_BATCHES)
         self._is_over_budget, self._looked_at = False, -_LOOK_SECONDS
 
     async def close(self) -> None:
@@ -85,6 +88,13 @@ class Results:
         """Keep results that were read for further readers, whatever the budget, or stop keeping them."""
         for batch in batches(ids):
             await run(self._redis, "hold", {"ids": batch, "ms": _HOLD_MS * keeps})
+
+    async def hold_batch(self, ids: list[str]) -> None:
+        """Hold a batch for a trainer's other ranks. It may never acknowledge any, so an older one is let go."""
+        if len(self._held) == _HELD_BATCHES:
+            await self.hold(self._held[0], keeps=False)
+        await self.hold(ids)
+        self._held.append(ids)
 
     async def note_rewards(self, group: str, mark: str, rewards: list[float]) -> None:
         """Keep the rewards of a stream's group for the retention. `mark` is a digest of what was graded."""
