@@ -58,16 +58,18 @@ class RolloutFunc:
         rollouts = [rollout for result in results for rollout in rollouts_of(result)]
         for result in results:
             self._check_weights(result)
-        return {
+        output = {
             "prompt_ids": prompt_ids,
             "completion_ids": [rollout.token_ids.tolist() for rollout in rollouts],
             "logprobs": [rollout.logprobs.tolist() for rollout in rollouts],
+        }
+        if sampling.structured_outputs is not None:
             # TRL leaves the zeros out of its loss.
-            "env_mask": [
+            output["env_mask"] = [
                 [1] * rollout.token_count if rollout.forced is None else (~rollout.forced).astype(int).tolist()
                 for rollout in rollouts
-            ],
-        }
+            ]
+        return output
 
     def _check_weights(self, result: Result) -> None:
         """TRL takes every rollout for one of its own policy, so one from other weights must not reach it."""
