@@ -3,8 +3,9 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 READY := .venv/ready
 VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
+TRAINERS := verl tinker areal trl
 
-.PHONY: setup demo test-fast test test-all lint check-vllm chaos bench
+.PHONY: setup demo test-fast test test-all test-trainers lint check-vllm chaos bench
 
 setup: $(READY)
 
@@ -26,6 +27,10 @@ test-all: $(READY)
 	scripts/trainer_clients.sh
 	scripts/harnesses.sh
 	$(PYTEST) -m ""
+
+test-trainers: $(READY)
+	for trainer in $(TRAINERS); do scripts/trainers/$$trainer.sh || exit 1; done
+	scripts/isolated.sh $(BIN)/pytest -s $(TRAINERS:%=tests/whole_runs/test_%.py)
 
 lint: $(READY)
 	$(BIN)/ruff check .

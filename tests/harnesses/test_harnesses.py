@@ -8,9 +8,7 @@ import pytest
 
 from tests.support.tools import TOOLS, require
 
-# The namespace of processes ends every server and harness together with the tests.
-ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-ISOLATED += ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
+ISOLATED = Path(__file__).parents[2] / "scripts" / "isolated.sh"
 
 
 @pytest.mark.vllm
@@ -28,4 +26,4 @@ def test_the_real_harnesses_with_only_loopback(tmp_path):
         tmp_path,
         Path(__file__).with_name("isolated.py"),
     ]
-    assert subprocess.run([*ISOLATED, *tests]).returncode == 0
+    assert subprocess.run([ISOLATED, *tests]).returncode == 0
