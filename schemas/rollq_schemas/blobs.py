@@ -45,11 +45,24 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def list_names(folder: str) -> list[str]:
+    return [_last_part(path) for path in _listing(folder, detail=False)]
+
+
+def list_entries(folder: str) -> dict[str, dict[str, Any]]:
+    """By name, what the store says of each."""
+    return {_last_part(entry["name"]): entry for entry in _listing(folder, detail=True)}
+
+
+def _last_part(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]
+
+
+def _listing(folder: str, *, detail: bool) -> list[Any]:
     """What is in the folder now, whatever fsspec remembers of it. It blocks."""
     system, path = filesystem(folder)
     system.invalidate_cache(path)
     try:
-        return [entry.rstrip("/").rpartition("/")[2] for entry in system.ls(path, detail=False)]
+        return list(system.ls(path, detail=detail))
     finally:
         system.invalidate_cache(path)
 

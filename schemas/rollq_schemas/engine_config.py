@@ -10,6 +10,7 @@ from msgspec import Struct
 
 _CONTEXT, _MASKS, _UNROUNDED = "the context (--max-model-len)", "--return-sampling-mask", "unrounded tensors"
 _DTYPE, _QUANTIZATION, _KV_CACHE_DTYPE = "--dtype", "--quantization", "--kv-cache-dtype"
+_ADAPTERS = "--adapters"
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -21,6 +22,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     kv_cache_dtype: str = "auto"
     unrounded: frozenset[str] | None = None
     """The tensors, each by its `kind_of`, that a trainer must not round. None if the engine has not found out."""
+    adapters: str | None = None
+    """The folder from which the workers load an adapter that nobody has published."""
     flags: dict[str, str] = {}
     """Further settings by their labels. They are compared and shown, and no code reads one."""
 
@@ -30,6 +33,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         if not (rest := dict(traits)):
             return None
         quantization, unrounded = rest.pop(_QUANTIZATION, "none"), rest.pop(_UNROUNDED, None)
+        adapters = rest.pop(_ADAPTERS, "none")
         return cls(
             context=int(rest.pop(_CONTEXT, 0)),
             sampling_masks=rest.pop(_MASKS, "off") == "on",
@@ -37,6 +41,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             quantization=None if quantization == "none" else quantization,
             kv_cache_dtype=rest.pop(_KV_CACHE_DTYPE, "auto"),
             unrounded=None if unrounded is None else frozenset(unrounded.split()),
+            adapters=None if adapters == "none" else adapters,
             flags=rest,
         )
 
@@ -47,6 +52,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             _DTYPE: self.dtype,
             _QUANTIZATION: self.quantization or "none",
             _KV_CACHE_DTYPE: self.kv_cache_dtype,
+            _ADAPTERS: self.adapters or "none",
             _UNROUNDED: None if self.unrounded is None else " ".join(sorted(self.unrounded)),
         }
         return {label: value for label, value in traits.items() if value is not None} | self.flags

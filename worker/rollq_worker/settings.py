@@ -52,6 +52,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     weights_dir: Annotated[
         str, Meta(description="a local folder for downloaded weights, which a node's workers share and keep")
     ] = ""
+    adapters: Annotated[
+        str, Meta(description="a folder or an fsspec URL whose subfolders are LoRA adapters, loaded by name")
+    ] = ""
     store: Annotated[str, Meta(description="an fsspec URL for large results and checkpoints")] = ""
     store_above: Annotated[int, Meta(ge=0, description="bytes from which a record goes to the store")] = 1 << 16
     allow_rpc: Annotated[str, Meta(description="engine methods that clients may call, comma-separated")] = ""
@@ -84,6 +87,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def worker_name(self) -> str:
         return self.name or socket.gethostname()
+
+    @property
+    def adapter_folder(self) -> str:
+        """`adapters` as an absolute path or the URL of a store, so that workers spell it alike."""
+        folder = self.adapters.removeprefix("file://").removeprefix("local://")
+        return folder.rstrip("/") if not folder or "://" in folder else os.path.abspath(os.path.expanduser(folder))
 
     @property
     def metrics_address(self) -> tuple[str, range]:
@@ -150,6 +159,7 @@ def load_settings(argv: Sequence[str] = (), environment: Mapping[str, str] = os.
         check_queue_name(settings.queue)
         check_name("--name", settings.worker_name)
         check_no_secret("--model", settings.model)
+        check_no_secret("--adapters", settings.adapters)
         check_no_secret("--store", settings.store)
         if settings.metrics and len(settings.metrics_address[1]) < settings.replicas:
             raise ValueError("--metrics needs a port up to 65535 for each replica, such as 9400 or 9400-9407")

@@ -24,7 +24,7 @@ from rollq.bulk.prompts import make_job, request_id
 from rollq.bulk.reading import locations_of, read_records
 from rollq.bulk.records import BadRecord, ReadOptions, Record
 from rollq.bulk.sources import file_name
-from rollq.bulk.weights import Weights, is_outdated, weights_of
+from rollq.bulk.weights import Weights, is_by_name, is_outdated, weights_of
 from rollq.client.batch import Batch
 from rollq_schemas.codec.envelope import encode
 from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
@@ -272,7 +272,12 @@ class Pipeline:
                     await self._replace(batch, error.ids)
                     continue
                 left_over = [result for result in results if result.id in batch.known]
-                useless = [result.id for result in left_over if _is_lost(result) or is_outdated(result, control)]
+                # The folder of an adapter by name may have been written again since.
+                useless = [
+                    result.id
+                    for result in left_over
+                    if _is_lost(result) or is_outdated(result, control) or is_by_name(result.adapter, control)
+                ]
                 await self._replace(batch, useless)
                 if results := [result for result in results if result.id not in useless]:
                     if is_pinned and (later := next((one for one in results if is_outdated(one, control)), None)):

@@ -29,9 +29,17 @@ class Weights(NamedTuple):
         return f"{base} with {name_version(self.adapter_version, self.adapter)} ({self.adapter_id})"
 
     def are_served(self, control: ControlRecord) -> bool:
+        """The record does not say what the workers' `--adapters` holds, so of those only the base is compared."""
+        if is_by_name(self.adapter, control):
+            return Weights(self.version, self.id).are_served(control)
         now = served(control, self.adapter)
         # Some rows of earlier releases have only versions.
         return now is not None and all(mine in (None, theirs) for mine, theirs in zip(self, now, strict=True))
+
+
+def is_by_name(adapter: str | None, control: ControlRecord) -> bool:
+    config = control.engine_config if adapter and adapter not in control.adapters else None
+    return bool(config and config.adapters)
 
 
 def served(control: ControlRecord, adapter: str | None) -> Weights | None:

@@ -202,9 +202,15 @@ class Call(NotedCall):
 
     async def _named_adapter(self, model: str) -> dict[str, str]:
         """Without a trainer to choose the adapter, the agent names it. A typing error must not get the base model."""
-        if self._settings.has_trainer or model == POLICY or not (await self._queue.control.read()).adapters:
+        if self._settings.has_trainer or model == POLICY:
+            return {}
+        config = (control := await self._queue.control.read()).engine_config
+        if not (control.adapters or (config and config.adapters)):
             return {}
         status = (await self._queue.control.snapshot()).status
+        if config and config.adapters and model not in status.adapters:
+            # Only a worker can see whether its folder has this name.
+            return {} if model in (self._queue.control.model_names or [status.model]) else {"adapter": model}
         if model not in status.adapters and not any(model in worker.model_names for worker in status.workers):
             raise CallRefused(Failure("unknown_adapter", f"{model!r} is neither a served model nor a loaded adapter"))
         return {"adapter": model} if model in status.adapters else {}

@@ -49,6 +49,8 @@ async def policy_of(queue: Queue, log: EpisodeLog, *more: str) -> list[str]:
         # Without a trainer to choose the adapter, the agent names it.
         log.served_names = served and served | set(() if log.settings.has_trainer else status.adapters)
     own = {POLICY, log.settings.job_fields.get("adapter"), *log.served_names}
+    # An adapter from the workers' `--adapters` is known only by the turns that it has made.
+    own |= {name for entry in log.turns for name, _, _ in entry.made_by if name and name == entry.model}
     return [name for name in names if name in own]
 
 

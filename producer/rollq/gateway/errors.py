@@ -21,7 +21,10 @@ from rollq_schemas.jobs import ANTHROPIC_ROUTE
 from rollq_schemas.results import Failure, Result
 
 _CODES_BY_STATUS = {
-    400: ("invalid_request", "invalid_job", "context_length", "vocabulary", "no_experts", "max_turns", "max_tokens"),
+    400: (
+        *("invalid_request", "invalid_job", "context_length", "vocabulary", "no_experts", "max_turns", "max_tokens"),
+        "bad_adapter",
+    ),
     404: ("unsupported", "unknown_adapter"),
     409: ("id_in_use",),
     # SDKs retry a 409 or a 500, which for these would only delay the agent's end.

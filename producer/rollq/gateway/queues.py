@@ -171,6 +171,8 @@ class Gateway:
         deadline = time.monotonic() + self.timeout
         while (target := await self._find(model, _FRESH_SECONDS) or await self._find(model, 0)) is None:
             unnamed = [served for served in self.queues if not served.names]
+            if not unnamed and (target := await self._by_name(model)):
+                return target
             if vllm_checks and len(self.queues) == 1:
                 # The workers would still accept an adapter that is being unloaded.
                 if model not in (await self.first.look()).control.adapters:
@@ -182,6 +184,20 @@ class Gateway:
                 raise unnamed[0].no_worker()
             await asyncio.sleep(_RETRY_SECONDS)
         return target
+
+    async def _by_name(self, model: str) -> Target | None:
+        """Only a worker can see whether its `--adapters` has a folder of this name."""
+        able = []
+        for served in self.queues:
+            if model in (seen := await served.look()).control.adapters:
+                return None
+            # A first worker may be listed a moment before its config is the queue's.
+            configs = (seen.control.engine_config, *(worker.engine_config for worker in with_an_engine(seen)))
+            able += [served] if any(config and config.adapters for config in configs) else []
+        if len(able) > 1:
+            why = "several of this gateway's queues load adapters by name, and each needs a gateway of its own for that"
+            raise VllmError(404, f"The model `{model}` is not known: {why}.", "model")
+        return Target(able[0], model, model) if able else None
 
     async def _find(self, model: str, max_age: float) -> Target | None:
         unnamed: list[str | None] = []

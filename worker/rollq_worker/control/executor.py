@@ -4,12 +4,15 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from rollq_schemas.control import SLEEP_REFUSAL, WAKE_TAGS, ControlRecord, Sleep, WakeTag, WeightVersion
 from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.leases import ClaimFilter
-from rollq_schemas.runtime.tasks import wait_for_event
+from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.status import WorkerState
 from rollq_worker.control.fetcher import Fetcher
+from rollq_worker.control.named_adapters import NamedAdapters
 from rollq_worker.control.planner import Actual, Step, Wanted, plan
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
@@ -18,6 +21,7 @@ from rollq_worker.engines.base import Engine, EngineDead, Refused
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import ServingConfig
 from rollq_worker.jobs.runner import Runner
+from rollq_worker.settings import Settings
 
 # An unhealthy engine is tested again as time passes, so the worker plans this often even if nothing has changed.
 _PLAN_SECONDS = 5.0
@@ -33,16 +37,21 @@ class Executor:
         fetcher: Fetcher,
         first: tuple[WeightVersion, LocalCopy],
         control: Control,
-        timeout: float,
+        settings: Settings,
+        tasks: Supervisor,
         report: Callable[[], None],
     ) -> None:
         self.weights = BaseWeights(engine, runner, view, fetcher, first, control)
-        self.adapters = Adapters(engine, view, fetcher)
+        self.adapters = Adapters(engine, view, fetcher, runner.adapters_in_use)
+        self._named = NamedAdapters(settings, engine, view, self.adapters, tasks, self._pass_over_loading_adapters)
+        runner.find_adapter = self._named.attach
+        self._lacking: set[str] = set()
+        """The published adapters that were not loaded when the worker last opened."""
         self.state: WorkerState = "loading"
         self.epoch = -1
         self.stepping = asyncio.Lock()
         self._engine, self._runner, self._faults, self._view = engine, runner, faults, view
-        self._fetcher, self._timeout, self._report = fetcher, timeout, report
+        self._fetcher, self._timeout, self._report = fetcher, settings.load_timeout, report
         self._asleep: frozenset[WakeTag] = frozenset()
         self._sleep_level = 0
         self._is_open = False
@@ -123,9 +132,7 @@ class Executor:
             case Step.TRUST:
                 self.weights.trust()
             case Step.UPDATE_ADAPTERS:
-                await self.adapters.follow(
-                    {held.adapter.weights_id for held in runner.slots.in_engine() if held.adapter}
-                )
+                await self.adapters.follow()
             case Step.RETEST:
                 await self._faults.test_again()
             case Step.OPEN if target and self.weights.held:
@@ -142,10 +149,18 @@ class Executor:
             self._last_job = target.last_job
         if control is self._view.control:
             loaded = self.adapters.current()
-            without = sorted(control.adapters.keys() - loaded.keys())
+            self._lacking = control.adapters.keys() - loaded.keys()
             usable = {name: None if name in control.paused_adapters else loaded.get(name) for name in control.adapters}
-            allowed = ClaimFilter(control.epoch, held.version, without, self._last_job)
+            allowed = ClaimFilter(
+                control.epoch, held.version, sorted(self._lacking | self._named.loading), self._last_job
+            )
             self._runner.open(ServingConfig(allowed, held, target, usable))
+
+    def _pass_over_loading_adapters(self) -> None:
+        """This cannot wait for the next step, because the step under way may be a long load."""
+        if (config := self._runner.config) is not None:
+            allowed = replace(config.claim_filter, without=sorted(self._lacking | self._named.loading))
+            self._runner.open(config._replace(claim_filter=allowed))
 
     async def _switch(self, target: WeightVersion) -> None:
         self.state = "receiving" if self.weights.awaits_transfer(target) else "loading"

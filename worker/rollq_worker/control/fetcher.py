@@ -340,7 +340,7 @@ class Stage:
             self._state_file.write_bytes(msgspec.json.encode(state))
 
         await to_its_end(make_room)
-        await _download(url, None, into, arrived)
+        await download(url, None, into, arrived)
         await to_its_end(swap)
 
     async def _patch(self, chain: Chain, links: list[Link], state: _Contents, arrived: list[int]) -> None:
@@ -357,11 +357,11 @@ class Stage:
             self._state_file.write_bytes(msgspec.json.encode(state))
             shutil.rmtree(self._incoming)
 
-        await _download(chain.folder, [link.name for link in links], into, arrived)
+        await download(chain.folder, [link.name for link in links], into, arrived)
         await to_its_end(apply)
 
 
-async def _download(url: str, names: list[str] | None, into: Path, arrived: list[int]) -> None:
+async def download(url: str, names: list[str] | None, into: Path, arrived: list[int]) -> None:
     """Without `names`, it takes all files of the checkpoint."""
 
     def work() -> None:

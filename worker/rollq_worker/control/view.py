@@ -32,6 +32,8 @@ class ControlView:
         self.unreported: list[tuple[str, UpdateCost]] = []
         self._costed: deque[str] = deque(maxlen=256)
         self.tried_transfers: deque[str] = deque(maxlen=256)
+        self.unfinished_loads: deque[str] = deque(maxlen=256)
+        """The id of an adapter by name, once for each engine that has died while loading it."""
         self.changed = asyncio.Event()
 
     def observe(self, control: ControlRecord) -> None:

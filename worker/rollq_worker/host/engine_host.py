@@ -40,17 +40,17 @@ class EngineHost:
         fetcher: Fetcher,
         claims: Claims,
     ) -> None:
-        self.engine, self.config = engine, engine_config(engine.info)
+        self.engine, self.config = engine, engine_config(engine.info, worker.settings)
         self._worker, self._view, self._claims, self._start = worker, view, claims, model.weights
         self._faults = faults = Faults(worker, engine, self._supervisor(), view.changed.set)
         self.runner = runner = Runner(worker, engine, faults, claims.room_changed, self._drained)
-        first, timeout = (model.weights, model.local), worker.settings.load_timeout
-        self._executor = Executor(
-            engine, runner, faults, view, fetcher, first, worker.queue.control, timeout, claims.beat_now
-        )
-        self._watchdog = Watchdog(engine, runner, worker.settings)
         # The loops of control end with `run`. Those that see to the jobs go on until the last one has left.
         self._control_loops, self._job_loops = self._supervisor(), self._supervisor()
+        first, control, settings = (model.weights, model.local), worker.queue.control, worker.settings
+        self._executor = Executor(
+            engine, runner, faults, view, fetcher, first, control, settings, self._job_loops, claims.beat_now
+        )
+        self._watchdog = Watchdog(engine, runner, settings)
         for loop in (runner.run(), runner.keep_time(), self._watchdog.run()):
             self._job_loops.spawn(loop)
 

@@ -8,6 +8,8 @@ because the queue may yet take that config: the first worker's stands until more
 import hashlib
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from rollq_schemas.control import ControlRecord, Model, WeightVersion
 from rollq_schemas.engine_config import EngineConfig
 from rollq_schemas.limits import FORMAT
@@ -108,7 +110,7 @@ async def check_release(control: Control) -> None:
         )
 
 
-def engine_config(info: EngineInfo) -> EngineConfig:
+def engine_config(info: EngineInfo, settings: Settings) -> EngineConfig:
     """The labels are stored in Redis, so they must stay as they are."""
     routing = info.routing
     return EngineConfig(
@@ -118,6 +120,7 @@ def engine_config(info: EngineInfo) -> EngineConfig:
         quantization=info.quantization,
         kv_cache_dtype=info.kv_cache_dtype,
         unrounded=info.unrounded,
+        adapters=redact(settings.adapter_folder) or None,
         flags={
             "the vocabulary": str(info.vocab_size),
             "expert capture": f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
@@ -136,7 +139,9 @@ async def find_mismatch(control: Control, worker: str, mine: EngineConfig, recor
         others = [config for other in workers if other.id != worker and (config := other.engine_config)]
         like_mine = 1 + sum(not other.differences(traits) for other in others)
         like_the_queue = sum(not other.differences(recorded) for other in others)
-        wanted = traits if like_mine > max(1, like_the_queue) else recorded
+        # A folder of adapters takes nothing from a queue that had none, so the queue's only worker may bring one.
+        adds_adapters = not (like_the_queue or replace(mine, adapters=None).differences(recorded))
+        wanted = traits if adds_adapters or like_mine > max(1, like_the_queue) else recorded
     else:
         # The first worker that has a setting records it, and keeps those that only others have.
         wanted = traits | recorded

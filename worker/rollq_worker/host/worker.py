@@ -21,6 +21,7 @@ from rollq_schemas.status import RELEASE, WorkerState, WorkerStatus
 from rollq_schemas.text import describe, redact_url
 from rollq_worker.control.commands import Commands
 from rollq_worker.control.fetcher import Fetcher, Stage
+from rollq_worker.control.named_adapters import check_folder
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
 from rollq_worker.host.claims import Claims
@@ -72,6 +73,8 @@ class Worker:
         await check_release(self.queue.control)
         await self._store.check(self.queue)
         self._stage.check_writable()
+        if self.settings.adapters:
+            await check_folder(self.settings.adapter_folder)
         self._outbox.start()
         for loop in (self._claims.run(), self._claims.listen(), self._claims.janitor.run()):
             self._background.spawn(loop)

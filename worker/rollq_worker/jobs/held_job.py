@@ -43,7 +43,7 @@ class ServingConfig(NamedTuple):
     weights: WeightVersion
     wanted: WeightVersion
     adapters: dict[str, WeightVersion | None]
-    """Every adapter of the queue. None stands for one that is paused or not loaded yet."""
+    """Every published adapter. None stands for one that is paused or not loaded yet."""
 
 
 class HeldJob:
@@ -76,6 +76,12 @@ class HeldJob:
     def can_be_cut(self) -> bool:
         """Whether its samples may be aborted under it. vLLM's serving code would pass that for a whole answer."""
         return self.response is None
+
+    @property
+    def model(self) -> str | None:
+        """The name that an API request asks for."""
+        body = self.job.request.body if self.job.request else None
+        return model if isinstance(body, dict) and isinstance(model := body.get("model"), str) else None
 
     @property
     def has_media(self) -> bool:
@@ -121,14 +127,13 @@ class HeldJob:
 
     def take_on(self, config: ServingConfig) -> bool:
         """Choose its weights and its adapter. Returns False if they are not there yet."""
-        body = self.job.request.body if self.job.request else None
-        model = body.get("model") if isinstance(body, dict) else None
-        if self.job.adapter is None and isinstance(model, str) and model in config.adapters:
-            self.job = replace(self.job, adapter=model)
-        if (name := self.job.adapter) is not None:
-            if name not in config.adapters:
-                raise Rejected("unknown_adapter", f"the queue has no adapter {name!r}; load it first with load_adapter")
+        if self.job.adapter is None and self.model in config.adapters:
+            self.job = replace(self.job, adapter=self.model)
+        if (name := self.job.adapter) in config.adapters:
             self.adapter = config.adapters[name]
+        elif name is not None and self.adapter is None:
+            remedy = "load it first with load_adapter, or start the workers with --adapters"
+            raise Rejected("unknown_adapter", f"the queue has no adapter {name!r}; {remedy}")
         self.weights, self.wanted = [config.weights], config.wanted
         self.started_at = self.checkpointed_at = time.monotonic()
         return (name is None or self.adapter is not None) and (self.job.min_version or 0) <= config.weights.version

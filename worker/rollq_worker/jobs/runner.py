@@ -12,7 +12,7 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -106,6 +106,9 @@ Event = JobEvent | Claimed | Lost | Stop | Requeue | RequeuePrefetch | Abandon |
 
 
 class Runner:
+    find_adapter: Callable[[HeldJob], Awaitable[bool]]
+    """It gives a job the adapter that it names, if nobody has published that. False means that it is still loading."""
+
     def __init__(
         self,
         worker: WorkerContext,
@@ -131,7 +134,7 @@ class Runner:
         self._is_idle.set()
         self._is_over = False
         self._tasks = Supervisor(self.report_death)
-        self._leaving: set[asyncio.Task[None]] = set()
+        self._leaving: dict[asyncio.Task[None], HeldJob] = {}
         """The tasks of gone jobs that may still have samples in the engine."""
 
     async def run(self) -> None:
@@ -257,8 +260,8 @@ class Runner:
 
     def _leave(self, held: HeldJob, *, is_done: bool = False) -> None:
         if not held.task.done():
-            self._leaving.add(held.task)
-            held.task.add_done_callback(self._leaving.discard)
+            self._leaving[held.task] = held
+            held.task.add_done_callback(self._has_left)
             # A sample that the engine is just accepting could not be aborted, so such a task first reports `Started`.
             if held.state != "starting":
                 self._cancel(held)
@@ -266,6 +269,10 @@ class Runner:
         self.slots.remove(held, is_done=is_done)
         self._on_room()
         if not self.slots.jobs or held.adapter:
+            self._on_drained()
+
+    def _has_left(self, task: asyncio.Task[None]) -> None:
+        if self._leaving.pop(task).adapter:
             self._on_drained()
 
     def _cancel(self, held: HeldJob) -> None:
@@ -291,8 +298,9 @@ class Runner:
 
     async def _generate(self, held: HeldJob) -> Event:
         driver, own_adapter = await prepare(held, self._worker, self._engine), held.job.adapter
-        self.post(Prepared(held))
-        if not held.take_on(await held.admitted):
+        if is_found := await self.find_adapter(held):
+            self.post(Prepared(held))
+        if not (is_found and held.take_on(await held.admitted)):
             return Requeue([held], delay_ms=0 if held.job.adapter == own_adapter else _PAUSED_ADAPTER_MS)
         result = await driver.run(partial(self.post, Started(held)), partial(self.post, SampleEnded(held)))
         if result is None:
@@ -328,6 +336,11 @@ class Runner:
     def tokens(self) -> int:
         """The tokens that the engine core has generated. Nothing else changes this, not even a job's leaving."""
         return self._tokens_of_gone_jobs + sum(held.tokens_made() for held in self.slots.jobs.values())
+
+    def adapters_in_use(self) -> set[str]:
+        """Their weights ids. The engine may read an adapter's files again for as long as it has one of its samples."""
+        jobs = (*self.slots.jobs.values(), *self._leaving.values())
+        return {held.adapter.weights_id for held in jobs if held.adapter}
 
     def checkpoint(self, jobs: list[HeldJob], linger: float = 0.0) -> None:
         """Tokens of unproven weights, and of a job that has met an error, may be wrong. They are never stored."""

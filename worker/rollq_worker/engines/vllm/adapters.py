@@ -89,7 +89,8 @@ class LoraAdapters:
             await self.llm.add_lora(adapter)
         self._loaded[weights_id] = _Loaded(adapter, folder, text_only)
         # Each rank of a pipeline uses only its own layers, so a module counts as unused only if no rank uses it.
-        if unused := set.intersection(*map(set, await self._on_all_ranks("rollq_unused_lora_modules", number))):
+        by_rank = await self._on_all_ranks("rollq_unused_lora_modules", weights_id, number, folder.name)
+        if unused := set.intersection(*map(set, by_rank)):
             await self.remove(weights_id)
             raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {_MERGE}")
 

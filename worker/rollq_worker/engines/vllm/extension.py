@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
 from rollq_schemas.control import Transfer
@@ -71,8 +72,10 @@ class Extension(_Base):  # type: ignore[misc]
     def rollq_load(self, folder: str) -> Outcome:
         return reload(self, self._rollq_layout, read_files(Path(folder)), in_memory=False)
 
-    def rollq_unused_lora_modules(self, adapter_id: int) -> list[str]:
+    def rollq_unused_lora_modules(self, name: str, adapter_id: int, path: str) -> list[str]:
         """vLLM passes over the parts of an adapter that match none of its layers."""
+        # A step of other adapters' requests may have evicted this one since it was added.
+        self.add_lora(LoRARequest(lora_name=name, lora_int_id=adapter_id, lora_path=path))
         lora_manager = self.model_runner.lora_manager._adapter_manager
         lora = lora_manager.get_adapter(adapter_id)
         used = {id(lora_manager._get_lora_layer_weights(lora, name)) for name in lora_manager.modules}

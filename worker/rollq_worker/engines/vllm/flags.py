@@ -37,6 +37,8 @@ _CPU_ENVIRONMENT = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _CPU_KV_CACHE_BYTES = 2 * 1024**3
 # This is vLLM's default before 0.34. From then on it takes all, and an update needs room for tensors on their way.
 _GPU_MEMORY_SHARE = 0.92
+# With vLLM's defaults, tenants would take turns, and an adapter of the Tinker SDK's default rank would be refused.
+_FOR_ADAPTERS = {"enable_lora": True, "max_loras": 4, "max_lora_rank": 32}
 
 _OTHER_WEIGHTS = "the engine would hold other weights than those that its rollouts name"
 _NOT_SAMPLED = "the tokens would not be drawn from the distribution that their logprobs describe"
@@ -45,7 +47,7 @@ _SHARED_RANKS = (
     "workers would share one model's ranks, and update them at different times; give one worker all the ranks"
 )
 _FOREIGN_CACHE = "the engine could take a cache that other weights have computed"
-_ADAPTERS = "no result would name the adapter; use load_adapter"
+_ADAPTERS = "no result would name the adapter; use load_adapter, or rollq's --adapters"
 _SERVER = "a worker runs no server; use `rollq gateway`"
 _QUEUE = "jobs would fail where they should wait; use rollq's --slots"
 
@@ -144,6 +146,8 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
     )
     if parser.get_default("gpu_memory_utilization") is None:
         parser.set_defaults(gpu_memory_utilization=_GPU_MEMORY_SHARE)
+    if settings.adapters:
+        parser.set_defaults(**_FOR_ADAPTERS)
     if current_platform.is_cpu():
         require_a_fit(on_a_cpu=True)
         for name, value in _CPU_ENVIRONMENT.items():
@@ -158,6 +162,8 @@ def parse_flags(settings: Settings) -> argparse.Namespace:
         flags.max_model_len = -1
     flags.rollq_given = {name: value for name, value in vars(flags).items() if value != parser.get_default(name)}
     _refuse_unsafe(flags)
+    if settings.adapters and not flags.enable_lora:
+        raise _refusal("--no-enable-lora", "it could load none of the adapters in --adapters")
     flags.served_model_name = flags.served_model_name or [redact(settings.model)]
     if flags.model is not None:
         raise StartupError("--model belongs before the lone --, with rollq's own options")

@@ -11,7 +11,8 @@ import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -231,6 +232,7 @@ class FrontEnd:
         self._client = client
         self._cap_max_tokens = cap_max_tokens
         self._starting: asyncio.Task[Any] | None = None
+        self._requests_by_adapter = Counter[str]()
 
     async def serve(self, exchange: Exchange) -> None:
         app, job, request = await self._app(), exchange.job, exchange.request
@@ -240,7 +242,7 @@ class FrontEnd:
         if isinstance(body, dict):
             if body.get("request_id"):
                 del headers["x-request-id"]
-            body = msgspec.json.encode(self._prepared(app, call, body))
+            body = msgspec.json.encode(self._prepared(call, body))
         token, answer = CURRENT.set(call), bytearray()
 
         def write(data: bytes) -> None:
@@ -248,7 +250,8 @@ class FrontEnd:
             answer.extend(data if call.reply else b"")
 
         try:
-            status = await _call(app, request.path, "", headers, body, exchange.respond, write)
+            with self._knowing(app, exchange.adapter[0]) if exchange.adapter else contextlib.nullcontext():
+                status = await _call(app, request.path, "", headers, body, exchange.respond, write)
         finally:
             CURRENT.reset(token)
         name = self._flags.served_model_name[0]
@@ -258,6 +261,17 @@ class FrontEnd:
             log.info("job %s: vLLM made no usable answer of the sample, so the agent gets it as plain text", job.id)
             exchange.respond(200, _JSON["content-type"])
             exchange.write(turns.plain_answer(request.path, job.id, job.adapter or name, call.reply))
+
+    @contextlib.contextmanager
+    def _knowing(self, app: Any, adapter: str) -> Iterator[None]:
+        """vLLM knows an adapter's name only while it has a request for it, since a trainer may use each name once."""
+        self._requests_by_adapter[adapter] += 1
+        patches.set_adapter_name(app, adapter, is_known=True)
+        try:
+            yield
+        finally:
+            self._requests_by_adapter -= Counter([adapter])
+            patches.set_adapter_name(app, adapter, is_known=adapter in self._requests_by_adapter)
 
     async def answer_at_once(self, path: str, query: str, body: dict[str, Any] | None) -> tuple[int, str]:
         answer, data = bytearray(), None if body is None else msgspec.json.encode(self._completed(path, body))
@@ -283,7 +297,7 @@ class FrontEnd:
         named = {"model": self._flags.served_model_name[0]} if path.startswith(ANTHROPIC_ROUTE) else {}
         return named | _modernised(body)
 
-    def _prepared(self, app: Any, call: ServedRequest, body: dict[str, Any]) -> dict[str, Any]:
+    def _prepared(self, call: ServedRequest, body: dict[str, Any]) -> dict[str, Any]:
         exchange = call.exchange
         body = self._completed(exchange.request.path, body)
         call.records = exchange.request.path in _ROLLOUT_ROUTES and not body.get("use_beam_search")
@@ -299,8 +313,6 @@ class FrontEnd:
         if exchange.adapter is not None:
             # vLLM only gets the name here. `RecordingClient` puts in the real adapter.
             body["model"] = exchange.adapter[0]
-        if isinstance(body.get("model"), str):
-            patches.set_adapter_name(app, body["model"], is_known=exchange.adapter is not None)
         return body
 
 
