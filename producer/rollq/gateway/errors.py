@@ -31,6 +31,7 @@ _CODES_BY_STATUS = {
     410: ("episode_over", "stale", "lost_turn"),
     429: ("queue_full",),
     499: ("cancelled",),
+    503: ("aborted",),
     504: ("deadline",),
 }
 _TYPE_BY_STATUS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

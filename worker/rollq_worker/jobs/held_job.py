@@ -67,6 +67,8 @@ class HeldJob:
         """All weights that the engine has held since the job started. The last are in force."""
         self.shown = NOTHING_SHOWN
         self.is_streamed = self.has_failed = False
+        self.is_aborted = False
+        """Whether it is to end with the tokens that it has."""
         self.work = 0
         """The tokens that the engine has made for samples that have left it, and its steps of any other work."""
         self._stale_cache = False
@@ -231,7 +233,7 @@ class HeldJob:
         """Wait until the sample leaves the engine. Raises `Rejected` for output that must not become data."""
         assert sample.generation is not None
         outcome = await sample.generation.outcome()
-        if outcome.finish_reason == "abort" and self.state != "stopping":
+        if outcome.finish_reason == "abort" and self.state != "stopping" and not self.is_aborted:
             raise RuntimeError("the engine aborted a sample unasked")
         sample.end(await off_loop(size_of(sample.kept) + size_of(outcome), self._checked, sample, outcome))
         self.work += len(outcome.token_ids)
