@@ -83,7 +83,7 @@ class _Bytes:
         return self._extend(*decode_chunk(payload)) if is_chunk(payload) else iter(())
 
     def from_result(self, result: Result) -> Iterator[Delta]:
-        streamed = result.status == "done" and result.response and "event-stream" in result.response.content_type
+        streamed = result.status != "failed" and result.response and "event-stream" in result.response.content_type
         return self._extend(0, result.response.body if streamed and result.response else b"")
 
     def _extend(self, offset: int, data: bytes) -> Iterator[Delta]:
