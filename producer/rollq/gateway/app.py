@@ -174,13 +174,21 @@ def _application(gateway: Gateway, guards: Guards) -> Starlette:
         rows += [_refusal(row.paths, 404, off) for row in ROUTES if row.access == "control" and "control" not in guards]
         rows += [_refusal([path], 501, f"rollq does not serve {path}: {why}") for path, why in REFUSED.items()]
         rows.append(HttpRoute("client", "GET POST", ["/{path:path}"], _other_path))
+    by_queue = _queue_roots(gateway) | {"": gateway}
     for row in rows:
         for path in row.paths:
-            handle = partial(_handle, gateway, row, guards[row.access], path)
-            roots = _ANTHROPICS_ROOTS if path.startswith(ANTHROPIC_ROUTE) else _EPISODE_ROOTS
-            for root in roots if row.access in _IN_AN_EPISODE else [""]:
+            by_episode = _ANTHROPICS_ROOTS if path.startswith(ANTHROPIC_ROUTE) else _EPISODE_ROOTS
+            roots = dict.fromkeys(by_episode, gateway) if row.access in _IN_AN_EPISODE else by_queue
+            for root, its_gateway in roots.items():
+                handle = partial(_handle, its_gateway, row, guards[row.access], path)
                 app.routes.append(routing.Route(root + path, handle, methods=row.methods.split()))
     return app
+
+
+def _queue_roots(gateway: Gateway) -> dict[str, Gateway]:
+    """Trainers take a URL for each model and assume that it serves no other, so each queue gets a root of its own."""
+    alone = partial(Gateway, api_key=gateway.api_key, timeout=gateway.timeout, control_key=gateway.control_key)
+    return {f"/queues/{served.queue.name}": alone([served.client]) for served in gateway.queues}
 
 
 async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: str, request: Request) -> Response:
@@ -207,11 +215,14 @@ def _refusal(paths: Collection[str], status: int, why: str) -> HttpRoute:
 
 async def _other_path(gateway: Gateway, request: Request) -> Response:
     """The workers' vLLM may be newer than this rollq, or have a plugin's routes."""
-    if (path := request.url.path) in request.app.state.served:
+    if (path := f"/{request.path_params['path']}") in request.app.state.served:
         raise HTTPException(405)
     first, _, rest = path.removeprefix("/").partition("/")
-    if KEY_FORM.fullmatch(first) and (f"/{rest}" in request.app.state.served or rest.startswith("episodes/")):
+    is_a_route = f"/{rest}" in request.app.state.served or rest.startswith(("episodes/", "queues/"))
+    if KEY_FORM.fullmatch(first) and is_a_route:
         raise wrong_control_key()
+    if first == "queues":
+        raise ApiError(404, "unknown_queue", "the gateway has no such queue; start it with a --queue of that name")
     with contextlib.suppress(ApiError, TimeoutError):
         if path in (await asyncio.wait_for(gateway.first.vllms_description(), _ASKING_SECONDS))["paths"]:
             why = f"the workers' vLLM has {path}, and rollq does not know what it does; upgrade rollq"

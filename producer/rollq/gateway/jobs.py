@@ -23,7 +23,17 @@ from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Handler, Json, Received, checked, is_name, receive, unless_it_leaves
 from rollq_schemas.codec.jobs import EncodedJob, encode_job
 from rollq_schemas.errors import JobConflict, RollqError
-from rollq_schemas.jobs import ANTHROPIC_ROUTE, TOKENIZER_ROUTES, ApiRequest, Job, Route, Sampling, is_streamed, new_id
+from rollq_schemas.jobs import (
+    ANTHROPIC_ROUTE,
+    TOKEN_ROUTE,
+    TOKENIZER_ROUTES,
+    ApiRequest,
+    Job,
+    Route,
+    Sampling,
+    is_streamed,
+    new_id,
+)
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Delta, Result, Rollout
 from rollq_schemas.runtime.tasks import off_loop
@@ -173,11 +183,23 @@ async def run_in_vllm(path: Route, received: Received, target: Target) -> Result
     async def encode(item: Delta | Result) -> bytes:
         return item.data if isinstance(item, Delta) else b""
 
-    body = received.body
-    if isinstance(body, dict) and received.model not in (None, target.model):
-        body = body | {"model": target.model}
+    if isinstance(body := received.body, dict):
+        _refuse_a_temperature_for_scores(body.get("sampling_params") if path == TOKEN_ROUTE else body)
+        if received.model not in (None, target.model):
+            body = body | {"model": target.model}
     job = replace(received.job, request=ApiRequest(path, body, received.headers), adapter=target.adapter)
     return await run(target.served, job, received, encode)
+
+
+def _refuse_a_temperature_for_scores(settings: object) -> None:
+    """vLLM applies none to a prompt's logprobs. TRL believes that it does, and would distil towards a wrong target."""
+    if not isinstance(settings, dict) or settings.get("prompt_logprobs") is None:
+        return
+    # A request for at most one token is there for its scores. Clients that want them raw send 0 as well as 1.
+    only_scores = (settings.get("max_completion_tokens") or settings.get("max_tokens")) in (0, 1)
+    if only_scores and settings.get("temperature") not in (None, 0, 1):
+        remedy = "set the temperature to 1 (in TRL, `teacher_temperature` where the trainer has it)"
+        raise VllmError(400, f"vLLM cannot apply a temperature to prompt_logprobs; {remedy}")
 
 
 def as_written(result: Result) -> Response:
