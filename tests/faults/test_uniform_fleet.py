@@ -139,7 +139,7 @@ def test_an_engine_config_is_stored_under_the_labels_of_the_releases():
     stored |= {"--dtype": "bfloat16", "--quantization": "none", "--kv-cache-dtype": "fp8", "unrounded tensors": "a b"}
     config = WorkerStatus(id="a", state="serving", traits=stored).engine_config
     assert (config.context, config.sampling_masks, config.dtype, config.quantization) == (64, True, "bfloat16", None)
-    assert config.unrounded == {"a", "b"} and config.as_traits() == stored
+    assert config.unrounded == {"a", "b"} and config.as_traits() == stored | {"--adapters": "none"}
 
 
 async def test_a_worker_reports_the_labels_that_the_releases_stored(fleet):
