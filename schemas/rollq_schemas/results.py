@@ -139,6 +139,10 @@ class Failure(Struct, frozen=True):
     message: str
 
 
+ABORTED = Failure("aborted", "a call of /pause, /sleep or /abort_requests has ended it; send it again")
+"""A gateway's request expires with this if its answer holds the tokens so far, and otherwise fails with it."""
+
+
 class ApiResponse(Struct, frozen=True):
     """vLLM's answer to an `ApiRequest`."""
 

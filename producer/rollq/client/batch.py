@@ -482,12 +482,10 @@ class Batch:
         return [item for id in ids if (item := self.pending.get(id))]
 
 
-async def run_privately(
-    queue: Queue, jobs: Iterable[Job], timeout: float | None, *, stall_timeout: float = math.inf
-) -> list[Result]:
+async def run_privately(queue: Queue, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
     """Run jobs whose ids nobody else knows. If this is interrupted or its process dies, they are cancelled."""
     encoded, readers = await encode_all(jobs), queue.results.readers
-    batch = Batch(queue, encoded, reader := readers.new(), stall_timeout=stall_timeout)
+    batch = Batch(queue, encoded, reader := readers.new())
     try:
         return await batch.results(timeout)
     except (WaitTimeout, UnreadableStore) as error:

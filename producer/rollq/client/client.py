@@ -124,12 +124,10 @@ class Client(WeightCalls):
 
         return await scores_of(Score(self, top_k=top_k, adapter=adapter), groups, timeout)
 
-    async def _run_or_cancel(
-        self, jobs: Iterable[Job], timeout: float | None, *, stall_timeout: float = math.inf
-    ) -> list[Result]:
+    async def _run_or_cancel(self, jobs: Iterable[Job], timeout: float | None) -> list[Result]:
         """This is for callers that never learn the jobs' ids, so a timeout cancels the jobs too."""
         try:
-            return await run_privately(self._queue, jobs, timeout, stall_timeout=stall_timeout)
+            return await run_privately(self._queue, jobs, timeout)
         except WaitTimeout as error:
             await self.cancel(error.unfinished)
             raise

@@ -2,10 +2,13 @@
 
 `job_route` reads the request, and `run` submits its job and returns the result or a stream of events. A client that
 leaves cancels the handler, and so the job, unless another request with its X-Request-Id waits for it.
+
+These jobs are abortable, as a request to vLLM's server is. No other job is, since only these clients expect it.
 """
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -16,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from rollq.client.batch import Batch
 from rollq.client.deltas import follow_batch
+from rollq.client.ordering import encode_all
 from rollq.episodes.session_turn import SessionTurn
 from rollq.gateway.control_key import check_no_engine_fields
 from rollq.gateway.errors import ApiError, VllmError, from_exception, from_result
@@ -34,8 +38,7 @@ from rollq_schemas.jobs import (
     is_streamed,
     new_id,
 )
-from rollq_schemas.queue import Queue
-from rollq_schemas.results import Delta, Result, Rollout
+from rollq_schemas.results import ABORTED, Delta, Result, Rollout
 from rollq_schemas.runtime.tasks import off_loop
 
 Items = AsyncGenerator[Delta | Result, None]
@@ -60,12 +63,27 @@ async def run(served: Served, job: Job, received: Received, encode: Encode) -> R
     await _keep_out_of_episodes(served, received)
     queue = await served.queue.ready()
     turn = await SessionTurn.of(job, received.size, queue, served.episode_log, is_resent=received.is_resent)
-    items = _output_of(queue, turn.job if turn else job, received)
+    items = _output_of(served, turn.job if turn else job, received)
     items = turn.recording(items) if turn else items
-    if isinstance(first := await anext(items), Delta):
+    first = await anext(items)
+    # A stream that is aborted before its first token is still a stream.
+    if isinstance(first, Delta) or (job.stream and is_answered(first)):
         return _EventStream(job, first, items, encode, {} if received.wished_id else _id_header(job.id))
     await items.aclose()
     return first
+
+
+def is_answered(result: Result) -> bool:
+    """Whether its client gets the samples. Those of an aborted job say by their finish reason that they are cut."""
+    return result.status == "done" or (result.status, result.error) == ("expired", ABORTED)
+
+
+async def _refuse_in_a_pause(served: Served) -> None:
+    """As vLLM does after `/pause?mode=abort`. The second look sees a `/resume` that went to another gateway."""
+    for look in (served.look, partial(served.look, 0)):
+        if not ((control := (await look()).control).refusing and None in control.pauses):
+            return
+    raise VllmError(503, "generation is paused; send the request again after /resume")
 
 
 async def _keep_out_of_episodes(served: Served, received: Received) -> None:
@@ -78,13 +96,15 @@ async def _keep_out_of_episodes(served: Served, received: Received) -> None:
             raise ApiError(409, "id_in_use", f"{why}; choose another, or make the call at the episode's URL")
 
 
-async def _output_of(queue: Queue, job: Job, received: Received) -> Items:
+async def _output_of(served: Served, job: Job, received: Received) -> Items:
+    if _is_abortable(job):
+        await _refuse_in_a_pause(served)
     # A session is read for training, and a call that its agent gave up for good is no part of it.
     purge = job.session is not None and not received.is_repeatable
 
     async def submit(id: str, salt: str) -> Batch:
         item = await off_loop(received.size, _encoded, replace(job, id=id), salt)
-        batch = Batch(queue, [item], stall_timeout=received.timeout)
+        batch = Batch(served.queue, [item], stall_timeout=received.timeout)
         await stack.enter_async_context(batch.cancelling(purge=purge))
         await batch.submit(0, retry=True)
         return batch
@@ -109,13 +129,17 @@ def _encoded(job: Job, salt: str) -> EncodedJob:
     item = encode_job(job)
     # Each try of a request has a trace of its own.
     digest = encode_job(replace(job, trace=None)).digest if job.trace else item.digest
-    return item._replace(digest=f"{salt}:{digest}")
+    return item._replace(digest=f"{salt}:{digest}", abortable=_is_abortable(job))
+
+
+def _is_abortable(job: Job) -> bool:
+    return job.request is None or job.request.path not in TOKENIZER_ROUTES
 
 
 class _EventStream(StreamingResponse):
     """An error after the first event becomes the last event."""
 
-    def __init__(self, job: Job, first: Delta, items: Items, encode: Encode, headers: dict[str, str]) -> None:
+    def __init__(self, job: Job, first: Delta | Result, items: Items, encode: Encode, headers: dict[str, str]) -> None:
         super().__init__(self._events(job, first, encode), headers=headers, media_type="text/event-stream")
         self._items = items
 
@@ -133,7 +157,7 @@ class _EventStream(StreamingResponse):
             while isinstance(item, Delta):
                 yield await encode(item)
                 item = await anext(self._items)
-            if item.status != "done":
+            if not is_answered(item):
                 raise from_result(item)
             yield await encode(item)
         except (ApiError, RollqError) as error:
@@ -204,7 +228,7 @@ def _refuse_a_temperature_for_scores(settings: object) -> None:
 
 def as_written(result: Result) -> Response:
     """vLLM's response, even if that is an error."""
-    if (response := result.response) is None or result.status == "expired":
+    if (response := result.response) is None or (result.status == "expired" and not is_answered(result)):
         raise from_result(result)
     return Response(response.body, response.status, headers_of(result), response.content_type)
 
@@ -255,9 +279,14 @@ async def text_prompts(gateway: Gateway, request: Request, received: Received) -
     )
     jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
     await _keep_out_of_episodes(target.served, received)
+    await _refuse_in_a_pause(target.served)
     # One prompt that is refused refuses the request before anything runs.
-    results = await target.served.client._run_or_cancel(jobs, None, stall_timeout=received.timeout)
-    if failed := next((result for result in results if result.status != "done"), None):
+    items = [item._replace(abortable=True) for item in await encode_all(jobs)]
+    batch = Batch(target.served.queue, items, target.served.queue.results.readers.new(), stall_timeout=received.timeout)
+    batch.keeps_progress = False
+    async with batch.cancelling():
+        results = await batch.results()
+    if failed := next((result for result in results if not is_answered(result)), None):
         raise from_result(failed)
     headers = versions_header(_versions_in(results))
     if body.stream:

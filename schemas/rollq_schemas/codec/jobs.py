@@ -46,6 +46,8 @@ class EncodedJob(NamedTuple):
     settings: str
     """The sampling settings as JSON, for people who look at the job's hash."""
     keys: PromptKeys
+    abortable: bool = False
+    """Whether its reader takes an answer that was cut short, as a client of vLLM's server does."""
 
 
 def encode_job(job: Job) -> EncodedJob:

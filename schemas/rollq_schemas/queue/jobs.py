@@ -42,16 +42,17 @@ class _Kind(msgspec.Struct, frozen=True, omit_defaults=True):
     max_staleness: str | None = None
     deadline: str | None = None
     keeps_spec: str | None = None
+    abortable: str | None = None
 
 
-_options = attrgetter(*_Kind.__struct_fields__[2:-1])
+_options = attrgetter(*_Kind.__struct_fields__[2:-2])
 
 
 def _kind(item: EncodedJob) -> tuple[object, ...]:
     job = item.job
     # What a turn adds to its conversation is stored nowhere but in its job.
     keeps_spec = job.turn is not None and (job.request is not None or job.turn.after is not None)
-    return item.settings, sample_count(job), *_options(job), 1 if keeps_spec else None
+    return item.settings, sample_count(job), *_options(job), 1 if keeps_spec else None, 1 if item.abortable else None
 
 
 def _as_text(value: object) -> Any:
@@ -128,6 +129,16 @@ class Jobs:
         while batch := await run(self._redis, "cancel", {"tag": tag}):
             cancelled += (id.decode() for id in batch)
         return cancelled
+
+    async def abort(self, ids: Iterable[str] | None = None) -> list[str]:
+        """Have the workers end these abortable jobs, or all of them, with the tokens that they have."""
+        if ids is None:
+            ids = [id async for page in self._members(self._keys("abortable")) for id in page]
+        return await self._changed("abort", ids)
+
+    async def count_aborted(self) -> int:
+        """The aborted jobs that no worker has ended yet."""
+        return int(await self._redis.call("SCARD", self._keys("aborted")))
 
     async def retry(self, ids: Iterable[str], waiter: str = "") -> list[str]:
         return await self._changed("retry", ids, token=new_id(), waiter=waiter)

@@ -7,7 +7,7 @@ a live worker has to requeue its jobs, by the rule in lib/faults.lua, so an outa
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -58,6 +58,8 @@ class HeartbeatReply(NamedTuple):
     """heartbeat.lua explains the fields."""
 
     lost: list[str]
+    aborted: list[str]
+    all_aborted: int
     sweep_in: float
     epoch: int
     has_model: int
@@ -129,6 +131,13 @@ def _cost(item: Checkpoint | Finish) -> int:
     return size if size <= INLINE_BYTES else max(1, size * BATCH_BYTES // _STAGED_BYTES_AT_ONCE)
 
 
+def _claims(rows: Iterable[Sequence[Any]], lease: str) -> list[Claim]:
+    return [
+        Claim(id.decode(errors="replace"), lease, run, attempt, n, most, crashes, stored, waited_ms / 1000, spec)
+        for id, run, attempt, n, most, crashes, stored, waited_ms, spec in rows
+    ]
+
+
 class Leases:
     def __init__(self, connection: Connection) -> None:
         self._redis = connection
@@ -163,11 +172,12 @@ class Leases:
             if (reply := await run(self._redis, "claim", args)) is None:
                 return "behind", [], math.inf
             is_listed, is_met, rows = reply
-        claims = [
-            Claim(id.decode(errors="replace"), lease, run, attempt, n, most, crashes, stored, waited_ms / 1000, spec)
-            for id, run, attempt, n, most, crashes, stored, waited_ms, spec in rows
-        ]
+        claims = _claims(rows, lease)
         return "listed" if is_listed else "more" if plan.has_more or not is_met else "none", claims, plan.retry_in
+
+    async def claim_aborted(self, worker: str) -> list[Claim]:
+        args = {"worker": worker, "lease": (lease := new_id()), "aborted": True, "picks": []}
+        return _claims(reply[2], lease) if (reply := await run(self._redis, "claim", args)) else []
 
     async def heartbeat(
         self,
@@ -201,8 +211,9 @@ class Leases:
         }
         if report.version is not None:
             args["version"] = report.version
-        lost, sweep_in_ms, *rest = await run(self._redis, "heartbeat", args)
-        return HeartbeatReply([id.decode(errors="replace") for id in lost], sweep_in_ms / 1000, *rest)
+        lost, aborted, all_aborted, sweep_in_ms, *rest = await run(self._redis, "heartbeat", args)
+        lost, aborted = ([id.decode(errors="replace") for id in ids] for ids in (lost, aborted))
+        return HeartbeatReply(lost, aborted, all_aborted, sweep_in_ms / 1000, *rest)
 
     @staticmethod
     def first_batch(records: Iterable[Record], *, redis_is_full: bool = False) -> list[Record]:

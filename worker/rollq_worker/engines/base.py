@@ -209,11 +209,15 @@ class Exchange(Protocol):
     def job(self) -> Job: ...
 
     @property
+    def is_aborted(self) -> bool:
+        """A sample that is opened now ends at once, with its stored tokens. `Engine.abort` ends the earlier ones."""
+
+    @property
     def cache_salt(self) -> str: ...
 
     @property
     def adapter(self) -> tuple[str, str] | None:
-        """Its name and its weights id."""
+        """Its name and its weights id. An aborted request may lack the id."""
 
     @property
     def experts_start(self) -> int | None:
@@ -299,7 +303,7 @@ class Engine(Protocol):
     def check_adapter(self, folder: Path) -> None: ...
 
     async def add_adapter(self, folder: Path, weights: WeightVersion) -> None:
-        """The folder must stay as it is until `remove_adapter`."""
+        """The engine keeps a copy of its own, so the folder may go once this returns."""
 
     async def remove_adapter(self, weights_id: str) -> None: ...
 

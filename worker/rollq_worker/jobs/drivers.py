@@ -16,7 +16,7 @@ from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import decode_job
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.jobs import Job, Sampling, is_streamed, sample_count
-from rollq_schemas.results import NO_TOKENS, ApiResponse, Failure, Result, Rollout, Timing, Tokens
+from rollq_schemas.results import ABORTED, NO_TOKENS, ApiResponse, Failure, Result, Rollout, Timing, Tokens
 from rollq_schemas.runtime.tasks import off_loop
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import (
@@ -157,6 +157,8 @@ class PromptDriver(Driver):
         for sample in self._samples:
             held.open(sample, self._prompt, held.job.sampling, has_extras=False)
         unfinished = [sample for sample in self._samples if not sample.is_finished]
+        if unfinished and held.is_aborted:
+            return await self._of_aborted_samples()
         if unfinished and (expired := held.expiry(held.weights[-1], held.wanted, self._samples)):
             return self._of_samples(expired)
         if unfinished and (limit := self._worker.settings.log_prompts):
@@ -174,7 +176,14 @@ class PromptDriver(Driver):
         else:
             self._collectors = [asyncio.create_task(self._collect(sample)) for sample in unfinished]
             await asyncio.gather(*self._collectors)
-        return self._of_samples() if all(sample.is_finished for sample in unfinished) else None
+        if all(sample.is_finished for sample in unfinished):
+            return self._of_samples()
+        return await self._of_aborted_samples() if held.is_aborted else None
+
+    @property
+    def _wants_text(self) -> bool:
+        job = self._held.job
+        return not isinstance(job.prompt, np.ndarray) if job.sampling.detokenize is None else job.sampling.detokenize
 
     def _request(self, sample: Sample) -> Request:
         held, job, sampling = self._held, self._held.job, self._held.job.sampling
@@ -184,7 +193,7 @@ class PromptDriver(Driver):
             sampling=sampling,
             max_tokens=held.max_tokens(self._prompt, sampling),
             seed=None if sampling.seed is None else derive_seed(sampling.seed, sample.index, "sample"),
-            text=not isinstance(job.prompt, np.ndarray) if sampling.detokenize is None else sampling.detokenize,
+            text=self._wants_text,
             experts_start=held.experts_start + rows_of(sample.kept) if held.wants_experts else None,
             priority=job.priority,
             cache_salt=held.weights[-1].weights_id + (job.cache_salt or ""),
@@ -210,6 +219,19 @@ class PromptDriver(Driver):
             adapter_weights_id=adapter[0] if adapter else None,
             sampling=with_blocked(job.sampling, self._engine.info.placeholders.blocked_under(job.sampling)),
         )
+
+    async def _of_aborted_samples(self) -> Result:
+        """It has a rollout for each sample that was asked for, even one without tokens."""
+        held = self._held
+        for sample in self._samples:
+            # A dead worker has stored no experts, and a trainer that replays them must not get tokens without.
+            if not sample.count() or (held.lacks_rows(sample) and not held.is_streamed):
+                sample.restart()
+        rollouts = (result := self._of_samples(ABORTED)).rollouts[: held.job.n] or [NOTHING] * held.job.n
+        for index, rollout in enumerate(rollouts):
+            if self._wants_text and rollout.text is None:
+                rollouts[index] = replace(rollout, text=await self._engine.text_of(rollout.token_ids))
+        return replace(result, rollouts=rollouts)
 
     def _remains(self, sample: Sample, adapter: tuple[str, int] | None) -> Rollout:
         """What an expired job keeps of a sample. A result names one adapter, and has all expert rows or none."""
@@ -270,13 +292,20 @@ class ApiDriver(Driver):
         earlier = {(span.version, span.weights_id) for sample in samples for span in sample.kept.versions}
         versions = [*sorted(earlier.difference(own)), *own]
         rollouts = [
-            sample.kept if np.array_equal(sample.prompt, prompt) else replace(sample.kept, prompt_ids=sample.prompt)
+            replace(
+                sample.kept,
+                prompt_ids=None if np.array_equal(sample.prompt, prompt) else sample.prompt,
+                experts=None if held.is_aborted and held.lacks_rows(sample) else sample.kept.experts,
+            )
             for sample in samples
         ]
+        is_cut = held.is_aborted and not (samples and all(sample.is_finished for sample in samples))
+        if is_cut:
+            response.mark_as_cut()
         return replace(
             self._result(prompt, rollouts),
-            status="failed" if failure else "done",
-            error=failure,
+            status="failed" if failure else "expired" if is_cut else "done",
+            error=failure or (ABORTED if is_cut else None),
             sampling=self._used,
             adapter_version=held.adapter.version if held.adapter else None,
             adapter_weights_id=held.adapter.weights_id if held.adapter else None,
@@ -290,12 +319,17 @@ class ApiDriver(Driver):
         return self._held.job
 
     @property
+    def is_aborted(self) -> bool:
+        return self._held.is_aborted
+
+    @property
     def cache_salt(self) -> str:
         return self._held.weights[-1].weights_id
 
     @property
     def adapter(self) -> tuple[str, str] | None:
-        return (self.job.adapter, self._held.adapter.weights_id) if self.job.adapter and self._held.adapter else None
+        adapter = self._held.adapter
+        return (self.job.adapter, adapter.weights_id if adapter else "") if self.job.adapter else None
 
     @property
     def experts_start(self) -> int | None:

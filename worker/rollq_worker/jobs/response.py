@@ -21,13 +21,20 @@ _MADE_ANEW = re.compile(rb'"(?:created|created_at|id|item_id|call_id|system_fing
 # A stream has sent its 200 before it meets an error. JSON escapes the newlines that mark an event.
 _ERROR_EVENT = re.compile(rb'^(?:data: (\{"error".*)|event: error\ndata: (.*))', re.MULTILINE)
 
+# vLLM writes these for an aborted sample too, if it has called a tool or answers on the Responses route.
+_WHOLE_OR_CUT = {
+    b'"finish_reason":"tool_calls"': b'"finish_reason":"abort"',
+    b'"stop_reason":"tool_use"': b'"stop_reason":null',
+    b'"status":"completed"': b'"status":"incomplete"',
+}
+
 
 class Response:
     def __init__(self) -> None:
         self.status, self.content_type = 0, ""
         self.body = bytearray()
         self._splice: Splice | None = None
-        self._stored = 0
+        self._stored = self._sent = 0
         self._can_resume = True
 
     @property
@@ -47,7 +54,7 @@ class Response:
         """This passes over the chunks that a client does: those that follow one that never reached Redis."""
         if offset <= len(self.body):
             self.body += data[len(self.body) - offset :]
-            self._stored = len(self.body)
+            self._stored = self._sent = len(self.body)
 
     def give_up_resuming(self) -> None:
         self._can_resume = False
@@ -63,12 +70,17 @@ class Response:
         if not self.has_departed:
             self.body += data if self._splice is None else self._splice.new_part(data)
 
+    def mark_as_cut(self) -> None:
+        """Nothing that the client has yet to read may pass an aborted sample for a whole one."""
+        for whole, cut in _WHOLE_OR_CUT.items():
+            self.body[self._sent :] = self.body[self._sent :].replace(whole, cut)
+
     def unstored_chunk(self) -> bytes | None:
         """An error is left to the result. If it is the engine's death, another worker goes on from before it."""
         error = _ERROR_EVENT.search(self.body, self._stored) if self.is_stream else None
         if not self.is_stream or (end := error.start() if error else len(self.body)) == self._stored:
             return None
-        offset, self._stored = self._stored, end
+        offset, self._stored, self._sent = self._stored, end, end
         return encode_chunk(offset, bytes(self.body[offset:end]))
 
     def forget_stored(self) -> None:

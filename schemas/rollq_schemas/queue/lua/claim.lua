@@ -1,6 +1,7 @@
 -- queued -> running, or to the lane of another worker, for the jobs that routing.py has picked
 -- args: worker, lease (the new token), epoch (that it has reached), load (jobs that it holds), free (empty slots),
---       by_prefix (record the jobs' prefixes), and the `Plan` of routing.py: picks, room, may_idle, leaves_work
+--       by_prefix (record the jobs' prefixes), and the `Plan` of routing.py: picks, room, may_idle, leaves_work;
+--       or `aborted`, to take a batch of the aborted jobs, which a worker answers in any state
 -- Returns {whether the worker is listed as idle, whether every pick was met, jobs}, or nothing if the worker must read
 -- the control record first. A job has the fields of `Claim` in leases.py.
 
@@ -11,7 +12,7 @@ local FIELDS = {
 local me = args.worker
 call('ZREM', K.idle, me)
 local was_woken = call('ZREM', K.woken, me) == 1
-if is_behind(me, args.epoch) then return end
+if not args.aborted and is_behind(me, args.epoch) or call('EXISTS', K.worker .. me) == 0 then return end
 
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
 local inline, spec_keys, popped_lanes = {}, {}, {}
@@ -73,6 +74,16 @@ local function pop(pick)
   end
   if #popped > 0 then popped_lanes[pick.lane] = call('ZREM', key, unpack(popped)) end
   return #popped == pick.jobs
+end
+
+for _, id in ipairs(args.aborted and call('SRANDMEMBER', K.aborted, BATCH_JOBS) or {}) do
+  local job = load_job(id, {'state', 'lane', 'place'})
+  if not job or has_ended(job) then
+    call('SREM', K.aborted, id)
+  elseif job.state == 'queued' and bytes < BATCH_BYTES then
+    dequeue(id, job)
+    lease(id, load_job(id, FIELDS), '')
+  end
 end
 
 local is_met = true

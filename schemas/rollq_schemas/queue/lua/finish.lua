@@ -6,6 +6,7 @@ local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'share', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key', 'waiters',
+  'abortable',
 }
 
 -- The outcome for a job that is too stale to be done.

@@ -3,7 +3,8 @@
 --       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
 --       record), costs ({weights id, cost} of each update since its last heartbeat),
 --       and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
--- Returns {lost ids, ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the engine config,
+-- Returns {lost ids, aborted ids, the queue's aborted jobs,
+--          ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the engine config,
 --          work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
 
@@ -73,4 +74,4 @@ renew_leases()
 local lost = reconcile_held_jobs()
 record_costs(me, args.costs)
 confirm_or_revert_versions(as_set(args.loaded), args.refused)
-return {lost, ms_until_a_sweep(), news()}
+return {lost, call('SINTER', K.aborted, K.held .. me), call('SCARD', K.aborted), ms_until_a_sweep(), news()}

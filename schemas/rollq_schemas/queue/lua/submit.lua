@@ -1,6 +1,6 @@
 -- (nothing) -> queued
 -- args.kinds: what jobs share, as text: {settings, n, priority, tag?, adapter?, session?, min_version?,
---             max_staleness?, deadline?, keeps_spec?}
+--             max_staleness?, deadline?, keeps_spec?, abortable?}
 -- args.ids, and in step with it: digests, sizes, payloads, kind_of (an index into `kinds`), and prompts and
 --           prefixes, which are keys from codec/prompts.py or empty
 -- args.reader?: {name, lease_ms}, for private jobs. args.awaited?: the caller waits, and has no job in the queue.
@@ -19,6 +19,7 @@ end
 
 local OPTIONAL = {
   'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'keeps_spec', 'reader', 'settings_bytes',
+  'abortable',
 }
 -- Longer settings, such as a grammar, are counted toward the budgets by their own size.
 local SHORT_SETTINGS = 512

@@ -125,7 +125,7 @@ class SimEngine:
         room = self.info.context - len(prompt)
         rollout = exchange.open_sample(0, prompt, sampling, constrained=False, has_extras=False).rollout
         tokens = rollout.token_count
-        if rollout.finish_reason == "abort":
+        if rollout.finish_reason == "abort" and not exchange.is_aborted:
             request = Request(
                 prompt=prompt,
                 earlier=rollout.token_ids,

@@ -43,7 +43,7 @@ from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.adapters import AdapterFiles, LoraAdapters
 from rollq_worker.engines.vllm.configs import Configs, read_configs
 from rollq_worker.engines.vllm.front_end import FrontEnd, Renderer
-from rollq_worker.engines.vllm.generation import VllmGeneration, translated
+from rollq_worker.engines.vllm.generation import ServedGeneration, VllmGeneration, translated
 from rollq_worker.engines.vllm.images import Images
 from rollq_worker.engines.vllm.layout import starting_layout
 from rollq_worker.engines.vllm.recording import RecordingClient
@@ -173,6 +173,7 @@ class VllmEngine:
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]
+        ids += {generation.id for generation in generations if isinstance(generation, ServedGeneration)}
         ids += (id for one in generations if isinstance(one, ScoringGeneration) for id in one.stop())
         if ids:
             with translated():

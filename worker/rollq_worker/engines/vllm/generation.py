@@ -159,6 +159,8 @@ class ServedGeneration(_Generation):
 
     def __init__(self, state: Any, params: Any, earlier: int, experts_start: int | None) -> None:
         super().__init__(state, params, earlier)
+        self.id: str = (state.parent_req or state).request_id
+        """The samples of one prompt share this, and are aborted together."""
         self._resumed = earlier
         self._rows = None if experts_start is None else len(state.prompt_token_ids) + earlier - experts_start
         self._last_output: asyncio.Future[Any] = asyncio.get_running_loop().create_future()

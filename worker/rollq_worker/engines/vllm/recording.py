@@ -87,8 +87,17 @@ class RecordingClient:
         call, params = CURRENT.get(), core_request.sampling_params
         if params is not None and (has_a_form(params) or params.thinking_token_budget is not None):
             patches.mark_when_finished(state, partial(self._narrowing.marked, core_request))
-        if call is None or not call.records or state.detokenizer is None or not state.prompt_token_ids:
+        if call is None:
             return
+        if call.exchange.has_stored_samples or call.exchange.is_aborted:
+            patches.expect_siblings(state)
+        if call.records and state.detokenizer is not None and state.prompt_token_ids:
+            self._open_sample(call, core_request, state)
+        if call.exchange.is_aborted and not core_request.abort_immediately:
+            _abort_at_once(self.llm.output_processor, state, core_request)
+
+    def _open_sample(self, call: ServedRequest, core_request: Any, state: Any) -> None:
+        params = core_request.sampling_params
         exchange, index = call.exchange, call.first_samples[state.external_req_id] + state.request_index
         stored = exchange.open_sample(
             index,
@@ -98,8 +107,6 @@ class RecordingClient:
             # The token route shows each token's rank, which a checkpoint does not hold.
             has_extras=exchange.request.path == TOKEN_ROUTE or _has_extras(core_request),
         )
-        if exchange.has_stored_samples:
-            patches.expect_siblings(state)
         generation = ServedGeneration(state, params, stored.rollout.token_count, exchange.experts_start)
         if stored.rollout.token_count:
             _replay(self.llm.output_processor, state, core_request, stored)
@@ -113,10 +120,10 @@ class RecordingClient:
         if exchange.adapter is None and (named := options.get("lora_request")) is not None:
             # The base model must never answer in the name of an adapter, wherever vLLM has found that name.
             raise VLLMNotFoundError(f"The model `{named.lora_name}` does not exist; load an adapter with load_adapter.")
+        # An aborted request makes no token, so its adapter need not be loaded.
+        adapter = None if exchange.is_aborted else exchange.adapter
         try:
-            options["lora_request"] = exchange.adapter and self._adapters.request(
-                exchange.adapter[1], has_media=has_media
-            )
+            options["lora_request"] = adapter and self._adapters.request(adapter[1], has_media=has_media)
         except Rejected as error:
             # vLLM's serving code answers a ValueError with the status 400.
             raise ValueError(str(error)) from error
@@ -246,6 +253,14 @@ def _replay(processor: Any, state: Any, core_request: Any, stored: Stored) -> No
         # The same seed would replay the random numbers of the sample's first tokens.
         params.seed = derive_seed(params.seed, count, "segment")
     patches.continue_request(core_request, rollout.token_ids.tolist(), params)
+
+
+def _abort_at_once(processor: Any, state: Any, core_request: Any) -> None:
+    """The serving code gets the output with which the engine would have aborted the request."""
+    ending = EngineCoreOutput(request_id=core_request.request_id, new_token_ids=[], finish_reason=FinishReason.ABORT)
+    with patches.replaying(processor, state) as outputs:
+        outputs += processor.process_outputs([ending]).request_outputs
+    patches.end_request(core_request)
 
 
 def _process(processor: Any, request_id: str, rollout: Rollout, start: int, end: int) -> Any:

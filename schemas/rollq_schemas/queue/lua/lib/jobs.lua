@@ -15,6 +15,11 @@ local function admit(id, job)
     call('SADD', K.tagged .. job.tag, id)
     call('SADD', K.tags, job.tag)
   end
+  if job.abortable then
+    -- A gateway may learn late that requests are refused. One that it lets in must not wait for the pause to end.
+    local paused, refusing = unpack(call('HMGET', K.control, 'paused', 'refusing'))
+    call('SADD', paused and refusing and K.aborted or K.abortable, id)
+  end
 end
 
 -- `indexed` falls short of `accepted` in a queue that has had jobs from the first release. See `Jobs.find`.
@@ -55,6 +60,7 @@ local function end_job(id, job, state, fields, size)
   if not job.keeps_progress then drop_progress(id, job) end
   if job.waiters then call('HDEL', K.job .. id, 'waiters') end
   if job.deadline then call('ZREM', K.deadlines, id) end
+  if job.abortable and call('SREM', K.abortable, id) == 0 then call('SREM', K.aborted, id) end
   if job.tag then
     call('SREM', K.tagged .. job.tag, id)
     if call('EXISTS', K.tagged .. job.tag) == 0 then call('SREM', K.tags, job.tag) end
