@@ -247,7 +247,8 @@ class HeldJob:
             encode = partial(encode_checkpoint, tails, len(self.prompt) - self.experts_start)
             yield Unstored(encode, sum(size_of(rollout) for _, rollout in tails), tokens, self._forget_stored)
         may_stream = self.is_streamed and all(sample.is_stored_as_far_as_streamed for sample in samples)
-        if may_stream and self.response is not None and (chunk := self.response.unstored_chunk()):
+        # The end of an aborted response may still be corrected, so it goes only with the result.
+        if may_stream and not self.is_aborted and self.response and (chunk := self.response.unstored_chunk()):
             yield Unstored(partial(bytes, chunk), 0, tokens, self._forget_stored)
 
     def _forget_stored(self) -> None:

@@ -24,6 +24,7 @@ from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, Generation, Rejected, RejectedHere
 from rollq_worker.jobs import WorkerContext
+from rollq_worker.jobs.aborts import Aborts
 from rollq_worker.jobs.drivers import prepare
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob, ServingConfig
@@ -71,6 +72,12 @@ class Lost(Struct):
     ids: Sequence[str]
 
 
+class Aborted(Struct):
+    """These jobs are to end with the tokens that they have."""
+
+    ids: Sequence[str]
+
+
 class Stop(Struct):
     """These running jobs are to be cut at a token, and requeued with all that they have."""
 
@@ -102,7 +109,7 @@ class Tick(Struct):
 
 
 JobEvent = Prepared | Started | SampleEnded | Finished | Failed
-Event = JobEvent | Claimed | Lost | Stop | Requeue | RequeuePrefetch | Abandon | Tick
+Event = JobEvent | Claimed | Lost | Aborted | Stop | Requeue | RequeuePrefetch | Abandon | Tick
 
 
 class Runner:
@@ -134,6 +141,7 @@ class Runner:
         self._is_idle.set()
         self._is_over = False
         self._tasks = Supervisor(self.report_death)
+        self.aborts = Aborts(worker, engine, self._tasks, on_room)
         self._leaving: dict[asyncio.Task[None], HeldJob] = {}
         """The tasks of gone jobs that may still have samples in the engine."""
 
@@ -174,6 +182,8 @@ class Runner:
                 self._hold(claims, under)
             case Lost(ids):
                 self._drop(ids)
+            case Aborted(ids):
+                self._cut([self.slots.jobs[id] for id in self.slots.jobs.keys() & ids])
             case Stop(jobs):
                 self._stop(jobs)
             case Requeue(jobs, keep_tokens, delay_ms):
@@ -225,6 +235,15 @@ class Runner:
     def _drop(self, ids: Sequence[str]) -> None:
         for id in self.slots.jobs.keys() & ids:
             self._leave(self.slots.jobs[id])
+
+    def _cut(self, jobs: list[HeldJob]) -> None:
+        """A job without samples goes back to the queue, for `Aborts`. One that is just starting is reported again."""
+        for held in jobs:
+            if held.state == "running" and held.open_samples():
+                held.is_aborted = True
+                self._tasks.spawn(self._abort(held.generations()))
+            elif held.state in ("preparing", "waiting", "running"):
+                self._requeue([held])
 
     def _stop(self, jobs: list[HeldJob]) -> None:
         running = [held for held in jobs if held.state == "running"]

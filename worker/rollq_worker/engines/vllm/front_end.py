@@ -26,7 +26,7 @@ from vllm.renderers.params import ChatParams
 
 from rollq_schemas.codec.images import with_image_urls
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, LENGTH_FIELDS, TOKEN_ROUTE, Job
-from rollq_schemas.results import Tokens
+from rollq_schemas.results import ABORTED, Tokens
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Exchange, Rejected, RejectedHere, Rendered
@@ -243,6 +243,9 @@ class FrontEnd:
             if body.get("request_id"):
                 del headers["x-request-id"]
             body = msgspec.json.encode(self._prepared(call, body))
+        if exchange.is_aborted and not call.records:
+            # Only a sample has tokens so far. A beam search or an embedding has no part that could be answered.
+            raise Rejected(ABORTED.code, ABORTED.message)
         token, answer = CURRENT.set(call), bytearray()
 
         def write(data: bytes) -> None:
