@@ -16,7 +16,7 @@ from tests.support.resuming import events_of
 from tests.support.waiting import until, until_job, until_status
 
 
-async def test_an_answer_is_its_jobs_result_in_each_clients_form(client, fleet):
+async def test_an_answer_is_its_jobs_result_in_the_form_that_was_asked_for(client, fleet):
     await fleet.start(sim_experts="3x2x300")
     body = tokens_request(n=2, logprobs=1, stop_token_ids=[], skip_special_tokens=False, routed_experts_prompt_start=1)
     body |= {
@@ -28,8 +28,8 @@ async def test_an_answer_is_its_jobs_result_in_each_clients_form(client, fleet):
     }
     async with http_gateway(fleet) as http:
         calls = {
-            "vllm": (TOKENS, {}),
-            "verifiers": (TOKENS, {"user-agent": "AsyncOpenAI/Python 2.54.0"}),
+            "vllm": (TOKENS, {"user-agent": "AsyncOpenAI/Python 2.54.0"}),
+            "verifiers": (TOKENS, {"x-rollq-experts": "packed"}),
             "skyrl": ("/skyrl/v1/generate", {}),
         }
         for dialect, (path, headers) in calls.items():
@@ -51,6 +51,8 @@ async def test_an_answer_is_its_jobs_result_in_each_clients_form(client, fleet):
                     assert packed.get("start") == (1 if dialect == "verifiers" else None)
                 assert np.array_equal(experts, rollout.experts)
         assert ok(await http.post(TOKENS, json=tokens_request()))["choices"][0]["logprobs"] is None
+        unknown = await http.post(TOKENS, json=body, headers={"x-rollq-experts": "json"})
+        assert unknown.status_code == 400 and "must be `packed`" in unknown.text
     assert {job.priority for job in await client.jobs(list(calls))} == {-2}
 
 

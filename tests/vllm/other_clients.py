@@ -20,7 +20,8 @@ async def verifiers(url, tokenizer):
     from verifiers.v1.dialects import ChatDialect
     from verifiers.v1.types import SamplingConfig
 
-    client = TrainClient(TrainClientConfig(base_url=f"{url}/v1", renderer_model_name=tokenizer))
+    headers = {"X-Rollq-Experts": "packed"}
+    client = TrainClient(TrainClientConfig(base_url=f"{url}/v1", headers=headers, renderer_model_name=tokenizer))
     body = {"model": "policy", "messages": HELLO}
     tokens = (await client.get_response(ChatDialect(), body, SamplingConfig(max_tokens=8), session_id="one")).tokens
     await client.close()

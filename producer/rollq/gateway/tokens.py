@@ -2,7 +2,7 @@
 
 A request becomes an ordinary job, and the gateway writes the answer from its rollouts. A request that a job cannot
 express, or that is wrong, goes to vLLM's own serving code instead, so that the client gets vLLM's answer or error.
-Either way, each choice gets its weight versions, and its experts in the form that the client reads.
+Either way, each choice gets its weight versions, and its experts in the form that the path or a header names.
 """
 
 import base64
@@ -91,12 +91,10 @@ class _TokenRequest:
         self._request, self._received, self._fields, self._params = request, received, fields, params
         self._is_skyrl = request.state.route == SKYRL_ROUTE
         self._support = _take_support(fields, params) if self._is_skyrl else None
-        # verifiers shares vLLM's path and cannot read its experts. It comes through OpenAI's SDK, with these settings.
-        self._is_verifiers = (
-            params.get("logprobs") == 1
-            and {"stop_token_ids", "skip_special_tokens"} <= params.keys()
-            and "OpenAI/Python" in request.headers.get("user-agent", "")
-        )
+        # verifiers calls vLLM's path and cannot read vLLM's form of the experts, so its users set this header.
+        if (form := request.headers.get("x-rollq-experts")) not in (None, "packed"):
+            raise VllmError(400, "X-Rollq-Experts must be `packed`; leave the header out to get vLLM's form")
+        self._packs_experts = form is not None
         self.settings = {name: value for name, value in _given(params).items() if name not in _IGNORED_SETTINGS}
         self._last_tokens: dict[int, Delta] = {}
         self._streamed: Counter[int] = Counter()
@@ -173,7 +171,7 @@ class _TokenRequest:
                 for entry in (position, *position.get("top_logprobs", ())):
                     entry.setdefault("token", f"token_id:{entry.get('token_id')}")
                     entry.setdefault("token_id", int(entry["token"].removeprefix("token_id:")))
-            if rollout.experts is not None and (self._is_skyrl or self._is_verifiers):
+            if rollout.experts is not None and (self._is_skyrl or self._packs_experts):
                 # vLLM shows the rows from the position that was asked for, and the rollout has them all.
                 shown = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
                 choice["routed_experts"] = self._experts(shown, len(rollout.experts) - len(shown))
@@ -252,7 +250,7 @@ class _TokenRequest:
         if self._is_skyrl:
             # It refuses any type but the narrowest that holds these very rows.
             return _packed(rows.astype(np.uint8 if rows.max(initial=0) < 256 else np.int16))
-        if self._is_verifiers:
+        if self._packs_experts:
             return _packed(rows) | {"start": start}
         np.save(file := io.BytesIO(), rows, allow_pickle=False)
         return base64.b64encode(file.getbuffer()).decode()
