@@ -6,7 +6,7 @@ import datasets
 import pytest
 import trl
 
-from rollq import ControlError, SyncClient
+from rollq import ControlError, InvalidJob, SyncClient
 from rollq.integrations.trl import RolloutFunc
 from tests.support.models import adapted, make_model, make_tokenizer
 
@@ -47,6 +47,17 @@ async def test_rollouts_from_another_trainers_weights_are_refused(
     ours.state.global_step += their_model == "full"
     with pytest.raises(ControlError, match=f"another client has replaced the {replaced}"):
         await sample(func, ours)
+
+
+@pytest.mark.parametrize(
+    "grammar", [{"vllm_structured_outputs_regex": "a"}, {"generation_kwargs": {"structured_outputs": {"regex": "a"}}}]
+)
+async def test_a_grammar_is_refused_where_tools_make_trl_drop_the_mask(blocking, make_trainer, tmp_path, grammar):
+    trainer = make_trainer(make_model("dense", 0))
+    trainer.tools = [print]
+    vars(trainer.args).update(grammar)
+    with pytest.raises(InvalidJob, match="with tools"):
+        await sample(RolloutFunc(blocking, tmp_path), trainer)
 
 
 async def test_weights_that_change_without_a_step_are_published(client, blocking, make_trainer, tmp_path):

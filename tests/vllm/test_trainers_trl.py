@@ -129,9 +129,9 @@ async def test_merged_weights_do_not_replace_the_base_model_of_another_tenant(de
 async def test_tokens_that_a_grammar_forces_are_masked_for_trl(dense, tmp_path):
     await dense.serve()
     settings = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
-    grammar = {"structured_outputs": {"regex": "ab[c-z]"}}
-    trainer = mock.Mock(args=mock.Mock(**settings, max_completion_length=3, generation_kwargs=grammar))
-    trainer._tokenize_prompts.return_value, trainer.eos_token_ids = ([[1, 2]], None, None), [EOS]
+    settings |= {"max_completion_length": 3, "generation_kwargs": None, "vllm_structured_outputs_regex": "ab[c-z]"}
+    trainer = mock.Mock(args=mock.Mock(**settings), tools=[])
+    trainer._tokenize_prompts.return_value, trainer.eos_token_ids = ([[1, 2]], None), [EOS]
     with SyncClient(dense.fleet.url, dense.fleet.queue) as client:
         func = RolloutFunc(client, tmp_path)
         func._adapter = None

@@ -1,4 +1,4 @@
-"""A `rollout_func` for TRL's `GRPOTrainer`, written against TRL 1.20."""
+"""A `rollout_func` for TRL's `GRPOTrainer`, written against TRL 1.21."""
 
 import itertools
 import logging
@@ -41,7 +41,7 @@ class RolloutFunc:
 
     def __call__(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         # This is the trainer's own method, so that templates and tools are rendered as it would render them.
-        prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
+        prompt_ids, images, *_ = trainer._tokenize_prompts(prompts)
         if images:
             raise InvalidJob("this adapter takes no images; train this model with TRL's own generation")
         sampling = _sampling(trainer)
@@ -134,4 +134,9 @@ def _sampling(trainer: Any) -> Sampling:
     args = trainer.args
     settings = {name: getattr(args, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
     settings |= {"max_tokens": args.max_completion_length, "stop_token_ids": trainer.eos_token_ids}
-    return sampling_from(settings | (args.generation_kwargs or {}))
+    settings |= args.generation_kwargs or {}
+    if args.vllm_structured_outputs_regex is not None:
+        settings["structured_outputs"] = {"regex": args.vllm_structured_outputs_regex}
+    if trainer.tools and settings.get("structured_outputs") is not None:
+        raise InvalidJob("with tools, TRL would train on the tokens that a grammar forces; drop the one or the other")
+    return sampling_from(settings)
