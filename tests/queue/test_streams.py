@@ -136,6 +136,7 @@ async def test_the_gateway_checks_its_key_and_needs_one_beyond_loopback(fleet):
     async with gateway(fleet, "--api-key", "right", api_key="wrong") as api:
         with pytest.raises(openai.AuthenticationError):
             await api.models.list()
-        assert (await api.with_options(api_key="right").models.list()).data == []
+        await fleet.start()
+        assert [card.id async for card in api.with_options(api_key="right").models.list()] == ["simulated"]
     refused = fleet.run([BIN / "rollq", "gateway", "--redis", fleet.url, "--host", "0.0.0.0"])
     assert await refused.exit_status() == 2 and "needs an API key" in refused.log
