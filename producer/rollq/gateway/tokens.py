@@ -23,7 +23,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from rollq.gateway.errors import ApiError, VllmError, from_result, no_such_model
-from rollq.gateway.jobs import LAST_EVENT, as_event, as_written, headers_of, job_route, run, run_in_vllm
+from rollq.gateway.jobs import LAST_EVENT, as_event, as_written, headers_of, is_answered, job_route, run, run_in_vllm
 from rollq.gateway.queues import Gateway, Served, Target
 from rollq.gateway.requests import Json, Received, checked
 from rollq_schemas.codec.results import size_of
@@ -105,7 +105,7 @@ class _TokenRequest:
         result = await run(served, job, self._received, functools.partial(self._events, served))
         if not isinstance(result, Result):
             return result
-        if result.error is not None:
+        if result.error is not None and not is_answered(result):
             if result.error.code in _WRONG_REQUEST:
                 raise InvalidJob(result.error.message)
             raise no_such_model(job.adapter) if result.error.code == "unknown_adapter" else from_result(result)
@@ -124,7 +124,7 @@ class _TokenRequest:
             return result
         if (response := result.response) is None and result.error and result.error.code == "unsupported":
             raise VllmError(400, problem)
-        if response is None or result.status != "done":
+        if response is None or not is_answered(result):
             return as_written(result)
         _warn_once(problem)
         labels = await target.served.labels_for(result)
@@ -181,9 +181,9 @@ class _TokenRequest:
     async def _events(self, served: Served, item: Delta | Result) -> bytes:
         """A sample's last token is held back, so that it goes out with the reason for its end, as in vLLM."""
         if isinstance(item, Result):
-            labels = await served.labels_for(item)
+            labels, start = await served.labels_for(item), item.experts_start
             events = [
-                self._event(self._last_tokens[index], self._ending(rollout, item.experts_start, labels))
+                self._event(self._last_tokens.get(index, Delta(sample=index)), self._ending(rollout, start, labels))
                 for index, rollout in enumerate(item.rollouts)
             ]
             if self._body.stream_options.include_usage:
@@ -325,7 +325,9 @@ def _take_support(fields: Json, params: Json) -> bool | None:
 
 def _sample_support(rollout: Rollout, *, with_logprobs: bool) -> Json:
     """SkyRL's form of the tokens that each position could sample: the lengths of the rows, and then the rows."""
-    assert rollout.top_logprobs is not None
+    if rollout.top_logprobs is None:
+        # The request was aborted before its first token.
+        return dict.fromkeys(("rollout_sample_support", "rollout_sample_support_logprobs"))
     ids, values = rollout.top_logprobs.token_ids.copy(), rollout.top_logprobs.logprobs.copy()
     is_possible = np.isfinite(values)
     lengths = is_possible.sum(1)
