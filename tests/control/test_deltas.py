@@ -394,7 +394,7 @@ async def test_options_that_cannot_work_are_refused_before_anything_is_written(c
         with pytest.raises(ValueError, match=message):
             await client.publish_model(model, shelf, **options)
     with pytest.raises(ControlError, match="not above"):
-        await client.publish_model(model, shelf, version=0)
+        await client.publish_model(model, shelf, version=-1)
     assert not shelf.exists()
     shutil.copy(__file__, tmp_path / "file")
     with pytest.raises(StartupError, match="another --weights-dir"):

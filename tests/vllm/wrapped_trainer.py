@@ -64,7 +64,19 @@ def main(rank, rendezvous, url, queue, kind, folder):
             client.publish_model(sharded(make_model(kind, seed := next(seeds))), folder, delta=True, dtype="bfloat16")
         assert client.status().publications[0].kind == "delta"
         check(client, "sharded delta", served(make_model(kind, seed)))
-        client.publish_model(model, folder)
+
+        # The iterator gathers, the state dict is sharded, and the last call is rank 0's alone.
+        other = sharded(make_model(kind, seed := next(seeds)))
+        gathering = ((name, tensor.full_tensor()) for name, tensor in other.state_dict().items())
+        assert client.publish_model(gathering, folder, config=other.config) == client.status().version
+        check(client, "gathered pairs", make_model(kind, seed))
+        with pytest.raises(ControlError, match="is not above"):
+            client.publish_model(other.named_parameters(), folder, config=other.config, version=version)
+        client.publish_model(model.state_dict(), folder, config=model.config)
+        check(client, "sharded pairs", base)
+        if dist.get_rank() == 0:
+            client.publish_model(base.named_parameters(), folder, config=base.config)
+        dist.barrier()
 
         unmergeable = adapted(base, 1, target_modules=["q_proj"], alora_invocation_tokens=[1], task_type="CAUSAL_LM")
         with pytest.raises(ValueError, match="cannot merge"):

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
@@ -41,9 +42,13 @@ class LoopThread:
         if not self.is_running:
             work.close()
             raise RollqError("this SyncClient is closed, or was made before a fork; make a new one")
-        has_ended = threading.Event()
+        has_ended, cuda = threading.Event(), sys.modules.get("torch.cuda")
+        gpu = cuda.current_device() if cuda and cuda.is_initialized() else None
 
         async def call() -> T:
+            if cuda and gpu is not None:
+                # The current GPU is a setting of each thread, and an iterator of weights may gather on it.
+                cuda.set_device(gpu)
             task = asyncio.current_task()
             assert task is not None
             self._calls.add(task)

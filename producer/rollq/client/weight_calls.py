@@ -105,6 +105,7 @@ class WeightCalls(ControlCalls):
         folder: Location,
         *,
         version: int | None = None,
+        config: Any = None,
         adapter: str | None = None,
         delta: bool = False,
         dtype: Any = None,
@@ -122,13 +123,15 @@ class WeightCalls(ControlCalls):
         With `delta`, only the values that have changed since this client last published are written. `dtype`
         is what they are rounded to; for deltas it defaults to the fleet's. `version` defaults to the next one, and
         is returned. A peft model is published as the LoRA `adapter` or, without that, merged into base weights.
-        Call it on every rank if the model is sharded.
+        `model` may also be (name, tensor) pairs or a state dict, with the transformers or peft `config` of their model.
+        Call it on every rank if the model is sharded, or if an iterator gathers it.
         """
         if not hasattr(unwrap(model), "save_pretrained"):
-            raise TypeError(
-                f"publish_model takes a transformers or peft model first, not a {type(model).__name__}; "
-                "for tensors alone, use send_weights"
-            )
+            from rollq.weights.pairs import Pairs
+
+            model = Pairs(model, config, as_adapter=adapter is not None)
+        elif config is not None:
+            raise ValueError("a model brings its own config; `config` is for (name, tensor) pairs")
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
         by_tensor = delta or dtype is not None
@@ -150,6 +153,8 @@ class WeightCalls(ControlCalls):
             timeout=timeout,
             wait=wait,
         )
+        if config is not None:
+            return int(await model.publish(work))
         if not hasattr(model, "named_modules"):
             return await work(model)
         from rollq.weights.export import Export

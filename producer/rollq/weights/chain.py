@@ -20,6 +20,7 @@ import torch
 from msgspec.structs import replace
 
 from rollq.weights.export import Export
+from rollq.weights.pairs import Pairs
 from rollq.weights.saving import CheckpointFolder, Content
 from rollq_schemas.blobs import BLOCK_BYTES
 from rollq_schemas.control import Chain, Link
@@ -156,7 +157,7 @@ class ChainWriter:
         """A checkpoint that is being written beside the last delta. Only the next write waits for it."""
 
     async def write(
-        self, export: Export, dtype: Any, folder: CheckpointFolder, name: str, seen: Snapshot
+        self, export: Export | Pairs, dtype: Any, folder: CheckpointFolder, name: str, seen: Snapshot
     ) -> tuple[Chain, str]:
         """The chain that leads to the model's weights, and a stamp that depends only on those weights."""
         rounding = export.rounding(dtype, seen)

@@ -53,6 +53,17 @@ def fleet_rounding(seen: Snapshot) -> Rounding:
     return Rounding(fleet and _SERVED[str(fleet.dtype)], frozenset().union(*reports) if reports else None)
 
 
+def choose_rounding(asked: Any, seen: Snapshot, *, is_quantised: bool) -> Rounding:
+    """To the dtype that was asked for, or else to the fleet's."""
+    if asked is None:
+        return Rounding(None) if is_quantised else fleet_rounding(seen)
+    if (dtype := _SERVED.get(dtype_name(asked))) is None:
+        raise ValueError(f"dtype must be 'bfloat16', 'float16' or 'float32', not {asked!r}")
+    if is_quantised:
+        raise ValueError("rounding would spoil this quantised model's scales; leave out `dtype`")
+    return fleet_rounding(seen)._replace(dtype=dtype)
+
+
 def config_files(model: Any, dtype: Any) -> dict[str, bytes]:
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
@@ -125,15 +136,7 @@ class Export:
         return await work(self)
 
     def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
-        """To the dtype that was asked for, or else to the fleet's."""
-        is_quantised = getattr(self._model, "hf_quantizer", None) is not None
-        if asked is None:
-            return Rounding(None) if is_quantised else fleet_rounding(seen)
-        if (dtype := _SERVED.get(dtype_name(asked))) is None:
-            raise ValueError(f"dtype must be 'bfloat16', 'float16' or 'float32', not {asked!r}")
-        if is_quantised:
-            raise ValueError("rounding would spoil this quantised model's scales; leave out `dtype`")
-        return fleet_rounding(seen)._replace(dtype=dtype)
+        return choose_rounding(asked, seen, is_quantised=getattr(self._model, "hf_quantizer", None) is not None)
 
     def stored_tensors(self, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
         """Each tensor under the name that `save_pretrained` would give it, and the dtype to round it to."""

@@ -31,6 +31,7 @@ from rollq_schemas.control import (
     adapter_of,
     new_weights_id,
     scoped_field,
+    sequence_of,
 )
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue import Queue
@@ -216,7 +217,7 @@ def _check(update: Update, seen: Snapshot, *, will_wait: bool) -> None:
     if isinstance(update.version, bool) or not isinstance(update.version, int):
         raise ValueError(f"the version must be an integer, not {update.version!r}")
     current, workers = seen.control.published(update.slot), convergence.engaged(seen)
-    floor = current.version if current else 0 if update.slot == WEIGHTS_SLOT else -1
+    floor = -1 if current is None or _is_start(current) else current.version
     # A version that was sent directly may be sent again, for the workers that missed it.
     is_missed = current and current.transfer and any(worker.state == "needs_weights" for worker in workers)
     is_sent_again = update.version == floor and update.transfer and is_missed
@@ -234,6 +235,11 @@ def _check(update: Update, seen: Snapshot, *, will_wait: bool) -> None:
         )
 
 
+def _is_start(weights: WeightVersion) -> bool:
+    """The workers' starting model is version 0 only until a trainer publishes its own first weights as that."""
+    return weights.version == 0 and sequence_of(weights.weights_id) == 0
+
+
 def _stamp_on_disk(source: str) -> str | None:
     """A path alone does not identify weights, because a restored trainer writes the same one again."""
     try:
@@ -246,7 +252,7 @@ def _stamp_on_disk(source: str) -> str | None:
 def _rollbacks(update: Update, stamp: str | None, sequence: int, seen: Snapshot) -> list[Rollback]:
     """Going back undoes every higher version, and the same one too unless it is known to have these very weights."""
     current = seen.control.published(update.slot)
-    if current is None or not update.rollback or update.version > current.version:
+    if current is None or update.version > current.version or not (update.rollback or _is_start(current)):
         return current.rollbacks if current else []
     standing = (entry for entry in seen.status.publications if entry.fate not in ("refused", "undone"))
     stamps = {entry.stamp for entry in standing if (entry.adapter, entry.version) == (update.adapter, update.version)}

@@ -7,21 +7,27 @@ trainer's base weights at every step.
 
 import asyncio
 import copy
+import itertools
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from rollq.convergence import Reached
 from rollq.weights.models import plain_name, plain_state, without_peft
 from rollq_schemas.errors import ControlError
 from rollq_schemas.text import describe
 from rollq_schemas.weights.transfer import on_device
 
-T = TypeVar("T")
+T = TypeVar("T", int, Reached)
+
+# Every rank counts the calls that the ranks make together.
+_joint_calls = itertools.count()
 
 
 def is_first_rank() -> bool:
@@ -35,6 +41,9 @@ class TensorSource:
         """`state` stands in for a model's own state dict."""
         self.sharded = False
         self.device = torch.device("cpu")
+        # An iterator may gather its tensors as it goes, on the caller's GPU and together with the other ranks.
+        self._may_gather = isinstance(source, Iterator) and dist.is_initialized()
+        self._callers = torch.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else self.device
         self.aliases: dict[str, str] = {}
         """For each further name of a shared tensor, its first."""
         self.model: Any = None
@@ -59,10 +68,18 @@ class TensorSource:
 
     def gathered(self) -> Iterator[tuple[str, Any]]:
         """The further names of a shared tensor follow its first at once."""
-        for name, tensor in self._items:
+        for name, tensor in iter(self._next_pair, None):
             if (name := plain_name(name)) not in self.aliases:
                 whole = self._whole(tensor)
                 yield from ((one, whole) for one in (name, *(a for a, first in self.aliases.items() if first == name)))
+
+    def _next_pair(self) -> Any:
+        with on_device(self._callers):
+            pair = next(self._items, None)
+        match pair:
+            case None | (str(), torch.Tensor()):
+                return pair
+        raise TypeError(f"weights come as (name, tensor) pairs, such as named_parameters(), not as {pair!r:.60}")
 
     async def on_first_rank(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
         """Rank 0 does the work of `call`. The other ranks gather with it, and then get its result or its error."""
@@ -80,18 +97,20 @@ class TensorSource:
         await asyncio.to_thread(self._agree, result)
         return result
 
-    def _agree(self, outcome: object) -> object:
+    def _agree(self, outcome: int | Reached | str | None) -> object:
         """Finish the gathers, and give every rank the outcome that rank 0 has."""
-        shared = [outcome]
         try:
             for _ in self.gathered():
                 pass
         finally:
             # A merge that fails does so on every rank, and rank 0 then comes here to say why.
-            if self.sharded:
-                with on_device(self.device):
-                    dist.broadcast_object_list(shared, src=0)
-        return shared[0]
+            if self.sharded or self._may_gather:
+                # Unlike a broadcast, the store does not hold up rank 0 if it has made the call alone.
+                store, key = dist.group.WORLD.get_group_store(), f"rollq/outcome/{next(_joint_calls)}"
+                if is_first_rank():
+                    store.set(key, msgspec.json.encode(outcome))
+                outcome = msgspec.json.decode(store.get(key), type=int | Reached | str)
+        return outcome
 
     def _whole(self, tensor: Any) -> Any:
         self.device = tensor.device

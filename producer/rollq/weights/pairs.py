@@ -1,0 +1,65 @@
+"""Tensors without a model, as a checkpoint or an adapter. It stands where an `Export` does. Imports torch."""
+
+import json
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollq.weights.export import Rounding, choose_rounding
+from rollq.weights.tensors import TensorSource
+from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.weights.transfer import dtype_name
+
+
+class Pairs:
+    def __init__(self, tensors: Any, config: Any, *, as_adapter: bool) -> None:
+        """`tensors` are (name, tensor) pairs or a state dict. `config` is transformers', or for an adapter peft's."""
+        if isinstance(tensors, str | bytes) or not isinstance(tensors, Iterable):
+            raise TypeError(
+                "publish_model takes a transformers or peft model first, or (name, tensor) pairs, not a "
+                f"{type(tensors).__name__}; for a checkpoint that is already saved, use update_weights"
+            )
+        if hasattr(config, "to_json_string"):
+            config = json.loads(config.to_json_string())
+        elif hasattr(config, "to_dict"):
+            config = config.to_dict()
+        if not isinstance(config, Mapping) or ("peft_type" if as_adapter else "model_type") not in config:
+            kind = "the adapter's peft config" if as_adapter else "the model's transformers config"
+            raise TypeError(f"tensors alone do not say what they belong to; pass {kind} as `config`, or its dict")
+        self._tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
+
+    async def publish(self, work: Callable[["Pairs"], Awaitable[int]]) -> int:
+        return await self._tensors.on_first_rank("publish_model", lambda: work(self))
+
+    def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
+        return choose_rounding(asked, seen, is_quantised=bool(self._config.get("quantization_config")))
+
+    def stored_tensors(self, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
+        seen = set()
+        for name, tensor in self._tensors.gathered():
+            if name in seen:
+                raise ValueError(f"{name} comes twice; give each tensor once, and whole")
+            seen.add(name)
+            yield name, tensor, rounding.dtype if rounding.applies_to(tensor, name) else tensor.dtype
+        if not seen:
+            raise ValueError("there are no tensors; an iterator can be walked only once, so make a new one each time")
+
+    def config_files(self, dtype: Any) -> dict[str, bytes]:
+        config = self._config | ({} if dtype is None else {"dtype": dtype_name(dtype)})
+        # peft keeps the names of its target modules in a set.
+        text = json.dumps(config, indent=2, default=sorted)
+        return {"adapter_config.json" if self._as_adapter else "config.json": text.encode()}
+
+    def save_pretrained(self, folder: Path) -> None:
+        from safetensors.torch import save_file
+
+        # Each is copied, because an iterator may reuse its memory for the next tensor.
+        tensors = {
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, tensor, _ in self.stored_tensors(Rounding(None))
+        }
+        save_file(tensors, folder / f"{'adapter_' * self._as_adapter}model.safetensors", {"format": "pt"})
+        for name, text in self.config_files(None).items():
+            (folder / name).write_bytes(text)

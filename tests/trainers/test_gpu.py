@@ -1,0 +1,111 @@
+"""The trainer's side on a real GPU, with a real Redis and the simulated engine."""
+
+import asyncio
+import os
+import sys
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+from rollq import Sampling, SyncClient, collate, make_probe, pack
+from tests.support.batches import PADDINGS, logprobs_of
+from tests.support.models import EOS, TOLERANCE, adapted, chosen, make_model, output_logits
+from tests.support.training import Reading, assert_same_bits, in_bfloat16, nudge, read_checkpoint
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+
+DELTA = {"delta": True, "dtype": "bfloat16", "timeout": 60}
+
+
+def sharded(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=dist.device_mesh.init_device_mesh("cuda", (dist.get_world_size(),)))
+    return model
+
+
+def gathering(model):
+    """As verl's iterator does, this gathers on the current GPU."""
+    return ((name, tensor.to("cuda").full_tensor()) for name, tensor in model.named_parameters())
+
+
+@pytest.fixture
+def nccl(tmp_path):
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("form", ["model", "pairs"])
+async def test_a_sharded_model_reaches_the_workers_bit_for_bit(client, fleet, tmp_path, nccl, form):
+    worker = await fleet.start(Reading)
+    for step in range(3):
+        plain, model = (nudge(make_model("dense", 0), step) for _ in range(2))
+        model = sharded(model.cuda())
+        weights, options = (model, {}) if form == "model" else (gathering(model), {"config": model.config})
+        await client.publish_model(weights, tmp_path / "run", **DELTA, **options)
+        assert_same_bits(worker.host.engine.tensors, in_bfloat16(plain))
+    assert (await client.status()).publications[0].kind == "delta"
+
+
+async def test_an_adapter_is_saved_alike_from_its_model_and_from_pairs(client, fleet, tmp_path):
+    await fleet.start()
+    model = adapted(make_model("dense", 0), 1).cuda()
+    pairs = peft.get_peft_model_state_dict(model)
+    await client.publish_model(model, tmp_path / "a", adapter="a")
+    await client.publish_model(pairs.items(), tmp_path / "b", adapter="b", config=model.peft_config["default"])
+    for name in "ab":
+        assert_same_bits(read_checkpoint(*(tmp_path / name).iterdir()), {n: t.cpu() for n, t in pairs.items()})
+
+
+def test_a_probe_from_a_gpu_is_that_from_a_cpu():
+    on_a_cpu, on_a_gpu = (make_probe(make_model("moe", 0).to(device)) for device in ("cpu", "cuda"))
+    assert (torch.tensor(on_a_cpu.logprobs) - torch.tensor(on_a_gpu.logprobs)).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "flex_attention"])
+async def test_every_padding_gives_each_sequence_its_own_logprobs(client, fleet, attention):
+    await fleet.start()
+    sampling = Sampling(max_tokens=9, ignore_eos=True, allowed_token_ids=list(range(EOS)))
+    results = await client.generate([[3] * 40, [4] * 17, [5] * 150], sampling, n=2, timeout=60)
+    reference, model = make_model("dense", 0), make_model("dense", 0).cuda()
+    model.set_attn_implementation(attention)
+    alone = [chosen(output_logits(reference, one, rollout), rollout) for one in results for rollout in one.rollouts]
+    expected = torch.cat([torch.tensor(row) for row in alone]).sort().values
+    shares = [[collate(results, pad_id=EOS, padding=padding, device="cuda")] for padding in PADDINGS]
+    for batches in (*shares, *pack(results, ranks=1, max_tokens=200, device="cuda")):
+        with torch.no_grad():
+            found = torch.cat([logprobs_of(model, batch)[batch.loss_mask[:, 1:]] for batch in batches])
+        assert (found.sort().values.cpu() - expected).abs().max() < TOLERANCE
+
+
+async def test_two_ranks_on_one_gpu_publish_what_they_gather(fleet, tmp_path):
+    """NCCL refuses two ranks on one GPU, so these gather through gloo."""
+    worker = await fleet.start(Reading)
+    command = [sys.executable, "-m", "tests.trainers.test_gpu", fleet.url, fleet.queue, tmp_path]
+    ranks = [await asyncio.create_subprocess_exec(*command, env=os.environ | {"RANK": rank}) for rank in "01"]
+    assert [await rank.wait() for rank in ranks] == [0, 0]
+    assert_same_bits(worker.host.engine.tensors, in_bfloat16(make_model("dense", 1)))
+
+
+def _rank(url, queue, folder):
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
+
+    def gathered(model):
+        for name, tensor in model.named_parameters():
+            parts = list(torch.empty_like(tensor).chunk(2))
+            dist.all_gather(parts, tensor.detach().chunk(2)[rank])
+            yield name, torch.cat(parts)
+
+    with SyncClient(url, queue) as client:
+        for step in range(2):
+            model = make_model("dense", step).cuda()
+            assert client.publish_model(gathered(model), folder, version=step, config=model.config, **DELTA) == step
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    _rank(*sys.argv[1:])
