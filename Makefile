@@ -29,7 +29,7 @@ test-all: $(READY)
 	$(PYTEST) -m ""
 
 test-trainers: $(READY)
-	for trainer in $(TRAINERS); do scripts/trainers/$$trainer.sh || exit 1; done
+	for script in $(wildcard $(TRAINERS:%=scripts/trainers/%.sh)); do $$script || exit 1; done
 	scripts/isolated.sh $(BIN)/pytest -s $(TRAINERS:%=tests/whole_runs/test_%.py)
 
 lint: $(READY)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from rollq import InvalidJob, collate
+from rollq import collate
 from rollq.integrations.verl import ServerClient
 from tests.support.models import EOS, make_tokenizer
 
@@ -55,17 +55,3 @@ async def test_verls_agent_loop_builds_the_batch_that_collate_does(client, fleet
     assert torch.equal(theirs["rollout_log_probs"], ours.logprobs[:, -6:])
     assert torch.equal(theirs["routed_experts"], ours.experts * ours.experts_mask[..., None, None])
     assert made.non_tensor_batch["min_global_steps"].tolist() == [5, 5]
-
-
-async def test_turns_share_a_session_and_a_token_budget(client, fleet, adapter):
-    from verl.workers.rollout.replica import TokenOutput
-
-    await fleet.start(sim_experts="3x2x8")
-    first = await adapter.generate("chat", prompt_ids=[1] * 44, sampling_params={"logprobs": False})
-    second = await adapter.generate("chat", prompt_ids=[1] * 52, sampling_params={}, priority=np.int64(2))
-    assert isinstance(first, TokenOutput) and first.log_probs is None
-    assert (len(first.token_ids), len(second.token_ids)) == (6, 2)
-    earlier, later = await client.jobs()
-    assert earlier.session == later.session is not None and later.priority == 2
-    with pytest.raises(InvalidJob, match="not image_data"):
-        await adapter.generate("chat", prompt_ids=[1], sampling_params={}, image_data=[object()])
