@@ -160,6 +160,10 @@ async def test_weights(page, dense, trainer, tmp_path):
     await page.run({"s3://bucket/run": f"file://{tmp_path}"}, **names)
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {2: served(model)})
+    if page.release is None:
+        await page.run({"s3://bucket/run": f"file://{tmp_path}"}, **names)
+        (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
+        assert_matches(result, {3: model})
 
 
 async def test_control(page, dense, trainer, tmp_path):

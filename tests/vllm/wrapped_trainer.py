@@ -65,13 +65,14 @@ def main(rank, rendezvous, url, queue, kind, folder):
         assert client.status().publications[0].kind == "delta"
         check(client, "sharded delta", served(make_model(kind, seed)))
 
-        # The iterator gathers, the state dict is sharded, and the last call is rank 0's alone.
+        # Pairs may gather, be sharded or be whole. The last call is rank 0's alone.
         other = sharded(make_model(kind, seed := next(seeds)))
         gathering = ((name, tensor.full_tensor()) for name, tensor in other.state_dict().items())
         assert client.publish_model(gathering, folder, config=other.config) == client.status().version
         check(client, "gathered pairs", make_model(kind, seed))
         with pytest.raises(ControlError, match="is not above"):
             client.publish_model(other.named_parameters(), folder, config=other.config, version=version)
+        assert client.publish_model(base.state_dict().items(), folder, config=base.config) == client.status().version
         client.publish_model(model.state_dict(), folder, config=model.config)
         check(client, "sharded pairs", base)
         if dist.get_rank() == 0:

@@ -29,6 +29,7 @@ class Pairs:
             kind = "the adapter's peft config" if as_adapter else "the model's transformers config"
             raise TypeError(f"tensors alone do not say what they belong to; pass {kind} as `config`, or its dict")
         self._tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
+        self._tensors.may_be_joint = True
 
     async def publish(self, work: Callable[["Pairs"], Awaitable[int]]) -> int:
         return await self._tensors.on_first_rank("publish_model", lambda: work(self))

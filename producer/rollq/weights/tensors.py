@@ -8,25 +8,24 @@ trainer's base weights at every step.
 import asyncio
 import copy
 import itertools
+import json
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
-import msgspec
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from rollq.convergence import Reached
 from rollq.weights.models import plain_name, plain_state, without_peft
 from rollq_schemas.errors import ControlError
 from rollq_schemas.text import describe
 from rollq_schemas.weights.transfer import on_device
 
-T = TypeVar("T", int, Reached)
+T = TypeVar("T")
 
-# Every rank counts the calls that the ranks make together.
+# Each rank counts its calls that may be joint ones, and so finds the outcome of each.
 _joint_calls = itertools.count()
 
 
@@ -40,9 +39,10 @@ class TensorSource:
     def __init__(self, source: Any, state: Mapping[str, Any] | None = None) -> None:
         """`state` stands in for a model's own state dict."""
         self.sharded = False
+        self.may_be_joint = False
+        """Whether the other ranks may make the call too, though no tensor is sharded."""
         self.device = torch.device("cpu")
-        # An iterator may gather its tensors as it goes, on the caller's GPU and together with the other ranks.
-        self._may_gather = isinstance(source, Iterator) and dist.is_initialized()
+        # An iterator may gather its tensors as it goes, on the caller's GPU, and other threads will walk it.
         self._callers = torch.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else self.device
         self.aliases: dict[str, str] = {}
         """For each further name of a shared tensor, its first."""
@@ -97,20 +97,24 @@ class TensorSource:
         await asyncio.to_thread(self._agree, result)
         return result
 
-    def _agree(self, outcome: int | Reached | str | None) -> object:
+    def _agree(self, outcome: object) -> object:
         """Finish the gathers, and give every rank the outcome that rank 0 has."""
+        shared = [outcome]
         try:
             for _ in self.gathered():
                 pass
         finally:
             # A merge that fails does so on every rank, and rank 0 then comes here to say why.
-            if self.sharded or self._may_gather:
+            if self.sharded:
+                with on_device(self.device):
+                    dist.broadcast_object_list(shared, src=0)
+            elif self.may_be_joint and dist.is_initialized():
                 # Unlike a broadcast, the store does not hold up rank 0 if it has made the call alone.
                 store, key = dist.group.WORLD.get_group_store(), f"rollq/outcome/{next(_joint_calls)}"
                 if is_first_rank():
-                    store.set(key, msgspec.json.encode(outcome))
-                outcome = msgspec.json.decode(store.get(key), type=int | Reached | str)
-        return outcome
+                    store.set(key, json.dumps(outcome))
+                shared = [json.loads(store.get(key))]
+        return shared[0]
 
     def _whole(self, tensor: Any) -> Any:
         self.device = tensor.device
