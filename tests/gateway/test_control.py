@@ -100,7 +100,7 @@ async def test_two_gateways_pause_update_and_resume_under_a_running_request(clie
         updates = [
             ("mode=keep&clear_cache=false", "/update_weights", {"weight_dir": str(checkpoint)}),
             (
-                "mode=abort",
+                "mode=keep",
                 "/collective_rpc",
                 {"method": "reload_weights", "kwargs": {"weights_path": str(checkpoint)}},
             ),
@@ -169,7 +169,7 @@ async def test_an_accepted_request_outlives_the_unloading_of_its_adapter(client,
         ok(await http.post("/load_lora_adapter", json=again | {"lora_name": "idle"}))
         assert (await client.status()).adapters == {"idle": 4, "used": 3}
 
-        ok(await http.post("/pause"))
+        ok(await http.post("/pause?mode=keep"))
         asking = asyncio.create_task(other.post(TOKENS, json=LONG | {"model": "used"}))
         await until_job(client, "long", bool)
         for name in ("used", "idle"):

@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
-from rollq.gateway import control, episodes, information, jobs, tokens, transfers
+from rollq.gateway import areal, control, episodes, information, jobs, tokens, transfers
 from rollq.gateway.control_key import (
     KEY_FORM,
     VARIABLE,
@@ -72,6 +72,7 @@ ROUTES = [
     HttpRoute("client", "GET", ["/openapi.json"], _openapi),
     HttpRoute("control", "POST", ["/pause"], control.pause),
     HttpRoute("control", "POST", ["/resume"], control.resume),
+    HttpRoute("control", "POST", ["/abort_requests"], control.abort_requests),
     HttpRoute("control", "POST", ["/sleep"], control.sleep),
     HttpRoute("control", "POST", ["/wake_up"], control.wake_up),
     HttpRoute("control", "POST", ["/reset_prefix_cache", "/reset_mm_cache", "/reset_encoder_cache"], control.reset),
@@ -86,6 +87,9 @@ ROUTES = [
     HttpRoute("control", "POST", ["/start_weight_update"], transfers.start),
     HttpRoute("control", "POST", ["/update_weights"], transfers.update),
     HttpRoute("control", "POST", ["/finish_weight_update"], transfers.finish),
+    HttpRoute("control", "POST", ["/areal_pause_generation"], areal.pause),
+    HttpRoute("control", "POST", ["/areal_continue_generation"], areal.resume),
+    HttpRoute("control", "POST", ["/areal_update_weights"], areal.update),
 ]
 
 _NOT_KEPT = "workers keep no responses; send the whole input each time"
@@ -93,7 +97,6 @@ _ONE_ENGINE = "it is about one engine, and a fleet has many"
 _SCALING = "a fleet grows and heals by itself; start or stop workers"
 # These routes of vLLM and of trainers' own servers get status 501, with the reason.
 REFUSED = {
-    "/abort_requests": "an accepted job ends whole or not at all; close the request's connection, which cancels it",
     "/docs": "the gateway serves no pages; read /openapi.json",
     "/fetch_weights": "SkyRL's deltas would go around the checked load; use its nccl sync, or a folder",
     "/kv_event_sources": _ONE_ENGINE,
@@ -101,6 +104,8 @@ REFUSED = {
     "/start_draft_weight_update": "an update holds the served model alone, and the draft model stays as it began",
     "/v1/realtime": "a job is one request and its answer, and cannot hold a WebSocket; use /v1/audio/transcriptions",
     "/weight_checker": "every load is checked already; `rollq verify` compares the weights with transformers",
+    "/areal_update_weights_lora": "AReaL's client loads an adapter from disk through /v1/load_lora_adapter",
+    **dict.fromkeys(areal.BROADCAST_ROUTES, "AReaL's broadcast needs its own vLLM; set actor.weight_update_mode=disk"),
     **dict.fromkeys(("/v1/responses/{response_id}", "/v1/responses/{response_id}/cancel"), _NOT_KEPT),
     **dict.fromkeys(("/checkpoint/prepare", "/checkpoint/restore", "/checkpoint/status"), _ONE_ENGINE),
     **dict.fromkeys(("/scale_elastic_ep", "/is_scaling_elastic_ep"), _SCALING),

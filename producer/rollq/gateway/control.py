@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -25,8 +27,10 @@ Mode = Literal["abort", "wait", "keep"]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=4096)]
 Label = Annotated[str, msgspec.Meta(max_length=256)]
 
-# No accepted job is thrown away: what vLLM would abort returns to the queue with its tokens.
-_PAUSES: dict[Mode, PauseMode] = {"abort": "handback", "wait": "wait", "keep": "freeze"}
+# An abort ends only the gateways' own requests. The jobs of other clients stand still, and go on afterwards.
+_PAUSES: dict[Mode, PauseMode] = {"abort": "freeze", "wait": "wait", "keep": "freeze"}
+# vLLM's answers name a request by the client's own id within one of these.
+_ID_IN_AN_ANSWER = re.compile(r"(?:chatcmpl|generate-tokens)-(.+)|cmpl-(.+)-\d+|cmpl-(.+)")
 # Other gateways learn of an unload within a second, and may accept requests for the adapter until then.
 _UNLOAD_SECONDS = 2.0
 
@@ -52,10 +56,43 @@ async def pause(
     clear_cache: bool = True,
     wait_for_inflight_requests: bool = False,
 ) -> Json:
-    ours = _PAUSES["wait" if wait_for_inflight_requests else mode]
-    await gateway.first.remember(lambda _: {"keep_cache": ours == "freeze" and not clear_cache})
-    await gateway.first.client.pause(ours, clear_cache=clear_cache, timeout=gateway.timeout)
+    mode = "wait" if wait_for_inflight_requests else mode
+    await pause_fleet(gateway, mode, clear_cache=clear_cache, refusing=mode == "abort")
     return {"status": "paused"}
+
+
+async def pause_fleet(gateway: Gateway, mode: Mode, *, clear_cache: bool = True, refusing: bool = False) -> None:
+    """Unless the gateways are `refusing`, requests that arrive during the pause wait for its end."""
+    served = gateway.first
+    await served.remember(lambda _: {"keep_cache": mode == "keep" and not clear_cache})
+    change = Change({"refusing": "1" if refusing else ""})
+    await convergence.change(served.queue, lambda seen: None if seen.control.refusing == refusing else change)
+    await served.client.pause(_PAUSES[mode], clear_cache=clear_cache, timeout=gateway.timeout)
+    if mode == "abort":
+        await abort(gateway)
+
+
+async def abort(gateway: Gateway, ids: list[str] | None = None) -> int:
+    """End these requests, or those of all gateways, with their tokens so far. Returns how many there were.
+
+    Without a worker nobody can write their answers, so they then get them from the next worker that starts.
+    """
+    queue, deadline = await gateway.first.queue.ready(), time.monotonic() + gateway.timeout
+    aborted = await queue.jobs.abort(ids)
+    async for seen in convergence.snapshots(queue):
+        if not ((left := await queue.jobs.count_aborted()) and convergence.engaged(seen)):
+            break
+        if time.monotonic() > deadline:
+            why = await queue.explanation()
+            raise VllmError(504, f"{left} aborted requests had no answer after {gateway.timeout:g} s{why}")
+    return len(aborted)
+
+
+@with_fields()
+async def abort_requests(gateway: Gateway, request: Request, *, request_ids: list[Name] | None = None) -> Json:
+    ids = request_ids or []
+    inner = [found[found.lastindex or 0] for id in ids if (found := _ID_IN_AN_ANSWER.fullmatch(id))]
+    return {"status": "aborted", "aborted": await abort(gateway, ids + inner or None)}
 
 
 async def resume(gateway: Gateway, request: Request) -> Json:
@@ -75,9 +112,11 @@ async def sleep(
 ) -> None:
     """SkyRL's `tags` name what is to sleep. An engine sleeps as a whole, in vLLM too."""
     if level == 0:
-        await gateway.first.client.pause(_PAUSES[mode], timeout=gateway.timeout)
-    else:
-        await gateway.first.client.sleep(level, mode="wait" if mode == "wait" else "handback", timeout=gateway.timeout)
+        await pause_fleet(gateway, mode, clear_cache=False)
+        return
+    if mode == "abort":
+        await abort(gateway)
+    await gateway.first.client.sleep(level, mode="wait" if mode == "wait" else "handback", timeout=gateway.timeout)
 
 
 async def wake_up(gateway: Gateway, request: Request) -> None:

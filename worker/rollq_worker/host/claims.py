@@ -14,12 +14,12 @@ from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerStatus
 from rollq_worker.control.view import ControlView
 from rollq_worker.jobs import WorkerContext
-from rollq_worker.jobs.runner import Claimed, Lost, RequeuePrefetch, Runner
+from rollq_worker.jobs.runner import Aborted, Claimed, Lost, RequeuePrefetch, Runner
 from rollq_worker.jobs.store import Janitor
 
 # A blocking call returns this often, so that a dead connection is noticed.
 _BLOCK_SECONDS = 4.0
-# A worker that is behind the control record, or has more to sweep, beats no faster than this.
+# A worker that is behind the control record, has more to sweep or knows of aborted jobs beats no faster than this.
 _SHORTEST_BEAT = 0.1
 # A long sweep is spread over beats, so that leases are renewed in between.
 _SWEEPS_PER_BEAT = 16
@@ -40,7 +40,7 @@ class Claims:
         self._interval = min(1.0, worker.settings.lease / 5)
         self._next_beat, self._next_claim = 0.0, math.inf
         self._nudged = asyncio.Event()
-        self._worth_claiming = False
+        self._worth_claiming = self._some_are_aborted = False
         self._listed_under: ClaimFilter | None = None
         """This is set while Redis has promised to wake this worker when there is work."""
 
@@ -71,6 +71,8 @@ class Claims:
             if time.monotonic() >= self._next_beat or interruptions != self._queue.interruptions:
                 interruptions = self._queue.interruptions
                 await self._beat()
+            if self._some_are_aborted and self.runner and not self.runner.aborts.held:
+                await self._claim_aborted(self.runner)
             if time.monotonic() >= self._next_claim:
                 self._worth_claiming, self._next_claim = True, math.inf
             if self._worth_claiming and any(self._room()):
@@ -108,6 +110,14 @@ class Claims:
         if claims:
             await runner.send(Claimed(claims, allowed))
 
+    async def _claim_aborted(self, runner: Runner) -> None:
+        claims = await self._queue.leases.claim_aborted(self._worker.id)
+        self._some_are_aborted = bool(claims)
+        # Any claim takes a worker off the list of idle ones.
+        self._listed_under, self._worth_claiming = None, True
+        if runner is self.runner:
+            runner.aborts.answer(claims, self._view.control)
+
     async def _beat(self) -> None:
         runner, settings, costs = self.runner, self._worker.settings, list(self._view.unreported)
         self._next_beat = time.monotonic() + self._interval
@@ -115,7 +125,7 @@ class Claims:
             self._report(),
             lease=settings.lease,
             max_attempts=settings.max_attempts,
-            held=[*(runner.slots.jobs if runner else ()), *self._worker.outbox.held_ids()],
+            held=[*([*runner.slots.jobs, *runner.aborts.held] if runner else ()), *self._worker.outbox.held_ids()],
             has_room=self._has_room(),
             own_fields=self._view.control.fields_of(self._worker.id),
             costs=costs,
@@ -128,8 +138,12 @@ class Claims:
             self._listed_under = None
         if reply.work_ready or (not reply.listed and self._has_room()):
             self._worth_claiming = True
+        self._some_are_aborted = reply.all_aborted > len(reply.aborted) and self._view.control.weights is not None
         if runner is not None:
             runner.post(Lost(reply.lost))
+            if reply.all_aborted:
+                runner.post(Aborted(reply.aborted))
+                self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)
             if reply.idle_others and not reply.work_ready:
                 # Another worker has empty slots, so jobs should not wait for one here.
                 runner.post(RequeuePrefetch(closing=False))
