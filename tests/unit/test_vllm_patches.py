@@ -72,6 +72,17 @@ def test_without_metrics_only_the_other_loggers_stay(patches):
 
 
 @pytest.mark.vllm
+def test_the_metrics_of_evicted_adapters_go(patches):
+    from prometheus_client import Gauge
+    from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+    (gauge := Gauge("lora", "", ["running_lora_adapters"], registry=None)).labels("old").set(1)
+    manager = SimpleNamespace(stat_loggers=["meter", mock.Mock(PrometheusStatLogger, gauge_lora_info=gauge)])
+    patches.forget_adapter_metrics(SimpleNamespace(logger_manager=manager))
+    assert not gauge.collect()[0].samples
+
+
+@pytest.mark.vllm
 async def test_an_engine_error_is_answered_with_its_own_cause(patches):
     from fastapi import FastAPI, Request
     from vllm.entrypoints.serve.exception_handling.handlers.vllm_error import engine_error_handler

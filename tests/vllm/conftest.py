@@ -148,6 +148,7 @@ async def official_moe(shared_server, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def official_dense(shared_server, tmp_path_factory):
-    setup = {"environment": environment_of("official")}
-    async for rig in _rig("dense", shared_server, tmp_path_factory.mktemp("official"), "--enable-lora", setup=setup):
+    setup, folder = {"environment": environment_of("official")}, tmp_path_factory.mktemp("official")
+    (adapters := folder / "adapters").mkdir()
+    async for rig in _rig("dense", shared_server, folder, setup=setup, adapters=adapters):
         yield rig

@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 
-from rollq import ControlError, Job, Sampling
+from rollq import ApiRequest, ControlError, Job, Sampling
 from tests.support.models import adapted, assert_matches, long_prompt
+from tests.support.vllm_flags import environment_of
+from tests.support.waiting import until_job
 
 PROMPT = long_prompt(4)
 
@@ -53,6 +55,45 @@ async def test_adapters_are_replaced_and_survive_an_update_and_a_sleep(dense, tm
         await client.unload_adapter(name)
     (result,) = await client.generate([PROMPT], adapter="a", timeout=120)
     assert result.error.code == "unknown_adapter"
+
+
+@pytest.mark.extra_models
+@pytest.mark.parametrize("build", ["rebuild", "official"])
+async def test_more_adapters_by_name_than_the_engine_has_room_for_come_and_go_amid_a_job(own_rig, tmp_path, build):
+    rig, root = own_rig("dense", environment=environment_of(build)), tmp_path / "adapters"
+    client, prompt, seeds = rig.client, PROMPT[:140], {f"step{seed}": seed for seed in range(12)}
+    for name, seed in seeds.items():
+        adapted(rig.models[0], seed).save_pretrained(root / name)
+    worker = await rig.start_worker("--max-loras", "2", adapters=root)
+
+    async def submit(names, tokens):
+        sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+        return await client.submit([Job(prompt=prompt, sampling=sampling, adapter=name) for name in names])
+
+    async def check(batch, version=0):
+        for result in await batch.results(400):
+            assert_matches(result, {version: adapted(rig.models[version], seeds[result.adapter])})
+        return result
+
+    running = await submit(["step0", "step1"], 300 if build == "rebuild" else 40)
+    await until_job(client, running.ids[1], lambda job: job.tokens > 0, 120)
+    await check(await submit(seeds, 2))
+    await check(running)
+
+    await check(await submit(["step11"], 1))
+    assert (await check(await submit(["step11"], 1))).rollouts[0].cached_tokens > 0
+    seeds["step11"] = 99
+    adapted(rig.models[0], 99).save_pretrained(root / "step11")
+    assert (await check(await submit(["step11"], 1))).rollouts[0].cached_tokens == 0
+
+    await client.update_weights(*rig.next_checkpoint())
+    await client.sleep(2)
+    await client.wake()
+    await check(await submit(["step11", "step0"], 2), 1)
+    # A request that no gateway has seen names its adapter only in its body.
+    body = {"model": "step5", "prompt": "hello", "max_tokens": 2}
+    assert (await check(await client.submit(Job(request=ApiRequest("/v1/completions", body))), 1)).adapter == "step5"
+    assert "restarting" not in worker.log
 
 
 async def test_an_adapter_that_does_not_fit_is_refused_by_name(dense, moe, tmp_path):

@@ -15,8 +15,11 @@ from tests.support.agents import converse, sdk, stream_of
 from tests.support.audit import versions
 from tests.support.gateway import TOKENS, gateway, http_gateway, ok, tokens_request
 from tests.support.models import (
+    TOLERANCE,
+    adapted,
     assert_matches,
     assert_rows_match,
+    forward,
     long_prompt,
     make_model,
     save_model,
@@ -53,6 +56,44 @@ async def test_every_kind_of_update_and_requeue(request, official_moe, official_
     model, is_moe = copy.deepcopy(rig.models[0]), kind == "moe"
     checks = {"experts": is_moe, "adapter": not is_moe, "requeues": True}
     await assert_checks_pass(rig.client, model, rig.first_folder, tmp_path, **checks)
+
+
+async def test_the_requests_of_skyrls_tinker_server_get_the_adapter_that_they_name(official_dense):
+    rig, prompt, name = official_dense, [5, 17, 99, 31], "model_4f2a91c0_ss0_seq1"
+    base, folder = await rig.serve(), rig.fleet.folder / "adapters" / name
+    # The server sends all of these each time. `logprobs` is no number, and a request is a session of its own.
+    usual = {"prompt": prompt, "n": 1, "seed": 3, "max_tokens": 3, "temperature": 1.0, "top_p": 1.0, "top_k": -1}
+    usual |= {"logprobs": True, "stream": False, "return_token_ids": True}
+
+    async def post(**fields):
+        headers = {"authorization": "Bearer EMPTY", "x-session-id": f"sampling_{os.urandom(4).hex()}:0"}
+        return await http.post("/v1/completions", json=usual | fields, headers=headers)
+
+    async def sample(judge, **fields):
+        choices = ok(await post(**fields))["choices"]
+        for choice in choices:
+            ids, own = prompt + choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            expected = forward(tuned[judge], ids)[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
+            assert own == pytest.approx(expected[len(prompt) - 1 :], abs=TOLERANCE)
+            if "prompt_logprobs" in fields:
+                scores = [choice["prompt_logprobs"][at][str(id)]["logprob"] for at, id in enumerate(prompt) if at]
+                assert scores == pytest.approx(expected[: len(prompt) - 1], abs=TOLERANCE)
+        return [(choice["token_ids"], choice["finish_reason"]) for choice in choices]
+
+    tuned = {"base": base, "first": adapted(base, 1, r=32), "second": adapted(base, 2, r=32)}
+    tuned["first"].save_pretrained(folder)
+    async with http_gateway(rig.fleet) as http:
+        group = await sample("first", model=name, n=2)
+        assert group[0] != group[1] and await sample("first", model=name) == group[:1]
+        stop = group[0][0][1]
+        assert await sample("first", model=name, stop_token_ids=[stop]) == [(group[0][0][:2], "stop")]
+        await sample("first", model=name, max_tokens=1, prompt_logprobs=0)
+        await sample("base", model=str(rig.first_folder), max_tokens=1, prompt_logprobs=2)
+        tuned["second"].save_pretrained(folder)
+        await sample("second", model=name, max_tokens=1)
+        adapted(base, 1, use_dora=True).save_pretrained(folder)
+        refused, missing = await post(model=name), await post(model="model_4f2a91c0_ss0_seq2")
+        assert (refused.status_code, missing.status_code) == (400, 404) and "DoRA" in refused.text
 
 
 async def test_a_kept_cache_is_marked_and_reproducible(official_moe):

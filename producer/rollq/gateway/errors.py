@@ -104,6 +104,8 @@ def from_exception(error: ApiError | RollqError) -> ApiError:
 
 def from_result(result: Result) -> ApiError:
     failure = result.error or Failure("no_response", "it has no response")
+    if failure.code == "unknown_adapter":
+        return VllmError(404, f"The model does not exist: {failure.message}", "model")
     return ApiError(_status_of(failure), failure.code, failure.message)
 
 

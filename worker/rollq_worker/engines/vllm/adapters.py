@@ -23,6 +23,7 @@ from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import listing
 from rollq_worker.engines.base import Refused, Rejected
 from rollq_worker.engines.shards import read_header, read_json
+from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.generation import translated
 from rollq_worker.engines.vllm.layout import Layout
 
@@ -98,6 +99,7 @@ class LoraAdapters:
         loaded = self._loaded.pop(weights_id)
         with translated(), loaded.folder:
             await self.llm.remove_lora(loaded.request.lora_int_id)
+        patches.forget_adapter_metrics(self.llm)
 
     async def evict_all(self) -> None:
         """vLLM loads an adapter again for the next request that names it."""

@@ -25,6 +25,7 @@ from vllm.renderers.hf import HfRenderer, load_chat_template, resolve_chat_templ
 from vllm.renderers.params import ChatParams
 
 from rollq_schemas.codec.images import with_image_urls
+from rollq_schemas.episodes import COMPLETIONS_ROUTE
 from rollq_schemas.jobs import ANTHROPIC_ROUTE, LENGTH_FIELDS, TOKEN_ROUTE, Job
 from rollq_schemas.results import ABORTED, Tokens
 from rollq_schemas.runtime.tasks import in_background
@@ -204,8 +205,12 @@ def _build_app(flags: Any, tasks: Any, model_config: Any) -> Any:
     return app
 
 
-def _modernised(body: dict[str, Any]) -> dict[str, Any]:
-    """vLLM ignores the `guided_*` fields, which would leave the output unconstrained."""
+def _modernised(path: str, body: dict[str, Any]) -> dict[str, Any]:
+    """The request with the meaning that earlier releases of vLLM gave it."""
+    if path == COMPLETIONS_ROUTE and isinstance(body.get("logprobs"), bool):
+        # SkyRL's Tinker server sends `true`, which vLLM once read as 1 and now refuses.
+        body = body | {"logprobs": int(body["logprobs"])}
+    # vLLM ignores the `guided_*` fields, which would leave the output unconstrained.
     guided = {name: body[f"guided_{name}"] for name in _GUIDED if body.get(f"guided_{name}") is not None}
     body = {name: value for name, value in body.items() if not name.startswith("guided_")}
     if guided:
@@ -298,7 +303,7 @@ class FrontEnd:
     def _completed(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """An episode's calls name no model, and only Anthropic's routes insist on one."""
         named = {"model": self._flags.served_model_name[0]} if path.startswith(ANTHROPIC_ROUTE) else {}
-        return named | _modernised(body)
+        return named | _modernised(path, body)
 
     def _prepared(self, call: ServedRequest, body: dict[str, Any]) -> dict[str, Any]:
         exchange = call.exchange

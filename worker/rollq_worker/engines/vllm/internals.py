@@ -44,6 +44,7 @@ _RECEIVERS = {
     "vllm.v1.metrics.stats.RequestSpecDecodeMetrics": ["drafts"],
     "vllm.v1.metrics.stats.PrefixCacheStats": ["lookups"],
     "vllm.v1.metrics.loggers.StatLoggerManager": ["manager"],
+    "vllm.v1.metrics.loggers.PrometheusStatLogger": ["patches.py:prometheus"],
     "vllm.v1.worker.gpu_worker.Worker": ["worker", "._worker", "extension.py:self"],
     "vllm.v1.worker.gpu.model_runner.GPUModelRunner": [".model_runner"],
     "vllm.outputs.RequestOutput": ["final"],

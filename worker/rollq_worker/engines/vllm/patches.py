@@ -41,6 +41,17 @@ def drop_prometheus(llm: Any) -> None:
     manager.stat_loggers[:] = [one for one in manager.stat_loggers if not isinstance(one, PrometheusStatLogger)]
 
 
+def forget_adapter_metrics(llm: Any) -> None:
+    """vLLM makes a time series for each set of adapters that it has ever run, and drops none.
+
+    Test: test_the_metrics_of_evicted_adapters_go
+    """
+    manager = llm.logger_manager
+    for prometheus in manager.stat_loggers:
+        if isinstance(prometheus, PrometheusStatLogger):
+            prometheus.gauge_lora_info.clear()
+
+
 def add_a_stand_in_server(app: Any) -> None:
     """vLLM's handler of engine errors tells its server to exit. Without one it hides the error behind its own.
 
