@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from rollq import ControlError, InvalidJob, RollqError
 from rollq.integrations.verl import ServerClient
-from rollq.integrations.verl.server import Publisher, Server
+from rollq.integrations.verl.server import Publisher, Run, Server
 from rollq.integrations.verl.settings import check_fleet, of_policy, of_teacher
 from rollq_schemas.engine_config import EngineConfig
 from tests.support.models import adapted, make_model, save_model
@@ -23,12 +23,13 @@ from tests.support.waiting import freeze_after_progress, until, until_status
 pytestmark = pytest.mark.usefixtures("token_output")
 
 
-class Run:
+class Trainer:
     def __init__(self, fleet, id, settings):
         self.model, self.path = make_model("dense", 0), fleet.folder / "model"
         config = verl_config({"trainer.default_local_dir": str(fleet.folder)} | settings)
         config.actor_rollout_ref.rollout.engine_kwargs["rollq"] = {"queue": fleet.queue}
-        self.server = Server(fleet.url, of_policy(config), f"{id:012x}")
+        self.endings = []
+        self.server = Server(Run(fleet.url, of_policy(config), f"{id:012x}"), self.endings.append)
         self.rank = Publisher(SimpleNamespace(hf_config=self.model.config, path=self.path), is_first_rank=True)
 
     async def publish(self, step, weights=None, peft_config=None):
@@ -46,7 +47,7 @@ class Run:
 @pytest.fixture
 async def new_run(fleet):
     runs = []
-    yield lambda settings=None: runs.append(Run(fleet, len(runs), settings or {})) or runs[-1]
+    yield lambda settings=None: runs.append(Trainer(fleet, len(runs), settings or {})) or runs[-1]
     for run in runs:
         await run.server.close()
         if run.rank._client:
@@ -71,11 +72,10 @@ async def test_versions_are_verls_steps_and_a_restart_goes_back(client, fleet, n
     restarted = new_run()
     await restarted.publish(1)
     assert await restarted.steps() == (1, 1, 1)
-    for call in (run.generate, run.generate, lambda: run.publish(3)):
-        with pytest.raises(ControlError, match=r"another client has published.*a queue of its own"):
+    for call in (run.generate, lambda: run.publish(3)):
+        with pytest.raises(RollqError, match=r"another client has published.*a queue of its own"):
             await call()
-    status = await client.status()
-    assert (status.version, status.done) == (1, 6)
+    assert ((await client.status()).version, len(run.endings), restarted.endings) == (1, 2, [])
 
 
 async def test_a_rollout_goes_on_through_an_update_and_counts_as_its_oldest_step(client, fleet, new_run):
@@ -108,6 +108,31 @@ async def test_weights_that_no_worker_can_load_end_the_run(fleet, new_run):
     await fleet.start(Blind)
     with pytest.raises(ControlError, match=r"step 0.*engine_kwargs\.rollq\.folder.*FileNotFound"):
         await new_run().publish(0)
+
+
+async def test_a_kind_of_row_that_can_never_run_ends_the_run_and_one_bad_row_does_not(fleet, new_run):
+    await fleet.start()
+    run = new_run({"rollout.enable_rollout_routing_replay": True})
+    with pytest.raises(RollqError, match="vocabulary"):
+        await run.server.generate("id", prompt_ids=[10**6], sampling_params={})
+    assert run.endings == []
+    for call, cause in (({"video_data": [object()]}, "video"), ({}, "needs experts")):
+        with pytest.raises(RollqError, match=cause):
+            await run.server.generate("id", prompt_ids=[1], sampling_params={}, **call)
+        assert cause in run.endings.pop()
+
+
+async def test_a_teacher_does_not_score_once_its_weights_have_changed(fleet, new_run):
+    worker = await fleet.start()
+    inference = verl_config({"rollout.engine_kwargs.rollq": {"queue": fleet.queue}}).actor_rollout_ref.rollout
+    teacher = Server(Run(fleet.url, of_teacher(inference, "default", worker.status().model_names[0]), "0"), print)
+    call = {"prompt_ids": [1, 2], "sampling_params": {"max_tokens": 1, "prompt_logprobs": 0}}
+    await teacher.check_fleet()
+    assert (await teacher.generate("id", **call)).extra_fields["prompt_ids"].tolist() == [[2], [0]]
+    await new_run().publish(0)
+    with pytest.raises(RollqError, match="give the teacher a queue of its own"):
+        await teacher.generate("id", **call)
+    await teacher.close()
 
 
 @pytest.mark.parametrize("sends_its_base", [True, False])
@@ -151,7 +176,8 @@ async def test_settings_are_checked_against_the_fleet(client, fleet):
     seen.control.model = replace(seen.control.model, logprobs_mode="processed_logprobs")
     worker = SimpleNamespace(engine_config=EngineConfig(context=12, dtype="bfloat16"), model_names=["/a/large"])
     worker.has_lora, worker.no_experts = False, "the model has no experts"
-    for settings in ({}, {"rollout.response_length": 5, "rollout.max_model_len": 12}):
+    # FSDP does not read Megatron's settings for LoRA.
+    for settings in ({"model.lora.rank": 8}, {"rollout.response_length": 5, "rollout.max_model_len": 12}):
         check_fleet(of_policy(verl_config(settings)), seen, worker)
     check_fleet(of_policy(verl_config({"model.lora_rank": 8, "model.lora.merge": True})), seen, worker)
     refused = {
@@ -160,7 +186,7 @@ async def test_settings_are_checked_against_the_fleet(client, fleet):
         "quantization=fp8": {"rollout.quantization": "fp8"},
         "logprobs_mode=raw_logprobs": {"rollout.logprobs_mode": None},
         "the model has no experts": {"rollout.enable_rollout_routing_replay": True},
-        "--enable-lora": {"model.lora.rank": 8},
+        "--enable-lora": {"model.lora.rank": 8, "actor_rollout_ref.actor.strategy": "megatron"},
     }
     for message, settings in refused.items():
         with pytest.raises(RollqError, match=message):
@@ -168,9 +194,9 @@ async def test_settings_are_checked_against_the_fleet(client, fleet):
 
     inference = verl_config().actor_rollout_ref.rollout
     assert [of_teacher(inference, key, "").queue for key in ("default", "math")] == ["teacher", "teacher-math"]
-    check_fleet(of_teacher(inference, "default", "org/large/"), seen, worker)
-    with pytest.raises(RollqError, match="the teacher org/small"):
-        check_fleet(of_teacher(inference, "default", "org/small"), seen, worker)
+    check_fleet(of_teacher(inference, "default", "/a/large/"), seen, worker)
+    with pytest.raises(RollqError, match="the teacher /b/large"):
+        check_fleet(of_teacher(inference, "default", "/b/large"), seen, worker)
 
 
 async def test_turns_share_a_session_and_verls_limits(client, fleet):

@@ -222,7 +222,7 @@ async def test_the_tool_loop_trains_on_both_turns(verl):
     tokenizer = scripted_model.make_tokenizer([script])
     (model := scripted_model.make_model(tokenizer, script)).save_pretrained(verl.model)
     tokenizer.save_pretrained(verl.model)
-    verl.write_data("Day {}. Is it wet?", wanted="(?<![A-z] )[th]")
+    verl.write_data("Day {}. Is it wet?", wanted="see: [th]")
     await verl.start_worker()
     settings = {"data.max_prompt_length": 512, "data.max_response_length": 128, f"{ACTOR}.optim.lr": 1e-4}
     settings |= {f"{ROLLOUT}.multi_turn.enable": True, f"{ROLLOUT}.multi_turn.function_tool_path": PARTS / "task.py"}
@@ -299,3 +299,15 @@ async def test_a_setting_that_the_fleet_cannot_honour_ends_the_run_at_its_start(
     assert await verl.process.exit_status(600) != 0
     assert "cannot honour quantization=fp8" in verl.process.log
     assert [kind for _, _, kind in await verl.history()] == ["start"]
+
+
+async def test_an_asynchronous_run_ends_when_another_takes_over_its_queue(verl):
+    model = save("dense", verl.model)
+    await verl.fleet.start()
+    await verl.client.pause()
+    verl.start({"trainer.v1.trainer_mode": "colocate_async"})
+    await until_status(verl.client, lambda status: status.queued > 0, 600)
+    await verl.client.publish_model(model, verl.folder / "other")
+    await verl.client.resume()
+    assert await verl.process.exit_status(120) != 0
+    assert "rollq ends this run, because another client has published weights" in verl.process.log

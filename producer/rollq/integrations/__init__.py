@@ -39,19 +39,19 @@ def for_torch(experts: Experts) -> NDArray[Any]:
 class PortableClient:
     """Connects at first use on each event loop, because Ray pickles an adapter and sends it to other processes."""
 
-    def __init__(self, url: str | None, queue: str | None, timeout: float) -> None:
-        self._url, self._queue, self.timeout = url, queue, timeout
+    def __init__(self, url: str | None, queue: str | None, timeout: float, outage_timeout: float = 300) -> None:
+        self._url, self._queue, self.timeout, self._outage_timeout = url, queue, timeout, outage_timeout
         self._clients: dict[asyncio.AbstractEventLoop, Client] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PortableClient, (self._url, self._queue, self.timeout)
+        return PortableClient, (self._url, self._queue, self.timeout, self._outage_timeout)
 
     @property
     def here(self) -> Client:
         loop = asyncio.get_running_loop()
         if loop not in self._clients:
             self._clients = {other: client for other, client in self._clients.items() if not other.is_closed()}
-            self._clients[loop] = Client(self._url, self._queue)
+            self._clients[loop] = Client(self._url, self._queue, outage_timeout=self._outage_timeout)
         return self._clients[loop]
 
     async def run(self, jobs: list[Job]) -> list[Result]:

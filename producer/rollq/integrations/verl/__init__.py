@@ -68,10 +68,12 @@ class ServerClient:
         if (top_k := sampling_params.get("prompt_logprobs")) is not None and sampling_params.get("max_tokens") == 1:
             # This is how verl asks a teacher. It never reads the one new token.
             scoring = Scoring(spans=[(1, len(prompt_ids))], top_k=top_k)
-            scored = await self._run(Job(**shown, scoring=scoring, sampling=Sampling(max_tokens=1), experts=False))
+            scored = await self._result_of(
+                Job(**shown, scoring=scoring, sampling=Sampling(max_tokens=1), experts=False)
+            )
             return TokenOutput(token_ids=[], extra_fields=_prompt_scores(*rollouts_of(scored)))
         sampling = self._sampling(request_id, len(prompt_ids), sampling_params)
-        result = await self._run(
+        result = await self._result_of(
             Job(**shown, sampling=sampling, session=session_name(request_id), experts=self._experts)
         )
         (rollout,) = rollouts_of(result)
@@ -93,7 +95,7 @@ class ServerClient:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _run(self, job: Job) -> Result:
+    async def _result_of(self, job: Job) -> Result:
         return (await self._client.run([job]))[0]
 
     def _sampling(self, request_id: str, prompt_length: int, given: dict[str, Any]) -> Sampling:

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import time
+from functools import partial
 from typing import Any
 
 import ray
@@ -10,7 +12,7 @@ from verl.workers.config import DistillationTeacherModelConfig
 from verl.workers.rollout.base import _ROLLOUT_REGISTRY, BaseRollout
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
-from rollq.integrations.verl.server import Publisher, Server
+from rollq.integrations.verl.server import Publisher, Run, Server
 from rollq.integrations.verl.settings import of_policy, of_teacher
 from rollq_schemas.errors import RollqError
 
@@ -20,6 +22,8 @@ log = logging.getLogger("rollq")
 _PUBLISHER = os.urandom(6).hex()
 # Ray would let 1,000 calls wait at a time, and a fleet may be far larger than the trainer.
 _MOST_CALLS = 100_000
+# Ray passes an actor's log on to the user's terminal with a delay.
+_LOG_SECONDS = 5
 
 
 class Replica(RolloutReplica):  # type: ignore[misc]
@@ -41,7 +45,8 @@ class Replica(RolloutReplica):  # type: ignore[misc]
         actor = ray.remote(Server).options(
             name=name, num_cpus=0, max_concurrency=_MOST_CALLS, max_restarts=-1, max_task_retries=-1
         )
-        self._server_handle = actor.remote(os.environ.get("ROLLQ_REDIS"), self._settings, _PUBLISHER)
+        run = Run(os.environ.get("ROLLQ_REDIS"), self._settings, _PUBLISHER)
+        self._server_handle = actor.remote(run, partial(_end_run, ray.get_runtime_context().current_actor))
         await self._server_handle.check_fleet.remote()
         if name == "rollq:0":
             log.warning(
@@ -64,17 +69,25 @@ class Rollout(BaseRollout):  # type: ignore[misc]
         self._publisher = Publisher(self.model_config, is_first_rank=dist.get_rank() == 0)
 
     async def update_weights(
-        self, weights: Any, *, global_steps: int, peft_config: Any = None, base_sync_done: bool = True
+        self, weights: Any, *, global_steps: int | None, peft_config: Any = None, base_sync_done: bool = True
     ) -> None:
-        await self._publisher.publish(
-            ray.get_actor("rollq:0"), weights, global_steps, peft_config if base_sync_done else None
-        )
+        # Without a step, verl only restores engines that it has put to sleep for a reward model.
+        if global_steps is not None:
+            server = ray.get_actor("rollq:0")
+            await self._publisher.publish(server, weights, global_steps, peft_config if base_sync_done else None)
 
     async def resume(self, tags: list[str]) -> None:
         """The workers have GPUs of their own, so there is no memory to take back."""
 
     async def release(self) -> None:
         """Nor is there any to free."""
+
+
+def _end_run(driver: Any, message: str) -> None:
+    """An error would not do, since verl's asynchronous modes replace failed rollouts for ever."""
+    log.error("%s", message)
+    time.sleep(_LOG_SECONDS)
+    ray.kill(driver)
 
 
 def _check_top_k(teacher: Any, use_topk: bool, topk: int | None) -> None:

@@ -32,7 +32,7 @@ _REMEDIES = {
 class Settings:
     rollout: Any
     """verl's rollout config, or a teacher's `inference`."""
-    queue: str | None
+    queue: str
     folder: str = ""
     adapter: str | None = None
     teacher: str | None = None
@@ -53,10 +53,12 @@ def of_policy(config: Any) -> Settings:
             "would make a group's samples equal; unset one of the two"
         )
     options = _options(rollout, "queue", "folder")
-    has_lora = _get(model, "lora.rank") or model.lora_rank or model.lora_adapter_path
+    is_megatron = _get(config, "actor_rollout_ref.actor.strategy") == "megatron"
+    has_lora = _get(model, "lora.rank") if is_megatron else model.lora_rank or model.lora_adapter_path
     return Settings(
         rollout=rollout,
-        queue=options.get("queue"),
+        # The name is settled here, because Ray's other machines may lack the variable.
+        queue=options.get("queue") or os.environ.get("ROLLQ_QUEUE") or "default",
         folder=location(options.get("folder") or os.path.join(config.trainer.default_local_dir, "rollq")),
         adapter=ADAPTER if has_lora and not _get(model, "lora.merge") else None,
     )
@@ -88,10 +90,12 @@ def _mismatches(settings: Settings, seen: Snapshot, worker: WorkerStatus) -> Ite
     if rollout.quantization not in (None, engine.quantization):
         yield f"quantization={rollout.quantization}; start them with `-- --quantization {rollout.quantization}`"
     if settings.teacher is not None:
-        if (name := PurePath(settings.teacher).name) not in {PurePath(one).name for one in worker.model_names}:
+        # Only the whole path tells two teachers apart, since all of verl's own exports end alike.
+        if PurePath(settings.teacher) not in map(PurePath, worker.model_names):
             yield (
                 f"the teacher {settings.teacher}: they serve {model.name}; name the teacher's queue in "
-                f"inference.engine_kwargs.rollq.queue or, if it is this model, add `-- --served-model-name {name}`"
+                "inference.engine_kwargs.rollq.queue or, if it is this model, start them with "
+                f"`-- --served-model-name {settings.teacher}`"
             )
         return
     if model.logprobs_mode not in (mode := rollout.logprobs_mode or "raw_logprobs", "simulated"):
