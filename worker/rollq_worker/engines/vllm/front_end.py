@@ -77,7 +77,7 @@ class Renderer:
         own = self._images.options
         if own | (job.mm_processor_kwargs or {}) != own and not getattr(self._flags, "trust_request_mm_kwargs", True):
             remedy = "start the workers with the same `-- --mm-processor-kwargs`, or with `--trust-request-mm-kwargs`"
-            raise RejectedHere("invalid_job", f"its mm_processor_kwargs are not the workers' own; {remedy}")
+            raise RejectedHere("unsupported", f"its mm_processor_kwargs are not the workers' own; {remedy}")
         try:
             rendered = await self._render(job)
             shown = await self._images.shown(rendered)
