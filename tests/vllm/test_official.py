@@ -49,7 +49,7 @@ async def test_a_trainer_gets_moe_rollouts_updates_the_weights_and_gets_more(off
     assert result.fingerprint.startswith(f"vllm-{NEWEST_VLLM}-") and "was checked with" not in rig.worker.log
 
 
-@pytest.mark.parametrize("kind", ["moe", "dense"])
+@pytest.mark.parametrize("kind", ["moe", pytest.param("dense", marks=pytest.mark.extra_models)])
 async def test_every_kind_of_update_and_requeue(request, official_moe, official_dense, kind, tmp_path):
     rig = request.getfixturevalue(f"official_{kind}")
     await rig.client.update_weights(0, rig.first_folder, rollback=True)
