@@ -265,8 +265,6 @@ class ControlRecord(Struct, kw_only=True):
     adapters: dict[str, WeightVersion] = {}
     paused_adapters: set[str] = set()
     pauses: dict[str | None, PauseMode] = {}
-    refusing: bool = False
-    """Whether gateways refuse new requests while the fleet is paused. The end of the pause clears this."""
     sleeps: dict[str | None, Sleep] = {}
     pins: dict[str, str] = {}
     """For each weights id, the fingerprint of its source as the first worker to read it found it."""
@@ -328,8 +326,6 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
         case "paused":
             # People set this by hand, so any other value means an ordinary pause.
             control.pauses[name or None] = next((mode for mode in get_args(PauseMode) if mode == value), "wait")
-        case "refusing":
-            control.refusing = True
         case "asleep":
             control.sleeps[name or None] = msgspec.json.decode(value, type=Sleep)
         case "gateway":

@@ -9,6 +9,7 @@ import signal
 import httpx
 import numpy as np
 import pytest
+import redis
 
 from rollq import Job, Sampling
 from rollq.gateway.app import main_app
@@ -50,7 +51,7 @@ def samples_of(response):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_pause_ends_running_and_waiting_requests_and_refuses_new_ones(client, fleet, gateways, stream):
+async def test_a_pause_ends_running_and_waiting_requests_and_holds_new_ones(client, fleet, gateways, stream):
     await fleet.start(slots=2, sim_experts="3x2x8", **SLOWLY)
     one, other = gateways
     running = await ask(client, other, "running", n=2, stream=stream, until_tokens=10)
@@ -69,13 +70,21 @@ async def test_a_pause_ends_running_and_waiting_requests_and_refuses_new_ones(cl
         assert ("event-stream" in response.headers["content-type"]) == stream
         assert [tokens for tokens, _ in samples_of(response)] == [[], []]
 
-    refused = await one.post(TOKENS, json=tokens_request())
-    assert refused.status_code == 503 and "/resume" in refused.text
-    # The other gateway may not know of the pause yet. Its request must not hang either way.
-    late = await other.post(TOKENS, json=tokens_request())
-    assert late.status_code == 503 or samples_of(late)[0][0] == []
+    held = await ask(client, one, "held", max_tokens=3)
     ok(await other.post("/resume"))
-    assert ok(await one.post(TOKENS, json=tokens_request()))["choices"][0]["finish_reason"] != "abort"
+    assert ok(await held)["choices"][0]["finish_reason"] == "length"
+
+
+async def test_aborts_leave_no_share_of_the_fleet_taken(client, fleet, gateways, checkpoint):
+    await fleet.start(**SLOWLY)
+    await client.load_adapter("a", 1, checkpoint)
+    asking = asyncio.create_task(gateways[0].post(TOKENS, json=tokens_request(**ENDLESS) | {"model": "a"}))
+    await fleet.until_running(1)
+    await client.pause("handback")
+    ok(await gateways[0].post("/pause"))
+    assert samples_of(await asking)
+    with redis.Redis.from_url(fleet.url) as raw:
+        assert not any(map(int, raw.hvals(f"rollq:{{{fleet.queue}}}:busy")))
 
 
 async def test_the_jobs_and_episodes_of_other_clients_are_never_cut(client, fleet, gateways):
@@ -119,13 +128,13 @@ async def test_the_request_of_a_dead_worker_ends_with_its_stored_tokens(client, 
     assert tokens == result.rollouts[0].token_ids.tolist() and len(tokens) >= 10
 
 
-async def test_requests_are_aborted_by_id_or_by_a_sleep_without_a_refusal_of_new_ones(client, fleet, gateways):
+async def test_requests_are_aborted_by_id_or_by_a_sleep(client, fleet, gateways):
     await fleet.start(**SLOWLY)
     http, _ = gateways
-    named, by_answer, spared = [await ask(client, http, id, until_tokens=1) for id in ("a", "b", "c")]
+    named, by_answer, spared = [await ask(client, http, id, until_tokens=1) for id in ("a", "c-7", "c")]
     texts = asyncio.create_task(http.post("/generate", json={"prompts": ["x", "y"], "ignore_eos": True}))
     await fleet.until_running(5)
-    wanted = {"request_ids": ["a", "generate-tokens-b", "unknown"]}
+    wanted = {"request_ids": ["a", "cmpl-c-7", "unknown"]}
     assert ok(await http.post("/abort_requests", json=wanted)) == {"status": "aborted", "aborted": 2}
     assert samples_of(await named) and samples_of(await by_answer) and not spared.done()
     ok(await http.post("/sleep"))
@@ -149,12 +158,12 @@ async def test_areals_updates_outlive_their_folders_and_are_loaded_once(client, 
         await to_all(gateways, "/areal_pause_generation")
         assert samples_of(await running)[0][0]
         held = await ask(client, gateways[1], f"held{version}", max_tokens=3)
-        folder = shutil.copytree(own_folder(tmp_path, version), saved / f"weight_update_v{version}")
+        folder = shutil.copytree(own_folder(tmp_path, version), saved / f"trial{version}" / "weight_update")
         await to_all(gateways, "/areal_update_weights", model_path=str(folder))
         shutil.rmtree(folder)
         await to_all(gateways, "/areal_continue_generation")
         assert ok(await held)["choices"][0]["weight_versions"] == [{"version": str(version), "start": 0, "end": 3}]
-    assert len([*saved.iterdir()]) == 1
+    assert len([*saved.glob("*/*")]) == 1
 
     await fleet.stop(first)
     await fleet.start()
@@ -166,6 +175,19 @@ async def test_areals_updates_outlive_their_folders_and_are_loaded_once(client, 
     assert absent.status_code == 500 and "no folder" in absent.text
     broadcast = await gateways[0].post("/areal_init_weights_update_group", json={})
     assert broadcast.status_code == 501 and "weight_update_mode=disk" in broadcast.text
+
+
+async def test_areals_update_without_a_pause_never_gives_an_answer_two_versions(client, fleet, gateways, tmp_path):
+    await fleet.start(sim_load_ms=50, **SLOWLY)
+    running = await ask(client, gateways[0], "first", until_tokens=1)
+    updating = asyncio.create_task(to_all(gateways, "/areal_update_weights", model_path=str(own_folder(tmp_path, 1))))
+    assert samples_of(await running)
+    while (
+        choice := ok(await gateways[0].post(TOKENS, json=tokens_request(**ENDLESS | {"max_tokens": 60})))["choices"][0]
+    )["finish_reason"] == "abort":
+        pass
+    await updating
+    assert [span["version"] for span in choice["weight_versions"]] == ["1"]
 
 
 async def to_all(gateways, path, **body):

@@ -85,6 +85,7 @@ async def test_each_answer_has_its_tokens_so_far(rig, http, state, stream):
 async def test_the_other_apis_say_that_an_answer_is_cut_or_ask_for_another_try(rig, http, is_running):
     requests = {
         "messages": ("/v1/messages", {"model": "policy", "messages": HELLO, "max_tokens": 1500}),
+        "stream": ("/v1/messages", {"model": "policy", "messages": HELLO, "max_tokens": 1500, "stream": True}),
         "responses": ("/v1/responses", {"model": "policy", "input": "hi", "max_output_tokens": 1500}),
         "beams": ("/v1/completions", LONG | {"prompt": "hi", "n": 2, "use_beam_search": True}),
     }
@@ -97,6 +98,7 @@ async def test_the_other_apis_say_that_an_answer_is_cut_or_ask_for_another_try(r
     beams = await asking["beams"]
     assert (beams.status_code, beams.json()["error"]["code"]) == (503, "aborted")
     if not is_running:
+        assert "end_turn" not in ok(await asking["stream"])
         assert ok(await asking["responses"])["status"] == "incomplete"
         assert ok(await asking["messages"]).get("stop_reason") is None
     ok(await http.post("/resume"))

@@ -7,6 +7,7 @@ gateway links the files into a hidden folder beside it, which takes no room, and
 import hashlib
 import logging
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Literal
@@ -33,7 +34,6 @@ _KEPT = ".rollq-kept-"
 
 
 async def pause(gateway: Gateway, request: Request) -> Json:
-    """As on AReaL's own server, requests that arrive meanwhile wait. Its client gives up after a few refusals."""
     await control.pause_fleet(gateway, "abort")
     return {"success": True, "message": "paused"}
 
@@ -53,26 +53,35 @@ async def update(
     abort_all_requests: bool = False,
 ) -> Json:
     """AReaL gives all tokens of an answer one version. So, as on its own server, running requests always end first."""
-    if not (await gateway.first.look(0)).status.paused:
-        await control.abort(gateway)
+    if not (was_paused := (await gateway.first.look(0)).status.paused):
+        await control.pause_fleet(gateway, "abort")
     try:
-        kept = await in_background(_keep, Path(model_path))
+        folder = str(await in_background(_keep, Path(model_path)))
     except (OSError, ValueError) as error:
         risk = "a worker that starts after AReaL has deleted it takes no jobs until the next update"
         log.warning("the gateway cannot keep %s (%s), so %s", printable(model_path), describe(error), risk)
-        await control.load_folder(gateway, model_path)
-    else:
-        await _load_once(gateway, str(kept))
-        published = {entry.source for entry in (await gateway.first.look(0)).status.publications}
-        await in_background(_delete_earlier, kept, published)
+        folder = model_path
+    try:
+        await _load_once(gateway, folder)
+    finally:
+        if not was_paused:
+            await control.resume(gateway, request)
+    _, *earlier = (await gateway.first.look(0)).status.publications
+    for source in {entry.source for entry in earlier if entry.source and _is_kept(entry.source)} - {folder}:
+        await in_background(shutil.rmtree, source, True)
     return {"success": True, "message": "loaded"}
+
+
+def _is_kept(folder: str) -> bool:
+    return re.fullmatch(rf"{re.escape(_KEPT)}[0-9a-f]{{16}}", Path(folder).name) is not None
 
 
 async def _load_once(gateway: Gateway, folder: str) -> None:
     """AReaL sends each update to every address that it has, all at once, and the fleet should load it only once."""
     served = gateway.first
     wanted = control.next_update(seen := await served.look(0), folder)
-    if (weights := seen.control.weights) is None or weights.source != folder:
+    # Any other folder may have been written anew since it was loaded.
+    if (weights := seen.control.weights) is None or weights.source != folder or not _is_kept(folder):
         try:
             seen, weights = await publish(served.queue, wanted, will_wait=True)
         except ControlError:
@@ -102,10 +111,3 @@ def _keep(folder: Path) -> Path:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return kept
-
-
-def _delete_earlier(kept: Path, published: set[str | None]) -> None:
-    """Folders that this queue has not published may be another queue's."""
-    for other in kept.parent.glob(f"{_KEPT}*"):
-        if other != kept and str(other) in published:
-            shutil.rmtree(other, ignore_errors=True)

@@ -29,8 +29,8 @@ Label = Annotated[str, msgspec.Meta(max_length=256)]
 
 # An abort ends only the gateways' own requests. The jobs of other clients stand still, and go on afterwards.
 _PAUSES: dict[Mode, PauseMode] = {"abort": "freeze", "wait": "wait", "keep": "freeze"}
-# vLLM's answers name a request by the client's own id within one of these.
-_ID_IN_AN_ANSWER = re.compile(r"(?:chatcmpl|generate-tokens)-(.+)|cmpl-(.+)-\d+|cmpl-(.+)")
+# vLLM's answers name a request by the client's own id, after one of these prefixes.
+_ID_IN_AN_ANSWER = re.compile(r"(?:chatcmpl|cmpl|generate-tokens)-(.+)")
 # Other gateways learn of an unload within a second, and may accept requests for the adapter until then.
 _UNLOAD_SECONDS = 2.0
 
@@ -57,17 +57,14 @@ async def pause(
     wait_for_inflight_requests: bool = False,
 ) -> Json:
     mode = "wait" if wait_for_inflight_requests else mode
-    await pause_fleet(gateway, mode, clear_cache=clear_cache, refusing=mode == "abort")
+    await gateway.first.remember(lambda _: {"keep_cache": mode == "keep" and not clear_cache})
+    await pause_fleet(gateway, mode, clear_cache=clear_cache)
     return {"status": "paused"}
 
 
-async def pause_fleet(gateway: Gateway, mode: Mode, *, clear_cache: bool = True, refusing: bool = False) -> None:
-    """Unless the gateways are `refusing`, requests that arrive during the pause wait for its end."""
-    served = gateway.first
-    await served.remember(lambda _: {"keep_cache": mode == "keep" and not clear_cache})
-    change = Change({"refusing": "1" if refusing else ""})
-    await convergence.change(served.queue, lambda seen: None if seen.control.refusing == refusing else change)
-    await served.client.pause(_PAUSES[mode], clear_cache=clear_cache, timeout=gateway.timeout)
+async def pause_fleet(gateway: Gateway, mode: Mode, *, clear_cache: bool = True) -> None:
+    """New requests wait for the end of the pause. vLLM's latest releases refuse them, which can end a trainer's run."""
+    await gateway.first.client.pause(_PAUSES[mode], clear_cache=clear_cache, timeout=gateway.timeout)
     if mode == "abort":
         await abort(gateway)
 
@@ -91,7 +88,7 @@ async def abort(gateway: Gateway, ids: list[str] | None = None) -> int:
 @with_fields()
 async def abort_requests(gateway: Gateway, request: Request, *, request_ids: list[Name] | None = None) -> Json:
     ids = request_ids or []
-    inner = [found[found.lastindex or 0] for id in ids if (found := _ID_IN_AN_ANSWER.fullmatch(id))]
+    inner = [found[1] for id in ids if (found := _ID_IN_AN_ANSWER.fullmatch(id))]
     return {"status": "aborted", "aborted": await abort(gateway, ids + inner or None)}
 
 

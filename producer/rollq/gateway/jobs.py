@@ -8,7 +8,6 @@ These jobs are abortable, as a request to vLLM's server is. No other job is, sin
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
-from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -78,14 +77,6 @@ def is_answered(result: Result) -> bool:
     return result.status == "done" or (result.status, result.error) == ("expired", ABORTED)
 
 
-async def _refuse_in_a_pause(served: Served) -> None:
-    """As vLLM does after `/pause?mode=abort`. The second look sees a `/resume` that went to another gateway."""
-    for look in (served.look, partial(served.look, 0)):
-        if not ((control := (await look()).control).refusing and None in control.pauses):
-            return
-    raise VllmError(503, "generation is paused; send the request again after /resume")
-
-
 async def _keep_out_of_episodes(served: Served, received: Received) -> None:
     """An episode owns the session of its name, and the ids of its calls, which are that name, a colon and a hash."""
     ids = received.job.id, received.wished_id or ""
@@ -97,8 +88,6 @@ async def _keep_out_of_episodes(served: Served, received: Received) -> None:
 
 
 async def _output_of(served: Served, job: Job, received: Received) -> Items:
-    if _is_abortable(job):
-        await _refuse_in_a_pause(served)
     # A session is read for training, and a call that its agent gave up for good is no part of it.
     purge = job.session is not None and not received.is_repeatable
 
@@ -279,7 +268,6 @@ async def text_prompts(gateway: Gateway, request: Request, received: Received) -
     )
     jobs = [replace(template, id=new_id(), prompt=text) for text in body.prompts]
     await _keep_out_of_episodes(target.served, received)
-    await _refuse_in_a_pause(target.served)
     # One prompt that is refused refuses the request before anything runs.
     items = [item._replace(abortable=True) for item in await encode_all(jobs)]
     batch = Batch(target.served.queue, items, target.served.queue.results.readers.new(), stall_timeout=received.timeout)

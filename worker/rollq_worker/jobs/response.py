@@ -21,10 +21,11 @@ _MADE_ANEW = re.compile(rb'"(?:created|created_at|id|item_id|call_id|system_fing
 # A stream has sent its 200 before it meets an error. JSON escapes the newlines that mark an event.
 _ERROR_EVENT = re.compile(rb'^(?:data: (\{"error".*)|event: error\ndata: (.*))', re.MULTILINE)
 
-# vLLM writes these for an aborted sample too, if it has called a tool or answers on the Responses route.
+# vLLM writes these for an aborted sample too, if it has called a tool, has no token, or is for the Responses route.
 _WHOLE_OR_CUT = {
     b'"finish_reason":"tool_calls"': b'"finish_reason":"abort"',
     b'"stop_reason":"tool_use"': b'"stop_reason":null',
+    b'"stop_reason":"end_turn"': b'"stop_reason":null',
     b'"status":"completed"': b'"status":"incomplete"',
 }
 

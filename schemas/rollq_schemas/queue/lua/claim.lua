@@ -7,7 +7,7 @@
 
 local FIELDS = {
   'state', 'run', 'n', 'tag', 'session', 'faults', 'crowd', 'checkpoints', 'submitted_at', 'deadline_at',
-  'spec_bytes', 'suspicions', 'prefixes',
+  'spec_bytes', 'suspicions', 'prefixes', 'share',
 }
 local me = args.worker
 call('ZREM', K.idle, me)

@@ -15,11 +15,7 @@ local function admit(id, job)
     call('SADD', K.tagged .. job.tag, id)
     call('SADD', K.tags, job.tag)
   end
-  if job.abortable then
-    -- A gateway may learn late that requests are refused. One that it lets in must not wait for the pause to end.
-    local paused, refusing = unpack(call('HMGET', K.control, 'paused', 'refusing'))
-    call('SADD', paused and refusing and K.aborted or K.abortable, id)
-  end
+  if job.abortable then call('SADD', K.abortable, id) end
 end
 
 -- `indexed` falls short of `accepted` in a queue that has had jobs from the first release. See `Jobs.find`.
