@@ -41,7 +41,7 @@ class Report(TrainerCallback):
 
 
 def main(url, model, output, steps):
-    async_grpo_trainer._flash_attn = lambda: types.SimpleNamespace(flash_attn_varlen_func=attention)
+    async_grpo_trainer._flash_attn = lambda *_: types.SimpleNamespace(flash_attn_varlen_func=attention)
     # The trainer asks for this only to report how much of a GPU it uses.
     torch.cuda.get_device_name = lambda _: "cpu"
     config = AsyncGRPOConfig(
