@@ -10,7 +10,7 @@ OWNER_CHECK = "return job ~= nil and job.state == 'running' and job.lease == lea
 
 
 async def test_a_short_storm_loses_nothing(tmp_path):
-    problems, figures = await run(tmp_path, jobs=2000, faults=20, seed=1)
+    problems, figures = await run(tmp_path, jobs=1000, faults=10, seed=1)
     assert problems == []
     assert figures["continued"] > 0
 

@@ -46,7 +46,7 @@ async def train(server, queue, shelf, steps, **options):
 
 
 @pytest.mark.parametrize(
-    ("place", "delta"), [("folder", False), ("folder", True), pytest.param("s3", False, marks=pytest.mark.slow)]
+    ("place", "delta"), [("folder", False), ("folder", True), pytest.param("s3", False, marks=pytest.mark.extra_models)]
 )
 async def test_runs_on_two_servers_delete_only_their_own_files(server, other_server, queue, shelf, place, delta):
     with S3Server(other_server.folder / "s3") if place == "s3" else contextlib.nullcontext():

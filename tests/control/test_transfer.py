@@ -25,7 +25,7 @@ def loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
 
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.extra_models)])
 async def test_a_member_that_dies_does_not_hang_the_rest(client, fleet, fate):
     doomed, other = await fleet.spawn(client, lease=4), await fleet.start()
 
@@ -79,7 +79,7 @@ async def test_a_version_that_a_worker_missed_can_be_sent_again_from_the_port_of
     assert [entry.fate for entry in (await client.status()).publications] == ["in_force", "replaced", "replaced"]
 
 
-@pytest.mark.parametrize("newer", ["checkpoint", "transfer"])
+@pytest.mark.parametrize("newer", ["checkpoint", pytest.param("transfer", marks=pytest.mark.extra_models)])
 async def test_a_newer_update_wins_over_a_trainer_that_froze_in_its_transfer(client, fleet, checkpoint, newer):
     await fleet.spawn(client)
     trainer = await freeze_a_trainer(fleet, "dense", 1)

@@ -158,13 +158,13 @@ class Rig:
 
 CASES = [
     (redis_is_killed, False),
-    (redis_is_killed, True),
+    pytest.param(redis_is_killed, True, marks=pytest.mark.extra_models),
     (the_gateway_is_killed, True),
-    (the_gateway_is_frozen, True),
-    (the_streams_own_gateway_stalls, False),
+    pytest.param(the_gateway_is_frozen, True, marks=pytest.mark.extra_models),
+    pytest.param(the_streams_own_gateway_stalls, False, marks=pytest.mark.extra_models),
     (answers_are_recorded_and_never_sent, False),
-    (the_workers_are_killed, False),
-    (descriptors_run_out, False),
+    pytest.param(the_workers_are_killed, False, marks=pytest.mark.extra_models),
+    pytest.param(descriptors_run_out, False, marks=pytest.mark.extra_models),
 ]
 
 

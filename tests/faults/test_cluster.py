@@ -86,6 +86,7 @@ async def test_a_queue_survives_the_move_of_its_slot(shards, tmp_path):
     assert "job:job199" in target.keys(queue) and not source.keys(queue)
 
 
+@pytest.mark.extra_models
 async def test_a_queue_survives_the_death_of_the_only_node_that_its_url_names(shards, tmp_path):
     master, replica = shards.nodes[0], shards.nodes[3]
     queue = next(name for name in (f"failing{index}" for index in range(100)) if shards.owner(name) is master)

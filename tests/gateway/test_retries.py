@@ -38,7 +38,7 @@ async def freeze_midway(client):
     await client.pause("freeze")
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.extra_models)])
 @pytest.mark.parametrize("first_gateway", ["the same", "another", "frozen"])
 async def test_a_request_gets_its_answer_when_its_twin_leaves(client, fleet, until_waiters, first_gateway, stream):
     await fleet.start(**SLOW)
@@ -98,7 +98,7 @@ async def test_a_request_whose_only_worker_has_died_times_out(client, fleet):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("ending", ["timeout", "leaving"])
+@pytest.mark.parametrize("ending", ["leaving", pytest.param("timeout", marks=pytest.mark.extra_models)])
 async def test_a_retry_goes_on_from_the_tokens_of_the_try_before(client, fleet, ending, stream):
     await fleet.start(**SLOW)
     async with http_gateway(fleet, "--timeout", 1 if ending == "timeout" else 60) as http:

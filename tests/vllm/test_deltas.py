@@ -70,6 +70,7 @@ async def test_an_adapters_rollout_and_an_api_request_go_on_over_a_kept_cache(de
         assert through_one_cache(models, result, rollout) == pytest.approx(rollout.logprobs, abs=1e-4)
 
 
+@pytest.mark.extra_models
 async def test_a_newer_update_wins_over_a_trainer_that_froze_in_its_transfer(dense):
     await dense.serve()
     trainer = await freeze_a_trainer(dense.fleet, "dense", dense.next_version())

@@ -46,12 +46,15 @@ async def kill_the_worker(rig, id):
 
 
 @pytest.fixture(scope="module")
-async def pair(shared_server, tmp_path_factory):
+async def pair(request, shared_server, tmp_path_factory):
+    """Each start takes long, so there is a second worker only in a run that has the tests that need one."""
+    users = [item for item in request.session.items if "pair" in item.fixturenames]
+    names = "ab" if any(item.get_closest_marker("extra_models") for item in users) else "a"
     folder = tmp_path_factory.mktemp("pair")
     async with Client(shared_server.url, "pair") as client, Fleet(shared_server.url, "pair", folder) as fleet:
         rig = Rig("dense", client, fleet, environment_of("rebuild"))
         rig.workers = {}
-        await start_workers(rig, "a", "b")
+        await start_workers(rig, *names)
         async with trainers_gateway(fleet) as rig.http:
             yield rig
 
@@ -93,10 +96,10 @@ async def workers_that_match(rig, version, requests=40):
     return {result.worker.rpartition("-")[0] for result in results}
 
 
-async def test_vllms_own_sender_updates_two_workers_under_a_running_request(pair):
+async def test_vllms_own_sender_updates_every_worker_under_a_running_request(pair):
     http, trainer = pair.http, Trainer(pair)
-    assert await trainer.join() == 2
-    assert await workers_that_match(pair, await trainer.send()) == {"a", "b"}
+    assert await trainer.join() == len(pair.workers)
+    assert await workers_that_match(pair, await trainer.send()) == pair.workers.keys()
 
     body = tokens_request(max_tokens=400, ignore_eos=True) | {"request_id": "across"}
     asking = asyncio.create_task(http.post(TOKENS, json=body))
@@ -194,6 +197,7 @@ async def test_trls_asynchronous_trainer_learns_through_the_death_of_a_worker(pa
     await until_status(pair.client, lambda status: len(status.adapters) <= 4)
 
 
+@pytest.mark.extra_models
 async def test_a_stream_goes_on_at_the_other_worker_when_its_own_is_killed(pair):
     if sum(worker.process.poll() is None for worker in pair.workers.values()) < 2:
         await start_workers(pair, "d")

@@ -40,9 +40,9 @@ CASES = {
     "deltas of dora": (LORA | {"use_dora": True}, {}, False),
     "inductor": (None, {"torch_compile": True}, False),
 }
-# These cover whole weights, an adapter, a compiled model and merged deltas. The rest wait for `make test-all`, to keep
-# CI short. Torch's default backend, inductor, also needs a C++ compiler.
-ALWAYS = ("full", "lora", "compiled lora", "deltas of dora")
+# These cover whole weights, an adapter and merged deltas. The rest wait for `make test-all`, to keep CI short.
+# Torch's default backend, inductor, also needs a C++ compiler.
+ALWAYS = ("full", "lora", "deltas of dora")
 NAMES = [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.extra_models) for name in CASES]
 
 

@@ -17,6 +17,7 @@ def verify(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, check=False)
 
 
+@pytest.mark.extra_models
 def test_it_fails_on_a_load_that_is_sabotaged(tmp_path):
     folder = save_model(make_model("dense", 0), tmp_path)
     flags = (*ENGINE_FLAGS, "--worker-extension-cls", "tests.vllm.sabotage.Sabotage")
