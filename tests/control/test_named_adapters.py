@@ -1,6 +1,7 @@
 """Adapters that workers load from `--adapters` when a job names one. The simulated tokens show which files ran."""
 
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -20,6 +21,7 @@ from rollq_worker.engines.sim.engine import SimEngine
 from rollq_worker.settings import StartupError
 from tests.support.engines import gated
 from tests.support.gateway import TOKENS, http_gateway, ok, tokens_request
+from tests.support.stores import BUCKET, S3Server
 from tests.support.waiting import until, until_job, until_status
 from tests.support.workers import Fleet
 
@@ -191,19 +193,25 @@ async def test_an_adapter_that_kills_engines_fails_its_jobs(client, fleet, root)
     assert (await run(client, None))[0].status == "done"
 
 
-async def test_the_folder_may_be_in_a_store(client, fleet, root, queue, monkeypatch):
-    store = fsspec.filesystem("memory")
-    store.makedirs(f"/{queue}")
-    await fleet.start(adapters=f"memory://{queue}")
+@pytest.fixture(params=["memory", pytest.param("s3", marks=pytest.mark.extra_models)])
+def url(request, queue, tmp_path):
+    with S3Server(tmp_path / "s3") if request.param == "s3" else contextlib.nullcontext():
+        yield f"{request.param}://{BUCKET}/{queue}"
+
+
+async def test_the_folder_may_be_in_a_store(client, fleet, root, url, monkeypatch):
+    store, path = fsspec.core.url_to_fs(url)
+    store.makedirs(path, exist_ok=True)
+    await fleet.start(adapters=url)
     for number in (1, 2):
         for file in save(root / "a", number).iterdir():
-            store.pipe_file(f"/{queue}/a/{file.name}", file.read_bytes())
+            store.pipe_file(f"{path}/a/{file.name}", file.read_bytes())
         found, missing = await run(client, "a", "b")
         assert_made_by(found, root / "a")
         assert missing.error.code == "unknown_adapter"
 
     # A store that is down says nothing about the name, so this is a fault and no refusal.
-    monkeypatch.setattr(type(store), "ls", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("rollq_schemas.blobs.list_entries", lambda _: 1 / 0)
     (result,) = await run(client, "a")
     assert (result.error.code, result.attempts) == ("engine_error", 3) and "ZeroDivision" in result.error.message
 

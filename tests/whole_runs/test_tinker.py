@@ -121,8 +121,9 @@ async def test_two_tenants_train_through_a_killed_worker(client, fleet, home, tm
     assert (await client.status()).adapters == {}
 
     gap, one_adapter = max(step["gap"] for step in steps()), size_of(adapters) / MB / (2 * STEPS)
-    # A reading may fall into a forward pass, so the least of three counts.
-    memory, disk = np.min(usage[-3:], 0) - np.min(usage[:3], 0)
+    # A reading may fall into a forward pass, and one drop may hide a steady rise, so growth is judged in two ways.
+    steady = np.median(np.diff(usage, axis=0), 0) * (len(usage) - 3)
+    memory, disk = np.maximum(steady, np.min(usage[-3:], 0) - np.min(usage[:3], 0))
     unevicted = 2 * (len(usage) - 3) * one_adapter
     print(f"\nTinker: gap {gap:.1e}; {len(interrupted)} jobs were on the killed worker")
     print(f"the worker's memory and disk from step {SETTLED_AT}, in MB: {np.round(usage).T.tolist()}")
