@@ -112,8 +112,7 @@ class ControlCalls:
             _require_scope(seen, worker, seen.control.pauses, "the whole queue is paused; resume it")
             if worker is None and adapter is None and (alone := sorted(filter(None, seen.control.pauses))):
                 log.warning("these workers were paused alone, and stay so until each is resumed: %s", listing(alone))
-            field = scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter)
-            return Change({field: ""})
+            return Change({scoped_field("paused", worker) if adapter is None else adapter_pause_field(adapter): ""})
 
         def holds(control: ControlRecord) -> bool:
             return worker not in control.pauses if adapter is None else adapter not in control.paused_adapters
