@@ -1,6 +1,7 @@
 """The routes that change the fleet, and several queues and gateways, on the simulated engine."""
 
 import asyncio
+import shutil
 
 import httpx
 import pytest
@@ -164,10 +165,12 @@ async def test_an_accepted_request_outlives_the_unloading_of_its_adapter(client,
         for name in ("used", "idle"):
             ok(await http.post("/v1/load_lora_adapter", json={"lora_name": name, "lora_path": str(checkpoint)}))
         again = {"lora_name": "used", "lora_path": str(checkpoint)}
-        assert (await http.post("/v1/load_lora_adapter", json=again)).status_code == 400
+        ok(await http.post("/v1/load_lora_adapter", json=again))
+        again["lora_path"] = str(shutil.copytree(checkpoint, checkpoint.with_name("another")))
+        assert "already been loaded" in (await http.post("/v1/load_lora_adapter", json=again)).text
         ok(await http.post("/v1/load_lora_adapter", json=again | {"load_inplace": True}))
         ok(await http.post("/load_lora_adapter", json=again | {"lora_name": "idle"}))
-        assert (await client.status()).adapters == {"idle": 4, "used": 3}
+        assert (await client.status()).adapters == {"idle": 5, "used": 4}
 
         ok(await http.post("/pause?mode=keep"))
         asking = asyncio.create_task(other.post(TOKENS, json=LONG | {"model": "used"}))
@@ -177,10 +180,10 @@ async def test_an_accepted_request_outlives_the_unloading_of_its_adapter(client,
         for path in (TOKENS, "/v1/completions"):
             assert (await http.post(path, json=tokens_request() | {"model": "used"})).status_code == 404
         assert [card["id"] for card in ok(await other.get("/v1/models"))["data"]] == ["simulated"]
-        assert (await until_status(client, lambda status: "idle" not in status.adapters)).adapters == {"used": 3}
+        assert (await until_status(client, lambda status: "idle" not in status.adapters)).adapters == {"used": 4}
         ok(await http.post("/resume"))
         answer = await asking
-        assert (ok(answer)["model"], answer.headers["x-rollq-adapter-version"]) == ("used", "3")
+        assert (ok(answer)["model"], answer.headers["x-rollq-adapter-version"]) == ("used", "4")
         await until_status(client, lambda status: not status.adapters)
 
 

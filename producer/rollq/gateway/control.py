@@ -197,8 +197,10 @@ async def load_adapter(
     seen = await served.look(0)
     if lora_name in served.names:
         raise VllmError(400, f"'{lora_name}' is the base model's name; give the adapter another")
-    if lora_name in live_adapters(seen) and is_vllms and not load_inplace:
-        remedy = "If you want to load the adapter in place, set 'load_inplace' to True."
+    # Adapters outlive a trainer here, and one that starts again writes its folders anew and loads the same names.
+    is_anothers = lora_name in live_adapters(seen) and seen.control.adapters[lora_name].source != lora_path
+    if is_anothers and is_vllms and not load_inplace:
+        remedy = "It came from another folder; set 'load_inplace' to True, or run `rollq adapter unload` first."
         raise VllmError(400, f"The lora adapter '{lora_name}' has already been loaded. {remedy}")
     # Some trainers give each step's adapter a new name, so the versions count across names.
     versions = [*seen.status.adapters.values(), *(one.version for one in seen.status.publications if one.adapter)]
