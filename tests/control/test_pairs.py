@@ -51,12 +51,16 @@ async def test_pairs_make_a_checkpoint_that_transformers_loads(client, fleet, mo
 async def test_pairs_that_are_no_model_are_refused_and_nothing_is_left(client, fleet, model, tmp_path, delta):
     await fleet.start()
     pairs, folder = list(model.named_parameters()), tmp_path / "run"
+    lora = {"adapter": "a", "config": {"peft_type": "LORA"}, "delta": False}
     cases = [
         ("transformers config", pairs, {"config": None}),
         ("peft config", pairs, {"adapter": "a"}),
         ("brings its own config", model, {}),
         ("use update_weights", "a/folder", {}),
         ("such as named_parameters", model.parameters(), {}),
+        ("such as named_parameters", {"model": dict(pairs), "step": 3}, {}),
+        ("embed_tokens.weight is offloaded", [(pairs[0][0], pairs[0][1].to("meta"))], {}),
+        ("get_peft_model_state_dict", [("a.lora_A.default.weight", pairs[0][1])], lora),
         ("comes twice", pairs + pairs[:1], {}),
         ("walked only once", iter([]), {}),
     ]

@@ -58,9 +58,10 @@ class ControlCalls:
                     unhealthy = "".join(f"; {w.id} takes no jobs: {w.unfit}" for w in seen.status.workers if w.unfit)
                     if time.monotonic() - began > 2:
                         why = f"{len(ready)} are ready, of {len(seen.status.workers)} live ones{unhealthy}"
-                        self._queue.notify(
-                            logging.INFO if seen.status.workers else logging.WARNING, f"{count} workers", why
-                        )
+                        if seen.status.workers:
+                            self._queue.notify(logging.INFO, f"{count} workers", why)
+                        else:
+                            self._queue.notify(logging.WARNING, f"{count} workers", f"{why}; {seen.status.obstacle}")
         except TimeoutError:
             why = unhealthy or await self._queue.explanation()
             raise WaitTimeout(f"{len(ready)} of {count} workers were ready after {timeout:g} s{why}") from None

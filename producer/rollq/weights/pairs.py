@@ -1,6 +1,7 @@
 """Tensors without a model, as a checkpoint or an adapter. It stands where an `Export` does. Imports torch."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,10 @@ class Pairs:
             config = json.loads(config.to_json_string())
         elif hasattr(config, "to_dict"):
             config = config.to_dict()
-        if not isinstance(config, Mapping) or ("peft_type" if as_adapter else "model_type") not in config:
+        key = "peft_type" if as_adapter else "model_type"
+        if not isinstance(config, Mapping) or key not in config:
             kind = "the adapter's peft config" if as_adapter else "the model's transformers config"
-            raise TypeError(f"tensors alone do not say what they belong to; pass {kind} as `config`, or its dict")
+            raise TypeError(f"tensors need {kind} as `config`, or its whole dict, which has {key!r}")
         self._tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
         self._tensors.may_be_joint = True
 
@@ -42,6 +44,10 @@ class Pairs:
         for name, tensor in self._tensors.gathered():
             if name in seen:
                 raise ValueError(f"{name} comes twice; give each tensor once, and whole")
+            if tensor.is_meta:
+                raise ValueError(f"{name} is offloaded, and not in memory; load each tensor before you give it")
+            if self._as_adapter and re.search(r"\.lora_[AB]\.\w+\.weight$", name):
+                raise ValueError(f"{name} is not named as in an adapter's file; use peft's get_peft_model_state_dict")
             seen.add(name)
             yield name, tensor, rounding.dtype if rounding.applies_to(tensor, name) else tensor.dtype
         if not seen:

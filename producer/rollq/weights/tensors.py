@@ -58,7 +58,8 @@ class TensorSource:
             source = _merged(layers, state, self._whole) if layers else state
         elif isinstance(source, Mapping):
             # Ranks might not agree on which shards are the same, and they must gather alike.
-            local = ((name, t) for name, t in source.items() if not isinstance(t, DTensor) and t.data_ptr())
+            tensors = ((name, t) for name, t in source.items() if isinstance(t, torch.Tensor))
+            local = ((name, t) for name, t in tensors if not isinstance(t, DTensor) and t.data_ptr())
             self.aliases = _aliases(
                 (plain_name(n), (t.device, t.data_ptr(), t.dtype, t.shape, t.stride())) for n, t in local
             )
