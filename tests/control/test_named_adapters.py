@@ -10,6 +10,7 @@ import tempfile
 import fsspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 import rollq
@@ -114,6 +115,25 @@ async def test_a_half_written_folder_is_waited_for_while_other_jobs_run(client, 
     for result in await waiting.results(30):
         assert_made_by(result, root / "a")
         assert result.attempts == 1
+
+
+async def test_many_half_written_folders_do_not_hide_the_jobs_behind_them(client, fleet, root):
+    await fleet.start(adapters=str(root), slots=128, fetch_patience=600)
+    for number in range(100):
+        (root / f"empty{number}").mkdir()
+    await client.submit([replace(job(f"empty{number}"), priority=-1) for number in range(100)])
+    await until(lambda: len(fleet.services[0].host._executor._named.loading) >= 32)
+    assert [result.status for result in await run(client, None)] == ["done"]
+
+
+async def test_a_job_that_starts_after_its_folder_has_come_does_not_get_an_earlier_refusal(client, fleet, root):
+    await fleet.start(adapters=str(root), slots=1, sim_step_ms=5)
+    batch = await client.submit(
+        [job("a"), job(None, 400), *(job(None) for _ in range(40)), replace(job("a"), priority=1)]
+    )
+    await until_job(client, batch.ids[0], lambda one: one.state == "failed")
+    save(root / "a", 1)
+    assert_made_by((await batch.results(30))[-1], root / "a")
 
 
 async def test_a_bad_folder_is_refused_with_the_cause_until_it_is_mended(client, fleet, root):

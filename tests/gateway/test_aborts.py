@@ -14,6 +14,7 @@ import redis
 from rollq import Job, Sampling
 from rollq.gateway.app import main_app
 from rollq.gateway.queues import Gateway
+from tests.control.test_named_adapters import save
 from tests.support.audit import audit, own_folder
 from tests.support.gateway import AS_TRAINER, CONTROL_KEY, TOKENS, ok, tokens_request
 from tests.support.resuming import events_of
@@ -75,14 +76,20 @@ async def test_a_pause_ends_running_and_waiting_requests_and_holds_new_ones(clie
     assert ok(await held)["choices"][0]["finish_reason"] == "length"
 
 
-async def test_aborts_leave_no_share_of_the_fleet_taken(client, fleet, gateways, checkpoint):
-    await fleet.start(**SLOWLY)
-    await client.load_adapter("a", 1, checkpoint)
-    asking = asyncio.create_task(gateways[0].post(TOKENS, json=tokens_request(**ENDLESS) | {"model": "a"}))
-    await fleet.until_running(1)
+@pytest.mark.parametrize("is_published", [True, False])
+async def test_an_adapters_requeued_request_keeps_its_tokens_and_frees_its_share(
+    client, fleet, gateways, checkpoint, is_published
+):
+    await fleet.start(adapters=str(checkpoint.parent), **SLOWLY)
+    save(checkpoint.with_name("a"), 1)
+    if is_published:
+        await client.load_adapter("a", 1, checkpoint)
+    body = tokens_request(**ENDLESS) | {"model": "a", "request_id": "cut"}
+    asking = asyncio.create_task(gateways[0].post(TOKENS, json=body))
+    await until_job(client, "cut", lambda job: job.tokens >= 10)
     await client.pause("handback")
     ok(await gateways[0].post("/pause"))
-    assert samples_of(await asking)
+    assert len(samples_of(await asking)[0][0]) >= 10
     with redis.Redis.from_url(fleet.url) as raw:
         assert not any(map(int, raw.hvals(f"rollq:{{{fleet.queue}}}:busy")))
 

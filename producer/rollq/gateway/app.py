@@ -192,8 +192,7 @@ def _application(gateway: Gateway, guards: Guards) -> Starlette:
 
 def _queue_roots(gateway: Gateway) -> dict[str, Gateway]:
     """Trainers take a URL for each model and assume that it serves no other, so each queue gets a root of its own."""
-    alone = partial(Gateway, api_key=gateway.api_key, timeout=gateway.timeout, control_key=gateway.control_key)
-    return {f"/queues/{served.queue.name}": alone([served.client]) for served in gateway.queues}
+    return {f"/queues/{served.queue.name}": gateway.with_only(served) for served in gateway.queues}
 
 
 async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: str, request: Request) -> Response:

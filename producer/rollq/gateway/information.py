@@ -30,7 +30,8 @@ async def health(gateway: Gateway, request: Request) -> None:
 
 async def models(gateway: Gateway, request: Request) -> Json:
     """TRL waits for a teacher by retrying this route, and then calls the first model that is listed."""
-    if not (await gateway.first.look(0)).control.traits:
+    await gateway.first.look(0)
+    if not gateway.first.names:
         raise gateway.first.no_worker()
     return await model_cards(gateway.queues)
 

@@ -4,6 +4,7 @@ A gateway holds only caches. What several gateways must agree on is in the contr
 """
 
 import asyncio
+import copy
 import functools
 import logging
 import time
@@ -160,6 +161,11 @@ class Gateway:
         self.control_key = control_key
         self.own_episodes = own_episodes
         """On a stream's own gateway, that stream's open episodes. It serves no others."""
+
+    def with_only(self, served: Served) -> "Gateway":
+        alone = copy.copy(self)
+        alone.queues, alone.first = [served], served
+        return alone
 
     async def choose(self, model: str | None, *, vllm_checks: bool = False) -> Target:
         """Find a model's queue. An unknown name waits while some queue has never had a worker, which may bring it.

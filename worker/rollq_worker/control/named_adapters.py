@@ -47,8 +47,10 @@ _HOLD_SECONDS = 0.5
 _QUIET_SECONDS, _PAUSE_SECONDS = 0.1, 0.25
 # A folder that was there a moment ago may be gone for this long, while another is moved into its place.
 _ABSENT_SECONDS = 1.0
-# A store's failure holds for this long, so that a job's next attempt tries the store again.
-_FAULT_SECONDS = 1.0
+# A failure holds for this long, so that a later job finds a folder that has come, or a store that is back.
+_FAILURE_SECONDS = 1.0
+# Redis shows a worker 64 lanes, and those of loading adapters must not hide all the others.
+_LOOKS_AT_ONCE = 32
 # This bounds the disk space of the copies that are on their way.
 _COPIES_AT_ONCE = 4
 _REMEMBERED = 1024
@@ -65,6 +67,7 @@ class _Look(NamedTuple):
     began: float
     stamp: Stamp | None
     outcome: WeightVersion | Exception
+    ended: float = 0.0
 
 
 async def check_folder(folder: str) -> None:
@@ -107,6 +110,8 @@ class NamedAdapters:
         held.job, deadline = replace(held.job, adapter=name), time.monotonic() + _HOLD_SECONDS
         while (outcome := self._outcome(name, since=held.claimed_at - held.claim.waited)) is None:
             if name not in self._looking:
+                if len(self._looking) >= _LOOKS_AT_ONCE:
+                    return False
                 self._looking[name] = self._spawn(self._look(name))
             if name in self.loading or time.monotonic() >= deadline:
                 self.loading.add(name)
@@ -124,8 +129,7 @@ class NamedAdapters:
             return None
         if isinstance(look.outcome, WeightVersion):
             return look.outcome if self._adapters.holds(look.outcome) else None
-        is_recent = time.monotonic() - look.began < _FAULT_SECONDS
-        return look.outcome if is_recent or isinstance(look.outcome, Refused) else None
+        return look.outcome if time.monotonic() - look.ended < _FAILURE_SECONDS else None
 
     def _failure(self, name: str, cause: Exception) -> RollqError:
         """Another worker may see the folder or have the flags for it, so it gets the job before the job fails."""
@@ -145,9 +149,8 @@ class NamedAdapters:
             if (last and look.outcome is last.outcome) or time.monotonic() - began >= patience:
                 break
             await asyncio.sleep(_PAUSE_SECONDS)
-        is_fault = not isinstance(look.outcome, WeightVersion | Refused)
         self._last.pop(name, None)
-        self._last[name] = look._replace(began=time.monotonic()) if is_fault else look
+        self._last[name] = look._replace(ended=time.monotonic())
         if len(self._last) > _REMEMBERED:
             del self._last[next(iter(self._last))]
         del self._looking[name]

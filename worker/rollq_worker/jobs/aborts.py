@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from rollq_schemas.codec.results import PackedResult, size_of
-from rollq_schemas.control import ControlRecord
+from rollq_schemas.control import ControlRecord, WeightVersion
 from rollq_schemas.queue.leases import Claim
 from rollq_schemas.results import ABORTED, Failure
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
@@ -62,3 +62,7 @@ class Aborts:
         if held.job.adapter is None and (held.model in control.adapters or may_be_an_adapter):
             held.job = replace(held.job, adapter=held.model)
         held.adapter = control.adapters.get(held.job.adapter or "")
+        stored = next((sample.adapter for sample in held.samples.values() if sample.adapter), None)
+        if held.adapter is None and stored is not None:
+            # The record knows no adapter by name, so the one that made the stored tokens stands.
+            held.adapter = WeightVersion(version=stored[1], weights_id=stored[0], lineage=stored[0])

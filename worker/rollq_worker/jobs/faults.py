@@ -72,7 +72,9 @@ class Faults:
             fault = Fault(error.code, printable(str(error)), 1, 0, repeatable=True)
         else:
             fault = Fault("engine_error", describe(error), self._settings.max_attempts, self._retry_delay_ms(claim))
-        self._latest.append(claim.id)
+        # An adapter's folder may have come a moment late, which says nothing against this worker.
+        if fault.code not in ("unknown_adapter", "bad_adapter"):
+            self._latest.append(claim.id)
         self._last_fault = fault.message
         self._outbox.withhold(claim)
         self._pending.append((claim, fault))

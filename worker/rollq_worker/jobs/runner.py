@@ -320,7 +320,10 @@ class Runner:
         if is_found := await self.find_adapter(held):
             self.post(Prepared(held))
         if not (is_found and held.take_on(await held.admitted)):
-            return Requeue([held], delay_ms=0 if held.job.adapter == own_adapter else _PAUSED_ADAPTER_MS)
+            # Unless the worker now passes over its lane, it would claim the job again at once.
+            is_loading = self.config is not None and own_adapter in self.config.claim_filter.without
+            is_passed_over = held.job.adapter == own_adapter and (is_found or is_loading)
+            return Requeue([held], delay_ms=0 if is_passed_over else _PAUSED_ADAPTER_MS)
         result = await driver.run(partial(self.post, Started(held)), partial(self.post, SampleEnded(held)))
         if result is None:
             return Requeue([held])
