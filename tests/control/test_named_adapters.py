@@ -126,14 +126,13 @@ async def test_many_half_written_folders_do_not_hide_the_jobs_behind_them(client
     assert [result.status for result in await run(client, None)] == ["done"]
 
 
-async def test_a_job_that_starts_after_its_folder_has_come_does_not_get_an_earlier_refusal(client, fleet, root):
-    await fleet.start(adapters=str(root), slots=1, sim_step_ms=5)
-    batch = await client.submit(
-        [job("a"), job(None, 400), *(job(None) for _ in range(40)), replace(job("a"), priority=1)]
-    )
-    await until_job(client, batch.ids[0], lambda one: one.state == "failed")
+async def test_a_job_that_starts_after_its_folder_has_come_gets_no_earlier_refusal(client, fleet, root, checkpoint):
+    await fleet.start(adapters=str(root), sim_load_ms=1100)
+    later = await client.submit(replace(job("a"), min_version=1))
+    assert [result.error.code for result in await run(client, "a")] == ["unknown_adapter"]
     save(root / "a", 1)
-    assert_made_by((await batch.results(30))[-1], root / "a")
+    await client.update_weights(1, checkpoint)
+    assert [result.adapter_weights_id for result in await later.results(30)] == [checksum_of(root / "a")]
 
 
 async def test_a_bad_folder_is_refused_with_the_cause_until_it_is_mended(client, fleet, root):
