@@ -15,7 +15,7 @@ from tests.support.batches import PADDINGS, logprobs_of
 from tests.support.models import EOS, TOLERANCE, adapted, chosen, make_model, output_logits
 from tests.support.training import Reading, assert_same_bits, in_bfloat16, nudge, read_checkpoint
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+pytestmark = [pytest.mark.extra_models, pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")]
 
 DELTA = {"delta": True, "dtype": "bfloat16", "timeout": 60}
 

@@ -46,7 +46,9 @@ class Replica(RolloutReplica):  # type: ignore[misc]
             name=name, num_cpus=0, max_concurrency=_MOST_CALLS, max_restarts=-1, max_task_retries=-1
         )
         run = Run(os.environ.get("ROLLQ_REDIS"), self._settings, _PUBLISHER)
-        self._server_handle = actor.remote(run, partial(_end_run, ray.get_runtime_context().current_actor))
+        # verl's own entry points run the driver as an actor. A user's script may not, and then gets only the errors.
+        driver = here.current_actor if (here := ray.get_runtime_context()).get_actor_id() else None
+        self._server_handle = actor.remote(run, partial(_end_run, driver))
         await self._server_handle.check_fleet.remote()
         if name == "rollq:0":
             log.warning(
@@ -86,8 +88,9 @@ class Rollout(BaseRollout):  # type: ignore[misc]
 def _end_run(driver: Any, message: str) -> None:
     """An error would not do, since verl's asynchronous modes replace failed rollouts for ever."""
     log.error("%s", message)
-    time.sleep(_LOG_SECONDS)
-    ray.kill(driver)
+    if driver is not None:
+        time.sleep(_LOG_SECONDS)
+        ray.kill(driver)
 
 
 def _check_top_k(teacher: Any, use_topk: bool, topk: int | None) -> None:
