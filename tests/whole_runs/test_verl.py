@@ -138,8 +138,9 @@ class Verl:
         gaps = {step: max(abs(math.log(metrics[end])) for end in ends) for step, metrics in steps.items()}
         print(f"\nverl, {name}: logprob gaps", {step: f"{gap:.1e}" for step, gap in gaps.items()})
         assert max(gaps.values()) < TOLERANCE
-        for step, metrics in steps.items():
-            assert metrics["actor/grad_norm"] > 0
+        # Once every sample has the full reward, a later step has no gradient.
+        assert steps[min(steps)]["actor/grad_norm"] > 0
+        for step in steps:
             versions = [(row["min_global_steps"], row["max_global_steps"]) for row in self.batch(step)]
             assert versions == [(step - 1, step - 1)] * 32
         return steps
@@ -183,6 +184,7 @@ async def test_a_dense_model_trains_and_resumes_from_verls_checkpoint(verl):
     await verl.start_worker()
     model, path = save("dense", verl.folder / "trainers"), verl.folder / "trainers"
     settings = {f"{MODEL}.path": path, f"{ROLLOUT}.temperature": 0.7, "trainer.save_freq": 2}
+    settings[f"{ACTOR}.optim.lr"] = 2e-3
     first = await verl.train_exactly("dense", settings | {"trainer.val_before_train": True})
     verl.assert_moves_from(model, temperature=0.7)
     assert [version for _, version, _ in await verl.history()] == [0, 0, 1, 2, 3]
