@@ -20,7 +20,8 @@ from tests.support.tools import TOOLS, require
 from tests.support.vllm_flags import ENGINE_FLAGS, environment_of
 from tests.support.waiting import until
 
-STEPS, KILLED_AT, SETTLED_AT = 20, 3, 10
+# A new worker's memory rises for about a dozen steps, so its growth is judged after those.
+STEPS, KILLED_AT, SETTLED_AT = 50, 3, 20
 MB = 1024**2
 
 
@@ -137,4 +138,4 @@ async def test_two_tenants_train_through_a_killed_worker(client, fleet, home, tm
         print(f"the reward of {tenant!r} went from {np.mean(rewards[:3]):.2f} to {np.mean(rewards[-3:]):.2f}")
         assert len(rewards) == STEPS and np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
     assert gap < TOLERANCE
-    assert memory < unevicted / 3 and disk < unevicted / 4
+    assert memory < unevicted / 6 and disk < unevicted / 6
