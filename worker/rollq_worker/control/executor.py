@@ -11,12 +11,13 @@ from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.leases import ClaimFilter
 from rollq_schemas.runtime.tasks import Supervisor, wait_for_event
 from rollq_schemas.status import WorkerState
+from rollq_worker.control.adapters import Adapters
 from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.named_adapters import NamedAdapters
 from rollq_worker.control.planner import Actual, Step, Wanted, plan
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
-from rollq_worker.control.weights import Adapters, BaseWeights
+from rollq_worker.control.weights import BaseWeights
 from rollq_worker.engines.base import Engine, EngineDead, Refused
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import ServingConfig

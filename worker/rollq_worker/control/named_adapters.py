@@ -25,9 +25,9 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background
 from rollq_schemas.text import describe, printable, redact
 from rollq_schemas.weights import CONFIG_FILES, checksum_of, matches
+from rollq_worker.control.adapters import Adapters
 from rollq_worker.control.fetcher import download
 from rollq_worker.control.view import ControlView
-from rollq_worker.control.weights import Adapters
 from rollq_worker.engines.base import Engine, Refused, RejectedHere
 from rollq_worker.engines.shards import read_header, read_json
 from rollq_worker.jobs.held_job import HeldJob
