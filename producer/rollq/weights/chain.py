@@ -29,7 +29,7 @@ from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.runtime.tasks import to_its_end
 from rollq_schemas.weights import DELTA_SUFFIX, INDEX, TensorEntry, header, new_hash
 from rollq_schemas.weights.delta import PIECE_VALUES, Bits, DeltaWriter
-from rollq_schemas.weights.transfer import dtype_name
+from rollq_schemas.weights.tensors import dtype_name
 
 log = logging.getLogger("rollq")
 

@@ -22,7 +22,7 @@ from rollq.weights.tensors import TensorSource, is_first_rank, tuned_layers
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import listing
 from rollq_schemas.weights import BASE_PREFIX, kind_of
-from rollq_schemas.weights.transfer import dtype_name
+from rollq_schemas.weights.tensors import dtype_name
 
 _SERVED = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _OFTEN_IN_FLOAT32 = re.compile(r"\b(gate|router|A_log)\b|scale")

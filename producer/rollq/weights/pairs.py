@@ -11,7 +11,7 @@ import torch
 from rollq.weights.export import Rounding, choose_rounding
 from rollq.weights.tensors import TensorSource
 from rollq_schemas.queue.control import Snapshot
-from rollq_schemas.weights.transfer import dtype_name
+from rollq_schemas.weights.tensors import dtype_name
 
 
 class Pairs:

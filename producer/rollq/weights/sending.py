@@ -25,7 +25,8 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import describe
 from rollq_schemas.weights import transfer as protocol
-from rollq_schemas.weights.transfer import Backend, BucketHeader, Channel, Hello, TensorInfo, TransferPlan, dtype_name
+from rollq_schemas.weights.tensors import dtype_name, on_device
+from rollq_schemas.weights.transfer import Backend, BucketHeader, Channel, Hello, TensorInfo, TransferPlan
 
 log = logging.getLogger("rollq")
 
@@ -99,7 +100,7 @@ class _Member:
             if header.tensors:
                 deadline = time.monotonic() + 2 * protocol.COLLECTIVE_TIMEOUT.total_seconds()
                 channel.take(f"ready/{index}", bool, deadline, lambda: self.gone)
-                with protocol.on_device(self._tensors.device):
+                with on_device(self._tensors.device):
                     bucket = bucket if self._backend == "nccl" else bucket.cpu()
                     channel.broadcast(bucket, self._backend, 0, self._ranks + 1)
             else:

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from rollq.weights.models import plain_name, plain_state, without_peft
 from rollq_schemas.errors import ControlError
 from rollq_schemas.text import describe
-from rollq_schemas.weights.transfer import on_device
+from rollq_schemas.weights.tensors import on_device
 
 T = TypeVar("T")
 

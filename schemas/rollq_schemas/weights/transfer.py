@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from rollq_schemas.control import Transfer
 from rollq_schemas.runtime.tasks import on_a_thread
+from rollq_schemas.weights.tensors import on_device
 
 log = logging.getLogger("rollq")
 
@@ -105,15 +106,6 @@ def _fall_back(reason: str) -> Backend:
     """The cache keeps the warning from coming again at every step."""
     log.warning("weights go over gloo, which is slower than NCCL, because %s", reason)
     return "gloo"
-
-
-def on_device(device: Any) -> Any:
-    """The current GPU is a setting of each thread."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def dtype_name(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _nccl_group(*arguments: Any) -> Any:

@@ -20,7 +20,8 @@ from vllm.platforms import current_platform
 from rollq_schemas.control import Transfer
 from rollq_schemas.text import describe
 from rollq_schemas.weights import kind_of
-from rollq_schemas.weights.transfer import Receiver, dtype_name
+from rollq_schemas.weights.tensors import dtype_name
+from rollq_schemas.weights.transfer import Receiver
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.configs import Configs

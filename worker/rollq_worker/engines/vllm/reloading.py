@@ -23,7 +23,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 
 from rollq_schemas.runtime.tasks import on_a_thread
 from rollq_schemas.text import describe, listing
-from rollq_schemas.weights.transfer import on_device
+from rollq_schemas.weights.tensors import on_device
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.layout import Item, Layout, Translation
