@@ -28,7 +28,8 @@ from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.flags import USER_EXTENSION
 from rollq_worker.engines.vllm.launch import report_the_first_error
 from rollq_worker.engines.vllm.layout import read_files, starting_layout
-from rollq_worker.engines.vllm.reloading import LoadWatch, NativeUpdate, Outcome, reload
+from rollq_worker.engines.vllm.receiving import NativeUpdate
+from rollq_worker.engines.vllm.reloading import LoadWatch, Outcome, reload
 
 # vLLM takes one extension class, so the operator's own becomes this one's base.
 _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSION)) else object
