@@ -43,11 +43,11 @@ class Line:
         writer = DeltaWriter(io.BytesIO())
         assert self.copy.update(_items(tensors), writer)
         self.deltas.append(self.root / f"{len(self.deltas)}.delta.safetensors")
-        _write(self.deltas[-1], writer.blocks(self.copy.hashes))
+        _write(self.deltas[-1], writer.blocks())
         return self.deltas[-1]
 
     def patch(self, deltas):
-        delta.check(extents(self.folder), delta.apply(deltas, extents(self.folder)))
+        delta.apply(deltas, extents(self.folder))
 
 
 def _items(tensors):
@@ -101,10 +101,10 @@ def test_a_nan_that_stays_is_no_change_and_a_zero_that_changes_its_sign_is_one(d
         return {name: torch.tensor(row).to(dtype) for name, row in values.items()} | {"mask": torch.tensor([True])}
 
     line = Line(tmp_path, tensors(0.0, 1.0))
-    for zero, last, patched in ((0.0, 1.0, []), (-0.0, 1.0, ["zero@0"]), (-0.0, torch.nan, ["other@0"])):
+    for zero, last, patched in ((0.0, 1.0, 0), (-0.0, 1.0, 1), (-0.0, torch.nan, 1)):
         line.patch([line.step(tensors(zero, last))])
-        with safe_open(line.deltas[-1], "pt") as file:
-            assert file.keys() == patched
+        with delta.reading(line.deltas[-1:]) as patches:
+            assert sum(len(delta.decode(patch.frame(), dtype.itemsize)[0]) for patch in patches) == patched
         assert_same_bits(read_checkpoint(line.folder), tensors(zero, last))
 
 
@@ -167,7 +167,7 @@ def test_a_step_that_changes_everything_needs_memory_for_a_piece_and_not_for_the
 
 def test_a_stored_delta_of_format_1_still_applies(tmp_path):
     folder = Path(shutil.copy(FIXTURE / "before.tensors", tmp_path / "model.safetensors")).parent
-    delta.check(extents(folder), delta.apply([FIXTURE / "step.delta"], extents(folder)))
+    delta.apply([FIXTURE / "step.delta"], extents(folder))
     expected = {"a": torch.tensor([[0, -0.0], [2, 9]]).bfloat16(), "b": torch.tensor([1.5]), "c": torch.tensor([7])}
     assert_same_bits(read_checkpoint(folder), expected)
 

@@ -28,7 +28,7 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.runtime.tasks import to_its_end
 from rollq_schemas.weights import DELTA_SUFFIX, INDEX, TensorEntry, header, new_hash
-from rollq_schemas.weights.delta import PIECE_VALUES, Bits, DeltaWriter
+from rollq_schemas.weights.delta import PIECE_VALUES, Bits, DeltaWriter, differences, encode
 from rollq_schemas.weights.tensors import dtype_name
 
 log = logging.getLogger("rollq")
@@ -100,15 +100,16 @@ class ServedCopy:
 
     def _take_on(self, name: str, values: Any, dtype: Any, delta: DeltaWriter | None) -> None:
         held, digest = self._tensors[name], new_hash()
-        for piece, start in enumerate(range(0, len(values), PIECE_VALUES)):
+        for start in range(0, len(values), PIECE_VALUES):
             # It is rounded where it lies, so only the served bytes leave a GPU.
             rounded = values[start : start + PIECE_VALUES].to(dtype).contiguous().cpu()
             new = rounded.view(_INTEGERS[dtype.itemsize]).numpy().view(held.bits.dtype)
             old = held.bits[start : start + PIECE_VALUES]
             if delta is None:
                 old[:] = new
-            else:
-                delta.update(name, piece, old, new)
+            elif len(positions := differences(old, new)):
+                old[positions] = changed = new[positions]
+                delta.add([(name, start, len(new))], new_hash(new.data).hexdigest(), encode(positions, changed))
             # The hash is of the model's own values, so it would also catch a fault in the delta or in this copy.
             digest.update(new.data)
         held.hash = digest.hexdigest()
@@ -170,7 +171,7 @@ class ChainWriter:
             size, whole = spool.tell(), self._copy.size
             self._delta_bytes += size
             if chain and delta and is_complete and (self._delta_bytes <= whole or size <= whole / 2):
-                link = await folder.write_file(name + DELTA_SUFFIX, partial(delta.blocks, self._copy.hashes))
+                link = await folder.write_file(name + DELTA_SUFFIX, delta.blocks)
                 chain = replace(chain, deltas=[*chain.deltas, link])
             else:
                 chain, self._delta_bytes = folder.chain_of(await self._write_whole(folder, name)), 0

@@ -41,6 +41,11 @@ class TensorEntry(NamedTuple):
     size: int
 
 
+def cores() -> int:
+    """Those that this process may run on, which a scheduler can limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
 
@@ -68,7 +73,7 @@ def header(entries: Mapping[str, TensorEntry], metadata: Mapping[str, str]) -> b
     return len(text).to_bytes(8, "little") + text
 
 
-def new_hash(data: bytes = b"") -> xxhash.xxh3_128:
+def new_hash(data: bytes | memoryview = b"") -> xxhash.xxh3_128:
     """It guards against damage, not against forgery, and it keeps up with memory."""
     return xxhash.xxh3_128(data)
 

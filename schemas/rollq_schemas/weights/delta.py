@@ -4,9 +4,11 @@ Values are handled as unsigned integers of their width, so NaNs and the two zero
 """
 
 import contextlib
-import os
+import mmap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -17,17 +19,29 @@ from numpy.typing import NDArray
 
 from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.text import describe, listing
-from rollq_schemas.weights import TensorEntry, hash_file, header
+from rollq_schemas.weights import TensorEntry, cores, header, new_hash
 
-# A tensor is compared and patched a piece at a time. That bounds memory, and a position in a piece fits 32 bits.
+# Values are compared and patched a piece at a time. That bounds memory, and a position in a piece fits 32 bits.
 PIECE_VALUES = 1 << 21
 
-_FORMAT = "1"
+_FORMAT = "2"
+_TABLE = "pieces"
 # The file is handed on in blocks, so that it never has to fit in memory.
 _BLOCK_BYTES = 1024 * 1024
 _GAP = np.dtype("<u4")
 
 Bits = NDArray[np.unsignedinteger[Any]]
+Span = tuple[str, int, int]
+"""A tensor's name, and the first and the number of some of its values. It ends early if the tensor does."""
+
+
+class Patch(NamedTuple):
+    """What a delta says of one piece. A piece is spans of one width, and its positions count through them."""
+
+    spans: tuple[Span, ...]
+    hash: str | None
+    """Of the piece's new bytes."""
+    frame: Callable[[], Any] | None
 
 
 class Extent(NamedTuple):
@@ -43,7 +57,7 @@ def _from_planes(planes: NDArray[np.uint8]) -> Bits:
     return np.ascontiguousarray(planes.T).view(f"<u{len(planes)}")[:, 0]
 
 
-def _differences(old: Bits, new: Bits) -> NDArray[np.intp]:
+def differences(old: Bits, new: Bits) -> NDArray[np.intp]:
     """Few values differ, so they are looked for eight at a time first. That takes half as long."""
     differs = np.zeros(len(old) + -len(old) % 8, bool)
     np.not_equal(old, new, out=differs[: len(old)])
@@ -53,7 +67,8 @@ def _differences(old: Bits, new: Bits) -> NDArray[np.intp]:
     return positions
 
 
-def _encode(positions: NDArray[np.intp], values: Bits) -> bytes:
+def encode(positions: NDArray[np.intp], values: Bits) -> bytes:
+    """The frame for these ascending positions of a piece."""
     gaps = positions.astype(_GAP)
     gaps[1:] -= gaps[:-1].copy()
     frame = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj(gaps.nbytes + values.nbytes)
@@ -63,68 +78,102 @@ def _encode(positions: NDArray[np.intp], values: Bits) -> bytes:
     return b"".join([*blocks, frame.flush()])
 
 
+def decode(frame: Any, width: int) -> tuple[NDArray[np.intp], Bits]:
+    if not 0 < zstandard.frame_content_size(frame) <= PIECE_VALUES * (_GAP.itemsize + width):
+        raise ValueError("a patch is larger than a piece")
+    planes = np.frombuffer(zstandard.decompress(frame), np.uint8).reshape(_GAP.itemsize + width, -1)
+    return np.cumsum(_from_planes(planes[: _GAP.itemsize]), dtype=np.intp), _from_planes(planes[_GAP.itemsize :])
+
+
 class DeltaWriter:
-    """The patches wait in `spool`, because a safetensors file begins with the size of all that follows."""
+    """The frames wait in `spool`, because a safetensors file begins with the size of all that follows."""
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
-        self._entries: dict[str, TensorEntry] = {}
+        self._pieces: list[tuple[Sequence[Span], str]] = []
+        self._sizes: list[int] = []
 
-    def update(self, name: str, piece: int, old: Bits, new: Bits) -> None:
-        """Record where a piece of a tensor differs, and overwrite `old` there."""
-        if len(positions := _differences(old, new)):
-            old[positions] = values = new[positions]
-            size = self._spool.write(_encode(positions, values))
-            self._entries[f"{name}@{piece}"] = TensorEntry("U8", (size,), size)
+    def add(self, spans: Sequence[Span], hash: str, frame: bytes) -> None:
+        """Record a piece that has changed. All deltas of a chain must cut the tensors into the same pieces."""
+        self._pieces.append((spans, hash))
+        self._sizes.append(self._spool.write(frame))
 
-    def blocks(self, hashes: Mapping[str, str]) -> Iterator[bytes]:
-        """The file. `hashes` are those of all tensors of the resulting checkpoint."""
-        yield header(self._entries, {"rollq_delta": _FORMAT, "hashes": msgspec.json.encode(hashes).decode()})
+    def blocks(self) -> Iterator[bytes]:
+        table = zstandard.compress(msgspec.json.encode(self._pieces), 1)
+        sizes = {_TABLE: len(table)} | {str(number): size for number, size in enumerate(self._sizes)}
+        entries = {name: TensorEntry("U8", (size,), size) for name, size in sizes.items()}
+        yield header(entries, {"rollq_delta": _FORMAT}) + table
         self._spool.seek(0)
         while block := self._spool.read(_BLOCK_BYTES):
             yield block
 
 
-def apply(deltas: Sequence[Path], tensors: Mapping[str, Extent]) -> dict[str, str]:
-    """Patch a checkpoint in place, oldest delta first. Returns the hashes that its tensors should then have."""
+@contextlib.contextmanager
+def reading(deltas: Sequence[Path]) -> Iterator[list[Patch]]:
+    """The patches of these files, oldest first. Whatever does not fit while they are used is a `CorruptRecord`."""
     from safetensors import SafetensorError, safe_open
 
-    patches: dict[str, list[Any]] = defaultdict(list)
     try:
         with contextlib.ExitStack() as opened:
-            for path in deltas:
-                delta = opened.enter_context(safe_open(path, framework="numpy"))
-                if (metadata := delta.metadata() or {}).get("rollq_delta") != _FORMAT:
-                    raise CorruptRecord(f"{path.name} is no delta of format {_FORMAT}; upgrade rollq")
-                for key in delta.keys():  # noqa: SIM118 (it is no dict)
-                    patches[key].append(delta)
-            # However long the chain is, each piece is read and written once.
-            for key, changing in patches.items():
-                name, _, piece = key.rpartition("@")
-                _patch(tensors[name], int(piece), (delta.get_tensor(key) for delta in changing))
-        return msgspec.json.decode(metadata["hashes"], type=dict[str, str])
+            files = [opened.enter_context(safe_open(path, framework="numpy")) for path in deltas]
+            yield [patch for file in files for patch in _patches(file, is_last=file is files[-1])]
     except (SafetensorError, zstandard.ZstdError, msgspec.MsgspecError, ValueError, LookupError) as error:
         raise CorruptRecord(f"a delta is damaged, or is for another model ({describe(error)})") from error
 
 
-def _patch(tensor: Extent, piece: int, frames: Iterator[NDArray[np.uint8]]) -> None:
-    start = tensor.start + piece * PIECE_VALUES * tensor.width
-    if not tensor.start <= start < tensor.end:
-        raise IndexError(f"the tensor has no piece {piece}")
-    values = np.empty(min(PIECE_VALUES, (tensor.end - start) // tensor.width), f"<u{tensor.width}")
-    with tensor.file.open("r+b") as file:
-        os.preadv(file.fileno(), [values.data], start)
-        for frame in frames:
-            if not 0 < zstandard.frame_content_size(frame.data) <= len(values) * (_GAP.itemsize + tensor.width):
-                raise ValueError("a patch is larger than its piece")
-            planes = np.frombuffer(zstandard.decompress(frame.data), np.uint8).reshape(_GAP.itemsize + tensor.width, -1)
-            gaps = _from_planes(planes[: _GAP.itemsize])
-            values[np.cumsum(gaps, dtype=np.intp)] = _from_planes(planes[_GAP.itemsize :])
-        file.seek(start)
-        file.write(values.data)
+def _patches(file: Any, *, is_last: bool) -> Iterator[Patch]:
+    metadata = file.metadata() or {}
+    if metadata.get("rollq_delta") == _FORMAT:
+        table = zstandard.ZstdDecompressor().decompressobj().decompress(file.get_tensor(_TABLE))
+        for number, (spans, hash) in enumerate(msgspec.json.decode(table, type=list[tuple[tuple[Span, ...], str]])):
+            yield Patch(spans, hash, partial(file.get_tensor, str(number)))
+    elif metadata.get("rollq_delta") == "1":
+        # This format has a piece for each 2^21 values of a tensor, and a hash for each whole tensor.
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            name, _, number = key.rpartition("@")
+            yield Patch(((name, int(number) << 21, 1 << 21),), None, partial(file.get_tensor, key))
+        hashes = msgspec.json.decode(metadata["hashes"], type=dict[str, str]) if is_last else {}
+        yield from (Patch(((name, 0, 1 << 62),), hash, None) for name, hash in hashes.items())
+    else:
+        raise CorruptRecord(f"a delta has a format other than 1 and {_FORMAT}; upgrade rollq")
 
 
-def check(tensors: Mapping[str, Extent], hashes: Mapping[str, str]) -> None:
-    found = {name: hash_file(tensor.file, tensor.start, tensor.end) for name, tensor in tensors.items()}
-    if wrong := sorted({name for name, _ in found.items() ^ hashes.items()}):
+def apply(deltas: Sequence[Path], tensors: Mapping[str, Extent]) -> None:
+    """Patch a checkpoint in place, oldest delta first. However many there are, a changed piece is hashed once."""
+    files = {file: _mapped(file) for file in {tensor.file for tensor in tensors.values()}}
+
+    def values_of(name: str, start: int, length: int) -> Bits:
+        tensor = tensors[name]
+        return files[tensor.file][tensor.start : tensor.end].view(f"<u{tensor.width or 1}")[start : start + length]
+
+    def patch(patches: list[Patch]) -> str | None:
+        parts = [values_of(*span) for span in patches[0].spans]
+        starts = np.cumsum([0, *map(len, parts)])
+        for frame in filter(None, (patch.frame for patch in patches)):
+            positions, values = decode(frame(), parts[0].itemsize)
+            if positions[-1] >= starts[-1]:
+                raise IndexError("a change lies outside its piece")
+            cuts = np.searchsorted(positions, starts)
+            for part, start, first, last in zip(parts, starts, cuts, cuts[1:], strict=False):
+                part[positions[first:last] - start] = values[first:last]
+        if patches[-1].hash is None:
+            return None
+        digest = new_hash()
+        for part in parts:
+            digest.update(part.data)
+        return None if digest.hexdigest() == patches[-1].hash else patches[0].spans[0][0]
+
+    with reading(deltas) as patches, ThreadPoolExecutor(cores()) as threads:
+        pieces = defaultdict(list)
+        for one in patches:
+            pieces[one.spans].append(one)
+        # A hash without a frame covers other pieces, so it waits for them.
+        rounds = ([one for one in pieces.values() if bool(one[0].frame) is has_frame] for has_frame in (True, False))
+        wrong = [name for work in rounds for name in threads.map(patch, work) if name is not None]
+    if wrong:
         raise CorruptRecord(f"after patching, {listing(wrong, 3)} does not have the hash that the trainer gave it")
+
+
+def _mapped(path: Path) -> NDArray[np.uint8]:
+    with path.open("r+b") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)

@@ -285,8 +285,6 @@ class Stage:
             stamp = stamp_of(self._copy)
             if state.hashes is None:
                 check_checksum(self._copy, state.checksum, f"the local copy {self._copy}")
-            else:
-                delta.check(extents(self._copy), state.hashes)
         except Exception:
             self._state_file.unlink(missing_ok=True)
             raise
@@ -353,7 +351,12 @@ class Stage:
                     (into / link.name).unlink()
                     raise Refused(f"{redact(chain.folder)}/{link.name} is damaged or cut short; publish again")
             # After a crash here the same deltas are applied again, which is harmless because they overwrite.
-            state.hashes = delta.apply([into / link.name for link in links], extents(self._copy))
+            try:
+                delta.apply([into / link.name for link in links], extents(self._copy))
+            except RollqError:
+                self._state_file.unlink(missing_ok=True)
+                raise
+            state.hashes = {}
             self._state_file.write_bytes(msgspec.json.encode(state))
             shutil.rmtree(self._incoming)
 
