@@ -266,7 +266,7 @@ class ControlRecord(Struct, kw_only=True):
     paused_adapters: set[str] = set()
     pauses: dict[str | None, PauseMode] = {}
     sleeps: dict[str | None, Sleep] = {}
-    pins: dict[str, str] = {}
+    fingerprints: dict[str, str] = {}
     """For each weights id, the fingerprint of its source as the first worker to read it found it."""
     rejections: dict[str, Rejection] = {}
     gateway: GatewayState = GatewayState()
@@ -333,6 +333,6 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
         case "publishers":
             control.publishers = value.split()
         case "pin":
-            control.pins[name] = value
+            control.fingerprints[name] = value
         case "rejected":
             control.rejections[name] = msgspec.json.decode(value, type=Rejection)

@@ -40,7 +40,7 @@ class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_secret: bool = False
     """Nobody can guess its id, so whoever knows the id may make its calls."""
     is_session: bool = False
-    """`X-Session-ID` opened it, so its calls are sampled as they ask, and its turns are stored whole and not pinned."""
+    """`X-Session-ID` opened it, so its calls are sampled as they ask, and its turns are stored whole and not kept."""
     models: dict[str, str] = {}
     """The queue of each model that is not the policy, such as a judge."""
 

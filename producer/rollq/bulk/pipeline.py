@@ -250,13 +250,13 @@ class Pipeline:
         control: ControlRecord,
         check: Callable[[], None] = lambda: None,
         *,
-        is_pinned: bool = False,
+        is_strict: bool = False,
         purge: bool = False,
     ) -> None:
         """Write a row for each unwritten entry. Entries that hold a job are submitted, and the others are queued.
 
         What an interrupted run has left in the queue counts only if the weights of `control` made it. A run that
-        `is_pinned` takes no row from any other weights. `check` is called at least once a second, after the results
+        `is_strict` takes no row from any other weights. `check` is called at least once a second, after the results
         in hand are written. `purge` forgets each written job.
         """
         entries, window = self.manifest.unwritten(), _MIN_WINDOW
@@ -280,7 +280,7 @@ class Pipeline:
                 ]
                 await self._replace(batch, useless)
                 if results := [result for result in results if result.id not in useless]:
-                    if is_pinned and (later := next((one for one in results if is_outdated(one, control)), None)):
+                    if is_strict and (later := next((one for one in results if is_outdated(one, control)), None)):
                         problem = f"the queue has moved on to {weights_of(later)}, which --model does not name"
                         remedy = f"end these jobs with `rollq cancel --tag {self.summary.tag}`"
                         raise RollqError(f"{problem}; {remedy}, and run the same command with another --queue")

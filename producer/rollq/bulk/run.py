@@ -115,7 +115,7 @@ async def _generate(
             pipeline.output.finish()
             raise FileError(f"{change}; {START_OVER}")
         pipeline.begin_output(origin)
-        await pipeline.fetch(queue, control, check, is_pinned=model is not None, purge=is_private)
+        await pipeline.fetch(queue, control, check, is_strict=model is not None, purge=is_private)
     finally:
         await queue.close()
 

@@ -90,7 +90,7 @@ def find_change(earlier: Collection[Weights], control: ControlRecord, output: st
 def check_serves(control: ControlRecord, model: str, queue: str) -> None:
     """A worker with `model` has joined, so that is either the queue's first model or its present weights."""
     assert control.model is not None and control.weights is not None
-    fingerprint, source = control.pins.get(control.weights.weights_id, ""), control.weights.source
+    fingerprint, source = control.fingerprints.get(control.weights.weights_id, ""), control.weights.source
     if fingerprint.partition("@")[0] == control.model.fingerprint or source in (model, str(Path(model).resolve())):
         return
     present = f"version {control.weights.version}" + (f" from {redact(source)}" if source else "")

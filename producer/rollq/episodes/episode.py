@@ -198,10 +198,10 @@ class Episode:
         return dict(zip((entry.job for entry in self._entries), await asyncio.gather(*added), strict=True))
 
     async def _receive(self) -> None:
-        """Redis may drop an episode that its trainer has had. Only a stream sets `task`, and it unpins its own."""
+        """Redis may drop an episode that its trainer has had. Only a stream sets `task`, and it frees its own."""
         await self._load()
         if self.status != "open" and not self._log.settings.task:
-            await self._queue.episodes.unpin(self.id)
+            await self._queue.episodes.release(self.id)
 
     async def _on_its_loop(self, work: Callable[[Any], Coroutine[Any, Any, T]], argument: Any) -> T:
         if self._loop is None:

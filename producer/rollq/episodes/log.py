@@ -145,7 +145,7 @@ class EpisodeLog:
         return result if result and result.status == "done" else None
 
     async def fetch_results(self, queue: Queue, turns: list[LogEntry]) -> None:
-        """Another model's queue does not pin its results, so those may stay missing."""
+        """Another model's queue does not keep its results, so those may stay missing."""
         needed = self.with_earlier(turns)
         missing = [entry for entry in needed if entry.job not in self.results]
         for start in range(0, len(missing), _RESULTS_AT_ONCE):

@@ -148,7 +148,7 @@ class _Group:
 
 @dataclass(eq=False)
 class _EpisodeSource:
-    """The `GroupSource` of episodes. Redis pins an episode's turns until its group is released."""
+    """The `GroupSource` of episodes. Redis keeps an episode's turns until its group is released."""
 
     queue: Queue
     settings: EpisodeSettings
@@ -208,7 +208,7 @@ class _EpisodeSource:
     async def release(self, ids: list[str]) -> None:
         # The step may block the event loop, so the agents are stopped before it.
         await self._stop(ids)
-        await asyncio.gather(*(self._unpin(id, name) for id in ids for name in self._episode_ids(id)))
+        await asyncio.gather(*(self._release(id, name) for id in ids for name in self._episode_ids(id)))
         for id in ids:
             self._groups.pop(id, None)
 
@@ -244,13 +244,13 @@ class _EpisodeSource:
                 group.runner = None
         await asyncio.gather(*runners, return_exceptions=True)
 
-    async def _unpin(self, id: str, name: str) -> None:
+    async def _release(self, id: str, name: str) -> None:
         if is_dropped := id not in self._groups or not self._groups[id].is_complete:
             await self.queue.episodes.end(name, Ending(_DROPPED))
         for queue in self._queues:
             if is_dropped:
                 await queue.episodes.cancel_calls(name)
-            await queue.episodes.unpin(name)
+            await queue.episodes.release(name)
 
     async def _run_group(self, group: _Group, reusable: Reusable | None) -> None:
         try:

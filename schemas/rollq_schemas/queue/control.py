@@ -206,8 +206,9 @@ class Control:
     async def configure(self, changes: Mapping[str, float]) -> None:
         await run(self._redis, "configure", {name: str(value) for name, value in changes.items()})
 
-    async def join(self, model: Model, first: WeightVersion, pin: str) -> None:
-        args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id, "pin": pin}
+    async def join(self, model: Model, first: WeightVersion, fingerprint: str) -> None:
+        args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id}
+        args["fingerprint"] = fingerprint
         await run(self._redis, "join", args | {"entry": _history_entry(WEIGHTS_SLOT, first, is_start=True)})
 
     async def record_traits(self, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
@@ -219,10 +220,10 @@ class Control:
         """What an operator types into redis-cli to make the queue take a worker's traits anew."""
         return f"HDEL '{self._keys('control')}' traits"
 
-    async def pin_source(self, weights_id: str, pin: str) -> str:
-        """The first worker to read a source fixes what its weights id stands for. Returns the pin that holds."""
+    async def record_fingerprint(self, weights_id: str, fingerprint: str) -> str:
+        """The first worker to read a source fixes what its weights id stands for. Returns the one that holds."""
         field = self._keys("control"), f"pin:{weights_id}"
-        winner: bytes = await run(self._redis, "transaction", [("HSETNX", *field, pin), ("HGET", *field)])
+        winner: bytes = await run(self._redis, "transaction", [("HSETNX", *field, fingerprint), ("HGET", *field)])
         return winner.decode(errors="replace")
 
     async def send_command(self, workers: Sequence[str], command: Command) -> None:

@@ -48,11 +48,11 @@ class Episodes:
         self._redis, self._keys, self._jobs = connection, connection.keys, jobs
 
     async def open(self, id: str, settings: EpisodeSettings, *, again: bool = False, voids: bool = False) -> None:
-        """One that exists keeps its settings. With `again` it is pinned anew and, if it is open, begins a new run.
+        """One that exists keeps its settings. With `again` it is kept anew and, if it is open, begins a new run.
 
         With `voids`, the last run does not count, so its rewards and what it has logged go too.
         """
-        args = {"id": id, "settings": as_json(settings), "pinned": not settings.is_session}
+        args = {"id": id, "settings": as_json(settings), "is_kept": not settings.is_session}
         await run(self._redis, "open_episode", args | {"again": again, "voids": voids, "token": new_id()[:12]})
 
     async def read(
@@ -142,15 +142,15 @@ class Episodes:
     async def cancel_calls(self, id: str) -> None:
         await self._jobs.cancel(await self._jobs.of_session(id))
 
-    async def unpin(self, id: str) -> None:
+    async def release(self, id: str) -> None:
         for batch in list(batches(await self._jobs.of_session(id))) or [[]]:
-            await run(self._redis, "unpin", {"id": id, "jobs": batch})
+            await run(self._redis, "release_episode", {"id": id, "jobs": batch})
 
     async def forget(self, id: str, *, unless_held: bool = False) -> int:
         """Returns the number of jobs that were purged. `unless_held` spares those that a consumer group holds."""
         await self._redis.call("UNLINK", self._keys("episode", id), self._keys("turns", id))
         await self.cancel_calls(id)
-        await self.unpin(id)
+        await self.release(id)
         return await self._jobs.purge(await self._jobs.of_session(id), unless_held=unless_held)
 
 

@@ -167,13 +167,13 @@ class Fetcher:
         if uses_stage := _is_staged(weights) and not is_adapter:
             local = await self._stage.fetch(weights, partial(self._view.epoch_if_wanted, id), arrived, checked)
         else:
-            local = await in_background(fetch, self._view.control.pins.get(id))
+            local = await in_background(fetch, self._view.control.fingerprints.get(id))
             if weights.checksum is not None:
                 # The pulse ends the reading once a newer version has made it useless.
                 pulse, what = Pulse(), (local.folder, weights.checksum, redact(source))
                 await pulse.watch(self._timeout, check_checksum, *what, pulse.beat)
             await in_background(checked, local.folder)
-        pin = await self._queue.control.pin_source(id, local.pin)
+        pin = await self._queue.control.record_fingerprint(id, local.pin)
         if pin != local.pin and "@" in pin:
             # The Hub branch has moved since another worker's download, so fetch the commit that it got.
             local = await in_background(fetch, pin)

@@ -38,7 +38,7 @@ class StartingModel:
         model = control.model
         if model is None or model == self._queue_model:
             return
-        present = control.pins.get(control.weights.weights_id, "") if control.weights else ""
+        present = control.fingerprints.get(control.weights.weights_id, "") if control.weights else ""
         if self.local.fingerprint not in (model.fingerprint, present.partition("@")[0]):
             raise StartupError(
                 f"the queue {queue!r} serves {model.name} (fingerprint {model.fingerprint[:12]}), and this worker "
@@ -62,8 +62,8 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
     if settings.engine == "sim":
         name, empty = model_name(settings), scratch / "simulated"
         empty.mkdir()
-        pin = hashlib.sha256(name.encode()).hexdigest()[:32]
-        return StartingModel(name, None, sources.inspect(empty)._replace(pin=pin))
+        fingerprint = hashlib.sha256(name.encode()).hexdigest()[:32]
+        return StartingModel(name, None, sources.inspect(empty)._replace(pin=fingerprint))
     if not settings.model:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
     from rollq_worker.engines.vllm.flags import parse_flags

@@ -1,5 +1,5 @@
 -- (nothing) -> open; or with `again`, open -> open as the next run; or with `voids` too, any state -> open
--- args: id, settings (JSON), pinned, again (only streams give it), voids, token (the same when a call is repeated)
+-- args: id, settings (JSON), is_kept, again (only streams give it), voids, token (the same when a call is repeated)
 -- Returns nothing.
 local key = K.episode .. args.id
 local state, token = unpack(call('HMGET', key, 'state', 'token'))
@@ -17,6 +17,6 @@ elseif (state == 'open' or args.voids) and token ~= args.token then
     if name:find(args.voids and ':' or '^call:') then call('HDEL', key, name) end
   end
 end
-if args.pinned then call('HSET', key, 'pinned', 1) end
+if args.is_kept then call('HSET', key, 'pinned', 1) end
 if args.again then call('HSET', key, 'has_stream', 1) end
 keep_episode(args.id)

@@ -54,7 +54,7 @@ end
 -- The records, newest first, that were replaced before any worker had loaded or refused them.
 local function overtaken(slot) return decoded(call('HGET', K.overtaken, slot)) end
 
-local function drop_unused_pins()
+local function drop_unused_fingerprints()
   local fields, used = hash(K.control), {}
   for field, record in pairs(fields) do
     if field == 'weights' or field:find('^adapter:') then used[decoded(record).weights_id or ''] = true end
@@ -70,7 +70,7 @@ end
 local function announce_change()
   local changed = math.max(epoch() + 1, now)
   call('HSET', K.control, 'format', FORMAT, 'epoch', whole(changed))
-  drop_unused_pins()
+  drop_unused_fingerprints()
   -- Lanes of paused adapters get another look.
   for _, lane in ipairs(call('ZRANGEBYSCORE', K.parked, '+inf', '+inf')) do call('ZADD', K.parked, 0, lane) end
   for _, worker in ipairs(live_workers()) do wake(worker, 'look') end

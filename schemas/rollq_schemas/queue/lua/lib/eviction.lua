@@ -21,7 +21,7 @@ local function is_eviction_due(since)
 end
 
 local function evict_result(id, job)
-  if not job.bytes or (job.state == 'done' and is_pinned(job)) then return end
+  if not job.bytes or (job.state == 'done' and is_episode_kept(job)) then return end
   if is_held(job.entry) then
     -- A consumer group has come since it was read.
     count_as_unread(id, job)

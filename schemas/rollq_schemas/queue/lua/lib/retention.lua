@@ -64,15 +64,15 @@ local function undo_end(id, job)
 end
 
 -- The results of an episode's turns are its record, so they stay until its trainer has had it.
-local function is_pinned(job)
+local function is_episode_kept(job)
   return job.session and call('HEXISTS', K.episode .. job.session, 'pinned') == 1
 end
 
 -- An episode that nobody has received stays. One with no job, or left open by a stream, holds nothing that a reader
 -- would miss, since a restored stream runs it again. Those and all others go after the retention.
 local function keep_episode(id)
-  local pinned, state, has_stream = unpack(call('HMGET', K.episode .. id, 'pinned', 'state', 'has_stream'))
-  local stays = pinned and not (has_stream and state == 'open') and call('EXISTS', K.of_session .. id) == 1
+  local is_kept, state, has_stream = unpack(call('HMGET', K.episode .. id, 'pinned', 'state', 'has_stream'))
+  local stays = is_kept and not (has_stream and state == 'open') and call('EXISTS', K.of_session .. id) == 1
   for _, key in ipairs({K.episode .. id, K.turns .. id}) do
     if stays then call('PERSIST', key) else call('PEXPIRE', key, whole(setting('retention') * 1000 + 1)) end
   end
@@ -84,7 +84,7 @@ local function forget(id, job)
   if not job.session then return end
   call('SREM', K.of_session .. job.session, id)
   if call('EXISTS', K.of_session .. job.session) == 1 then return end
-  if is_pinned(job) then return keep_episode(job.session) end
+  if is_episode_kept(job) then return keep_episode(job.session) end
   call('UNLINK', K.episode .. job.session, K.turns .. job.session)
 end
 
@@ -96,7 +96,7 @@ end
 
 -- The job's retention is over. Time never takes an unread result, which stays until it is read or purged.
 local function end_retention(id, job)
-  local episode_ms = job.state == 'done' and job.bytes and is_pinned(job) and call('PTTL', K.episode .. job.session)
+  local episode_ms = job.state == 'done' and job.bytes and is_episode_kept(job) and call('PTTL', K.episode .. job.session)
   if episode_ms == -1 then
     -- Nobody has come for its episode.
     call('ZREM', K.read, id)
