@@ -24,6 +24,7 @@ from rollq_schemas.results import Failure
 
 PauseMode = Literal["wait", "freeze", "handback"]
 UpdateMode = Literal["drain", "interrupt"]
+CallName = Literal["start", "join", "update", "leave", "alive", "finish", "abort"]
 WakeTag = Literal["weights", "kv_cache"]
 WAKE_TAGS: frozenset[WakeTag] = frozenset(get_args(WakeTag))
 
@@ -83,16 +84,16 @@ class Transfer(Struct, frozen=True):
     members: list[str]
     timeout: float
     is_native: bool = False
-    """The tensors come by vLLM's own transfer engine. There is then no address, and `timeout` holds for each call."""
+    """A trainer makes the calls itself, through a gateway. There is then no address, and `timeout` is for each."""
 
 
 class TransferCall(Struct, frozen=True):
-    """One of a trainer's calls of vLLM's weight transfer, which a gateway passes on to the members."""
+    """One call of a weight transfer, from `send_weights` or from a gateway's trainer, for all its members."""
 
     id: str
-    name: Literal["start", "update", "finish", "abort"]
+    name: CallName
     info: Any = None
-    """The trainer's `update_info`, or the reason for an abort."""
+    """A record of weights/transfer.py, the `update_info` of a gateway's trainer, or the reason for an abort."""
 
 
 class Link(Struct, frozen=True, array_like=True):

@@ -1,12 +1,16 @@
-"""Direct transfer over gloo to simulated workers, where members can be lost cheaply."""
+"""Direct transfer over TCP to simulated workers, where members can be lost cheaply."""
 
+import asyncio
 import dataclasses
 import signal
+import time
 
 import pytest
 import torch
 
-from rollq import ControlError, Sampling
+from rollq import ControlError, ControlTimeout, Job, Sampling
+from rollq.weights import sending
+from rollq_worker.control import transfers
 from rollq_worker.engines.sim.engine import SimEngine
 from tests.support.audit import versions
 from tests.support.models import make_model
@@ -20,14 +24,32 @@ OPTIONS = {"host": "127.0.0.1", "bucket_bytes": 4096, "timeout": 120}
 TENSORS = {f"layer{index}": torch.ones(1000, dtype=torch.bfloat16) for index in range(12)}
 
 
-@pytest.fixture(autouse=True)
-def loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+class Watched(SimEngine):
+    """It notes the trainer's calls, and waits in each `update` until `may_answer` is set."""
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.calls, self.may_answer = [], asyncio.Event()
+        self.may_answer.set()
+
+    async def follow_trainer(self, name, info, **options):
+        self.calls.append((name, info))
+        answer = await super().follow_trainer(name, info, **options)
+        if name == "update":
+            await self.may_answer.wait()
+        return answer
+
+    def buckets(self):
+        return [info["index"] for name, info in self.calls if name == "update"]
+
+
+def serving(version, count):
+    return lambda status: [(w.state, w.version) for w in status.workers] == [("serving", version)] * count
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.extra_models)])
-async def test_a_member_that_dies_does_not_hang_the_rest(client, fleet, fate):
-    doomed, other = await fleet.spawn(client, lease=4), await fleet.start()
+async def test_a_member_that_dies_costs_the_rest_one_bucket_again(client, fleet, fate):
+    doomed, other = await fleet.spawn(client, lease=4), await fleet.start(Watched)
 
     def tensors():
         for index, item in enumerate(TENSORS.items()):
@@ -37,9 +59,100 @@ async def test_a_member_that_dies_does_not_hang_the_rest(client, fleet, fate):
 
     reached = await client.send_weights(1, tensors(), **OPTIONS)
     assert (reached.workers, reached.vanished) == ([other.id], [doomed.id])
+    buckets = other.host.engine.buckets()
+    assert sorted(set(buckets)) == list(range(6)) and len(buckets) <= 7
+    assert other.status().last_update.bytes == sum(tensor.nbytes for tensor in TENSORS.values())
     (result,) = await client.generate([[1]], Sampling(max_tokens=2), timeout=30)
     assert versions(result.rollouts[0]) == [1]
     doomed.signal(signal.SIGKILL)
+
+
+@pytest.mark.parametrize("cause", ["draining", "receiving"])
+async def test_a_slow_worker_is_left_out_and_is_in_the_next_transfer(client, fleet, monkeypatch, cause):
+    slow = await fleet.start(Watched, sim_step_ms=20)
+    if cause == "draining":
+        batch = await client.submit(Job(prompt=[1], sampling=Sampling(max_tokens=100_000, ignore_eos=True)))
+        await until_status(client, lambda status: status.running)
+    else:
+        slow.host.engine.may_answer.clear()
+    sound = [await fleet.start(), await fleet.start()]
+    with monkeypatch.context() as impatient:
+        impatient.setattr(sending, "GRACE_SECONDS", 0.5)
+        reached = await client.send_weights(1, iter(TENSORS.items()), **OPTIONS)
+    assert sorted(reached.workers) == sorted(worker.id for worker in sound)
+    if cause == "draining":
+        assert slow.status().state == "draining"
+        await client.cancel(batch.ids)
+    slow.host.engine.may_answer.set()
+    await until(lambda: "too slow" in (slow.status().detail or ""))
+    await client.send_weights(2, TENSORS, **OPTIONS)
+    await until_status(client, serving(2, 3))
+
+
+async def test_the_trainers_port_gives_nothing_to_a_caller_without_the_secret(client, fleet):
+    port, callers = free_port(), []
+
+    class Preceded(SimEngine):
+        async def follow_trainer(self, name, info, **options):
+            for said in (b"", b"x", bytes(32)) if name == "join" else ():
+                callers.append(await asyncio.open_connection("127.0.0.1", port))
+                callers[-1][1].write(said)
+            return await super().follow_trainer(name, info, **options)
+
+    worker = await fleet.start(Preceded)
+    assert (await client.send_weights(1, TENSORS, port=port, **OPTIONS)).workers == [worker.id]
+    assert [await reader.read() for reader, _ in callers] == [b""] * 3
+    for _, writer in callers:
+        writer.close()
+
+
+async def test_a_worker_that_cannot_reach_the_trainer_names_the_remedy(client, fleet):
+    class Elsewhere(SimEngine):
+        async def follow_trainer(self, name, info, **options):
+            return await super().follow_trainer(name, info | {"port": closed} if name == "join" else info, **options)
+
+    closed = free_port()
+    await fleet.start(Elsewhere)
+    with pytest.raises(ControlError, match=r"cannot reach the trainer .* another `host`"):
+        await client.send_weights(1, TENSORS, **OPTIONS)
+    await until_status(client, serving(0, 1))
+
+
+async def test_a_group_that_keeps_failing_is_tried_twice(client, fleet):
+    class Cut(Watched):
+        async def follow_trainer(self, name, info, **options):
+            if name == "update":
+                self._trainer.destroy()
+            return await super().follow_trainer(name, info, **options)
+
+    worker = await fleet.start(Cut)
+    with pytest.raises(ControlError, match="do not get through"):
+        await client.send_weights(1, TENSORS, **OPTIONS)
+    assert [name for name, _ in worker.host.engine.calls].count("join") == 2
+    await until_status(client, serving(0, 1))
+
+
+async def test_a_transfer_that_outlasts_its_timeout_lets_the_workers_go(client, fleet):
+    worker = await fleet.start(Watched)
+    worker.host.engine.may_answer.clear()
+    with pytest.raises(ControlTimeout, match="not sent within 1 s"):
+        await client.send_weights(1, TENSORS, **OPTIONS | {"timeout": 1})
+    await until_status(client, lambda status: status.version == 0 and serving(0, 1)(status))
+
+
+async def test_workers_outwait_a_slow_trainer_but_not_a_killed_one(client, fleet, checkpoint, monkeypatch):
+    def slowly():
+        for index, item in enumerate(TENSORS.items()):
+            time.sleep(5 if index == 6 else 0)
+            yield item
+
+    monkeypatch.setattr(transfers, "SILENCE_SECONDS", 4)
+    await fleet.start()
+    await client.send_weights(1, slowly(), checkpoint=checkpoint, **OPTIONS)
+    assert (await client.status()).workers[0].last_update.bytes == 24_000
+    (await freeze_a_trainer(fleet, "dense", 2)).kill()
+    status = await until_status(client, lambda status: status.version == 1 and serving(1, 1)(status))
+    assert "the trainer went silent" in status.refusal
 
 
 async def test_a_worker_that_missed_a_transfer_waits_for_the_next_or_loads_the_checkpoint(client, fleet, checkpoint):
@@ -53,7 +166,7 @@ async def test_a_worker_that_missed_a_transfer_waits_for_the_next_or_loads_the_c
     assert {result.worker for result in results} == {member.id}
     assert len((await client.send_weights(2, TENSORS, checkpoint=checkpoint, **OPTIONS)).workers) == 2
     await fleet.start()
-    await until_status(client, lambda status: [(w.state, w.version) for w in status.workers] == [("serving", 2)] * 3)
+    await until_status(client, serving(2, 3))
 
 
 async def test_sent_weights_do_not_come_back_from_a_deep_sleep_until_they_are_sent_again(client, fleet):

@@ -91,6 +91,6 @@ async def assert_a_kept_cache_is_marked_and_reproducible(rig, length):
 async def freeze_a_trainer(fleet, kind, version):
     """A process that has stopped in the middle of its transfer. The caller kills it."""
     command = [sys.executable, "-m", "tests.support.frozen_trainer", fleet.url, fleet.queue, kind, version]
-    trainer = fleet.run(command, {"PYTHONPATH": python_path(ROOT), "GLOO_SOCKET_IFNAME": "lo"})
+    trainer = fleet.run(command, {"PYTHONPATH": python_path(ROOT)})
     await until(lambda: psutil.Process(trainer.process.pid).status() == psutil.STATUS_STOPPED, 120)
     return trainer.process

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 from rollq import Sampling, SyncClient, collate, make_probe, pack
+from rollq.weights.groups import NcclGroup, own_gpu
+from rollq_schemas.weights.transfer import Connection, GroupBroken
 from tests.support.batches import PADDINGS, logprobs_of
 from tests.support.models import EOS, TOLERANCE, adapted, chosen, make_model, output_logits
 from tests.support.training import Reading, assert_same_bits, in_bfloat16, nudge, read_checkpoint
@@ -48,6 +50,42 @@ async def test_a_sharded_model_reaches_the_workers_bit_for_bit(client, fleet, tm
         await client.publish_model(weights, tmp_path / "run", **DELTA, **options)
         assert_same_bits(worker.host.engine.tensors, in_bfloat16(plain))
     assert (await client.status()).publications[0].kind == "delta"
+
+
+@pytest.mark.parametrize("form", ["model", "pairs"])
+async def test_a_sharded_model_is_sent_bit_for_bit_within_two_buckets(client, fleet, nccl, monkeypatch, form):
+    def keeping(self, **info):
+        for name, tensor in receive(self, **info):
+            received.setdefault(name.partition("[")[0], []).append(tensor)
+            yield name, tensor
+
+    received, receive, bucket = {}, Connection.receive, 170_000
+    monkeypatch.setattr(Connection, "receive", keeping)
+    await fleet.start()
+    plain, model = make_model("moe", 0), sharded(make_model("moe", 0).cuda())
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    await client.send_weights(1, model if form == "model" else gathering(model), host="127.0.0.1", bucket_bytes=bucket)
+    # While a tensor is gathered, the one before it is still held.
+    assert torch.cuda.max_memory_allocated() - before <= 2 * bucket + 2 * max(p.nbytes for p in plain.parameters())
+    assert_same_bits({name: torch.stack(parts).squeeze(0) for name, parts in received.items()}, plain.state_dict())
+
+
+async def test_nccls_library_takes_the_calls_of_a_group_of_one(nccl):
+    """One GPU has room for no second rank, so this shows that the calls fit the library, and not that bytes arrive."""
+    device = torch.device("cuda", 0)
+    major, minor, patch = torch.cuda.nccl.version()
+    assert own_gpu(device).nccl == 10_000 * major + 100 * minor + patch
+    tensors = [torch.randn(64, 3, device=device).bfloat16(), torch.tensor(3, device=device), torch.randn(5)]
+    copies, secrets = [tensor.clone() for tensor in tensors], set()
+    for _ in range(2):
+        await (group := NcclGroup(device, 1)).open()
+        group.broadcast(tensors)
+        group.close()
+        secrets.add(group.secret)
+        with pytest.raises(GroupBroken):
+            group.broadcast(tensors)
+    assert [len(secret) for secret in secrets] == [128, 128] and all(map(torch.equal, tensors, copies))
 
 
 async def test_an_adapter_is_saved_alike_from_its_model_and_from_pairs(client, fleet, tmp_path):

@@ -27,6 +27,12 @@ def test_the_samples_decode():
     assert msgspec.json.decode((FIXTURES / "call.json").read_bytes(), type=TransferCall).info == {"names": []}
 
 
+def test_a_record_of_the_earlier_send_weights_parses():
+    transfer = '{"host":"10.0.0.1","port":29500,"members":["a"],"timeout":600.0}'
+    weights = f'{{"version":1,"weights_id":"abababababab","lineage":"abababababab","transfer":{transfer}}}'
+    assert parse_control({"weights": weights}).weights.transfer.members == ["a"]
+
+
 def test_integers_of_any_width_pass_wherever_a_job_holds_json():
     chat = [{"role": "user", "content": "hi", "extra": WIDE}]
     for fields in (

@@ -12,7 +12,6 @@ import pytest
 
 from rollq.weights.sending import routable_host
 from rollq_schemas.limits import NEWEST_VLLM, OLDEST_VLLM
-from rollq_schemas.weights.transfer import Hello, choose_backend
 from rollq_worker.engines.vllm import launch
 from rollq_worker.settings import Settings
 
@@ -79,14 +78,6 @@ def test_experts_of_an_fp8_model_are_not_captured_on_blackwell_before_0_32(vllm,
     for healthy in (("0.32.0", 100, "fp8"), ("0.31.0", 90, "fp8"), ("0.31.0", 100, None)):
         assert check(*healthy) is None
     assert "stale experts" in check("0.31.0", 100, "fp8")
-
-
-def test_nccl_is_chosen_only_between_different_gpus_with_one_release_of_it():
-    def backend(*ranks):
-        return choose_backend(Hello(1, "a", "2.29"), [Hello(len(ranks), *rank) for rank in ranks])
-
-    assert backend(("b", "2.29"), ("c", "2.29")) == backend(("b",)) == "nccl"
-    assert backend(("b", "2.29"), ("c", "2.30")) == backend(("a", "2.29")) == backend((None,)) == "gloo"
 
 
 def test_a_trainer_does_not_offer_the_loopback_address_of_its_host_name(monkeypatch):

@@ -31,7 +31,8 @@ class Rig:
 
     async def start_worker(self, *flags, **options):
         options = {"engine": "vllm", "model": self.first_folder, "slots": 16, "checkpoint_interval": 0.1} | options
-        options = {"fetch_patience": 0.2, "allow_rpc": "rollq_moe_layers,weight_digests,computed_tokens"} | options
+        methods = "rollq_moe_layers,weight_digests,computed_tokens,pretend_a_gpu,transfer_peak"
+        options = {"fetch_patience": 0.2, "allow_rpc": methods} | options
         flags = (*self.flags, *flags, "--worker-extension-cls", "tests.vllm.engine_weights.Extension")
         return await self.fleet.spawn(self.client, *flags, environment=self.environment, **options)
 

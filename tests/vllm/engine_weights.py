@@ -1,14 +1,18 @@
 """A worker extension that shows what an engine holds."""
 
+import contextlib
 import hashlib
 import itertools
 import re
 import time
 from collections import defaultdict
+from unittest import mock
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from tests.vllm import gloo_transfer  # noqa: F401 (it registers its backend)
+from rollq_schemas.weights.transfer import Connection
+from tests.vllm import gloo_transfer
 
 
 def digests(named_tensors):
@@ -35,6 +39,37 @@ class Extension:
 
     def weight_digests(self):
         return digests(self.get_model().named_parameters())
+
+    def pretend_a_gpu(self, on):
+        """When this is turned off, it returns how many broadcasts vLLM's NCCL engine has made."""
+        if on:
+            self._pretence = contextlib.ExitStack()
+            self._broadcasts = self._pretence.enter_context(gloo_transfer.as_a_rank_with_a_gpu())
+            return None
+        self._pretence.close()
+        return len(self._broadcasts)
+
+    def transfer_peak(self, on):
+        """Of the tensors that were received or made of those: the most bytes alive at once, and the largest."""
+        from rollq_worker.engines.vllm.layout import Translation
+
+        def counting(method):
+            def tensors(*args):
+                for name, tensor in method(*args):
+                    sizes[StorageWeakRef(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+                    alive = sum(size for storage, size in list(sizes.items()) if not storage.expired())
+                    self._peak = [max(self._peak[0], alive), max(sizes.values())]
+                    yield name, tensor
+
+            return lambda *args: (method if getattr(args[0], "_dry_run", False) else tensors)(*args)
+
+        if not on:
+            self._counting.close()
+            return self._peak
+        sizes, self._peak, self._counting = {}, [0, 0], contextlib.ExitStack()
+        for owner, name in ((Connection, "receive"), (Translation, "of")):
+            self._counting.enter_context(mock.patch.object(owner, name, counting(getattr(owner, name))))
+        return None
 
     def computed_tokens(self):
         """All tokens that have passed through the model since the first call of this method or the next."""

@@ -234,6 +234,6 @@ async def test_what_would_be_served_wrongly_either_way_is_refused(dense, tmp_pat
     with pytest.raises(ValueError, match="virtual tokens"):
         await client.publish_model(prefixed, tmp_path)
     deeper = tuned(base, lora(layer_replication=[[0, 2], [1, 2]]))
-    with pytest.raises(ControlError, match=r"no tensor model\.layers\.2"):
+    with pytest.raises(ControlError, match=r"layer_types|num_hidden_layers"):
         await client.send_weights(dense.next_version(), deeper, host="127.0.0.1")
     await assert_serves(dense, base)

@@ -16,8 +16,9 @@ from rollq.gateway.errors import VllmError
 from rollq.gateway.information import ranks_of
 from rollq.gateway.queues import Gateway, with_an_engine
 from rollq.gateway.requests import Json, with_fields
+from rollq.weights.calls import answers
 from rollq.weights.publishing import Update, await_loading, publish
-from rollq_schemas.control import Command, Transfer, TransferCall, WeightVersion
+from rollq_schemas.control import Command, Transfer, WeightVersion
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.control import Snapshot
@@ -95,7 +96,7 @@ async def finish(gateway: Gateway, request: Request, *, weight_version: Label | 
     weights = _started(seen := await served.look(0))
     if weight_version is not None:
         await served.label(weights.weights_id, weight_version)
-    await served.queue.control.add_transfer_call(weights, TransferCall(new_id(), "finish"))
+    await served.queue.control.add_transfer_call(weights, "finish")
     update = Update(version=weights.version, source=None)
     await await_loading(served.queue, update, seen, weights, gateway.timeout)
     return {"message": "Weight update finished"}
@@ -139,8 +140,7 @@ async def _abort_earlier_round(gateway: Gateway) -> Snapshot:
     """A trainer that has died in mid-transfer must not hold the fleet against its successor."""
     queue, deadline = gateway.first.queue, time.monotonic() + gateway.timeout
     if (weights := _under_way(seen := await gateway.first.look(0))) is not None:
-        abort = TransferCall(new_id(), "abort", "the trainer has begun again")
-        await queue.control.add_transfer_call(weights, abort)
+        await queue.control.add_transfer_call(weights, "abort", "the trainer has begun again")
         async for seen in convergence.snapshots(queue):
             if time.monotonic() > deadline or not any(worker.state == "receiving" for worker in seen.status.workers):
                 break
@@ -151,33 +151,21 @@ async def _pass_on(gateway: Gateway, weights: WeightVersion, name: Literal["star
     assert weights.transfer is not None
     control, what = gateway.first.queue.control, f"the transfer of version {weights.version}"
     try:
-        await control.add_transfer_call(weights, call := TransferCall(new_id(), name, info))
-        await _await_all(gateway, what, weights.transfer.members, call.id, weights.weights_id)
+        id = await control.add_transfer_call(weights, name, info)
+        await _await_all(gateway, what, weights.transfer.members, id, weights.weights_id)
     except RollqError as error:
         # One member that is missing stops the collective for all, so the others are let go.
-        await control.add_transfer_call(weights, TransferCall(new_id(), "abort", describe(error)))
+        await control.add_transfer_call(weights, "abort", describe(error))
         raise
 
 
 async def _await_all(gateway: Gateway, what: str, members: list[str], id: str, weights_id: str | None = None) -> None:
     """The others may hang in a collective once one has failed, so this raises at the first failure."""
-    queue, deadline = gateway.first.queue, time.monotonic() + gateway.timeout
-    async for seen in convergence.snapshots(queue):
-        replies, live = await queue.control.read_replies(id), {worker.id for worker in with_an_engine(seen)}
-        reasons = _refusals(weights_id, members, seen) if weights_id else {}
-        reasons |= {worker: reply.error for worker, reply in replies.items() if reply.error}
-        if reasons := reasons | dict.fromkeys(set(members) - live, f"it has died; {_JOIN_AGAIN}"):
-            raise convergence.refusal(f"{what} has failed", reasons)
-        if not (silent := set(members).difference(replies)):
+    deadline = time.monotonic() + gateway.timeout
+    async for answered, gone in answers(gateway.first.queue, id, members, weights_id):
+        if gone:
+            raise convergence.refusal(f"{what} has failed", gone)
+        if not (silent := set(members).difference(answered)):
             return
         if time.monotonic() > deadline:
             raise ControlError(f"{listing(sorted(silent))} did not go on with {what} within {gateway.timeout:g} s")
-
-
-def _refusals(id: str, members: list[str], seen: Snapshot) -> dict[str, str]:
-    """Why members will not take these weights. Workers outside the group refuse them too, which is no failure."""
-    reasons = next((one.reasons for one in seen.status.publications if one.weights_id == id), {})
-    reasons = reasons | {worker.id: worker.refused[id] for worker in seen.status.workers if id in worker.refused}
-    if (own := {member: reasons[member] for member in members if member in reasons}) or seen.status.weights_id == id:
-        return own
-    return dict.fromkeys(members, "it was refused, or a newer update took its place")

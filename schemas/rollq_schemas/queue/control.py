@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from rollq_schemas.control import (
     WEIGHTS_SLOT,
+    CallName,
     Command,
     ControlRecord,
     Model,
@@ -28,6 +29,7 @@ from rollq_schemas.control import (
 )
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
+from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import TERMINAL_STATES
@@ -253,20 +255,19 @@ class Control:
         unsent = [("LREM", self._keys("commands", worker), 0, as_json(command)) for worker in workers]
         await self._redis.call_all([*unsent, ("UNLINK", self._keys("replies", command.id))])
 
-    async def add_transfer_call(self, weights: WeightVersion, call: TransferCall) -> None:
-        """Append a trainer's call to a native transfer, whose members read the list as it grows."""
+    async def add_transfer_call(self, weights: WeightVersion, name: CallName, info: object = None) -> str:
+        """Append a call to a transfer, whose members read the list as it grows. Returns the id for their replies."""
         assert weights.transfer is not None
+        call = TransferCall(new_id(), name, info)
         # The members wait for a call until the timeout, and then as long again for its work.
         key, seconds = self._keys("transfer", weights.weights_id), int(2 * weights.transfer.timeout) + 60
         await run(self._redis, "transaction", [("RPUSH", key, as_json(call)), ("EXPIRE", key, str(seconds))])
+        return call.id
 
     async def transfer_calls(self, weights_id: str, start: int) -> list[TransferCall]:
         """A call whose reply from Redis was lost is there twice."""
         texts = await self._redis.call("LRANGE", self._keys("transfer", weights_id), start, -1)
         return [msgspec.json.decode(text, type=TransferCall) for text in texts]
-
-    async def acknowledge(self, worker: str, call: TransferCall) -> None:
-        await self.send_reply(worker, "", call.id, Reply())
 
     async def adapters_in_use(self, names: Sequence[str]) -> set[str]:
         """Those of these adapters that an unfinished job names."""

@@ -13,7 +13,7 @@ from rollq_schemas.control import Command, Reply
 from rollq_schemas.jobs import INFORMATION_ROUTES, TOKENIZER_ROUTES
 from rollq_schemas.queue import Queue
 from rollq_schemas.text import describe
-from rollq_worker.engines.base import Engine, EngineDead, Maintenance, NativeTransfer, Refused
+from rollq_worker.engines.base import Engine, Maintenance, Refused
 from rollq_worker.settings import Settings
 
 # A command can arrive twice if a reply from Redis was lost, so this many answers are kept for a repeat.
@@ -60,10 +60,6 @@ class Commands:
             async with asyncio.timeout(self._timeout):
                 return Reply(await self._execute(engine, command))
         except Exception as error:
-            if command.name == "join_trainer" and isinstance(error, TimeoutError):
-                raise EngineDead(
-                    f"it hangs in joining a trainer's group, past --load-timeout ({self._timeout:g} s)"
-                ) from None
             return Reply(error=describe(error))
 
     async def _execute(self, engine: Engine, command: Command) -> Any:
@@ -75,9 +71,7 @@ class Commands:
             status, text = await engine.answer_at_once(command.method, *command.args)
             return status, _without_secrets(command.method, status, text)
         if command.name == "join_trainer":
-            if not isinstance(engine, NativeTransfer):
-                raise Refused("this worker's engine has no weight transfer of vLLM's; publish a checkpoint")
-            return await engine.join_trainer(*command.kwargs[self._worker])
+            return await engine.follow_trainer("join", command.kwargs[self._worker], is_native=True)
         if not isinstance(engine, Maintenance):
             # An engine without a cache has none to reset, and one without processes of its own has none to ping.
             if command.name in ("reset_prefix_cache", "health"):

@@ -15,7 +15,7 @@ from rollq_schemas.control import Probe, WeightVersion, probe_tolerance, sequenc
 from rollq_schemas.queue.control import Control
 from rollq_worker.control.fetcher import Arrival, Fetcher, MovedOn
 from rollq_worker.control.sources import LocalCopy, needs_download
-from rollq_worker.control.transfers import receive
+from rollq_worker.control.transfers import TransferMember
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Refused
 from rollq_worker.engines.checks import self_test
@@ -116,7 +116,7 @@ class BaseWeights:
         self.attempt, self._attempt_is_direct = weights, direct
         try:
             if direct:
-                received = await receive(self._engine, self._control, self._view, weights)
+                received = await TransferMember(self._engine, self._control, self._view, weights).receive()
                 arrival: Arrival | None = Arrival(received, self._asked[1], self._asked[1])
             else:
                 async with asyncio.timeout(timeout):

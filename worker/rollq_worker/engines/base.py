@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from msgspec.structs import replace
 
-from rollq_schemas.control import WakeTag, WeightVersion
+from rollq_schemas.control import CallName, WakeTag, WeightVersion
 from rollq_schemas.errors import RollqError
 from rollq_schemas.jobs import ApiRequest, Job, Sampling, Scoring, new_id
 from rollq_schemas.limits import MAX_INT32
@@ -294,11 +294,11 @@ class Engine(Protocol):
     async def load_weights(self, folder: Path, weights: WeightVersion) -> None:
         """The engine is frozen or asleep. Any error but `Refused` may leave the weights half loaded."""
 
-    async def receive_weights(self, weights: WeightVersion, worker: str) -> int:
-        """Do as `load_weights` does, but from the trainer's memory. Returns the bytes that came."""
+    async def follow_trainer(self, name: CallName, info: Any, *, is_native: bool) -> object:
+        """Take one call of a direct transfer, and answer it. It may be cancelled, whatever the trainer does."""
 
-    def call_off_transfer(self) -> None:
-        """Make `receive_weights` fail soon, whatever the trainer does."""
+    async def end_update(self, weights: WeightVersion, failure: str | None) -> int:
+        """End a direct transfer as `load_weights` ends, or with that failure. Returns the bytes that came."""
 
     def check_adapter(self, folder: Path) -> None: ...
 
@@ -314,21 +314,6 @@ class Engine(Protocol):
         """The engine runs again once every tag is awake."""
 
     async def close(self) -> None: ...
-
-
-@runtime_checkable
-class NativeTransfer(Protocol):
-    """vLLM's own weight transfer. The first three methods raise `Refused`, and `end_update` must follow the second."""
-
-    async def join_trainer(self, init_info: dict[str, Any], first_rank: int) -> None:
-        """`first_rank` is how many ranks of other workers come before this one's in the group."""
-
-    async def begin_update(self) -> None: ...
-
-    async def take_update(self, update_info: Any) -> None: ...
-
-    async def end_update(self, weights: WeightVersion, failure: str | None) -> int:
-        """End as `load_weights` does, or with that failure. Returns the bytes that came."""
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ import asyncio
 import heapq
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,18 @@ import msgspec
 import numpy as np
 
 from rollq_schemas.codec.images import files_in
-from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
+from rollq_schemas.control import WAKE_TAGS, CallName, WakeTag, WeightVersion
 from rollq_schemas.jobs import COUNT_ROUTE, Job
 from rollq_schemas.results import Logprobs, Tokens
-from rollq_schemas.runtime.tasks import Supervisor
-from rollq_schemas.text import redact
+from rollq_schemas.runtime.tasks import Supervisor, in_background
+from rollq_schemas.text import describe, redact
+from rollq_schemas.weights.transfer import Connection, GroupBroken, Seat
 from rollq_worker.engines.base import (
     CacheSize,
     EngineInfo,
     Exchange,
     Generation,
+    HalfLoaded,
     Refused,
     Rejected,
     Rendered,
@@ -71,7 +73,9 @@ class SimEngine:
         self.version = self.weights = self.steps = 0
         self.adapters: dict[str, int] = {}
         self._settings = settings
-        self._frozen = self._called_off = False
+        self._frozen = False
+        self._trainer: Connection | None = None
+        self._bucket_bytes: dict[int, int] = {}
         self._uncached = self._preempted = 0
         self._entering: list[SimGeneration] = []
         self._rebuilt_at = 0.0
@@ -195,15 +199,29 @@ class SimEngine:
         await asyncio.sleep(self._settings.sim_load_ms / 1000)
         self._adopt(update.version, await asyncio.to_thread(model.weights, update.version, folder))
 
-    async def receive_weights(self, update: WeightVersion, worker: str) -> int:
-        self._adopt(_NO_WEIGHTS)
-        self._called_off = False
-        size = await asyncio.to_thread(_drain_transfer, update, worker, lambda: self._called_off)
-        self._adopt(update.version)
-        return size
+    async def follow_trainer(self, name: CallName, info: Any, *, is_native: bool) -> object:
+        if is_native:
+            raise Refused("this worker's engine has no weight transfer of vLLM's; publish a checkpoint")
+        if name == "join":
+            self._trainer = await in_background(Connection, msgspec.convert(info, Seat))
+        elif name == "update" and self._trainer:
+            self._adopt(_NO_WEIGHTS)
+            sizes = (tensor.nbytes for _, tensor in self._trainer.receive(**info["update_info"]))
+            try:
+                self._bucket_bytes[info["index"]] = await in_background(sum, sizes)
+            except OSError as error:
+                raise GroupBroken(describe(error)) from None
+        elif name == "leave" and self._trainer:
+            self._trainer.destroy()
+        return [None] if name == "start" else None
 
-    def call_off_transfer(self) -> None:
-        self._called_off = True
+    async def end_update(self, update: WeightVersion, failure: str | None) -> int:
+        await self.follow_trainer("leave", None, is_native=False)
+        sizes, self._bucket_bytes = self._bucket_bytes, {}
+        if failure is not None:
+            raise HalfLoaded(failure) if self.version == _NO_WEIGHTS else Refused(failure)
+        self._adopt(update.version)
+        return sum(sizes.values())
 
     async def add_adapter(self, folder: Path, update: WeightVersion) -> None:
         self.adapters[update.weights_id] = model.weights(update.version, folder)
@@ -328,19 +346,3 @@ def _rank(generation: SimGeneration) -> tuple[int, int]:
 
 def model_name(settings: Settings) -> str:
     return ":".join(filter(None, ["simulated", redact(settings.model), settings.sim_experts]))
-
-
-def _drain_transfer(update: WeightVersion, worker: str, is_called_off: Callable[[], bool]) -> int:
-    import torch
-
-    from rollq_schemas.weights.transfer import Receiver
-
-    assert update.transfer is not None
-    receiver = Receiver(update.transfer, update.weights_id, worker, 0, 1, torch.device("cpu"), is_called_off)
-    try:
-        receiver.greet()
-        for _ in receiver.tensors():
-            pass
-    finally:
-        receiver.close(None)
-    return receiver.bytes

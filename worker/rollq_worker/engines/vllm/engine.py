@@ -7,7 +7,6 @@ penalties, and the `wait` mode would leave preempted requests to run under the n
 import asyncio
 import contextlib
 import itertools
-import tempfile
 import time
 import weakref
 from collections.abc import Sequence
@@ -22,11 +21,12 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from rollq_schemas.control import WAKE_TAGS, WakeTag, WeightVersion
+from rollq_schemas.control import WAKE_TAGS, CallName, WakeTag, WeightVersion
 from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.reaper import kill, with_descendants
 from rollq_schemas.runtime.tasks import in_background
+from rollq_schemas.weights.transfer import GroupBroken
 from rollq_worker.engines.base import (
     EngineDead,
     EngineInfo,
@@ -86,7 +86,6 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheMeter]:
 class VllmEngine:
     info: EngineInfo
     _renderer: Renderer
-    _stop_file: Path
 
     def __init__(self, llm: Any, meter: CacheMeter) -> None:
         self.llm = llm
@@ -97,8 +96,6 @@ class VllmEngine:
         self._generations: weakref.WeakSet[VllmGeneration] = weakref.WeakSet()
         self._ranks = Ranks(len(llm.engine_core.core_engines), self._generations)
         self._asleep: set[WakeTag] = set()
-        self._first_rank: int | None = None
-        """Where this engine's ranks begin in a trainer's group, once it has joined one."""
         self._closed = False
 
     async def prepare(self, folder: Path, flags: Any, *, cap_max_tokens: bool) -> None:
@@ -212,48 +209,33 @@ class VllmEngine:
     async def load_weights(self, folder: Path, version: WeightVersion) -> None:
         await self._load(version, "rollq_load", str(folder))
 
-    async def receive_weights(self, version: WeightVersion, worker: str) -> int:
-        parallel = self._config.parallel_config
-        transfer = msgspec.json.encode(version.transfer).decode()
-        ranks = parallel.world_size * parallel.data_parallel_size
-        with tempfile.TemporaryDirectory(prefix="rollq-transfer-") as folder:
-            self._stop_file = Path(folder, "stop")
-            arguments = (transfer, version.weights_id, worker, ranks, str(self._stop_file))
-            return await self._load(version, "rollq_receive", *arguments)
-
-    def call_off_transfer(self) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._stop_file.touch()
-
-    async def join_trainer(self, init_info: dict[str, Any], first_rank: int) -> None:
-        if self._config.weight_transfer_config is None:
-            raise Refused("""start the workers with `-- --weight-transfer-config '{"backend": "nccl"}'`""")
-        self._first_rank = None
-        await self._update_step("rollq_join_trainer", msgspec.json.encode(init_info).decode())
-        self._first_rank = first_rank
-
-    async def begin_update(self) -> None:
-        if self._first_rank is None:
-            raise Refused("its engine has restarted and left the group; call init_weight_transfer_engine again")
-        await self._update_step("rollq_begin_update")
-
-    async def take_update(self, update_info: Any) -> None:
-        await self._update_step("rollq_take_update", msgspec.json.encode(update_info).decode(), self._first_rank)
+    async def follow_trainer(self, name: CallName, info: Any, *, is_native: bool) -> object:
+        follow = partial(self._update_step, "rollq_follow_trainer", is_native)
+        outcomes = await follow(name, msgspec.json.encode(info).decode())
+        while any(outcome.get("is_pending") for outcome in outcomes):
+            outcomes = await follow("wait")
+        if name == "update":
+            await follow("load")
+        return [outcome["answer"] for outcome in outcomes] if name == "start" else None
 
     async def end_update(self, version: WeightVersion, failure: str | None) -> int:
-        return await self._load(version, "rollq_end_update", failure)
+        assert version.transfer is not None
+        return await self._load(version, "rollq_end_update", version.transfer.is_native, failure)
 
-    async def _update_step(self, method: str, *args: Any) -> int:
-        """The worst `Outcome` among the ranks decides the error. Returns the bytes that came."""
+    async def _update_step(self, method: str, *args: Any) -> list[Any]:
+        """Returns the `Outcome` of each rank, or raises the error of the worst."""
         outcomes = await self.on_all_ranks(method, *args)
-        if (error := next((outcome["error"] for outcome in outcomes if outcome["error"]), None)) is None:
-            return int(outcomes[0].get("bytes", 0))
+        if not (failed := [outcome for outcome in outcomes if outcome["error"]]):
+            return outcomes
+        error = failed[0]["error"]
+        if all(outcome.get("can_retry") for outcome in failed):
+            raise GroupBroken(error)
         if any(outcome.get("broken") for outcome in outcomes):
             raise EngineDead(error)
         raise HalfLoaded(error) if any(outcome.get("touched") for outcome in outcomes) else Refused(error)
 
     async def _load(self, version: WeightVersion, method: str, *args: Any) -> int:
-        received = await self._update_step(method, *args)
+        received = int((await self._update_step(method, *args))[0].get("bytes", 0))
         # From 0.32, vLLM reports at which token its label of the weights changed. That checks rollq's own count.
         for generation in self._generations:
             generation.note_new_weights()

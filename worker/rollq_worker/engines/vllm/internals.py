@@ -71,7 +71,7 @@ _RECEIVERS = {
     "vllm.lora.model_manager.LoRAModelManager": ["lora_manager"],
     "vllm.lora.lora_model.LoRAModel": ["lora"],
     "vllm.distributed.parallel_state.GroupCoordinator": ["get_pp_group()"],
-    "vllm.distributed.weight_transfer.base.WeightTransferEngine": ["reloading.py:self._engine"],
+    "vllm.distributed.weight_transfer.base.WeightTransferEngine": ["receiving.py:self._engine", "receiving.py:engine"],
     "vllm.model_executor.model_loader.reload.types.LayerReloadingInfo": ["patches.py:reloading"],
 }
 _FLAG_RECEIVERS = ("flags", "self._flags")

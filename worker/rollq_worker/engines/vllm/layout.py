@@ -31,6 +31,8 @@ Item = tuple[str, Any]
 
 _FLOATS = {"F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16"}
 _LAYER = re.compile(r"model\.(?:language_model\.)?layers\.(\d+)\.")
+# `send_weights` sends a stack of matrices one by one, each under a name such as `experts.down_proj[3/8]`.
+_MATRIX = re.compile(r"(.+)\[(\d+)/(\d+)\]")
 _QUANTISED_START = (
     ". The workers started from a quantised checkpoint; to take unquantised updates, start them from an unquantised "
     "one with vLLM's --quantization"
@@ -284,12 +286,15 @@ class Translation:
         self._stored_sizes: dict[str, int] = defaultdict(int)
         self._converted: dict[str, Any] = {}
         self._proven: set[str | None] = set()
+        self._stacks: dict[str, list[Any]] = defaultdict(list)
+        self._orders: dict[str, list[str]] = {}
 
     def of(self, tensors: Iterable[Item]) -> Iterator[Item]:
         layout = self._layout
         with layout.explaining():
             for name, tensor in tensors:
-                for item in self._translate(name, tensor):
+                part = _MATRIX.fullmatch(name)
+                for item in self._from_stack(part, tensor) if part else self._translate(name, tensor):
                     yield from self._tick_off(*item)
             for parts in self._stored.values():
                 raise Refused(f"the tensors that go with {listing(parts, 2)} are missing, or have other shapes")
@@ -322,6 +327,24 @@ class Translation:
             yield name, tensor
         else:
             yield from self._from_another_layout(names, name, target, tensor)
+
+    def _from_stack(self, part: re.Match[str], matrix: Any) -> Iterator[Item]:
+        """An expert that is stored by itself goes on at once. Any other stack is put together in host memory."""
+        names, name, place, count = self._layout.names, part[1], int(part[2]), int(part[3])
+        group = self._layout.groups.get(key := (names and names.in_memory(name)) or "")
+        if names and group and key not in self._orders:
+            is_apart = group.keys == [key] and all("*" in str(target.pattern) for target in group.targets.values())
+            fits = names.state[key].shape == (count, *matrix.shape)
+            self._orders[key] = names.ordered(group.targets) if is_apart and fits else []
+        if names and group and (own := self._orders[key][place::count]):
+            group = group._replace(targets={one: group.targets[one] for one in own})
+            stored = names.to_disk(group.targets, [matrix[None]])
+            self._prove(names, group, stored, [matrix[None]])
+            yield from stored.items()
+            return
+        self._stacks[name].append(matrix.cpu())
+        if len(self._stacks[name]) == count:
+            yield from self._translate(name, torch.stack(self._stacks.pop(name)))
 
     def _from_another_layout(self, names: Names, name: str, target: LoadTarget, tensor: Any) -> Iterator[Item]:
         parts = self._stored[target.key]
