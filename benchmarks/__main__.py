@@ -14,6 +14,7 @@ BENCHMARKS = {
     "ordering": ("tail",),
     "real_engine": ("dense", "moe", "token_route"),
     "updates": ("weights",),
+    "publishing": ("publishing",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "update", "recovery"),
     "scaling": ("backlog", "fleet"),

@@ -1,8 +1,10 @@
 """Small steps of a model, and a simulated engine that shows which tensors it was given."""
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
+from rollq.weights.export import Export
+from rollq.weights.served import ServedCopy
 from rollq_worker.engines.sim.engine import SimEngine
 
 
@@ -18,6 +20,13 @@ def nudge(model, seed, share=0.01):
 
 def read_checkpoint(folder):
     return {name: t.clone() for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+
+
+def stored_tensors(model, rounding):
+    """What `publish_model` would write."""
+    copy = ServedCopy()
+    copy.update(Export(model, as_adapter=False), rounding, as_delta=False)
+    return load(b"".join(copy.files({})["model.safetensors"]()))
 
 
 def as_bits(tensors):

@@ -18,12 +18,13 @@ from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from rollq.weights.export import Export, Rounding, config_files
+from rollq.weights.export import Rounding, config_files
 from rollq.weights.sending import buckets
 from rollq.weights.tensors import TensorSource
 from rollq_worker.engines.vllm.extension import Extension
 from rollq_worker.engines.vllm.reloading import reload
 from tests.support.families import make_family, save_as_on_the_hub
+from tests.support.training import stored_tensors
 from tests.vllm.engine_weights import exact_digests
 
 
@@ -59,8 +60,7 @@ def compare(family, folder):
         Extension.rollq_prepare(rank, start)
         rank._rollq_configs.check(config_files(trained, torch.bfloat16))
         fresh, rounding = exact_digests(model), Rounding(torch.bfloat16, frozenset(Extension.rollq_unrounded(rank)))
-        stored = Export(trained, as_adapter=False).stored_tensors(rounding)
-        stored, differing = [(name, tensor.to(dtype)) for name, tensor, dtype in stored], []
+        stored, differing = list(stored_tensors(trained, rounding).items()), []
         outcome = reload(rank, rank._rollq_layout, breaking_off(stored), in_memory=False)
         assert "the trainer broke" in outcome["error"] and not outcome.get("broken"), f"{family}: {outcome}"
         for tensors, in_memory in ((stored, False), (as_sent(trained, rounding), True)):

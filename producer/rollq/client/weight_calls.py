@@ -135,7 +135,7 @@ class WeightCalls(ControlCalls):
         if adapter is not None and probe is not None:
             raise ValueError("a probe checks base weights; leave it out for an adapter")
         by_tensor = delta or dtype is not None
-        has_tensors = hasattr(model, "named_modules") or hasattr(model, "stored_tensors")
+        has_tensors = hasattr(model, "named_modules") or hasattr(model, "saves_itself")
         if by_tensor and (adapter is not None or not has_tensors):
             raise ValueError("delta and dtype are for the base weights of a torch model; an adapter is published whole")
         if not isinstance(timeout, int | float):
@@ -147,27 +147,26 @@ class WeightCalls(ControlCalls):
             Update(version=0, slot=slot, mode=mode, keep_cache=keep_cache, probe=probe, rollback=rollback, wake=wake),
             version=version,
             folder=CheckpointFolder(folder, self._publisher, slot),
-            writer=self._chain_writer(is_kept=delta) if by_tensor else None,
             dtype=dtype,
             keep=keep,
             timeout=timeout,
             wait=wait,
         )
-        if config is not None:
-            return int(await model.publish(work))
-        if not hasattr(model, "named_modules"):
-            return await work(model)
+        writer = self._chain_writer(is_kept=delta) if by_tensor else None
+        if config is None and not hasattr(model, "named_modules"):
+            return await work(model, writer=writer)
+        from rollq.weights.chain import publish_on_ranks
         from rollq.weights.export import Export
 
-        return await Export(model, as_adapter=adapter is not None).publish(work)
+        source = Export(model, as_adapter=adapter is not None) if config is None else model
+        return await publish_on_ranks(source, writer, work)
 
     def _chain_writer(self, *, is_kept: bool) -> "ChainWriter":
-        """A new one has nothing to compare with, so it writes a whole checkpoint."""
         from rollq.weights.chain import ChainWriter
 
         if not is_kept:
-            return ChainWriter()
-        self._chain = self._chain or ChainWriter()
+            return ChainWriter(is_kept=False)
+        self._chain = self._chain or ChainWriter(is_kept=True)
         return self._chain
 
     @contextlib.asynccontextmanager

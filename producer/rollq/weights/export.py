@@ -5,11 +5,12 @@ reports the tensors that it does anything else with than round them.
 """
 
 import copy
+import inspect
 import itertools
 import math
 import re
-import sys
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from rollq.weights.layout import Part, Run, converted, find_runs
 from rollq.weights.models import plain_state, unwrap, without_peft
+from rollq.weights.saving import SHARD_BYTES
 from rollq.weights.tensors import TensorSource, is_first_rank, tuned_layers
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.text import listing
@@ -27,6 +30,9 @@ from rollq_schemas.weights.tensors import dtype_name
 _SERVED = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _OFTEN_IN_FLOAT32 = re.compile(r"\b(gate|router|A_log)\b|scale")
 _LAYER = re.compile(r".*?\.\d+\.")
+
+# For each model, the runs of its layers. Finding them takes longer than a comparison.
+_layouts: "weakref.WeakKeyDictionary[Any, dict[object, dict[str, list[Run]]]]" = weakref.WeakKeyDictionary()
 
 
 class Rounding(NamedTuple):
@@ -122,35 +128,50 @@ class Export:
         self._is_own_state = state is None and list(given) == list(self._state)
         if self._as_adapter:
             names = self._model.peft_config.keys()
-            self._tensors = TensorSource({name: t for name, t in self._state.items() if names & name.split(".")})
+            self.tensors = TensorSource({name: t for name, t in self._state.items() if names & name.split(".")})
         else:
-            self._tensors = TensorSource(model, given)
-            self._model = self._tensors.model
-        self._tensors.sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
+            self.tensors = TensorSource(model, given)
+            self._model = self.tensors.model
+        self.tensors.sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
         self._is_merged = not self._as_adapter and bool(is_peft or tuned_layers(model))
+        self._is_quantised = getattr(self._model, "hf_quantizer", None) is not None
+        self.saves_itself = self._as_adapter or self._is_quantised or not self.tensors.sharded
+        """False if `save_pretrained` would need the whole model on one rank, and `parts` can stand in for it."""
 
     async def publish(self, work: Callable[["Export"], Awaitable[int]]) -> int:
         """A model that is neither sharded nor replicated is its process's own, so any rank may publish it."""
-        if self._tensors.sharded or (self._is_replicated and not is_first_rank()):
-            return await self._tensors.on_first_rank("publish_model", lambda: work(self))
+        if self.tensors.sharded or (self._is_replicated and not is_first_rank()):
+            return await self.tensors.on_first_rank("publish_model", lambda: work(self))
         return await work(self)
 
     def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
-        return choose_rounding(asked, seen, is_quantised=getattr(self._model, "hf_quantizer", None) is not None)
+        return choose_rounding(asked, seen, is_quantised=self._is_quantised)
 
-    def stored_tensors(self, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
-        """Each tensor under the name that `save_pretrained` would give it, and the dtype to round it to."""
-        model = self._model
+    def parts(self, rounding: Rounding) -> Iterator[Part]:
+        """This rank's share of the tensors that `save_pretrained` would write."""
+        model, source = self._model, self.tensors
         tied = set(getattr(model, "all_tied_weights_keys", None) or getattr(model, "_tied_weights_keys", None) or ())
-        left_out = tied & {name for pair in self._tensors.aliases.items() if not tied.issuperset(pair) for name in pair}
-        tensors = ((name, tensor) for name, tensor in self._tensors.gathered() if name not in left_out)
+        left_out = tied & {name for pair in source.aliases.items() if not tied.issuperset(pair) for name in pair}
+        tensors = ((name, tensor) for name, tensor in source.gathered(keep_shards=True) if name not in left_out)
         # transformers keeps the tensors with these patterns in float32, in a model of that dtype.
         kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
         kept += (getattr(model, "_keep_in_fp32_modules", None) or ()) if rounding.dtype == torch.float16 else ()
-        for name, stored_name, tensor in _renamed(model, tensors):
+
+        def served(name: str, stored_name: str, tensor: Any) -> Any:
             is_kept = any(re.search(part.replace("*", ".*"), name) for part in kept)
-            is_cast = rounding.applies_to(tensor, name, stored_name) and not is_kept
-            yield stored_name, tensor, rounding.dtype if is_cast else tensor.dtype
+            return rounding.dtype if rounding.applies_to(tensor, name, stored_name) and not is_kept else tensor.dtype
+
+        layouts = _layouts.setdefault(model, {})
+        # What is converted together lies in one layer, so no more than a layer is ever gathered or copied.
+        for _, items in itertools.groupby(tensors, lambda item: (_LAYER.match(item[0]) or [""])[0]):
+            layer = dict(items)
+            if (key := (rounding, *((name, t.shape, t.dtype) for name, t in layer.items()))) not in layouts:
+                layouts[key] = find_runs(model, layer, served)
+            for name, runs in layouts[key].items():
+                yield from source.parts(layer.pop(name), runs)
+            for name, stored_name, tensor in converted(model, {name: source.whole(t) for name, t in layer.items()}):
+                run = Run.of(stored_name, tensor, served(name, stored_name, tensor))
+                yield from source.parts(tensor, [run], is_lent=True)
 
     def config_files(self, dtype: Any) -> dict[str, bytes]:
         return {name: text for name, text in config_files(self._model, dtype).items() if name not in self._without}
@@ -158,8 +179,8 @@ class Export:
     def save_pretrained(self, folder: Path) -> None:
         # Given no state, transformers also saves what accelerate has offloaded.
         model, options = self._model, {} if self._is_own_state else {"state_dict": self._state}
-        if self._tensors.sharded or self._is_merged:
-            gathered = {name: tensor.cpu() for name, tensor in self._tensors.gathered()}
+        if self.tensors.sharded or self._is_merged:
+            gathered = {name: tensor.cpu() for name, tensor in self.tensors.gathered()}
             options = {"state_dict": self._state | gathered if self._as_adapter else gathered}
         if self._as_adapter:
             _save_adapter(model, folder, options)
@@ -167,11 +188,12 @@ class Export:
             # transformers would save only the adapter that was added to this model.
             model._hf_peft_config_loaded = False
             try:
-                model.save_pretrained(folder, **options)
+                model.save_pretrained(folder, max_shard_size=SHARD_BYTES, **options)
             finally:
                 model._hf_peft_config_loaded = True
         else:
-            model.save_pretrained(folder, **options)
+            takes_size = "max_shard_size" in inspect.signature(model.save_pretrained).parameters
+            model.save_pretrained(folder, **options, **{"max_shard_size": SHARD_BYTES} if takes_size else {})
         for name in self._without:
             (folder / name).unlink(missing_ok=True)
 
@@ -188,19 +210,3 @@ def _save_adapter(model: Any, folder: Path, options: Mapping[str, Any]) -> None:
             file.rename(folder / file.name)
     for name, text in config_files(without_peft(model, {})[0], None).items():
         (folder / f"{BASE_PREFIX}{name}").write_bytes(text)
-
-
-def _renamed(model: Any, tensors: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, str, Any]]:
-    """From release 5, transformers holds some tensors under other names, or fused, and undoes that as it saves."""
-    loading = sys.modules.get("transformers.core_model_loading")
-    is_as_stored = getattr(model, "_weight_conversions", None) == []
-    if loading is None or is_as_stored or not isinstance(model, sys.modules["transformers"].PreTrainedModel):
-        yield from ((name, name, tensor) for name, tensor in tensors)
-        return
-    # What is converted together lies in one layer, so no more than a layer is ever gathered or copied.
-    for _, layer in itertools.groupby(tensors, lambda item: (_LAYER.match(item[0]) or [""])[0]):
-        state = dict(layer)
-        names = {id(tensor): name for name, tensor in state.items()}
-        with torch.no_grad():
-            stored = loading.revert_weight_conversion(model, state)
-        yield from ((names.get(id(tensor), name), name, tensor) for name, tensor in stored.items())

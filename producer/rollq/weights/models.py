@@ -1,5 +1,6 @@
 """Finding the transformers model inside what a trainer holds, and making a probe from it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ def unwrap(model: Any) -> Any:
     return model
 
 
+@functools.cache
 def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS).removeprefix("module.")
 

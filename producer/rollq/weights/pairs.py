@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rollq.weights.export import Rounding, choose_rounding
+from rollq.weights.layout import Part, Run
 from rollq.weights.tensors import TensorSource
 from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.weights.tensors import dtype_name
@@ -30,18 +31,24 @@ class Pairs:
         if not isinstance(config, Mapping) or key not in config:
             kind = "the adapter's peft config" if as_adapter else "the model's transformers config"
             raise TypeError(f"tensors need {kind} as `config`, or its whole dict, which has {key!r}")
-        self._tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
-        self._tensors.may_be_joint = True
+        self.tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
+        self.tensors.may_be_joint = True
+        self.saves_itself = as_adapter
 
     async def publish(self, work: Callable[["Pairs"], Awaitable[int]]) -> int:
-        return await self._tensors.on_first_rank("publish_model", lambda: work(self))
+        return await self.tensors.on_first_rank("publish_model", lambda: work(self))
 
     def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
         return choose_rounding(asked, seen, is_quantised=bool(self._config.get("quantization_config")))
 
-    def stored_tensors(self, rounding: Rounding) -> Iterator[tuple[str, Any, Any]]:
+    def parts(self, rounding: Rounding) -> Iterator[Part]:
+        for name, tensor in self._checked():
+            dtype = rounding.dtype if rounding.applies_to(tensor, name) else tensor.dtype
+            yield from self.tensors.parts(tensor, [Run.of(name, tensor, dtype)])
+
+    def _checked(self) -> Iterator[tuple[str, Any]]:
         seen = set()
-        for name, tensor in self._tensors.gathered():
+        for name, tensor in self.tensors.gathered(keep_shards=self.tensors.is_spread):
             if name in seen:
                 raise ValueError(f"{name} comes twice; give each tensor once, and whole")
             if tensor.is_meta:
@@ -49,7 +56,7 @@ class Pairs:
             if self._as_adapter and re.search(r"\.lora_[AB]\.\w+\.weight$", name):
                 raise ValueError(f"{name} is not named as in an adapter's file; use peft's get_peft_model_state_dict")
             seen.add(name)
-            yield name, tensor, rounding.dtype if rounding.applies_to(tensor, name) else tensor.dtype
+            yield name, tensor
         if not seen:
             raise ValueError("there are no tensors; an iterator can be walked only once, so make a new one each time")
 
@@ -64,9 +71,8 @@ class Pairs:
 
         # Each is copied, because an iterator may reuse its memory for the next tensor.
         tensors = {
-            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for name, tensor, _ in self.stored_tensors(Rounding(None))
+            name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in self._checked()
         }
-        save_file(tensors, folder / f"{'adapter_' * self._as_adapter}model.safetensors", {"format": "pt"})
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         for name, text in self.config_files(None).items():
             (folder / name).write_bytes(text)

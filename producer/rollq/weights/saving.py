@@ -28,6 +28,9 @@ log = logging.getLogger("rollq")
 Content = Callable[[], Iterable[bytes | memoryview]]
 """It gives a file's blocks, anew for each try."""
 
+# Shards of this size let a large checkpoint move over several connections.
+SHARD_BYTES = 1024**3
+
 # A store may fail for a moment, so a write there is tried again after each of these pauses.
 _PAUSES = (0.5, 2.0)
 # The control record lists the ids of so many clients, which covers the restarts of a long run.

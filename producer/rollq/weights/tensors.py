@@ -9,15 +9,18 @@ import asyncio
 import copy
 import itertools
 import json
+import math
 import sys
+import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
+from rollq.weights.layout import Part, Run
 from rollq.weights.models import plain_name, plain_state, without_peft
 from rollq_schemas.errors import ControlError
 from rollq_schemas.text import describe
@@ -39,6 +42,8 @@ class TensorSource:
     def __init__(self, source: Any, state: Mapping[str, Any] | None = None) -> None:
         """`state` stands in for a model's own state dict."""
         self.sharded = False
+        self.is_spread = False
+        """Whether each rank takes its own share of the values. Otherwise rank 0 takes all."""
         self.may_be_joint = False
         """Whether the other ranks may make the call too, though no tensor is sharded."""
         self.device = torch.device("cpu")
@@ -55,7 +60,7 @@ class TensorSource:
             # A tensor that an adapter is merged into is shared no longer.
             plain = (name for name in state if name in parameters and _layer_of(name, layers) is None)
             self.aliases = _aliases((name, id(parameters[name])) for name in plain)
-            source = _merged(layers, state, self._whole) if layers else state
+            source = _merged(layers, state, self.whole) if layers else state
         elif isinstance(source, Mapping):
             # Ranks might not agree on which shards are the same, and they must gather alike.
             tensors = ((name, t) for name, t in source.items() if isinstance(t, torch.Tensor))
@@ -67,12 +72,34 @@ class TensorSource:
         """All the tensors by name, where they are known before the walk."""
         self._items = iter(source if self.listed is None else self.listed.items())
 
-    def gathered(self) -> Iterator[tuple[str, Any]]:
+    def gathered(self, *, keep_shards: bool = False) -> Iterator[tuple[str, Any]]:
         """The further names of a shared tensor follow its first at once."""
         for name, tensor in iter(self._next_pair, None):
             if (name := plain_name(name)) not in self.aliases:
-                whole = self._whole(tensor)
+                whole = tensor if keep_shards else self.whole(tensor)
                 yield from ((one, whole) for one in (name, *(a for a, first in self.aliases.items() if first == name)))
+
+    def spread(self) -> bool:
+        """If the tensors are sharded, let each rank take its own share. An iterator is judged by its first tensor."""
+        pairs = list(self.listed.items() if self.listed is not None else filter(None, [self._next_pair()]))
+        self._items = itertools.chain(pairs if self.listed is None else (), self._items)
+        self.is_spread = self.sharded or any(isinstance(tensor, DTensor) for _, tensor in pairs)
+        return self.is_spread
+
+    def parts(self, tensor: Any, runs: list[Run], *, is_lent: bool = False) -> Iterator[Part]:
+        """This rank's share of a tensor that consists of `runs`. It is gathered only if the shards are not rows."""
+        if self.is_spread and isinstance(tensor, DTensor) and (rows := _own_rows(tensor)) is not None:
+            first, own = rows
+        else:
+            first, own, is_lent = 0, self.whole(tensor), is_lent or isinstance(tensor, DTensor)
+            # Any rank can keep a matrix that all have. Their buffers may differ, and those of rank 0 count.
+            keeper = zlib.crc32(runs[0].stored[0].name.encode()) if own.ndim > 1 else 0
+            if self.is_spread and keeper % dist.get_world_size() != dist.get_rank():
+                own = own.new_empty(0)
+        values, is_lent = own.reshape(-1), is_lent or self.listed is None or not own.is_contiguous()
+        for run in runs:
+            start, end = max(run.stored[0].start, first), max(run.stored[-1].end, first)
+            yield Part(run, start, values[start - first : end - first], is_lent)
 
     def _next_pair(self) -> Any:
         with on_device(self._callers):
@@ -117,13 +144,25 @@ class TensorSource:
                 shared = [json.loads(store.get(key))]
         return shared[0]
 
-    def _whole(self, tensor: Any) -> Any:
+    def whole(self, tensor: Any) -> Any:
         self.device = tensor.device
         if isinstance(tensor, DTensor):
             self.sharded = True
             with on_device(self.device), torch.no_grad():
                 tensor = tensor.full_tensor()
         return tensor.detach()
+
+
+def _own_rows(tensor: Any) -> tuple[int, Any] | None:
+    """Where this rank's shard begins among the tensor's values, and the shard. Of its replicas, only one counts."""
+    mesh, cuts = tensor.device_mesh, [not placement.is_replicate() for placement in tensor.placements]
+    if [(type(one), getattr(one, "dim", 0)) for one in itertools.compress(tensor.placements, cuts)] != [(Shard, 0)]:
+        return None
+    with torch.no_grad():
+        shard, places, axis = tensor.to_local().detach(), mesh.get_coordinate(), cuts.index(True)
+    if places is None or 0 not in mesh.mesh or sum(places) != places[axis]:
+        return 0, shard.new_empty(0)
+    return places[axis] * math.ceil(len(tensor) / mesh.size(axis)) * math.prod(tensor.shape[1:]), shard
 
 
 def _aliases(identities: Iterable[tuple[str, object]]) -> dict[str, str]:
@@ -138,16 +177,16 @@ def tuned_layers(model: Any) -> dict[str, Any]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    layers: dict[str, Any] = {}
+    layers, kinds = dict[str, Any](), (BaseTunerLayer, AuxiliaryTrainingWrapper)
     for path, module in model.named_modules():
-        if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper) and _layer_of(path, layers) is None:
+        if isinstance(module, kinds) and _layer_of(path, layers) is None:
             layers[plain_name(path)] = module
     return layers
 
 
 def _layer_of(name: str, layers: Mapping[str, Any]) -> str | None:
     name = plain_name(name)
-    while name := name.rpartition(".")[0]:
+    while layers and (name := name.rpartition(".")[0]):
         if name in layers:
             return name
     return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,13 +26,22 @@ PIECE_VALUES = 1 << 21
 
 _FORMAT = "2"
 _TABLE = "pieces"
-# The file is handed on in blocks, so that it never has to fit in memory.
-_BLOCK_BYTES = 1024 * 1024
+# Changes hardly repeat, so the search for repeats is the least there is. That is three times as fast as level 1.
+_COMPRESSION = zstandard.ZstdCompressionParameters(compression_level=1, min_match=7, hash_log=6, write_checksum=True)
 _GAP = np.dtype("<u4")
 
 Bits = NDArray[np.unsignedinteger[Any]]
 Span = tuple[str, int, int]
 """A tensor's name, and the first and the number of some of its values. It ends early if the tensor does."""
+
+
+class Piece(NamedTuple):
+    """What a trainer knows of one piece."""
+
+    spans: list[Span]
+    hash: str
+    frame_bytes: int
+    """It is 0 if the piece has not changed."""
 
 
 class Patch(NamedTuple):
@@ -59,11 +68,12 @@ def _from_planes(planes: NDArray[np.uint8]) -> Bits:
 
 def differences(old: Bits, new: Bits) -> NDArray[np.intp]:
     """Few values differ, so they are looked for eight at a time first. That takes half as long."""
-    differs = np.zeros(len(old) + -len(old) % 8, bool)
+    differs = np.empty(len(old) + -len(old) % 8, bool)
+    differs[len(old) :] = False
     np.not_equal(old, new, out=differs[: len(old)])
     eights = np.flatnonzero(differs.view(np.uint64) != 0)
-    within = np.flatnonzero(differs.view(np.uint64)[eights].view(bool))
-    positions: NDArray[np.intp] = eights[within >> 3] * 8 + (within & 7)
+    within = np.flatnonzero(differs.view(np.uint64).take(eights).view(bool))
+    positions: NDArray[np.intp] = eights.take(within >> 3) * 8 + (within & 7)
     return positions
 
 
@@ -71,10 +81,10 @@ def encode(positions: NDArray[np.intp], values: Bits) -> bytes:
     """The frame for these ascending positions of a piece."""
     gaps = positions.astype(_GAP)
     gaps[1:] -= gaps[:-1].copy()
-    frame = zstandard.ZstdCompressor(level=1, write_checksum=True).compressobj(gaps.nbytes + values.nbytes)
+    frame = zstandard.ZstdCompressor(compression_params=_COMPRESSION).compressobj(gaps.nbytes + values.nbytes)
     # Bytes of equal significance resemble each other, and each block of a frame has a code table of its own.
-    planes = (plane for numbers in (gaps, values) for plane in numbers.view(np.uint8).reshape(len(numbers), -1).T)
-    blocks = [frame.compress(plane.tobytes()) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes]
+    planes = (plane for some in (gaps, values) for plane in some.view(np.uint8).reshape(len(some), -1).T.copy())
+    blocks = [frame.compress(plane.data) + frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for plane in planes]
     return b"".join([*blocks, frame.flush()])
 
 
@@ -85,27 +95,12 @@ def decode(frame: Any, width: int) -> tuple[NDArray[np.intp], Bits]:
     return np.cumsum(_from_planes(planes[: _GAP.itemsize]), dtype=np.intp), _from_planes(planes[_GAP.itemsize :])
 
 
-class DeltaWriter:
-    """The frames wait in `spool`, because a safetensors file begins with the size of all that follows."""
-
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        self._pieces: list[tuple[Sequence[Span], str]] = []
-        self._sizes: list[int] = []
-
-    def add(self, spans: Sequence[Span], hash: str, frame: bytes) -> None:
-        """Record a piece that has changed. All deltas of a chain must cut the tensors into the same pieces."""
-        self._pieces.append((spans, hash))
-        self._sizes.append(self._spool.write(frame))
-
-    def blocks(self) -> Iterator[bytes]:
-        table = zstandard.compress(msgspec.json.encode(self._pieces), 1)
-        sizes = {_TABLE: len(table)} | {str(number): size for number, size in enumerate(self._sizes)}
-        entries = {name: TensorEntry("U8", (size,), size) for name, size in sizes.items()}
-        yield header(entries, {"rollq_delta": _FORMAT}) + table
-        self._spool.seek(0)
-        while block := self._spool.read(_BLOCK_BYTES):
-            yield block
+def beginning(pieces: Sequence[Piece]) -> bytes:
+    """A delta up to the frames of these changed pieces. All deltas of a chain must cut the tensors in the same way."""
+    table = zstandard.compress(msgspec.json.encode([piece[:2] for piece in pieces]), 1)
+    sizes = {_TABLE: len(table)} | {str(number): piece.frame_bytes for number, piece in enumerate(pieces)}
+    entries = {name: TensorEntry("U8", (size,), size) for name, size in sizes.items()}
+    return header(entries, {"rollq_delta": _FORMAT}) + table
 
 
 @contextlib.contextmanager
@@ -171,7 +166,7 @@ def apply(deltas: Sequence[Path], tensors: Mapping[str, Extent]) -> None:
         rounds = ([one for one in pieces.values() if bool(one[0].frame) is has_frame] for has_frame in (True, False))
         wrong = [name for work in rounds for name in threads.map(patch, work) if name is not None]
     if wrong:
-        raise CorruptRecord(f"after patching, {listing(wrong, 3)} does not have the hash that the trainer gave it")
+        raise CorruptRecord(f"after patching, the piece that begins in {listing(wrong, 3)} lacks the trainer's hash")
 
 
 def _mapped(path: Path) -> NDArray[np.uint8]:
