@@ -6,6 +6,7 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.core_model_loading import Chunk, Transpose, WeightConverter
 
 from tests.support.models import EOS, VOCABULARY, save_model
 
@@ -142,6 +143,16 @@ def make_family(family, seed, **text):
         if tensor.is_floating_point() and tensor.min() == tensor.max():
             tensor += 0.05 * torch.randn_like(tensor)
     return model.eval()
+
+
+def stored_otherwise(model):
+    """As if this Llama had been loaded from a checkpoint with a transposed matrix and two fused ones in each layer."""
+    fused = ["gate_proj.weight", "up_proj.weight"]
+    model._weight_conversions = [
+        WeightConverter("k_proj.turned", "k_proj.weight", [Transpose(0, 1)]),
+        WeightConverter("both.weight", fused, [Chunk(0)]),
+    ]
+    return model
 
 
 def _store_the_head(tensors):

@@ -14,6 +14,7 @@ from rollq import Sampling, SyncClient, collate, make_probe, pack
 from rollq.weights.groups import NcclGroup, own_gpu
 from rollq_schemas.weights.transfer import Connection, GroupBroken
 from tests.support.batches import PADDINGS, logprobs_of
+from tests.support.families import make_family
 from tests.support.models import EOS, TOLERANCE, adapted, chosen, make_model, output_logits
 from tests.support.training import Reading, assert_same_bits, in_bfloat16, nudge, read_checkpoint
 
@@ -86,6 +87,23 @@ async def test_nccls_library_takes_the_calls_of_a_group_of_one(nccl):
         with pytest.raises(GroupBroken):
             group.broadcast(tensors)
     assert [len(secret) for secret in secrets] == [128, 128] and all(map(torch.equal, tensors, copies))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+async def test_a_gpu_finds_every_change_with_little_memory_and_keeps_none(client, fleet, tmp_path, dtype):
+    """The experts fill several pieces, and the model leaves the GPU for one step."""
+    worker, model = await fleet.start(Reading), make_family("qwen3-moe", 0, moe_intermediate_size=8200).to(dtype)
+    for step, device in enumerate(["cuda", "cuda", "cpu", "cuda"]):
+        nudge(model.cpu(), step).model.norm.weight.data[:2] = torch.tensor([0.0, -0.0]) * (-1) ** step
+        model.save_pretrained(tmp_path / "saved")
+        model.to(device)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        await client.publish_model(model, tmp_path / "run", **DELTA)
+        assert torch.cuda.memory_allocated() <= before and torch.cuda.max_memory_allocated() < before + 200e6
+        expected = {name: tensor.bfloat16() for name, tensor in read_checkpoint(tmp_path / "saved").items()}
+        assert_same_bits(worker.host.engine.tensors, expected)
+    assert [entry.kind for entry in (await client.status()).publications[:4]] == [*["delta"] * 3, "checkpoint"]
 
 
 async def test_an_adapter_is_saved_alike_from_its_model_and_from_pairs(client, fleet, tmp_path):

@@ -22,7 +22,7 @@ from rollq.weights.served import ServedCopy
 from rollq_schemas.weights import delta
 from rollq_schemas.weights.delta import PIECE_VALUES
 from rollq_worker.engines.shards import extents
-from tests.support.families import FAMILIES, make_family, save_as_on_the_hub
+from tests.support.families import FAMILIES, make_family, stored_otherwise
 from tests.support.training import assert_same_bits, nudge, read_checkpoint, stored_tensors
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "delta1"
@@ -235,13 +235,13 @@ def test_every_family_is_patched_into_what_transformers_saves_in_bfloat16(family
     assert_same_bits(stored_tensors(rounded, Rounding(torch.bfloat16)), patched)
 
 
-def test_a_checkpoint_whose_tensors_are_transposed_in_memory_is_patched_into_what_transformers_saves(tmp_path):
-    start = save_as_on_the_hub("qwen3-vl-moe", made := make_family("qwen3-vl-moe", 0), tmp_path / "start")
-    model = type(made).from_pretrained(start)
+def test_tensors_that_are_transposed_or_joined_as_they_are_saved_are_patched_too(tmp_path):
+    model = stored_otherwise(make_family("llama", 0))
     line = Line(tmp_path, Export(model, as_adapter=False))
     line.patch([line.step(Export(nudge(model, 1), as_adapter=False))])
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(read_checkpoint(line.folder), read_checkpoint(tmp_path / "saved"))
+    assert {"turned", "both"} < {word for name in read_checkpoint(line.folder) for word in name.split(".")}
 
 
 def test_fused_experts_are_compared_where_they_lie_and_converted_only_once(monkeypatch):
