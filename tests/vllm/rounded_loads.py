@@ -29,10 +29,7 @@ from tests.vllm.engine_weights import exact_digests
 
 
 def as_sent(model, rounding):
-    for header, bucket in buckets(TensorSource(model), 1, rounding):
-        for info in header.tensors:
-            values = bucket[info.offset :].view(getattr(torch, info.dtype))
-            yield info.name, values[: torch.Size(info.shape).numel()].view(info.shape)
+    return (item for bucket in buckets(TensorSource(model), 1, rounding) for item in bucket)
 
 
 def breaking_off(tensors):
@@ -53,12 +50,12 @@ def compare(family, folder):
         destroy_model_parallel()
         ensure_model_parallel_initialized(1, 1)
         model = get_model(vllm_config=config)
-        rank = SimpleNamespace(vllm_config=config, get_model=lambda: model)
+        rank = SimpleNamespace(vllm_config=config, device=torch.device("cpu"), get_model=lambda: model)
         rank.reload_weights = lambda weights_iterator: reload_weights_from_iterator(
             config, model, weights_iterator, True
         )
         Extension.rollq_prepare(rank, start)
-        rank._rollq_configs.check(config_files(trained, torch.bfloat16))
+        rank._rollq_receivers[False]._configs.check(config_files(trained, torch.bfloat16))
         fresh, rounding = exact_digests(model), Rounding(torch.bfloat16, frozenset(Extension.rollq_unrounded(rank)))
         stored, differing = list(stored_tensors(trained, rounding).items()), []
         outcome = reload(rank, rank._rollq_layout, breaking_off(stored), in_memory=False)

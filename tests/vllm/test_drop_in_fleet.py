@@ -129,6 +129,20 @@ async def test_weights_that_do_not_fit_fail_the_call_and_are_never_served(pair):
     await workers_that_match(pair, await trainer.send(), requests=2)
 
 
+async def test_a_trainer_that_hangs_in_its_broadcast_gives_way_without_a_restart(pair):
+    http, hung = pair.http, Trainer(pair)
+    await hung.join()
+    first, second = list(hung.source)[:2]
+    info = {"names": [first[0], second[0]], "shapes": [first[1].shape, second[1].shape], "dtype_names": ["float32"] * 2}
+    ok(await http.post("/start_weight_update"))
+    updating = asyncio.create_task(http.post("/update_weights", json={"update_info": info}))
+    await asyncio.to_thread(hung.sender.model_update_group.broadcast, first[1], 0, None)
+    await (successor := Trainer(pair)).join()
+    assert (await updating).status_code == 500
+    await workers_that_match(pair, await successor.send(), requests=2)
+    assert not any("restarting" in worker.log for worker in pair.workers.values())
+
+
 @pytest.mark.extra_models
 async def test_a_late_worker_waits_for_weights_and_a_death_in_mid_transfer_is_an_error(pair):
     http, trainer = pair.http, Trainer(pair)

@@ -98,6 +98,7 @@ class NcclGroup:
 
     def _run(self, collective: str, tensor: Any, *arguments: int) -> None:
         if self._is_closed:
+            self.close()  # The communicator may have been made since.
             raise GroupBroken("the group was closed")
         with on_device(self._device):
             stream, data = torch.cuda.current_stream(), ctypes.c_void_p(tensor.data_ptr())
@@ -107,9 +108,9 @@ class NcclGroup:
 
     def close(self) -> None:
         """An abort needs no peer, and ends a collective that waits for a dead one."""
-        self._is_closed = True
-        if self._communicator:
-            on_a_thread(_nccl, "ncclCommAbort", self._communicator)
+        self._is_closed, communicator, self._communicator = True, self._communicator, ctypes.c_void_p()
+        if communicator:
+            on_a_thread(_nccl, "ncclCommAbort", communicator)
 
 
 def _nccl(function: str, *arguments: Any) -> None:
