@@ -6,8 +6,12 @@ take any time, and fails only when it stands still. fsspec's own copies cannot t
 
 import contextlib
 import hashlib
+import itertools
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,7 +19,7 @@ import numpy as np
 
 from rollq_schemas.codec.envelope import Buffer, Payload, chunks, seal, unseal
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.runtime.tasks import Pulse
+from rollq_schemas.runtime.tasks import Pulse, on_a_thread
 from rollq_schemas.text import redact
 
 # A record whose transfer stands still for this long counts as failed, since a job is waiting for it.
@@ -67,14 +71,22 @@ def _listing(folder: str, *, detail: bool) -> list[Any]:
         system.invalidate_cache(path)
 
 
-def read_blocks(system: Any, path: str, starts: range, pulse: Pulse) -> Iterator[bytes]:
-    """A block from each of `starts`, in one request each. It ends early if the file does."""
-    for start in starts:
+def read_blocks(system: Any, path: str, starts: range, pulse: Pulse, at_once: int = 1) -> Iterator[bytes]:
+    """A block from each of `starts`, in one request each and `at_once` side by side. It ends early if the file does."""
+
+    def ask(start: int) -> tuple[int, Future[bytes]]:
         end = min(start + starts.step, starts.stop)
-        block = system.cat_file(path, start=start, end=end)
+        return end - start, on_a_thread(partial(system.cat_file, path, start=start, end=end))
+
+    requests = map(ask, starts)
+    under_way = deque(itertools.islice(requests, at_once))
+    while under_way:
+        size, answer = under_way.popleft()
+        block = answer.result()
         pulse.beat()
-        if len(block) != end - start:
+        if len(block) != size:
             return
+        under_way.extend(itertools.islice(requests, 1))
         yield block
 
 

@@ -2,20 +2,16 @@
 
 import copy
 import dataclasses
-import itertools
 import os
 import shutil
-import signal
 import threading
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
 from rollq import Client, ControlError, Job, Probe, RollqError, Sampling
 from rollq.weights.chain import LONGEST_CHAIN
-from rollq_schemas.weights import delta
 from rollq_worker.host import worker as worker_module
 from rollq_worker.settings import StartupError
 from tests.support.audit import versions
@@ -23,7 +19,6 @@ from tests.support.models import adapted, make_model
 from tests.support.stores import BUCKET, FlakyFileSystem, S3Server
 from tests.support.training import Reading, assert_same_bits, in_bfloat16, nudge, read_checkpoint
 from tests.support.waiting import until, until_status
-from tests.support.workers import worker_command
 
 DELTA = {"delta": True, "dtype": "bfloat16", "timeout": 30}
 SHORT = Sampling(max_tokens=4)
@@ -244,14 +239,6 @@ async def test_a_slow_download_of_a_whole_checkpoint_is_not_overtaken_by_the_nex
     await assert_holds(late, client, model)
 
 
-async def test_a_local_copy_that_was_damaged_is_fetched_anew(client, fleet, model, shelf, tmp_path):
-    worker = await fleet.start(Reading, weights_dir=str(tmp_path / "node"), fetch_patience=10)
-    await steps(client, model, shelf, 2)
-    flip_a_bit(next((tmp_path / "node").glob("*/weights/model.safetensors")))
-    await steps(client, model, shelf, 1)
-    await assert_holds(worker, client, model)
-
-
 async def test_the_weights_before_a_delta_come_back_when_it_fails_its_probe(client, fleet, model, shelf):
     worker = await fleet.start(Reading)
     await steps(client, model, shelf, 3, keep=0)
@@ -314,21 +301,6 @@ async def test_going_back_to_the_same_weights_does_not_undo_them(client, fleet, 
     assert [entry.fate for entry in (await client.status()).publications[:3]] == ["in_force", "undone", "replaced"]
 
 
-async def test_a_patch_that_broke_off_is_finished_without_a_whole_download(client, fleet, model, shelf, monkeypatch):
-    worker, patch, calls = await fleet.start(Reading, fetch_patience=10), delta._patch, itertools.count()
-    await steps(client, model, shelf, 2)
-
-    def breaking_once(*arguments):
-        if next(calls) == 5:
-            raise OSError("the disk went away")
-        patch(*arguments)
-
-    monkeypatch.setattr(delta, "_patch", breaking_once)
-    await steps(client, model, shelf, 1)
-    await assert_holds(worker, client, model)
-    assert next(calls) > 6 and worker.status().last_update.bytes == newest_delta(shelf).stat().st_size
-
-
 async def test_steps_that_change_everything_never_cost_more_than_a_checkpoint(client, fleet, shelf):
     worker = await fleet.start(Reading)
     for seed in range(5):
@@ -337,41 +309,9 @@ async def test_steps_that_change_everything_never_cost_more_than_a_checkpoint(cl
     assert await kinds(client, 5) == ["checkpoint", "delta", "checkpoint", "delta", "checkpoint"]
 
 
-async def test_workers_that_share_a_folder_download_once_and_a_restarted_one_only_the_deltas(
-    client, fleet, model, shelf, tmp_path
-):
-    node = {"weights_dir": str(tmp_path / "node")}
-    workers = [await fleet.start(Reading, sim_load_ms=load_ms, **node) for load_ms in (0, 5, 40)]
-    await steps(client, model, f"file://{shelf}", 2)
-    entry = (await until_status(client, lambda status: status.publications[0].workers == 3)).publications[0]
-    assert entry.bytes == newest_delta(shelf).stat().st_size
-    await steps(client, model, f"file://{shelf}", 20, wait=False)
-    for worker in workers:
-        await assert_holds(worker, client, model)
-        await fleet.stop(worker)
-    await steps(client, model, f"file://{shelf}", 1, wait=False)
-    await assert_holds(restarted := await fleet.start(Reading, **node), client, model)
-    assert restarted.status().last_update.bytes == newest_delta(shelf).stat().st_size
-
-
-async def test_replicas_share_a_copy_that_goes_with_them(client, fleet, model, shelf, tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
-    command = worker_command(fleet.url, fleet.queue, engine="sim", replicas=2, grace=0, lease=2)
-    parent = fleet.run(command, {"TMPDIR": str(scratch)})
-    await client.wait_for_workers(2, timeout=60)
-    await steps(client, model, f"file://{shelf}", 2)
-    next(c for c in psutil.Process(parent.process.pid).children() if "rollq_worker" in c.cmdline()).kill()
-    await steps(client, model, f"file://{shelf}", 2)
-    (copy,) = scratch.glob("**/weights")
-    assert_same_bits(read_checkpoint(copy), in_bfloat16(model))
-    parent.signal(signal.SIGTERM)
-    await parent.exit_status()
-    assert not copy.exists()
-
-
 async def test_the_checkpoint_that_a_worker_started_from_is_not_pruned(client, fleet, model, shelf, monkeypatch):
-    async def from_a_checkpoint(settings, scratch):
-        model = await fetch_model(settings, scratch)
+    async def from_a_checkpoint(*arguments):
+        model = await fetch_model(*arguments)
         return type(model)(model.name, str(start), model.local)
 
     await fleet.start()

@@ -32,7 +32,7 @@ async def engine(request, folders, tmp_path_factory):
     else:
         settings = Settings(model=str(folders[0]), engine_args=ENGINE_FLAGS, slots=4)
     with mock.patch.dict(os.environ, ENVIRONMENT):
-        engine = await start_engine(settings, await fetch_model(settings, tmp_path_factory.mktemp("scratch")))
+        engine = await start_engine(settings, await fetch_model(settings, tmp_path_factory.mktemp("scratch"), None))
     yield engine
     await engine.close()
 

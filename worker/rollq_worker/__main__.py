@@ -9,12 +9,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 
 from msgspec.structs import replace
 
 from rollq_schemas.errors import RollqError
-from rollq_schemas.runtime.reaper import Reaper
+from rollq_schemas.runtime.reaper import Reaper, make_scratch
 from rollq_schemas.text import describe
 from rollq_worker.settings import Settings, StartupError, load_settings
 
@@ -66,8 +65,8 @@ def gpu_sets(replicas: int) -> list[str | None]:
 def run_replicas(settings: Settings) -> int:
     """Returns when all have ended, non-zero if any failed. The others serve on when one fails."""
     shares, children = gpu_sets(settings.replicas), []
-    # The replicas share one copy of the weights, so that the node downloads each update once.
-    scratch = tempfile.mkdtemp(prefix="rollq-weights-")
+    # The replicas share one cache, so that the node downloads the model and each update once.
+    scratch = make_scratch("rollq-weights-")
     reaper = Reaper(settings.grace + _SHUTDOWN_SECONDS, scratch)
     settings = replace(settings, weights_dir=settings.weights_dir or scratch)
     for index, gpus in enumerate(shares):

@@ -10,6 +10,7 @@ import select
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,20 @@ _END, _SCAN_OFTEN, _SCAN_SELDOM = "end", "often", "seldom"
 # A scan reads every process of the machine, so it is frequent only while new ones are expected.
 _SCAN_SECONDS = {_SCAN_OFTEN: 0.5, _SCAN_SELDOM: 30.0}
 _KILL_SECONDS = 60.0
+
+IN_MEMORY = "memory"
+"""A link in a scratch folder to its part in memory, which whoever needs it creates."""
+
+
+def make_scratch(prefix: str) -> str:
+    folder = tempfile.mkdtemp(prefix=prefix)
+    os.symlink(f"/dev/shm/{prefix}{os.urandom(8).hex()}", os.path.join(folder, IN_MEMORY))
+    return folder
+
+
+def remove_scratch(folder: str | os.PathLike[str]) -> None:
+    for part in (os.path.realpath(os.path.join(folder, IN_MEMORY)), folder):
+        shutil.rmtree(part, ignore_errors=True)
 
 
 class Reaper:
@@ -100,7 +115,7 @@ def _reap(grace: float, folder: str) -> None:
         time.sleep(0.02)
     kill(with_descendants(known) - {psutil.Process()})
     if folder:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_scratch(folder)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollq_schemas.control import WeightVersion
 from rollq_worker.control.fetcher import Fetcher
+from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine, EngineDead, Refused
 
@@ -94,8 +95,9 @@ class Adapters:
         fetched, began = self._fetcher.get(adapter, self._engine.check_adapter, is_adapter=True), time.monotonic()
         if fetched is None:
             return
+        assert isinstance(fetched.ready, LocalCopy)
         try:
-            await self._engine.add_adapter(fetched.local.folder, adapter)
+            await self._engine.add_adapter(fetched.ready.folder, adapter)
         except Exception as error:
             self._view.refuse(adapter.weights_id, error, final=True)
             if isinstance(error, EngineDead):

@@ -26,7 +26,7 @@ from rollq_schemas.runtime.tasks import Pulse, Supervisor, in_background
 from rollq_schemas.text import describe, printable, redact
 from rollq_schemas.weights import CONFIG_FILES, checksum_of, matches
 from rollq_worker.control.adapters import Adapters
-from rollq_worker.control.fetcher import download
+from rollq_worker.control.sources import download, signs_of
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine, Refused, RejectedHere
 from rollq_worker.engines.shards import read_header, read_json
@@ -38,8 +38,6 @@ _NO_CHILD = re.compile(r"^\.|[/\\?#%]|::")
 _LONGEST_NAME = 255
 _CONFIG, _WEIGHTS = _NEEDED = "adapter_config.json", "adapter_model.safetensors"
 _FILES = (*_NEEDED, *CONFIG_FILES)
-# Each of fsspec's stores has words of its own for what changes with a file.
-_SIGNS = ("size", "mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation", "blob_id")
 
 # A job keeps its place in the worker for this long while its adapter loads.
 _HOLD_SECONDS = 0.5
@@ -230,4 +228,4 @@ def _stamp_in_store(root: str, name: str) -> Stamp:
     if not (entries := blobs.list_entries(f"{root}/{name}")):
         raise FileNotFoundError
     files = {file: entry for file, entry in entries.items() if entry["type"] == "file" and matches(file, _FILES)}
-    return {file: tuple(map(entry.get, _SIGNS)) for file, entry in files.items()}
+    return {file: signs_of(entry) for file, entry in files.items()}

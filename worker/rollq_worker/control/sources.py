@@ -1,20 +1,19 @@
-"""From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint. All of it blocks.
+"""From a folder, a Hub id or an fsspec URL to a local folder with a known fingerprint.
 
-The starting model, updates and adapters all come through `fetch`, so a new kind of source needs only a branch there.
+The starting model, updates and adapters all come through `fetch` or, from a URL, through `download`.
 """
 
 import os
 import re
-import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks
+from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_entries, read_blocks
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact
-from rollq_schemas.weights import FILES_AT_ONCE, checksum_of, matches
+from rollq_schemas.weights import FILES_AT_ONCE, SILENCE_SECONDS, checksum_of, matches
 from rollq_worker.engines.base import Refused
 from rollq_worker.engines.shards import fingerprint, stamp_of
 
@@ -22,52 +21,55 @@ from rollq_worker.engines.shards import fingerprint, stamp_of
 MODEL_FILES = ("*.safetensors", "*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken")
 
 # In an object store each block is a request, so a larger one hides the latency. From a disk, it would be slower.
-_REQUEST_BYTES = 32 * 1024 * 1024
+_REQUEST_BYTES = 16 * 1024 * 1024
+# One connection is slower than the link, so a download has this many requests under way, in one file or in several.
+_REQUESTS_AT_ONCE = 16
+# Each of fsspec's stores has words of its own for what changes with a file.
+_SIGNS = ("size", "mtime", "created", "ETag", "etag", "LastModified", "last_modified", "generation", "blob_id")
 _HUB_ID = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\S+))?", re.ASCII)
 
 
 class LocalCopy(NamedTuple):
     folder: Path
-    pin: str
+    identity: str
     """The fingerprint, followed for a Hub id by `@` and the commit."""
     stamp: tuple[tuple[str, int, int], ...]
 
     @property
     def fingerprint(self) -> str:
-        return self.pin.partition("@")[0]
+        return self.identity.partition("@")[0]
 
     def check_unchanged(self) -> None:
         if stamp_of(self.folder) != self.stamp:
             raise Refused(f"{self.folder} has changed since it was published; give each version its own folder")
 
 
-def fetch(source: str, pin: str | None, into: Path, files: tuple[str, ...], *, copy: bool = False) -> LocalCopy:
-    """`into` takes downloads and, with `copy`, a local folder's files. `pin` fixes a Hub id's commit."""
-    if "://" in source:
-        names = list_files(source, files)
-    elif not (folder := Path(source).expanduser().absolute()).is_dir():
-        name, revision = hub_id(source)
-        folder = _download_from_hub(name, (pin or "").partition("@")[2] or revision, files)
-        return inspect(folder, f"@{folder.name}")
-    elif copy:
-        source, names = str(folder), [name for name in os.listdir(folder) if matches(name, files)]
-    else:
+def fetch(source: str, identity: str | None, files: tuple[str, ...]) -> LocalCopy:
+    """A folder as it is, or a Hub id in the Hub's own cache. `identity` fixes the commit. It blocks."""
+    if (folder := Path(source).expanduser().absolute()).is_dir():
         return inspect(folder)
-    shutil.rmtree(into, ignore_errors=True)
-    download(source, names, into, Pulse(), [])
-    return inspect(into)
+    name, revision = hub_id(source)
+    folder = _download_from_hub(name, (identity or "").partition("@")[2] or revision, files)
+    return inspect(folder, f"@{folder.name}")
 
 
-def list_files(url: str, patterns: tuple[str, ...]) -> list[str]:
+async def list_files(url: str, patterns: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    """By name, what the store says of each."""
     try:
-        if not (names := [name for name in list_names(url) if matches(name, patterns)]):
+        entries = await Pulse().watch(SILENCE_SECONDS, list_entries, url)
+        if not (files := {name: entry for name, entry in entries.items() if matches(name, patterns)}):
             raise FileNotFoundError("it holds no checkpoint files")
     except Exception as error:
         raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
-    return names
+    return files
 
 
-def download(url: str, names: Collection[str], into: Path, pulse: Pulse, arrived: list[int]) -> None:
+def signs_of(entry: Mapping[str, Any]) -> tuple[object, ...]:
+    """They change whenever the file does."""
+    return tuple(map(entry.get, _SIGNS))
+
+
+async def download(url: str, names: Collection[str], into: Path, arrived: list[int]) -> None:
     """A file that is partly there goes on where it ends, so empty `into` first unless a checksum will judge it.
 
     The size of each block is appended to `arrived`, which threads can do without a lock.
@@ -82,14 +84,22 @@ def download(url: str, names: Collection[str], into: Path, pulse: Pulse, arrived
             pulse.beat()
             # The file is not opened for appending, because an abandoned try may be in the middle of a write.
             with open(os.open(into / name, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as local:
-                for block in read_blocks(system, path, range(local.seek(0, os.SEEK_END), size, step), pulse):
-                    arrived.append(local.write(block))
+                starts = range(local.seek(0, os.SEEK_END), size, step)
+                arrived.extend(map(local.write, read_blocks(system, path, starts, pulse, at_once=ranges)))
         except Exception as error:
             raise Refused(f"cannot download {redact(url)}/{name} to {into} ({describe(error)})") from error
 
-    into.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        list(threads.map(copy, names))
+    def copy_all() -> None:
+        into.mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
+            list(threads.map(copy, names))
+
+    shards = sum(name.endswith(".safetensors") for name in names)
+    pulse, ranges = Pulse(), _REQUESTS_AT_ONCE // min(max(1, shards), FILES_AT_ONCE)
+    try:
+        await pulse.watch(SILENCE_SECONDS, copy_all)
+    except TimeoutError as error:
+        raise Refused(f"cannot download {redact(url)} ({error})") from None
 
 
 def hub_id(source: str) -> tuple[str, str | None]:

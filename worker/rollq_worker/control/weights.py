@@ -13,11 +13,12 @@ import numpy as np
 
 from rollq_schemas.control import Probe, WeightVersion, probe_tolerance, sequence_of
 from rollq_schemas.queue.control import Control
-from rollq_worker.control.fetcher import Arrival, Fetcher, MovedOn
+from rollq_worker.control.fetcher import Arrival, Base, Fetcher
 from rollq_worker.control.sources import LocalCopy, needs_download
+from rollq_worker.control.staging import key_of
 from rollq_worker.control.transfers import TransferMember
 from rollq_worker.control.view import ControlView
-from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, Refused
+from rollq_worker.engines.base import Engine, EngineDead, HalfLoaded, InPlace, Refused
 from rollq_worker.engines.checks import self_test
 from rollq_worker.jobs.runner import Runner
 
@@ -43,6 +44,8 @@ class BaseWeights:
         self.attempt: WeightVersion | None = None
         """Weights that are being loaded or proven."""
         self._attempt_is_direct = False
+        self._base: Base | None = None
+        """It is set while the engine has weights from published files, which deltas can follow."""
         self._asked: tuple[str, float] = ("", 0.0)
         """The wanted weights, and since when."""
         self._arrival: tuple[Arrival, float] | None = None
@@ -79,7 +82,7 @@ class BaseWeights:
         return weights.keep_cache and is_newer
 
     def lose(self) -> None:
-        self.held = self.unproven = self.attempt = None
+        self.held = self.unproven = self.attempt = self._base = None
 
     def blame_for_death(self, reason: str) -> None:
         """Weights under which the engine died are not tried again, or they would kill every next one."""
@@ -101,12 +104,12 @@ class BaseWeights:
                 reason = f"version {weights.version} was sent directly and has no checkpoint; send it again"
                 self._view.refuse(id, Refused(reason), final=True)
             return False
-        return self._fetcher.get(weights, self._engine.check_weights) is not None
+        return self._fetcher.get(weights, self._engine.check_weights, self._base) is not None
 
     async def switch(self, weights: WeightVersion, timeout: float, *, began: float, keep_cache: bool) -> None:
         """The engine has been frozen since `began`, or is asleep. Running jobs go on if this succeeds."""
         id, direct = weights.weights_id, self.awaits_transfer(weights)
-        before, runner = self.held, self._runner
+        before, base, runner = self.held, self._base, self._runner
         jobs = runner.slots.in_engine()
         await runner.requeue([held for held in jobs if not held.can_switch_to(weights, keep_cache=keep_cache)])
         if weights.probe is not None:
@@ -120,10 +123,7 @@ class BaseWeights:
                 arrival: Arrival | None = Arrival(received, self._asked[1], self._asked[1])
             else:
                 async with asyncio.timeout(timeout):
-                    arrival = await self._load(weights)
-        except MovedOn:
-            self.held, self.attempt = before, None
-            self._fetcher.forget(id)
+                    arrival = await self._load(weights, base)
         except TimeoutError:
             raise EngineDead("loading the weights timed out") from None
         except EngineDead:
@@ -135,7 +135,7 @@ class BaseWeights:
                 raise EngineDead(f"the starting weights did not load again: {error}") from error
             self._refuse(weights, error, direct)
             if isinstance(error, Refused):
-                self.held = before
+                self.held, self._base = before, base
             if self.held is None:
                 await runner.requeue(runner.slots.in_engine())
         else:
@@ -180,14 +180,24 @@ class BaseWeights:
         else:
             self._view.refuse(weights.weights_id, error, final=True)
 
-    async def _load(self, weights: WeightVersion) -> Arrival | None:
+    async def _load(self, weights: WeightVersion, base: Base | None) -> Arrival | None:
+        engine = self._engine
         if weights.weights_id == self._first[0].weights_id:
             await self._load_from(self._first[1], weights)
             return None
-        fetched = self._fetcher.get(weights, self._engine.check_weights)
+        fetched = self._fetcher.get(weights, engine.check_weights, base)
         assert fetched is not None
-        async with self._fetcher.holding(weights, fetched.local):
-            await self._load_from(fetched.local, weights)
+        try:
+            if isinstance(fetched.ready, Base):
+                await fetched.ready.engine.apply_deltas(weights)
+                log.info("version %d was applied in place", weights.version)
+            else:
+                await self._load_from(fetched.ready, weights)
+        finally:
+            # The node's next patch can then change this checkpoint without copying it.
+            if fetched.entry is not None:
+                self._fetcher.forget(weights.weights_id)
+        self._base = Base(engine, key_of(weights)) if isinstance(engine, InPlace) else None
         return fetched
 
     async def _load_from(self, local: LocalCopy, weights: WeightVersion) -> None:

@@ -317,6 +317,17 @@ class Engine(Protocol):
 
 
 @runtime_checkable
+class InPlace(Protocol):
+    """Deltas that follow the weights of the last `load_weights` or `apply_deltas`, written into the running model."""
+
+    async def prepare_deltas(self, files: list[Path]) -> str | None:
+        """The engine goes on serving. Returns why it needs a whole checkpoint instead, if it does."""
+
+    async def apply_deltas(self, weights: WeightVersion) -> None:
+        """Do as `load_weights` does, with the deltas that were prepared last."""
+
+
+@runtime_checkable
 class Maintenance(Protocol):
     async def reset_prefix_cache(self) -> None: ...
 

@@ -6,6 +6,7 @@ because the queue may yet take that config: the first worker's stands until more
 """
 
 import hashlib
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,7 +19,8 @@ from rollq_schemas.queue.control import Control
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import RELEASE
 from rollq_schemas.text import listing, redact
-from rollq_worker.control import sources
+from rollq_worker.control import sources, staging
+from rollq_worker.control.cache import Entry, WeightCache
 from rollq_worker.control.sources import LocalCopy
 from rollq_worker.engines.base import Engine, EngineInfo, Refused
 from rollq_worker.engines.sim.engine import SimEngine, model_name
@@ -26,8 +28,9 @@ from rollq_worker.settings import Settings, StartupError
 
 
 class StartingModel:
-    def __init__(self, name: str, source: str | None, local: LocalCopy) -> None:
-        self.name = name
+    def __init__(self, name: str, source: str | None, local: LocalCopy, entry: Entry | None = None) -> None:
+        """Holding the `entry` of a downloaded model keeps it in the node's cache."""
+        self.name, self._entry = name, entry
         self.local = local
         weights_id = local.fingerprint[:16]
         self.weights = WeightVersion(version=0, weights_id=weights_id, lineage=weights_id, source=source)
@@ -55,15 +58,15 @@ class StartingModel:
 
     async def join(self, queue: Queue, logprobs_mode: str) -> None:
         model = Model(self.name, self.local.fingerprint, logprobs_mode)
-        await queue.control.join(model, self.weights, self.local.pin)
+        await queue.control.join(model, self.weights, self.local.identity)
 
 
-async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
+async def fetch_model(settings: Settings, scratch: Path, cache: WeightCache) -> StartingModel:
     if settings.engine == "sim":
         name, empty = model_name(settings), scratch / "simulated"
         empty.mkdir()
         fingerprint = hashlib.sha256(name.encode()).hexdigest()[:32]
-        return StartingModel(name, None, sources.inspect(empty)._replace(pin=fingerprint))
+        return StartingModel(name, None, sources.inspect(empty)._replace(identity=fingerprint))
     if not settings.model:
         raise StartupError("no model was given; pass --model or set ROLLQ_MODEL")
     from rollq_worker.engines.vllm.flags import parse_flags
@@ -75,13 +78,17 @@ async def fetch_model(settings: Settings, scratch: Path) -> StartingModel:
         flags = await in_background(parse_flags, settings)
         source = f"{settings.model}@{flags.revision}" if flags.revision else settings.model
         files = (*sources.MODEL_FILES, "*.py") if flags.trust_remote_code else sources.MODEL_FILES
-        local = await in_background(sources.fetch, source, None, scratch / "model", files)
+        if isinstance(flags.hf_token, str):
+            # The Hub's client reads it there, for updates and adapters too.
+            os.environ["HF_TOKEN"] = flags.hf_token
+        entry = await staging.starting_model(cache, source, files) if "://" in source else None
+        local = await in_background(sources.fetch, str(entry.folder) if entry else source, None, files)
     except Refused as error:
         raise StartupError(f"cannot get the model: {error}") from error
     if not any(local.folder.glob("*.safetensors")):
         raise StartupError(f"{local.folder} has no safetensors files; save the model with save_pretrained")
     on_disk = local.folder == Path(source).expanduser().absolute()
-    return StartingModel(redact(settings.model), str(local.folder.resolve()) if on_disk else source, local)
+    return StartingModel(redact(settings.model), str(local.folder.resolve()) if on_disk else source, local, entry)
 
 
 async def start_engine(settings: Settings, model: StartingModel) -> Engine:

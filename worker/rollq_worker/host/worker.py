@@ -5,8 +5,6 @@ import hashlib
 import logging
 import math
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -16,11 +14,13 @@ from msgspec.structs import replace
 from rollq_schemas.errors import CorruptRecord, RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.leases import HeartbeatReply
+from rollq_schemas.runtime.reaper import make_scratch, remove_scratch
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.status import RELEASE, WorkerState, WorkerStatus
 from rollq_schemas.text import describe, redact_url
+from rollq_worker.control.cache import WeightCache
 from rollq_worker.control.commands import Commands
-from rollq_worker.control.fetcher import Fetcher, Stage
+from rollq_worker.control.fetcher import Fetcher
 from rollq_worker.control.named_adapters import check_folder
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine
@@ -52,7 +52,7 @@ class Worker:
         """This is set, with the reason, when the worker cannot go on."""
         self._make_engine = make_engine
         self._phase: WorkerState | None = "starting"
-        self.scratch = Path(tempfile.mkdtemp(prefix="rollq-worker-"))
+        self.scratch = Path(make_scratch("rollq-worker-"))
         self._background, self._serving = Supervisor(self._give_up), Supervisor(self._give_up)
         self._view = ControlView(self.id)
         self._store = FileStore(settings)
@@ -60,10 +60,10 @@ class Worker:
         self._context = WorkerContext(self.id, settings, self.queue, self._store, self._outbox)
         self._claims = Claims(self._context, self._view, self.status, self._on_heartbeat)
         self._commands = Commands(self.queue, self.id, settings)
-        # Each queue has a copy of its own, named so that no queue's name can lead out of the folder.
-        copy = hashlib.sha256(f"{self.queue.address} {self.queue.database} {settings.queue}".encode()).hexdigest()[:16]
-        self._stage = Stage(Path(settings.weights_dir or self.scratch).expanduser().absolute() / copy)
-        self._fetcher = Fetcher(self.queue, self._view, self.scratch, self._stage, settings, self._background)
+        # Each queue has a cache of its own, named so that no queue's name can lead out of the folder.
+        name = hashlib.sha256(f"{self.queue.address} {self.queue.database} {settings.queue}".encode()).hexdigest()[:16]
+        self._cache = WeightCache(Path(settings.weights_dir or self.scratch).expanduser().absolute(), name)
+        self._fetcher = Fetcher(self.queue, self._view, self.scratch, self._cache, settings, self._background)
         self._model: StartingModel | None = None
         self._seen: object = None
 
@@ -72,7 +72,7 @@ class Worker:
         await self.queue.ready()
         await check_release(self.queue.control)
         await self._store.check(self.queue)
-        self._stage.check_writable()
+        self._cache.check_writable()
         if self.settings.adapters:
             await check_folder(self.settings.adapter_folder)
         self._outbox.start()
@@ -80,7 +80,7 @@ class Worker:
             self._background.spawn(loop)
         try:
             async with asyncio.timeout(self.settings.load_timeout):
-                self._model = await fetch_model(self.settings, self.scratch)
+                self._model = await fetch_model(self.settings, self.scratch, self._cache)
                 self._model.check_may_join(await self.queue.control.read(), self.settings.queue)
                 await self._start_engine()
         except TimeoutError:
@@ -104,7 +104,8 @@ class Worker:
         if host is not None:
             await host.engine.close()
         await self.queue.close()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        self._fetcher.keep_only(())
+        remove_scratch(self.scratch)
 
     def status(self) -> WorkerStatus:
         status = WorkerStatus(

@@ -54,6 +54,8 @@ from rollq_worker.engines.vllm.scoring import ScoringGeneration
 _SHUTDOWN_SECONDS = 3.0
 # The forward pass of a health check may have to wait for a long prefill.
 _HEALTH_SECONDS = 60.0
+# The ranks prepare deltas on threads, because a call would stop the engine. They are asked this often.
+_LOOK_SECONDS = 0.03
 
 
 class CacheMeter(StatLoggerBase):  # type: ignore[misc]
@@ -207,7 +209,22 @@ class VllmEngine:
         self._configs.check(read_configs(folder))
 
     async def load_weights(self, folder: Path, version: WeightVersion) -> None:
+        if not all(await self.on_all_ranks("rollq_sees", str(folder))):
+            raise Refused(f"a rank on another node cannot read {folder}; give --weights-dir a folder that all nodes mount")
         await self._load(version, "rollq_load", str(folder))
+
+    async def prepare_deltas(self, files: list[Path]) -> str | None:
+        try:
+            answers = await self.on_all_ranks("rollq_prepare_deltas", [*map(str, files)])
+            while None in answers and not any(answers):
+                await asyncio.sleep(_LOOK_SECONDS)
+                answers = await self.on_all_ranks("rollq_prepare_deltas", None)
+        except EngineDead:
+            return "it has died"
+        return next(filter(None, answers), None)
+
+    async def apply_deltas(self, version: WeightVersion) -> None:
+        await self._load(version, "rollq_apply_deltas")
 
     async def follow_trainer(self, name: CallName, info: Any, *, is_native: bool) -> object:
         follow = partial(self._update_step, "rollq_follow_trainer", is_native)

@@ -6,6 +6,7 @@ exception on one rank leaves vLLM's RPC queues out of step.
 
 import os
 import pkgutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,14 @@ import torch
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from rollq_schemas.text import describe
 from rollq_schemas.weights import kind_of
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.flags import USER_EXTENSION
+from rollq_worker.engines.vllm.in_place import Patcher
 from rollq_worker.engines.vllm.launch import report_the_first_error
-from rollq_worker.engines.vllm.layout import read_files, starting_layout
+from rollq_worker.engines.vllm.layout import Item, read_files, starting_layout
 from rollq_worker.engines.vllm.receiving import BucketReceiver, Receiver
 from rollq_worker.engines.vllm.reloading import LoadWatch, Outcome, reload
 
@@ -29,6 +32,7 @@ _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSIO
 # vLLM imports this module before it builds the model.
 report_the_first_error()
 patches.watch_loads(LoadWatch)
+patches.around_processing(lambda model, model_config: model.rollq_load_watch.processing(model_config))
 if current_platform.is_cpu():
     patches.keep_plain_cpu_weights()
     patches.repair_cpu_adapters()
@@ -36,6 +40,8 @@ if current_platform.is_cpu():
 
 
 class Extension(_Base):  # type: ignore[misc]
+    _rollq_patcher: Patcher | None = None
+
     def rollq_moe_layers(self) -> list[int]:
         from vllm.model_executor.layers.fused_moe.layer import MoERunner
 
@@ -47,6 +53,8 @@ class Extension(_Base):  # type: ignore[misc]
         self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
         layout, configs = self._rollq_layout, Configs(Path(folder), self.vllm_config.model_config)
         self._rollq_receivers = {True: Receiver(self, layout), False: BucketReceiver(self, layout, configs)}
+        watch = getattr(self.get_model(), "rollq_load_watch", None)
+        self._rollq_placement = watch and watch.placement()
 
     def rollq_unrounded(self) -> list[str] | None:
         """The kinds of tensor that a trainer must not round, under both their names. None if no load has shown them."""
@@ -62,8 +70,35 @@ class Extension(_Base):  # type: ignore[misc]
     def rollq_permutes_qk(self) -> bool:
         return any(hasattr(module, "permute_qk_weight_for_rotary") for module in self.get_model().modules())
 
+    def rollq_sees(self, folder: str) -> bool:
+        return os.path.isdir(folder)
+
     def rollq_load(self, folder: str) -> Outcome:
-        return reload(self, self._rollq_layout, read_files(Path(folder)), in_memory=False)
+        stored = {}
+
+        def tensors() -> Iterator[Item]:
+            for name, tensor in read_files(Path(folder)):
+                stored[name] = tensor.dtype, tuple(tensor.shape)
+                yield name, tensor
+
+        self._rollq_patcher = self._rollq_placement and Patcher(self._rollq_placement, self._rollq_layout, stored)
+        return reload(self, self._rollq_layout, tensors(), in_memory=False)
+
+    def rollq_prepare_deltas(self, files: list[str] | None) -> str | None:
+        """With `files` it begins, and without it only looks. It answers as `Patcher.outcome` does."""
+        if (patcher := self._rollq_patcher) is None:
+            return "its model is quantised, or has a load format of its own"
+        if files is not None:
+            patcher.begin([*map(Path, files)])
+        return patcher.outcome()
+
+    def rollq_apply_deltas(self) -> Outcome:
+        assert self._rollq_patcher is not None
+        try:
+            self._rollq_patcher.apply()
+        except Exception as error:
+            return {"error": describe(error), "touched": True}
+        return {"error": None, "touched": True}
 
     def rollq_unused_lora_modules(self, name: str, adapter_id: int, path: str) -> list[str]:
         """vLLM passes over the parts of an adapter that match none of its layers."""

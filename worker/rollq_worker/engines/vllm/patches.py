@@ -9,7 +9,7 @@ import contextlib
 import copy
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
@@ -22,6 +22,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+from rollq_worker.engines.vllm.tracing import IS_PACKING_A_COPY
 
 _MISSING_SIBLING = "a sibling that has yet to be added"
 _is_reloading = ContextVar("rollq_is_reloading", default=False)
@@ -287,6 +289,31 @@ def watch_loads(on_model: Callable[[Any], object]) -> None:
     base_loader.initialize_model, layerwise.get_numel_loaded = build_and_tell, count_and_mark
 
 
+def around_processing(context: Callable[[Any, Any], Any]) -> None:
+    """After a load, vLLM brings some weights into its kernels' form, unannounced. That happens within `context`.
+
+    Test: test_every_family_equals_a_fresh_load_after_50_deltas
+    """
+    from vllm.model_executor.model_loader import base_loader
+
+    process = base_loader.process_weights_after_loading
+
+    def process_within(model: Any, model_config: Any, *args: Any) -> None:
+        with context(model, model_config):
+            process(model, model_config, *args)
+
+    base_loader.process_weights_after_loading = process_within
+
+
+def tensors_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """vLLM keeps some weights as plain attributes, which torch does not list.
+
+    Test: test_every_family_equals_a_fresh_load_after_50_deltas
+    """
+    named = (vars(module) | module._parameters | module._buffers).items()
+    return ((name, one) for name, one in named if torch.is_tensor(one) and not torch.nn.parameter.is_lazy(one))
+
+
 def replace_load_weights(model: Any, watch: Callable[..., Any]) -> None:
     """vLLM does not say what a load has written. It may wrap `load_weights` in turn, so the watch has a second name.
 
@@ -385,7 +412,8 @@ def keep_plain_cpu_weights() -> None:
             return
         # vLLM 0.30 also packs a convolution in float32, for which it has no kernel.
         if layer.weight.ndim == 2 or layer.weight.dtype != torch.float32:
-            pack(layer, remove_weight=False)
+            with _switched_on(IS_PACKING_A_COPY) if layer.weight.ndim == 2 else contextlib.nullcontext():
+                pack(layer, remove_weight=False)
 
     utils.dispatch_cpu_unquantized_gemm = pack_and_keep
 
@@ -400,15 +428,25 @@ def repacking_cpu_weights(model: Any) -> Iterator[None]:
         yield
     if not current_platform.is_cpu():
         return
-    from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
 
+    repack_cpu_linears(model.modules())
     for layer in model.modules():
         method = vars(layer).get("quant_method") or layer._modules.get("quant_method")
+        if isinstance(method, UnquantizedFusedMoEMethod) and hasattr(layer, "w13_weight"):
+            method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def repack_cpu_linears(layers: Iterable[Any]) -> None:
+    """Those of these layers that compute from a packed copy of their weight get a new one.
+
+    Test: test_the_engine_holds_the_trainers_bits_after_deltas_and_after_a_deep_sleep
+    """
+    from vllm.model_executor.layers import utils
+
+    for layer in layers:
         if "cpu_linear" in vars(layer):
             utils.dispatch_cpu_unquantized_gemm(layer, remove_weight=False)
-        elif isinstance(method, UnquantizedFusedMoEMethod) and hasattr(layer, "w13_weight"):
-            method.moe_kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def repair_cpu_adapters() -> None:

@@ -5,28 +5,27 @@ vLLM reloads a model by putting its layers on the meta device and recording the 
 the values that are copied into each tensor. vLLM's checksums cannot replace that count: they say only whether the
 weights have changed, and a correct update may leave a tensor as it was.
 
-The first load also shows which tensors of a checkpoint a trainer may round without changing the engine's bits.
+The first load is also traced, which shows what a trainer may round, and where a delta's values belong.
 """
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from rollq_schemas.text import describe, listing
 from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm.in_place import Changes, Placement, sample
 from rollq_worker.engines.vllm.layout import Item, Layout, Translation
+from rollq_worker.engines.vllm.tracing import Trace, storage_of
 
 Slot = tuple[Any, str]
 """A module, and the name of one of its own tensors."""
-
-# Like views, these operations only move values, so it does not matter whether those are rounded before or after.
-_MOVES = {"copy_", "_to_copy", "clone", "cat", "stack", "index", "index_select", "constant_pad_nd", "_unsafe_view"}
 
 
 class Outcome(TypedDict, total=False):
@@ -102,6 +101,10 @@ class LoadWatch:
         self.latest: Counter[Slot] = Counter()
         self.unrounded: set[str] | None = None
         self._rounded: dict[str, Any] = {}
+        self.trace: Trace | None = None
+        """Of the first load, until `placement` has made use of it."""
+        self._samples: dict[str, Changes] = {}
+        self._is_processing_traced = False
         self.is_checked = False
         """Whether the caller will ask for the `problem` of the next load. vLLM's own loads are not checked."""
         self._model = model
@@ -110,22 +113,36 @@ class LoadWatch:
         patches.replace_load_weights(model, self)
 
     def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
-        trace = RoundingTrace() if self._needs is None and not self.is_checked else None
+        trace = self.trace = Trace() if self._needs is None and not self.is_checked else None
         writes = Writes(self._model, trace)
         with writes:
-            loaded = self._load_weights(writes.between(map(self._rounded_as_at_first, weights)), *args, **kwargs)
+            loaded = self._load_weights(writes.between(map(self._entering, weights)), *args, **kwargs)
         writes.redo_direct_copies()
         self.latest = writes.counts
         if self._needs is None:
             self._needs = writes.needs()
         if trace is not None:
-            self.unrounded = trace.unrounded
-            self._rounded = {name: dtype for name, dtype in trace.rounded.items() if name not in trace.unrounded}
+            self._rounded = trace.rounding()
+            self.unrounded = {name for name, dtype in self._rounded.items() if dtype is None}
         # Given the names of an incomplete load, a direct reload raises before it has made the model runnable again.
         return None if self.is_checked else loaded
 
-    def _rounded_as_at_first(self, item: Any) -> Any:
-        """A kernel may widen a bias after the first load has rounded it, and a reload would then not round it."""
+    def processing(self, model_config: Any) -> Any:
+        """The context in which vLLM brings the first load's weights into its kernels' form."""
+        self._is_processing_traced = self.trace is not None and model_config.quantization is None
+        return self.trace if self._is_processing_traced else contextlib.nullcontext()
+
+    def placement(self) -> Placement | None:
+        """Call it once, when vLLM has finished building the model."""
+        trace, samples, self.trace, self._samples = self.trace, self._samples, None, {}
+        return Placement(self._model, trace, samples) if trace and self._is_processing_traced else None
+
+    def _entering(self, item: Any) -> Any:
+        if self.trace is not None:
+            self.trace.enter(*item[:2])
+            if item[1].numel():
+                self._samples[item[0]] = sample(item[1])
+        # A kernel may widen a bias after the first load has rounded it, and a reload would then not round it.
         dtype = self._rounded.get(item[0])
         return (item[0], item[1].to(dtype)) if dtype is not None and item[1].ndim < 2 else item
 
@@ -151,7 +168,7 @@ class LoadWatch:
 class Writes(TorchDispatchMode):  # type: ignore[misc]
     """Counts the values that are copied into each of a model's tensors."""
 
-    def __init__(self, model: Any, trace: "RoundingTrace | None") -> None:
+    def __init__(self, model: Any, trace: Trace | None) -> None:
         super().__init__()
         self._trace = trace
         self.counts: Counter[Slot] = Counter()
@@ -163,16 +180,18 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
                     self._tensors[module, name] = tensor
-                    self.slots[_storage(tensor)].append((module, name))
+                    self.slots[storage_of(tensor)].append((module, name))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy_.default and (slots := self.slots.get(_storage(args[0]))):
+        if func is torch.ops.aten.copy_.default and (slots := self.slots.get(storage_of(args[0]))):
             self.counts[slots[0]] += args[0].numel()
+            if self._trace is not None and storage_of(args[1]) not in self._trace.nodes:
+                self._trace.problem = f"vLLM fills {slots[0][1]} with values that come from no tensor of the checkpoint"
             if args[0].is_meta and not args[1].is_meta and not patches.IN_A_WEIGHT_LOADER.get():
                 self._direct.append((slots[0], args[0], args[1]))
         result = func(*args, **(kwargs or {}))
         if self._trace is not None:
-            self._trace.follow(func, args, result)
+            self._trace.follow(func, args, kwargs or {}, result)
         return result
 
     def between(self, tensors: Iterable[Any]) -> Iterator[Any]:
@@ -183,8 +202,6 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
                 item = next(items, None)
             if item is None:
                 return
-            if self._trace is not None:
-                self._trace.names[_storage(item[1])] = {item[0]}
             yield item
             self.redo_direct_copies()
 
@@ -198,36 +215,6 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
         """The slots of each tensor that was written, how many values it took, and whether that was all of it."""
         sizes = ((slots, self.counts[slots[0]], self._tensors[slots[0]].numel()) for slots in self.slots.values())
         return [(slots, min(count, size), count >= size) for slots, count, size in sizes if count]
-
-
-class RoundingTrace:
-    """Follows a checkpoint's tensors through the first load, up to where they are copied into the model."""
-
-    def __init__(self) -> None:
-        self.unrounded: set[str] = set()
-        """The names of those that end in a wider dtype than half precision, or are computed with on the way."""
-        self.rounded: dict[str, Any] = {}
-        """The dtype that each of the others ends in."""
-        self.names: dict[int, set[str]] = {}
-        """For each storage, the tensors whose values it holds."""
-
-    def follow(self, func: Any, args: Any, result: Any) -> None:
-        names = {name for storage in _storages(args) for name in self.names.get(storage, ())}
-        is_copy = func is torch.ops.aten.copy_.default
-        if not (func.is_view or func.overloadpacket.__name__ in _MOVES) or (is_copy and result.element_size() != 2):
-            self.unrounded |= names
-        elif is_copy:
-            self.rounded |= dict.fromkeys(names, result.dtype)
-        if not (func.is_view or is_copy):
-            self.names |= dict.fromkeys(_storages(result), names)
-
-
-def _storage(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-def _storages(values: Any) -> list[int]:
-    return [_storage(leaf) for leaf in tree_leaves(values) if torch.is_tensor(leaf) and leaf.layout == torch.strided]
 
 
 def _holds_nan(tensor: Any) -> bool:
