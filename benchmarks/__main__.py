@@ -14,6 +14,7 @@ BENCHMARKS = {
     "ordering": ("tail",),
     "real_engine": ("dense", "moe", "token_route"),
     "updates": ("weights",),
+    "large_updates": ("standstill",),
     "publishing": ("publishing",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "update", "recovery"),
@@ -25,7 +26,7 @@ BENCHMARKS = {
     "files": ("files",),
     "sizes": ("stall", "peak", "redis_cpu"),
 }
-WITH_VLLM = ("caching", "real_engine", "updates")
+WITH_VLLM = ("caching", "real_engine", "updates", "large_updates")
 MODULES = {name: module for module, names in BENCHMARKS.items() for name in names}
 
 

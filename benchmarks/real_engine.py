@@ -34,7 +34,7 @@ def dense_model(b):
     """A folder, because vLLM itself takes no Hub id with a commit."""
     if TINY:
         return str(save_model(make_model("dense", 0).bfloat16(), b.folder / "dense"))
-    return str(sources.fetch(os.environ.get("BENCH_DENSE", SMOLLM), None, None, sources.MODEL_FILES).folder)
+    return str(sources.fetch(os.environ.get("BENCH_DENSE", SMOLLM), None, sources.MODEL_FILES).folder)
 
 
 def moe_model(b):

@@ -1,9 +1,7 @@
 """Weight updates of a model that is trained by real steps, served by real vLLM and sent through a real S3 server."""
 
 import contextlib
-import copy
 import os
-import shutil
 import time
 from pathlib import Path
 
@@ -11,17 +9,16 @@ import fsspec
 import torch
 import transformers
 
-from benchmarks.harness import IMPORTS, Timer, alternate, bench, halted, ratios, sized, spread
+from benchmarks.harness import IMPORTS, Timer, alternate, bench, ratios, sized, spread
 from benchmarks.probes import Probe
 from benchmarks.real_engine import ON_GPU, dense_model, set_up_vllm
-from rollq import Client, Job, Sampling, collate
+from rollq import Job, Sampling, collate
 from tests.support.servers import Proxy
 from tests.support.stores import BUCKET, S3Server
-from tests.support.waiting import freeze_after_progress, until_status
-from tests.support.workers import worker_command
+from tests.support.waiting import freeze_after_progress
 
 LINK = 20_000_000
-STEPS, ROUNDS, FLEET = sized((3, 3, 64), (1, 1, 2))
+STEPS = ROUNDS = sized(3, 1)
 # A rollout must outlast an update, and a tiny model makes its tokens fast.
 OUTLASTING = sized(128, 1900)
 DELTA = {"delta": True, "dtype": "bfloat16"}
@@ -158,46 +155,8 @@ async def standstill(trainer, url, folder):
     yield "tokens computed again with keep_cache", spread(redone)
 
 
-async def time_in_publish(trainer, b, link):
-    """Simulated workers are halted while the trainer is timed, because real ones have cores of their own."""
-    rounded = copy.deepcopy(trainer.model).bfloat16()
-
-    def saving(model):
-        async def save(_):
-            shutil.rmtree(b.folder / "saved", ignore_errors=True)
-            with Timer() as timer:
-                model.save_pretrained(b.folder / "saved")
-            return timer.seconds
-
-        return save
-
-    def publishing(client, workers):
-        async def publish(number):
-            # The warm-up sends a whole checkpoint, and nobody times it.
-            link.bytes_per_second = LINK if number else None
-            await trainer.step()
-            with halted(workers), Timer() as timer:
-                version = await client.publish_model(trainer.model, f"s3://{BUCKET}/fleets", wait=False, **DELTA)
-            await until_status(client, lambda s: [w.version for w in s.workers] == [version] * len(workers), 600)
-            return timer.seconds
-
-        return publish
-
-    async with contextlib.AsyncExitStack() as stack:
-        sides = {"master": saving(trainer.model), "rounded": saving(rounded)}
-        for count in (1, FLEET):
-            client = await stack.enter_async_context(Client(b.server.url, f"fleet-{count}"))
-            command = worker_command(b.server.url, client.queue, engine="sim", lease=600, weights_dir=b.folder / "node")
-            sides[count] = publishing(client, [b.fleet.run(command) for _ in range(count)])
-            await client.wait_for_workers(count, timeout=600)
-        times = await alternate(sides, ROUNDS)
-    for peer, label in (("master", "the float32 model"), ("rounded", "a bfloat16 copy")):
-        yield f"publish_model(wait=False) / save_pretrained of {label}", compared(times[1], times[peer])
-    yield f"publish_model(wait=False) for {FLEET} workers / for 1", compared(times[FLEET], times[1])
-
-
 async def weights():
-    """SmolLM2-135M in bfloat16: deltas through S3, the engine's standstill, and the trainer's time."""
+    """SmolLM2-135M in bfloat16: deltas through S3, and the engine's standstill."""
     set_up_vllm()
     transformers.logging.disable_progress_bar()
     async with bench() as b, contextlib.AsyncExitStack() as stack:
@@ -222,8 +181,6 @@ async def weights():
         async for row in standstill(trainer, url, folder):
             yield row
         yield "time to the first token, delta / whole", await to_the_first_token(trainer, url)
-        async for row in time_in_publish(trainer, b, link):
-            yield row
         # The remaining rows count bytes, so they need not wait for the link.
         link.bytes_per_second = None
         await b.client.publish_model(trainer.model, url, **DELTA)

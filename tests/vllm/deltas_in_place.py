@@ -26,10 +26,10 @@ RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 
 class Rank(Extension):
+    device = torch.device("cpu")
+
     def __init__(self, start):
-        # The tiny image encoders have one head, which two ranks cannot share.
-        media = {"video": 0, "image": int(RANKS == 1)}
-        options = {"enforce_eager": True, "max_model_len": 1024, "limit_mm_per_prompt": media}
+        options = {"enforce_eager": True, "max_model_len": 1024, "limit_mm_per_prompt": {"video": 0}}
         self.vllm_config = config = EngineArgs(
             str(start), dtype="bfloat16", tensor_parallel_size=RANKS, **options
         ).create_engine_config()

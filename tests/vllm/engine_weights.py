@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import math
 import re
 import time
 from collections import defaultdict
@@ -36,6 +37,18 @@ def exact_digests(model):
 class Extension:
     def exact_digests(self):
         return exact_digests(self.get_model())
+
+    def seconds_of_a_sparse_update(self, share):
+        """Through the function with which vLLM's `sparse_nccl` applies a patch. It spoils the weights."""
+        from vllm.model_executor.model_loader import checkpoint_weight_patch as sparse
+
+        patches = []
+        for name, tensor in self._rollq_layout.tensors.items():
+            at = torch.arange(0, math.prod(tensor.shape), round(1 / share))
+            patches.append(sparse.CheckpointWeightPatch(name, tensor.shape, torch.bfloat16, at.bfloat16(), at))
+        began = time.perf_counter()
+        sparse.load_checkpoint_weight_patches(self.get_model(), patches, validate_unique_indices=False)
+        return time.perf_counter() - began
 
     def weight_digests(self):
         return digests(self.get_model().named_parameters())

@@ -1,10 +1,13 @@
 """Deltas and a kept KV cache on real vLLM, judged by the engine's own tensors and by transformers."""
 
+import copy
+import math
 import signal
+from functools import partial
 
 import pytest
 
-from rollq import ApiRequest, Job, Sampling
+from rollq import ApiRequest, ControlError, Job, Sampling
 from tests.support.models import adapted, assert_matches, long_prompt, make_model
 from tests.support.stores import BUCKET, S3Server
 from tests.support.training import nudge
@@ -24,11 +27,25 @@ async def test_the_engine_holds_the_trainers_bits_after_deltas_and_after_a_deep_
     model = make_model(rig.kind, 500)
     for _ in range(4):
         version = await publish_a_step(rig, model, tmp_path)
-    assert (await rig.client.status()).publications[0].kind == "delta"
+    assert f"version {version} was applied in place" in rig.worker.log
     await assert_every_worker_holds(rig, version, [rig.worker])
     await rig.client.sleep(2)
     await rig.client.wake()
     await assert_every_worker_holds(rig, version, [rig.worker])
+
+
+async def test_a_delta_that_cannot_go_in_place_is_reloaded_or_refused(dense, tmp_path):
+    await dense.serve()
+    model, publish = make_model("dense", 502), partial(dense.client.publish_model, folder=tmp_path, delta=True)
+    await publish(model, version=dense.next_version())
+    version = await publish(nudge(model, 1, share=0.3), version=dense.next_version())
+    assert "because more than a quarter of the values have changed" in dense.worker.log
+    dense.models[version] = copy.deepcopy(model)
+    model.model.norm.weight.data[3] = math.nan
+    with pytest.raises(ControlError, match="holds NaN"):
+        await publish(model, version=dense.next_version())
+    await until_status(dense.client, lambda status: status.workers[0].version == version)
+    await assert_every_worker_holds(dense, version, [dense.worker])
 
 
 async def test_a_merged_peft_model_goes_as_deltas(dense, tmp_path):
@@ -105,4 +122,5 @@ async def test_after_50_deltas_every_worker_holds_the_trainers_bits(own_rig, tmp
         workers = [absent, added, await rig.start_worker()]
         await until_status(rig.client, lambda status: [w.version for w in status.workers] == [version] * 3, 120)
         await assert_every_worker_holds(rig, version, workers)
+        assert f"version {version} was applied in place" in added.log
         assert not any("refusing" in worker.log or "restarting" in worker.log for worker in workers)

@@ -23,7 +23,16 @@ RELOADED = {"nemotron-h": "vLLM does more with backbone.layers.0.mixer.A_log tha
 
 
 @pytest.fixture(scope="module")
-async def chains(shared_server, tmp_path_factory):
+def encoders_for_two_ranks():
+    with pytest.MonkeyPatch.context() as changes:
+        for vision in (settings.get("vision_config", {}) for _, settings in FAMILIES.values()):
+            for name in vision.keys() & {"num_heads", "num_attention_heads"}:
+                changes.setitem(vision, name, 2)
+        yield
+
+
+@pytest.fixture(scope="module")
+async def chains(shared_server, tmp_path_factory, encoders_for_two_ranks):
     root = tmp_path_factory.mktemp("chains")
     for number, case in enumerate(CASES):
         family, folder = case.split()[0], root / case

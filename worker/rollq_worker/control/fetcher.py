@@ -175,7 +175,9 @@ class Fetcher:
         self, weights: WeightVersion, check: Check, is_adapter: bool, staging: Staging
     ) -> tuple[LocalCopy, Entry | None]:
         if is_adapter or (weights.chain is None and "://" not in (weights.source or "")):
-            local = await self._from_source(weights, self._view.control.fingerprints.get(weights.weights_id), is_adapter)
+            local = await self._from_source(
+                weights, self._view.control.fingerprints.get(weights.weights_id), is_adapter
+            )
             if weights.checksum is not None and not is_adapter:
                 await staging.verify(local, weights.checksum)
                 await staging.tidy()

@@ -210,7 +210,9 @@ class VllmEngine:
 
     async def load_weights(self, folder: Path, version: WeightVersion) -> None:
         if not all(await self.on_all_ranks("rollq_sees", str(folder))):
-            raise Refused(f"a rank on another node cannot read {folder}; give --weights-dir a folder that all nodes mount")
+            raise Refused(
+                f"a rank on another node cannot read {folder}; give --weights-dir a folder that all nodes mount"
+            )
         await self._load(version, "rollq_load", str(folder))
 
     async def prepare_deltas(self, files: list[Path]) -> str | None:

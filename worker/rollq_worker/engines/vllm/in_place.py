@@ -124,8 +124,8 @@ class Placement:
             with contextlib.suppress(NeedsReload):
                 arrivals += list(self.follow(name, self.roots[name], sample))
         for node, writes in self.writes(arrivals).items():
-            for flat, (positions, values) in itertools.product(self.storages(node), writes):
-                held = flat[positions.to(flat.device)].cpu()
+            for storage, (positions, values) in itertools.product(self.storages(node), writes):
+                held = storage[positions.to(storage.device)].cpu()
                 if not torch.equal(held.view(torch.uint8), values.view(torch.uint8)):
                     module, name, _ = self._slots[node][0]
                     return f"a {type(module).__name__}'s {name} does not hold what was copied into it"
@@ -157,8 +157,8 @@ class Patcher:
         prepared, self._prepared = self._prepared.result(0), Future()
         for writes in prepared:
             for node, parts in writes.items():
-                for flat, (positions, values) in itertools.product(self._placement.storages(node), parts):
-                    flat.index_put_((positions.to(flat.device),), values.to(flat.device))
+                for storage, (positions, values) in itertools.product(self._placement.storages(node), parts):
+                    storage.index_put_((positions.to(storage.device),), values.to(storage.device))
         patches.repack_cpu_linears(self._placement.modules({node for writes in prepared for node in writes}))
 
     def _prepare(self, files: list[Path]) -> list[Writes]:
