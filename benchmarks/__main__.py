@@ -18,6 +18,7 @@ BENCHMARKS = {
     "publishing": ("publishing",),
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "update", "recovery"),
+    "versions": ("broken_worker", "pinned"),
     "scaling": ("backlog", "fleet"),
     "episodes": ("turns", "agents"),
     "streams": ("mix", "grading"),

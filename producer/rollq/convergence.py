@@ -26,11 +26,13 @@ _NOTICE_SECONDS = 10.0
 
 
 class Reached(Struct, frozen=True):
-    """How a control call ended. Both lists are empty with `wait=False`."""
+    """How a control call ended. The lists are empty with `wait=False`."""
 
     workers: list[str] = []
     vanished: list[str] = []
     """Workers that were live at some point of the call, and then left or fell silent."""
+    lagging: list[str] = []
+    """Workers that a weight update has left behind. `status()` says why."""
 
 
 class FleetProgress(NamedTuple):
@@ -69,14 +71,16 @@ async def reach(queue: Queue, plan: Callable[[Snapshot], Change], goal: Goal, ti
             raise ControlError(f"{goal.name} {cause}; status() shows what holds now")
         workers = live if goal.includes_starting else engaged(seen, goal.worker)
         goal.check([worker for worker in workers if worker.epoch >= before.control.epoch])
-        return split(workers, lambda worker: worker.epoch >= before.control.epoch and goal.is_reached(worker))
+        # A stalled worker reads the record before its next claim, but its engine may hold memory.
+        excused = set() if goal.includes_starting else stalled(before) & stalled(seen)
+        return split(workers, lambda w: (w.epoch >= before.control.epoch or w.id in excused) and goal.is_reached(w))
 
     return await wait_for(queue, goal.name, before, judge, timeout) if wait else Reached()
 
 
 async def change(queue: Queue, plan: Callable[[Snapshot], Change | None]) -> Snapshot:
     """Apply `plan` to the record as it stands; None means it holds already. Returns the state it saw."""
-    await queue.ready()
+    await unpinned(queue).ready()
     while True:
         seen = await queue.control.snapshot()
         if (planned := plan(seen)) is None:
@@ -84,6 +88,12 @@ async def change(queue: Queue, plan: Callable[[Snapshot], Change | None]) -> Sna
         if (epoch := await queue.control.change(seen.control, planned)) is not None:
             seen.control.epoch = epoch
             return seen
+
+
+def unpinned(queue: Queue) -> Queue:
+    if queue.control.pin:
+        raise ControlError("a pinned client only runs jobs; steer the fleet with the client that made the pin")
+    return queue
 
 
 async def snapshots(queue: Queue) -> AsyncIterator[Snapshot]:
@@ -127,6 +137,16 @@ def engaged(seen: Snapshot, only: str | None = None) -> list[WorkerStatus]:
     """The workers to wait for. One without an engine follows the record before its first claim."""
     workers = seen.status.workers
     return [w for w in workers if only in (None, w.id) and w.state not in ("starting", "restarting")]
+
+
+def following(seen: Snapshot) -> list[WorkerStatus]:
+    """Those of them that follow the weight versions, because no pin keeps them."""
+    return [worker for worker in engaged(seen) if (worker.pin or "") == seen.control.pin]
+
+
+def stalled(seen: Snapshot) -> set[str]:
+    """The workers that lag and can act on nothing else meanwhile."""
+    return {w.id for w in seen.status.workers if w.lag and (w.is_silent or w.state == "loading")}
 
 
 def refusal(what: str, reasons: Mapping[str, str]) -> ControlError:

@@ -152,6 +152,8 @@ class WeightVersion(Struct, frozen=True, kw_only=True, omit_defaults=True):
     probe: Probe | None = None
     last_job: int = 0
     """The sequence number of the newest job when it was published."""
+    follows: str | None = None
+    """The id of the weights that it replaced."""
     checksum: str | None = None
     """Of the files at `source`, if rollq wrote them."""
     stamp: str | None = None
@@ -201,6 +203,13 @@ def stale_failure(made_by: Collection[tuple[int, str]], behind: float, max_stale
         f"its oldest token is from version {oldest} and the queue is at {oldest + int(behind)}, "
         f"past its max_staleness of {max_staleness}",
     )
+
+
+class Pin(Struct, frozen=True):
+    """What a pin's workers serve, and its jobs run under."""
+
+    weights: WeightVersion
+    adapters: dict[str, WeightVersion]
 
 
 class Rejection(Struct, frozen=True):
@@ -273,6 +282,17 @@ class ControlRecord(Struct, kw_only=True):
     gateway: GatewayState = GatewayState()
     publishers: list[str] = []
     """The ids of the latest clients that have written files for this queue. Only their files are ever pruned."""
+    pins: dict[str, Pin] = {}
+    pinned_workers: dict[str, str] = {}
+    """The pin of each worker that has one."""
+    pin: str = ""
+    """The pin whose weights stand in for the queue's in this copy of the record."""
+
+    def under(self, pin: str | None) -> "ControlRecord":
+        """The record as the workers and clients of a pin see it. They need no other rule than everyone else."""
+        if pin is None or (kept := self.pins.get(pin)) is None:
+            return self
+        return msgspec.structs.replace(self, weights=kept.weights, adapters=kept.adapters, pin=pin)
 
     @property
     def engine_config(self) -> EngineConfig | None:
@@ -335,5 +355,9 @@ def _apply(control: ControlRecord, field: str, value: str) -> None:
             control.publishers = value.split()
         case "pin":
             control.fingerprints[name] = value
+        case "pinned_weights":
+            control.pins[name] = msgspec.json.decode(value, type=Pin)
+        case "pinned_worker":
+            control.pinned_workers[name] = value
         case "rejected":
             control.rejections[name] = msgspec.json.decode(value, type=Rejection)

@@ -43,6 +43,8 @@ class EpisodeSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`X-Session-ID` opened it, so its calls are sampled as they ask, and its turns are stored whole and not kept."""
     models: dict[str, str] = {}
     """The queue of each model that is not the policy, such as a judge."""
+    pin: str = ""
+    """The pin that its turns run under, whichever gateway takes its calls."""
 
 
 class EpisodeState(Struct, frozen=True, kw_only=True):

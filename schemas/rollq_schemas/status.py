@@ -120,6 +120,12 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     hampered: bool = False
     """Whether it is only degraded, and takes jobs in spite of its `detail`."""
     last_update: UpdateCost | None = None
+    pin: str | None = None
+    """The pin that keeps it at its version. It then takes only that pin's jobs."""
+    is_silent: bool = False
+    """Whether its heartbeats have stopped, although its lease has yet to end."""
+    lag: str | None = None
+    """Which weights it lacks that other workers have, and why, or that it is silent."""
 
     @property
     def engine_config(self) -> EngineConfig | None:
@@ -208,8 +214,10 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
         groups = f"the consumer groups {listing(map(repr, self.groups), 3)}"
         holders = f" ({groups} hold results)" if self.groups else ""
-        if not any(map(_takes_jobs, self.workers)):
-            states = (f"{worker.id} is {describe_state(worker)}" for worker in self.workers)
+        # A pinned client sees only the workers of its pin.
+        workers = [worker for worker in self.workers if worker.pin == (self.queue.partition("#")[2] or None)]
+        if not any(map(_takes_jobs, workers)):
+            states = (f"{w.id} is {describe_state(w) if w in workers else 'pinned'}" for w in self.workers)
             return f"no worker is taking jobs: {listing(states, 3, '; ')}{holders}"
         if self.groups and min(self.kept_bytes, self.unread_bytes) > self.settings.result_budget:
             kept = f"results that stay only for {groups} ({self.kept_bytes:,} bytes)"
@@ -250,6 +258,8 @@ def _takes_jobs(worker: WorkerStatus) -> bool:
 
 
 def describe_state(worker: WorkerStatus) -> str:
+    if worker.is_silent:
+        return "silent, so frozen, killed or cut off from Redis"
     state = "in need of weights" if worker.state == "needs_weights" else worker.state
     return f"{state} ({worker.detail})" if worker.detail else state
 

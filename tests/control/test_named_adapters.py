@@ -157,7 +157,7 @@ async def test_a_bad_folder_is_refused_with_the_cause_until_it_is_mended(client,
 
 async def test_unused_adapters_are_evicted_and_one_in_use_is_not(client, fleet, root, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr("rollq_worker.control.weights._AWAITED_SECONDS", 0)
+    monkeypatch.setattr("rollq_worker.control.adapters._AWAITED_SECONDS", 0)
     service = await fleet.start(adapters=str(root), sim_step_ms=1)
     loaded = service.host.engine.adapters
     (id,) = (await client.submit([job(save(root / "long", 0).name, 100_000)])).ids

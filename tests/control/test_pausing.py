@@ -99,12 +99,13 @@ async def test_a_pause_set_by_hand_holds_and_lifts(client, fleet, server, queue)
 async def test_a_worker_that_never_answers_is_named_at_the_deadline(client, fleet, checkpoint):
     silent, other = await fleet.spawn(client, lease=60), await fleet.start()
     silent.signal(signal.SIGSTOP)
-    calls = (client.pause, client.sleep, client.wake, client.reset_prefix_cache)
-    for call in (*calls, lambda timeout: client.update_weights(1, checkpoint, timeout=timeout)):
+    for call in (client.pause, client.sleep, client.start_profile):
         with pytest.raises(ControlTimeout, match=silent.id) as caught:
             await call(timeout=1)
         assert list(caught.value.workers) == [silent.id]
-    assert await client.health(timeout=1) == {other.id: None, silent.id: "no answer within 1 s"}
+    await client.update_weights(1, checkpoint, wake=True)
+    health = await client.health()
+    assert health[other.id] is None and "lacks version 1: it is silent" in health[silent.id]
     silent.signal(signal.SIGCONT)
     await until_status(client, lambda status: [(w.state, w.version) for w in status.workers] == [("paused", 1)] * 2)
 

@@ -11,7 +11,7 @@ import fsspec
 import numpy as np
 import pytest
 
-from rollq import Client, ControlError, ControlTimeout, Job, Probe, Sampling
+from rollq import Client, ControlError, Job, Probe, Sampling
 from rollq_schemas.control import NEEDS_MERGING
 from rollq_worker.control import fetcher
 from rollq_worker.engines.base import HalfLoaded, Refused
@@ -50,8 +50,8 @@ async def test_each_worker_switches_as_soon_as_it_alone_is_empty(client, fleet, 
     await client.submit(Job(id="long", prompt=[1], sampling=Sampling(max_tokens=100_000)))
     await fleet.until_running(1)
     await fleet.start(**SLOW)
-    with pytest.raises(ControlTimeout, match=f"{busy.id} is draining"):
-        await client.update_weights(1, checkpoint, timeout=1)
+    assert (await client.update_weights(1, checkpoint)).lagging == [busy.id]
+    assert busy.status().state == "draining"
     assert await served_version(client) == 1
 
 
@@ -167,12 +167,10 @@ async def test_a_version_stands_when_only_some_refuse_it(client, fleet, checkpoi
     able, unable = await fleet.start(Choosy, name="able"), await fleet.start(Choosy, name="unable")
     (checkpoint / "refuse-unable").touch()
     for publish in (lambda: client.load_adapter("a", 1, checkpoint), lambda: client.update_weights(1, checkpoint)):
-        with pytest.raises(ControlError, match="stands") as caught:
-            await publish()
-        assert list(caught.value.workers) == [unable.id]
+        assert (await publish()).lagging == [unable.id]
         results = await client.generate([[index] for index in range(50)], SHORT, adapter="a", timeout=30)
         assert {result.worker for result in results} == {able.id}
-    assert [worker.state for worker in (await client.status()).workers] == ["serving", "needs_weights"]
+    await until_status(client, lambda status: [one.state for one in status.workers] == ["serving", "needs_weights"])
 
 
 async def test_a_source_that_has_changed_since_it_was_published_is_refused(client, fleet, checkpoint):
@@ -439,8 +437,8 @@ async def test_a_worker_notices_soon_that_a_long_fault_is_mended(client, fleet, 
 
     await fleet.start()
     unlucky = await fleet.start(Engine)
-    with pytest.raises(ControlError, match="some workers refused it"):
-        await client.update_weights(1, checkpoint)
+    await client.update_weights(1, checkpoint)
+    await until(lambda: unlucky.status().refused)
     since = unlucky._fetcher._failing_since
     since.update({id: at - 3600 for id, at in since.items()})
     tries = set()

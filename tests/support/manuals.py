@@ -53,7 +53,8 @@ async def run_example(source, client, fleet, monkeypatch):
     connect(fleet, monkeypatch)
     monkeypatch.chdir(fleet.folder)
     (fleet.folder / "checkpoints" / "1").mkdir(parents=True)
-    await fleet.start()
+    for _ in range(2 if ".pin(" in source else 1):
+        await fleet.start()
     await asyncio.wait_for(run_block(source, {"__name__": "example"}), 60)
     # Many examples only print their results, so they would not notice a failure.
     assert await client.jobs(state="failed") == []

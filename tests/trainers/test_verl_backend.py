@@ -90,7 +90,7 @@ async def test_a_rollout_goes_on_through_an_update_and_counts_as_its_oldest_step
 
 async def test_an_update_outwaits_a_dead_fleet_and_does_not_wait_for_a_slow_worker(client, fleet, new_run, caplog):
     publishing = asyncio.create_task((run := new_run()).publish(0))
-    await until(lambda: "waiting for verl's weights: no live worker" in caplog.text)
+    await until(lambda: "waiting for version 0: no live worker" in caplog.text)
     await fleet.start()
     await publishing
     slow = await fleet.start()
@@ -106,7 +106,7 @@ async def test_weights_that_no_worker_can_load_end_the_run(fleet, new_run):
             raise FileNotFoundError(folder)
 
     await fleet.start(Blind)
-    with pytest.raises(ControlError, match=r"step 0.*engine_kwargs\.rollq\.folder.*FileNotFound"):
+    with pytest.raises(ControlError, match=r"version 0.*FileNotFound.*engine_kwargs\.rollq\.folder"):
         await new_run().publish(0)
 
 

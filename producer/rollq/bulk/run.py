@@ -19,7 +19,8 @@ from rollq.bulk.progress import Listener, Summary
 from rollq.bulk.prompts import job_template
 from rollq.bulk.records import Format, ReadOptions
 from rollq.bulk.weights import USE_ANOTHER_QUEUE, check_serves, find_change
-from rollq.client.sync import LoopThread
+from rollq.client import Client
+from rollq.client.sync import LoopThread, SyncClient
 from rollq.local.fleet import LocalFleet, local_fleet
 from rollq_schemas.control import ControlRecord
 from rollq_schemas.errors import RollqError
@@ -48,6 +49,7 @@ def run(
     engine_flags: Sequence[str] = (),
     redis: str | None = None,
     queue: str | None = None,
+    client: Client | SyncClient | None = None,
     prompt_field: str | None = None,
     chat: bool = False,
     system: str | None = None,
@@ -69,8 +71,13 @@ def run(
     `prompts` is a file, a folder, a glob, a URL, a list of `Path`s, a `datasets.Dataset`, a table of pandas, polars or
     pyarrow, or any iterable of rows. The other arguments are the options of the command `rollq run`. With `model` it
     starts a worker, and without `redis` or ROLLQ_REDIS a private Redis too. `on_progress` gets a report about once a
-    second, perhaps on another thread. Bad rows and failed jobs raise nothing: the summary counts them.
+    second, perhaps on another thread. Bad rows and failed jobs raise nothing: the summary counts them. A `client`,
+    such as a pinned one, takes the place of `redis` and `queue`.
     """
+    if client is not None:
+        if redis or queue or not isinstance(client, Client | SyncClient):
+            raise RollqError("client takes a Client or a SyncClient; give that, or else redis and queue")
+        redis, queue = (client._client if isinstance(client, SyncClient) else client)._queue._url, client.queue
     redis, queue = redis or os.environ.get("ROLLQ_REDIS"), queue or os.environ.get("ROLLQ_QUEUE") or "default"
     model = None if model is None else os.fspath(model)
     if not (worker := _worker_arguments(model, engine, engine_flags)) and not redis:

@@ -38,7 +38,10 @@ class Waiting(Address):
         reached = self.on_client(lambda c: call(c, *args, **options, timeout=self.timeout, wait=not self.no_wait))
         if not reached.workers:
             return Report(reached, [f"recorded for the queue {self.queue!r}: {what}; no worker has confirmed it"])
-        return Report(reached, [f"{what} on {counted(len(reached.workers), 'worker')}: {listing(reached.workers, 5)}"])
+        lines = [f"{what} on {counted(len(reached.workers), 'worker')}: {listing(reached.workers, 5)}"]
+        if reached.lagging:
+            lines.append(f"not yet on {listing(reached.lagging, 5)}; `rollq status` says why")
+        return Report(reached, lines)
 
 
 def pause(

@@ -48,7 +48,7 @@ _VLLM_PROBE = (
 )
 _COLOURS = {
     **dict.fromkeys(("ok", "serving", "in_force"), "green"),
-    **dict.fromkeys(("problem", "needs_weights", "halted", "restarting", "refused"), "red"),
+    **dict.fromkeys(("problem", "needs_weights", "halted", "restarting", "silent", "refused"), "red"),
     **dict.fromkeys(("replaced", "undone"), "dim"),
 }
 
@@ -147,8 +147,16 @@ def _diagnose_workers(status: QueueStatus) -> Iterator[Diagnosis]:
             yield Diagnosis(
                 "workers", "problem", f"{worker.id} takes no jobs ({worker.detail or worker.state}); {remedy}"
             )
+        elif worker.lag:
+            yield Diagnosis("workers", "warning", f"{worker.id} {worker.lag}")
         elif worker.detail:
             yield Diagnosis("workers", "warning", f"{worker.id}: {worker.detail}")
+        if worker.pin:
+            yield Diagnosis(
+                "workers",
+                "ok",
+                f"{worker.id} takes only the jobs of the pin {worker.pin}",
+            )
 
 
 async def _look(queue: Queue, history: deque[tuple[float, int]]) -> Report:
@@ -221,7 +229,7 @@ def _worker_row(worker: WorkerStatus) -> tuple[object, ...]:
     cache = worker.cache or CacheStatus()
     return (
         worker.id,
-        _coloured(worker.state),
+        _coloured("silent" if worker.is_silent else worker.state),
         worker.version,
         f"{worker.running}/{worker.slots}",
         None if worker.kv_usage is None else f"{worker.kv_usage:.0%}",

@@ -1,11 +1,12 @@
 """The asynchronous client."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from rollq.client.batch import Batch, run_privately
 from rollq.client.controls import checked_name
 from rollq.client.deltas import follow
 from rollq.client.ordering import encode_all
+from rollq.client.pins import pin_workers
 from rollq.client.weight_calls import WeightCalls
 from rollq.episodes.episode import Episode, get_episode
 from rollq_schemas.episodes import made_by
@@ -45,6 +47,9 @@ class Client(WeightCalls):
     "default". Calls wait out a Redis outage of up to `outage_timeout` seconds.
     """
 
+    _is_borrowed = False
+    """Whether its connection is that of the client that pinned it."""
+
     def __init__(self, url: str | None = None, queue: str | None = None, *, outage_timeout: float = 300) -> None:
         self.queue = (os.environ.get("ROLLQ_QUEUE") or "default") if queue is None else queue
         self._queue = Queue(url, self.queue, outage_timeout)
@@ -71,7 +76,33 @@ class Client(WeightCalls):
         if self._chain is not None:
             await self._chain.close()
             self._chain = None
-        await self._queue.close()
+        if not self._is_borrowed:
+            await self._queue.close()
+
+    @contextlib.asynccontextmanager
+    async def pin(self, workers: int = 1, *, timeout: float = 600) -> AsyncIterator["Client"]:
+        """Keep some workers at today's weights and adapters for the block, while the rest follow the training.
+
+        All jobs of the client that it gives run on those workers. `timeout` bounds the wait for workers to spare.
+        """
+        lease, pinned = self._queue.results.readers.new(), Client(self._queue._url, self.queue)
+        pinned._queue, pinned._is_borrowed = self._queue.under(lease.name), True
+        pinned.queue = pinned._queue.name
+
+        async def end() -> None:
+            self._closers.discard(end)
+            try:
+                await pinned.close()
+            finally:
+                await self._queue.results.readers.abandon(lease)
+
+        self._closers.add(end)
+        try:
+            await pin_workers(self._queue, lease, workers, timeout)
+            pinned._queue.risks = self._queue.risks
+            yield pinned
+        finally:
+            await end()
 
     async def submit(self, jobs: Job | Iterable[Job], *, timeout: float | None = 60) -> Batch:
         """Put jobs in the queue. It is safe to repeat. `timeout` bounds the wait for room in a full one."""

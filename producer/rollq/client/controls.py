@@ -217,9 +217,10 @@ class ControlCalls:
     async def health(self, *, worker: str | None = None, timeout: float = 10) -> dict[str, str | None]:
         """For each live worker, what is wrong with its engine or its settings, or None if nothing is."""
         replies, silent = await self._ask(Command(new_id(), "health"), worker, timeout)
-        problems = {id: reply.error for id, reply in replies.items()}
-        outdated = (await self._queue.control.snapshot()).status.outdated
-        problems |= {id: f"it {problem}" for id, problem in outdated.items() if id in problems}
+        problems, seen = {id: reply.error for id, reply in replies.items()}, await self._queue.control.snapshot()
+        lagging = (w for w in convergence.engaged(seen, worker) if w.lag and w.state != "draining")
+        problems |= {w.id: problems.get(w.id) or f"it {w.lag}" for w in lagging}
+        problems |= {id: f"it {problem}" for id, problem in seen.status.outdated.items() if id in problems}
         return problems | dict.fromkeys(silent, f"no answer within {timeout:g} s")
 
     async def _set(self, field: str, value: str, goal: Goal, timeout: float, wait: bool) -> Reached:
@@ -245,7 +246,10 @@ class ControlCalls:
         control, deadline = (await self._queue.ready()).control, time.monotonic() + timeout
         before = await control.snapshot()
         _require_worker(before, worker)
-        asked = [w.id for w in convergence.engaged(before, worker)]
+        # A stalled worker's health is known, and its next weights come with a cache salt of their own.
+        is_spared = worker is None and command.name in ("health", "reset_prefix_cache")
+        spared = convergence.stalled(before) if is_spared else set()
+        asked = [w.id for w in convergence.engaged(before, worker) if w.id not in spared]
         await control.send_command(asked, command)
         try:
             async for seen in convergence.snapshots(self._queue):

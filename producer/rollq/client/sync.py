@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import functools
 import os
 import sys
@@ -152,7 +153,7 @@ class SyncClient:
         self.close()
 
     def close(self) -> None:
-        if self._thread.is_running:
+        if self._thread.is_running and not self._client._is_borrowed:
             self._thread.end_calls()
             self._thread.run(self._client.close())
             self._thread.stop()
@@ -178,6 +179,17 @@ class SyncClient:
         self._thread.run(cycle.__aenter__())
         yield
         self._thread.run(cycle.__aexit__(None, None, None))
+
+    @contextlib.contextmanager
+    def pin(self, workers: int = 1, *, timeout: float = 600) -> Iterator["SyncClient"]:
+        block, pinned = self._client.pin(workers, timeout=timeout), copy.copy(self)
+        pinned._client = self._thread.run(block.__aenter__())
+        pinned.queue = pinned._client.queue
+        try:
+            yield pinned
+        finally:
+            if self._thread.is_running:
+                self._thread.run(block.__aexit__(None, None, None))
 
     generate = _blocking(Client.generate)
     score = _blocking(Client.score)

@@ -246,7 +246,7 @@ async def get_episode(queue: Queue, id: str | None, sampling: Sampling | None) -
     wanted = checked_settings(EpisodeSettings(sampling=sampling or Sampling(), has_trainer=True, is_secret=id is None))
     if id is None or sampling is not None:
         check_episode_id(log.id)
-        await queue.episodes.open(log.id, wanted)
+        await queue.episodes.open(log.id, replace(wanted, pin=queue.control.pin))
     if not await log.refresh(queue, with_notes=True):
         raise UnknownJob(
             f"the queue {queue.name!r} has no episode {log.id!r}: it has made no call, was acknowledged, or is "
@@ -255,6 +255,8 @@ async def get_episode(queue: Queue, id: str | None, sampling: Sampling | None) -
         )
     if sampling is not None and (log.settings.sampling != wanted.sampling or log.settings.is_session):
         raise InvalidJob(f"episode {log.id!r} has begun with other sampling settings; use a new id")
+    if queue.control.pin not in ("", log.settings.pin):
+        raise InvalidJob(f"episode {log.id!r} has begun outside this pin; use a new id")
     episode = Episode(queue, log)
     await episode._receive()
     return episode

@@ -70,7 +70,7 @@ class EpisodeLog:
 
     def queue_for(self, queue: Queue, model: str | None) -> Queue:
         if model not in self.settings.models:
-            return queue
+            return queue.under(self.settings.pin)
         return queue.sibling(self.settings.models[model], self._urls.get(model))
 
     def queues(self, queue: Queue) -> set[Queue]:

@@ -41,7 +41,7 @@ _KEPT_EPISODES = 8192
 
 def with_an_engine(seen: Snapshot) -> list[WorkerStatus]:
     """The workers that serve, or will once the trainer has resumed them or sent its weights."""
-    return [worker for worker in convergence.engaged(seen) if worker.state not in ("stopping", "halted")]
+    return [worker for worker in convergence.following(seen) if worker.state not in ("stopping", "halted")]
 
 
 def live_adapters(seen: Snapshot) -> list[str]:

@@ -104,6 +104,7 @@ class EpisodeStream(GroupStream[list[Episode]]):
             has_trainer=True,
             is_secret=True,
             models={name: queue.name for name, queue in others.items()},
+            pin=client._queue.control.pin,
         )
         stages = Stages(reward, reward_timeout, score)
         source: GroupSource = _EpisodeSource(

@@ -94,7 +94,8 @@ class Stages:
         return queue.sibling(theirs.name, theirs._url)
 
     async def _scored(self, queue: Queue, id: str, group: EndedGroup, name: str) -> list[Result]:
-        teacher, jobs = self._teacher(queue, name), await score_jobs(self._scores[name], group.value, f"{id}:{name}")
+        teacher = self._teacher(queue, name)
+        jobs = await score_jobs(self._scores[name], group.value, f"{id}:{name}{teacher.control.pin}")
         self._score_jobs.setdefault(id, {}).setdefault(teacher, set()).update(job.id for job in jobs)
         if len(self._score_jobs) > _REMEMBERED_GROUPS:
             del self._score_jobs[next(iter(self._score_jobs))]

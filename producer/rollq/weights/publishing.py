@@ -7,7 +7,10 @@ first writes them from a model, and afterwards deletes the files that no worker 
 import contextlib
 import hashlib
 import logging
+import math
 import os
+import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,7 +41,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.status import WorkerStatus, name_version
-from rollq_schemas.text import check_no_secret
+from rollq_schemas.text import check_no_secret, listing
 from rollq_schemas.weights import DELTA_SUFFIX, sizes_and_times
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ log = logging.getLogger("rollq")
 _MOST_ROLLBACKS = 64
 # This begins the stamp of files that rollq did not write, which may change under it.
 _ON_DISK = "on-disk-"
+# Sound workers end an update at nearly the same time, and a caller expects to find all of them at the new version.
+_GRACE_SECONDS, _NOISE_SECONDS = 2.0, 0.5
 
 
 @dataclass(kw_only=True)
@@ -159,6 +164,7 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
             transfer=update.transfer(seen) if update.transfer else None,
             probe=update.probe,
             last_job=seen.last_job,
+            follows=current.weights_id if current else None,
             checksum=update.checksum,
             stamp=stamp,
             chain=update.chain,
@@ -176,12 +182,15 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
 
 
 async def await_loading(queue: Queue, update: Update, before: Snapshot, new: WeightVersion, timeout: float) -> Reached:
-    id, transfer = new.weights_id, new.transfer
+    """Wait until half of the workers have the weights, and briefly for the rest unless they are known to lag."""
+    id, began, slow = new.weights_id, time.monotonic(), _known_to_lag(before)
+    grace_ends, behind = math.inf, dict[str, str]()
 
     def has_loaded(worker: WorkerStatus) -> bool:
         return id in (worker.weights_id, *worker.adapters.values()) and worker.epoch >= before.control.epoch
 
     def judge(seen: Snapshot) -> FleetProgress:
+        nonlocal grace_ends, behind
         current, rejection = seen.control.published(update.slot), seen.control.rejections.get(update.slot)
         # The record has every worker's reason, but only for its latest refusal. The history has some for each.
         refused = [rejection, *(entry for entry in seen.status.publications if entry.fate == "refused")]
@@ -190,33 +199,58 @@ async def await_loading(queue: Queue, update: Update, before: Snapshot, new: Wei
             error = convergence.refusal(f"no worker could load {update.name}, so the queue {kept}", refusal.reasons)
             error.code = refusal.code if isinstance(refusal, Rejection) else None
             raise error
+        workers, now = _voters(seen, new), time.monotonic()
+        reached, others, _ = convergence.split(workers, has_loaded)
         if current is None or current.weights_id != id:
-            raise ControlError(f"{update.name} was replaced, or lost by Redis, before every worker had loaded it")
-        # An unhealthy worker must not hold up or fail an update, unless there is no other.
-        engaged = convergence.engaged(seen)
-        workers = [
-            worker
-            for worker in [worker for worker in engaged if not worker.unfit] or engaged
-            if worker.state != "stopping"
-            and (transfer is None or worker.id in transfer.members)
-            # A worker that sleeps on its own is not waited for, because it loads the weights when it wakes.
-            and worker.id not in seen.control.sleeps
-        ]
-        reasons = {worker.id: worker.refused[id] for worker in workers if id in worker.refused}
-        reached, lagging, _ = convergence.split([worker for worker in workers if worker.id not in reasons], has_loaded)
-        if reasons and reached and not lagging:
+            if grace_ends < math.inf:
+                return FleetProgress(reached, [])
+            raise ControlError(f"{update.name} was replaced, or lost by Redis, before most workers had loaded it")
+        reasons = {worker.id: worker.refused[id] for worker in others if id in worker.refused}
+        behind = {worker.id: worker.lag or f"lacks {update.name}" for worker in others}
+        coming = [worker for worker in others if worker.id not in reasons]
+        # Half is enough, or one broken worker of two would end the run.
+        if reached and len(reached) >= sum(not worker.is_silent for worker in others):
+            grace_ends = min(grace_ends, now + max(_GRACE_SECONDS, (now - began) / 2), began + 0.9 * timeout)
+            awaited = [w for w in coming if now < grace_ends and not (w.id in slow or w.is_silent or w.detail)]
+            return FleetProgress(reached, awaited)
+        if reached and len(reasons) > len(reached) + len(coming):
             raise convergence.refusal(
-                f"{update.name} stands, but some workers refused it and will not serve it", reasons
+                f"{update.name} stands, but most workers refused it and will not serve it", reasons
             )
-        return FleetProgress(reached, lagging, None if reached else "no live worker has loaded it")
+        return FleetProgress(reached, coming, "most workers lack it" if reached else "no live worker has loaded it")
 
-    return await convergence.wait_for(queue, update.name, before, judge, timeout)
+    outcome = await convergence.wait_for(queue, update.name, before, judge, timeout)
+    if news := [f"{worker} {why}" for worker, why in behind.items() if worker not in slow]:
+        log.warning("going on without some workers: %s", listing(news, 5, "; "))
+    return msgspec.structs.replace(outcome, lagging=sorted(behind))
+
+
+def _voters(seen: Snapshot, new: WeightVersion) -> list[WorkerStatus]:
+    """The workers that are expected to load these weights now."""
+    # An unhealthy worker must not hold up or fail an update, unless there is no other.
+    workers = convergence.following(seen)
+    return [
+        worker
+        for worker in [worker for worker in workers if not worker.unfit] or workers
+        if worker.state != "stopping"
+        and (new.transfer is None or worker.id in new.transfer.members)
+        # A worker that sleeps on its own is not waited for, because it loads the weights when it wakes.
+        and worker.id not in seen.control.sleeps
+    ]
+
+
+def _known_to_lag(seen: Snapshot) -> set[str]:
+    """The workers that lack the last update, or took far longer over it than most."""
+    costs = {w.id: w.last_update for w in convergence.following(seen) if w.last_update}
+    seconds = {id: cost.fetch_seconds + cost.wait_seconds + cost.load_seconds for id, cost in costs.items()}
+    usual = statistics.median_low(seconds.values() or [0])
+    return {w.id for w in seen.status.workers if w.lag or seconds.get(w.id, 0) > 2 * usual + _NOISE_SECONDS}
 
 
 def _check(update: Update, seen: Snapshot, *, will_wait: bool) -> None:
     if isinstance(update.version, bool) or not isinstance(update.version, int):
         raise ValueError(f"the version must be an integer, not {update.version!r}")
-    current, workers = seen.control.published(update.slot), convergence.engaged(seen)
+    current, workers = seen.control.published(update.slot), convergence.following(seen)
     floor = -1 if current is None or _is_start(current) else current.version
     # A version that was sent directly may be sent again, for the workers that missed it.
     is_missed = current and current.transfer and any(worker.state == "needs_weights" for worker in workers)

@@ -214,7 +214,7 @@ async def send(
 
     def transfer(seen: Snapshot) -> Transfer:
         asleep = {} if update.wake else seen.control.sleeps
-        able = [w.id for w in convergence.engaged(seen) if w.state != "stopping" and w.id not in asleep]
+        able = [w.id for w in convergence.following(seen) if w.state != "stopping" and w.id not in asleep]
         if not able:
             raise ControlError("no worker is ready to receive weights; call wait_for_workers first")
         return Transfer(address, listener.getsockname()[1], able, timeout)

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import os
+import re
 import sys
 import time
 from typing import NamedTuple, Self
@@ -50,17 +52,21 @@ class Risk(NamedTuple):
 
 
 class Queue:
-    """One queue on one Redis. A call waits out an outage of up to `outage_timeout` seconds, and then raises."""
+    """One queue on one Redis. A call waits out an outage of up to `outage_timeout` seconds, and then raises.
+
+    Under the name QUEUE#PIN its jobs go to that pin, and it sees the pin's weights and workers.
+    """
 
     def __init__(self, url: str | None, name: str, outage_timeout: float) -> None:
+        pinned = re.fullmatch(r"(.*)#([0-9a-f]{16})", str(name))
         url = url or os.environ.get("ROLLQ_REDIS") or DEFAULT_URL
         self._url = url
-        self._connection = connection = Connection(url, name, outage_timeout)
+        self._connection = connection = Connection(url, pinned[1] if pinned else name, outage_timeout)
         self.name, self.address = name, connection.address
         self.database: int = parse(url)[0].get("db", 0)
         """The address may not show it, because a URL's query is masked."""
         self.wants_durability = wants_durability(url)
-        self.control = Control(connection)
+        self.control = Control(connection, pinned[2] if pinned else "")
         self.jobs = Jobs(connection, self.control)
         self.results = Results(connection)
         self.leases = Leases(connection)
@@ -90,10 +96,21 @@ class Queue:
         twin.control.model_names = self.control.model_names
         return twin
 
+    def under(self, pin: str) -> "Queue":
+        """The same queue and connection, for the jobs of a pin. Close only the original."""
+        if pin in ("", self.control.pin):
+            return self
+        view = copy.copy(self)
+        view.name, view.control = f"{self._connection.keys.queue}#{pin}", Control(self._connection, pin)
+        view.control.model_names, view.jobs = self.control.model_names, Jobs(self._connection, view.control)
+        return view
+
     def sibling(self, name: str, url: str | None = None) -> "Queue":
         """Another queue, by default on the same Redis. It is closed with this one."""
         if (where := (url or self._url, name)) == (self._url, self.name):
             return self
+        if "#" in name:
+            return self.sibling(name.partition("#")[0], url).under(name.partition("#")[2])
         if where not in self._siblings:
             self._siblings[where] = sibling = Queue(*where, self._connection.outage_timeout)
             # A server that has answered before is waited for, and not taken for a wrong URL.

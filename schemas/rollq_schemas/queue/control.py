@@ -20,20 +20,31 @@ from rollq_schemas.control import (
     Command,
     ControlRecord,
     Model,
+    Pin,
     Reply,
     TransferCall,
     WeightVersion,
     adapter_of,
     adapter_slot,
     parse_control,
+    sequence_of,
 )
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import TERMINAL_STATES
-from rollq_schemas.status import PublicationStatus, QueueSettings, QueueStatus, TagCounts, WorkerStatus, name_version
+from rollq_schemas.status import (
+    PublicationStatus,
+    QueueSettings,
+    QueueStatus,
+    TagCounts,
+    WorkerStatus,
+    describe_state,
+    name_version,
+)
 from rollq_schemas.text import redact, redact_url
 
 _COUNTS = ("queued", "running", *TERMINAL_STATES, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
@@ -50,7 +61,9 @@ class Snapshot(NamedTuple):
     status: QueueStatus
     last_job: int
     fallbacks: list[WeightVersion]
-    """What the record may revert to if pending versions are refused."""
+    """What the record may revert to if pending versions are refused, and what pins keep."""
+    confirmed: dict[str, WeightVersion]
+    """By slot, the newest version that a worker has loaded."""
 
 
 class Change(NamedTuple):
@@ -109,9 +122,32 @@ def _read_history(
     return replace(entry, fate=status, source=entry.source and redact_url(entry.source))
 
 
+def _slots(record: ControlRecord | Pin) -> dict[str, WeightVersion | None]:
+    return {WEIGHTS_SLOT: record.weights, **{adapter_slot(name): one for name, one in record.adapters.items()}}
+
+
+def _read_report(
+    text: bytes, is_silent: int, has_missed: int, *, control: ControlRecord, confirmed: Mapping[str, WeightVersion]
+) -> WorkerStatus:
+    """A worker cannot say that it is frozen, or what the others have, so that is added here."""
+    worker = msgspec.json.decode(text, type=WorkerStatus)
+    worker = replace(worker, pin=control.pinned_workers.get(worker.id), is_silent=bool(is_silent))
+    own, held = control.under(worker.pin), {worker.weights_id, *worker.adapters.values()}
+    is_excused = worker.state in ("starting", "stopping") or control.sleep_of(worker.id)
+    for slot, wanted in () if is_excused else _slots(own).items():
+        # Sound workers, too, lack the confirmed version while they load a pending one.
+        due = wanted if worker.pin else confirmed.get(slot)
+        if due and due.weights_id not in held and (due is wanted or (slot == WEIGHTS_SLOT and has_missed)):
+            why = worker.refused.get(due.weights_id) or f"it is {describe_state(worker)}"
+            return replace(worker, lag=f"lacks {name_version(due.version, adapter_of(slot))}: {why}")
+    return replace(worker, lag=f"is {describe_state(worker)}") if worker.is_silent else worker
+
+
 class Control:
-    def __init__(self, connection: Connection) -> None:
-        self._redis = connection
+    """With a `pin`, it reads the record and the fleet as that pin has them."""
+
+    def __init__(self, connection: Connection, pin: str = "") -> None:
+        self._redis, self.pin = connection, pin
         self._keys = connection.keys
         self.published: dict[str, WeightVersion] = {}
         """By slot, the latest that was published through this object."""
@@ -143,11 +179,13 @@ class Control:
 
     async def check_versions(self, versions: Iterable[tuple[str, int]]) -> None:
         """Weights of another version than the known one are newer, merely stale, or the sign of a loss."""
-        if names := {name for name, version in versions if version != self.known_version(name)}:
+        if not self.pin and (names := {name for name, version in versions if version != self.known_version(name)}):
             await self.read_checked(names)
 
     def _observe(self, fields: dict[str, str]) -> ControlRecord:
         control = parse_control(fields)
+        if self.pin:
+            return control.under(self.pin)
         for name in {BASE, *control.adapters, *self.known}:
             known = self.known.get(name)
             # Replies may overtake each other, so an older record teaches nothing.
@@ -167,8 +205,11 @@ class Control:
             confirmed = {slot: _decode_weights(record) if record else None for slot, record in as_dict(pending).items()}
             unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
             fallbacks = [*filter(None, confirmed.values()), *map(_decode_weights, filter(None, unconfirmed))]
+            fallbacks += (one for pin in control.pins.values() for one in _slots(pin).values() if one)
+            loaded = {slot: one for slot, one in (_slots(control) | confirmed).items() if one}
+            workers = (_read_report(*report, control=control, confirmed=loaded) for report in reports)
             status = QueueStatus(
-                queue=self._keys.queue,
+                queue=f"{self._keys.queue}#{control.pin}" if control.pin else self._keys.queue,
                 **{name: int(counts.get(name, 0)) for name in _COUNTS},
                 paused=None in control.pauses,
                 asleep=None in control.sleeps,
@@ -178,17 +219,17 @@ class Control:
                 adapters={name: adapter.version for name, adapter in control.adapters.items()},
                 paused_adapters=sorted(control.paused_adapters),
                 tags={tag.decode(): TagCounts(total - busy, busy) for tag, total, busy in sorted(tagged)},
-                workers=sorted((msgspec.json.decode(r, type=WorkerStatus) for r in reports), key=lambda w: w.id),
+                workers=sorted((w for w in workers if control.pin in ("", w.pin)), key=lambda w: w.id),
                 settings=msgspec.convert(as_dict(flat_settings), QueueSettings, strict=False),
                 held_back=parked > 0,
                 stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("bulky_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
-                publications=[_read_history(entry, control, confirmed) for entry in entries],
+                publications=[] if control.pin else [_read_history(entry, control, confirmed) for entry in entries],
             )
         except (msgspec.MsgspecError, ValueError) as error:
             raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
         self.model_names.update(name for worker in status.workers for name in worker.model_names)
-        return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks)
+        return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks, loaded)
 
     async def change(self, seen: ControlRecord, change: Change) -> int | None:
         """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
@@ -204,6 +245,14 @@ class Control:
         if epoch >= 0 and change.publish is not None:
             self.published[slot], self.known[name] = weights, Known(weights.version, epoch)
         return None if epoch < 0 else epoch
+
+    async def begin_pin(self, seen: ControlRecord, lease: Reader, pin: Pin, workers: int) -> bool:
+        """Returns False if the record has changed since it was `seen`, or too few workers can be spared."""
+        ids = [one.weights_id for one in _slots(pin).values() if one]
+        args = {"epoch": seen.epoch, "pin": lease.name, "lease_ms": lease.lease_ms, "workers": workers, "ids": ids}
+        # Workers keep the model that they started with.
+        args |= {"record": as_json(pin), "can_be_loaded": pin.weights.has_files or not sequence_of(ids[0])}
+        return bool(await run(self._redis, "pin", args))
 
     async def configure(self, changes: Mapping[str, float]) -> None:
         await run(self._redis, "configure", {name: str(value) for name, value in changes.items()})

@@ -11,7 +11,7 @@ from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
 from rollq_schemas.codec.results import encode_result
 from rollq_schemas.episodes import BASE
-from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.errors import ControlError, CorruptRecord
 from rollq_schemas.jobs import Job, new_id, sample_count
 from rollq_schemas.queue.connection import Connection, as_dict
 from rollq_schemas.queue.control import Control
@@ -70,6 +70,7 @@ class Jobs:
     def __init__(self, connection: Connection, control: Control) -> None:
         self._redis, self._control = connection, control
         self._keys = connection.keys
+        self._pin = {"pin": control.pin} if control.pin else {}
 
     async def submit(
         self, jobs: Iterable[EncodedJob], reader: Reader | None = None, *, awaited: bool = False, waiter: str = ""
@@ -78,10 +79,12 @@ class Jobs:
         batch = next(batches(jobs, lambda item: len(item.payload)))
         payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
         args: dict[str, object] = {
+            **self._pin,
             "awaited": awaited,
             "waiter": waiter,
             "ids": [item.job.id for item in batch],
-            "digests": [item.digest for item in batch],
+            # The result of an equal job under other weights is no answer.
+            "digests": [item.digest + self._control.pin for item in batch],
             "sizes": [str(len(item.payload)) for item in batch],
             "payloads": [payloads.add(item.payload) for item in batch],
             "prompts": [item.keys.whole for item in batch],
@@ -94,7 +97,9 @@ class Jobs:
         names = {BASE, *(item.job.adapter or BASE for item in batch)}
         while True:
             args["known"] = {name: self._control.known_version(name) for name in names}
-            if outcomes := await run(self._redis, "submit", args, payloads):
+            if isinstance(outcomes := await run(self._redis, "submit", args, payloads), bytes):
+                raise ControlError(f"{outcomes.decode(errors='replace')}; make a new one with Client.pin")
+            if outcomes:
                 return [outcome.decode() for outcome in outcomes]
             await self._control.read_checked(names)
 
@@ -141,7 +146,7 @@ class Jobs:
         return int(await self._redis.call("SCARD", self._keys("aborted")))
 
     async def retry(self, ids: Iterable[str], waiter: str = "") -> list[str]:
-        return await self._changed("retry", ids, token=new_id(), waiter=waiter)
+        return await self._changed("retry", ids, token=new_id(), waiter=waiter, **self._pin)
 
     async def _changed(self, script: str, ids: Iterable[str], **args: str) -> list[str]:
         return [id.decode() for batch in batches(ids) for id in await run(self._redis, script, {"ids": batch, **args})]

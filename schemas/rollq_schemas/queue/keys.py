@@ -12,7 +12,7 @@ NAMES = (
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("of_session:", "of_version:", "episode:", "turns:", "prefix:", "lengths", "rewards:"),
     *("abortable", "aborted"),
-    *("control", "pending", "overtaken", "history"),
+    *("control", "pending", "overtaken", "history", "pins", "pin:", "staffed"),
     *("workers", "worker:", "held:", "idle", "woken", "wake:", "health:"),
     *("commands:", "replies:", "transfer:", "arq"),
 )

@@ -65,6 +65,7 @@ class HeartbeatReply(NamedTuple):
     has_model: int
     pause: bytes
     engine_config: bytes
+    is_left_behind: int
     work_ready: int
     listed: int
     idle_others: int
@@ -152,7 +153,7 @@ class Leases:
         (Redis will wake the worker) or `none`. The last value is the seconds after which a job that is left to another
         worker may be taken.
         """
-        args = {"worker": worker, "epoch": allowed.epoch, "load": load}
+        args = {"worker": worker, "epoch": allowed.epoch, "pin": allowed.pin, "load": load}
         view = {
             "version": allowed.version,
             # Each job that is shown costs Redis a lookup. A depth of 0 still shows the first of each lane.
@@ -175,8 +176,8 @@ class Leases:
         claims = _claims(rows, lease)
         return "listed" if is_listed else "more" if plan.has_more or not is_met else "none", claims, plan.retry_in
 
-    async def claim_aborted(self, worker: str) -> list[Claim]:
-        args = {"worker": worker, "lease": (lease := new_id()), "aborted": True, "picks": []}
+    async def claim_aborted(self, worker: str, pin: str) -> list[Claim]:
+        args = {"worker": worker, "pin": pin, "lease": (lease := new_id()), "aborted": True, "picks": []}
         return _claims(reply[2], lease) if (reply := await run(self._redis, "claim", args)) else []
 
     async def heartbeat(
@@ -200,6 +201,7 @@ class Leases:
             "report": msgspec.json.encode(report).decode(),
             "held": held,
             "has_room": has_room,
+            "pin": report.pin or "",
             # A worker that serves nothing must not be the one that confirms a weight version.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,

@@ -1,6 +1,6 @@
 """The readers of private jobs. Only its submitter knows such a job's id, so without that reader the job is waste.
 
-A reader holds a lease. It is renewed from a thread, because a trainer's step may block the event loop for minutes.
+A reader holds a lease, as does a pin. A thread renews it, because a training step may block the event loop for minutes.
 """
 
 import asyncio
@@ -64,7 +64,7 @@ class Readers:
             with contextlib.suppress(RollqError, RedisError, TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
                     await _tell(self._redis, abandoned=[reader.name])
-                    while await self._redis.call("EXISTS", self._redis.keys("reader", reader.name)):
+                    while await self._redis.call("ZSCORE", self._redis.keys("readers"), reader.name) is not None:
                         await run(self._redis, "sweep", {})
 
     async def flush(self) -> None:

@@ -34,6 +34,7 @@ class ClaimFilter(Struct, frozen=True):
     """The adapters that it lacks."""
     last_job: int | None = None
     """While it fetches new weights, it may take only jobs with a sequence number up to this one."""
+    pin: str = ""
 
 
 class CacheRoom(Struct, frozen=True):

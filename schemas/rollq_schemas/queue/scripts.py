@@ -37,7 +37,7 @@ _STAGED_SECONDS = 600
 # A library may use those before it.
 _LIBRARIES = (
     *("base", "workers", "lanes", "results", "retention", "eviction", "jobs", "lengths"),
-    *("control", "versions", "faults", "demand"),
+    *("control", "versions", "pins", "faults", "demand"),
 )
 # All other scripts must work at maxmemory, because they are how the memory is freed.
 _GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})

@@ -57,6 +57,8 @@ class Executor:
         self._sleep_level = 0
         self._is_open = False
         self._last_job: int | None = None
+        self._pin = ""
+        """The pin whose jobs it holds."""
 
     @property
     def unhealthy(self) -> str | None:
@@ -86,6 +88,11 @@ class Executor:
             self._view.forget_old_refusals()
             adapter_ids = (adapter.weights_id for adapter in control.adapters.values())
             self._fetcher.keep_only({target.weights_id, *adapter_ids, *self.adapters.loaded})
+        if control.pin != self._pin:
+            # No job may meet the weights of another pin, or of none, even where those share its lineage.
+            for eviction in (Step.CLOSE, Step.REQUEUE):
+                await self._within(self._timeout, eviction, self._take(eviction, control))
+            self._pin = control.pin
         while isinstance(step := plan(wanted, self._observe(target, taken)), Step):
             # A direct transfer has a deadline of its own, which may be later than --load-timeout.
             await self._within(None if step is Step.SWITCH else self._timeout, step, self._take(step, control))
@@ -147,14 +154,14 @@ class Executor:
         if held.weights_id == target.weights_id:
             self._last_job = None
         elif self._last_job is None:
-            self._last_job = target.last_job
+            # It may never have seen that update, if several came while it loaded.
+            self._last_job = (target if target.follows == held.weights_id else held).last_job
         if control is self._view.control:
             loaded = self.adapters.current()
             self._lacking = control.adapters.keys() - loaded.keys()
             usable = {name: None if name in control.paused_adapters else loaded.get(name) for name in control.adapters}
-            allowed = ClaimFilter(
-                control.epoch, held.version, sorted(self._lacking | self._named.loading), self._last_job
-            )
+            without = sorted(self._lacking | self._named.loading)
+            allowed = ClaimFilter(control.epoch, held.version, without, self._last_job, control.pin)
             self._runner.open(ServingConfig(allowed, held, target, usable))
 
     def _pass_over_loading_adapters(self) -> None:

@@ -111,7 +111,7 @@ class Claims:
             await runner.send(Claimed(claims, allowed))
 
     async def _claim_aborted(self, runner: Runner) -> None:
-        claims = await self._queue.leases.claim_aborted(self._worker.id)
+        claims = await self._queue.leases.claim_aborted(self._worker.id, self._view.control.pin)
         self._some_are_aborted = bool(claims)
         # Any claim takes a worker off the list of idle ones.
         self._listed_under, self._worth_claiming = None, True

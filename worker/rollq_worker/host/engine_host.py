@@ -21,7 +21,7 @@ from rollq_worker.host.model import StartingModel, engine_config
 from rollq_worker.jobs import WorkerContext
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob
-from rollq_worker.jobs.runner import Runner
+from rollq_worker.jobs.runner import Requeue, Runner
 from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")
@@ -91,6 +91,11 @@ class EngineHost:
                     await runner.requeue(runner.slots.in_engine())
         await runner.abandon(None)
         await self._job_loops.cancel()
+
+    def pass_on_stalled_jobs(self) -> None:
+        """Other workers have long had the weights, so the jobs that stand still for this load go on there."""
+        if self._executor.state == "loading":
+            self.runner.post(Requeue(self.runner.slots.in_engine()))
 
     def status(self, known: WorkerStatus, phase: WorkerState | None) -> WorkerStatus:
         """`known` is what the worker reports even without an engine."""

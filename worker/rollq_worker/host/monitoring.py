@@ -147,6 +147,7 @@ class _Scrape(Collector):
             ("blocked", "Whether jobs wait and nothing can start.", bool(queue.queued and queue.obstacle)),
             ("paused", "Whether the queue is paused or asleep.", queue.paused or queue.asleep),
             ("workers", "Live workers.", len(queue.workers)),
+            ("pinned_workers", "Those that a pin keeps at a version.", sum(bool(w.pin) for w in queue.workers)),
             ("weights_version", "The wanted version.", queue.version),
             ("update_refused", "Whether every worker refused the newest weights.", queue.refusal is not None),
             ("unread_bytes", "Results that nobody has read.", queue.unread_bytes),
@@ -154,6 +155,12 @@ class _Scrape(Collector):
             ("result_budget_bytes", "Unread results past this stop claims.", queue.settings.result_budget),
         ):
             yield _single(f"queue_{name}", meaning, labels, value)
+        # A frozen worker cannot report on itself, so every worker names those that lag.
+        meaning = "1 for each worker that lacks weights that others have, or is silent."
+        lagging = GaugeMetricFamily("rollq_queue_lagging_worker", meaning, labels=["queue", "id", "state"])
+        for worker in (worker for worker in queue.workers if worker.lag):
+            lagging.add_metric([self._name, worker.id, "silent" if worker.is_silent else worker.state], 1)
+        yield lagging
 
 
 def _single(name: str, meaning: str, labels: dict[str, str], value: float | None, *, counts: bool = False) -> Metric:

@@ -112,6 +112,7 @@ class Worker:
             id=self.id,
             state=self._phase or "starting",
             release=RELEASE,
+            pin=self._view.control.pin or None,
             refused=self._view.refused,
             refusal_codes=self._view.refusal_codes,
         )
@@ -160,6 +161,8 @@ class Worker:
     async def _on_heartbeat(self, reply: HeartbeatReply) -> None:
         if reply.commands:
             self._commands.waiting.set()
+        if reply.is_left_behind and self.host is not None:
+            self.host.pass_on_stalled_jobs()
         # A pause set by hand changes no epoch, and a record that is being repaired must be read again.
         seen = (reply.epoch, reply.has_model, reply.pause, reply.engine_config)
         if self._phase is None and (seen != self._seen or self._view.blocked_reason or self._view.mismatch):
@@ -187,7 +190,7 @@ class Worker:
                 log.error("taking no jobs: %s", mismatch)
             self._view.mismatch = mismatch
             host.runner.suspend()
-            self._view.observe(control)
+            self._view.observe(control.under(control.pinned_workers.get(self.id)))
             # The view halts this worker after a loss, and lets it go on once an operator has accepted that loss.
             self.queue.control.known.clear()
 

@@ -121,7 +121,8 @@ class Faults:
     async def _another_serves(self) -> bool:
         with contextlib.suppress(CorruptRecord):
             workers = (await self._worker.queue.control.snapshot()).status.workers
-            return any(worker.id != self._worker.id and not worker.unfit and worker.slots for worker in workers)
+            pin = next((worker.pin for worker in workers if worker.id == self._worker.id), None)
+            return any(w.id != self._worker.id and w.pin == pin and not w.unfit and w.slots for w in workers)
         return False
 
     async def _test(self) -> None:

@@ -136,9 +136,17 @@ class HeldJob:
         elif name is not None and self.adapter is None:
             remedy = "load it first with load_adapter, or start the workers with --adapters"
             raise Rejected("unknown_adapter", f"the queue has no adapter {name!r}; {remedy}")
+        if config.claim_filter.pin and (self.job.min_version or 0) > config.weights.version:
+            raise Rejected("invalid_job", f"its pin stays at version {config.weights.version}, below its min_version")
         self.weights, self.wanted = [config.weights], config.wanted
         self.started_at = self.checkpointed_at = time.monotonic()
-        return (name is None or self.adapter is not None) and (self.job.min_version or 0) <= config.weights.version
+        has_weights = (self.job.min_version or 0) <= config.weights.version and not self.needs_newer(config)
+        return (name is None or self.adapter is not None) and has_weights
+
+    def needs_newer(self, config: ServingConfig) -> bool:
+        """Whether the tokens of a worker that is behind would be too stale from the start."""
+        behind = staleness([(config.weights.version, config.weights.weights_id)], config.wanted)
+        return self.job.max_staleness is not None and behind > self.job.max_staleness
 
     def open(self, sample: Sample, prompt: Tokens, sampling: Sampling, *, has_extras: bool) -> None:
         """Give the sample its prompt, and drop its stored tokens unless it can be resumed."""

@@ -16,6 +16,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollq_schemas.codec.results import PackedResult, size_of
 from rollq_schemas.queue.leases import Claim, ClaimFilter
@@ -320,6 +321,9 @@ class Runner:
         if is_found := await self.find_adapter(held):
             self.post(Prepared(held))
         if not (is_found and held.take_on(await held.admitted)):
+            if (config := self.config) and held.needs_newer(config):
+                # Lanes do not tell such jobs apart, so the worker claims none until it opens again.
+                self.config = config._replace(claim_filter=replace(config.claim_filter, last_job=0))
             # Unless the worker now passes over its lane, it would claim the job again at once.
             is_loading = self.config is not None and own_adapter in self.config.claim_filter.without
             is_passed_over = held.job.adapter == own_adapter and (is_found or is_loading)

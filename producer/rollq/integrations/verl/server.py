@@ -12,15 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 
-from rollq import convergence
 from rollq.client import Client
 from rollq.integrations import PortableClient
 from rollq.integrations.verl import ServerClient
 from rollq.integrations.verl.settings import Settings, check_fleet
-from rollq_schemas.control import sequence_of
+from rollq.weights.publishing import Update, await_loading
+from rollq_schemas.control import WEIGHTS_SLOT, WeightVersion, adapter_slot, sequence_of
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.results import Result
 
 
@@ -55,25 +54,20 @@ class Server(ServerClient):
         return self._run
 
     async def until_served(self, step: int) -> None:
-        """Wait until one worker has the newest weights. The others take none of the next jobs before they do too."""
-
-        def judge(seen: Snapshot) -> convergence.FleetProgress:
-            newest = next(iter(seen.status.publications), None)
-            if newest is None or newest.version != step:
-                raise ControlError(f"the weights of step {step} were replaced, or lost by Redis; resume the run")
-            if newest.fate == "refused":
-                raise convergence.refusal(
-                    f"no worker could load the weights of step {step} from {newest.source}. If they cannot reach that, "
-                    "set engine_kwargs.rollq.folder to another folder or a URL",
-                    newest.reasons,
-                )
-            lacking = seen.status.obstacle or "no worker has loaded them"
-            return convergence.FleetProgress([], [], lacking if newest.fate == "pending" else None)
-
+        """Wait for the newest weights as `publish_model` would."""
         # Every rank asks, and one of them polls at a time.
         async with self._turn:
             queue = await self._client.here._queue.ready()
-            await convergence.wait_for(queue, "verl's weights", await queue.control.snapshot(), judge, math.inf)
+            newest = next(iter((seen := await queue.control.snapshot()).status.publications), None)
+            if newest is None or newest.version != step:
+                raise ControlError(f"the weights of step {step} were replaced, or lost by Redis; resume the run")
+            update = Update(version=step, slot=adapter_slot(newest.adapter) if newest.adapter else WEIGHTS_SLOT)
+            weights = WeightVersion(version=step, weights_id=newest.weights_id, lineage="")
+            try:
+                await await_loading(queue, update, seen, weights, math.inf)
+            except ControlError as error:
+                remedy = "set engine_kwargs.rollq.folder to another folder or a URL"
+                raise ControlError(f"{error}. If workers cannot reach {newest.source}, {remedy}") from None
 
     async def generate(self, request_id: str, **call: Any) -> Any:
         if call.get("video_data") or call.get("audio_data"):

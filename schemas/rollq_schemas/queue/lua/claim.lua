@@ -1,5 +1,5 @@
 -- queued -> running, or to the lane of another worker, for the jobs that routing.py has picked
--- args: worker, lease (the new token), epoch (that it has reached), load (jobs that it holds), free (empty slots),
+-- args: worker, lease (the new token), epoch and pin (what it has reached), load (jobs that it holds), free (empty slots),
 --       by_prefix (record the jobs' prefixes), and the `Plan` of routing.py: picks, room, may_idle, leaves_work;
 --       or `aborted`, to take a batch of the aborted jobs, which a worker answers in any state
 -- Returns {whether the worker is listed as idle, whether every pick was met, jobs}, or nothing if the worker must read
@@ -10,9 +10,8 @@ local FIELDS = {
   'spec_bytes', 'suspicions', 'prefixes', 'share',
 }
 local me = args.worker
-call('ZREM', K.idle, me)
-local was_woken = call('ZREM', K.woken, me) == 1
-if not args.aborted and is_behind(me, args.epoch) or call('EXISTS', K.worker .. me) == 0 then return end
+local was_woken = stop_idling(me, args.pin)
+if not args.aborted and is_behind(me, args.epoch, args.pin) or call('EXISTS', K.worker .. me) == 0 then return end
 
 local jobs, ids, overdue, samples, bytes = {}, {}, {}, 0, 0
 local inline, spec_keys, popped_lanes = {}, {}, {}
@@ -77,10 +76,10 @@ local function pop(pick)
 end
 
 for _, id in ipairs(args.aborted and call('SRANDMEMBER', K.aborted, BATCH_JOBS) or {}) do
-  local job = load_job(id, {'state', 'lane', 'place'})
+  local job = load_job(id, {'state', 'lane', 'place', 'pin'})
   if not job or has_ended(job) then
     call('SREM', K.aborted, id)
-  elseif job.state == 'queued' and bytes < BATCH_BYTES then
+  elseif job.state == 'queued' and (job.pin or '') == args.pin and bytes < BATCH_BYTES then
     dequeue(id, job)
     lease(id, load_job(id, FIELDS), '')
   end
@@ -95,6 +94,6 @@ for i, spec in ipairs(#inline > 0 and call('MGET', unpack(spec_keys)) or {}) do 
 
 -- A wake-up that has reached this worker since its survey must go on to another if this one is full now.
 local is_listed = args.may_idle and is_met and samples < args.free
-if args.leaves_work or not is_met or (was_woken and not is_listed) then wake_least_loaded() end
-if is_listed then call('ZADD', K.idle, args.load + #jobs, me) end
+if args.leaves_work or not is_met or (was_woken and not is_listed) then wake_least_loaded(args.pin) end
+if is_listed then call('ZADD', in_pin(K.idle, args.pin), args.load + #jobs, me) end
 return {is_listed and 1 or 0, is_met and 1 or 0, jobs}

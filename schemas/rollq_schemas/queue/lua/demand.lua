@@ -18,14 +18,14 @@ elseif not args.room then
   for _, worker in ipairs(live_workers()) do room = room + number(call('HGET', K.worker .. worker, 'slots'), 0) end
 end
 
-local version = number(call('HGET', K.control, 'version'), 0)
+local version, pin = number(call('HGET', K.control, 'version'), 0), nil
 for _, id in ipairs(args.ids or {}) do
   if room <= 0 then break end
   local job = load_job(id, {'state', 'lane', 'n'})
   if is_ready(id, job, version) then
     ask(K.awaited, id, asked)
-    room, asked = room - number(job.n, 1), asked + 1
+    room, asked, pin = room - number(job.n, 1), asked + 1, lane_pin(job.lane)
   end
 end
-if asked > 0 and claimable() ~= 'none' then wake_least_loaded() end
+if asked > 0 and claimable() ~= 'none' then wake_least_loaded(pin) end
 return math.max(room, 0)

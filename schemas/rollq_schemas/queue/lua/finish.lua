@@ -6,12 +6,12 @@ local STORED, NOT_OWNER, NO_PAYLOAD, UNDONE = -1, -2, -3, -4
 local FIELDS = {
   'state', 'lease', 'worker', 'n', 'tag', 'share', 'max_staleness', 'deadline', 'error_code', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'spec_bytes', 'settings_bytes', 'keeps_spec', 'prompt_key', 'waiters',
-  'abortable',
+  'abortable', 'pin',
 }
 
--- The outcome for a job that is too stale to be done.
+-- The outcome for a job that is too stale to be done. The weights of a pin never change.
 local function stale_outcome(job, finish)
-  if not (finish.state == 'done' and job.max_staleness and finish.made_by) then return end
+  if job.pin or not (finish.state == 'done' and job.max_staleness and finish.made_by) then return end
   local behind = staleness(finish.made_by)
   if behind == math.huge then return UNDONE end
   if behind > number(job.max_staleness, math.huge) then return behind end
@@ -42,7 +42,7 @@ local function store(id, job, finish)
   end
 end
 
-local outcomes, worker = {}, nil
+local outcomes, worker, idle = {}, nil, nil
 for i, finish in ipairs(args.jobs) do
   local job = load_job(finish.id, FIELDS)
   local stale = job and stale_outcome(job, finish)
@@ -56,11 +56,11 @@ for i, finish in ipairs(args.jobs) do
     outcomes[i] = NO_PAYLOAD
   else
     store(finish.id, job, finish)
-    outcomes[i], worker, finish.payload = STORED, job.worker, nil
+    outcomes[i], worker, idle, finish.payload = STORED, job.worker, in_pin(K.idle, job.pin), nil
   end
   discard(finish.payload)
 end
 store_lengths()
 flush_gathered()
-if worker then call('ZADD', K.idle, 'XX', call('SCARD', K.held .. worker), worker) end
+if worker then call('ZADD', idle, 'XX', call('SCARD', K.held .. worker), worker) end
 return outcomes

@@ -2,10 +2,14 @@
 -- args: ids, token (the same when a call is repeated),
 --       waiter (empty, or as given to submit.lua: a job that has ended since then stays ended, so a cancel holds)
 -- Returns the ids that this token has started again. A rejected request has no job to run, so it stays failed.
+-- So does a job whose pin has ended, or is not the caller's `args.pin` if it has one.
 local retried = {}
 for _, id in ipairs(args.ids) do
   local job, key = load_job(id), K.job .. id
   local is_wanted = (job and job.waiters or ''):find(args.waiter, 1, true)
+  if job and (job.pin or args.pin) then
+    is_wanted = is_wanted and job.pin == (args.pin or job.pin) and call('SISMEMBER', K.pins, job.pin) == 1
+  end
   if job and call('HGET', key, 'retry_token') == args.token then
     retried[#retried + 1] = id
   elseif job and has_ended(job) and job.state ~= 'done' and job.place and is_wanted then

@@ -1,8 +1,8 @@
 -- Reads all that `rollq status` shows, at one moment. It changes nothing.
 -- args.tags: whether to count jobs by tag
--- Returns {control, counts, settings, worker reports, {tag, unfinished, running}..., lanes held back,
---          by slot the confirmed and the overtaken records that pending versions would revert to, the history,
---          consumer groups}.
+-- Returns {control, counts, settings, {report, is silent, has missed base weights}..., {tag, unfinished, running}...,
+--          lanes held back, by slot the confirmed and the overtaken records that pending versions would revert to,
+--          the history, consumer groups}.
 local MAX_TAGS, MAX_LANES = 1000, 64
 
 -- A survey parks the lanes that must wait, but over the budget none looks at them.
@@ -16,7 +16,8 @@ end
 
 local reports, tags = {}, {}
 for _, worker in ipairs(live_workers()) do
-  reports[#reports + 1] = call('HGET', K.worker .. worker, 'report') or nil
+  local report, lacks = unpack(call('HMGET', K.worker .. worker, 'report', 'lacking_ms'))
+  reports[#reports + 1] = report and {report, is_fresh(worker) and 0 or 1, lacks and 1 or 0} or nil
 end
 for _, tag in ipairs(args.tags and call('SRANDMEMBER', K.tags, MAX_TAGS) or {}) do
   tags[#tags + 1] = {tag, call('SCARD', K.tagged .. tag), counted('jobs:' .. tag, K.busy)}

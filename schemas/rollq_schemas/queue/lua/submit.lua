@@ -7,19 +7,24 @@
 -- args.waiter: empty, or the token of a caller that will run stop_waiting.lua if it leaves before the job has ended
 -- args.known: by adapter ('' for the base weights), the version that the caller knows the queue to have reached
 -- Returns a word per job: 'new', 'known' (same content), 'conflict' (other content) or 'full'; or no word at all, and
--- no job is accepted, if the queue is behind a known version.
+-- no job is accepted, if the queue is behind a known version; or as text, why the jobs' `args.pin` has ended.
+local function refuse(reply)
+  for _, payload in ipairs(args.payloads) do discard(payload) end
+  return reply
+end
+
+if args.pin and call('SISMEMBER', K.pins, args.pin) == 0 then
+  return refuse(call('HGET', K.pin .. args.pin, 'ended') or 'the pin has ended, or Redis has lost it')
+end
 for name, known in pairs(args.known) do
   local version = name == '' and number(call('HGET', K.control, 'version'))
     or name ~= '' and decoded(call('HGET', K.control, 'adapter:' .. name)).version
-  if (version or 0) < known then
-    for _, payload in ipairs(args.payloads) do discard(payload) end
-    return {}
-  end
+  if (version or 0) < known then return refuse({}) end
 end
 
 local OPTIONAL = {
   'tag', 'adapter', 'session', 'min_version', 'max_staleness', 'deadline', 'keeps_spec', 'reader', 'settings_bytes',
-  'abortable',
+  'abortable', 'pin',
 }
 -- Longer settings, such as a grammar, are counted toward the budgets by their own size.
 local SHORT_SETTINGS = 512
@@ -32,8 +37,8 @@ end
 
 for _, kind in ipairs(args.kinds) do
   local affinity = kind.session and call('GET', K.session .. kind.session) or nil
-  kind.lane = lane_name(kind.min_version, kind.adapter, kind.tag, affinity)
-  kind.reader = args.reader and args.reader.name
+  kind.lane = lane_name(args.pin and '0#' .. args.pin or kind.min_version, kind.adapter, kind.tag, affinity)
+  kind.pin, kind.reader = args.pin, args.reader and args.reader.name
   kind.settings_bytes = #kind.settings > SHORT_SETTINGS and whole(#kind.settings) or nil
   local fields = {
     'format', tostring(FORMAT), 'run', '1', 'attempts', '0', 'submitted_at', stamp, 'n', kind.n,

@@ -1,25 +1,25 @@
 -- Shows a worker the most urgent lanes and the workers that they prefer, so that routing.py can choose what to claim.
--- args: worker, epoch and version (what it has reached), depth (jobs to show), by_prefix (show who has their prefixes),
---       hidden_owners (see routing.py), load (jobs that it holds), idle_below (it is listed as idle if fewer jobs than
---       this wait for any worker)
+-- args: worker, epoch, version and pin (what it has reached), depth (jobs to show), by_prefix (show who has their
+--       prefixes), hidden_owners (see routing.py), load (jobs that it holds), idle_below (it is listed as idle if fewer
+--       jobs than this wait for any worker)
 -- Returns the `Survey` of routing.py as JSON, or nothing if the worker must read the control record first.
 
 -- This many lanes, and as many idle workers, bound the script's time in a queue of any size.
 local WINDOW = 64
 local me, lanes, holders, loads, for_anyone = args.worker, {}, {}, {}, 0
-call('ZREM', K.idle, me)
-call('ZREM', K.woken, me)
-if is_behind(me, args.epoch) then return end
+local index, idle = in_pin(K.lanes, args.pin), in_pin(K.idle, args.pin)
+stop_idling(me, args.pin)
+if is_behind(me, args.epoch, args.pin) then return end
 local survey = {by_prefix = args.by_prefix and call('ZCARD', K.workers) > 1}
 
 -- If too many lanes are equally urgent, the window moves over them with the clock.
 local function most_urgent_lanes()
-  local flat, names = call('ZRANGE', K.lanes, 0, WINDOW, 'WITHSCORES'), {}
+  local flat, names = call('ZRANGE', index, 0, WINDOW, 'WITHSCORES'), {}
   local horizon = flat[2 * WINDOW + 2]
   if horizon and horizon == flat[2] then
-    local total = call('ZCOUNT', K.lanes, horizon, horizon)
+    local total = call('ZCOUNT', index, horizon, horizon)
     local first = math.max(0, math.min(tonumber(clock[2]) % (total + WINDOW) - WINDOW, total - WINDOW))
-    flat = call('ZRANGE', K.lanes, first, first + WINDOW - 1, 'WITHSCORES')
+    flat = call('ZRANGE', index, first, first + WINDOW - 1, 'WITHSCORES')
   end
   for i = 1, math.min(#flat, 2 * WINDOW), 2 do names[#names + 1] = flat[i] end
   -- In a large fleet, the lanes of other workers must not hide those that this one should look at first.
@@ -27,22 +27,25 @@ local function most_urgent_lanes()
   for i = 1, horizon and WINDOW or 0 do
     for _, affinity in ipairs({me, '~' .. me, ''}) do
       local name = with_affinity(names[i], affinity)
-      if not listed[name] and call('ZSCORE', K.lanes, name) then names[#names + 1] = name end
+      if not listed[name] and call('ZSCORE', index, name) then names[#names + 1] = name end
       listed[name] = true
     end
   end
   return names, number(horizon)
 end
 
-local function is_serving(worker)
-  local state = call('HGET', K.worker .. worker, 'state')
-  return (state == 'serving' or state == 'fetching') and is_fresh(worker)
+-- No job is left to a worker that is behind this one, or lacks the lane's adapter, since it may not take the job.
+local function is_serving(worker, lane)
+  local state, version, loaded = unpack(call('HMGET', K.worker .. worker, 'state', 'version', 'loaded'))
+  local adapter = args.pin == '' and call('HGET', K.control, 'adapter:' .. lane:match('\t([^\t]*)'))
+  return (state == 'serving' or state == 'fetching') and is_fresh(worker) and pin_of(worker) == args.pin
+    and number(version, -1) >= args.version and (loaded or ''):find(decoded(adapter).weights_id or '', 1, true)
 end
 
 local function owner_of(name)
   local preferred = name:match('\t~?([^!\t][^\t]*)$')
-  if preferred and preferred ~= me and is_serving(preferred) then
-    return call('ZSCORE', K.idle, preferred) and 'idle' or 'busy'
+  if preferred and preferred ~= me and is_serving(preferred, name) then
+    return call('ZSCORE', idle, preferred) and 'idle' or 'busy'
   end
 end
 
@@ -50,7 +53,7 @@ end
 local function show_holders(prefix, lane)
   local workers = call('SISMEMBER', K.prefix .. prefix, me) == 1 and {me} or call('SRANDMEMBER', K.prefix .. prefix, 2)
   for _, worker in ipairs(workers) do
-    if not loads[worker] and is_serving(worker) then
+    if not loads[worker] and is_serving(worker, lane) then
       loads[worker] = call('SCARD', K.held .. worker) + call('ZCARD', K.lane .. with_affinity(lane, '~' .. worker))
     end
   end
@@ -90,7 +93,7 @@ if allowed == 'all' then
     local owner = owner_of(name)
     local size = not hidden[owner or ''] and call('ZCARD', K.lane .. name)
     if size == 0 or park_if_blocked(name, args.version) then
-      call('ZREM', K.lanes, name)
+      call('ZREM', index, name)
       survey.is_partial = survey.is_partial or survey.horizon ~= nil
     elseif size then
       show_lane(name, size, call('ZRANGE', K.lane .. name, 0, last, 'WITHSCORES'), owner)
@@ -100,15 +103,15 @@ elseif allowed == 'awaited' then
   survey.is_over_budget, survey.by_prefix = true, false
   for rank, job in ipairs(awaited_jobs()) do
     local lane = show_lane(job.lane, 1, {job.place .. job.id, rank})
-    lane.awaited, lane.is_blocked = job.id, not is_ready(job.id, job, args.version)
+    lane.awaited, lane.is_blocked = job.id, lane_pin(job.lane) ~= args.pin or not is_ready(job.id, job, args.version)
   end
   survey.horizon = #lanes == BATCH_JOBS and BATCH_JOBS or nil
 end
 
 -- cjson cannot tell an empty list from an empty map, so empty ones are left out.
-local tables = {lanes = lanes, holders = holders, loads = loads, idle_loads = lanes[1] and idle_loads(WINDOW)}
+local tables = {lanes = lanes, holders = holders, loads = loads, idle_loads = lanes[1] and idle_loads(WINDOW, args.pin)}
 for field, value in pairs(tables) do survey[field] = next(value) and value or nil end
 -- Listing the worker now, and not only at its claim, makes sure that a job that arrives in between wakes it.
 survey.is_listed = for_anyone < args.idle_below
-if survey.is_listed then call('ZADD', K.idle, args.load, me) end
+if survey.is_listed then call('ZADD', idle, args.load, me) end
 return cjson.encode(survey)

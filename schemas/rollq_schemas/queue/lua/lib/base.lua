@@ -101,7 +101,7 @@ local JOB_FIELDS = {
   'state', 'run', 'n', 'priority', 'lane', 'place', 'tag', 'session', 'worker', 'lease', 'faults',
   'crashes', 'crowd', 'submitted_at', 'deadline', 'deadline_at', 'max_staleness', 'checkpoints',
   'checkpoint_files', 'checkpoint_bytes', 'entry', 'bytes', 'result_file', 'spec_bytes', 'settings_bytes',
-  'reader', 'error_code', 'keeps_spec', 'version', 'older_versions', 'waiters', 'share', 'abortable',
+  'reader', 'error_code', 'keeps_spec', 'version', 'older_versions', 'waiters', 'share', 'abortable', 'pin',
 }
 
 -- The scripts that run most often name the few fields that they need, because reading all is slower.

@@ -33,14 +33,19 @@ end
 
 local NOT_SERVING = as_set({'starting', 'stopping', 'halted', 'needs_weights'})
 
--- Whether some other worker takes jobs of this adapter ('' for none), or will once the whole fleet does.
+-- Whether a worker takes jobs, or will once the whole fleet does.
+local function will_serve(worker)
+  local state, left_behind = unpack(call('HMGET', K.worker .. worker, 'state', 'left_behind'))
+  local paused, asleep = unpack(call('HMGET', K.control, 'paused:' .. worker, 'asleep:' .. worker))
+  return state and not (NOT_SERVING[state] or left_behind or paused or asleep)
+end
+
+-- Whether some other worker could take this one's jobs of this adapter ('' for none).
 local function another_serves(worker, adapter)
   local adapter_id = decoded(call('HGET', K.control, 'adapter:' .. adapter)).weights_id or ''
   for _, other in ipairs(live_workers()) do
-    local fields = call('HMGET', K.worker .. other, 'state', 'refused')
-    local held = call('HMGET', K.control, 'paused:' .. other, 'asleep:' .. other)
-    local serves = fields[1] and not (NOT_SERVING[fields[1]] or held[1] or held[2])
-    if serves and other ~= worker and not decoded(fields[2])[adapter_id] then return true end
+    local serves = other ~= worker and pin_of(other) == pin_of(worker) and will_serve(other)
+    if serves and not decoded(call('HGET', K.worker .. other, 'refused'))[adapter_id] then return true end
   end
   return false
 end
@@ -58,6 +63,9 @@ local function drop_unused_fingerprints()
   local fields, used = hash(K.control), {}
   for field, record in pairs(fields) do
     if field == 'weights' or field:find('^adapter:') then used[decoded(record).weights_id or ''] = true end
+  end
+  for _, pin in ipairs(call('SMEMBERS', K.pins)) do
+    for id in call('HGET', K.pin .. pin, 'ids'):gmatch('%x+') do used[id] = true end
   end
   for slot, confirmed in pairs(hash(K.pending)) do
     for _, record in ipairs({confirmed, unpack(overtaken(slot))}) do used[decoded(record).weights_id or ''] = true end
@@ -79,9 +87,10 @@ end
 
 local function remove_worker(worker)
   call('ZREM', K.workers, worker)
-  call('ZREM', K.idle, worker)
-  call('ZREM', K.woken, worker)
+  stop_idling(worker, pin_of(worker))
   call('UNLINK', K.worker .. worker, K.held .. worker, K.wake .. worker, K.commands .. worker)
   -- It may have left files in the store, so the next search for them is due at once.
   call('HDEL', K.control, 'paused:' .. worker, 'asleep:' .. worker, 'store_swept_ms')
+  -- If it was only frozen, it must learn that it has lost its pin.
+  if call('HDEL', K.control, 'pinned_worker:' .. worker) == 1 then announce_change() end
 end

@@ -66,6 +66,10 @@ local function reap_reader(steady_ms)
   local lapsed_by = steady_ms >= READER_STEADY_MS and now or 0
   local reader, score = unpack(call('ZRANGEBYSCORE', K.readers, '-inf', lapsed_by, 'WITHSCORES', 'LIMIT', 0, 1))
   if not reader then return false end
+  if call('EXISTS', K.pin .. reader) == 1 then
+    reap_pin(reader, score ~= '0')
+    return true
+  end
   local ids = call('SPOP', K.reader .. reader, BATCH_JOBS)
   if call('EXISTS', K.reader .. reader) == 0 then call('ZREM', K.readers, reader) end
   if score == '0' or not next(consumer_groups()) then

@@ -16,6 +16,7 @@ local function admit(id, job)
     call('SADD', K.tags, job.tag)
   end
   if job.abortable then call('SADD', K.abortable, id) end
+  if job.pin then call('SADD', K.reader .. job.pin, id) end
 end
 
 -- `indexed` falls short of `accepted` in a queue that has had jobs from the first release. See `Jobs.find`.
@@ -56,6 +57,7 @@ local function end_job(id, job, state, fields, size)
   if not job.keeps_progress then drop_progress(id, job) end
   if job.waiters then call('HDEL', K.job .. id, 'waiters') end
   if job.deadline then call('ZREM', K.deadlines, id) end
+  if job.pin then call('SREM', K.reader .. job.pin, id) end
   if job.abortable and call('SREM', K.abortable, id) == 0 then call('SREM', K.aborted, id) end
   if job.tag then
     call('SREM', K.tagged .. job.tag, id)

@@ -6,14 +6,17 @@
 local SEQUENCE_WIDTH = 12
 
 -- `affinity` is the worker that ran the jobs' session. After a '~' it is one that has computed a prefix of theirs, and
--- after a '!' the one that they avoid.
-local function lane_name(min_version, adapter, tag, affinity)
-  return table.concat({min_version or '0', adapter or '', tag or '', affinity or ''}, '\t')
+-- after a '!' the one that they avoid. `accepts` is the lowest version that they accept, or '0#' and their pin.
+local function lane_name(accepts, adapter, tag, affinity)
+  return table.concat({accepts or '0', adapter or '', tag or '', affinity or ''}, '\t')
 end
 
 local function lane_parts(name)
-  return name:match('^(%d+)\t([^\t]*)\t([^\t]*)\t([^\t]*)$')
+  return name:match('^(%d+)#?%x*\t([^\t]*)\t([^\t]*)\t([^\t]*)$')
 end
+
+local function lane_pin(name) return name:match('^0#(%x+)') or '' end
+local function index_of(name) return in_pin(K.lanes, lane_pin(name)) end
 
 local function with_affinity(name, affinity) return (name:match('^.*\t') or '') .. affinity end
 
@@ -39,14 +42,14 @@ end
 
 local function reindex_lane(name)
   local head = call('ZRANGE', K.lane .. name, 0, 0, 'WITHSCORES')
-  if head[1] then call('ZADD', K.lanes, head[2], name) else call('ZREM', K.lanes, name) end
+  if head[1] then call('ZADD', index_of(name), head[2], name) else call('ZREM', index_of(name), name) end
 end
 
 -- Returns whether the lane was blocked.
 local function park_if_blocked(name, version)
   local score = blocked_until(name, version)
   if not score then return false end
-  call('ZREM', K.lanes, name)
+  call('ZREM', index_of(name), name)
   call('ZADD', K.parked, score, name)
   return true
 end
@@ -70,16 +73,16 @@ end
 
 -- Runs when a script ends. It lists the lanes that have grown, and wakes the workers that can take their jobs.
 local function flush_lanes()
-  local for_anyone = false
+  local for_anyone = {}
   for lane, priority in pairs(grown_lanes) do
-    call('ZADD', K.lanes, 'LT', priority, lane)
-    local preferred = lane:match('\t~?([^\t]*)$')
+    call('ZADD', index_of(lane), 'LT', priority, lane)
+    local pin, preferred = lane_pin(lane), lane:match('\t~?([^\t]*)$')
     -- A worker with a full cache is not listed as idle, and still has room for the turns of its own sessions.
     local is_there = preferred ~= '' and is_fresh(preferred)
     if is_there then wake(preferred, 'work') end
-    for_anyone = for_anyone or not (is_there and call('ZSCORE', K.idle, preferred))
+    if not (is_there and call('ZSCORE', in_pin(K.idle, pin), preferred)) then for_anyone[pin] = true end
   end
-  if for_anyone then wake_least_loaded() end
+  for pin in pairs(for_anyone) do wake_least_loaded(pin) end
 end
 
 local function dequeue(id, job)
@@ -88,7 +91,7 @@ local function dequeue(id, job)
   flush_gathered()
   call('ZREM', K.lane .. job.lane, job.place .. id)
   if call('EXISTS', K.lane .. job.lane) == 0 then
-    call('ZREM', K.lanes, job.lane)
+    call('ZREM', index_of(job.lane), job.lane)
     call('ZREM', K.parked, job.lane)
     grown_lanes[job.lane] = nil
   end

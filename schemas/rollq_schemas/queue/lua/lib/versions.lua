@@ -43,7 +43,7 @@ local function reasons_if_all_refuse(weights_id)
     local fields = call('HMGET', K.worker .. worker, 'state', 'refused')
     reasons[worker] = decoded(fields[2])[weights_id]
     local will_try = fields[1] ~= 'starting' and fields[1] ~= 'stopping' and fields[1] ~= 'halted'
-      and call('HEXISTS', K.control, 'asleep:' .. worker) == 0
+      and call('HEXISTS', K.control, 'asleep:' .. worker) == 0 and pin_of(worker) == ''
     if will_try and not reasons[worker] then return nil end
   end
   return reasons
@@ -92,6 +92,7 @@ local function confirm_or_revert_versions(loaded, refused)
     confirm_overtaken(slot, loaded)
     local weights_id = decoded(call('HGET', K.control, slot)).weights_id or ''
     local reasons = refused[weights_id] and reasons_if_all_refuse(weights_id)
+    if loaded[weights_id] and slot == 'weights' then call('HSET', K.control, 'load_ms', whole(now - epoch())) end
     if loaded[weights_id] then settle(slot) elseif reasons then revert(slot, weights_id, reasons) end
   end
 end
