@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import math
 import signal
 import time
 
@@ -76,17 +77,19 @@ async def test_a_slow_worker_is_left_out_and_is_in_the_next_transfer(client, fle
     else:
         slow.host.engine.may_answer.clear()
     sound = [await fleet.start(), await fleet.start()]
-    with monkeypatch.context() as impatient:
-        impatient.setattr(sending, "GRACE_SECONDS", 0.5)
-        reached = await client.send_weights(1, iter(TENSORS.items()), **OPTIONS)
-    assert sorted(reached.workers) == sorted(worker.id for worker in sound)
+    # The second transfer knows that the worker is slow.
+    for version, grace in ((1, 0.5), (2, math.inf)):
+        monkeypatch.setattr(sending, "GRACE_SECONDS", grace)
+        reached = await client.send_weights(version, iter(TENSORS.items()), **OPTIONS | {"timeout": 1e6})
+        assert (sorted(reached.workers), reached.lagging) == (sorted(worker.id for worker in sound), [slow.id])
+        await until_status(client, lambda s: any(w.lag and w.state != "receiving" for w in s.workers))
     if cause == "draining":
         assert slow.status().state == "draining"
         await client.cancel(batch.ids)
     slow.host.engine.may_answer.set()
     await until(lambda: "too slow" in (slow.status().detail or ""))
-    await client.send_weights(2, TENSORS, **OPTIONS)
-    await until_status(client, serving(2, 3))
+    await client.send_weights(3, TENSORS, **OPTIONS)
+    await until_status(client, serving(3, 3))
 
 
 async def test_the_trainers_port_gives_nothing_to_a_caller_without_the_secret(client, fleet):

@@ -17,7 +17,6 @@ from typing import Any
 
 import msgspec
 import torch
-from msgspec.structs import replace
 
 from rollq import convergence
 from rollq.convergence import Reached
@@ -34,12 +33,14 @@ from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.runtime.tasks import cancel_all, in_background
 from rollq_schemas.text import describe
 from rollq_schemas.weights.tensors import dtype_name
-from rollq_schemas.weights.transfer import Bucket, Gpu, GroupBroken, Plan, Seat
+from rollq_schemas.weights.transfer import LEFT_OUT, Bucket, Gpu, GroupBroken, Plan, Seat
 
 log = logging.getLogger("rollq")
 
 # A worker may keep the others waiting for as long as the transfer has taken otherwise, and for this much longer.
 GRACE_SECONDS = 10.0
+# One that was too slow the last time gets only this, so that it does not cost every step as much.
+_SHORT_GRACE_SECONDS = 1.0
 # A group that takes this long to form, or for one bucket, is stuck. Its sound members then leave it much sooner.
 _STUCK_SECONDS, _LEAVE_SECONDS = 120.0, 30.0
 _ALIVE_SECONDS = 2.0
@@ -68,11 +69,14 @@ def buckets(tensors: TensorSource, limit: int, rounding: Rounding) -> Iterator[l
 
 
 class _Sender:
-    def __init__(self, queue: Queue, weights: WeightVersion, tensors: TensorSource, listener: socket.socket) -> None:
+    def __init__(
+        self, queue: Queue, before: Snapshot, weights: WeightVersion, tensors: TensorSource, listener: socket.socket
+    ) -> None:
         assert weights.transfer is not None
         self._queue, self._weights, self._tensors, self._listener = queue, weights, tensors, listener
         self._transfer, self._members = weights.transfer, weights.transfer.members
-        self.too_slow: set[str] = set()
+        behind = (worker for worker in before.status.workers if worker.lag)
+        self._slow = {w.id for w in behind if w.state != "needs_weights" or LEFT_OUT in w.refused.values()}
         self._began, self._lag = time.monotonic(), defaultdict[str, float](float)
         self._groups: list[groups.NcclGroup | groups.TcpGroup] = []
         self._has_failed_by_itself = False
@@ -169,11 +173,10 @@ class _Sender:
                 # Those left out last time are idle now. If half could start alone, two halves would take turns.
                 are_enough = len(answered) >= len(silent) + (name == "start")
                 for worker in silent:
-                    self._lag[worker] += now - last if are_enough else 0
-                    has_lagged = 2 * self._lag[worker] > GRACE_SECONDS + now - self._began
-                    if has_lagged or (is_late and answered and not own_part):
+                    grace = _SHORT_GRACE_SECONDS if worker in self._slow else GRACE_SECONDS
+                    self._lag[worker] += now - last if are_enough or (answered and worker in self._slow) else 0
+                    if 2 * self._lag[worker] > grace + now - self._began or (is_late and answered and not own_part):
                         gone[worker] = "it has kept the others waiting"
-                        self.too_slow.add(worker)
                 for worker in gone.keys() & self._members:
                     log.warning("the transfer goes on without %s: %s", worker, gone[worker])
                 last, self._members = now, [worker for worker in self._members if worker not in gone]
@@ -223,14 +226,11 @@ async def send(
     with socket.create_server((address, port), backlog=socket.SOMAXCONN) as listener:
         listener.setblocking(False)
         before, weights = await publish(queue, update, will_wait=True)
-        sender = _Sender(queue, weights, tensors, listener)
+        sender = _Sender(queue, before, weights, tensors, listener)
         try:
             await sender.run(buckets(tensors, bucket_bytes, fleet_rounding(before)))
         except TimeoutError:
             if time.monotonic() - began < timeout:
                 raise
             raise ControlTimeout(f"{update.name} was not sent within {timeout:g} s; raise `timeout`") from None
-    assert weights.transfer is not None
-    awaited = [worker for worker in weights.transfer.members if worker not in sender.too_slow]
-    weights = replace(weights, transfer=replace(weights.transfer, members=awaited))
     return await await_loading(queue, update, before, weights, timeout - (time.monotonic() - began))

@@ -14,6 +14,7 @@ from msgspec import Struct
 from rollq_schemas.errors import RollqError
 from rollq_schemas.text import describe
 
+LEFT_OUT = "the transfer went on without this worker, which was too slow; the next will include it"
 _CONNECT_SECONDS = 15.0
 
 

@@ -12,7 +12,7 @@ from rollq_schemas.control import Reply, TransferCall, WeightVersion
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Control
 from rollq_schemas.text import describe
-from rollq_schemas.weights.transfer import GroupBroken
+from rollq_schemas.weights.transfer import LEFT_OUT, GroupBroken
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import Engine, EngineDead, Refused
 
@@ -84,7 +84,7 @@ class TransferMember:
             if call.name == "abort":
                 raise Refused(f"the transfer was given up: {call.info}")
             if call.name == "join" and self._view.worker not in call.info:
-                raise Refused("the transfer went on without this worker, which was too slow; the next will include it")
+                raise Refused(LEFT_OUT)
             if call.name != "alive" and call.id not in self._seen:
                 self._seen.add(call.id)
                 self._waiting.append(call)
