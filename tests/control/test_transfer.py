@@ -92,6 +92,15 @@ async def test_a_slow_worker_is_left_out_and_is_in_the_next_transfer(client, fle
     await until_status(client, serving(3, 3))
 
 
+async def test_a_pinned_worker_is_in_no_transfer(client, fleet):
+    workers = [await fleet.start(Watched), await fleet.start(Watched)]
+    async with client.pin(workers=1) as pinned:
+        (reached,) = (await client.send_weights(1, TENSORS, **OPTIONS)).workers
+        (result,) = await pinned.generate([[1]], Sampling(max_tokens=2), timeout=30)
+        assert versions(result.rollouts[0]) == [0] and result.worker != reached
+        assert [worker.id for worker in workers if worker.host.engine.calls] == [reached]
+
+
 async def test_the_trainers_port_gives_nothing_to_a_caller_without_the_secret(client, fleet):
     port, callers = free_port(), []
 
