@@ -31,10 +31,10 @@ class Trainer:
         self.client, self.worker, self.model, self.folder = client, worker, model, folder
         self.writes, self.costs = [], []
 
-    async def step(self, seed):
+    async def step(self, seed, share=0.01):
         """Returns when the worker learnt of the delta. Until then it is halted, as a real one has cores of its own."""
         with halted([self.worker]):
-            changed, before = 2 * change_values(self.model, seed), written(self.worker)
+            changed, before = 2 * change_values(self.model, seed, share), written(self.worker)
             options = {"delta": True, "mode": "interrupt", "keep_cache": True, "wait": False}
             version = await self.client.publish_model(self.model, self.folder, **options)
             since = time.time()
@@ -43,10 +43,15 @@ class Trainer:
         self.costs.append(status.workers[0].last_update)
         return since
 
-    def rows(self, kind):
-        writes, costs = self.writes[-ROUNDS:], self.costs[-ROUNDS:]
+    async def rows(self, kind):
+        """The time for a tensor is the same whatever has changed, so larger deltas show the time for a value."""
+        writes, usual = self.writes[-ROUNDS:], self.costs[-ROUNDS:]
         yield f"{kind}, bytes written / bytes changed", spread(writes)
-        yield f"{kind}, seconds to get ready while serving", spread([cost.fetch_seconds for cost in costs])
+        for number in range(ROUNDS):
+            await self.step(100 + number, share=0.1)
+        for label, field in (("to get ready", "fetch_seconds"), ("to load", "load_seconds")):
+            few, many = ([getattr(cost, field) for cost in costs] for costs in (usual, self.costs[-ROUNDS:]))
+            yield f"{kind}, seconds {label} with 1% and 10% changed", f"{spread(few)} and {spread(many)}"
 
 
 async def standstill():
@@ -90,11 +95,12 @@ async def standstill():
             llm.shutdown()
         yield "the engine's standstill / vLLM's reload_weights", compared(times["rollq"], times["reload"])
         yield "the same for a whole checkpoint", spread([trainer.costs[0].load_seconds / times["reload"][0]])
+        for number in range(ROUNDS):
+            await trainer.step(50 + number)
+        async for row in trainer.rows("in place, idle engine"):
+            yield row
         sparse = await ask("seconds_of_a_sparse_update", 0.01)
         yield "vLLM's own sparse update / its reload_weights", spread(ratios([sparse] * ROUNDS, times["reload"]))
-        for row in trainer.rows("in place"):
-            yield row
-        yield "the delta's bytes / bytes changed", spread([trainer.costs[-1].bytes / 0.02 / model.num_parameters()])
         with halted([worker]):
             async with Client(b.server.url, "staged") as other:
                 staging = b.fleet.run(worker_command(b.server.url, "staged", engine="sim", lease=600))
@@ -102,5 +108,5 @@ async def standstill():
                 trainer = Trainer(other, staging, model, f"file://{b.folder}/staged")
                 for number in range(ROUNDS + 2):
                     await trainer.step(number)
-        for row in trainer.rows("staged for a reload (simulated engine)"):
-            yield row
+                async for row in trainer.rows("staged for a reload (simulated engine)"):
+                    yield row

@@ -25,6 +25,7 @@ from rollq_worker.control.sources import LocalCopy
 from rollq_worker.control.staging import Staging, key_of, steps_of
 from rollq_worker.control.view import ControlView
 from rollq_worker.engines.base import InPlace, Refused
+from rollq_worker.engines.shards import stamp_of
 from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")
@@ -186,7 +187,10 @@ class Fetcher:
         entry = await staging.checkpoint()
         try:
             await staging.tidy()
-            return await self._checked(weights, await in_background(sources.inspect, entry.folder), check, False), entry
+            # A chain's checksums and hashes have judged its copy, so that needs no fingerprint.
+            local = LocalCopy(entry.folder, "", stamp_of(entry.folder))
+            local = local if weights.chain else await in_background(sources.inspect, entry.folder)
+            return await self._checked(weights, local, check, False), entry
         except BaseException as error:
             entry.lock.close()
             # Nothing says that a foreign checkpoint was whole when it came, so the next try downloads it again.

@@ -48,13 +48,18 @@ class Move(NamedTuple):
             within = positions % len(self.order)
             return positions - within + self.order[within], slice(None)
         rest = positions - self.start
-        is_taken, moved = rest >= 0, np.full_like(rest, self.to_start)
-        for size, stride, to_stride in self.axes or ():
-            index = rest // stride
-            rest -= index * stride
-            is_taken &= index < size
-            moved += index * to_stride
-        is_taken &= rest == 0
+        match self.axes:
+            case ((size, 1, 1),):
+                # Read without its sign, a position before the start lies beyond the end.
+                is_taken, moved = rest.view(np.uintp) < size, rest + self.to_start
+            case axes:
+                is_taken, moved = rest >= 0, np.full_like(rest, self.to_start)
+                for size, stride, to_stride in axes or ():
+                    index = rest // stride
+                    rest -= index * stride
+                    is_taken &= index < size
+                    moved += index * to_stride
+                is_taken &= rest == 0
         taken = slice(None) if is_taken.all() else is_taken
         return moved[taken], taken
 
