@@ -28,9 +28,12 @@ x-worker: &worker
     ROLLQ_MODEL: ${ROLLQ_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     ROLLQ_REPLICAS: ${ROLLQ_REPLICAS:-1}
     ROLLQ_ENGINE_ARGS: ${ROLLQ_ENGINE_ARGS:-}
+    ROLLQ_WEIGHTS_DIR: /weights
     HF_TOKEN: ${HF_TOKEN:-}
   volumes:
     - models:/root/.cache/huggingface
+    - compiled:/root/.cache/vllm
+    - weights:/weights
     - ${CHECKPOINTS:-./checkpoints}:/checkpoints:ro
   healthcheck:
     test: [CMD, arq, rollq_worker.WorkerSettings, --check]
@@ -105,3 +108,5 @@ volumes:
   redis:
   store:
   models:
+  compiled:
+  weights:
