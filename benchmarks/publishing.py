@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import ctypes
+import gc
 import os
 import shutil
 
@@ -64,6 +66,9 @@ async def compare(b, model):
 
         return side
 
+    # Memory that earlier models have left to the allocator would hide what this one takes.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     probe = Probe()
     with Timer() as first:
         await publish()

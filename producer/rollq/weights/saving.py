@@ -15,13 +15,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks, write_blocks
+from rollq.weights.uploading import upload
+from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks
 from rollq_schemas.control import Chain, Link
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import check_no_secret, describe
-from rollq_schemas.weights import DELTA_SUFFIX, FILES_AT_ONCE, SILENCE_SECONDS, checksum, checksum_of, new_hash
+from rollq_schemas.weights import DELTA_SUFFIX, FILES_AT_ONCE, SILENCE_SECONDS, checksum, checksum_of
 
 log = logging.getLogger("rollq")
 
@@ -161,7 +162,7 @@ class CheckpointFolder:
         # Object stores have no folders, and there this call would create a bucket with a mistyped name.
         if not self._system.async_impl:
             self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return write_blocks(self._system, path, content(), new_hash(), pulse)
+        return upload(self._system, path, content(), pulse)
 
     def _remove(self, path: str) -> None:
         # fsspec's own removal would take brackets in the path for a pattern.
