@@ -61,7 +61,7 @@ class Line:
 def either_comparison(request, monkeypatch):
     """A GPU's way of comparing works on a CPU's tensors too."""
     if request.param == "device":
-        monkeypatch.setattr(share, "_changes_on_host", share._changes_on_device)
+        monkeypatch.setattr(share, "_HOST", "none")
 
 
 def _write(path, blocks):

@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,7 @@ FRAMES = -1
 _MOST_THREADS, _MOST_ON_A_GPU = 32, 4
 # Fewer values than this share a piece with others. More are compared where they lie, without a copy.
 _FEW_VALUES = PIECE_VALUES // 8
+_HOST = "cpu"
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -65,6 +66,8 @@ class Share:
 
         def collect(left: int) -> None:
             nonlocal is_delta
+            # Waking for each piece would take the interpreter from the threads that often.
+            wait(list(running)[: len(running) - left][-1:])
             while len(running) > left:
                 piece, frame = running.popleft().result()
                 pieces.append(piece)
@@ -125,19 +128,24 @@ class Share:
         if held is None or held.origin != origin:
             spans = [span for one in origin for span in _spans(*one)]
             held, is_delta = _Held(origin, np.empty(count, f"<u{width}"), Piece(spans, "", 0)), False
-        old, device, frame = held.bits, parts[0].values.device, None
-        with contextlib.nullcontext() if device.type == "cpu" else self._gpu, on_device(device):
-            new = self._rounded(parts, count).view(_INTEGERS[width])
+        old, device, hash, changes = held.bits, parts[0].values.device, None, None
+        if device.type != _HOST:
+            with self._gpu, on_device(device):
+                changes = _on_device(old, self._rounded(parts, count).view(_INTEGERS[width]), is_delta)
+        else:
+            new = self._rounded(parts, count).view(_INTEGERS[width]).numpy().view(old.dtype)
+            # Hashing first brings the values into the cache, and spares a frozen tensor the comparison.
+            hash = new_hash(new.data).hexdigest()
             if not is_delta:
-                torch.from_numpy(old.view(f"<i{width}")).copy_(new)
-            else:
-                positions, values = (_changes_on_host if device.type == "cpu" else _changes_on_device)(old, new)
-            del new
-        if is_delta:
-            if not len(positions):
-                return held.piece._replace(frame_bytes=0), b""
-            old[positions], frame = values, encode(positions, values)
-        piece = Piece(held.piece.spans, new_hash(old.data).hexdigest(), len(frame or b""))
+                old[:] = new
+            elif hash != held.piece.hash:
+                changes = (positions := differences(old, new)), new.take(positions)
+        if is_delta and (changes is None or not len(changes[0])):
+            return held.piece._replace(frame_bytes=0), b""
+        frame = None
+        if changes is not None:
+            old[changes[0]], frame = changes[1], encode(*changes)
+        piece = Piece(held.piece.spans, hash or new_hash(old.data).hexdigest(), len(frame or b""))
         self._held[number] = _Held(origin, old, piece)
         return piece, frame
 
@@ -145,26 +153,24 @@ class Share:
         first, dtype = parts[0].values, parts[0].run.dtype
         if len(parts) == 1 and first.dtype == dtype and type(first) is torch.Tensor:
             return first
-        if first.device.type != "cpu":
+        if first.device.type != _HOST:
             joined = torch.empty(count, dtype=dtype, device=first.device)
         else:
             # New memory costs more than the comparison, so a thread keeps its buffer, and touches only what it needs.
             if not hasattr(self._buffers, "bytes"):
-                self._buffers.bytes = torch.empty(8 * PIECE_VALUES, dtype=torch.uint8, device="cpu")
+                self._buffers.bytes = torch.empty(8 * PIECE_VALUES, dtype=torch.uint8, device=_HOST)
             joined = self._buffers.bytes[: count * dtype.itemsize].view(dtype)
         for place, part in zip(joined.split([part.values.numel() for part in parts]), parts, strict=True):
             place.copy_(part.values)
         return joined
 
 
-def _changes_on_host(old: Bits, new: Any) -> tuple[Any, Bits]:
-    bits = new.numpy().view(old.dtype)
-    positions = differences(old, bits)
-    return positions, bits.take(positions)
-
-
-def _changes_on_device(old: Bits, new: Any) -> tuple[Any, Bits]:
+def _on_device(old: Bits, new: Any, is_delta: bool) -> tuple[Any, Bits] | None:
+    """The positions and the values that have changed. Without a delta, all values are copied instead."""
     earlier = torch.from_numpy(old.view(f"<i{old.itemsize}"))
+    if not is_delta:
+        earlier.copy_(new)
+        return None
     # Pinning the whole share would lock a model's size of memory for good. torch reuses these few buffers.
     earlier = earlier.pin_memory().to(new.device, non_blocking=True) if new.is_cuda else earlier.to(new.device)
     positions = (earlier != new).nonzero().view(-1)
