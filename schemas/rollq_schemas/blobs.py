@@ -26,6 +26,8 @@ from rollq_schemas.text import redact
 SILENCE_SECONDS = 20.0
 # Files move a block at a time, so that no library copies a whole one. S3 takes no parts under 5 MiB.
 BLOCK_BYTES = 8 * 1024 * 1024
+# botocore's own limit is 10, and all files that move side by side share it.
+_S3_CONFIG = {"max_pool_connections": 64}
 
 
 class Pointer(msgspec.Struct):
@@ -44,7 +46,10 @@ def filesystem(url: str) -> tuple[Any, str]:
     # In a plain path, fsspec would take `::` for a chain of URLs.
     if os.path.isabs(url) and "://" not in url:
         return fsspec.filesystem("file"), url
-    system, path = fsspec.core.url_to_fs(url)
+    options = {}
+    if url.startswith(("s3://", "s3a://")):
+        options["config_kwargs"] = _S3_CONFIG | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    system, path = fsspec.core.url_to_fs(url, **options)
     return system, path
 
 

@@ -111,13 +111,6 @@ class Chain(Struct, frozen=True, kw_only=True):
     deltas: list[Link] = []
     included: int = 0
     """How many of the deltas `whole` already includes. A worker that is a little behind takes these instead of it."""
-    origin: str
-    """The checksum of the link that the first delta follows."""
-
-    @property
-    def marks(self) -> list[str]:
-        """The checksum that names the weights before each delta, and after the last."""
-        return [self.origin, *(link.checksum for link in self.deltas)]
 
     def locations(self) -> list[str]:
         return [f"{self.folder}/{link.name}" for link in (self.whole, *self.deltas)]

@@ -7,6 +7,7 @@ import torch
 
 from rollq import RollqError
 from rollq.weights import export, saving, served, uploading
+from rollq_schemas.blobs import filesystem
 from rollq_schemas.weights import checksum_of
 from tests.support.models import make_model
 from tests.support.stores import BUCKET, S3Server
@@ -29,8 +30,9 @@ def before_a_part(s3, monkeypatch):
                 before(options["PartNumber"])
             return plain(method, *more, **options)
 
-        plain = s3.files.call_s3
-        monkeypatch.setattr(s3.files, "call_s3", call)
+        system, _ = filesystem(f"s3://{BUCKET}")
+        plain = system.call_s3
+        monkeypatch.setattr(system, "call_s3", call)
 
     return install
 

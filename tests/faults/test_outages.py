@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import signal
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -163,7 +164,8 @@ async def test_many_waits_look_for_lost_jobs_less_often_than_one(client, server,
 
 async def test_a_worker_stops_claiming_when_the_control_record_goes_backwards(client, fleet, server, checkpoint):
     await fleet.start()
-    await client.update_weights(5, checkpoint)
+    async with Client(server.url, client.queue) as gone:
+        await gone.update_weights(5, checkpoint)
     server.admin.flushall()
     newcomer = Client(server.url, client.queue)
     batch = await newcomer.submit(Job(prompt=[1], sampling=SHORT))
@@ -183,11 +185,10 @@ async def lose_everything(server, fleet):
     await fleet.start()
 
 
-@pytest.mark.parametrize("has_published", [True, False])
-async def test_a_client_raises_when_the_version_falls_behind_its_own(client, fleet, server, checkpoint, has_published):
+async def test_a_client_raises_when_the_version_falls_behind_one_that_it_has_seen(client, fleet, server, checkpoint):
     await fleet.start()
     async with Client(server.url, client.queue) as other:
-        await (client if has_published else other).update_weights(40, checkpoint)
+        await other.update_weights(40, checkpoint)
     session, episode = Session([1]), await client.episode(sampling=SHORT)
     await session.generate(client, SHORT, timeout=30)
     await lose_everything(server, fleet)
@@ -216,10 +217,10 @@ async def test_a_client_raises_when_the_version_falls_behind_its_own(client, fle
 
 @pytest.mark.parametrize("adapter", [None, "math"])
 async def test_a_job_that_outlives_the_last_update_is_not_passed_off(client, fleet, server, queue, checkpoint, adapter):
-    def publish(version):
-        return (
-            client.load_adapter(adapter, version, checkpoint) if adapter else client.update_weights(version, checkpoint)
-        )
+    async def publish(version):
+        async with Client(server.url, queue) as gone:
+            await (partial(gone.load_adapter, adapter) if adapter else gone.update_weights)(version, checkpoint)
+        await client.status()
 
     worker, key = await fleet.start(), f"rollq:{{{queue}}}:control"
     await publish(1)
@@ -262,7 +263,8 @@ async def test_going_back_on_purpose_is_no_loss(client, fleet, server, checkpoin
 
         # A restored trainer goes back from what Redis has lost.
         restored = replace((await other._queue.control.read()).weights, version=20)
-        await lose_everything(server, fleet)
+    await lose_everything(server, fleet)
+    async with Client(server.url, client.queue) as other:
         await convergence.change(other._queue, lambda _: Change({}, ("weights", restored), is_rollback=True))
         await until_status(other, lambda status: [worker.version for worker in status.workers] == [20])
         assert await version() == 20

@@ -16,14 +16,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from rollq import ControlError, SyncClient
+from rollq import ControlError, Sampling, SyncClient
 from rollq.weights import chain
 from rollq.weights.share import Share
 from rollq_schemas.weights import delta
 from rollq_worker.engines.shards import extents
 from tests.support.families import FAMILIES, make_family, save_as_on_the_hub, stored_otherwise
 from tests.support.models import adapted
-from tests.support.training import assert_same_bits, nudge, read_checkpoint
+from tests.support.training import Reading, assert_same_bits, nudge, read_checkpoint
+from tests.support.workers import Fleet
 
 DELTA = {"delta": True, "dtype": "bfloat16", "wait": False}
 
@@ -145,6 +146,27 @@ def check_a_checkpoint_between_calls(connect, folder):
             dist.barrier()
         assert_published(client, saved(uneven("llama", 3)))
         assert len(list((folder / "long").glob("v3-*/model.safetensors"))) == 1
+
+
+def check_a_lost_delta_while_the_other_rank_waits(connect, folder):
+    async def late_workers_tensors(client):
+        async with Fleet(client._client._queue._url, client.queue, folder) as fleet:
+            await fleet.start()
+            await asyncio.to_thread(client.wait_for_workers, timeout=60)
+            await fleet.stop(*fleet.services)
+            next((folder / "lost").glob("*.delta.safetensors")).unlink()
+            late = await fleet.start(Reading)
+            await asyncio.to_thread(client.generate, [[1]], Sampling(max_tokens=1), timeout=60)
+            return late.host.engine.tensors
+
+    with connect("lost") as client:
+        for step in range(2):
+            client.publish_model(sharded(uneven("llama", step)), folder / "lost", **DELTA)
+        expected = saved(uneven("llama", 1))
+        if dist.get_rank() == 0:
+            found = asyncio.run(late_workers_tensors(client))
+            assert_same_bits(found, {name: tensor.to(found[name].dtype) for name, tensor in expected.items()})
+        dist.barrier()
 
 
 def check_a_rank_that_fails_or_has_lost_its_share(connect, folder):

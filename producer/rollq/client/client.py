@@ -73,9 +73,7 @@ class Client(WeightCalls):
     async def close(self) -> None:
         for close in list(self._closers):
             await close()
-        if self._chain is not None:
-            await self._chain.close()
-            self._chain = None
+        await self._stop_publishing()
         if not self._is_borrowed:
             await self._queue.close()
 

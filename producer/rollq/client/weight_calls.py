@@ -1,5 +1,6 @@
 """The calls of `Client` that change weights and adapters."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator
@@ -12,9 +13,12 @@ from rollq.convergence import Goal, Reached
 from rollq.weights.models import unwrap
 from rollq.weights.publishing import Update, await_loading, publish, publish_files
 from rollq.weights.saving import CheckpointFolder
+from rollq.weights.watching import watch
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
+from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Change, Snapshot
+from rollq_schemas.runtime.tasks import cancel_all
 
 if TYPE_CHECKING:
     from rollq.weights.chain import ChainWriter
@@ -30,6 +34,19 @@ def without_adapter(name: str) -> dict[str, str]:
 class WeightCalls(ControlCalls):
     _chain: "ChainWriter | None" = None
     """It keeps what this client last published as a delta."""
+    _watching: asyncio.Task[None] | None = None
+
+    def _watched_queue(self) -> Queue:
+        """The queue, for a call that publishes. From then on, this client looks after what it has published."""
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(watch(self._queue, lambda: self._chain))
+        return self._queue
+
+    async def _stop_publishing(self) -> None:
+        await cancel_all(filter(None, [self._watching]))
+        if self._chain is not None:
+            await self._chain.close()
+            self._chain = None
 
     @cached_property
     def _publisher(self) -> str:
@@ -96,7 +113,7 @@ class WeightCalls(ControlCalls):
             wake=wake,
         )
         source = TensorSource(tensors)
-        work = partial(send, self._queue, update, source, host, port, bucket_bytes, timeout)
+        work = partial(send, self._watched_queue(), update, source, host, port, bucket_bytes, timeout)
         return await source.on_first_rank("send_weights", work)
 
     async def publish_model(
@@ -143,7 +160,7 @@ class WeightCalls(ControlCalls):
         slot = WEIGHTS_SLOT if adapter is None else adapter_slot(checked_name("adapter", adapter))
         work = partial(
             publish_files,
-            self._queue,
+            self._watched_queue(),
             Update(version=0, slot=slot, mode=mode, keep_cache=keep_cache, probe=probe, rollback=rollback, wake=wake),
             version=version,
             folder=CheckpointFolder(folder, self._publisher, slot),
@@ -209,5 +226,5 @@ class WeightCalls(ControlCalls):
         return await convergence.reach(self._queue, plan, goal, timeout, wait)
 
     async def _publish(self, update: Update, timeout: float, wait: bool) -> Reached:
-        before, weights = await publish(self._queue, update, will_wait=wait)
+        before, weights = await publish(self._watched_queue(), update, will_wait=wait)
         return await await_loading(self._queue, update, before, weights, timeout) if wait else Reached()

@@ -14,14 +14,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from rollq import convergence
 from rollq.weights.export import Export, Rounding
 from rollq.weights.pairs import Pairs
 from rollq.weights.saving import CheckpointFolder
 from rollq.weights.served import ServedCopy
 from rollq.weights.tensors import is_first_rank
-from rollq_schemas.control import Chain, Link
+from rollq_schemas.control import WEIGHTS_SLOT, Chain, Link, WeightVersion
 from rollq_schemas.errors import RollqError
-from rollq_schemas.queue.control import Snapshot
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.control import Change, Snapshot, as_json
 from rollq_schemas.runtime.tasks import in_background, to_its_end
 from rollq_schemas.weights import DELTA_SUFFIX
 
@@ -56,6 +58,7 @@ class ChainWriter:
         self.copy, self._configs = ServedCopy(), dict[str, bytes]()
         self._chain: Chain | None = None
         """It leads to the weights in the copy."""
+        self._folder: CheckpointFolder | None = None
         self._recent: deque[str] = deque(maxlen=_STRETCH * LONGEST_CHAIN)
         """The ids of the weights from which a worker can go on with deltas alone."""
         self._delta_bytes = 0
@@ -91,7 +94,7 @@ class ChainWriter:
         is_downloading = any(w.state == "fetching" and w.weights_id not in self._recent for w in seen.status.workers)
         stretch, length = _STRETCH if is_downloading else 1, len(chain.deltas) - chain.included
         self._is_too_long = length >= stretch * LONGEST_CHAIN or self._delta_bytes > stretch * whole
-        self._chain, self._failing = chain, failing
+        self._chain, self._folder, self._failing = chain, folder, failing
         return chain, self.copy.stamp
 
     def shorten(self, folder: CheckpointFolder, name: str) -> None:
@@ -99,10 +102,32 @@ class ChainWriter:
         if self._is_too_long:
             self._whole = asyncio.create_task(self._write_whole(folder, name))
 
+    async def rewrite(self, queue: Queue, lost: WeightVersion) -> bool:
+        """Give a version a new whole checkpoint, if the copy holds it. It keeps its id, so its tokens stay valid."""
+        async with self.turn:
+            if not (self._chain and self._folder and self._chain.locations() == lost.locations()):
+                return False
+            await self.close()
+            chain = self._rebased(
+                self._chain, await self._write_whole(self._folder, self._folder.new_name(lost.version))
+            )
+            files = {"chain": chain} if chain.deltas else {"source": chain.locations()[0]}
+
+            def plan(seen: Snapshot) -> Change | None:
+                if (current := seen.control.weights) is None or current.locations() != lost.locations():
+                    return None
+                return Change({WEIGHTS_SLOT: as_json(replace(current, **files))})
+
+            await convergence.change(queue, plan)
+            self._chain = chain
+        log.warning("no worker could fetch version %d, so this client has written it again", lost.version)
+        return True
+
     async def close(self) -> None:
         if self._whole is not None:
             self._whole.cancel()
             await asyncio.gather(self._whole, return_exceptions=True)
+            self._whole = None
 
     async def _served_chain(self, folder: CheckpointFolder, seen: Snapshot) -> Chain | None:
         """None if the last version was refused or replaced, since its files may then be damaged or pruned."""
@@ -130,4 +155,4 @@ class ChainWriter:
         while len(self._recent) > _OVERLAP + 1:
             self._recent.popleft()
         deltas = chain.deltas[-_OVERLAP:]
-        return replace(chain, whole=whole, deltas=deltas, included=len(deltas), origin=chain.marks[-len(deltas) - 1])
+        return replace(chain, whole=whole, deltas=deltas, included=len(deltas))

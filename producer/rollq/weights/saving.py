@@ -65,7 +65,7 @@ class CheckpointFolder:
         return Change({"publishers": " ".join([self._publisher, *known][:_MOST_PUBLISHERS])})
 
     def chain_of(self, whole: Link) -> Chain:
-        return Chain(folder=self.url, whole=whole, origin=whole.checksum)
+        return Chain(folder=self.url, whole=whole)
 
     def new_name(self, version: int) -> str:
         """A store keeps no time for a folder, so the name has it."""

@@ -12,8 +12,9 @@ from typing import NamedTuple, Self
 
 from redis.exceptions import NoPermissionError, RedisError, ResponseError
 
+from rollq_schemas.control import WEIGHTS_SLOT
 from rollq_schemas.episodes import BASE
-from rollq_schemas.errors import RedisUnavailable, RollqError
+from rollq_schemas.errors import ControlError, RedisUnavailable, RollqError
 from rollq_schemas.queue.connection import Connection, RedisFull, as_dict
 from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.episodes import Conversations, Episodes
@@ -85,6 +86,10 @@ class Queue:
         return self._connection.interruptions
 
     @property
+    def outage_timeout(self) -> float:
+        return self._connection.outage_timeout
+
+    @property
     def outages(self) -> int:
         return self._connection.outages
 
@@ -93,7 +98,7 @@ class Queue:
         twin = Queue(self._url, self.name, self._connection.outage_timeout)
         twin.risks, twin._connection.has_script_flags = self.risks, self._connection.has_script_flags
         twin.control.known, twin._connection._reached = self.control.known, self._connection._reached
-        twin.control.model_names = self.control.model_names
+        twin.control.model_names, twin.control.own = self.control.model_names, self.control.own
         return twin
 
     def under(self, pin: str) -> "Queue":
@@ -164,6 +169,8 @@ class Queue:
 
     async def still_waiting(self, what: str, quiet_since: float) -> None:
         """Log why a wait has seen nothing since `quiet_since`. All waits share one look at the queue a second."""
+        if (own := self.control.own.by_slot.get(WEIGHTS_SLOT)) and own.failure:
+            raise ControlError(own.failure)
         now = time.monotonic()
         if now - self._looked_at < _LOOK_SECONDS or now - quiet_since < _LOOK_SECONDS / 2:
             return

@@ -1,14 +1,16 @@
 """Reading and changing the control record, and the commands and the history that go with it.
 
 A change is a compare-and-set on the record's epoch. A client also remembers the versions that it has seen. If one has
-gone down, and no script has noted that as intended, Redis has lost writes.
+gone down, and no script has noted that as intended, Redis has lost writes. Whatever reads the record
+then puts back the versions that this client published itself.
 
 The history is for people to read, and decides nothing about staleness. It stores only whether a version was refused.
 Every other status follows from the control record.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -33,6 +35,7 @@ from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.own_versions import Own, OwnVersions, lowered_at
 from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import TERMINAL_STATES
@@ -46,6 +49,8 @@ from rollq_schemas.status import (
     name_version,
 )
 from rollq_schemas.text import redact, redact_url
+
+log = logging.getLogger("rollq")
 
 _COUNTS = ("queued", "running", *TERMINAL_STATES, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 # A caller deletes its replies, so this only clears up after one that has died.
@@ -91,9 +96,7 @@ def _version(control: ControlRecord, name: str) -> int:
 
 
 def _is_lost(name: str, known: Known, control: ControlRecord, fields: Mapping[str, str]) -> bool:
-    """Scripts note the epoch at which they take a version down on purpose."""
-    slot = "weights" if name == BASE else f"adapter:{name}" if name in control.adapters else "adapter"
-    lowered = int(fields.get(f"lowered:{slot}", 0))
+    lowered = lowered_at(adapter_slot(name) if name else WEIGHTS_SLOT, control, fields)
     return _version(control, name) < known.version and lowered <= known.epoch
 
 
@@ -155,6 +158,7 @@ class Control:
         """What workers have called the model in any snapshot so far. The names outlast a time without workers."""
         self.known: dict[str, Known] = {}
         """By adapter, or `BASE`, the version that this object has last published or seen. A loss does not lower it."""
+        self.own = OwnVersions()
 
     def known_version(self, name: str) -> int:
         return known.version if (known := self.known.get(name)) else 0
@@ -162,12 +166,13 @@ class Control:
     async def read(self) -> ControlRecord:
         return await self.read_checked(())
 
-    async def read_checked(self, names: Iterable[str] = (BASE,)) -> ControlRecord:
+    async def read_checked(self, names: Collection[str] = (BASE,)) -> ControlRecord:
         """Raises `RedisUnavailable` if Redis has lost the known version of any of these weights."""
         # What becomes known while the reply is on its way may rightly be ahead of it.
         before = {name: known for name in names if (known := self.known.get(name))}
         fields = as_dict(await self._redis.call("HGETALL", self._keys("control")))
-        control = self._observe(fields)
+        if await self._restore(control := self._observe(fields), fields):
+            return await self.read_checked(names)
         for name, known in before.items():
             if _is_lost(name, known, control, fields):
                 raise RedisUnavailable(
@@ -197,10 +202,32 @@ class Control:
                 self.known[name] = Known(version, control.epoch)
         return control
 
+    async def _restore(self, control: ControlRecord, fields: Mapping[str, str]) -> bool:
+        """Publish again a version of this object's that Redis has lost. Returns whether to read the record again."""
+        for slot in sorted({*self.own.by_slot, *_slots(control)}, reverse=True) if self.own.ids else ():
+            own, rejection = self.own.by_slot.get(slot), control.rejections.get(slot)
+            if own and own.is_lost(slot, control, fields):
+                # Redis has also lost count of the jobs, so no job may pass for one that came before these weights.
+                again = Change(self.own.lost_fields(slot, control, fields), (slot, replace(own.weights, last_job=0)))
+                if (epoch := await self._change(control, again)) is not None:
+                    self.own.by_slot[slot] = Own(own.weights, epoch, own.fingerprint, is_restored=True)
+                    what = name_version(own.weights.version, adapter_of(slot))
+                    log.warning("Redis has lost writes, so this client has published %s again", what)
+                return True
+            if own and own.is_restored and rejection and rejection.weights_id == own.weights.weights_id:
+                # The workers could not load it again, so the loss stands, though the record went back on purpose.
+                self.known[adapter_of(slot)] = Known(own.weights.version, control.epoch)
+                self.own.by_slot.pop(slot, None)
+                return True
+            self.own.follow(slot, control)
+        return False
+
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
         reply = await run(self._redis, "status", {"tags": tags})
         fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups = reply
-        control, counts = self._observe(as_dict(fields)), as_dict(flat_counts)
+        control, counts = self._observe(fields := as_dict(fields)), as_dict(flat_counts)
+        if await self._restore(control, fields):
+            return await self.snapshot(tags=tags)
         try:
             confirmed = {slot: _decode_weights(record) if record else None for slot, record in as_dict(pending).items()}
             unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
@@ -233,17 +260,28 @@ class Control:
 
     async def change(self, seen: ControlRecord, change: Change) -> int | None:
         """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
+        if change.publish is not None:
+            slot, weights = change.publish
+            name = adapter_of(slot)
+            # Numbering on from what a loss has left would give old numbers to new weights.
+            if _version(seen, name) < weights.version < self.known_version(name) and not change.is_rollback:
+                await self.read_checked([name])
+            self.own.ids.append(weights.weights_id)
+        if (epoch := await self._change(seen, change)) is not None:
+            self.own.note(change.fields, epoch)
+            if change.publish is not None:
+                self.published[slot], self.own.by_slot[slot] = weights, Own(weights, epoch)
+        return epoch
+
+    async def _change(self, seen: ControlRecord, change: Change) -> int | None:
         args: dict[str, object] = {"epoch": seen.epoch, "fields": change.fields}
         if change.publish is not None:
             slot, weights = change.publish
             args |= {"slot": slot, "record": as_json(weights), "entry": _history_entry(slot, weights)}
-            args["is_rollback"], name = change.is_rollback, adapter_of(slot)
-            # Numbering on from what a loss has left would give old numbers to new weights.
-            if _version(seen, name) < weights.version < self.known_version(name) and not change.is_rollback:
-                await self.read_checked([name])
+            args["is_rollback"] = change.is_rollback
         epoch: int = await run(self._redis, "control", args)
         if epoch >= 0 and change.publish is not None:
-            self.published[slot], self.known[name] = weights, Known(weights.version, epoch)
+            self.known[adapter_of(slot)] = Known(weights.version, epoch)
         return None if epoch < 0 else epoch
 
     async def begin_pin(self, seen: ControlRecord, lease: Reader, pin: Pin, workers: int) -> bool:

@@ -90,6 +90,7 @@ class Fetcher:
         self._timeout, self._retry_for = settings.load_timeout, settings.fetch_patience
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._ready: dict[str, Fetched] = {}
+        self._asked: WeightVersion | None = None
         self._failing_since: dict[str, float] = {}
         """This outlasts `forget`, or a record that reverts through several bad versions would wait for each anew."""
         self._why_reloads: str | None = None
@@ -101,6 +102,13 @@ class Fetcher:
         fetched = self._ready.get(id := weights.weights_id)
         if fetched and isinstance(fetched.ready, Base) and fetched.ready != base:
             self.forget(id)
+        if not is_adapter:
+            if self._asked and self._asked.weights_id == id and self._asked.locations() != weights.locations():
+                # The publisher has written lost files anew, so what went wrong with the old ones no longer counts.
+                self.forget(id)
+                for notes in (self._view.refused, self._failing_since):
+                    notes.pop(id, None)
+            self._asked = weights
         if id not in self._ready and id not in self._tasks:
             self._tasks[id] = self._spawn(self._fetch(weights, check, base, is_adapter))
         return self._ready.get(id)

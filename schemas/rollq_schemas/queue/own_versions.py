@@ -1,0 +1,79 @@
+"""The weight versions that a client has published itself, which it puts back if Redis loses them.
+
+A version goes back under its own weights id, so workers that have loaded it go on, and its tokens stay valid.
+"""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, WeightVersion, adapter_of, sequence_of
+
+# A record reverts through eight versions at most, and Redis loses the changes of a few seconds.
+_REMEMBERED = 64
+
+
+def lowered_at(slot: str, control: ControlRecord, fields: Mapping[str, str]) -> int:
+    """Scripts note the epoch at which they take a version down on purpose."""
+    is_gone = slot != WEIGHTS_SLOT and adapter_of(slot) not in control.adapters
+    return int(fields.get(f"lowered:{'adapter' if is_gone else slot}", 0))
+
+
+@dataclass
+class Own:
+    weights: WeightVersion
+    epoch: int
+    """The record had this version at this epoch."""
+    fingerprint: str = ""
+    is_restored: bool = False
+    failure: str | None = None
+    """Why no worker will serve it, once the client has done what it can."""
+
+    def is_lost(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> bool:
+        """Whether the record has gone back to before this version, though nobody meant it to."""
+        current, own = control.published(slot), self.weights
+        if current is not None:
+            sequence = sequence_of(current.weights_id)
+            is_undone = any(sequence < back.sequence and current.version >= back.floor for back in own.rollbacks)
+            if current.version >= own.version and not is_undone:
+                return False
+        return lowered_at(slot, control, fields) <= self.epoch
+
+
+class OwnVersions:
+    def __init__(self) -> None:
+        self.by_slot: dict[str, Own] = {}
+        self.ids = deque[str](maxlen=_REMEMBERED)
+        """Those that were sent to Redis. The reply may have been lost, or the record may revert to one of them."""
+        self._changes = deque[tuple[int, Mapping[str, str]]](maxlen=_REMEMBERED)
+        """The epoch and the fields of each change, such as the waking that came with an update."""
+
+    def note(self, fields: Mapping[str, str], epoch: int) -> None:
+        self._changes.append((epoch, fields))
+        for unloaded in (field for field, value in fields.items() if not value):
+            self.by_slot.pop(unloaded, None)
+
+    def follow(self, slot: str, control: ControlRecord) -> None:
+        """Take on a record that has lost nothing of this slot."""
+        own, current = self.by_slot.get(slot), control.published(slot)
+        if own and control.epoch < own.epoch:
+            return  # Replies may overtake each other.
+        if current is None or current.weights_id not in self.ids:
+            self.by_slot.pop(slot, None)
+            return
+        if own is None or own.weights.weights_id != current.weights_id:
+            own = self.by_slot[slot] = Own(current, control.epoch)
+        own.weights, own.fingerprint = current, control.fingerprints.get(current.weights_id, own.fingerprint)
+
+    def lost_fields(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> dict[str, str]:
+        """What goes back with a version. It is one change, because workers take jobs again after the first."""
+        later = (changed for epoch, changed in list(self._changes) if epoch > control.epoch)
+        lost = {name: value for changed in later for name, value in changed.items()}
+        for other, own in list(self.by_slot.items()):
+            # The fingerprint keeps a folder that has changed since from passing for these weights.
+            lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}
+            if other not in (slot, WEIGHTS_SLOT) and own.is_lost(other, control, fields):
+                lost[other] = msgspec.json.encode(own.weights).decode()
+        return lost
