@@ -25,7 +25,7 @@ from rollq_worker.engines.shards import extents
 from tests.support.families import FAMILIES, make_family, stored_otherwise
 from tests.support.training import assert_same_bits, nudge, read_checkpoint, stored_tensors
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "delta1"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2]
 DTYPES = [*FLOATS, torch.int8, torch.uint8, torch.int32, torch.int64]
@@ -210,9 +210,10 @@ def test_comparing_leaves_the_trainers_number_of_threads_alone():
         assert after.submit(torch.get_num_threads).result() == count
 
 
-def test_a_stored_delta_of_format_1_still_applies(tmp_path):
-    folder = Path(shutil.copy(FIXTURE / "before.tensors", tmp_path / "model.safetensors")).parent
-    delta.apply([FIXTURE / "step.delta"], extents(folder))
+@pytest.mark.parametrize("sample", ["delta1", "delta2"])
+def test_a_stored_delta_of_each_format_still_applies(tmp_path, sample):
+    folder = Path(shutil.copy(FIXTURES / "delta1/before.tensors", tmp_path / "model.safetensors")).parent
+    delta.apply([FIXTURES / sample / "step.delta"], extents(folder))
     expected = {"a": torch.tensor([[0, -0.0], [2, 9]]).bfloat16(), "b": torch.tensor([1.5]), "c": torch.tensor([7])}
     assert_same_bits(read_checkpoint(folder), expected)
 
