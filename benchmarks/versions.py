@@ -27,12 +27,14 @@ class Trainer:
     """A step publishes a delta, and then generates two waves of rollouts for two workers."""
 
     def __init__(self, b):
-        self.client, self.folder, self.model, self.seeds = b.client, b.folder, make_model("dense", 0), itertools.count()
+        self.client, self.model, self.seeds = b.client, make_model("dense", 0), itertools.count()
+        # Workers download from a URL, and so need room for it.
+        self.shelf = f"file://{b.folder}/shelf"
 
     async def step(self, _round=None):
         nudge(self.model, next(self.seeds))
         with Timer() as timer:
-            version = await self.client.publish_model(self.model, self.folder / "shelf", delta=True, dtype="bfloat16")
+            version = await self.client.publish_model(self.model, self.shelf, delta=True, dtype="bfloat16")
             prompts = [[index] for index in range(4 * SLOTS)]
             results = await self.client.generate(prompts, Sampling(max_tokens=sized(100, 4)), timeout=120)
         assert {at for result in results for at in versions(result.rollouts[0])} == {version}
@@ -40,7 +42,7 @@ class Trainer:
 
 
 def fill_the_disk(worker):
-    psutil.Process(worker.process.pid).rlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
+    psutil.Process(worker.process.pid).rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
 
 
 async def broken_worker():
@@ -62,11 +64,8 @@ async def broken_worker():
             if fault:
                 (third,) = await b.workers(1, **ENGINE, sim_load_ms=SLOW_LOAD_MS if "load" in name else LOAD_MS)
                 fault(third)
-                if fault is fill_the_disk:
-                    # A delta alone might still fit.
-                    trainer.client._chain = None
             first[name] = await trainer.step()
-            assert sum(bool(worker.lag) for worker in (await b.client.status()).workers) == bool(fault)
+            assert sum(bool(worker.lag) for worker in (await b.client.status()).workers) == bool(fault), name
         seconds = await alternate({name: trainer.step for name, trainer in trainers.items()}, 20)
         yield f"{SOUND}, seconds a step", spread(seconds[SOUND])
         for name in list(faults)[1:]:
