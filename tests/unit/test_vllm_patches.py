@@ -107,3 +107,19 @@ def test_logprobs_are_kept_without_their_texts(patches):
     patches.skip_logprob_texts(SimpleNamespace(logprobs_processor=logprobs))
     logprobs._update_sample_logprobs(LogprobsLists(np.array([[70]]), np.array([[-0.5]]), np.array([1])))
     assert [(entry.logprob, entry.decoded_token) for entry in logprobs.logprobs[0].values()] == [(-0.5, None)]
+
+
+@pytest.mark.vllm
+def test_weights_that_a_layer_has_joined_follow_an_update(patches):
+    import torch
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    layer = torch.nn.Module()
+    layer.gate, layer.shared_expert_gate = torch.nn.Linear(4, 3), torch.nn.Linear(4, 1)
+    with torch.inference_mode():
+        layer._combined_gate_weight = None
+        MoERunner._maybe_fuse_gate_weights(layer)
+    joined = layer._combined_gate_weight
+    layer.gate.weight.data.fill_(2), layer.shared_expert_gate.weight.data.fill_(3)
+    patches.refresh_lazy_copies(layer)
+    assert layer._combined_gate_weight is joined and joined[:, 0].tolist() == [2, 2, 2, 3]

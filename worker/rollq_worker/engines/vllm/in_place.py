@@ -138,28 +138,36 @@ class Patcher:
     def __init__(self, placement: Placement, layout: Layout, stored: Stored) -> None:
         self._placement, self._layout, self._stored = placement, layout, stored
         self._files: list[Path] = []
-        self._prepared: Future[list[Writes]] = Future()
+        self._prepared: Future[list[Writes] | str] = Future()
 
     def begin(self, files: list[Path]) -> None:
         """Prepare these deltas on a thread, in the place of any others."""
         self._files = files
-        self._prepared = on_a_thread(self._prepare, files)
+        self._prepared = on_a_thread(self._writes_or_reason, files)
 
     def outcome(self) -> str | None:
         """None while the thread works, and then why a reload is needed, or the empty string."""
         if not self._prepared.done():
             return None
-        error = self._prepared.exception()
-        return "" if error is None else str(error) if isinstance(error, NeedsReload) else describe(error)
+        return reason if isinstance(reason := self._prepared.result(), str) else ""
 
     @torch.inference_mode()  # type: ignore[untyped-decorator]
     def apply(self) -> None:
         prepared, self._prepared = self._prepared.result(0), Future()
+        assert not isinstance(prepared, str), prepared
         for writes in prepared:
             for node, parts in writes.items():
                 for storage, (positions, values) in itertools.product(self._placement.storages(node), parts):
                     storage.index_put_((positions.to(storage.device),), values.to(storage.device))
         patches.repack_cpu_linears(self._placement.modules({node for writes in prepared for node in writes}))
+        patches.refresh_lazy_copies(self._placement.model)
+
+    def _writes_or_reason(self, files: list[Path]) -> list[Writes] | str:
+        """An exception in the future would keep its frames, and all the changes in them, during the reload."""
+        try:
+            return self._prepare(files)
+        except Exception as error:
+            return str(error) if isinstance(error, NeedsReload) else describe(error)
 
     def _prepare(self, files: list[Path]) -> list[Writes]:
         """The writes of each delta. It touches no device."""
@@ -233,6 +241,8 @@ class Patcher:
                 trace.add_move(tensor, torch.empty(tensor.shape, device="meta"), into=placement.roots[name])
             elif not layout.is_unused(name):
                 raise NeedsReload(f"vLLM did not start from the tensor {name}")
+        if trace.problem:
+            raise NeedsReload(trace.problem)
         self._embedding = next((name for name, tensor in empty.items() if tensor is translation.embedding), "")
         return trace.roots
 

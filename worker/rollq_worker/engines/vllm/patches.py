@@ -345,6 +345,19 @@ def redo_direct_copy(module: Any, name: str, view: Any, values: Any) -> bool:
     return True
 
 
+@torch.inference_mode()  # type: ignore[untyped-decorator]
+def refresh_lazy_copies(model: Any) -> None:
+    """In vLLM 0.30 some layers join their weights in the first step, for good. A CUDA graph may hold the address.
+
+    Test: test_weights_that_a_layer_has_joined_follow_an_update
+    """
+    for layer in model.modules():
+        if (joined := vars(layer).get("_combined_gate_weight")) is not None:
+            joined.copy_(torch.cat([layer.gate.weight, layer.shared_expert_gate.weight]))
+        if (joined := vars(layer).get("_merged_conv_weight")) is not None:
+            joined.copy_(torch.cat([one.weight.flatten(1) for one in (layer.q_conv1d, layer.k_conv1d, layer.v_conv1d)]))
+
+
 def untie_head(head: Any, weight: Any) -> None:
     """vLLM ties the output head to the embedding for good, and a trainer may part the two.
 

@@ -52,6 +52,7 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
             heads = (module for module in model.modules() if isinstance(module, ParallelLMHead))
             head = next(heads, None) if layout.tied else None
             problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
+        patches.refresh_lazy_copies(model)
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
     finally:

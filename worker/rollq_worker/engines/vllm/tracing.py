@@ -24,8 +24,8 @@ Positions = NDArray[np.intp]
 IS_PACKING_A_COPY = ContextVar("rollq_is_packing_a_copy", default=False)
 """True while a kernel makes its own copy of a weight, which is made again after each change."""
 
-# These read no values, or only to compare them. Loaders fill what a checkpoint's tensors leave as padding.
-_HARMLESS = {"_unsafe_view", "empty_like", "zeros_like", "new_empty", "new_zeros", "equal", "fill_", "zero_"}
+# These read no values, or only to compare them.
+_HARMLESS = {"_unsafe_view", "empty_like", "zeros_like", "new_empty", "new_zeros", "equal"}
 # These move values in ways that strides cannot describe.
 _SHUFFLES = {"index", "index_select", "constant_pad_nd"}
 
@@ -112,7 +112,9 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
         read = [one for one in _tensors([*args[name == "copy_" :], *kwargs.values()]) if storage_of(one) in self.nodes]
         if not read:
             return
-        if name == "copy_":
+        if name in ("zero_", "fill_") and read[-1] is args[0]:
+            self._fill(args[0])
+        elif name == "copy_":
             self.add_move(args[1], args[0], cast=args[0].dtype, is_load=True)
         elif name in ("clone", "_to_copy"):
             self.add_move(args[0], result, cast=kwargs.get("dtype"))
@@ -130,6 +132,15 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
         elif not IS_PACKING_A_COPY.get():
             for tensor in (*read, *_tensors([result])):
                 self._node(tensor).is_computed_with = True
+
+    def _fill(self, tensor: Any) -> None:
+        """Loaders fill a model's padding, and some zero a checkpoint's bias on every rank but the first."""
+        if (node := self._node(tensor)).is_loaded_into:
+            return
+        if tensor.numel() == node.size:
+            self.nodes[storage_of(tensor)] = Node(node.storage, node.dtype, node.size)
+        else:
+            node.is_computed_with = True
 
     def add_move(self, source: Any, target: Any, *, into: Node | None = None, **details: Any) -> None:
         """`into` stands for the storage of `target`."""
