@@ -120,6 +120,15 @@ async def test_workers_that_share_a_folder_download_once_and_a_restarted_one_onl
     assert len(checkpoints_in(node["weights_dir"])) == 1
 
 
+async def test_checkpoints_that_were_copied_while_in_use_do_not_pile_up(client, fleet, model, shelf, node, monkeypatch):
+    monkeypatch.setattr(staging, "_LETTING_GO_SECONDS", 0)
+    monkeypatch.setattr(WeightCache, "take", lambda *_: False)
+    worker = await fleet.start(Reading, **node)
+    await steps(client, model, shelf, 6)
+    await assert_holds(worker, client, model)
+    assert len(checkpoints_in(node["weights_dir"])) <= 2
+
+
 FREEZING = """
 import os, signal, sys
 from rollq_schemas.weights import delta

@@ -15,7 +15,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -108,6 +108,11 @@ class WeightCache:
         if lock := _lock(self._root / key, fcntl.LOCK_EX):
             with lock:
                 self._remove(self._root / key)
+
+    def keep_first(self, keys: Iterable[str]) -> None:
+        """Discard all but the first of these entries that is there."""
+        for key in [key for key in keys if (self._root / key).exists()][1:]:
+            self.discard(key)
 
     def tidy(self, keep: Collection[str], sequence: int, *, only_turns: bool = False) -> None:
         """Remove what nobody holds, except the keys `keep` and the entries of versions after `sequence`."""

@@ -41,6 +41,10 @@ def steps_of(chain: Chain) -> dict[str, int]:
     return {_key(at, link.checksum): count for at, link, count in zip(chain.locations(), links, counts, strict=True)}
 
 
+def _newest_first(steps: dict[str, int]) -> list[str]:
+    return sorted(steps, key=steps.__getitem__, reverse=True)
+
+
 def _key(*facts: object) -> str:
     """Two deltas that change the same values are equal files, so a checksum alone does not name weights."""
     return new_hash(ascii(facts).encode()).hexdigest()
@@ -58,6 +62,9 @@ class Staging:
         chain = self._weights.chain
         keep = steps_of(chain) if chain else [key_of(self._weights)]
         await in_background(partial(self._cache.tidy, keep, self._sequence, only_turns=only_turns))
+        if chain and not only_turns:
+            # A checkpoint that was being read when its successor was due has been copied, and would stay.
+            await in_background(self._cache.keep_first, _newest_first(steps_of(chain)))
 
     async def verify(self, local: LocalCopy, checksum: str) -> None:
         """Check a checkpoint that is loaded from where it was published."""
@@ -126,7 +133,7 @@ class Staging:
 
     async def _patch(self, chain: Chain, held: contextlib.ExitStack, into: Path) -> Finish:
         steps, files, base = steps_of(chain), None, None
-        for key in sorted(steps, key=steps.__getitem__, reverse=True):
+        for key in _newest_first(steps):
             if base := self._cache.find(key):
                 held.enter_context(base.lock)
                 files = await self._deltas(chain, steps[key], held)
