@@ -105,6 +105,18 @@ async def test_a_gpu_finds_every_change_with_little_memory_and_keeps_none(client
     assert [entry.kind for entry in (await client.status()).publications[:4]] == [*["delta"] * 3, "checkpoint"]
 
 
+async def test_a_step_that_still_runs_on_another_stream_is_waited_for(client, fleet, tmp_path):
+    worker, model = await fleet.start(Reading), make_model("dense", 0).cuda()
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            torch.cuda._sleep(3_000_000_000)
+            for parameter in model.parameters():
+                parameter.add_(1)
+        await client.publish_model(model, tmp_path / "run", **DELTA)
+        torch.cuda.synchronize()
+        assert_same_bits(worker.host.engine.tensors, {name: t.cpu() for name, t in in_bfloat16(model).items()})
+
+
 async def test_an_adapter_is_saved_alike_from_its_model_and_from_pairs(client, fleet, tmp_path):
     await fleet.start()
     model = adapted(make_model("dense", 0), 1).cuda()

@@ -78,7 +78,8 @@ class Ranks:
         """What `Share.read` gives on that rank, for the weights `id`."""
         is_there, data = np.zeros(1, np.int64), np.empty(size, np.uint8)
         with self._turn:
-            self.begin_reading()
+            if not self._is_reading:
+                raise RollqError("the write that wanted these weights has been given up")
             self._move(self._group.send, np.array([id, piece, start, size], np.int64), rank)
             self._move(self._group.recv, is_there, rank)
             if not is_there[0]:
@@ -87,7 +88,7 @@ class Ranks:
         return data.data
 
     def end_reading(self) -> None:
-        """A later `read` begins again."""
+        """The thread of a cancelled upload may still call `read`, which must not make the ranks listen again."""
         with self._turn:
             was_reading, self._is_reading = self._is_reading, False
             for rank in range(1, self.count) if was_reading else ():

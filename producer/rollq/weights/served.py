@@ -124,6 +124,8 @@ class ServedCopy:
     async def reading(self) -> AsyncIterator[None]:
         """Whatever updates this copy or reads its files does so within this."""
         try:
+            if self._ranks:
+                await to_its_end(self._ranks.begin_reading)
             yield
         finally:
             if self._ranks:

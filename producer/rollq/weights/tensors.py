@@ -49,6 +49,7 @@ class TensorSource:
         self.device = torch.device("cpu")
         # An iterator may gather its tensors as it goes, on the caller's GPU, and other threads will walk it.
         self._callers = torch.device(torch.cuda.current_device()) if torch.cuda.is_initialized() else self.device
+        self._settled: set[Any] = set()
         self.aliases: dict[str, str] = {}
         """For each further name of a shared tensor, its first."""
         self.model: Any = None
@@ -102,12 +103,22 @@ class TensorSource:
             yield Part(run, start, values[start - first : end - first], is_lent)
 
     def _next_pair(self) -> Any:
+        self._settle(self._callers)
         with on_device(self._callers):
             pair = next(self._items, None)
         match pair:
-            case None | (str(), torch.Tensor()):
+            case None:
+                return None
+            case (str(), torch.Tensor() as tensor):
+                self._settle(tensor.device)
                 return pair
         raise TypeError(f"weights come as (name, tensor) pairs, such as named_parameters(), not as {pair!r:.60}")
+
+    def _settle(self, device: Any) -> None:
+        """The optimiser may still be writing on a stream that the reading threads know nothing of."""
+        if device.type == "cuda" and device not in self._settled:
+            self._settled.add(device)
+            torch.cuda.synchronize(device)
 
     async def on_first_rank(self, call: str, work: Callable[[], Awaitable[T]]) -> T:
         """Rank 0 does the work of `call`. The other ranks gather with it, and then get its result or its error."""
