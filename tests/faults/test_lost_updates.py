@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import gc
 import shutil
 
 import pytest
 
-from rollq import Client, ControlError, Job, RedisUnavailable, RolloutStream, Sampling, SyncClient
+from rollq import Client, ControlError, Job, RedisUnavailable, RolloutStream, Sampling, SyncClient, convergence
 from rollq.weights import watching
+from rollq_schemas.queue.control import Change
+from rollq_schemas.runtime.tasks import cancel_all
 from tests.support.audit import versions
 from tests.support.models import make_model
 from tests.support.servers import Proxy, RedisServer
@@ -152,6 +155,62 @@ async def test_what_another_client_has_published_since_is_left_alone(client, fle
     async with Client(address.url, queue) as other:
         await other.update_weights(2, checkpoint, rollback=True)
     assert await version_served(client) == 2
+
+
+async def test_a_new_run_in_an_emptied_redis_is_left_alone(client, fleet, address, queue, checkpoint):
+    await fleet.start()
+    await client.update_weights(40, checkpoint)
+    await cancel_all([client._watching])
+    await client._queue._connection.call("FLUSHALL")
+    async with Client(address.url, queue) as new:
+        await new.update_weights(1, checkpoint, wait=False)
+        assert (await client.status()).version == 1
+        assert await version_served(new) == 1
+
+
+async def test_a_pause_that_an_operator_has_ended_does_not_come_back(client, fleet, address, queue, checkpoint):
+    await fleet.start()
+    await client.update_weights(1, checkpoint)
+    await client.pause()
+    async with Client(address.url, queue) as operator:
+        await operator.resume()
+    await client.status()
+    await client._queue._connection.call("FLUSHALL")
+    assert await version_served(client) == 1
+
+
+async def test_a_waking_comes_back_though_the_record_has_changed_since(client, fleet, address, queue, checkpoint):
+    await fleet.start()
+    await client.sleep(2)
+    async with address.losing():
+        await client.update_weights(2, checkpoint, wake=True)
+        await cancel_all([client._watching])
+    async with Client(address.url, queue) as operator:
+        await convergence.change(operator._queue, lambda _: Change({}))
+    assert await version_served(client) == 2
+
+
+async def test_an_adapter_waits_for_the_lost_base_weights_of_another(client, fleet, address, queue, checkpoint):
+    await fleet.start()
+    async with address.losing():
+        async with Client(address.url, queue) as other:
+            await other.update_weights(9, checkpoint)
+        await client.load_adapter("a", 1, checkpoint)
+    assert (await client.status()).adapters == {}
+    async with Client(address.url, queue) as other:
+        await other.update_weights(9, checkpoint, wait=False)
+    assert await version_served(client, adapter="a") == 1
+
+
+async def test_a_client_that_is_dropped_stops_watching(fleet, address, queue, checkpoint):
+    await fleet.start()
+    await (client := Client(address.url, queue)).update_weights(1, checkpoint)
+    task, connected = client._watching, client._queue
+    del client
+    gc.collect()
+    await asyncio.wait_for(task, 30)
+    assert task.exception() is None
+    await connected.close()
 
 
 @pytest.mark.parametrize("fate", ["deleted", "overwritten"])

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import weakref
 from collections.abc import AsyncIterator
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -39,7 +40,7 @@ class WeightCalls(ControlCalls):
     def _watched_queue(self) -> Queue:
         """The queue, for a call that publishes. From then on, this client looks after what it has published."""
         if self._watching is None or self._watching.done():
-            self._watching = asyncio.create_task(watch(self._queue, lambda: self._chain))
+            self._watching = asyncio.create_task(watch(self._queue, weakref.ref(self)))
         return self._queue
 
     async def _stop_publishing(self) -> None:

@@ -7,7 +7,7 @@ weights any more, the client writes them again from its served copy. If that can
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+import weakref
 from typing import TYPE_CHECKING
 
 from rollq import convergence
@@ -17,7 +17,7 @@ from rollq_schemas.queue import Queue
 from rollq_schemas.status import describe_state
 
 if TYPE_CHECKING:
-    from rollq.weights.chain import ChainWriter
+    from rollq.client.weight_calls import WeightCalls
 
 log = logging.getLogger("rollq")
 
@@ -28,14 +28,14 @@ _RETRY_SECONDS = 10.0
 _MOST_PATIENCE_SECONDS = 300.0
 
 
-async def watch(queue: Queue, writer: Callable[[], "ChainWriter | None"]) -> None:
-    """It runs until it is cancelled."""
+async def watch(queue: Queue, client: "weakref.ref[WeightCalls]") -> None:
+    """It runs until it is cancelled, or its client was dropped without being closed."""
     owned, stuck, since, rewritten = queue.control.own.by_slot, "", 0.0, ""
     patience = min(queue.outage_timeout, _MOST_PATIENCE_SECONDS)
-    while True:
+    while client():
         await asyncio.sleep(_LOOK_SECONDS)
         try:
-            seen = await queue.control.snapshot() if owned else None
+            seen = await queue.control.snapshot() if owned and client() else None
         except RollqError:
             continue  # The trainer's own calls report an outage of Redis.
         if seen is None or (own := owned.get(WEIGHTS_SLOT)) is None:
@@ -48,7 +48,11 @@ async def watch(queue: Queue, writer: Callable[[], "ChainWriter | None"]) -> Non
             continue
         stuck, since = id, since if stuck == id else time.monotonic()
         try:
-            if rewritten != id and (chain := writer()) and await chain.rewrite(queue, own.weights):
+            if (
+                rewritten != id
+                and (chain := getattr(client(), "_chain", None))
+                and await chain.rewrite(queue, own.weights)
+            ):
                 own.failure, stuck, rewritten = None, "", id
                 continue
         except RollqError as error:

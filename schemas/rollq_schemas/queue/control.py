@@ -206,7 +206,10 @@ class Control:
         """Publish again a version of this object's that Redis has lost. Returns whether to read the record again."""
         for slot in sorted({*self.own.by_slot, *_slots(control)}, reverse=True) if self.own.ids else ():
             own, rejection = self.own.by_slot.get(slot), control.rejections.get(slot)
-            if own and own.is_lost(slot, control, fields):
+            if own and self.own.is_lost(slot, control, fields):
+                # Any change makes the workers accept the record, so an adapter waits for another's lost base weights.
+                if slot != WEIGHTS_SLOT and (base := self.known.get(BASE)) and _is_lost(BASE, base, control, fields):
+                    return False
                 # Redis has also lost count of the jobs, so no job may pass for one that came before these weights.
                 again = Change(self.own.lost_fields(slot, control, fields), (slot, replace(own.weights, last_job=0)))
                 if (epoch := await self._change(control, again)) is not None:
@@ -220,6 +223,7 @@ class Control:
                 self.own.by_slot.pop(slot, None)
                 return True
             self.own.follow(slot, control)
+        self.own.drop_overruled(control, fields)
         return False
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
@@ -266,11 +270,11 @@ class Control:
             # Numbering on from what a loss has left would give old numbers to new weights.
             if _version(seen, name) < weights.version < self.known_version(name) and not change.is_rollback:
                 await self.read_checked([name])
-            self.own.ids.append(weights.weights_id)
+            self.own.sending(weights)
         if (epoch := await self._change(seen, change)) is not None:
-            self.own.note(change.fields, epoch)
+            self.own.note(change.fields, epoch, change.publish)
             if change.publish is not None:
-                self.published[slot], self.own.by_slot[slot] = weights, Own(weights, epoch)
+                self.published[slot] = weights
         return epoch
 
     async def _change(self, seen: ControlRecord, change: Change) -> int | None:

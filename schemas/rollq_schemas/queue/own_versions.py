@@ -31,29 +31,51 @@ class Own:
     failure: str | None = None
     """Why no worker will serve it, once the client has done what it can."""
 
-    def is_lost(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> bool:
-        """Whether the record has gone back to before this version, though nobody meant it to."""
-        current, own = control.published(slot), self.weights
-        if current is not None:
-            sequence = sequence_of(current.weights_id)
-            is_undone = any(sequence < back.sequence and current.version >= back.floor for back in own.rollbacks)
-            if current.version >= own.version and not is_undone:
-                return False
-        return lowered_at(slot, control, fields) <= self.epoch
-
 
 class OwnVersions:
     def __init__(self) -> None:
         self.by_slot: dict[str, Own] = {}
         self.ids = deque[str](maxlen=_REMEMBERED)
         """Those that were sent to Redis. The reply may have been lost, or the record may revert to one of them."""
-        self._changes = deque[tuple[int, Mapping[str, str]]](maxlen=_REMEMBERED)
-        """The epoch and the fields of each change, such as the waking that came with an update."""
+        self._replaced = deque[str | None](maxlen=_REMEMBERED)
+        self._changes = deque[tuple[int, dict[str, str]]](maxlen=_REMEMBERED)
+        """The epoch of each change and those of its fields that stand, such as the waking that came with an update."""
 
-    def note(self, fields: Mapping[str, str], epoch: int) -> None:
-        self._changes.append((epoch, fields))
+    def is_lost(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> bool:
+        """Whether the record has gone back to before this client's version, though nobody meant it to."""
+        if (own := self.by_slot.get(slot)) is None:
+            return False
+        if (current := control.published(slot)) is not None:
+            sequence = sequence_of(current.weights_id)
+            is_undone = any(
+                sequence < back.sequence and current.version >= back.floor for back in own.weights.rollbacks
+            )
+            # Weights that this client has neither published nor replaced may be those of a new run.
+            is_earlier = current.weights_id in self.ids or current.weights_id in self._replaced
+            if not is_earlier or (current.version >= own.weights.version and not is_undone):
+                return False
+        return lowered_at(slot, control, fields) <= own.epoch
+
+    def sending(self, weights: WeightVersion) -> None:
+        self.ids.append(weights.weights_id)
+        self._replaced.append(weights.follows)
+
+    def note(self, fields: Mapping[str, str], epoch: int, published: tuple[str, WeightVersion] | None) -> None:
+        self._changes.append((epoch, dict(fields)))
         for unloaded in (field for field, value in fields.items() if not value):
             self.by_slot.pop(unloaded, None)
+        if published is not None:
+            slot, weights = published
+            self.by_slot[slot] = Own(weights, epoch)
+            for _, changed in list(self._changes):
+                changed.pop(slot, None)
+
+    def drop_overruled(self, control: ControlRecord, fields: Mapping[str, str]) -> None:
+        """Forget what a record that has lost nothing no longer has, such as a pause that an operator has ended."""
+        for epoch, changed in list(self._changes):
+            for name, value in list(changed.items()) if epoch <= control.epoch else ():
+                if fields.get(name, "") != value:
+                    changed.pop(name, None)
 
     def follow(self, slot: str, control: ControlRecord) -> None:
         """Take on a record that has lost nothing of this slot."""
@@ -69,11 +91,11 @@ class OwnVersions:
 
     def lost_fields(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> dict[str, str]:
         """What goes back with a version. It is one change, because workers take jobs again after the first."""
-        later = (changed for epoch, changed in list(self._changes) if epoch > control.epoch)
-        lost = {name: value for changed in later for name, value in changed.items()}
+        standing = {name: value for _, changed in list(self._changes) for name, value in list(changed.items())}
+        lost = {name: value for name, value in standing.items() if fields.get(name, "") != value}
         for other, own in list(self.by_slot.items()):
             # The fingerprint keeps a folder that has changed since from passing for these weights.
             lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}
-            if other not in (slot, WEIGHTS_SLOT) and own.is_lost(other, control, fields):
+            if other not in (slot, WEIGHTS_SLOT) and self.is_lost(other, control, fields):
                 lost[other] = msgspec.json.encode(own.weights).decode()
         return lost
