@@ -54,7 +54,8 @@ def test_every_private_name_of_vllm_that_rollq_uses_is_checked(newest):
     nodes = (
         node for file in Path(internals.__file__).parent.glob("*.py") for node in ast.walk(ast.parse(file.read_text()))
     )
-    foreign = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"}
+    own = ("self", "super()")
+    foreign = {node.attr for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in own}
     private = {name for name in foreign if name.startswith("_") and not name.endswith("__")}
     of_other_libraries = {"_buffers", "_cdata", "_from_config", "_modules", "_parameters", "_replace"}
     checked = {use.name.rpartition(".")[2] for use in uses_of_vllm(newest)}

@@ -17,6 +17,7 @@ TESTS = Path(__file__).parents[1]
 
 # The adapter may assign to the fields of these variables, and of no others.
 ITS_OWN = {"self", "self._trace", "engine", "call", "layout", "watch", "os"}
+ITS_OWN |= {"self._stand_in", "self._node(tensor)", "node", "to"}
 OF_TRANSFORMERS_OR_TORCH = {"operation", "weight"}
 PASSED_IN = {"flags", "params", "whole", "step"}
 PASSED_ON = {"final", "output"}

@@ -48,6 +48,16 @@ async def test_a_delta_that_cannot_go_in_place_is_reloaded_or_refused(dense, tmp
     await assert_every_worker_holds(dense, version, [dense.worker])
 
 
+async def test_a_delta_goes_in_place_again_once_a_parted_head_is_tied(dense, tmp_path):
+    parted = adapted(await dense.serve(), 1, target_modules=["lm_head"])
+    await dense.client.publish_model(parted, tmp_path, version=dense.next_version())
+    model = make_model("dense", 503)
+    for _ in range(2):
+        version = await publish_a_step(dense, model, tmp_path)
+    assert f"version {version} was applied in place" in dense.worker.log
+    await assert_every_worker_holds(dense, version, [dense.worker])
+
+
 async def test_a_merged_peft_model_goes_as_deltas(dense, tmp_path):
     await dense.serve()
     tuned = adapted(make_model("dense", 501), 1, target_modules=["q_proj", "embed_tokens"])

@@ -358,12 +358,22 @@ def refresh_lazy_copies(model: Any) -> None:
             joined.copy_(torch.cat([one.weight.flatten(1) for one in (layer.q_conv1d, layer.k_conv1d, layer.v_conv1d)]))
 
 
-def untie_head(head: Any, weight: Any) -> None:
+def untie_head(head: Any, weight: Any, embedding: Any) -> None:
     """vLLM ties the output head to the embedding for good, and a trainer may part the two.
 
     Test: test_a_broken_transfer_or_a_parted_head_restarts_no_engine
     """
-    head.weight = weight
+    head.weight, vars(head)["rollq_embedding"] = weight, embedding
+
+
+def tie_head_again(head: Any) -> bool:
+    """Deltas go in place only into a tied head that shares its weight. Returns whether `untie_head` had parted it.
+
+    Test: test_a_delta_goes_in_place_again_once_a_parted_head_is_tied
+    """
+    if (embedding := vars(head).pop("rollq_embedding", None)) is not None:
+        head.weight = embedding.weight
+    return embedding is not None
 
 
 def hide_from_draws(sampler: Any, tokens: Any) -> bool:

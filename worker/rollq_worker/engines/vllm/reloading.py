@@ -77,9 +77,10 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
         if not get_pp_group().is_last_rank or torch.equal(values, translation.embedding):
             return None
         return "its output head differs from its embedding; start the workers from a checkpoint that does not tie them"
-    embeddings = (module for module in model.modules() if isinstance(module, VocabParallelEmbedding))
-    is_shared = any(other is not head and other.weight.data_ptr() == head.weight.data_ptr() for other in embeddings)
-    if is_shared and values is translation.embedding:
+    others = (one for one in model.modules() if isinstance(one, VocabParallelEmbedding) and one is not head)
+    tied = next((one for one in others if one.weight.data_ptr() == head.weight.data_ptr()), None)
+    is_the_embedding = values is translation.embedding or torch.equal(values, translation.embedding)
+    if is_the_embedding and (tied is not None or patches.tie_head_again(head)):
         return None
     weight = torch.nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
     weight.__dict__.update(head.weight.__dict__)
@@ -88,8 +89,8 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
         return None
     if weight.isnan().any():
         return "the output head holds NaN; check the trainer's loss and gradients"
-    if is_shared:
-        patches.untie_head(head, weight)
+    if tied is not None:
+        patches.untie_head(head, weight, tied)
     else:
         head.weight.copy_(weight)
     return None
