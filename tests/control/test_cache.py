@@ -100,6 +100,14 @@ async def test_a_local_copy_that_was_damaged_is_fetched_anew(client, fleet, mode
     await assert_holds(worker, client, model)
 
 
+async def test_a_cache_that_was_deleted_is_filled_anew(client, fleet, model, shelf, node):
+    worker = await fleet.start(Reading, **node)
+    await steps(client, model, shelf, 2)
+    shutil.rmtree(node["weights_dir"])
+    await steps(client, model, shelf, 1)
+    await assert_holds(worker, client, model)
+
+
 async def test_workers_that_share_a_folder_download_once_and_a_restarted_one_only_the_deltas(
     client, fleet, model, shelf, node
 ):

@@ -162,7 +162,7 @@ async def test_nothing_is_generated_until_every_tag_is_awake(engine):
 async def test_a_bad_engine_flag_is_an_error_before_any_download(tmp_path, monkeypatch, flags, words):
     monkeypatch.setattr("rollq_worker.control.sources.fetch", fetch := mock.Mock())
     with mock.patch.dict(os.environ), pytest.raises(StartupError, match=words):
-        await fetch_model(Settings(model="lab/policy", engine_args=flags), tmp_path)
+        await fetch_model(Settings(model="lab/policy", engine_args=flags), tmp_path, None)
     fetch.assert_not_called()
 
 

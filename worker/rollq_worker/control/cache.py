@@ -77,7 +77,8 @@ class WeightCache:
 
     async def obtain(self, key: str, sequence: int, build: Callable[[Path], Awaitable[Finish]], turn: str) -> Entry:
         """`build` fills a folder, which may hold what an earlier try in the same `turn` has left."""
-        while (entry := await to_its_end(self.find, key)) is None:
+        # On a thread, a cancelled caller would leave the entry locked until the garbage is collected.
+        while (entry := self.find(key)) is None:
             async with self._turn(turn) as place:
                 if place is not None and not (self._root / key).exists():
                     await to_its_end(self._finish, await build(place / "files"), place, key, sequence)
@@ -116,7 +117,7 @@ class WeightCache:
 
     def tidy(self, keep: Collection[str], sequence: int, *, only_turns: bool = False) -> None:
         """Remove what nobody holds, except the keys `keep` and the entries of versions after `sequence`."""
-        for place in self._root.iterdir():
+        for place in self._root.glob("*"):
             if place.name.partition(".")[0] in keep or (only_turns and _TURN not in place.name):
                 continue
             if not (state := _state(place)) or state.sequence <= sequence:

@@ -216,7 +216,9 @@ class Fetcher:
             self._scratch / weights.weights_id,
         )
         await in_background(shutil.rmtree, into, True)
-        await sources.download(url, await sources.list_files(url, UPDATE_FILES), into, [])
+        # The engine judges an empty folder, and the simulated one takes it.
+        names = await sources.list_files(url, UPDATE_FILES, may_be_empty="://" not in source)
+        await sources.download(url, names, into, [])
         if weights.checksum is not None:
             await in_background(sources.check_checksum, into, weights.checksum, redact(source))
         return await in_background(sources.inspect, into)

@@ -53,11 +53,12 @@ def fetch(source: str, identity: str | None, files: tuple[str, ...]) -> LocalCop
     return inspect(folder, f"@{folder.name}")
 
 
-async def list_files(url: str, patterns: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+async def list_files(url: str, patterns: tuple[str, ...], *, may_be_empty: bool = False) -> dict[str, dict[str, Any]]:
     """By name, what the store says of each."""
     try:
         entries = await Pulse().watch(SILENCE_SECONDS, list_entries, url)
-        if not (files := {name: entry for name, entry in entries.items() if matches(name, patterns)}):
+        files = {name: entry for name, entry in entries.items() if matches(name, patterns)}
+        if not (files or may_be_empty):
             raise FileNotFoundError("it holds no checkpoint files")
     except Exception as error:
         raise Refused(f"cannot download {redact(url)} ({describe(error)})") from error
