@@ -210,6 +210,8 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             return f"the queue {self.queue!r} is paused; resume it to go on"
         if self.asleep:
             return "the fleet is asleep; wake it to go on"
+        if not self.workers and "#" in self.queue:
+            return "the pin has lost its workers, and waits for one that is starting"
         if not self.workers:
             return f"no live worker serves the queue {self.queue!r}; start one with `rollq worker`"
         groups = f"the consumer groups {listing(map(repr, self.groups), 3)}"

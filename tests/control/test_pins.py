@@ -305,3 +305,20 @@ async def test_a_frozen_worker_that_has_lost_its_pin_takes_no_job_at_that_versio
 async def _has_rejoined(client, worker):
     assert await served(client) == {1}
     return any((one.id, one.version, one.pin) == (worker, 1, None) for one in (await client.status()).workers)
+
+
+async def test_a_pinned_client_chooses_only_among_its_own_jobs(client, fleet):
+    def job(id, sampling=ENDLESS):
+        return Job(id=id, prompt=[1], sampling=sampling, tag="t", session="s")
+
+    await start(fleet, 2, sim_step_ms=5)
+    async with client.pin() as pinned:
+        await (await client.submit(job("trained", SHORT))).results(30)
+        await client.submit(job("training"))
+        await pinned.submit(job("evaluating"))
+        for choice in ({}, {"tag": "t"}, {"session": "s"}):
+            assert [one.id for one in await pinned.jobs(**choice)] == ["evaluating"]
+        assert (await pinned.cancel(tag="t"), await pinned.purge()) == (["evaluating"], 1)
+    assert [one.id for one in await client.jobs()] == ["trained", "training"]
+    with pytest.raises(ControlError, match="has ended"):
+        await pinned.status()

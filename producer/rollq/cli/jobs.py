@@ -114,7 +114,11 @@ def retry(choice: Choice) -> Report:
     async def act(queue: Queue, ids: list[str]) -> int:
         return len(await queue.jobs.retry(ids))
 
-    return choice.change("retried", "only failed, cancelled and expired ones can be, and no refused Batch line", act)
+    return choice.change(
+        "retried",
+        "only failed, cancelled and expired ones can be, but no refused Batch line and no job of an ended pin",
+        act,
+    )
 
 
 def purge(choice: Choice) -> Report:

@@ -152,11 +152,7 @@ def _diagnose_workers(status: QueueStatus) -> Iterator[Diagnosis]:
         elif worker.detail:
             yield Diagnosis("workers", "warning", f"{worker.id}: {worker.detail}")
         if worker.pin:
-            yield Diagnosis(
-                "workers",
-                "ok",
-                f"{worker.id} takes only the jobs of the pin {worker.pin}",
-            )
+            yield Diagnosis("workers", "ok", f"{worker.id} takes only the jobs of the pin {worker.pin}")
 
 
 async def _look(queue: Queue, history: deque[tuple[float, int]]) -> Report:

@@ -44,7 +44,13 @@ class ControlCalls:
     _queue: Queue
 
     async def status(self) -> QueueStatus:
-        return (await (await self._queue.ready()).control.snapshot(tags=True)).status
+        return (await self._snapshot(tags=True)).status
+
+    async def _snapshot(self, *, tags: bool = False) -> Snapshot:
+        seen = await (await self._queue.ready()).control.snapshot(tags=tags)
+        if seen.control.pin != self._queue.control.pin:
+            raise ControlError(f"the pin of {self._queue.name!r} has ended, or never stood; make one with Client.pin")
+        return seen
 
     async def wait_for_workers(self, count: int = 1, *, timeout: float = 600) -> list[WorkerStatus]:
         """Wait until `count` workers have an engine and have caught up with the wanted state."""
@@ -217,7 +223,7 @@ class ControlCalls:
     async def health(self, *, worker: str | None = None, timeout: float = 10) -> dict[str, str | None]:
         """For each live worker, what is wrong with its engine or its settings, or None if nothing is."""
         replies, silent = await self._ask(Command(new_id(), "health"), worker, timeout)
-        problems, seen = {id: reply.error for id, reply in replies.items()}, await self._queue.control.snapshot()
+        problems, seen = {id: reply.error for id, reply in replies.items()}, await self._snapshot()
         lagging = (w for w in convergence.engaged(seen, worker) if w.lag and w.state != "draining")
         problems |= {w.id: problems.get(w.id) or f"it {w.lag}" for w in lagging}
         problems |= {id: f"it {problem}" for id, problem in seen.status.outdated.items() if id in problems}

@@ -131,6 +131,9 @@ class Jobs:
 
     async def cancel_tag(self, tag: str) -> list[str]:
         cancelled: list[str] = []
+        if self._pin:
+            pages = self._members(self._keys("tagged", tag))
+            return [id async for page in pages for id in await self.cancel(await self._of_this_pin(page))]
         while batch := await run(self._redis, "cancel", {"tag": tag}):
             cancelled += (id.decode() for id in batch)
         return cancelled
@@ -156,6 +159,8 @@ class Jobs:
         if ids is not None:
             calls = ({"ids": batch, "unless_held": unless_held} for batch in batches(ids))
             return sum([(await run(self._redis, "purge", args))[0] for args in calls])
+        if self._pin:
+            return sum([await self.purge(page) async for page in self.scan()])
         total, seen = 0, 1
         while seen:
             purged, seen = await run(self._redis, "purge", {})
@@ -189,6 +194,7 @@ class Jobs:
             ids = await self.of_session(session)
         of_version = self._keys("of_version", str(version))
         async for page in self._members(of_version) if has_indexes and ids is None else self.scan(ids):
+            page = await self._of_this_pin(page) if has_indexes else page
             found = [j for j in await self.statuses(page) if state in (None, j.state) and tag in (None, j.tag)]
             if found and version is not None:
                 listed = await self._redis.call("SMISMEMBER", of_version, *(j.id for j in found))
@@ -197,6 +203,13 @@ class Jobs:
 
     async def of_session(self, session: str) -> list[str]:
         return [id.decode() for id in await self._redis.call("SMEMBERS", self._keys("of_session", session))]
+
+    async def _of_this_pin(self, ids: list[str]) -> list[str]:
+        """Under a pin, a choice of jobs by anything but their ids must not reach those of the training."""
+        if not (self._pin and ids):
+            return ids
+        pins = await self._redis.call_all([("HGET", self._keys("job", id), "pin") for id in ids])
+        return [id for id, pin in zip(ids, pins, strict=True) if pin == self._control.pin.encode()]
 
     async def _has_indexes(self) -> bool:
         """The first release listed no job under its session or version, so a queue that it has used is scanned."""
@@ -225,7 +238,7 @@ class Jobs:
                 # A cursor means nothing to another server.
                 interruptions, cursor = self._redis.interruptions, b"0"
                 continue
-            yield [key.decode(errors="replace").removeprefix(prefix) for key in keys]
+            yield await self._of_this_pin([key.decode(errors="replace").removeprefix(prefix) for key in keys])
             if int(cursor) == 0:
                 return
 

@@ -135,6 +135,7 @@ class HeldJob:
             self.adapter = config.adapters[name]
         elif name is not None and self.adapter is None:
             remedy = "load it first with load_adapter, or start the workers with --adapters"
+            remedy = "a pin has only the adapters that were loaded before it" if config.claim_filter.pin else remedy
             raise Rejected("unknown_adapter", f"the queue has no adapter {name!r}; {remedy}")
         if config.claim_filter.pin and (self.job.min_version or 0) > config.weights.version:
             raise Rejected("invalid_job", f"its pin stays at version {config.weights.version}, below its min_version")
