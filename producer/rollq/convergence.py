@@ -144,6 +144,12 @@ def following(seen: Snapshot) -> list[WorkerStatus]:
     return [worker for worker in engaged(seen) if (worker.pin or "") == seen.control.pin]
 
 
+def able(seen: Snapshot) -> list[WorkerStatus]:
+    """Those of them that would take jobs if they had the weights."""
+    held = {*seen.control.pauses, *seen.control.sleeps}
+    return [w for w in following(seen) if not (w.id in held or w.unfit or w.is_silent or w.state == "stopping")]
+
+
 def stalled(seen: Snapshot) -> set[str]:
     """The workers that lag and can act on nothing else meanwhile."""
     return {w.id for w in seen.status.workers if w.lag and (w.is_silent or w.state == "loading")}

@@ -70,8 +70,11 @@ async def test_a_trainer_that_outlives_its_redis_data_still_deletes_its_own_file
     async with Client(other_server.url, queue) as client:
         await client.publish_model(model, shelf, keep=1, wait=False)
         other_server.admin.flushall()
-        await client.publish_model(model, shelf, version=2, keep=1, wait=False)
-    assert [name.partition("-")[0] for name in names_in(shelf)] == ["v2"]
+        # Otherwise the trainer would put its first version back, and keep those files for the workers to go back to.
+        async with Client(other_server.url, queue) as other:
+            await other.update_weights(2, "lab/policy", wait=False)
+        await client.publish_model(model, shelf, keep=1, wait=False)
+    assert [name.partition("-")[0] for name in names_in(shelf)] == ["v3"]
 
 
 async def test_runs_that_go_on_from_copies_of_one_redis_delete_only_their_own_files(other_server, queue, shelf):

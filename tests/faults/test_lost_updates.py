@@ -179,6 +179,17 @@ async def test_a_pause_that_an_operator_has_ended_does_not_come_back(client, fle
     assert await version_served(client) == 1
 
 
+async def test_an_operators_lost_pause_comes_back_with_the_update(client, fleet, address, queue, checkpoint):
+    await fleet.start()
+    async with address.losing():
+        await client.update_weights(1, checkpoint)
+        async with Client(address.url, queue) as operator:
+            await operator.pause()
+        await client.status()
+    status = await client.status()
+    assert (status.version, status.paused) == (1, True)
+
+
 async def test_a_waking_comes_back_though_the_record_has_changed_since(client, fleet, address, queue, checkpoint):
     await fleet.start()
     await client.sleep(2)
@@ -241,6 +252,33 @@ async def test_files_are_lost_and_the_last_current_worker_is_replaced(client, fl
     await client.publish_model(model, folder, **DELTA)
     assert (await client.status()).publications[0].kind == "delta"
     assert_same_bits(late.host.engine.tensors, in_bfloat16(model))
+
+
+@pytest.mark.parametrize("wait", [True, False])
+async def test_a_delta_that_follows_a_lost_one_goes_again_as_a_checkpoint(client, fleet, model, tmp_path, wait):
+    first, folder = await fleet.start(), tmp_path / "run"
+    for step in range(3):
+        await client.publish_model(nudge(model, step), folder, **DELTA)
+    await fleet.stop(first)
+    next(folder.glob("v2-*")).unlink()
+    publishing = asyncio.create_task(client.publish_model(nudge(model, 3), folder, wait=wait, **DELTA))
+    await until_status(client, lambda status: status.version == 4)
+    late = await fleet.start(Reading)
+    assert await publishing == 4 and await version_served(client) == 4
+    assert_same_bits(late.host.engine.tensors, in_bfloat16(model))
+    await client.publish_model(nudge(model, 4), folder, **DELTA)
+    assert (await client.status()).publications[0].kind == "delta"
+    assert_same_bits(late.host.engine.tensors, in_bfloat16(model))
+
+
+async def test_a_worker_that_is_paused_alone_does_not_hide_lost_files(client, fleet, model, tmp_path):
+    paused, replaced = await fleet.start(), await fleet.start()
+    await client.publish_model(model, tmp_path / "run", **DELTA)
+    await client.pause(worker=paused.id)
+    await fleet.stop(replaced)
+    shutil.rmtree(tmp_path / "run")
+    await fleet.start()
+    assert await version_served(client) == 1
 
 
 class Broken(Reading):

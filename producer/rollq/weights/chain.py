@@ -105,12 +105,8 @@ class ChainWriter:
     async def rewrite(self, queue: Queue, lost: WeightVersion) -> bool:
         """Give a version a new whole checkpoint, if the copy holds it. It keeps its id, so its tokens stay valid."""
         async with self.turn:
-            if not (self._chain and self._folder and self._chain.locations() == lost.locations()):
+            if (chain := await self.with_new_checkpoint(lost)) is None:
                 return False
-            await self.close()
-            chain = self._rebased(
-                self._chain, await self._write_whole(self._folder, self._folder.new_name(lost.version))
-            )
             files = {"chain": chain} if chain.deltas else {"source": chain.locations()[0]}
 
             def plan(seen: Snapshot) -> Change | None:
@@ -119,9 +115,17 @@ class ChainWriter:
                 return Change({WEIGHTS_SLOT: as_json(replace(current, **files))})
 
             await convergence.change(queue, plan)
-            self._chain = chain
         log.warning("no worker could fetch version %d, so this client has written it again", lost.version)
         return True
+
+    async def with_new_checkpoint(self, weights: WeightVersion) -> Chain | None:
+        """The chain of these weights from a new whole checkpoint, or None unless the copy holds them. Hold `turn`."""
+        if not (self._chain and self._folder and self._chain.locations() == weights.locations()):
+            return None
+        await self.close()
+        whole = await self._write_whole(self._folder, self._folder.new_name(weights.version))
+        self._chain = self._rebased(self._chain, whole)
+        return self._chain
 
     async def close(self) -> None:
         if self._whole is not None:

@@ -11,13 +11,15 @@ import weakref
 from typing import TYPE_CHECKING
 
 from rollq import convergence
-from rollq_schemas.control import WEIGHTS_SLOT
+from rollq.weights.publishing import repeat_as_checkpoint
+from rollq_schemas.control import WEIGHTS_SLOT, WeightVersion
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.status import describe_state
 
 if TYPE_CHECKING:
     from rollq.client.weight_calls import WeightCalls
+    from rollq.weights.chain import ChainWriter
 
 log = logging.getLogger("rollq")
 
@@ -40,19 +42,17 @@ async def watch(queue: Queue, client: "weakref.ref[WeightCalls]") -> None:
             continue  # The trainer's own calls report an outage of Redis.
         if seen is None or (own := owned.get(WEIGHTS_SLOT)) is None:
             continue
-        id, workers = own.weights.weights_id, convergence.following(seen)
+        id, workers = own.weights.weights_id, convergence.able(seen)
         # Files that no worker could load either are not written a third time.
         rewritten = "" if any(worker.weights_id == id for worker in workers) else rewritten
-        if not workers or any(worker.state != "needs_weights" for worker in workers):
+        # A report may be older than these weights.
+        have_tried = all(id in worker.refused or not own.weights.has_files for worker in workers)
+        if not (workers and have_tried) or any(worker.state != "needs_weights" for worker in workers):
             own.failure, stuck = None, ""
             continue
         stuck, since = id, since if stuck == id else time.monotonic()
         try:
-            if (
-                rewritten != id
-                and (chain := getattr(client(), "_chain", None))
-                and await chain.rewrite(queue, own.weights)
-            ):
+            if rewritten != id and await _write_again(queue, getattr(client(), "_chain", None), own.weights):
                 own.failure, stuck, rewritten = None, "", id
                 continue
         except RollqError as error:
@@ -64,3 +64,13 @@ async def watch(queue: Queue, client: "weakref.ref[WeightCalls]") -> None:
                 f"no worker has had version {own.weights.version} for {patience:g} s, and this client "
                 f"cannot bring it back; publish the weights again. {workers[0].id} is {describe_state(workers[0])}"
             )
+
+
+async def _write_again(queue: Queue, writer: "ChainWriter | None", weights: WeightVersion) -> bool:
+    """The served copy holds these weights, or else a later delta that the workers have refused."""
+    if writer is None:
+        return False
+    if await writer.rewrite(queue, weights):
+        return True
+    async with writer.turn:
+        return await repeat_as_checkpoint(queue, writer) is not None

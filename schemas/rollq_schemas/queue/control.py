@@ -141,7 +141,8 @@ def _read_report(
         # Sound workers, too, lack the confirmed version while they load a pending one.
         due = wanted if worker.pin else confirmed.get(slot)
         if due and due.weights_id not in held and (due is wanted or (slot == WEIGHTS_SLOT and has_missed)):
-            why = worker.refused.get(due.weights_id) or f"it is {describe_state(worker)}"
+            state = "it has yet to report on it" if describe_state(worker) == "serving" else ""
+            why = worker.refused.get(due.weights_id) or state or f"it is {describe_state(worker)}"
             return replace(worker, lag=f"lacks {name_version(due.version, adapter_of(slot))}: {why}")
     return replace(worker, lag=f"is {describe_state(worker)}") if worker.is_silent else worker
 
@@ -223,7 +224,7 @@ class Control:
                 self.own.by_slot.pop(slot, None)
                 return True
             self.own.follow(slot, control)
-        self.own.drop_overruled(control, fields)
+        self.own.follow_fields(control, fields)
         return False
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:

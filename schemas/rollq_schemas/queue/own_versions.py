@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, WeightVersion, adapter_of, sequence_of
+from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, WeightVersion, adapter_of, adapter_slot, sequence_of
 
 # A record reverts through eight versions at most, and Redis loses the changes of a few seconds.
 _REMEMBERED = 64
@@ -38,8 +38,9 @@ class OwnVersions:
         self.ids = deque[str](maxlen=_REMEMBERED)
         """Those that were sent to Redis. The reply may have been lost, or the record may revert to one of them."""
         self._replaced = deque[str | None](maxlen=_REMEMBERED)
-        self._changes = deque[tuple[int, dict[str, str]]](maxlen=_REMEMBERED)
-        """The epoch of each change and those of its fields that stand, such as the waking that came with an update."""
+        self._standing: dict[str, str] = {}
+        """The fields that this client has changed, and everyone's pauses and sleeps, as they last were."""
+        self._epoch = 0
 
     def is_lost(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> bool:
         """Whether the record has gone back to before this client's version, though nobody meant it to."""
@@ -61,21 +62,19 @@ class OwnVersions:
         self._replaced.append(weights.follows)
 
     def note(self, fields: Mapping[str, str], epoch: int, published: tuple[str, WeightVersion] | None) -> None:
-        self._changes.append((epoch, dict(fields)))
+        self._standing, self._epoch = self._standing | dict(fields), epoch
         for unloaded in (field for field, value in fields.items() if not value):
             self.by_slot.pop(unloaded, None)
         if published is not None:
-            slot, weights = published
-            self.by_slot[slot] = Own(weights, epoch)
-            for _, changed in list(self._changes):
-                changed.pop(slot, None)
+            self.by_slot[published[0]] = Own(published[1], epoch)
+            self._standing.pop(published[0], None)
 
-    def drop_overruled(self, control: ControlRecord, fields: Mapping[str, str]) -> None:
-        """Forget what a record that has lost nothing no longer has, such as a pause that an operator has ended."""
-        for epoch, changed in list(self._changes):
-            for name, value in list(changed.items()) if epoch <= control.epoch else ():
-                if fields.get(name, "") != value:
-                    changed.pop(name, None)
+    def follow_fields(self, control: ControlRecord, fields: Mapping[str, str]) -> None:
+        """Take on a record that has lost no version."""
+        if self.ids and control.epoch >= self._epoch:
+            names = {*self._standing, *(name for name in fields if name.startswith(("paused", "asleep")))}
+            slots = {WEIGHTS_SLOT, *map(adapter_slot, control.adapters)}
+            self._standing, self._epoch = {name: fields.get(name, "") for name in names - slots}, control.epoch
 
     def follow(self, slot: str, control: ControlRecord) -> None:
         """Take on a record that has lost nothing of this slot."""
@@ -91,8 +90,7 @@ class OwnVersions:
 
     def lost_fields(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> dict[str, str]:
         """What goes back with a version. It is one change, because workers take jobs again after the first."""
-        standing = {name: value for _, changed in list(self._changes) for name, value in list(changed.items())}
-        lost = {name: value for name, value in standing.items() if fields.get(name, "") != value}
+        lost = {name: value for name, value in self._standing.items() if fields.get(name, "") != value}
         for other, own in list(self.by_slot.items()):
             # The fingerprint keeps a folder that has changed since from passing for these weights.
             lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}
