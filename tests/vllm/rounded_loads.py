@@ -32,6 +32,15 @@ def as_sent(model, rounding):
     return (item for bucket in buckets(TensorSource(model), 1, rounding) for item in bucket)
 
 
+def with_the_head_amid_a_layer(tensors):
+    """The last shard of a checkpoint may begin with the head, and go on with the rest of a layer's experts."""
+    names = sorted(tensors)
+    for head in {"lm_head.weight"} & tensors.keys():
+        names.remove(head)
+        names.insert(1 + next((at for at, name in enumerate(names) if ".experts." in name), 0), head)
+    return [(name, tensors[name]) for name in names]
+
+
 def breaking_off(tensors):
     yield from tensors[: len(tensors) // 2]
     raise OSError("the trainer broke")
@@ -57,7 +66,7 @@ def compare(family, folder):
         Extension.rollq_prepare(rank, start)
         rank._rollq_receivers[False]._configs.check(config_files(trained, torch.bfloat16))
         fresh, rounding = exact_digests(model), Rounding(torch.bfloat16, frozenset(Extension.rollq_unrounded(rank)))
-        stored, differing = list(stored_tensors(trained, rounding).items()), []
+        stored, differing = with_the_head_amid_a_layer(stored_tensors(trained, rounding)), []
         outcome = reload(rank, rank._rollq_layout, breaking_off(stored), in_memory=False)
         assert "the trainer broke" in outcome["error"] and not outcome.get("broken"), f"{family}: {outcome}"
         for tensors, in_memory in ((stored, False), (as_sent(trained, rounding), True)):

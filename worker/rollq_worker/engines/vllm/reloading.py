@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypedDict
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from vllm.distributed.parallel_state import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
@@ -178,6 +179,8 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
         """The slots by their storage. Several have the same one if they share a tensor."""
         self._tensors: dict[Slot, Any] = {}
         self._direct: list[tuple[Slot, Any, Any]] = []
+        self._given_memory: list[StorageWeakRef] = []
+        """These keep no values alive, but no other storage can take their addresses."""
         for module in model.modules():
             for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
@@ -210,8 +213,13 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
     def redo_direct_copies(self) -> None:
         while self._direct:
             slot, view, values = self._direct.pop(0)
-            if not patches.redo_direct_copy(*slot, view, values):
-                self.counts[slot] -= view.numel()
+            with _disable_current_modes():
+                if not patches.redo_direct_copy(*slot, view, values):
+                    self.counts[slot] -= view.numel()
+            # A loader starts anew after the output head, and then finds the tensors that the layer has just been given.
+            for name, tensor in slot[0].named_parameters(recurse=False):
+                self.slots.setdefault(storage_of(tensor), [(slot[0], name)])
+                self._given_memory.append(StorageWeakRef(tensor.untyped_storage()))
 
     def needs(self) -> list[tuple[list[Slot], int, bool]]:
         """The slots of each tensor that was written, how many values it took, and whether that was all of it."""
