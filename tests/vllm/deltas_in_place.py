@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 import vllm.v1.worker.cpu_worker  # noqa: F401 (it lets vLLM do without an accelerator)
-from vllm.config import set_current_vllm_config
-from vllm.distributed import destroy_model_parallel, ensure_model_parallel_initialized, init_distributed_environment
+from vllm.config import ParallelConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
@@ -34,9 +34,6 @@ class Rank(Extension):
             str(start), dtype="bfloat16", tensor_parallel_size=RANKS, **options
         ).create_engine_config()
         with set_current_vllm_config(config):
-            init_distributed_environment(RANKS, RANK, f"file://{OUTPUT}/rendezvous", RANK, "gloo")
-            destroy_model_parallel()
-            ensure_model_parallel_initialized(RANKS, 1)
             self.model = get_model(vllm_config=config)
         self.rollq_prepare(start)
 
@@ -83,5 +80,9 @@ def compare(folder):
 
 if __name__ == "__main__":
     OUTPUT, *folders = map(Path, sys.argv[1:])
+    # Without a model, vLLM makes the groups that any family needs.
+    with set_current_vllm_config(VllmConfig(parallel_config=ParallelConfig(tensor_parallel_size=RANKS))):
+        init_distributed_environment(RANKS, RANK, f"file://{OUTPUT}/rendezvous", RANK, "gloo")
+        ensure_model_parallel_initialized(RANKS, 1)
     init_workspace_manager(torch.device("cpu"))
     (OUTPUT / f"rank{RANK}.json").write_text(json.dumps({folder.name: compare(folder) for folder in folders}))

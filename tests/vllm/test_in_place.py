@@ -63,9 +63,12 @@ def test_every_family_equals_a_fresh_load_after_50_deltas(chains, tmp_path, mode
     finally:
         for process in processes:
             process.kill()
+    reasons = {}
     for rank in range(ranks):
         found = json.loads((tmp_path / f"rank{rank}.json").read_text())
         print(*found.items(), sep="\n")
-        assert {case: one["reason"] for case, one in found.items() if "reason" in one} == RELOADED
-        for case in found.keys() - RELOADED:
+        # A rank objects only to changes in its own shard.
+        reasons |= {case: one["reason"] for case, one in found.items() if "reason" in one}
+        for case in found.keys() - reasons.keys():
             assert found[case]["differing"] == [] and found[case]["changed"] > 0.8, case
+    assert reasons == RELOADED

@@ -25,7 +25,7 @@ IS_PACKING_A_COPY = ContextVar("rollq_is_packing_a_copy", default=False)
 """True while a kernel makes its own copy of a weight, which is made again after each change."""
 
 # These read no values, or only to compare them.
-_HARMLESS = {"_unsafe_view", "empty_like", "zeros_like", "new_empty", "new_zeros", "equal"}
+_HARMLESS = {"_unsafe_view", "empty_like", "new_empty", "new_zeros", "new_full", "equal"}
 # These move values in ways that strides cannot describe.
 _SHUFFLES = {"index", "index_select", "constant_pad_nd"}
 
@@ -112,7 +112,10 @@ class Trace(TorchDispatchMode):  # type: ignore[misc]
         read = [one for one in _tensors([*args[name == "copy_" :], *kwargs.values()]) if storage_of(one) in self.nodes]
         if not read:
             return
-        if name in ("zero_", "fill_") and read[-1] is args[0]:
+        if name == "zeros_like":
+            # A loader may put these in the place of a bias, and then no change of that bias reaches this rank.
+            self._node(result)
+        elif name in ("zero_", "fill_") and read[-1] is args[0]:
             self._fill(args[0])
         elif name == "copy_":
             self.add_move(args[1], args[0], cast=args[0].dtype, is_load=True)
