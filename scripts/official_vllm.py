@@ -5,6 +5,7 @@ rebuild, and a compiler for Triton, whose interpreter stands in. Tests put the f
 """
 
 import compileall
+import fcntl
 import shutil
 import subprocess
 import sys
@@ -39,7 +40,11 @@ def official(release: str) -> Wheels:
 
 def folder_of(release: str) -> Path:
     """Where a release is laid out. It is downloaded at the first call."""
-    lay_out(folder := TOOLS / f"vllm-{release}", official(release))
+    TOOLS.mkdir(exist_ok=True)
+    # Several processes of the tests may want the same release at once.
+    with (TOOLS / f"vllm-{release}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        lay_out(folder := TOOLS / f"vllm-{release}", official(release))
     return folder
 
 
