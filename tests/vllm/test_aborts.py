@@ -119,7 +119,7 @@ async def test_a_cut_tool_call_does_not_pass_for_a_whole_one(rig, http):
 
 async def test_areals_rollout_goes_on_under_the_weights_of_a_folder_that_it_deletes(rig, http):
     tokens, (version, folder) = [1, 2, 3], rig.next_checkpoint()
-    body = AREALS | {"prompt": tokens, "max_tokens": 1500, "ignore_eos": True}
+    body = AREALS | {"prompt": tokens, "max_tokens": 1500, "ignore_eos": True, "stop_token_ids": []}
     before = rig.models[(await rig.client.status()).version]
     asking = await ask(rig, http, "areal-cut", "/v1/completions", body)
     await until_job(rig.client, "areal-cut", lambda job: job.tokens > 4, 120)
