@@ -73,7 +73,9 @@ async def test_a_budget_that_the_engine_cannot_enforce_is_refused(moe):
 
 async def test_the_marks_survive_a_requeue(dense):
     """Short samples are stored whole, long ones of a grammar begin again, and those of a budget go on."""
-    model, client = await dense.serve(), dense.client
+    model, client = dense.models[0], dense.client
+    # With these weights the seed gives both lengths, whichever tests have run before.
+    await client.update_weights(0, dense.first_folder, rollback=True)
     form = StructuredOutputs(regex="(a[xy]{20}|b[xy]{600})c")
     settings = {"max_tokens": 600, "ignore_eos": True, "logit_bias": {END: -100, THINK: -100}}
     jobs = [Job(prompt=[END], n=6, sampling=Sampling(structured_outputs=form, seed=1))]
