@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from rollq import Client, ControlError, Job, RedisUnavailable, RolloutStream, Sampling, SyncClient, convergence
-from rollq.weights import watching
+from rollq.client import watching
 from rollq_schemas.queue.control import Change
 from rollq_schemas.runtime.tasks import cancel_all
 from tests.support.audit import versions

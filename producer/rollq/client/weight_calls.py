@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from rollq import convergence
 from rollq.client.controls import ControlCalls, checked_name
+from rollq.client.watching import watch
 from rollq.convergence import Goal, Reached
 from rollq.weights.models import unwrap
 from rollq.weights.publishing import Update, await_loading, publish, publish_files
 from rollq.weights.saving import CheckpointFolder
-from rollq.weights.watching import watch
 from rollq_schemas.control import WEIGHTS_SLOT, Probe, UpdateMode, adapter_pause_field, adapter_slot
 from rollq_schemas.errors import ControlError
 from rollq_schemas.queue import Queue
