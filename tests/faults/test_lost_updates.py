@@ -237,6 +237,27 @@ async def test_a_lost_update_whose_folder_is_no_more_is_an_error(client, fleet, 
         await version_served(client)
 
 
+async def test_each_of_two_readers_at_once_learns_that_a_restored_version_was_refused(
+    client, fleet, address, checkpoint, queue, monkeypatch
+):
+    monkeypatch.setattr(watching, "_LOOK_SECONDS", 3600)
+    worker = await fleet.start(lease=1)
+    async with address.losing():
+        await client.update_weights(1, checkpoint)
+        await fleet.stop(worker)
+        shutil.rmtree(checkpoint)
+    await client.status()
+    await fleet.start()
+    async with Client(address.url, queue) as other:
+
+        async def is_refused():
+            return (await other._queue.control.read()).rejections
+
+        await until(is_refused)
+    outcomes = await asyncio.gather(*(client._queue.control.read_checked() for _ in range(2)), return_exceptions=True)
+    assert [type(outcome) for outcome in outcomes] == [RedisUnavailable] * 2
+
+
 @pytest.mark.parametrize("lost", ["the last delta", "an earlier delta", "everything", "the only checkpoint"])
 async def test_files_are_lost_and_the_last_current_worker_is_replaced(client, fleet, model, tmp_path, lost):
     first, folder, steps = await fleet.start(), tmp_path / "run", 1 if lost == "the only checkpoint" else 3

@@ -174,7 +174,9 @@ class Control:
         fields = as_dict(await self._redis.call("HGETALL", self._keys("control")))
         if await self._restore(control := self._observe(fields), fields):
             return await self.read_checked(names)
-        for name, known in before.items():
+        # Another reader may have found meanwhile that the workers refused a version that was put back.
+        since = [(name, known) for name in before if (known := self.known.get(name)) and known.epoch <= control.epoch]
+        for name, known in (*before.items(), *since):
             if _is_lost(name, known, control, fields):
                 raise RedisUnavailable(
                     f"Redis at {self._redis.address} has lost writes: the queue {self._keys.queue!r} had "
