@@ -125,7 +125,9 @@ async def test_workers_that_share_a_folder_download_once_and_a_restarted_one_onl
     await steps(client, model, f"file://{shelf}", 1, wait=False)
     await assert_holds(restarted := await fleet.start(Reading, **node), client, model)
     assert restarted.status().last_update.bytes == newest_delta(shelf).stat().st_size
-    assert len(checkpoints_in(node["weights_dir"])) == 1
+    # A build that a newer version has cut short may stay, for the next try to go on with.
+    left = checkpoints_in(node["weights_dir"])
+    assert len(left) <= 2 and sum(".turn" not in file.parents[1].name for file in left) == 1
 
 
 async def test_checkpoints_that_were_copied_while_in_use_do_not_pile_up(client, fleet, model, shelf, node, monkeypatch):
