@@ -11,6 +11,9 @@ from msgspec import Struct
 _CONTEXT, _MASKS, _UNROUNDED = "the context (--max-model-len)", "--return-sampling-mask", "unrounded tensors"
 _DTYPE, _QUANTIZATION, _KV_CACHE_DTYPE = "--dtype", "--quantization", "--kv-cache-dtype"
 _ADAPTERS = "--adapters"
+EXPERT_CAPTURE = "expert capture"
+# A token is stored as its id and its logprob, and as text in a request and in an answer.
+_TOKEN_BYTES = 16
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -25,7 +28,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     adapters: str | None = None
     """The folder from which the workers load an adapter that nobody has published."""
     flags: dict[str, str] = {}
-    """Further settings by their labels. They are compared and shown, and no code reads one."""
+    """Further settings by their labels. They are compared and shown."""
+
+    @property
+    def longest_rollout_bytes(self) -> int:
+        """About what a conversation holds that fills the context."""
+        shape = self.flags.get(EXPERT_CAPTURE, "off")
+        layers, top_k, experts = (0, 0, 0) if shape == "off" else map(int, shape.split("x"))
+        return self.context * (_TOKEN_BYTES + layers * top_k * (1 if experts <= 256 else 2))
 
     @classmethod
     def from_traits(cls, traits: Mapping[str, str]) -> "EngineConfig | None":

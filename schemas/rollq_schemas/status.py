@@ -67,6 +67,8 @@ class CacheStatus(Struct, frozen=True, kw_only=True):
     """What its jobs need, and what it keeps for conversations that are between two turns."""
     waiting: int = 0
     """Jobs that it holds back until the cache has room."""
+    sessions: int = 0
+    """The conversations that it keeps room for."""
     prefill_tokens: int = 0
     recomputed_tokens: int = 0
     """The part of the prefill that had been computed before, here or for an earlier turn elsewhere."""
@@ -103,6 +105,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     frozen: bool = False
     """Whether those samples stand still."""
     tokens_per_second: float = 0.0
+    slowness: float | None = None
+    """If it is slow, at least how many times longer a step takes it than most other workers."""
     kv_usage: float | None = None
     cache: CacheStatus | None = None
     model_names: list[str] = []
@@ -141,7 +145,10 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
     max_queued: int = 2_000_000
     """Jobs that may wait before `submit` does."""
     result_budget: int = 2 * 1024**3
-    """Bytes that ended jobs hold in Redis and the store. Past it, read ones are dropped and unread ones stop claims."""
+    """Bytes that ended jobs hold in Redis and the store. Past it, read ones are dropped and unread ones stop claims.
+
+    New episodes wait while those that no trainer has received yet would outgrow it.
+    """
     backlog_budget: int = 4 * 1024**3
     """Bytes of unfinished jobs and their checkpoints, past which `submit` waits."""
     max_retained: int = 100_000
@@ -151,6 +158,19 @@ class QueueSettings(Struct, frozen=True, kw_only=True):
 class TagCounts(Struct, frozen=True):
     queued: int
     running: int
+
+
+class RedisStatus(Struct, frozen=True, kw_only=True):
+    """The defaults also stand for what a server hides."""
+
+    replicas: int = 0
+    """Those that are in sync."""
+    lacks_replica: bool = False
+    """It has had one within the last hour, and has none now."""
+    maxmemory: int = 0
+    is_full: bool = False
+    seconds_since_loss: float | None = None
+    """How long ago a client last found that Redis had lost writes."""
 
 
 class QueueStatus(Struct, frozen=True, kw_only=True):
@@ -189,6 +209,16 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
     backlog_bytes: int = 0
     publications: list[PublicationStatus] = []
     """The recent ones, newest first."""
+    open_episodes: int = 0
+    ended_episodes: int = 0
+    """Those that their trainer has yet to receive."""
+    episode_bytes: int = 0
+    """What the open and the ended episodes hold."""
+    episodes_wait: bool = False
+    """Whether new episodes wait for room in the budget."""
+    waiting_agents: int = 0
+    """The agents that streams would start if the workers had room for them."""
+    redis: RedisStatus = RedisStatus()
 
     @property
     def refusal(self) -> str | None:
@@ -245,6 +275,16 @@ class QueueStatus(Struct, frozen=True, kw_only=True):
             return f"{backlog} fill the queue's backlog_budget; wait, or raise it with configure"
         return None
 
+    @property
+    def why_no_episode(self) -> str | None:
+        """In one line, why new episodes wait, or None if they do not."""
+        if not self.episodes_wait:
+            return None
+        held = f"{self.open_episodes:,} open and {self.ended_episodes:,} ended ones hold {self.episode_bytes:,} bytes"
+        is_lower = 0 < self.redis.maxmemory // 2 < self.settings.result_budget or self.redis.is_full
+        limit = "Redis's maxmemory" if is_lower else "the result_budget"
+        return f"new episodes wait for room, since {held} and will grow; raise {limit}, or see `rollq episodes`"
+
 
 def name_version(version: int, adapter: str | None) -> str:
     return f"version {version}" + (f" of the adapter {adapter!r}" if adapter else "")
@@ -289,3 +329,21 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     tokens: int = 0
     error_code: str | None = None
     error: str | None = None
+
+
+class EpisodeStatus(Struct, frozen=True, kw_only=True):
+    """An episode's hash, or a session's."""
+
+    id: str
+    state: str
+    turns: int = 0
+    tokens: int = 0
+    reward: float | None = None
+    error_code: str | None = None
+    bytes: int = 0
+    """What it holds of the budget, for as long as it `is_kept`."""
+    is_kept: bool = False
+    """Its trainer has yet to receive it."""
+    idle_seconds: float | None = None
+    """Since it was opened or last gained a turn. An earlier release has noted no such time."""
+    pin: str = ""

@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 import transformers
 
-from rollq_schemas.queue.episodes import StoredTurn
+from rollq_schemas.queue.conversations import StoredTurn
 from rollq_worker.engines.base import Tokenizer
 from rollq_worker.jobs.joining import join
 from tests.support.agents import user

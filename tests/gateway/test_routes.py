@@ -50,7 +50,7 @@ async def test_only_probes_answer_without_the_key(client):
             for path in row.paths:
                 if (await http.request(row.methods.split()[0], root + path)).status_code != 401:
                     answering.add(root + path)
-    assert answering == {"/episodes", "/health", "/health_generate", "/ping", "/ready", "/readyz"}
+    assert answering == {"/episodes", "/health", "/healthz", "/health_generate", "/ping", "/ready", "/readyz"}
 
 
 class WithANewRoute(SimEngine):

@@ -106,6 +106,9 @@ class Proxy:
     def lose_reply_to(self, request_part, reply_part):
         self._doomed = request_part, reply_part
 
+    async def _connect(self):
+        return await asyncio.open_connection("127.0.0.1", self._target_port)
+
     async def _serve(self, reader, writer):
         writers, last_request = [writer], b""
 
@@ -135,7 +138,7 @@ class Proxy:
         try:
             if self.is_down:
                 raise ConnectionRefusedError
-            upstream_reader, upstream = await asyncio.open_connection("127.0.0.1", self._target_port)
+            upstream_reader, upstream = await self._connect()
         except OSError:
             writer.transport.abort()
             return
@@ -145,3 +148,18 @@ class Proxy:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.gather(pump(reader, upstream, True), pump(upstream_reader, writer, False))
         self._writers.difference_update(writers)
+
+
+class Balancer(Proxy):
+    """It leads each connection to any of several HTTP servers that is up."""
+
+    async def __aenter__(self):
+        await super().__aenter__()
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    async def _connect(self):
+        for port in random.sample(self._target_port, len(self._target_port)):
+            with contextlib.suppress(ConnectionRefusedError):
+                return await asyncio.open_connection("127.0.0.1", port)
+        raise ConnectionRefusedError

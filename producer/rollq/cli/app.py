@@ -45,7 +45,7 @@ def worker() -> None:
 app = _group(
     *(worker, gateway.gateway, data_sets.run, data_sets.submit, data_sets.collect),
     *(status.status, status.top, status.doctor, status.health, verify.verify),
-    *(jobs.jobs, jobs.show, jobs.cancel, jobs.retry, jobs.purge),
+    *(jobs.jobs, jobs.episodes, jobs.show, jobs.cancel, jobs.retry, jobs.purge),
     *(controls.pause, controls.resume, controls.update_weights, controls.sleep, controls.wake),
     *(controls.reset_prefix_cache, controls.rpc, controls.configure),
 )

@@ -59,9 +59,17 @@ class Address:
     queue: QueueName = "default"
 
     def on_client(
-        self, work: Callable[[Client], Awaitable[T]], outage: float = _OUTAGE_SECONDS, *, only_looks: bool = False
+        self,
+        work: Callable[[Client], Awaitable[T]],
+        outage: float = _OUTAGE_SECONDS,
+        *,
+        only_looks: bool = False,
+        checks: bool = True,
     ) -> T:
-        """A signal cancels `work` at an await, never in the middle of a write, and raises `Interrupted`."""
+        """A signal cancels `work` at an await, never in the middle of a write, and raises `Interrupted`.
+
+        Unless this `checks` the server first, `work` must.
+        """
         received: list[int] = []
 
         def cancel(task: Any, number: int) -> None:
@@ -73,7 +81,8 @@ class Address:
                 asyncio.get_running_loop().add_signal_handler(number, cancel, asyncio.current_task(), number)
             client = Client(self.redis, self.queue, outage_timeout=outage)
             try:
-                await client._queue.ready(only_looks=only_looks)
+                if checks:
+                    await client._queue.ready(only_looks=only_looks)
                 return await work(client)
             finally:
                 await client.close()

@@ -28,7 +28,7 @@ def gateway(
         Option(envvar="ROLLQ_CONTROL_KEY", metavar="KEY", help="What trainers must send. Keep it from agents."),
     ] = None,
     timeout: Annotated[
-        float, Option(min=0.001, max=1e9, metavar="SECONDS", help="How long a request may make no progress.")
+        float, Option(min=0.001, max=1e9, metavar="SECONDS", help="How long a request may stall, or delay a stop.")
     ] = 600,
     control: Annotated[
         bool, Option("--control", help="Also serve the routes that pause the first queue and change its weights.")
@@ -39,7 +39,7 @@ def gateway(
     control_port: Annotated[int | None, Option(**_PORT, help="Serve those routes only on this port.")] = None,
 ) -> None:
     """Stand in for `vllm serve`, with a queue's workers behind it."""
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise RollqError("the gateway needs rollq's `gateway` extra")
     from rollq.gateway.control_key import VARIABLE, checked_control_key
     from rollq.gateway.queues import Gateway
@@ -61,18 +61,23 @@ def gateway(
         remedy = "; choose another --control-port or --control-host"
         trainers = listen(trainers_host, port if control_port is None else control_port, remedy)
 
+    async def announce(clients: list[Client]) -> None:
+        for client in clients:
+            client._queue.wait_for_a_first_answer()
+        for client in clients:
+            await client._queue.ready()
+        if control:
+            how = "/KEY, with the control key" if control_key else f", as can any process here until you set {VARIABLE}"
+            note(f"trainers control {first} at {url_of(trainers)}{how}")
+        note(f"serving the queue {' and '.join([first, *others])} at {url_of(listener)}/v1")
+
     async def run(client: Client) -> None:
         async with contextlib.AsyncExitStack() as stack:
-            more = [await stack.enter_async_context(Client(redis, name)) for name in others]
-            if control:
-                how = (
-                    "/KEY, with the control key"
-                    if control_key
-                    else f", as can any process here until you set {VARIABLE}"
-                )
-                note(f"trainers control {first} at {url_of(trainers)}{how}")
-            note(f"serving the queue {' and '.join([first, *others])} at {url_of(listener)}/v1")
-            served = Gateway([client, *more], api_key, timeout, control_key=control_key)
-            await serve(served, listener, trainers if control else None)
+            clients = [client, *(Client(redis, name) for name in others)]
+            for other in clients[1:]:
+                stack.push_async_callback(other.close)
+            # It answers its probes while it waits for Redis.
+            served = Gateway(clients, api_key, timeout, control_key=control_key)
+            await serve(served, listener, trainers if control else None, announce(clients))
 
-    Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS)
+    Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS, checks=False)

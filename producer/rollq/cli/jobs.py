@@ -1,18 +1,20 @@
 """The commands that look at jobs and episodes, and that end, restart or forget jobs."""
 
 import contextlib
+import heapq
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec.structs import asdict
+from rich.filesize import decimal
 from typer import Argument, Option
 
 from rollq.bulk.rows import as_row, encode_row
-from rollq.cli.command import Address, Line, Report, note, plain, table
+from rollq.cli.command import Address, Line, Report, duration, note, plain, table
 from rollq.cli.progress import show_progress
 from rollq.client.controls import checked_name
 from rollq.episodes.episode import Episode
@@ -21,7 +23,7 @@ from rollq.episodes.messages import reply_in, said_first, text_of
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import TERMINAL_STATES, Result
-from rollq_schemas.status import JobStatus
+from rollq_schemas.status import EpisodeStatus, JobStatus
 from rollq_schemas.text import counted, listing, printable
 
 # With these limits a job, or one message of an episode, fits on a screen. `--json` has everything.
@@ -32,6 +34,13 @@ Tag = Annotated[str | None, Option("--tag", metavar="TAG", help="The jobs with t
 InState = Annotated[
     State | None, Option("--state", metavar="STATE", help="queued, running, done, failed, cancelled or expired.")
 ]
+Idle = Annotated[
+    float | None, Option(min=0, metavar="SECONDS", help="The episodes that have gained no turn for this long.")
+]
+OnJobs = Callable[[Queue, list[str]], Awaitable[int]]
+"""It returns how many of a page of jobs it has changed."""
+OnEpisodes = Callable[[Queue, list[str]], Awaitable[tuple[int, int]]]
+"""It returns how many of a page of episodes it has changed, and how many jobs with them."""
 
 
 def jobs(
@@ -67,45 +76,105 @@ def _listed(job: JobStatus) -> tuple[object, ...]:
     return job.id, job.state, _time(job.submitted_at, "%H:%M:%S"), f"{job.tokens:,}", job.version, job.error_code
 
 
+def episodes(
+    at: Address,
+    state: Annotated[
+        Literal["open", "done", "failed"] | None, Option("--state", metavar="STATE", help="open, done or failed.")
+    ] = None,
+    idle: Idle = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="Show this many of the largest.")] = 50,
+) -> Report:
+    """List episodes, with the memory that each holds."""
+
+    async def largest(queue: Queue) -> tuple[list[EpisodeStatus], int]:
+        kept, total = dict[str, EpisodeStatus](), 0
+        async for page in queue.episodes.find():
+            page = [one for one in page if state in (None, one.state) and _is_idle(one, idle) and one.id not in kept]
+            ranked = heapq.nlargest(limit, [*kept.values(), *page], key=lambda one: (one.is_kept, one.bytes, one.id))
+            kept, total = {one.id: one for one in ranked}, total + len(page)
+        return list(kept.values()), total
+
+    with show_progress("listing"):
+        found, total = at.on_queue(largest, only_looks=True)
+
+    def lines() -> Iterator[Line]:
+        if found:
+            headers = ("ID", "STATE", "TURNS", "TOKENS", "HOLDS", "IDLE", "REWARD", "ERROR")
+            yield table(headers, map(_episode_row, found), numbers=headers[2:7])
+        else:
+            note(f"the queue {at.queue!r} has no such episodes")
+
+    more = f"these are {limit:,} of {total:,}; raise --limit, or choose with --state or --idle"
+    return Report(found, lines(), footnote=more if total > limit else None)
+
+
+def _episode_row(one: EpisodeStatus) -> tuple[object, ...]:
+    holds, idle = decimal(one.bytes) if one.is_kept else None, one.idle_seconds
+    figures = f"{one.turns:,}", f"{one.tokens:,}", holds, None if idle is None else duration(idle)
+    return one.id, one.state, *figures, None if one.reward is None else f"{one.reward:g}", one.error_code
+
+
+def _is_idle(episode: EpisodeStatus, seconds: float | None) -> bool:
+    return seconds is None or episode.idle_seconds is None or episode.idle_seconds >= seconds
+
+
 @dataclass
 class Choice(Address):
     """The options that say which jobs to change."""
 
-    ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="As `rollq jobs` shows them.")] = None
+    ids: Annotated[
+        list[str] | None, Argument(metavar="[ID]...", help="As `rollq jobs` or `rollq episodes` shows them.")
+    ] = None
     tag: Tag = None
     state: InState = None
-    every: Annotated[bool, Option("--all", help="Every job of the queue.")] = False
+    every: Annotated[bool, Option("--all", help="Everything in the queue.")] = False
 
-    def change(self, verb: str, rule: str, act: Callable[[Queue, list[str]], Awaitable[int]]) -> Report:
-        """`act` returns how many of a page of jobs it has changed, and `rule` says why it may pass over some."""
+    def change(
+        self, verb: str, rule: str, act: OnJobs, on_episodes: OnEpisodes | None = None, idle: float | None = None
+    ) -> Report:
+        """`rule` says why some may be passed over. With `idle`, only episodes are chosen."""
         is_filtered = self.tag is not None or self.state is not None
-        if [bool(self.ids), is_filtered, self.every].count(True) != 1:
-            raise ValueError("say which jobs: by their ids, by --tag and --state, or with --all")
+        if [bool(self.ids), is_filtered, self.every, idle is not None].count(True) != 1:
+            more = ", or episodes with --idle" if on_episodes else ""
+            raise ValueError(f"say which jobs: by their ids, by --tag and --state, or with --all{more}")
 
-        async def work(queue: Queue) -> int:
-            count, ids = 0, [job.id for job in await _known(queue, self.ids)] if self.ids else None
-            async for page in queue.jobs.scan(ids):
+        async def work(queue: Queue) -> tuple[int, int]:
+            ids, episodes, jobs = self.ids and [checked_name("an id", id) for id in dict.fromkeys(self.ids)], 0, 0
+            named = {one.id for one in await queue.episodes.statuses(ids)} if ids and on_episodes else set()
+            known = {job.id for job in await _known(queue, ids, named)} if ids else None
+            if on_episodes and not is_filtered:
+                async for found in queue.episodes.find(named - known if known is not None else None):
+                    changed = await on_episodes(queue, [one.id for one in found if _is_idle(one, idle)])
+                    episodes, jobs = episodes + changed[0], jobs + changed[1]
+                    progress.advance(changed[1])
+            async for page in queue.jobs.scan([] if idle is not None else None if known is None else [*known]):
                 if is_filtered:
                     page = [job.id for job in await anext(queue.jobs.find(page, self.state, self.tag))]
-                count += await act(queue, page)
+                jobs += await act(queue, page)
                 progress.advance(len(page))
-            return count
+            return episodes, jobs
 
         with show_progress("jobs") as progress:
-            count = self.on_queue(work)
-        why = f"; {rule}" if count < max(len(set(self.ids or ())), 1) else ""
-        return Report({verb: count}, [f"{counted(count, 'job')} {verb}{why}"])
+            episodes, jobs = self.on_queue(work)
+        why = f"; {rule}" if episodes + jobs < max(len(set(self.ids or ())), 1) else ""
+        both = [counted(episodes, "episode")] * bool(episodes) + [counted(jobs, "job")] * bool(jobs or not episodes)
+        return Report(
+            {verb: jobs} | ({"episodes": episodes} if episodes else {}), [f"{' and '.join(both)} {verb}{why}"]
+        )
 
 
-def cancel(choice: Choice) -> Report:
-    """End jobs that are queued or running."""
+def cancel(choice: Choice, idle: Idle = None) -> Report:
+    """End jobs that are queued or running, and open episodes."""
 
     async def act(queue: Queue, ids: list[str]) -> int:
         return len(
             await queue.jobs.cancel(j.id for j in await queue.jobs.statuses(ids) if j.state not in TERMINAL_STATES)
         )
 
-    return choice.change("cancelled", "only queued and running ones can be", act)
+    async def on_episodes(queue: Queue, ids: list[str]) -> tuple[int, int]:
+        return len(await queue.episodes.cancel(ids)), 0
+
+    return choice.change("cancelled", "only queued and running ones can be, and open episodes", act, on_episodes, idle)
 
 
 def retry(choice: Choice) -> Report:
@@ -121,9 +190,10 @@ def retry(choice: Choice) -> Report:
     )
 
 
-def purge(choice: Choice) -> Report:
-    """Forget ended jobs and results, read or not."""
-    return choice.change("purged", "only ended ones can be", lambda queue, ids: queue.jobs.purge(ids))
+def purge(choice: Choice, idle: Idle = None) -> Report:
+    """Forget ended jobs and results, read or not, and episodes that have no call under way."""
+    rule = "only ended ones can be, and episodes that have no call under way"
+    return choice.change("purged", rule, lambda q, ids: q.jobs.purge(ids), lambda q, ids: q.episodes.purge(ids), idle)
 
 
 def show(
@@ -244,9 +314,9 @@ def _labelled_parts(messages: list[Any]) -> Iterator[tuple[str, str]]:
         yield str(part[0]), str(part[1])
 
 
-async def _known(queue: Queue, ids: list[str]) -> list[JobStatus]:
+async def _known(queue: Queue, ids: list[str], episodes: Iterable[str] = ()) -> list[JobStatus]:
     found = await queue.jobs.statuses(checked_name("an id", id) for id in dict.fromkeys(ids))
-    if unknown := sorted(set(ids) - {job.id for job in found}):
+    if unknown := sorted(set(ids) - {job.id for job in found} - set(episodes)):
         remedy = "see `rollq jobs` (a file's jobs are TAG:ID, and an episode's are EPISODE:TURN)"
         raise UnknownJob(f"the queue {queue.name!r} has no job {listing(unknown)}; {remedy}")
     return found

@@ -1,7 +1,6 @@
 """The commands that say how a fleet is: `status`, `top`, `health` and `doctor`.
 
-`_diagnose_queue` and `_diagnose_workers` are the one list of what can be wrong with a queue. `status` and `top` print
-them as lines, and `doctor` beside what it finds on this machine and in Redis.
+They show what `rollq_schemas/diagnosis.py` finds, and `doctor` adds what it finds on this machine and in Redis.
 """
 
 import asyncio
@@ -18,7 +17,7 @@ from importlib import metadata
 from typing import Annotated, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from rich.console import Group
 from rich.filesize import decimal
 from rich.live import Live
@@ -28,6 +27,8 @@ from typer import Option
 from rollq.cli.command import Address, Json, Line, Report, duration, out, plain, table
 from rollq.cli.controls import Timeout, Worker
 from rollq.cli.progress import show_progress
+from rollq.client import Client
+from rollq_schemas.diagnosis import queue_problems, wanted_workers, worker_problems
 from rollq_schemas.errors import ControlError, RollqError
 from rollq_schemas.limits import untried_vllm
 from rollq_schemas.queue import Queue
@@ -46,6 +47,8 @@ _IMPORT_SECONDS = 120
 _VLLM_PROBE = (
     "import vllm.v1.engine.async_llm; from vllm.platforms import current_platform as p; print(p.device_type or 'none')"
 )
+# A sound queue has these too, or has got over them.
+_PASSING = ("blocked", "backlog_full", "episodes_full", "update_refused", "lost_writes")
 _COLOURS = {
     **dict.fromkeys(("ok", "serving", "in_force"), "green"),
     **dict.fromkeys(("problem", "needs_weights", "halted", "restarting", "silent", "refused"), "red"),
@@ -91,11 +94,20 @@ def top(
 
 
 def health(at: Address, worker: Worker = None, timeout: Timeout = 10) -> Report:
-    """Ask every engine whether it is well."""
-    if not (problems := at.on_client(lambda client: client.health(worker=worker, timeout=timeout), only_looks=True)):
+    """Ask every engine whether it is well, and say what is wrong with the queue."""
+
+    async def ask(client: Client) -> tuple[dict[str, str | None], QueueStatus]:
+        return await client.health(worker=worker, timeout=timeout), await client.status()
+
+    problems, status = at.on_client(ask, only_looks=True)
+    if not problems:
         raise ControlError(f"no worker of the queue {at.queue!r} has an engine; see `rollq status`")
-    rows = ((id, problem or "healthy") for id, problem in sorted(problems.items()))
-    return Report(problems, [table(("", ""), rows)], failed=any(problems.values()))
+    # The question about one worker is that of its probe, which a restart must be able to answer.
+    found = [] if worker else [one for one in queue_problems(status) if one.cause != "blocked" or status.queued]
+    failed = any(problems.values()) or any(one.cause not in _PASSING for one in found)
+    problems = dict(sorted(problems.items())) | {one.cause: one.message for one in found}
+    rows = ((subject, problem or "healthy") for subject, problem in problems.items())
+    return Report(problems, [table(("", ""), rows)], failed=failed)
 
 
 def doctor(at: Address) -> Report:
@@ -130,29 +142,16 @@ def _diagnose_fleet(status: QueueStatus) -> Iterator[Diagnosis]:
 
 
 def _diagnose_queue(status: QueueStatus) -> Iterator[Diagnosis]:
-    # A refusal has a line of its own, so the blocked reason is taken without the updates, which it would quote.
-    if reason := replace(status, publications=[]).obstacle:
-        yield Diagnosis("queue", "problem" if status.queued else "warning", reason)
-    yield from (Diagnosis("queue", "warning", line) for line in (status.refusal, status.why_full) if line)
+    for cause, message, _ in queue_problems(status):
+        is_grave = cause == "redis_full" or (cause == "blocked" and status.queued)
+        yield Diagnosis("queue", "problem" if is_grave else "warning", message)
 
 
 def _diagnose_workers(status: QueueStatus) -> Iterator[Diagnosis]:
-    remedies = {"halted": "see its log", "needs_weights": "run `rollq update-weights` with a new version"}
-    for id, problem in status.outdated.items():
-        yield Diagnosis("workers", "problem", f"{id} {problem}")
-    for worker in status.workers:
-        if worker.unfit:
-            yield Diagnosis("workers", "problem", f"{worker.id} takes no jobs: {worker.unfit}")
-        elif remedy := remedies.get(worker.state):
-            yield Diagnosis(
-                "workers", "problem", f"{worker.id} takes no jobs ({worker.detail or worker.state}); {remedy}"
-            )
-        elif worker.lag:
-            yield Diagnosis("workers", "warning", f"{worker.id} {worker.lag}")
-        elif worker.detail:
-            yield Diagnosis("workers", "warning", f"{worker.id}: {worker.detail}")
-        if worker.pin:
-            yield Diagnosis("workers", "ok", f"{worker.id} takes only the jobs of the pin {worker.pin}")
+    for cause, message, _ in worker_problems(status):
+        yield Diagnosis("workers", "problem" if cause in ("worker_outdated", "worker_unfit") else "warning", message)
+    for worker in (worker for worker in status.workers if worker.pin):
+        yield Diagnosis("workers", "ok", f"{worker.id} takes only the jobs of the pin {worker.pin}")
 
 
 async def _look(queue: Queue, history: deque[tuple[float, int]]) -> Report:
@@ -172,7 +171,9 @@ async def _look(queue: Queue, history: deque[tuple[float, int]]) -> Report:
         elif ended > 0 and status.tokens and speed >= 1:
             seconds_left = left * status.tokens / ended / speed
     reasons = {"obstacle": status.obstacle, "why_full": status.why_full, "refusal": status.refusal}
+    problems = [problem._asdict() for problem in (*queue_problems(status), *worker_problems(status))]
     data = asdict(status) | reasons | {"tokens_per_second": speed, "seconds_left": seconds_left}
+    data |= {"problems": problems, "wanted_workers": wanted_workers(status)}
     return Report(data, _status_lines(status, speed, seconds_left))
 
 
@@ -192,7 +193,11 @@ def _status_lines(status: QueueStatus, speed: float, seconds_left: float | None)
         paused = status.paused_adapters
         adapters = (f"{name} v{v}{' (paused)' if name in paused else ''}" for name, v in status.adapters.items())
         yield plain(f"adapters: {', '.join(adapters)}")
-    if not (status.obstacle or status.queued or status.running):
+    if status.open_episodes or status.ended_episodes:
+        episodes = f"{counted(status.open_episodes, 'open episode')} and {status.ended_episodes:,} ended"
+        agents = f"  {counted(status.waiting_agents, 'agent')} waiting for workers" if status.waiting_agents else ""
+        yield f"{episodes} hold {decimal(status.episode_bytes)}{agents}"
+    if not (status.obstacle or status.queued or status.running or status.open_episodes or status.episodes_wait):
         yield plain("idle: there are no jobs to run", "dim")
     yield from (plain(one.message, "bold yellow") for one in _diagnose_queue(status))
     if status.workers:

@@ -16,6 +16,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from functools import partial
 from typing import Self
 
 from rollq.client.ordering import encode_all, longest_first
@@ -83,6 +84,8 @@ class Batch:
         """Why the unsent jobs found no room."""
         self.keeps_progress = True
         """Whether the jobs that `cancelling` ends keep their checkpoints, from which a retry goes on."""
+        self.passes_maxmemory = False
+        """Whether a full Redis takes its jobs, as it must take the turns by which open episodes come to an end."""
         self._queue, self._reader, self._stall_timeout, self._waiter = queue, reader, stall_timeout, ""
         self._results: dict[str, Result] = {}
         self._listeners, self._is_collecting, self._is_sorted, self._is_woken = 0, False, False, False
@@ -356,7 +359,13 @@ class Batch:
             await self._listen()
         # A full backlog that cannot move lets in a few jobs of a listener that has none in the queue.
         is_shut_out = bool(self._listeners) and len(self.unsent) == len(self.pending)
-        outcomes = await self._queue.jobs.submit(page, self._reader, awaited=is_shut_out, waiter=self._waiter)
+        submit = partial(self._queue.jobs.submit, page, self._reader, awaited=is_shut_out, waiter=self._waiter)
+        try:
+            outcomes = await submit()
+        except RedisFull:
+            if not self.passes_maxmemory:
+                raise
+            outcomes = await submit(past_the_limit=True)
         known = []
         for item, outcome in zip(page, outcomes, strict=False):
             if outcome == "new":

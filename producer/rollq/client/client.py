@@ -186,9 +186,10 @@ class Client(WeightCalls):
         return await get_episode(await self._queue.ready(), id, sampling)
 
     async def cancel(self, ids: str | Iterable[str] = (), *, tag: str | None = None) -> list[str]:
-        """End unfinished jobs, by id or by tag, and free their slots. Returns the cancelled ids."""
-        queue = await self._queue.ready()
-        cancelled = await queue.jobs.cancel(_id_list(ids))
+        """End unfinished jobs, by id or by tag, or open episodes by id. Returns the cancelled ids."""
+        queue, given = await self._queue.ready(), _id_list(ids)
+        cancelled = await queue.jobs.cancel(given)
+        cancelled += await queue.episodes.cancel(set(given).difference(cancelled))
         if tag is not None:
             cancelled += await queue.jobs.cancel_tag(checked_name("tag", tag))
         return cancelled
@@ -198,8 +199,9 @@ class Client(WeightCalls):
         return self.attach(await (await self._queue.ready()).jobs.retry(_id_list(ids)))
 
     async def purge(self, ids: str | Iterable[str] | None = None) -> int:
-        """Forget ended jobs and their results now, read or not: those of `ids`, or all. Returns how many."""
-        return await (await self._queue.ready()).jobs.purge(None if ids is None else _id_list(ids))
+        """Forget ended jobs and idle episodes now, read or not: those of `ids`, or all. Returns how many jobs went."""
+        queue, given = await self._queue.ready(), None if ids is None else _id_list(ids)
+        return (await queue.episodes.purge(given))[1] + await queue.jobs.purge(given)
 
     async def jobs(
         self,

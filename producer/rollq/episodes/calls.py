@@ -7,10 +7,12 @@
 4. Add the turn to the log, and only then pass the answer on. An answer in the log is never given again in that run.
 """
 
+import asyncio
 import contextlib
 import itertools
 import math
 import re
+import time
 from collections.abc import Generator
 from typing import Any
 
@@ -44,6 +46,8 @@ _REFUSALS = (
     *(*LIMITS, "stale", "invalid_request", "invalid_job", "request_too_large", "not_found"),
     *("vocabulary", "no_experts", "unsupported", "unknown_adapter"),
 )
+# A call that waits for room asks again at least this often.
+_ROOM_SECONDS = 1.0
 # vLLM has no error code for a prompt that is too long, only these wordings.
 _VLLM_OVERFLOW = re.compile(r"context length|max_model_len|maximum model length")
 
@@ -243,18 +247,37 @@ class Call(NotedCall):
                 assert result.response is not None
                 entry = replace(entry, run=run, **{"response": reply_in(result.response)[1]} | own)
                 is_begun = self._checked(await self._begin(entry.job, mends))
-                return result if is_begun and await self._add(entry, result, departs=False) else None
+                if (outcome := await self._add(entry, result, departs=False) if is_begun else "taken") != "lost":
+                    return result if outcome == "added" else None
         item = await off_loop(self._size, self._job, own["number"])
         if not self._checked(await self._begin(item.job.id, mends)):
             return None
+        await self._until_admitted()
         result, was_begun = await self._run(item)
         # A call that an earlier run had begun belongs to that run's record, though it got no answer there.
         departs = not was_begun and self._is_policys and any(map(match.departs_from, recorded))
         # A retry that has found its own job says nothing of the equal calls before it.
         own["is_resent"] &= not was_begun
-        entry = replace(await off_loop(len(item.payload), match.entry, run, result), **own)
-        entry = replace(entry, made_by=[]) if self._is_foreign else replace(entry, limit=self._limit(item.job, result))
-        return result if await self._add(entry, result, departs=departs) else None
+        while True:
+            entry = replace(await off_loop(len(item.payload), match.entry, run, result), **own)
+            limit = None if self._is_foreign else self._limit(item.job, result)
+            entry = replace(entry, made_by=[] if self._is_foreign else entry.made_by, limit=limit)
+            if (outcome := await self._add(entry, result, departs=departs)) != "lost":
+                return result if outcome == "added" else None
+            # The result was read from a master that has failed since, before a replica had it.
+            result, _ = await self._run(item)
+
+    async def _until_admitted(self) -> None:
+        """An episode's first call waits for room. A stream has waited before it started the agent."""
+        if self._settings.task or self._log.recorded:
+            return
+        began = time.monotonic()
+        while not await self._queue.episodes.admit(self._log.id):
+            if (waited := time.monotonic() - began) > self._stall_timeout:
+                why = (await self._queue.control.snapshot()).status.why_no_episode
+                raise CallRefused(Failure("queue_full", why or "Redis is at its maxmemory, so no episode can begin"))
+            await self._queue.still_waiting("room for an episode", began)
+            await asyncio.sleep(min(0.05 + waited / 4, _ROOM_SECONDS))
 
     def _job(self, number: int) -> EncodedJob:
         body, turn = dict(self._match.new), self._match.turn(whole=self._is_foreign)
@@ -292,6 +315,7 @@ class Call(NotedCall):
         """Its result, and whether the queue had the job before."""
         queue = await self._log.queue_for(self._queue, self._model).ready()
         async with Batch(queue, [item], stall_timeout=self._stall_timeout) as batch:
+            batch.passes_maxmemory = True
             while batch.pending:
                 await batch.send(retry=True)
                 results = await batch.next(f"an answer from {self._model!r}")
@@ -324,9 +348,11 @@ class Call(NotedCall):
         tokens = settings.max_tokens and max(0, settings.max_tokens - sum(entry.tokens for entry in peers))
         return settings.max_turns - len(peers), tokens
 
-    async def _add(self, entry: LogEntry, result: Result, *, departs: bool) -> bool:
+    async def _add(self, entry: LogEntry, result: Result, *, departs: bool) -> Addition:
         added = await self._log.add(self._queue, self._at, entry, result, room=self._room, departs=departs)
-        return self._checked(added)
+        if added != "lost":
+            self._checked(added)
+        return added
 
     def _checked(self, outcome: Addition) -> bool:
         if outcome == "over":

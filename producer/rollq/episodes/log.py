@@ -1,7 +1,10 @@
 """A process's copy of an episode's log.
 
-The log in Redis only grows, so a refresh reads only the entries that are new. A stream shares its copies with the
-thread of its gateway. That is why each method takes the caller's queue, and why a lock guards the entries.
+The log in Redis only grows, so a refresh reads only the entries that are new, and the last known one. If that one is
+missing, Redis has lost writes. The copy then begins anew, and leaves a note that keeps the run's reward from counting.
+
+A stream shares its copies with the thread of its gateway. That is why each method takes the caller's queue, and why a
+lock guards the entries.
 """
 
 import asyncio
@@ -11,14 +14,20 @@ from collections.abc import Callable, Mapping
 from rollq_schemas.episodes import CallNote, EpisodeSettings, EpisodeState, LogEntry, Notes
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
-from rollq_schemas.queue.episodes import Addition, LostTurn, Run, lacks_images
-from rollq_schemas.results import Result
+from rollq_schemas.queue.conversations import LostTurn, lacks_images
+from rollq_schemas.queue.episodes import Addition, Run
+from rollq_schemas.queue.readers import Reader
+from rollq_schemas.results import Failure, Result
 
 Room = Callable[[list[LogEntry]], tuple[int, int | None]]
 """The turns and the tokens that are left for a call after the given turns."""
 
 # A result with expert rows can have many megabytes, so few are read at once.
 _RESULTS_AT_ONCE = 16
+# A log, each of its entries, and each further digest in one take about this much memory.
+_LOG_BYTES, _ENTRY_BYTES, _DIGEST_BYTES = 3000, 1200, 80
+
+LOST_WRITES = Failure("lost_writes", "Redis has lost a part of its record, as it may in a failover")
 
 
 def _progress(state: EpisodeState) -> tuple[int, bool, int]:
@@ -40,11 +49,15 @@ class EpisodeLog:
         """As of the last refresh that asked for them."""
         self.unnoted: dict[object, str | None] = {}
         """The models of this process's calls of which Redis knows nothing yet. One that stays here has met a fault."""
+        self.losses = 0
+        """How often a refresh has found that Redis lacks something that this copy had."""
+        self.size = _LOG_BYTES
         self.served_names: set[str] = set()
         self._keeps_results, self._urls = keeps_results, urls or {}
         self._born: str | None = None
         self._entries: list[LogEntry] = []
         self._images: dict[str, bytes] = {}
+        self._last_run = 0
         self._reserved: set[str] = set()
         self._lock = threading.Lock()
 
@@ -85,31 +98,49 @@ class EpisodeLog:
             needed |= {entry.after} if entry.job in needed else set()
         return [entry for entry in recorded if entry.job in needed]
 
-    async def open(self, queue: Queue, settings: EpisodeSettings, *, again: bool = False, voids: bool = False) -> bool:
+    async def open(
+        self,
+        queue: Queue,
+        settings: EpisodeSettings,
+        *,
+        again: bool = False,
+        voids: bool = False,
+        reader: Reader | None = None,
+    ) -> bool:
         """Begin the episode as `Episodes.open` does, and refresh. Returns False if it has been deleted already."""
-        await queue.episodes.open(self.id, settings, again=again, voids=voids)
+        await queue.episodes.open(self.id, settings, again=again, voids=voids, after=self._last_run, reader=reader)
         return await self.refresh(queue, with_notes=again)
 
     async def refresh(self, queue: Queue, *, with_notes: bool = False) -> bool:
         """Returns whether the episode exists."""
-        # A call's note goes only after its turn has come, so in this order no call can be missed.
-        if with_notes:
-            self.notes = await queue.episodes.notes(self.id)
         while True:
-            born, known = self._born, len(self._entries)
-            if (found := await queue.episodes.read(self.id, known, with_settings=born is None)) is None:
+            # A call's note goes only after its turn has come, so in this order no call can be missed.
+            if with_notes:
+                self.notes = await queue.episodes.notes(self.id)
+            with self._lock:
+                before, last = self.state if self._born else None, self._entries[-1:]
+                known = len(self._entries) - len(last)
+            if (found := await queue.episodes.read(self.id, known, with_settings=before is None)) is None:
+                self.losses += before is not None
                 return False
             state, settings, entries = found
+            is_behind = before is not None and (entries[: len(last)] != last or _progress(state) < _progress(before))
+            if is_behind and before and state.token == before.token:
+                note = CallNote(None, LOST_WRITES.code, LOST_WRITES)
+                await queue.episodes.end_call((self.id, state.born, state.run), LOST_WRITES.code, note)
             with self._lock:
                 if settings is not None and self._born is None:
-                    self.settings, self._born = settings, state.born
-                if state.born == self._born:
+                    self.settings, self.state, self._born = settings, state, state.born
+                if state.born == self._born and not is_behind:
                     self._append(known, entries)
                     # The reply to another thread may have overtaken this one.
-                    self.state = state if born is None else max(state, self.state, key=_progress)
+                    self.state = max(state, self.state, key=_progress)
+                    self._last_run = max(self._last_run, state.run)
                     return True
-                # The id has been used for a new episode.
-                self._born, self._entries, self.results, self._images = None, [], {}, {}
+                # Unless Redis has lost writes, the id has been used for a new episode.
+                if self._born is not None:
+                    self._born, self._entries, self.results, self._images = None, [], {}, {}
+                    self.losses, self.size = self.losses + 1, _LOG_BYTES
 
     def reserve(self, key: str) -> bool:
         """Claim a key for one call, so that equal calls never get the same answer."""
@@ -132,7 +163,11 @@ class EpisodeLog:
         if (known := self._known_without(entry.job, at)) is None:
             return "taken"
         left = room([one for one in self._entries[:known] if one.run == entry.run])
-        outcome, entries = await queue.episodes.add(at, known, entry, left, departs=departs)
+        is_here = entry.model not in self.settings.models
+        outcome, entries = await queue.episodes.add(at, known, entry, left, departs=departs, is_here=is_here)
+        if outcome == "lost":
+            self.results.pop(entry.job, None)
+            return outcome if await self.refresh(queue) else "over"
         with self._lock:
             if at[1] == self._born:
                 self._append(known, entries)
@@ -142,7 +177,9 @@ class EpisodeLog:
 
     async def result(self, queue: Queue, entry: LogEntry) -> Result | None:
         result = self.results.get(entry.job) or await self.queue_for(queue, entry.model).results.peek(entry.job)
-        return result if result and result.status == "done" else None
+        # A job whose end Redis has lost runs again, and then has other tokens than the entry's.
+        is_its_own = result and result.join and result.join.checksum == entry.checksum
+        return result if result and is_its_own and result.status == "done" else None
 
     async def fetch_results(self, queue: Queue, turns: list[LogEntry]) -> None:
         """Another model's queue does not keep its results, so those may stay missing."""
@@ -182,4 +219,5 @@ class EpisodeLog:
     def _append(self, known: int, entries: list[LogEntry]) -> None:
         # The log only grows, so replies that overlap or come out of order agree.
         if known <= len(self._entries):
-            self._entries += entries[len(self._entries) - known :]
+            self._entries += (new := entries[len(self._entries) - known :])
+            self.size += sum(_ENTRY_BYTES + _DIGEST_BYTES * (len(one.prefixes) + len(one.images)) for one in new)

@@ -14,15 +14,20 @@ from rollq.episodes.calls import CallRefused, NotedCall, failure_of, model_of
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.matching import MatchedCall
 from rollq_schemas.codec.jobs import check_name
-from rollq_schemas.episodes import MESSAGES_FIELD, Ending, EpisodeSettings
+from rollq_schemas.episodes import MESSAGES_FIELD, Ending, EpisodeSettings, LogEntry
 from rollq_schemas.jobs import Job, sample_count
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.episodes import Addition
 from rollq_schemas.results import Delta, Failure, Result
 from rollq_schemas.runtime.tasks import off_loop
 
 # An SDK takes a streamed answer for complete at one of these events.
 _LAST_EVENTS = (b"data: [DONE]\n", b"event: response.completed\n", b"event: message_stop\n")
+
+
+def _room(turns: list[LogEntry]) -> tuple[int, None]:
+    return MAX_TURNS - len(turns), None
 
 
 class SessionTurn(NotedCall):
@@ -81,7 +86,9 @@ class SessionTurn(NotedCall):
         if result.response is not None and len(result.rollouts) == 1:
             entry = await off_loop(len(result.response.body), self._match.entry, self._state.run, result)
             entry = replace(entry, model=self._model, number=number, is_resent=self._is_resent)
-            added = await self._log.add(self._queue, self._at, entry, result, room=lambda e: (MAX_TURNS - len(e), None))
+            added: Addition = "lost"
+            while added == "lost":
+                added = await self._log.add(self._queue, self._at, entry, result, room=_room)
             if added == "max_turns":
                 limit = Failure("max_turns", f"only its first {MAX_TURNS:,} turns are recorded")
                 await self._queue.episodes.end(self._log.id, Ending(limit), in_run=self._state.run)

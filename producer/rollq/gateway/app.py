@@ -61,7 +61,9 @@ ROUTES = [
     HttpRoute("agent", "GET", ["/v1/models"], episodes.models),
     HttpRoute("anyone", "GET", ["/episodes"], episodes.probe),
     HttpRoute("reward", "POST", ["/finish"], episodes.finish),
-    HttpRoute("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready", "/readyz"], information.health),
+    HttpRoute("anyone", "GET POST", ["/health", "/health_generate", "/ping", "/ready"], information.health),
+    HttpRoute("anyone", "GET", ["/healthz"], information.liveness),
+    HttpRoute("anyone", "GET POST", ["/readyz"], information.readiness),
     HttpRoute("client", "GET", ["/v1/models"], information.models),
     HttpRoute("client", "GET", WORKER_ROUTES, information.from_a_worker),
     HttpRoute("client", "GET", ["/is_paused", "/is_sleeping"], information.is_paused),
@@ -198,6 +200,7 @@ def _queue_roots(gateway: Gateway) -> dict[str, Gateway]:
 async def _handle(gateway: Gateway, row: HttpRoute, guard: Guard | None, path: str, request: Request) -> Response:
     """What every route does around its own work."""
     request.state.route = path
+    request.state.label = f"/episodes/ID{path}" if row.access in _IN_AN_EPISODE else path
     try:
         if guard is not None:
             guard(request)

@@ -23,13 +23,11 @@ from rollq.gateway.queues import Gateway
 from rollq.gateway.requests import Json, check_access, is_resent, read_json
 from rollq_schemas.episodes import MESSAGES_FIELD, EpisodeSettings
 from rollq_schemas.errors import RollqError
-from rollq_schemas.jobs import new_id
 from rollq_schemas.results import ApiResponse, Failure
 
 # Once a stream has begun, an error can have no status, and SDKs try no broken call again. So a stream begins late if
 # its client says that it can wait. A keep-alive then follows every second.
 _LATEST_START_SECONDS, _KEEP_ALIVE_SECONDS = 5.0, 1.0
-_PROCESS = new_id()
 
 
 async def call(gateway: Gateway, request: Request) -> Response:
@@ -138,7 +136,7 @@ async def models(gateway: Gateway, request: Request) -> Json:
 async def probe(gateway: Gateway, request: Request) -> Json:
     """A stream asks this all the time. If the answer changes, some call may have failed and left no note."""
     await gateway.first.queue.ping()
-    return {"process": _PROCESS, "faults": gateway.first.queue.outages}
+    return {"process": gateway.id, "faults": gateway.first.queue.outages}
 
 
 class _Finish(msgspec.Struct, forbid_unknown_fields=True):

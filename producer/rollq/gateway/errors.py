@@ -7,6 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from rollq.episodes.calls import CallRefused
+from rollq.gateway.metrics import count_error
 from rollq_schemas.errors import (
     ControlError,
     ControlTimeout,
@@ -52,7 +53,8 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": None, "code": self.code}}
 
     def body_for(self, path: str) -> dict[str, Any]:
-        """In the shape of that route's API."""
+        """In the shape of that route's API. Call it only to send the error, which this counts."""
+        count_error(self.code)
         if ANTHROPIC_ROUTE not in path:
             return self.body()
         kind = _ANTHROPICS_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")

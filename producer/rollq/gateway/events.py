@@ -33,7 +33,7 @@ class Events:
         return b": keep-alive\n\n"
 
     def error(self, error: ApiError) -> bytes:
-        return as_event(error.body())
+        return as_event(error.body_for(""))
 
     def answer(self, answer: Json) -> bytes:
         (choice,), frame = answer["choices"], {name: answer[name] for name in ("id", "object", "created", "model")}
@@ -98,7 +98,7 @@ class _ResponseEvents(Events):
         """OpenAI's SDK raises for the field `error`. Codex reads the response, and tries again for a server's error."""
         code = OVERFLOW if error.code == OVERFLOW else "server_error" if error.status >= 500 else "invalid_prompt"
         failed = self._begun | {"status": "failed", "error": {"code": code, "message": str(error)}}
-        return self._event("failed", {"response": failed} | error.body())
+        return self._event("failed", {"response": failed} | error.body_for(RESPONSES_ROUTE))
 
     def answer(self, answer: Json) -> bytes:
         answer["id"] = self.response_id

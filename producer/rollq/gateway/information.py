@@ -1,16 +1,20 @@
 """The routes that report on the fleet, as vLLM's report on its one engine. None of them waits for a pause."""
 
 import asyncio
+import contextlib
 import math
 
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from rollq.gateway.errors import VllmError
+from rollq.gateway.metrics import REGISTRY
 from rollq.gateway.queues import Gateway, Served, live_adapters
 from rollq.gateway.requests import Json, checked
 from rollq_schemas.engine_config import EngineConfig
-from rollq_schemas.status import WorkerStatus
+from rollq_schemas.errors import RollqError
+from rollq_schemas.metrics import as_text, of_queue, single
+from rollq_schemas.status import QueueStatus, WorkerStatus
 
 # Other calls wait out an outage of Redis, and a probe must report it. TRL's gives up after 5 s.
 _PROBE_SECONDS = 3.0
@@ -26,6 +30,22 @@ async def health(gateway: Gateway, request: Request) -> None:
             await asyncio.wait_for(served.workers(max_age=0.1), _PROBE_SECONDS)
     except TimeoutError:
         raise VllmError(503, "Redis does not answer") from None
+
+
+async def liveness(gateway: Gateway, request: Request) -> None:
+    """A restart would bring back neither Redis nor a worker, so they are no part of it."""
+
+
+async def readiness(gateway: Gateway, request: Request) -> None:
+    """Requests can wait in the queue for a worker, so the gateway needs only Redis."""
+    if not all([await _status_if_up(served, max_age=0.1) for served in gateway.queues]):
+        raise VllmError(503, "Redis does not answer")
+
+
+async def _status_if_up(served: Served, max_age: float) -> QueueStatus | None:
+    with contextlib.suppress(RollqError, TimeoutError):
+        return (await asyncio.wait_for(served.look(max_age), _PROBE_SECONDS)).status
+    return None
 
 
 async def models(gateway: Gateway, request: Request) -> Json:
@@ -83,8 +103,14 @@ async def load(gateway: Gateway, request: Request) -> Json:
 
 
 async def metrics(gateway: Gateway, request: Request) -> Response:
-    """The gauges by which trainers and routers pace themselves. The workers export all others."""
-    status = (await gateway.first.look()).status
+    """The gateway's own, its queues', and the gauges of vLLM's by which trainers and routers pace themselves."""
+    found = await asyncio.gather(*(_status_if_up(served, max_age=1) for served in gateway.queues))
+    families = [*REGISTRY.collect(), single("gateway_redis_up", "Whether Redis answers.", {}, all(found))]
+    text = as_text([*families, *(metric for status in found if status for metric in of_queue(status))])
+    return PlainTextResponse(text + (_vllms_gauges(found[0]) if found[0] else ""))
+
+
+def _vllms_gauges(status: QueueStatus) -> str:
     usages = [worker.kv_usage or 0.0 for worker in status.workers]
     gauges = {
         "num_requests_running": sum(worker.running for worker in status.workers),
@@ -92,7 +118,7 @@ async def metrics(gateway: Gateway, request: Request) -> Response:
         "kv_cache_usage_perc": sum(usages) / max(1, len(usages)),
     }
     lines = (f'# TYPE vllm:{name} gauge\nvllm:{name}{{engine="0"}} {value}\n' for name, value in gauges.items())
-    return PlainTextResponse("".join(lines))
+    return "".join(lines)
 
 
 async def finish_session(gateway: Gateway, request: Request) -> Json:

@@ -5,9 +5,9 @@ A gateway holds only caches. What several gateways must agree on is in the contr
 
 import asyncio
 import copy
-import functools
 import logging
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,8 +35,8 @@ _RETRY_SECONDS = 0.25
 _ANSWER_SECONDS = 120.0
 # Every worker reads the control record, so it holds only the labels that running requests may still need.
 _KEPT_LABELS = 32
-# An episode whose log has dropped out of this cache is read from Redis again.
-_KEPT_EPISODES = 8192
+# An episode whose log has dropped out of this cache is read from Redis again. The cache is weighed once a second.
+_KEPT_LOG_BYTES, _WEIGHING_SECONDS = 32 * 1024 * 1024, 1.0
 
 
 def with_an_engine(seen: Snapshot) -> list[WorkerStatus]:
@@ -54,6 +54,24 @@ def as_field(state: GatewayState) -> dict[str, str]:
     return {"gateway": "" if state == GatewayState() else as_json(state)}
 
 
+class _Logs:
+    """Calls of one episode must share its log, so one that is in use is found even after the cache has let it go."""
+
+    def __init__(self) -> None:
+        self._in_use, self._kept = weakref.WeakValueDictionary[str, EpisodeLog](), dict[str, EpisodeLog]()
+        self._weighed_at = 0.0
+
+    def of(self, id: str) -> EpisodeLog:
+        self._kept.pop(id, None)
+        self._kept[id] = self._in_use[id] = found = self._in_use.get(id) or EpisodeLog(id, keeps_results=False)
+        if time.monotonic() - self._weighed_at > _WEIGHING_SECONDS:
+            self._weighed_at, excess = time.monotonic(), sum(one.size for one in self._kept.values()) - _KEPT_LOG_BYTES
+            for oldest in list(self._kept) if excess > 0 else ():
+                if excess > 0:
+                    excess -= self._kept.pop(oldest).size
+        return found
+
+
 class Served:
     """One queue, and what the gateway last saw of it."""
 
@@ -61,7 +79,7 @@ class Served:
         self.client, self.queue = client, client._queue
         self.names: list[str] = []
         """What its workers call the base model. They are remembered while no worker is there."""
-        self.episode_log = functools.lru_cache(_KEPT_EPISODES)(lambda id: EpisodeLog(id, keeps_results=False))
+        self.episode_log = _Logs().of
         self.unloading = Supervisor(lambda error: log.warning("cannot remove an adapter: %s", describe(error)))
         self._seen: tuple[float, Snapshot] | None = None
         self._description: tuple[list[str], dict[str, Any]] | None = None
@@ -158,7 +176,7 @@ class Gateway:
     ) -> None:
         self.queues = [Served(client) for client in clients]
         self.first, self.api_key, self.timeout = self.queues[0], api_key, timeout
-        self.control_key = control_key
+        self.id, self.control_key = new_id(), control_key
         self.own_episodes = own_episodes
         """On a stream's own gateway, that stream's open episodes. It serves no others."""
 

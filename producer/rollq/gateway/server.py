@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import errno
 import ipaddress
+import logging
 import math
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 import uvicorn
@@ -17,21 +18,27 @@ from rollq.client import Client
 from rollq.episodes.log import EpisodeLog
 from rollq.gateway.app import control_app, episodes_app, main_app
 from rollq.gateway.control_key import VARIABLE, checked_control_key
+from rollq.gateway.metrics import dropped_clients, measured
 from rollq.gateway.queues import Gateway
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.runtime.tasks import on_a_thread, raise_descriptor_limit
+from rollq_schemas.text import counted
+
+log = logging.getLogger("rollq")
 
 # A trainer opens a connection for each rollout of a step, all at once.
 _BACKLOG = 4096
 # SDKs keep an idle connection for 5 s. A server that closes it at that same moment fails their next call.
 _KEEP_ALIVE_SECONDS = 75
-# Running requests get this long to end. A stream has stopped its agents before it closes its own gateway.
-_SHUTDOWN_SECONDS, _EMBEDDED_SHUTDOWN_SECONDS = 10, 2
-# A request that is cut off after that has this long to cancel its job.
+# A stream has stopped its agents before it closes its own gateway, so few requests are left to wait for.
+_EMBEDDED_SHUTDOWN_SECONDS = 2
+# A request that is cut off at the end of a shutdown has this long to cancel its job.
 _LEAVING_SECONDS = 4
 # Accepting a connection, reading its request and starting a handler take the event loop about five turns.
 _TURNS_TO_A_HANDLER = 10
+# While answers that nobody reads hold more than this, their clients have only so many looks to go on reading.
+_MOST_UNSENT_BYTES, _FEW_LOOKS, _LOOK_SECONDS = 128 * 1024 * 1024, 5, 1.0
 
 
 def listen(host: str, port: int, remedy: str = "") -> socket.socket:
@@ -51,28 +58,59 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def serve(gateway: Gateway, listener: socket.socket, control: socket.socket | None) -> None:
-    """The routes that change the fleet are served on `control`, which may be `listener` itself."""
+async def serve(
+    gateway: Gateway, listener: socket.socket, control: socket.socket | None, start: Awaitable[None]
+) -> None:
+    """The routes that change the fleet are served on `control`, which may be `listener` itself.
+
+    It serves while it awaits `start`, and ends if that raises.
+    When it is cancelled it stops listening, and lets the requests in flight end for as long as the gateway's timeout.
+    """
     raise_descriptor_limit()
     app: ASGIApp = main_app(gateway, with_control=control is listener)
     listeners = [listener]
     if control is not None and control is not listener:
         app = _by_socket(app, control, control_app(gateway))
         listeners.append(control)
-    server: Any = _server(app, _SHUTDOWN_SECONDS + _LEAVING_SECONDS, log_level="warning")
+    server: Any = _server(measured(app), math.ceil(gateway.timeout) + _LEAVING_SECONDS, log_level="warning")
     # A signal cancels this call. uvicorn would raise it a second time, in the middle of the caller's cleaning up.
     server.capture_signals = contextlib.nullcontext
     serving = asyncio.create_task(server.serve(listeners))
+    dropping = asyncio.create_task(_drop_those_who_do_not_read(server.server_state.connections, gateway.timeout))
     try:
+        await start
         await asyncio.shield(serving)
     finally:
         server.should_exit = True
+        if requests := len(server.server_state.tasks):
+            log.info("waiting for %s to end; a second signal cuts them off", counted(requests, "request"))
         with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([serving], timeout=_SHUTDOWN_SECONDS)
+            await asyncio.wait([serving], timeout=gateway.timeout)
+        dropping.cancel()
         # The remaining requests end as if their clients had left, so that their retries go on from their tokens.
         for connection in list(server.server_state.connections):
             connection.transport.abort()
-        await serving
+        await asyncio.wait([serving], timeout=_LEAVING_SECONDS)
+
+
+async def _drop_those_who_do_not_read(connections: set[Any], seconds: float) -> None:
+    """uvicorn keeps an answer for as long as its client keeps the connection, read or not."""
+    stalled: dict[Any, tuple[int, int]] = {}
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        unsent = {one: size for one in connections if (size := one.transport.get_write_buffer_size())}
+        # For each connection, this has its unsent bytes and the looks for which they have stayed the same.
+        stalled = {
+            one: (size, stalled[one][1] + 1 if one in stalled and stalled[one][0] == size else 0)
+            for one, size in unsent.items()
+        }
+        held = sum(size for size, looks in stalled.values() if looks)
+        for one, (size, looks) in sorted(stalled.items(), key=lambda item: -item[1][1]):
+            if looks * _LOOK_SECONDS >= seconds or (looks >= _FEW_LOOKS and held > _MOST_UNSENT_BYTES):
+                log.warning("dropping a client that has left %s bytes unread for %d s", f"{size:,}", looks)
+                one.transport.abort()
+                dropped_clients.inc()
+                held -= size
 
 
 def _by_socket(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASGIApp:
@@ -88,9 +126,9 @@ def _by_socket(app: ASGIApp, listener: socket.socket, second: ASGIApp) -> ASGIAp
     return choose
 
 
-def _server(app: ASGIApp, shutdown_seconds: int, **logging: Any) -> uvicorn.Server:
+def _server(app: ASGIApp, shutdown_seconds: int, **options: Any) -> uvicorn.Server:
     timeouts: Any = {"timeout_keep_alive": _KEEP_ALIVE_SECONDS, "timeout_graceful_shutdown": shutdown_seconds}
-    return uvicorn.Server(uvicorn.Config(app, lifespan="off", backlog=_BACKLOG, **timeouts, **logging))
+    return uvicorn.Server(uvicorn.Config(app, lifespan="off", backlog=_BACKLOG, **timeouts, **options))
 
 
 def _unless_out_of_descriptors(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

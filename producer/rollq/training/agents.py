@@ -4,6 +4,8 @@ If a fault of the infrastructure may have touched what the agent returned, that 
 again. `episodes/outcome.py` knows the faults that have left a note. An outage that can leave none spoils the run unless
 the policy has gone on with a conversation since, which shows that the agent has got over it. That says nothing of a
 call to a judge, so with `models` every outage counts in which calls could not connect.
+
+If Redis has lost writes during a run, a turn or a note may be missing, and that run does not count either.
 """
 
 import asyncio
@@ -17,12 +19,14 @@ from typing import Any, cast
 
 from rollq.episodes.calls import episode_over
 from rollq.episodes.episode import Episode, as_reward
-from rollq.episodes.log import EpisodeLog
+from rollq.episodes.log import LOST_WRITES, EpisodeLog
 from rollq.episodes.outcome import UNANSWERED, end, is_policys, judge, unanswered_calls
 from rollq.training.outages import AgentGateway
 from rollq_schemas.episodes import Ending
-from rollq_schemas.errors import QueueFull, RedisUnavailable, RollqError
+from rollq_schemas.errors import CorruptRecord, QueueFull, RedisUnavailable, RollqError, UnknownJob
 from rollq_schemas.queue import Queue
+from rollq_schemas.queue.episodes import CANCELLED
+from rollq_schemas.queue.readers import Reader
 from rollq_schemas.results import Failure
 from rollq_schemas.runtime.tasks import in_background
 from rollq_schemas.text import describe
@@ -40,38 +44,90 @@ _MOST_RUNS = 5
 
 
 class Attempt:
-    """One agent at work on one open episode."""
+    """One agent at work on one episode, until that has ended with a sound record."""
 
-    def __init__(self, queue: Queue, record: EpisodeLog, task: Any, gateway: AgentGateway, *, is_graded: bool) -> None:
-        self._queue, self._log, self._task, self._gateway = queue, record, task, gateway
+    def __init__(
+        self,
+        queue: Queue,
+        record: EpisodeLog,
+        task: Any,
+        gateway: AgentGateway,
+        *,
+        is_graded: bool,
+        reader: Reader,
+        losses: int,
+    ) -> None:
+        """`losses` is the witness's count from before the episode was opened."""
+        self._queue, self._log, self._task, self._gateway, self._reader = queue, record, task, gateway, reader
         self._is_graded = is_graded
         """The stream's `reward` grades the episode, so its agent need return nothing."""
         self._misses = self._cuts = 0
+        self._losses = losses, record.losses
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
     async def run(self, solve: Solve, seconds: float) -> Episode:
-        """Returns what the last run was given. Raises only if Redis stays away, and then the episode stays open."""
-        self._gateway.logs[self._log.id] = self._log
+        """Returns the ended episode, loaded. Raises only if Redis stays away, and then the episode stays open."""
+        self._gateway.logs[self._log.id], runs_left = self._log, _MOST_RUNS
         try:
-            for runs in range(1, _MOST_RUNS + 1):
-                self._misses, self._cuts = await self._gateway.until_up()
-                self._turns_at_outage = self._fault = None
-                episode, at = Episode(self._queue, self._log, self._task), self._log.run
-                returned = await self._solved(solve, episode, seconds)
-                ending, is_fault = await self._judged(returned)
-                if not is_fault or runs == _MOST_RUNS:
-                    break
-                assert isinstance(ending.outcome, Failure)
-                log.warning("episode %s runs again: %s: %s", self._log.id, ending.outcome.code, ending.outcome.message)
-                await self._until_answered(ending.policy or [])
-                await self._log.open(self._queue, self._log.settings, again=True, voids=True)
-                self._log.unnoted.clear()
-            # A trusted grader may have posted the reward, and then `solve` need not return one.
-            await end(self._queue, self._log, at, ending, overrides=is_fault or returned is not None)
-            return episode
+            while True:
+                episode, ending, is_fault = Episode(self._queue, self._log, self._task), Ending(None), False
+                if self._log.state.state == "open":
+                    ending, is_fault = await self._run_once(solve, episode, seconds, is_last=runs_left == 1)
+                damage = None if is_fault else await self._load(episode)
+                if is_lost := await self._has_lost_writes():
+                    # That is never the episode's own doing, so it costs none of its runs.
+                    ending = Ending(LOST_WRITES, None, ending.policy)
+                elif not (is_fault or damage):
+                    return episode
+                elif not (runs_left := runs_left - 1):
+                    episode.status, episode.reward, episode.error = "failed", None, damage
+                    return episode
+                cause = ending.outcome if is_lost or is_fault else damage
+                assert isinstance(cause, Failure)
+                log.warning("episode %s runs again: %s: %s", self._log.id, cause.code, cause.message)
+                await self._open_again(ending.policy or [], from_nothing=damage is not None)
         finally:
             del self._gateway.logs[self._log.id]
+
+    async def _run_once(self, solve: Solve, episode: Episode, seconds: float, *, is_last: bool) -> tuple[Ending, bool]:
+        """How the run has ended, and whether a fault has spoilt it. Only then does the episode stay open."""
+        self._misses, self._cuts = await self._gateway.until_up()
+        self._turns_at_outage = self._fault = None
+        at, returned = self._log.run, await self._solved(solve, episode, seconds)
+        ending, is_fault = await self._judged(returned)
+        if self._log.state.failure == CANCELLED:
+            return Ending(CANCELLED), False
+        if (is_fault and not is_last) or await self._has_lost_writes():
+            return ending, True
+        # A trusted grader may have posted the reward, and then `solve` need not return one.
+        await end(self._queue, self._log, at, ending, overrides=is_fault or returned is not None)
+        return ending, False
+
+    async def _load(self, episode: Episode) -> Failure | None:
+        """Returns what is wrong with its record, if anything is."""
+        try:
+            if not await self._log.refresh(self._queue, with_notes=True) or self._log.state.state == "open":
+                return LOST_WRITES
+            await episode._load()
+            episode.branches  # noqa: B018 (This checks the turns against the log.)
+        except (UnknownJob, CorruptRecord) as error:
+            return Failure("lost_turn", str(error))
+        return None
+
+    async def _has_lost_writes(self) -> bool:
+        is_noted = any(note.failure == LOST_WRITES for note in self._log.notes.calls)
+        return self._losses != (await self._gateway.witness.count_losses(), self._log.losses) or is_noted
+
+    async def _open_again(self, policy: list[str], *, from_nothing: bool) -> None:
+        await self._until_answered(policy)
+        losses = await self._gateway.witness.count_losses()
+        for queue in self._log.queues(self._queue) if from_nothing else ():
+            await queue.episodes.forget(self._log.id)
+        while not await self._log.open(self._queue, self._log.settings, again=True, voids=True, reader=self._reader):
+            pass
+        self._losses = losses, self._log.losses
+        self._log.unnoted.clear()
 
     async def _solved(self, solve: Solve, episode: Episode, seconds: float) -> object:
         """What the agent returns, or why it has failed. Time in which one of its calls is under way is not its own."""
@@ -80,6 +136,8 @@ class Attempt:
         agent, spent, allowed = asyncio.create_task(self._returned(solve, episode)), 0.0, seconds
         try:
             while not (await asyncio.wait([agent], timeout=min(allowed - spent, _TICK_SECONDS)))[0]:
+                if self._losses != (self._gateway.witness.losses, self._log.losses):
+                    return LOST_WRITES
                 await self._note_outage()
                 if (spent := spent + _TICK_SECONDS) >= allowed:
                     allowed = seconds + await self._busy_seconds() - before

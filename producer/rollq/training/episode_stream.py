@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -42,6 +45,8 @@ _JOB_FIELDS = {"adapter", "tag", "priority", "experts"}
 _TICK_SECONDS = 1.0
 # Closing a stream does not wait out an outage of Redis. What it leaves open goes after the queue's retention.
 _CLOSE_SECONDS = 10.0
+# A failover loses the writes of seconds, in which no stream releases so many groups.
+_REMEMBERED_GROUPS = 512
 _DROPPED = Failure("dropped", "its stream stopped it, because its group was dropped or the stream was closed")
 
 
@@ -49,7 +54,8 @@ class EpisodeStream(GroupStream[list[Episode]]):
     """Runs `solve(episode, task)` `group_size` times for each task, and yields lists of `batch_size` such groups.
 
     `solve` returns the reward, unless `reward` gives it. The options that `RolloutStream` has mean the same here.
-    At most `concurrency` agents run at once, each within `max_turns` calls, `max_tokens` sampled tokens and
+    At most `concurrency` agents run at once, and fewer if they would outgrow the queue's `result_budget`. Each stays
+    within `max_turns` calls, `max_tokens` sampled tokens and
     `episode_timeout` seconds of its own. `gateway` is the URL of a `rollq gateway`, for agents on other machines.
     Calls that ask for a name in `models` go to that client's queue, and are not trained on.
     `adapter`, `tag`, `priority` and `experts` apply to every turn's job.
@@ -111,10 +117,11 @@ class EpisodeStream(GroupStream[list[Episode]]):
             client._queue,
             checked_settings(settings),
             solve,
-            AgentGateway(client._queue, gateway),
-            Pacer(client._queue, concurrency),
+            agents := AgentGateway(client._queue, gateway),
+            Pacer(client._queue, concurrency, agents.witness),
             {name: queue._url for name, queue in others.items()},
             group_size,
+            batch_size,
             episode_timeout,
             is_archived=archive is not None,
             is_graded=reward is not None,
@@ -145,6 +152,7 @@ class _Group:
     is_inherited: bool = False
     is_complete: bool = False
     """All of its episodes have ended."""
+    runs_again: bool = False
 
 
 @dataclass(eq=False)
@@ -159,6 +167,7 @@ class _EpisodeSource:
     urls: dict[str, str]
     """The Redis of each of the other models."""
     group_size: int
+    batch_size: int
     episode_timeout: float
     is_archived: bool
     is_graded: bool
@@ -172,7 +181,10 @@ class _EpisodeSource:
         self._queues = {self.queue, *others}
         self._error: Exception | None = None
         self._news, self._quiet_since = asyncio.Event(), time.monotonic()
-        self._is_saved = False
+        self._is_saved, self._reader = False, self.queue.results.readers.new()
+        self._let_go: deque[str] = deque(maxlen=_REMEMBERED_GROUPS)
+        """The groups that were released last. After a loss of writes, Redis may hold them again."""
+        self._losses = 0
 
     def admit(self, id: str, item: Any) -> tuple[Any, Any]:
         data = task_as_data(item)
@@ -209,7 +221,11 @@ class _EpisodeSource:
     async def release(self, ids: list[str]) -> None:
         # The step may block the event loop, so the agents are stopped before it.
         await self._stop(ids)
-        await asyncio.gather(*(self._release(id, name) for id in ids for name in self._episode_ids(id)))
+        losses = self.gateway.witness.losses
+        again = [id for id in self._let_go if id not in self._groups] if losses != self._losses else []
+        await asyncio.gather(*(self._release(id, name) for id in [*ids, *again] for name in self._episode_ids(id)))
+        self._losses = losses
+        self._let_go += ids
         for id in ids:
             self._groups.pop(id, None)
 
@@ -218,6 +234,7 @@ class _EpisodeSource:
         forgotten = (queue.episodes.forget(name, unless_held=unless_held) for queue in self._queues for name in names)
         purged = await asyncio.gather(*forgotten)
         for group in filter(None, map(self._groups.get, ids)):
+            group.runs_again = not group.is_inherited
             group.runner, group.is_inherited, group.is_complete = None, False, False
         return sum(purged)
 
@@ -236,6 +253,7 @@ class _EpisodeSource:
 
     def persist(self) -> None:
         self._is_saved = True
+        self.queue.results.readers.disown(self._reader)
 
     async def _stop(self, ids: list[str]) -> None:
         runners = []
@@ -288,22 +306,21 @@ class _EpisodeSource:
         )
 
     async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> Episode:
-        async with self.pacer.place(self._episode_ids(group.id)[number]):
+        id = self._episode_ids(group.id)[number]
+        async with self.pacer.place(id, (not group.runs_again, index_of(group.id)), partial(self._is_urgent, group)):
+            losses = await self.gateway.witness.count_losses()
             record = await self._open_episode(group, number, reusable)
-            if record.state.state == "open":
-                attempt = Attempt(self.queue, record, group.task, self.gateway, is_graded=self.is_graded)
-                episode = await attempt.run(self.solve, self.episode_timeout)
-            else:
-                episode = Episode(self.queue, record, group.task)
-            try:
-                if not await record.refresh(self.queue, with_notes=True):
-                    raise UnknownJob(f"Redis has lost episode {record.id}")
-                await episode._load()
-            except UnknownJob as error:
-                episode.status, episode.reward, episode.error = "failed", None, Failure("lost_turn", str(error))
+            options: Any = {"is_graded": self.is_graded, "reader": self._reader, "losses": losses}
+            episode = await Attempt(self.queue, record, group.task, self.gateway, **options).run(
+                self.solve, self.episode_timeout
+            )
         if episode.error and episode.error.code != "stale":
             log.warning("episode %s failed: %s: %s", episode.id, episode.error.code, episode.error.message)
         return episode
+
+    def _is_urgent(self, group: _Group) -> bool:
+        """Whether the next batch may wait for it. A group that runs again goes before all others."""
+        return group.runs_again or group.id in itertools.islice(self._groups, self.batch_size)
 
     async def _open_episode(self, group: _Group, number: int, reusable: Reusable | None) -> EpisodeLog:
         record, sampling = EpisodeLog(self._episode_ids(group.id)[number], urls=self.urls), self.settings.sampling
@@ -316,7 +333,7 @@ class _EpisodeSource:
             else:
                 await asyncio.gather(*(queue.episodes.forget(record.id) for queue in self._queues))
         # An episode that is deleted just as it is opened is opened again.
-        while not await record.open(self.queue, settings, again=True):
+        while not await record.open(self.queue, settings, again=True, reader=self._reader):
             pass
         return record
 

@@ -47,7 +47,7 @@ class AgentGateway:
         """Those of the agents that are running. The server answers no others."""
         self.misses = self.cuts = 0
         """Both rise when calls cannot connect. `misses` also counts the times when they had to wait long."""
-        self.last_outage = ""
+        self.last_outage, self.witness = "", queue.witness()
         self._queue, self._url = queue, (url or "").rstrip("/").removesuffix("/v1")
         self._parts = parts = urlsplit(self._url)
         if url is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
@@ -114,9 +114,10 @@ class AgentGateway:
             stop_probing.set()
         if server is not None:
             await server.close()
+        await self.witness.close()
 
     def _serve(self) -> "Embedded":
-        if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+        if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client"))):
             raise RollqError("an episode's base_url needs rollq's `gateway` extra")
         from rollq.gateway.server import Embedded
 

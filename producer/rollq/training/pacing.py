@@ -1,22 +1,30 @@
-"""Starting a stream's agents only as fast as the fleet has room for them.
+"""Starting a stream's agents only as fast as the fleet and Redis have room for them.
 
 An agent that starts too early holds its sandbox while its first call waits, and its own timeouts run. So only a window
 of agents may be new at once. An agent is new until a worker has taken its first call, and each that gets so far widens
 the window. While a first call is queued only a few may start, and after a long wait the window begins anew.
+
+Redis admits an episode by the bytes that it expects. It learns those as episodes end, and until then takes each to fill
+the model's context. The episodes of the next batch need no room, since nothing is freed before that batch is whole.
 """
 
 import asyncio
+import bisect
 import contextlib
+import itertools
 import logging
 import os
+import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
-from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import raise_descriptor_limit
+from rollq_schemas.queue import Queue, Witness
+from rollq_schemas.runtime.tasks import raise_descriptor_limit, wait_for_event
 
 log = logging.getLogger("rollq")
+
+Rank = tuple[bool, int]
 
 _LOOK_SECONDS = 0.1
 # A first call that has been queued for longer than this has found no room.
@@ -42,9 +50,12 @@ def _affordable(concurrency: int) -> int:
 
 
 class Pacer:
-    def __init__(self, queue: Queue, concurrency: int) -> None:
-        self._queue, self._room, self._in_line = queue, asyncio.Semaphore(_affordable(concurrency)), asyncio.Lock()
-        self._running, self._waiting, self._window = 0, 0, 0.0
+    def __init__(self, queue: Queue, concurrency: int, witness: Witness) -> None:
+        self._queue, self._most, self._witness = queue, _affordable(concurrency), witness
+        self._line: list[tuple[Rank, int, asyncio.Event]] = []
+        """Only the first of these looks for room. Its event is set when it gets there, and when an agent ends."""
+        self._arrivals, self._running, self._window = itertools.count(), 0, 0.0
+        self._guess: int | None = None
         self._unseen: deque[str] = deque()
         """The agents of which no worker has had a call, with the next to look at first."""
         self._new: dict[str, float] = {}
@@ -52,34 +63,49 @@ class Pacer:
         self._queued_since: dict[str, float] = {}
 
     @contextlib.asynccontextmanager
-    async def place(self, id: str) -> AsyncIterator[None]:
-        """The episode's agent runs inside this block."""
-        self._waiting += 1
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self._room)
-                async with self._in_line:
-                    await self._until_there_is_room()
-            finally:
-                self._waiting -= 1
+    async def place(self, id: str, rank: Rank, is_urgent: Callable[[], bool]) -> AsyncIterator[None]:
+        """The episode's agent runs inside this block. The lowest rank goes first."""
+        bisect.insort(self._line, entry := (rank, next(self._arrivals), asyncio.Event()))
+        try:
+            while not (self._line[0] is entry and await self._has_room(id, is_urgent)):
+                entry[2].clear()
+                is_looking = self._line[0] is entry and self._running < self._most
+                await (wait_for_event(entry[2], _LOOK_SECONDS) if is_looking else entry[2].wait())
             self._new[id], self._running = time.monotonic(), self._running + 1
-            self._unseen.append(id)
-            # The next burst begins with a narrow window again.
-            self._window *= bool(self._waiting)
-            try:
-                yield
-            finally:
-                self._running -= 1
-                self._let_pass(id)
+        finally:
+            del self._line[bisect.bisect_left(self._line, entry)]
+            self._call_the_next()
+        self._unseen.append(id)
+        # The next burst begins with a narrow window again.
+        self._window *= bool(self._line)
+        try:
+            yield
+        finally:
+            self._running -= 1
+            self._let_pass(id)
+            self._call_the_next()
 
-    async def _until_there_is_room(self) -> None:
-        while len(self._new) >= self._width():
-            status = (await self._queue.control.snapshot()).status
-            self._window = max(self._window, _OF_SLOTS * sum(worker.slots for worker in status.workers))
+    def _call_the_next(self) -> None:
+        if self._line:
+            self._line[0][2].set()
+        else:
+            self._witness.waiting = 0
+
+    async def _has_room(self, id: str, is_urgent: Callable[[], bool]) -> bool:
+        # These would start if the fleet were larger, as long as some first call is queued.
+        self._witness.waiting = min(len(self._line), max(0, self._most - self._running)) * bool(self._queued_since)
+        if self._running >= self._most:
+            return False
+        if self._guess is None or len(self._new) >= self._width():
+            seen = await self._queue.control.snapshot()
+            self._guess = config.longest_rollout_bytes if (config := seen.control.engine_config) else None
+            self._window = max(self._window, _OF_SLOTS * sum(worker.slots for worker in seen.status.workers))
             # If no job can start at all, waiting says nothing about room.
-            await self._look(is_blocked=status.obstacle is not None)
-            if len(self._new) >= self._width():
-                await asyncio.sleep(_LOOK_SECONDS)
+            await self._look(is_blocked=seen.status.obstacle is not None)
+        if len(self._new) >= self._width():
+            return False
+        # Before any worker has come, nothing says how large an episode may get, so only the next batch begins.
+        return await self._queue.episodes.admit(id, self._guess or sys.maxsize, is_urgent=is_urgent())
 
     def _width(self) -> float:
         is_crowded = time.monotonic() - min(self._queued_since.values(), default=time.monotonic()) > _CROWDED_SECONDS

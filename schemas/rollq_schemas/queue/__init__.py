@@ -6,27 +6,37 @@ import copy
 import logging
 import os
 import re
-import sys
 import time
 from typing import NamedTuple, Self
 
-from redis.exceptions import NoPermissionError, RedisError, ResponseError
+from redis.exceptions import RedisError, ResponseError
 
 from rollq_schemas.control import WEIGHTS_SLOT
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import ControlError, RedisUnavailable, RollqError
-from rollq_schemas.queue.connection import Connection, RedisFull, as_dict
+from rollq_schemas.queue.connection import Connection, RedisFull, free_memory
 from rollq_schemas.queue.control import Control
-from rollq_schemas.queue.episodes import Conversations, Episodes
+from rollq_schemas.queue.conversations import Conversations
+from rollq_schemas.queue.episodes import Episodes
 from rollq_schemas.queue.jobs import Jobs
 from rollq_schemas.queue.keys import arq_queue_name, check_queue_name
 from rollq_schemas.queue.leases import Leases
 from rollq_schemas.queue.results import Files, Results
 from rollq_schemas.queue.scripts import BATCH_JOBS
 from rollq_schemas.queue.urls import DEFAULT_URL, parse, wants_durability
+from rollq_schemas.queue.witness import Witness
 from rollq_schemas.text import redact
 
-__all__ = ["BATCH_JOBS", "DEFAULT_URL", "Queue", "RedisError", "RedisFull", "arq_queue_name", "check_queue_name"]
+__all__ = [
+    "BATCH_JOBS",
+    "DEFAULT_URL",
+    "Queue",
+    "RedisError",
+    "RedisFull",
+    "Witness",
+    "arq_queue_name",
+    "check_queue_name",
+]
 
 log = logging.getLogger("rollq")
 
@@ -101,6 +111,13 @@ class Queue:
         twin.control.model_names, twin.control.own = self.control.model_names, self.control.own
         return twin
 
+    def witness(self) -> Witness:
+        return Witness(self._connection)
+
+    def wait_for_a_first_answer(self) -> None:
+        """A server that has never answered is then waited for too, and not taken for a wrong URL."""
+        self._connection._reached = True
+
     def under(self, pin: str) -> "Queue":
         """The same queue and connection, for the jobs of a pin. Close only the original."""
         if pin in ("", self.control.pin):
@@ -108,6 +125,7 @@ class Queue:
         view = copy.copy(self)
         view.name, view.control = f"{self._connection.keys.queue}#{pin}", Control(self._connection, pin)
         view.control.model_names, view.jobs = self.control.model_names, Jobs(self._connection, view.control)
+        view.episodes = Episodes(self._connection, view.jobs)
         return view
 
     def sibling(self, name: str, url: str | None = None) -> "Queue":
@@ -143,23 +161,11 @@ class Queue:
 
     async def server_info(self) -> dict[str, str]:
         """The reply to INFO. It is empty where the server hides it, as hosted ones and strict ACLs do."""
-        try:
-            text: bytes = await self._connection.call("INFO")
-        except ResponseError:
-            return {}
-        except RedisUnavailable as error:
-            if isinstance(error.__cause__, NoPermissionError):
-                return {}
-            raise
-        return as_dict([part for line in text.splitlines() if b":" in line for part in line.split(b":", 1)])
+        return await self._connection.info(afresh=True)
 
     async def free_memory(self) -> int | None:
         """The bytes left under `maxmemory`, or None if the server does not say."""
-        info = await self.server_info()
-        if "maxmemory" not in info:
-            return None
-        used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
-        return (int(info["maxmemory"]) or sys.maxsize) - used
+        return free_memory(await self.server_info())
 
     async def close(self) -> None:
         for sibling in self._siblings.values():
@@ -179,7 +185,8 @@ class Queue:
         await self.jobs.sweep()
         status = (await self.control.snapshot()).status
         await self.control.check_versions([(BASE, status.version or 0)])
-        if (obstacle := status.obstacle or status.why_full) and now - quiet_since >= _FIRST_NOTICE_SECONDS:
+        obstacle = status.obstacle or status.why_full or (None if status.running else status.why_no_episode)
+        if obstacle and now - quiet_since >= _FIRST_NOTICE_SECONDS:
             self.notify(logging.WARNING, what, obstacle)
         elif now - quiet_since >= _REPEAT_SECONDS:
             self.notify(logging.INFO, what, "the workers are alive")

@@ -1,15 +1,19 @@
 """Talking to Redis through restarts, dropped connections and failovers.
 
-Every command sent here is safe to repeat, so a call whose reply is lost is simply sent again.
+Every command sent here is safe to repeat, so a call whose reply is lost is simply sent again. A durable call
+returns only once the replicas have its writes, by the rules of replicas.py.
 """
 
 import asyncio
 import contextlib
 import inspect
 import logging
+import math
 import random
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import hiredis
@@ -20,6 +24,7 @@ from redis.asyncio import ConnectionPool
 from rollq_schemas.codec.envelope import Buffer, Parts, Payload, chunks
 from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.queue.keys import Keys
+from rollq_schemas.queue.replicas import Replicas, Sentinels
 from rollq_schemas.queue.urls import Shard, make_pool, shard_of
 from rollq_schemas.runtime.tasks import Pulse
 from rollq_schemas.text import describe, redact_url
@@ -41,7 +46,10 @@ _REPLY_TIMEOUT, _SLOWEST_BYTES_PER_SECOND, _MOST_BYTES_UNDER_WAY = 5.0, 2_000_00
 # Redis serves one call at a time, so more sockets would only use up descriptors.
 _MAX_CALLS_AT_ONCE = 32
 _SECONDS_BETWEEN_WARNINGS = 30.0
-_PASSING_REPLIES = ("MASTERDOWN", "UNBLOCKED", "BUSY ", "NOREPLICAS", "MISCONF", "Link with MASTER")
+_PASSING_REPLIES = ("MASTERDOWN", "UNBLOCKED", "BUSY ", "NOREPLICAS", "MISCONF", "Link with MASTER", "WAIT cannot")
+_INFO_SECONDS = 1.0
+# WAIT covers only what its own connection has written, and a repeated call may find that it has nothing to write.
+_ANY_WRITE = "#!lua flags=allow-oom\nredis.call('SET', KEYS[1], 1) redis.call('DEL', KEYS[1])"
 
 
 class RedisFull(RollqError):
@@ -67,6 +75,16 @@ def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
     return dict(zip(texts[::2], texts[1::2], strict=True))
 
 
+def free_memory(info: Mapping[str, str]) -> int | None:
+    if "maxmemory" not in info:
+        return None
+    return (
+        (int(info["maxmemory"]) or sys.maxsize)
+        - int(info["used_memory"])
+        + int(info.get("mem_not_counted_for_evict", 0))
+    )
+
+
 def _buffers(commands: Sequence[RedisCommand]) -> Iterator[Buffer]:
     """The commands in Redis's protocol, with their payloads left where they are."""
     for command in commands:
@@ -81,6 +99,21 @@ def _buffers(commands: Sequence[RedisCommand]) -> Iterator[Buffer]:
 def _renewal(limit: asyncio.Timeout, seconds: float) -> Callable[[], None]:
     """A large write may take any time on a slow link, as long as it keeps moving."""
     return lambda: limit.reschedule(asyncio.get_running_loop().time() + seconds)
+
+
+async def _exchange(
+    socket: Any, commands: Sequence[RedisCommand], on_piece: Callable[[], None] | None = None
+) -> list[Any]:
+    # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
+    if on_piece is not None:
+        for piece in chunks(Parts(list(_buffers(commands))), WRITE_BYTES):
+            await socket.send_packed_command([piece], False)
+            on_piece()
+            # A socket that takes all it is given never makes its writer wait.
+            await asyncio.sleep(0)
+    elif commands:
+        await socket.send_packed_command([b"".join(_pack(tuple(command)) for command in commands)], False)
+    return [await socket.read_response() for _ in commands]
 
 
 class Connection:
@@ -102,25 +135,40 @@ class Connection:
         self._room = asyncio.Semaphore(_MAX_CALLS_AT_ONCE)
         self._reached = False
         self._warned_at: float | None = None
+        self._replicas = Replicas(self.address)
+        self._sentinels: Sentinels | None = getattr(self._pool, "sentinel_manager", None)
+        self._info: dict[str, str] = {}
+        self._info_due = 0.0
 
-    def twin(self) -> "Connection":
+    def twin(self, patience: float = 1.0) -> "Connection":
         """A connection to the same queue for another event loop. It waits out no outage."""
         twin = Connection(self._url, self.keys.queue, 0, self.shard)
-        twin.has_script_flags = self.has_script_flags
+        twin.has_script_flags, twin._replicas = self.has_script_flags, Replicas(self.address, patience)
         return twin
+
+    async def info(self, *, afresh: bool = False) -> dict[str, str]:
+        """The reply to INFO, up to a second old. It is empty where the server hides it, as strict ACLs do."""
+        if afresh or time.monotonic() >= self._info_due:
+            self._info_due = 0.0
+            await self.call_all([], is_durable=True)
+        return self._info
 
     async def call(self, *command: str | bytes | int | float, block: float = 0, size: int = 0) -> Any:
         """The raw reply. `block` is how long the command may block, `size` the bytes it moves."""
         return (await self.call_all([command], block=block, size=size))[0]
 
-    async def call_all(self, commands: Sequence[RedisCommand], *, block: float = 0, size: int = 0) -> list[Any]:
+    async def call_all(
+        self, commands: Sequence[RedisCommand], *, block: float = 0, size: int = 0, is_durable: bool = False
+    ) -> list[Any]:
         """Send the commands in one round trip."""
         timeout = _REPLY_TIMEOUT + block + min(size, _MOST_BYTES_UNDER_WAY) / _SLOWEST_BYTES_PER_SECOND
         failing_since: float | None = None
         while True:
             try:
                 async with contextlib.nullcontext() if block else self._room, asyncio.timeout(timeout) as limit:
-                    replies = await self._send(commands, _renewal(limit, timeout) if size > WRITE_BYTES else None)
+                    replies = await self._send(
+                        commands, _renewal(limit, timeout), size, is_durable, bool(failing_since)
+                    )
             except (exceptions.RedisError, OSError) as error:
                 self.outages += failing_since is not None
                 failing_since = failing_since or time.monotonic()
@@ -155,6 +203,21 @@ class Connection:
                 pulse.beat()
         return value.data.toreadonly()
 
+    async def scan(self, family: str) -> AsyncIterator[list[str]]:
+        """The members of a family of keys, a page at a time. One may come twice."""
+        prefix, cursor, interruptions = self.keys(family), b"0", self.interruptions
+        while True:
+            # SCAN names no key, so only the second command finds out that a Cluster has moved the queue.
+            page = ("SCAN", cursor, "MATCH", prefix + "*", "COUNT", 2000)
+            (cursor, keys), _ = await self.call_all([page, ("EXISTS", self.keys("absent"))])
+            if interruptions != self.interruptions:
+                # A cursor means nothing to another server.
+                interruptions, cursor = self.interruptions, b"0"
+                continue
+            yield [key.decode(errors="replace").removeprefix(prefix) for key in keys]
+            if int(cursor) == 0:
+                return
+
     async def node(self) -> tuple[str, int]:
         """The server that has the queue now, to which Sentinel or a Cluster has led."""
         await self.call("PING")
@@ -162,30 +225,55 @@ class Connection:
 
     async def close(self) -> None:
         await self._pool.disconnect()
-        for sentinel in getattr(getattr(self._pool, "sentinel_manager", None), "sentinels", ()):
-            await sentinel.aclose()
+        if self._sentinels:
+            await self._sentinels.close()
 
-    async def _send(self, commands: Sequence[RedisCommand], on_piece: Callable[[], None] | None) -> list[Any]:
-        # redis-py's client packs in Python and probes each connection first, which doubles a call's cost.
-        socket = self._idle.pop() if self._idle else await self._connect()
+    async def _send(
+        self, commands: Sequence[RedisCommand], renew: Callable[[], None], size: int, is_durable: bool, is_repeat: bool
+    ) -> list[Any]:
+        socket, wait = self._idle.pop() if self._idle else await self._connect(), None
         try:
-            if on_piece is None:
-                await socket.send_packed_command([_pack(tuple(command)) for command in commands], False)
-            else:
-                for piece in chunks(Parts(list(_buffers(commands))), WRITE_BYTES):
-                    await socket.send_packed_command([piece], False)
-                    on_piece()
-                    # A socket that takes all it is given never makes its writer wait.
-                    await asyncio.sleep(0)
-            replies = [await socket.read_response() for _ in commands]
+            if self._sentinels:
+                self._sentinels.check((socket.host, socket.port))
+            if is_durable and time.monotonic() >= self._info_due:
+                self._replicas.note(await self._read_info(socket))
+            more: list[RedisCommand] = []
+            if is_durable and commands and self._replicas.expected:
+                wait, history = self._replicas.command()
+                more = [("EVAL", _ANY_WRITE, 1, self.keys("staged")), wait] if is_repeat else [wait]
+            replies = await _exchange(socket, [*commands, *more], renew if size > WRITE_BYTES else None)
+            if wait and replies[-1] < wait[1]:
+                await self._replicas.until_replicated(history, partial(self._wait_again, socket, wait, renew))
         except BaseException as error:
-            if len(commands) == 1 and isinstance(error, exceptions.ResponseError) and not is_passing(error):
+            is_in_step = len(commands) == 1 and not wait
+            if is_in_step and isinstance(error, exceptions.ResponseError) and not is_passing(error):
                 self._idle.append(socket)
             else:
                 await self._discard([socket])
             raise
         self._idle.append(socket)
-        return replies
+        return replies[: len(commands)]
+
+    async def _wait_again(
+        self, socket: Any, wait: RedisCommand, renew: Callable[[], None]
+    ) -> tuple[dict[str, str], int]:
+        (count,) = await _exchange(socket, [wait])
+        renew()
+        if self._sentinels:
+            await self._sentinels.confirm((socket.host, socket.port))
+        return await self._read_info(socket), count
+
+    async def _read_info(self, socket: Any) -> dict[str, str]:
+        try:
+            (text,) = await _exchange(socket, [("INFO",)])
+        except exceptions.ResponseError as error:
+            if is_passing(error):
+                raise
+            text = b""
+        self._info = as_dict([part for line in text.splitlines() if b":" in line for part in line.split(b":", 1)])
+        # Redis logs every refusal, so a server that hides it is not asked again.
+        self._info_due = time.monotonic() + _INFO_SECONDS if text else math.inf
+        return self._info
 
     async def _connect(self) -> Any:
         pool: Any = self._pool
@@ -207,9 +295,10 @@ class Connection:
             ) from error
         if not is_passing(error):
             raise error
-        self.interruptions += 1
+        self.interruptions, self._info_due = self.interruptions + 1, 0.0
         loading = isinstance(error, exceptions.BusyLoadingError)
-        is_moving = self.shard.is_cluster and "CERTIFICATE_VERIFY_FAILED" not in str(error)
+        is_replicated = self.shard.is_cluster or (self._sentinels and self._sentinels.has_answered)
+        is_moving = is_replicated and "CERTIFICATE_VERIFY_FAILED" not in str(error)
         if lasted >= self.outage_timeout or not (self._reached or loading or is_moving):
             raise RedisUnavailable(
                 f"cannot reach Redis at {self.address} ({describe(error)}); start it or correct the URL"

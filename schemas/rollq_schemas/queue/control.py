@@ -34,15 +34,17 @@ from rollq_schemas.control import (
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import CorruptRecord, RedisUnavailable
 from rollq_schemas.jobs import new_id
-from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.queue.connection import Connection, as_dict, free_memory
 from rollq_schemas.queue.own_versions import Own, OwnVersions, lowered_at
 from rollq_schemas.queue.readers import Reader
+from rollq_schemas.queue.replicas import replicas_in_sync
 from rollq_schemas.queue.scripts import run
 from rollq_schemas.results import TERMINAL_STATES
 from rollq_schemas.status import (
     PublicationStatus,
     QueueSettings,
     QueueStatus,
+    RedisStatus,
     TagCounts,
     WorkerStatus,
     describe_state,
@@ -55,6 +57,8 @@ log = logging.getLogger("rollq")
 _COUNTS = ("queued", "running", *TERMINAL_STATES, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 # A caller deletes its replies, so this only clears up after one that has died.
 _REPLY_SECONDS = 600
+# An episode that waits for room asks again sooner than this.
+_WAITING_MS = 3000
 
 _decode_weights = msgspec.json.Decoder(WeightVersion).decode
 # Lua knows no integers, and writes a large one with an exponent.
@@ -147,6 +151,18 @@ def _read_report(
     return replace(worker, lag=f"is {describe_state(worker)}") if worker.is_silent else worker
 
 
+def _redis_status(info: Mapping[str, str], lost_ms: str | None, now_ms: int) -> RedisStatus:
+    replicas, free = replicas_in_sync(info), free_memory(info)
+    return RedisStatus(
+        replicas=replicas,
+        # Redis keeps its replication backlog for an hour after its last replica has left, or after a failover.
+        lacks_replica=info.get("role") == "master" and info.get("repl_backlog_active") == "1" and not replicas,
+        maxmemory=int(info.get("maxmemory", 0)),
+        is_full=free is not None and free < 0,
+        seconds_since_loss=None if lost_ms is None else (now_ms - int(lost_ms)) / 1000,
+    )
+
+
 class Control:
     """With a `pin`, it reads the record and the fleet as that pin has them."""
 
@@ -215,7 +231,7 @@ class Control:
                     return False
                 # Redis has also lost count of the jobs, so no job may pass for one that came before these weights.
                 again = Change(self.own.lost_fields(slot, control, fields), (slot, replace(own.weights, last_job=0)))
-                if (epoch := await self._change(control, again)) is not None:
+                if (epoch := await self._change(control, again, was_lost=True)) is not None:
                     self.own.by_slot[slot] = Own(own.weights, epoch, own.fingerprint, is_restored=True)
                     what = name_version(own.weights.version, adapter_of(slot))
                     log.warning("Redis has lost writes, so this client has published %s again", what)
@@ -230,8 +246,9 @@ class Control:
         return False
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
-        reply = await run(self._redis, "status", {"tags": tags})
-        fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups = reply
+        info, reply = await self._redis.info(), await run(self._redis, "status", {"tags": tags})
+        fields, flat_counts, flat_settings, reports, tagged, parked, pending, overtaken, entries, groups, more = reply
+        open_episodes, kept_episodes, waiting_agents, now_ms = more
         control, counts = self._observe(fields := as_dict(fields)), as_dict(flat_counts)
         if await self._restore(control, fields):
             return await self.snapshot(tags=tags)
@@ -259,6 +276,12 @@ class Control:
                 stored_bytes=int(counts.get("stored_bytes", 0)) + int(counts.get("bulky_bytes", 0)),
                 groups=sorted(group.decode() for group in groups),
                 publications=[] if control.pin else [_read_history(entry, control, confirmed) for entry in entries],
+                open_episodes=open_episodes,
+                ended_episodes=max(0, kept_episodes - open_episodes),
+                episode_bytes=int(counts.get("episode_bytes", 0)),
+                episodes_wait=now_ms - int(counts.get("episodes_wait_ms", 0)) < _WAITING_MS,
+                waiting_agents=waiting_agents,
+                redis=_redis_status(info, counts.get("lost_writes_ms"), now_ms),
             )
         except (msgspec.MsgspecError, ValueError) as error:
             raise CorruptRecord(f"the status of the queue does not decode: {error}") from error
@@ -280,8 +303,8 @@ class Control:
                 self.published[slot] = weights
         return epoch
 
-    async def _change(self, seen: ControlRecord, change: Change) -> int | None:
-        args: dict[str, object] = {"epoch": seen.epoch, "fields": change.fields}
+    async def _change(self, seen: ControlRecord, change: Change, *, was_lost: bool = False) -> int | None:
+        args: dict[str, object] = {"epoch": seen.epoch, "fields": change.fields, "was_lost": was_lost}
         if change.publish is not None:
             slot, weights = change.publish
             args |= {"slot": slot, "record": as_json(weights), "entry": _history_entry(slot, weights)}

@@ -1,44 +1,30 @@
-"""Conversations in Redis: an episode's hash and log, and turns that each store only what is new.
-
-A turn names the one before it by its job's id and a checksum of its tokens. Workers and readers follow these links to
-put a conversation together. A process caches the turns that it has seen, so it seldom reads one twice.
-
-A turn's result names its images by their digests, and holds only the files that its job and the earlier turns lack.
-"""
+"""An episode in Redis: its hash, its log, and its share of the queue's memory. conversations.py has its turns."""
 
 import json
-from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Literal
 
 import msgspec
-import numpy as np
-from msgspec.structs import replace
 
-from rollq_schemas.codec.images import files_in, image_digest
-from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes, checksum, made_by
-from rollq_schemas.errors import CorruptRecord, RollqError
-from rollq_schemas.jobs import After, Job, new_id
-from rollq_schemas.queue.connection import Connection, as_dict
+from rollq_schemas.episodes import CallNote, Ending, EpisodeSettings, EpisodeState, LogEntry, Notes
+from rollq_schemas.errors import CorruptRecord
+from rollq_schemas.jobs import new_id
+from rollq_schemas.queue.connection import Connection, RedisFull, as_dict
 from rollq_schemas.queue.control import as_json
 from rollq_schemas.queue.jobs import Jobs
-from rollq_schemas.queue.results import Results
-from rollq_schemas.queue.scripts import batches, run
-from rollq_schemas.results import NO_TOKENS, Failure, Join, Result, Tokens
-from rollq_schemas.runtime.tasks import off_loop
+from rollq_schemas.queue.readers import Reader
+from rollq_schemas.queue.scripts import Payloads, batches, run
+from rollq_schemas.results import Failure
+from rollq_schemas.status import EpisodeStatus
 
-Addition = Literal["added", "taken", "over", "full", "max_turns", "max_tokens"]
+Addition = Literal["added", "taken", "over", "full", "max_turns", "max_tokens", "lost"]
 Run = tuple[str, str, int]
 """An episode's id, its `born` and the number of a run. A write for a run that is over changes nothing."""
 
 _CALL, _REFUSAL, _INFO, _TURN_REWARD = "call:", "call:refused:", "info:", "turn_reward:"
 
-# This holds about 60 million tokens, which is more than the KV cache of any worker.
-_CACHE_BYTES = 256 * 1024 * 1024
-# A cached turn's Python objects take about this much.
-_OVERHEAD_BYTES = 1024
-# What a request has beyond this is long strings, such as images, which take no more room once they are decoded.
-_STRUCTURE_BYTES = 256 * 1024
+_LISTED = (b"state", b"turns", b"tokens", b"reward", b"error_code", b"active_at", b"pinned", b"settings")
+CANCELLED = Failure("cancelled", "a client cancelled it")
 
 _decode_entry = msgspec.json.Decoder(LogEntry).decode
 
@@ -47,12 +33,36 @@ class Episodes:
     def __init__(self, connection: Connection, jobs: Jobs) -> None:
         self._redis, self._keys, self._jobs = connection, connection.keys, jobs
 
-    async def open(self, id: str, settings: EpisodeSettings, *, again: bool = False, voids: bool = False) -> None:
+    async def admit(self, id: str, guess: int = 0, *, is_urgent: bool = False) -> bool:
+        """Whether there is room for it to begin. admit_episode.lua explains the arguments."""
+        args: dict[str, object] = {"id": id, "guess": guess, "is_urgent": is_urgent}
+        if maxmemory := int((await self._redis.info()).get("maxmemory", 0)):
+            args["ceiling"] = maxmemory // 2
+        while True:
+            try:
+                return bool(await run(self._redis, "admit_episode", args, Payloads(past_the_limit=is_urgent)))
+            except RedisFull:
+                if not await self._jobs.sweep(starved=True):
+                    return False
+
+    async def open(
+        self,
+        id: str,
+        settings: EpisodeSettings,
+        *,
+        again: bool = False,
+        voids: bool = False,
+        after: int = 0,
+        reader: Reader | None = None,
+    ) -> None:
         """One that exists keeps its settings. With `again` it is kept anew and, if it is open, begins a new run.
 
-        With `voids`, the last run does not count, so its rewards and what it has logged go too.
+        With `voids`, the last run does not count, so its rewards and what it has logged go too. The new run's number is
+        above `after`. An episode with a `reader` is forgotten when that one's lease lapses.
         """
-        args = {"id": id, "settings": as_json(settings), "is_kept": not settings.is_session}
+        args = {"id": id, "settings": as_json(settings), "is_kept": not settings.is_session, "after": after}
+        if reader is not None and reader.is_owner:
+            args["reader"] = {"name": reader.name, "lease_ms": reader.lease_ms}
         await run(self._redis, "open_episode", args | {"again": again, "voids": voids, "token": new_id()[:12]})
 
     async def read(
@@ -113,23 +123,61 @@ class Episodes:
         return outcome
 
     async def add(
-        self, at: Run, known: int, entry: LogEntry, room: tuple[int, int | None], *, departs: bool
+        self, at: Run, known: int, entry: LogEntry, room: tuple[int, int | None], *, departs: bool, is_here: bool
     ) -> tuple[Addition, list[LogEntry]]:
         """The outcome, and the entries after the first `known`. Those have left `room` for turns and for tokens."""
         args = _of_run(at) | {"known": known, "entry": as_json(entry), "departs": departs, "token": new_id()[:12]}
-        args |= {"turns": room[0], "tokens": False if room[1] is None else room[1]}
+        args |= {"turns": room[0], "tokens": False if room[1] is None else room[1], "is_here": is_here}
         outcome, *entries = await run(self._redis, "add_turn", args)
         return outcome.decode(), [_decode_entry(text) if text else entry for text in entries]
 
-    async def end(self, id: str, ending: Ending, *, in_run: int = 0, overrides: bool = False) -> None:
-        """With `in_run`, nothing happens once a later run has begun."""
+    async def end(self, id: str, ending: Ending, *, in_run: int = 0, overrides: bool = False) -> bool:
+        """Returns whether this has ended it. With `in_run`, nothing happens once a later run has begun."""
         outcome, policy = ending.outcome, None if ending.policy is None else json.dumps(ending.policy)
         reward = None if outcome is None else repr(outcome)
         fields = {"state": "done", "reward": reward, "truncated": ending.truncated, "policy": policy}
         if isinstance(outcome, Failure):
             fields |= {"state": "failed", "reward": None, "error_code": outcome.code, "error": outcome.message}
         args = {"id": id, "run": str(in_run) if in_run else False, "overrides": overrides}
-        await run(self._redis, "end_episode", args | {"fields": {name: text for name, text in fields.items() if text}})
+        given = {name: text for name, text in fields.items() if text}
+        return bool(await run(self._redis, "end_episode", args | {"fields": given}))
+
+    async def cancel(self, ids: Iterable[str]) -> list[str]:
+        """End those that are open, for good, and their calls. Returns their ids."""
+        found = [one.id for one in await self.statuses(ids) if one.state == "open"]
+        for id in (cancelled := [id for id in found if await self.end(id, Ending(CANCELLED))]):
+            await self.cancel_calls(id)
+        return cancelled
+
+    async def purge(self, ids: Iterable[str] | None) -> tuple[int, int]:
+        """Forget those of `ids`, or all, unless a call is under way. Returns how many went, and how many jobs."""
+        episodes = jobs = 0
+        async for page in self.find(ids):
+            for one in page:
+                if all(job.finished_at for job in await self._jobs.statuses(await self._jobs.of_session(one.id))):
+                    episodes, jobs = episodes + 1, jobs + await self.forget(one.id)
+        return episodes, jobs
+
+    async def find(self, ids: Iterable[str] | None = None) -> AsyncIterator[list[EpisodeStatus]]:
+        """Pages of these episodes or else of all, of which one may come twice. A pin finds only its own."""
+        if ids is not None:
+            yield await self.statuses(ids)
+            return
+        async for page in self._redis.scan("episode"):
+            yield [one for one in await self.statuses(page) if self._jobs.pin in ("", one.pin)]
+
+    async def statuses(self, ids: Iterable[str]) -> list[EpisodeStatus]:
+        """Ids that Redis does not know are left out."""
+        found = []
+        for batch in batches(ids):
+            looks = [("HMGET", self._keys("episode", id), *_LISTED) for id in batch]
+            *hashes, sizes, (now, _) = await self._redis.call_all(
+                [*looks, ("HMGET", self._keys("sizes"), *batch), ("TIME",)]
+            )
+            for id, values, size in zip(batch, hashes, sizes, strict=True):
+                if fields := as_dict([part for pair in zip(_LISTED, values, strict=True) if pair[1] for part in pair]):
+                    found.append(_status(id, fields, int(size or 0), int(now)))
+        return found
 
     async def busy_seconds(self, id: str) -> float:
         """For how long at least one of its jobs has been waiting or running."""
@@ -148,165 +196,21 @@ class Episodes:
 
     async def forget(self, id: str, *, unless_held: bool = False) -> int:
         """Returns the number of jobs that were purged. `unless_held` spares those that a consumer group holds."""
-        await self._redis.call("UNLINK", self._keys("episode", id), self._keys("turns", id))
-        await self.cancel_calls(id)
-        await self.release(id)
-        return await self._jobs.purge(await self._jobs.of_session(id), unless_held=unless_held)
+        args, purged = {"id": id, "unless_held": unless_held}, 0
+        for batch in list(batches(await self._jobs.of_session(id))) or [[]]:
+            purged += await run(self._redis, "forget_episode", args | {"jobs": batch})
+        return purged
+
+
+def _status(id: str, fields: dict[str, str], size: int, now: int) -> EpisodeStatus:
+    try:
+        settings = msgspec.json.decode(fields.get("settings", "{}"), type=EpisodeSettings)
+        idle = max(0, now - float(fields["active_at"])) if "active_at" in fields else None
+        own = {"id": id, "bytes": size, "idle_seconds": idle, "is_kept": "pinned" in fields, "pin": settings.pin}
+        return msgspec.convert(fields | own, EpisodeStatus, strict=False)
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
 
 
 def _of_run(at: Run) -> dict[str, object]:
     return {"id": at[0], "born": at[1], "run": str(at[2])}
-
-
-class LostTurn(RollqError):
-    def __init__(self, id: str) -> None:
-        super().__init__(
-            f"it goes on from job {id!r}, whose result Redis no longer holds; purge no turns of a running "
-            "conversation, and raise the queue's retention and result_budget with configure"
-        )
-
-
-class StoredTurn(NamedTuple):
-    join: Join
-    token_ids: Tokens
-    """The prompt after its first `join.omitted` tokens, and then the `sampled` tokens."""
-    sampled: int
-    text: str | None
-    """The reply as the engine passed it on, without a stop string or the special tokens that it hides."""
-    ends_in_a_stop_token: bool
-    job: Job | None = None
-    """It is there only if somebody needed the turn's messages."""
-    size: int = 0
-    experts_start: int = 0
-    routed_by: frozenset[str] = frozenset()
-    """The ids of the weights and the adapter that gave its expert rows."""
-    images: tuple[str, ...] = ()
-    """The digests of all the images in its prompt."""
-    mm_processor_kwargs: Mapping[str, Any] = {}
-
-
-def files_of_job(job: Job) -> dict[str, bytes]:
-    """By digest, the images that Redis keeps in this job once it is done."""
-    if job.request is not None:
-        return {image_digest(file): file for file in files_in(job.request.body)}
-    return {image_digest(file): file for file in job.images or ()} if job.turn and job.turn.after else {}
-
-
-def lacks_images(result: Result) -> bool:
-    return result.join is not None and len(result.images) < len(result.join.images)
-
-
-class Conversations:
-    def __init__(self, jobs: Jobs, results: Results) -> None:
-        self._jobs, self._results = jobs, results
-        self._cache: OrderedDict[After, StoredTurn] = OrderedDict()
-        self._bytes = 0
-
-    def keep(self, name: After, result: Result, job: Job | None = None) -> StoredTurn:
-        """`result` is as it is stored."""
-        (rollout,) = result.rollouts
-        token_ids = np.concatenate([result.prompt_ids, rollout.token_ids])
-        stopped = rollout.finish_reason == "stop" and not isinstance(rollout.stop_reason, str)
-        # Decoded JSON takes about four times the room of its text.
-        request_bytes = len(msgspec.json.encode(job.request)) if job else 0
-        request_bytes += 3 * min(request_bytes, _STRUCTURE_BYTES)
-        size = _OVERHEAD_BYTES + token_ids.nbytes + len(rollout.text or "") + request_bytes
-        turn = StoredTurn(result.join or Join(), token_ids, rollout.token_count, rollout.text, stopped, job, size)
-        turn = turn._replace(experts_start=result.experts_start, routed_by=frozenset(id for *_, id in made_by(result)))
-        images = tuple(result.join.images if result.join else map(image_digest, result.images))
-        turn = turn._replace(images=images, mm_processor_kwargs=result.mm_processor_kwargs)
-        self._evict([name])
-        self._cache[name], self._bytes = turn, self._bytes + size
-        while self._bytes > _CACHE_BYTES:
-            self._evict([next(iter(self._cache))])
-        return turn
-
-    async def up_to(self, last: After, *, with_jobs: bool = False) -> tuple[StoredTurn, list[Job]]:
-        """A turn with all its tokens. `with_jobs` adds the jobs that hold its messages, newest first."""
-        turns: dict[After, StoredTurn] = {}
-        parts: list[Tokens] = []
-        name: After | None = last
-        missing = None
-        while name is not None and name not in turns and (with_jobs or missing != 0):
-            turn = turns[name] = await self._turn(name, with_jobs)
-            start = turn.join.omitted
-            parts.append(turn.token_ids if missing is None else turn.token_ids[: max(0, missing - start)])
-            name, missing = turn.join.after, start if missing is None else min(missing, start)
-        whole = turns[last]._replace(join=replace(turns[last].join, omitted=0), token_ids=np.concatenate(parts[::-1]))
-        # Each turn inherits its first rows from the one before, back to a turn that has all of its own.
-        for turn in turns.values():
-            whole = whole._replace(routed_by=whole.routed_by | turn.routed_by)
-            if not turn.experts_start:
-                break
-        if checksum(whole.token_ids) != last[1]:
-            self._evict(turns)
-            raise LostTurn(last[0])
-        return whole, [turn.job for turn in turns.values() if with_jobs and turn.job]
-
-    async def with_whole_prompts(self, results: list[Result]) -> list[Result]:
-        files: dict[str, bytes] = {}
-        return [
-            await self._whole(one, one.join, files) if one.join and (one.join.omitted or lacks_images(one)) else one
-            for one in results
-        ]
-
-    async def with_images(self, result: Result, files: dict[str, bytes]) -> Result:
-        """`files` are those that the caller has, by digest. It gains all that are read on the way."""
-        if result.join is None or not lacks_images(result):
-            return result
-        return replace(result, images=await self._find_images(result.join.images, result.id, files, result))
-
-    async def images_up_to(self, last: After) -> list[bytes]:
-        return await self._find_images((await self._turn(last, False)).images, last[0], {})
-
-    async def _find_images(
-        self, digests: Sequence[str], id: str, files: dict[str, bytes], result: Result | None = None
-    ) -> list[bytes]:
-        """Go back from the turn `id` until all have been found."""
-        wanted, seen = set(digests), set[str]()
-        while wanted - files.keys():
-            if id in seen or (result := result or await self._results.peek(id)) is None:
-                raise LostTurn(id)
-            seen.add(id)
-            files |= {image_digest(file): file for file in result.images} | files
-            if wanted - files.keys() and (job := await self._jobs.load(id)):
-                files |= await off_loop(len(wanted) * _STRUCTURE_BYTES, files_of_job, job) | files
-            id, result = result.join.after[0] if result.join and result.join.after else id, None
-        return [files[digest] for digest in digests]
-
-    async def _whole(self, result: Result, join: Join, files: dict[str, bytes]) -> Result:
-        try:
-            result = await self.with_images(await self._with_new_tokens(result), files)
-            if not join.omitted:
-                return result
-            earlier = (await self.up_to(join.after))[0].token_ids if join.after else NO_TOKENS
-        except LostTurn as error:
-            lost = Failure("lost_result", str(error))
-            return replace(result, status="failed", error=lost, prompt_ids=NO_TOKENS, rollouts=[], join=None)
-        prompt = np.concatenate([earlier[: join.omitted], result.prompt_ids])
-        prompt.flags.writeable = False
-        if result.status == "done":
-            self.keep((result.id, join.checksum), result)
-        return replace(result, prompt_ids=prompt, join=replace(join, omitted=0, in_job=False))
-
-    async def _turn(self, name: After, with_job: bool) -> StoredTurn:
-        if (turn := self._cache.get(name)) and (turn.job or not with_job):
-            self._cache.move_to_end(name)
-            return turn
-        result = await self._results.peek(name[0])
-        job = await self._jobs.load(name[0]) if with_job else None
-        if result is None or result.status != "done" or len(result.rollouts) != 1 or (with_job and job is None):
-            raise LostTurn(name[0])
-        return self.keep(name, await self._with_new_tokens(result), job)
-
-    async def _with_new_tokens(self, result: Result) -> Result:
-        if not (result.join and result.join.in_job):
-            return result
-        if (job := await self._jobs.load(result.id)) is None or not isinstance(job.prompt, np.ndarray):
-            raise LostTurn(result.id)
-        return replace(result, prompt_ids=np.asarray(job.prompt, np.int32))
-
-    def _evict(self, names: Iterable[After]) -> None:
-        for name in names:
-            if turn := self._cache.pop(name, None):
-                self._bytes -= turn.size

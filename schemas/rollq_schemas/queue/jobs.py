@@ -70,14 +70,21 @@ class Jobs:
     def __init__(self, connection: Connection, control: Control) -> None:
         self._redis, self._control = connection, control
         self._keys = connection.keys
+        self.pin = control.pin
         self._pin = {"pin": control.pin} if control.pin else {}
 
     async def submit(
-        self, jobs: Iterable[EncodedJob], reader: Reader | None = None, *, awaited: bool = False, waiter: str = ""
+        self,
+        jobs: Iterable[EncodedJob],
+        reader: Reader | None = None,
+        *,
+        awaited: bool = False,
+        waiter: str = "",
+        past_the_limit: bool = False,
     ) -> list[Acceptance]:
         """Submit as many of the first jobs as one call can take, and return their outcomes. Raises `RedisFull`."""
         batch = next(batches(jobs, lambda item: len(item.payload)))
-        payloads, kinds = Payloads(), dict[tuple[object, ...], int]()
+        payloads, kinds = Payloads(past_the_limit=past_the_limit), dict[tuple[object, ...], int]()
         args: dict[str, object] = {
             **self._pin,
             "awaited": awaited,
@@ -229,18 +236,8 @@ class Jobs:
         if ids is not None:
             yield ids
             return
-        prefix, cursor, interruptions = self._keys("job"), b"0", self._redis.interruptions
-        while True:
-            # SCAN names no key, so only the second command finds out that a Cluster has moved the queue.
-            page = ("SCAN", cursor, "MATCH", prefix + "*", "COUNT", 2000)
-            (cursor, keys), _ = await self._redis.call_all([page, ("EXISTS", self._keys("absent"))])
-            if interruptions != self._redis.interruptions:
-                # A cursor means nothing to another server.
-                interruptions, cursor = self._redis.interruptions, b"0"
-                continue
-            yield await self._of_this_pin([key.decode(errors="replace").removeprefix(prefix) for key in keys])
-            if int(cursor) == 0:
-                return
+        async for page in self._redis.scan("job"):
+            yield await self._of_this_pin(page)
 
     async def payload(self, id: str) -> Buffer:
         """The encoded job. It is empty once the job is done."""

@@ -11,7 +11,7 @@ NAMES = (
     *("ended", "groups", "grown", "retained", "read", "unread", "trash", "settings", "submitting:", "submitted:"),
     *("kept", "dropped", "bulky", "purged", "awaited", "hungry", "readers", "reader:", "files", "absent"),
     *("of_session:", "of_version:", "episode:", "turns:", "prefix:", "lengths", "rewards:"),
-    *("abortable", "aborted"),
+    *("abortable", "aborted", "sizes", "active", "expiring", "streams"),
     *("control", "pending", "overtaken", "history", "pins", "pin:", "staffed"),
     *("workers", "worker:", "held:", "idle", "woken", "wake:", "health:"),
     *("commands:", "replies:", "transfer:", "arq"),

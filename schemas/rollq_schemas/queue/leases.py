@@ -7,10 +7,10 @@ a live worker has to requeue its jobs, by the rule in lib/faults.lua, so an outa
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rollq_schemas.codec.envelope import Payload
@@ -54,6 +54,20 @@ class Claim(NamedTuple):
     """The encoded job. It is empty if the job is so large that it has to be fetched."""
 
 
+class StepTime(Struct, frozen=True, array_like=True):
+    """An engine's step, and its load then."""
+
+    seconds: float
+    samples: Annotated[int, Meta(gt=0)]
+    context: Annotated[int, Meta(gt=0)]
+    """The tokens of all those samples."""
+
+
+class PeerSpeed(Struct, frozen=True, array_like=True):
+    is_slow: bool
+    steps: list[StepTime]
+
+
 class HeartbeatReply(NamedTuple):
     """heartbeat.lua explains the fields."""
 
@@ -61,6 +75,7 @@ class HeartbeatReply(NamedTuple):
     aborted: list[str]
     all_aborted: int
     sweep_in: float
+    peers: list[PeerSpeed]
     epoch: int
     has_model: int
     pause: bytes
@@ -96,6 +111,8 @@ class Release(Struct, omit_defaults=True):
     delay_ms: int = 0
     to_anyone: bool = False
     """The job no longer prefers this worker."""
+    to_another: bool = False
+    """It even avoids this worker."""
 
 
 class Checkpoint(Struct, kw_only=True, omit_defaults=True):
@@ -124,6 +141,11 @@ class Finish(Struct, kw_only=True, omit_defaults=True):
     """The version and the id of its tokens' weights, if it has a `max_staleness`."""
     code: str | None = None
     message: str | None = None
+    is_turn: bool = False
+    """An open episode waits for it."""
+
+
+_decode_speed = msgspec.json.Decoder(PeerSpeed).decode
 
 
 def _cost(item: Checkpoint | Finish) -> int:
@@ -145,7 +167,15 @@ class Leases:
         self._keys = connection.keys
 
     async def claim(
-        self, worker: str, allowed: ClaimFilter, *, free: int, spare: int, load: int, cache: CacheRoom | None = None
+        self,
+        worker: str,
+        allowed: ClaimFilter,
+        *,
+        free: int,
+        spare: int,
+        load: int,
+        cache: CacheRoom | None = None,
+        slow_step: float | None = None,
     ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim], float]:
         """Take jobs by the rules of routing.py, whose `Claimant` explains the arguments.
 
@@ -160,12 +190,13 @@ class Leases:
             "depth": min(BATCH_JOBS, free + spare, BATCH_JOBS if cache is None else cache.new_jobs),
             "by_prefix": cache is not None,
             "hidden_owners": hidden_owners(cache),
-            "idle_below": free if cache is None or cache.new_jobs else 0,
+            "idle_below": free if (cache is None or cache.new_jobs) and not slow_step else 0,
+            "is_slow": bool(slow_step),
         }
         if (reply := await run(self._redis, "survey", args | view)) is None:
             return "behind", [], math.inf
         survey = _decode_survey(reply.decode(errors="replace"))
-        plan = route(survey, Claimant(worker, allowed, free, spare, load, cache))
+        plan = route(survey, Claimant(worker, allowed, free, spare, load, cache, slow_step))
         lease, is_listed, is_met, rows = new_id(), survey.is_listed, True, []
         if plan.picks or (plan.leaves_work and survey.idle_loads) or is_listed != (plan.may_idle and free > 0):
             args |= {"lease": lease, "free": free, "by_prefix": survey.by_prefix}
@@ -192,6 +223,8 @@ class Leases:
         costs: Sequence[tuple[str, UpdateCost]],
         uploads: str,
         takes_trash: bool,
+        steps: Sequence[StepTime] = (),
+        wants_peers: bool = False,
     ) -> HeartbeatReply:
         args = {
             "worker": report.id,
@@ -210,12 +243,15 @@ class Leases:
             "costs": costs,
             "uploads": uploads,
             "takes_trash": takes_trash,
+            "speed": msgspec.json.encode(PeerSpeed(bool(report.slowness), [*steps])).decode() if steps else "",
+            "is_slow": bool(report.slowness),
+            "wants_peers": wants_peers,
         }
         if report.version is not None:
             args["version"] = report.version
-        lost, aborted, all_aborted, sweep_in_ms, *rest = await run(self._redis, "heartbeat", args)
+        lost, aborted, all_aborted, sweep_in_ms, peers, *rest = await run(self._redis, "heartbeat", args)
         lost, aborted = ([id.decode(errors="replace") for id in ids] for ids in (lost, aborted))
-        return HeartbeatReply(lost, aborted, all_aborted, sweep_in_ms / 1000, *rest)
+        return HeartbeatReply(lost, aborted, all_aborted, sweep_in_ms / 1000, list(map(_decode_speed, peers)), *rest)
 
     @staticmethod
     def first_batch(records: Iterable[Record], *, redis_is_full: bool = False) -> list[Record]:
@@ -232,9 +268,12 @@ class Leases:
         outcomes: list[int] = await run(self._redis, "finish", {"jobs": jobs}, payloads)
         return outcomes
 
-    async def finish_if_nothing_is_unread(self, batch: Sequence[Finish]) -> list[int] | None:
-        """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua."""
-        if await self._redis.call("EXISTS", self._keys("unread")):
+    async def finish_if_reading_cannot_help(self, batch: Sequence[Finish]) -> list[int] | None:
+        """As `finish`, but past `maxmemory`. Staging would be refused there, so the payloads go through Lua.
+
+        Open episodes make room only by ending, so their turns do not wait for any reader.
+        """
+        if not all(item.is_turn for item in batch) and await self._redis.call("EXISTS", self._keys("unread")):
             return None
         return await self.finish(batch, past_the_limit=True)
 

@@ -8,6 +8,9 @@ leases the picks. `route` is a pure function, and takes one job after another by
 - `_Router._order`: which lane's first job goes next. A lane itself is in the order of priority and then of arrival.
 - `_Router._holder_of`: which jobs are forwarded to a worker that has their prefix cached.
 
+A slow worker takes nothing while a sound one has room. A conversation would fall behind there, so it also leaves a new
+one alone until that has waited for as long as its turn would take.
+
 Other workers claim between the steps. So a pick names a lane and bounds, and the script takes whichever jobs are first
 in that lane by then. Workers that claim at the same moment then all get jobs.
 """
@@ -22,6 +25,8 @@ from rollq_schemas.queue.scripts import BATCH_JOBS
 
 # A worker with a full cache holds back one job for each of this many tags at most. Any more would only leave the queue.
 _MOST_BLOCKED_TAGS = 8
+# This stands in for a turn's length until jobs have ended.
+_LEAST_TURN_TOKENS = 16
 _MY_SESSIONS, _MY_PREFIXES, _OTHERS = range(3)
 
 
@@ -60,6 +65,8 @@ class Claimant(NamedTuple):
     load: int
     """The jobs that it holds."""
     cache: CacheRoom | None = None
+    slow_step: float | None = None
+    """The seconds that it takes for a token, if it is slow."""
 
 
 class QueuedJob(Struct, array_like=True, gc=False):
@@ -69,6 +76,7 @@ class QueuedJob(Struct, array_like=True, gc=False):
     waited_ms: int = 0
     prefixes: str = ""
     """The keys of its prompt's beginnings, longest first, with spaces between them."""
+    has_session: bool = False
 
 
 class Lane(Struct):
@@ -96,7 +104,9 @@ class Survey(Struct):
     """Another survey would show further lanes, even if nothing is claimed."""
     is_over_budget: bool = False
     idle_loads: list[int] = []
-    """The loads of the other workers that have empty slots."""
+    """The loads of the other workers that have empty slots. A slow worker is never among them."""
+    tokens_per_job: float = 0
+    """The mean so far, which only a slow worker is shown."""
     by_prefix: bool = False
     holders: dict[str, str] = {}
     """By prefix, workers that have it cached, with tabs between them."""
@@ -201,13 +211,14 @@ class _Router:
         has_room = self._new_jobs > 0
         has_more = bool(picks and takeable) or (hidden and has_room and self._share > 0)
         # A worker that cannot take some of the waiting jobs must not absorb the wake-ups for them.
-        may_idle = has_room and not self._passed_over and not has_more
+        may_idle = has_room and not (self._passed_over or has_more or self._me.slow_step)
         leaves_work = bool(self._open) or hidden or self._passed_over
         return Plan(picks, self._room, may_idle, leaves_work, has_more, self._retry_in)
 
     def _may_open(self, cursor: _Cursor) -> bool:
         lane = cursor.lane
-        if lane.avoids_me or lane.is_blocked or cursor.adapter in self._me.allowed.without:
+        gives_way = self._me.slow_step and self._survey.idle_loads
+        if gives_way or lane.avoids_me or lane.is_blocked or cursor.adapter in self._me.allowed.without:
             self._passed_over = True
             return False
         return lane.awaited is not None or lane.owner not in hidden_owners(self._cache)
@@ -219,7 +230,10 @@ class _Router:
         if last_job is not None and job.sequence > last_job:
             self._passed_over = True
             return False
-        if cursor.lane.owner and self._cache and (wait := self._cache.affinity_timeout - job.waited_ms / 1000) > 0:
+        patience = self._cache.affinity_timeout if cursor.lane.owner and self._cache else 0
+        if self._me.slow_step and job.has_session and cursor.nearness != _MY_SESSIONS:
+            patience = max(patience, self._me.slow_step * max(self._survey.tokens_per_job, _LEAST_TURN_TOKENS))
+        if patience and (wait := patience - job.waited_ms / 1000) > 0:
             self._retry_in = min(self._retry_in, wait)
             return False
         return True

@@ -10,7 +10,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
@@ -36,11 +36,15 @@ INLINE_RESULT_BYTES = 4 * 1024
 _STAGED_SECONDS = 600
 # A library may use those before it.
 _LIBRARIES = (
-    *("base", "workers", "lanes", "results", "retention", "eviction", "jobs", "lengths"),
-    *("control", "versions", "pins", "faults", "demand"),
+    *("base", "workers", "lanes", "results", "episodes", "retention", "eviction", "jobs", "lengths"),
+    *("forgetting", "control", "versions", "pins", "faults", "demand"),
 )
 # All other scripts must work at maxmemory, because they are how the memory is freed.
-_GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint"})
+_GROWING_SCRIPTS = frozenset({"submit", "finish", "checkpoint", "admit_episode"})
+# These write nothing that is not soon written again, so they do not wait for Redis's replicas.
+_PASSING_SCRIPTS = frozenset(
+    {"heartbeat", "survey", "sweep", "status", "inspect", "readers", "demand", "adapters_in_use", "admit_episode"}
+)
 # Redis undoes nothing after an error, so what was gathered until then must still be written.
 _EPILOGUE = """local ok, reply = pcall(main)
 flush_gathered()
@@ -119,12 +123,13 @@ async def run(connection: Connection, name: str, args: object, payloads: Payload
         ("SET", keys("staged", token), payload, "EX", _STAGED_SECONDS) for token, payload in payloads.staged.items()
     ]
     size = sum(map(len, [*payloads.staged.values(), *payloads.inline]))
+    call_all = partial(connection.call_all, size=size, is_durable=name not in _PASSING_SCRIPTS)
     try:
         try:
-            return (await connection.call_all([*staging, ("EVALSHA", sha, *operands)], size=size))[-1]
+            return (await call_all([*staging, ("EVALSHA", sha, *operands)]))[-1]
         except NoScriptError:
             # The script came last, so the payloads are staged already.
-            return (await connection.call_all([("EVAL", source, *operands)], size=size))[-1]
+            return (await call_all([("EVAL", source, *operands)]))[-1]
     except RedisFull:
         if staging:
             await connection.call("UNLINK", *(keys("staged", token) for token in payloads.staged))

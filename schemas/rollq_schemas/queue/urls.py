@@ -14,14 +14,13 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from redis import exceptions
 from redis.asyncio import Connection, ConnectionPool
 from redis.asyncio.connection import parse_url, to_bool
-from redis.asyncio.sentinel import Sentinel, SentinelConnectionPool
+from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.crc import key_slot
 
 from rollq_schemas.errors import RedisUnavailable
 from rollq_schemas.queue.keys import Keys
+from rollq_schemas.queue.replicas import Address, Sentinels
 from rollq_schemas.text import printable, redact_url
-
-Address = tuple[str, int]
 
 DEFAULT_URL = "redis://localhost:6379"
 
@@ -126,7 +125,7 @@ def _pool_for(url: str, shard: Shard) -> ConnectionPool:
         return _surviving_resets(ConnectionPool(**options))
     tls = {name: value for name, value in options.items() if name.startswith("ssl")}
     sentinel_options = {"password": address.password, "socket_timeout": 1.0, "protocol": 2, **tls}
-    manager = Sentinel(address.sentinels, sentinel_kwargs=sentinel_options)  # type: ignore[no-untyped-call]
+    manager = Sentinels(address.sentinels, sentinel_kwargs=sentinel_options)  # type: ignore[no-untyped-call]
     for sentinel in manager.sentinels:
         _surviving_resets(sentinel.connection_pool)
     return _surviving_resets(SentinelConnectionPool(address.service, manager, **options))  # type: ignore[no-untyped-call]

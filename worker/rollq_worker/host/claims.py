@@ -19,7 +19,7 @@ from rollq_worker.jobs.store import Janitor
 
 # A blocking call returns this often, so that a dead connection is noticed.
 _BLOCK_SECONDS = 4.0
-# A worker that is behind the control record, has more to sweep or knows of aborted jobs beats no faster than this.
+# A worker that is slow or behind the control record, has more to sweep or knows of aborted jobs beats this often.
 _SHORTEST_BEAT = 0.1
 # A long sweep is spread over beats, so that leases are renewed in between.
 _SWEEPS_PER_BEAT = 16
@@ -84,20 +84,22 @@ class Claims:
         runner = self.runner
         if runner is None or runner.config is None or self._worker.outbox.is_congested(runner.slots.capacity):
             return 0, 0
-        return runner.slots.room()
+        free, spare = runner.slots.room()
+        return free, 0 if runner.speed.slowness else spare
 
     def _has_room(self) -> bool:
         cache = self.runner.slots.cache_room() if self.runner else None
-        return self._room()[0] > 0 and (cache is None or cache.new_jobs > 0)
+        is_slow = self.runner is not None and self.runner.speed.slowness is not None
+        return self._room()[0] > 0 and (cache is None or cache.new_jobs > 0) and not is_slow
 
     async def _claim(self) -> None:
         runner = self.runner
         assert runner is not None and runner.config is not None
         allowed, (free, spare) = runner.config.claim_filter, self._room()
         self._worth_claiming, self._listed_under = False, allowed
-        load = len(runner.slots.jobs)
+        load, cache, slow_step = len(runner.slots.jobs), runner.slots.cache_room(), runner.speed.slow_step
         outcome, claims, retry_in = await self._queue.leases.claim(
-            self._worker.id, allowed, free=free, spare=spare, load=load, cache=runner.slots.cache_room()
+            self._worker.id, allowed, free=free, spare=spare, load=load, cache=cache, slow_step=slow_step
         )
         self._next_claim = time.monotonic() + retry_in
         # The promise was noted before the call, so that a wake-up during the call can clear it.
@@ -118,6 +120,17 @@ class Claims:
         if runner is self.runner:
             runner.aborts.answer(claims, self._view.control)
 
+    def _mind_the_speed(self, runner: Runner, reply: HeartbeatReply) -> None:
+        was_slow = runner.speed.slowness is not None
+        runner.speed.judge(reply.peers)
+        if (is_slow := runner.speed.slowness is not None) != was_slow:
+            # Redis must know before any job leaves, or the next turns would still prefer this worker.
+            self.beat_now()
+        elif is_slow and runner.slots.jobs:
+            if reply.idle_others:
+                runner.pass_on()
+            self._next_beat = min(self._next_beat, time.monotonic() + _SHORTEST_BEAT)
+
     async def _beat(self) -> None:
         runner, settings, costs = self.runner, self._worker.settings, list(self._view.unreported)
         self._next_beat = time.monotonic() + self._interval
@@ -131,6 +144,8 @@ class Claims:
             costs=costs,
             uploads=self._worker.store.oldest_upload,
             takes_trash=self.janitor.volunteer(),
+            steps=runner.speed.steps() if runner else (),
+            wants_peers=runner is not None and runner.speed.has_evidence,
         )
         del self._view.unreported[: len(costs)]
         self.janitor.assign(reply.trash, bool(reply.sweeps_store))
@@ -147,6 +162,7 @@ class Claims:
             if reply.idle_others and not reply.work_ready:
                 # Another worker has empty slots, so jobs should not wait for one here.
                 runner.post(RequeuePrefetch(closing=False))
+            self._mind_the_speed(runner, reply)
         await self._on_heartbeat(reply)
         if reply.sweep_in > 0:
             self._next_beat = min(self._next_beat, time.monotonic() + max(reply.sweep_in, _SHORTEST_BEAT))

@@ -43,7 +43,7 @@ class EngineHost:
         self.engine, self.config = engine, engine_config(engine.info, worker.settings)
         self._worker, self._view, self._claims, self._start = worker, view, claims, model.weights
         self._faults = faults = Faults(worker, engine, self._supervisor(), view.changed.set)
-        self.runner = runner = Runner(worker, engine, faults, claims.room_changed, self._drained)
+        self.runner = runner = Runner(worker, engine, faults, claims.room_changed, self._drained, claims.beat_now)
         # The loops of control end with `run`. Those that see to the jobs go on until the last one has left.
         self._control_loops, self._job_loops = self._supervisor(), self._supervisor()
         first, control, settings = (model.weights, model.local), worker.queue.control, worker.settings
@@ -105,6 +105,7 @@ class EngineHost:
         refusal = target and view.refused.get(target.weights_id)
         blocked = view.blocked_reason or executor.unhealthy or refusal or outbox.blocked_reason(info.slots)
         degraded = self._worker.store.problem or runner.slots.isolation or next(iter(view.retrying.values()), None)
+        degraded = degraded or self._slow_notice()
         return replace(
             known,
             state=phase or executor.state,
@@ -121,6 +122,7 @@ class EngineHost:
             jobs=len(runner.slots.jobs) + (0 if outbox.redis_is_full else len(outbox.held_ids())),
             frozen=runner.frozen,
             tokens_per_second=round(self._watchdog.tokens_per_second, 1),
+            slowness=runner.speed.slowness and round(runner.speed.slowness, 1),
             kv_usage=self.engine.kv_usage(),
             cache=admission.status(self.engine.preempted_tokens()) if admission else None,
             model_names=info.model_names,
@@ -136,7 +138,13 @@ class EngineHost:
     def _health_problem(self) -> str | None:
         executor, target = self._executor, self._view.control.weights
         refusal = self._view.refused.get(target.weights_id) if target and executor.state == "needs_weights" else None
-        return self._view.blocked_reason or executor.unhealthy or refusal or self._worker.store.problem
+        problem = self._view.blocked_reason or executor.unhealthy or refusal or self._worker.store.problem
+        return problem or self._slow_notice()
+
+    def _slow_notice(self) -> str | None:
+        if (slowness := self.runner.speed.slowness) is None:
+            return None
+        return f"it is {slowness:.0f} times slower than the others, and takes only jobs that would wait; check its GPU"
 
     def _drained(self) -> None:
         """The worker or one of its adapters may have run empty, and a step or a pause may be waiting for that."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rollq_schemas.control import ControlRecord, Model, WeightVersion
-from rollq_schemas.engine_config import EngineConfig
+from rollq_schemas.engine_config import EXPERT_CAPTURE, EngineConfig
 from rollq_schemas.limits import FORMAT
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.control import Control
@@ -130,7 +130,7 @@ def engine_config(info: EngineInfo, settings: Settings) -> EngineConfig:
         adapters=redact(settings.adapter_folder) or None,
         flags={
             "the vocabulary": str(info.vocab_size),
-            "expert capture": f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
+            EXPERT_CAPTURE: f"{routing.layers}x{routing.top_k}x{routing.experts}" if routing else "off",
             "full precision": "on" if info.full_precision else "off",
             "the record format": str(FORMAT),
             **info.settings,

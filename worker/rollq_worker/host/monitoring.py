@@ -15,12 +15,11 @@ from typing import Any, get_args
 
 import msgspec
 from prometheus_client import REGISTRY, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import Metric
 
 from rollq_schemas.errors import RollqError
+from rollq_schemas.metrics import as_text, of_queue, single, split_by
 from rollq_schemas.queue import RedisError
-from rollq_schemas.results import TERMINAL_STATES
 from rollq_schemas.status import QueueStatus, UpdateCost, WorkerState, WorkerStatus, describe_state
 from rollq_schemas.text import printable, redact
 from rollq_worker.host.worker import Worker
@@ -93,88 +92,36 @@ def _divert_engine_output(path: str) -> None:
     os.close(file)
 
 
-class _Scrape(Collector):
-    """The metrics of one moment. `queue` is None while Redis does not answer."""
-
-    def __init__(self, name: str, worker: WorkerStatus, queue: QueueStatus | None) -> None:
-        self._name, self._worker, self._queue = name, worker, queue
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._of_worker(self._worker)
-        if self._queue is not None:
-            yield from self._of_queue(self._queue)
-
-    def _of_worker(self, worker: WorkerStatus) -> Iterator[Metric]:
-        labels, cache = {"queue": self._name, "worker": worker.id}, worker.cache
-        states = {state: float(state == worker.state) for state in get_args(WorkerState)}
-        yield _by_state("worker_state", "1 for the state that the worker is in.", labels, states)
-        for name, meaning, value in (
-            ("redis_up", "Whether Redis answers this worker.", self._queue is not None),
-            ("slots", "Samples that the engine can run at once.", worker.slots),
-            ("running_samples", "Samples in the engine.", worker.running),
-            ("tokens_per_second", "Output tokens a second, smoothed.", worker.tokens_per_second),
-            ("kv_usage_ratio", "The share of the KV cache in use.", worker.kv_usage),
-            ("weights_version", "The version that the engine holds.", worker.version),
-            ("cache_capacity_tokens", "The size of the prefix cache.", cache.capacity if cache else None),
-            ("cache_held_tokens", "What jobs need, and paused conversations are kept.", cache.held if cache else None),
-            ("cache_waiting_jobs", "Jobs held back until the cache has room.", cache.waiting if cache else None),
-        ):
-            yield _single(f"worker_{name}", meaning, labels, value)
-        for name, meaning in (
-            ("prefill_tokens", "Prompt tokens that the engine has computed."),
-            ("recomputed_tokens", "Those that had been computed before."),
-        ):
-            yield _single(f"worker_{name}", meaning, labels, getattr(cache, name, None), counts=True)
-        for name, meaning in (
-            ("bytes", "What its last update moved."),
-            ("fetch_seconds", "Its last update's time to download, patch and check."),
-            ("wait_seconds", "Its last update's wait for running jobs."),
-            ("load_seconds", "The time for which its last update stopped the engine."),
-        ):
-            value = getattr(worker.last_update or UpdateCost(), name)
-            yield _single(f"worker_update_{name}", meaning, labels, value)
-
-    def _of_queue(self, queue: QueueStatus) -> Iterator[Metric]:
-        labels = {"queue": self._name}
-        counts = {state: getattr(queue, state) for state in ("queued", "running", *TERMINAL_STATES)}
-        yield _by_state("queue_jobs", "Jobs by state; ended ones for as long as they are retained.", labels, counts)
-        yield _single("queue_tokens", "Output tokens of all results.", labels, queue.tokens, counts=True)
-        # More workers would not move a queue that is held on purpose or by its readers.
-        is_held = queue.paused or queue.asleep or queue.unread_bytes > queue.settings.result_budget
-        backlog = queue.running + (0 if is_held else queue.queued)
-        for name, meaning, value in (
-            ("backlog_jobs", "Running jobs, and queued ones unless the queue is held. Scale on this.", backlog),
-            ("blocked", "Whether jobs wait and nothing can start.", bool(queue.queued and queue.obstacle)),
-            ("paused", "Whether the queue is paused or asleep.", queue.paused or queue.asleep),
-            ("workers", "Live workers.", len(queue.workers)),
-            ("pinned_workers", "Those that a pin keeps at a version.", sum(bool(w.pin) for w in queue.workers)),
-            ("weights_version", "The wanted version.", queue.version),
-            ("update_refused", "Whether every worker refused the newest weights.", queue.refusal is not None),
-            ("unread_bytes", "Results that nobody has read.", queue.unread_bytes),
-            ("backlog_bytes", "Unfinished jobs and their checkpoints.", queue.backlog_bytes),
-            ("result_budget_bytes", "Unread results past this stop claims.", queue.settings.result_budget),
-        ):
-            yield _single(f"queue_{name}", meaning, labels, value)
-        # A frozen worker cannot report on itself, so every worker names those that lag.
-        meaning = "1 for each worker that lacks weights that others have, or is silent."
-        lagging = GaugeMetricFamily("rollq_queue_lagging_worker", meaning, labels=["queue", "id", "state"])
-        for worker in (worker for worker in queue.workers if worker.lag):
-            lagging.add_metric([self._name, worker.id, "silent" if worker.is_silent else worker.state], 1)
-        yield lagging
-
-
-def _single(name: str, meaning: str, labels: dict[str, str], value: float | None, *, counts: bool = False) -> Metric:
-    family = (CounterMetricFamily if counts else GaugeMetricFamily)(f"rollq_{name}", meaning, labels=list(labels))
-    if value is not None:
-        family.add_metric(list(labels.values()), float(value))
-    return family
-
-
-def _by_state(name: str, meaning: str, labels: dict[str, str], values: dict[str, float]) -> Metric:
-    family = GaugeMetricFamily(f"rollq_{name}", meaning, labels=[*labels, "state"])
-    for state, value in values.items():
-        family.add_metric([*labels.values(), state], value)
-    return family
+def _of_worker(queue: str, worker: WorkerStatus, *, is_redis_up: bool) -> Iterator[Metric]:
+    labels, cache = {"queue": queue, "worker": worker.id}, worker.cache
+    states = {state: float(state == worker.state) for state in get_args(WorkerState)}
+    yield split_by("state", "worker_state", "1 for the state that the worker is in.", labels, states)
+    for name, meaning, value in (
+        ("redis_up", "Whether Redis answers this worker.", is_redis_up),
+        ("slots", "Samples that the engine can run at once.", worker.slots),
+        ("running_samples", "Samples in the engine.", worker.running),
+        ("tokens_per_second", "Output tokens a second, smoothed.", worker.tokens_per_second),
+        ("slowness", "How many times slower it is than the others, or 1.", worker.slowness or 1),
+        ("kv_usage_ratio", "The share of the KV cache in use.", worker.kv_usage),
+        ("weights_version", "The version that the engine holds.", worker.version),
+        ("cache_capacity_tokens", "The size of the prefix cache.", cache.capacity if cache else None),
+        ("cache_held_tokens", "What jobs need, and paused conversations are kept.", cache.held if cache else None),
+        ("cache_waiting_jobs", "Jobs held back until the cache has room.", cache.waiting if cache else None),
+    ):
+        yield single(f"worker_{name}", meaning, labels, value)
+    for name, meaning in (
+        ("prefill_tokens", "Prompt tokens that the engine has computed."),
+        ("recomputed_tokens", "Those that had been computed before."),
+    ):
+        yield single(f"worker_{name}", meaning, labels, getattr(cache, name, None), counts=True)
+    for name, meaning in (
+        ("bytes", "What its last update moved."),
+        ("fetch_seconds", "Its last update's time to download, patch and check."),
+        ("wait_seconds", "Its last update's wait for running jobs."),
+        ("load_seconds", "The time for which its last update stopped the engine."),
+    ):
+        value = getattr(worker.last_update or UpdateCost(), name)
+        yield single(f"worker_update_{name}", meaning, labels, value)
 
 
 class Endpoint:
@@ -209,8 +156,9 @@ class Endpoint:
         return status, text + (generate_latest(REGISTRY).decode() if path == "/metrics" else "\n")
 
     async def _metrics(self) -> Answer:
-        scrape = _Scrape(self._worker.settings.queue, self._worker.status(), await self._queue())
-        return HTTPStatus.OK, generate_latest(scrape).decode()
+        queue = await self._queue()
+        own = _of_worker(self._worker.settings.queue, self._worker.status(), is_redis_up=queue is not None)
+        return HTTPStatus.OK, as_text([*own, *(of_queue(queue) if queue else ())])
 
     async def _health(self) -> Answer:
         """A restart would not cure a Redis outage, so Redis is no part of it."""

@@ -184,6 +184,7 @@ class Admission:
             capacity=self._size.tokens,
             held=self._set.tokens,
             waiting=len(self.blocked),
+            sessions=self._set.sessions,
             prefill_tokens=self._set.computed_tokens + preempted_tokens,
             recomputed_tokens=self._set.recomputed_tokens + preempted_tokens,
         )

@@ -13,7 +13,7 @@ from rollq_schemas.codec.images import image_digest, name_of, texts_in, with_swa
 from rollq_schemas.control import WeightVersion
 from rollq_schemas.episodes import MESSAGES_FIELD, PREAMBLE_FIELDS, checksum
 from rollq_schemas.jobs import ApiRequest, Job, Turn
-from rollq_schemas.queue.episodes import Conversations, LostTurn, StoredTurn, files_of_job
+from rollq_schemas.queue.conversations import Conversations, LostTurn, StoredTurn, files_of_job
 from rollq_schemas.results import NO_TOKENS, Join, Result, Tokens
 from rollq_worker.engines.base import Rejected, Shown, Tokenizer
 from rollq_worker.jobs.joining import join

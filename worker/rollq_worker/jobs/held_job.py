@@ -69,6 +69,10 @@ class HeldJob:
         self.is_streamed = self.has_failed = False
         self.is_aborted = False
         """Whether it is to end with the tokens that it has."""
+        self.can_go_on = True
+        """Whether another engine would go on from its tokens, and not start again."""
+        self.is_passed_on = False
+        """It leaves because this worker is slow."""
         self.work = 0
         """The tokens that the engine has made for samples that have left it, and its steps of any other work."""
         self._stale_cache = False
@@ -155,6 +159,7 @@ class HeldJob:
         sample.prompt, sample.prompt_checksum = prompt, checksum(prompt) + "".join(map(image_digest, self.shown.images))
         if self.prompt is None:
             self.prompt = prompt
+        self.can_go_on &= self.is_memoryless(sampling, has_extras)
         # A job that is past its max_version keeps what it has, since it will make no other token.
         may_restart = len(sample.kept.token_ids) and not self._past_max_version(self.weights[-1])
         if may_restart and not self.can_resume(sample, sampling, has_extras=has_extras):

@@ -21,7 +21,7 @@ import numpy as np
 
 from rollq_schemas.codec.results import equal_rows
 from rollq_schemas.episodes import checksum
-from rollq_schemas.queue.episodes import StoredTurn
+from rollq_schemas.queue.conversations import StoredTurn
 from rollq_schemas.results import Join, Mark, Tokens
 from rollq_worker.engines.base import Tokenizer
 

@@ -143,7 +143,10 @@ class Writer:
         del self._checkpoints[: len(batch)]
 
     async def _write_results(self) -> None:
+        if self.redis_is_full:
+            self._results.sort(key=lambda item: not item[0].is_turn)
         batch = self._leases.first_batch((record for record, _ in self._results), redis_is_full=self.redis_is_full)
+        batch = [record for record in batch if record.is_turn] or batch if self.redis_is_full else batch
         if not batch or (outcomes := await self._send(batch)) is None:
             return
         written, self._results[: len(batch)] = self._results[: len(batch)], []
@@ -162,6 +165,9 @@ class Writer:
             try:
                 return await self._leases.finish(batch)
             except RedisFull:
+                if all(record.is_turn for record in batch):
+                    await self._queue.jobs.sweep(starved=True)
+                    return await self._leases.finish(batch, past_the_limit=True)
                 if not self.redis_is_full:
                     log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
                 self.redis_is_full, self._saw_no_room = True, False
@@ -172,7 +178,7 @@ class Writer:
             self.write_within(0)
             return None
         # If waiting jobs alone fill the memory, no reader can ever make room.
-        return await self._leases.finish_if_nothing_is_unread(batch)
+        return await self._leases.finish_if_reading_cannot_help(batch)
 
     async def _may_fit(self, size: int) -> bool:
         """The pause is cut short only when room has appeared, since Redis may need more than it seems to."""
@@ -264,10 +270,18 @@ class Outbox:
         """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
         self._withheld.add(claim.id)
 
-    def release(self, claim: Claim, fault: Fault | None = None, delay_ms: int = 0, *, to_anyone: bool = False) -> None:
+    def release(
+        self,
+        claim: Claim,
+        fault: Fault | None = None,
+        delay_ms: int = 0,
+        *,
+        to_anyone: bool = False,
+        to_another: bool = False,
+    ) -> None:
         self._withheld.discard(claim.id)
         self._releases.append(claim.id)
-        release = Release(claim.id, claim.lease, fault, delay_ms, to_anyone)
+        release = Release(claim.id, claim.lease, fault, delay_ms, to_anyone, to_another)
         send = partial(self._small.release, release, partial(self._released, claim))
         if (chain := self._checkpoints.get(claim.id)) and chain.last:
             chain.linger = 0
@@ -381,6 +395,7 @@ def _finish(lease: str, job: Job, result: Result, payload: Payload) -> Finish:
         made_by=None if job.max_staleness is None else sorted(so_far),
         code=result.error.code if result.error else None,
         message=result.error.message if result.error else None,
+        is_turn=bool(job.request and job.turn and not job.turn.whole),
     )
 
 

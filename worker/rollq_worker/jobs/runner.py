@@ -30,6 +30,7 @@ from rollq_worker.jobs.drivers import prepare
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob, ServingConfig
 from rollq_worker.jobs.slots import Slots
+from rollq_worker.jobs.speed import Speedometer
 
 log = logging.getLogger("rollq")
 
@@ -37,6 +38,8 @@ log = logging.getLogger("rollq")
 _TICK_SECONDS = 0.05
 # Redis does not know of an adapter that a request names as its model, and would offer the job again at once.
 _PAUSED_ADAPTER_MS = 1000
+# From this slowness on, a job that cannot go on from its tokens still ends sooner if it starts again elsewhere.
+_RESTART_SLOWNESS = 4
 
 
 class Claimed(Struct):
@@ -124,10 +127,12 @@ class Runner:
         faults: Faults,
         on_room: Callable[[], None],
         on_drained: Callable[[], None],
+        on_news: Callable[[], None],
     ) -> None:
         self.config: ServingConfig | None = None
         """Jobs start under this, and none starts without it."""
         self.slots = Slots(engine.info.slots, engine.info.cache)
+        self.speed = Speedometer(self.slots)
         self.trusted = asyncio.Event()
         """This is clear while the weights are unproven, and then no token leaves the worker."""
         self.trusted.set()
@@ -135,7 +140,7 @@ class Runner:
         self.completed = self._tokens_of_gone_jobs = 0
         self.engine_died: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._worker, self._outbox, self._engine, self._faults = worker, worker.outbox, engine, faults
-        self._on_room, self._on_drained = on_room, on_drained
+        self._on_room, self._on_drained, self._on_news = on_room, on_drained, on_news
         # Each job makes three events, and an asyncio.Queue costs several times as much for each.
         self._events = deque[Event]()
         self._has_events, self._is_idle = asyncio.Event(), asyncio.Event()
@@ -216,6 +221,8 @@ class Runner:
 
     def _deliver(self, held: HeldJob, result: Result, packed: PackedResult) -> None:
         self._outbox.deliver(held.claim, held.job, result, packed, self.slots.linger(held) if self.config else 0)
+        if result.status == "done" and held.job.scoring is None and self.speed.note_ending(result.rollouts):
+            self._on_news()
         self._leave(held, is_done=result.status == "done")
         if result.status != "expired":
             self.completed += 1
@@ -258,7 +265,8 @@ class Runner:
         jobs = [held for held in jobs if held.state != "gone"]
         self.checkpoint(jobs if keep_tokens else [])
         for held in jobs:
-            self._outbox.release(held.claim, delay_ms=delay_ms, to_anyone=self.slots.waits_for_cache(held))
+            to_anyone = self.slots.waits_for_cache(held)
+            self._outbox.release(held.claim, delay_ms=delay_ms, to_anyone=to_anyone, to_another=held.is_passed_on)
             self._leave(held)
 
     def _abandon(self, death: str | None) -> None:
@@ -274,6 +282,8 @@ class Runner:
         now, interval = time.monotonic(), self._worker.settings.checkpoint_interval
         if self.slots.has_gained_room(now):
             self._on_room()
+        if self.speed.look(now, is_frozen=self.frozen):
+            self._on_news()
         due = (held for held in self.slots.in_engine() if held.is_streamed or now - held.checkpointed_at >= interval)
         jobs = [held for held in due if self._outbox.takes_a_checkpoint(held.claim.id)]
         self.checkpoint(jobs, linger=min(1.0, interval / 5))
@@ -418,6 +428,19 @@ class Runner:
         await self.send(Stop(jobs))
         await self._abort([one for held in jobs if held.state == "stopping" for one in held.generations()])
         return await self._until_ended(jobs)
+
+    def pass_on(self) -> None:
+        """This worker is slow and others have room, so its jobs go on there."""
+        if self.config is None or not self.trusted.is_set():
+            return
+        may_restart = (self.speed.slowness or 0) >= _RESTART_SLOWNESS
+        jobs = [held for held in self.slots.jobs.values() if held.state in ("waiting", "running")]
+        jobs = [held for held in jobs if held.can_go_on or (may_restart and not held.is_streamed)]
+        for held in jobs:
+            held.is_passed_on = True
+        self.post(Requeue([held for held in jobs if held.state == "waiting"]))
+        if running := [held for held in jobs if held.state == "running"]:
+            self._tasks.spawn(self.requeue(running))
 
     async def discard(self) -> None:
         """Requeue all jobs without what they have generated since their last checkpoint."""

@@ -1,6 +1,6 @@
 -- One change of the control record, made only if nobody else has changed it since it was read.
 -- args: epoch (as read), fields (an empty value removes one), and for a weight version: slot, record,
---       entry (its history), is_rollback
+--       entry (its history), is_rollback, was_lost (Redis had it before)
 -- Returns the new epoch, or -1 to read the record again.
 if epoch() ~= args.epoch then return -1 end
 for field, value in pairs(args.fields) do
@@ -12,6 +12,7 @@ for field, value in pairs(args.fields) do
     call('HSET', K.control, field, value)
   end
 end
+if args.was_lost then call('HSET', K.counts, 'lost_writes_ms', now_text) end
 if args.slot then
   -- What it replaces is kept until a worker has loaded it. See lib/versions.lua.
   local replaced = call('HGET', K.control, args.slot) or ''

@@ -2,9 +2,11 @@
 -- args: worker, lease_ms, max_attempts, state, version?, report (JSON), held (ids), has_room, pin,
 --       loaded (weights ids), refused (reason by weights id), slots, own_fields (its pause and sleep in the control
 --       record), costs ({weights id, cost} of each update since its last heartbeat),
+--       speed (a `PeerSpeed` of leases.py as JSON, or ''), is_slow, wants_peers,
 --       and with a store: uploads (the name of its oldest file that is not recorded yet), takes_trash
 -- Returns {lost ids, aborted ids, the queue's aborted jobs,
---          ms until a sweep is due, epoch, has a model, '=' and the pause mode or '', the engine config,
+--          ms until a sweep is due, the speeds of some peers,
+--          epoch, has a model, '=' and the pause mode or '', the engine config,
 --          is left behind, work is ready, is listed as idle, other idle workers, commands waiting, files to delete,
 --          whether it should search the store for files that nobody owns}
 
@@ -31,7 +33,7 @@ local function renew_leases()
   call('HSET', key, 'seen_ms', now_text, 'lease_ms', args.lease_ms, 'max_attempts', args.max_attempts,
     'state', args.state, 'version', args.version and whole(args.version) or '', 'report', args.report,
     'refused', cjson.encode(args.refused), 'slots', args.slots, 'uploads', args.uploads or '',
-    'loaded', table.concat(args.loaded, ' '))
+    'loaded', table.concat(args.loaded, ' '), 'speed', args.speed, 'is_slow', args.is_slow and 1 or 0)
   call('HDEL', key, 'company')
   call('ZADD', K.workers, now + args.lease_ms, me)
   if not args.has_room then call('ZREM', idle, me) end
@@ -70,8 +72,20 @@ end
 local function ms_until_a_sweep()
   local gathered_by = now - GATHERING_MS
   local retention_ends = math.min(first_score(K.retained), first_score(K.purged)) + setting('retention') * 1000
+  retention_ends = math.min(retention_ends, first_score(K.expiring))
   if retention_ends <= gathered_by or is_eviction_due(gathered_by) or first_score(K.readers) <= now then return 0 end
   return math.max(0, math.min(first_score(K.delayed), first_score(K.deadlines), first_score(K.workers)) - now)
+end
+
+-- A few peers stand for a fleet of any size.
+local function speeds_of_peers()
+  local PEERS, speeds = 8, {}
+  for _, peer in ipairs(args.wants_peers and call('ZRANDMEMBER', K.workers, PEERS) or {}) do
+    local speed = peer ~= me and call('HGET', K.worker .. peer, 'speed') or ''
+    local counts = speed ~= '' and is_fresh(peer) and pin_of(peer) == args.pin and will_serve(peer)
+    if counts then speeds[#speeds + 1] = speed end
+  end
+  return speeds
 end
 
 -- The rest of the reply tells the worker when to read the control record, to claim, or to do a chore.
@@ -92,4 +106,5 @@ record_costs(me, args.costs)
 confirm_or_revert_versions(loaded, args.refused)
 local left_behind = is_left_behind(loaded)
 staff_pins()
-return {lost, call('SINTER', K.aborted, K.held .. me), call('SCARD', K.aborted), ms_until_a_sweep(), news(left_behind)}
+local aborted = call('SINTER', K.aborted, K.held .. me)
+return {lost, aborted, call('SCARD', K.aborted), ms_until_a_sweep(), speeds_of_peers(), news(left_behind)}

@@ -16,6 +16,7 @@ local room = (args.is_trainers and 2048 or 3072) + turns - call('HLEN', key)
 for name, text in pairs(args.fields) do room = room + call('HEXISTS', key, name) - (text and 1 or 0) end
 if room < 0 then return 'full' end
 for name, text in pairs(args.fields) do
+  if args.is_trainers then grow_episode(args.id, #text - call('HSTRLEN', key, name)) end
   if text then call('HSET', key, name, text) else call('HDEL', key, name) end
 end
 return 'added'

@@ -1,5 +1,5 @@
 -- running -> queued, or failed when a fault uses its last attempt
--- args.jobs: {id, lease, fault?, delay_ms?, to_anyone?}; see `Release` in leases.py.
+-- args.jobs: {id, lease, fault?, delay_ms?, to_anyone?, to_another?}; see `Release` in leases.py.
 --            Without a fault it costs no attempt.
 -- Returns nothing. Jobs under another lease are left alone.
 
@@ -21,6 +21,7 @@ for _, release in ipairs(args.jobs) do
   local job = load_job(release.id)
   if is_owned(job, release.lease) then
     if release.to_anyone and not job.lane:find('\t![^\t]*$') then set_affinity(release.id, job, '') end
+    if release.to_another then set_affinity(release.id, job, '!' .. job.worker) end
     if release.fault then blame(release.id, job, release.fault) else requeue(release.id, job, release.delay_ms) end
   end
 end

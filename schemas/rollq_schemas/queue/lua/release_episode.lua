@@ -2,6 +2,8 @@
 -- args: id, jobs (a batch of its jobs)
 -- Returns nothing.
 call('HDEL', K.episode .. args.id, 'pinned')
+set_episode_reader(args.id, nil)
+stop_counting_episode(args.id)
 if call('EXISTS', K.of_session .. args.id) == 0 then call('UNLINK', K.episode .. args.id, K.turns .. args.id) end
 keep_episode(args.id)
 mark_read(args.jobs)

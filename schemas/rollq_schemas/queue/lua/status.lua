@@ -2,7 +2,7 @@
 -- args.tags: whether to count jobs by tag
 -- Returns {control, counts, settings, {report, is silent, has missed base weights}..., {tag, unfinished, running}...,
 --          lanes held back, by slot the confirmed and the overtaken records that pending versions would revert to,
---          the history, consumer groups}.
+--          the history, consumer groups, {open episodes, all that are kept, agents that wait for the fleet, the time}}.
 local MAX_TAGS, MAX_LANES = 1000, 64
 
 -- A survey parks the lanes that must wait, but over the budget none looks at them.
@@ -22,8 +22,13 @@ end
 for _, tag in ipairs(args.tags and call('SRANDMEMBER', K.tags, MAX_TAGS) or {}) do
   tags[#tags + 1] = {tag, call('SCARD', K.tagged .. tag), counted('jobs:' .. tag, K.busy)}
 end
+local agents = 0
+for _, record in ipairs(call('HVALS', K.streams)) do
+  local seen_ms, waiting = record:match(' (%d+) (%d+)')
+  if number(seen_ms, 0) > now - FRESH_MS then agents = agents + waiting end
+end
 return {
   call('HGETALL', K.control), call('HGETALL', K.counts), call('HGETALL', K.settings), reports, tags,
   lanes_held_back(), call('HGETALL', K.pending), call('HVALS', K.overtaken), call('LRANGE', K.history, 0, -1),
-  call('SMEMBERS', K.groups),
+  call('SMEMBERS', K.groups), {call('ZCARD', K.active), call('HLEN', K.sizes), agents, now},
 }

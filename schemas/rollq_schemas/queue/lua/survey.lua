@@ -1,7 +1,7 @@
 -- Shows a worker the most urgent lanes and the workers that they prefer, so that routing.py can choose what to claim.
 -- args: worker, epoch, version and pin (what it has reached), depth (jobs to show), by_prefix (show who has their
 --       prefixes), hidden_owners (see routing.py), load (jobs that it holds), idle_below (it is listed as idle if fewer
---       jobs than this wait for any worker)
+--       jobs than this wait for any worker), is_slow
 -- Returns the `Survey` of routing.py as JSON, or nothing if the worker must read the control record first.
 
 -- This many lanes, and as many idle workers, bound the script's time in a queue of any size.
@@ -11,6 +11,9 @@ local index, idle = in_pin(K.lanes, args.pin), in_pin(K.idle, args.pin)
 stop_idling(me, args.pin)
 if is_behind(me, args.epoch, args.pin) then return end
 local survey = {by_prefix = args.by_prefix and call('ZCARD', K.workers) > 1}
+if args.is_slow then
+  survey.tokens_per_job = counted('tokens') / math.max(1, counted('accepted') - counted('queued') - counted('running'))
+end
 
 -- If too many lanes are equally urgent, the window moves over them with the clock.
 local function most_urgent_lanes()
@@ -34,17 +37,9 @@ local function most_urgent_lanes()
   return names, number(horizon)
 end
 
--- No job is left to a worker that is behind this one, or lacks the lane's adapter, since it may not take the job.
-local function is_serving(worker, lane)
-  local state, version, loaded = unpack(call('HMGET', K.worker .. worker, 'state', 'version', 'loaded'))
-  local adapter = args.pin == '' and call('HGET', K.control, 'adapter:' .. lane:match('\t([^\t]*)'))
-  return (state == 'serving' or state == 'fetching') and is_fresh(worker) and pin_of(worker) == args.pin
-    and number(version, -1) >= args.version and (loaded or ''):find(decoded(adapter).weights_id or '', 1, true)
-end
-
 local function owner_of(name)
   local preferred = name:match('\t~?([^!\t][^\t]*)$')
-  if preferred and preferred ~= me and is_serving(preferred, name) then
+  if preferred and preferred ~= me and is_serving(preferred, name, args.version, args.pin) then
     return call('ZSCORE', idle, preferred) and 'idle' or 'busy'
   end
 end
@@ -53,7 +48,7 @@ end
 local function show_holders(prefix, lane)
   local workers = call('SISMEMBER', K.prefix .. prefix, me) == 1 and {me} or call('SRANDMEMBER', K.prefix .. prefix, 2)
   for _, worker in ipairs(workers) do
-    if not loads[worker] and is_serving(worker, lane) then
+    if not loads[worker] and is_serving(worker, lane, args.version, args.pin) then
       loads[worker] = call('SCARD', K.held .. worker) + call('ZCARD', K.lane .. with_affinity(lane, '~' .. worker))
     end
   end
@@ -68,14 +63,14 @@ local function show_lane(name, size, members, owner)
   lane.avoids_me = affinity == '!' .. me and another_serves(me, adapter)
   for i = 1, #members, 2 do
     local sequence, id = member_parts(members[i])
-    local job = load_job(id, {'state', 'n', 'routed_at', 'submitted_at', 'prefixes'}) or {}
+    local job = load_job(id, {'state', 'n', 'routed_at', 'submitted_at', 'prefixes', 'session'}) or {}
     local waited_ms = math.floor(now - number(job.routed_at or job.submitted_at, 0) * 1000)
     local prefixes = survey.by_prefix and affinity == '' and job.prefixes or ''
     for prefix in prefixes:gmatch('%S+') do
       if not holders[prefix] then show_holders(prefix, name) end
     end
     local samples = math.max(1, math.floor(number(job.n, 1)))
-    lane.jobs[#lane.jobs + 1] = {tonumber(members[i + 1]), sequence, samples, waited_ms, prefixes}
+    lane.jobs[#lane.jobs + 1] = {tonumber(members[i + 1]), sequence, samples, waited_ms, prefixes, job.session ~= nil}
   end
   lanes[#lanes + 1] = lane
   if affinity == '' then for_anyone = for_anyone + size end

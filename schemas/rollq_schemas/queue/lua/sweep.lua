@@ -29,6 +29,11 @@ each_due(K.delayed, now, function(id, job)
   if job.state == 'queued' then enqueue(id, job) end
 end)
 
+for _, id in ipairs(due(K.expiring, now)) do
+  stop_counting_episode(id)
+  more = true
+end
+
 local retained_since = now - setting('retention') * 1000
 each_due(K.retained, retained_since, function(id, job)
   if has_ended(job) then end_retention(id, job) end

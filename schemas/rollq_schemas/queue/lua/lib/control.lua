@@ -40,6 +40,14 @@ local function will_serve(worker)
   return state and not (NOT_SERVING[state] or left_behind or paused or asleep)
 end
 
+-- No job is left to a worker that is slow, is behind this version or lacks the lane's adapter.
+local function is_serving(worker, lane, least_version, pin)
+  local state, version, loaded, slow = unpack(call('HMGET', K.worker .. worker, 'state', 'version', 'loaded', 'is_slow'))
+  local adapter = pin == '' and call('HGET', K.control, 'adapter:' .. lane:match('\t([^\t]*)'))
+  return (state == 'serving' or state == 'fetching') and slow ~= '1' and is_fresh(worker) and pin_of(worker) == pin
+    and number(version, -1) >= least_version and (loaded or ''):find(decoded(adapter).weights_id or '', 1, true)
+end
+
 -- Whether some other worker could take this one's jobs of this adapter ('' for none).
 local function another_serves(worker, adapter)
   local adapter_id = decoded(call('HGET', K.control, 'adapter:' .. adapter)).weights_id or ''

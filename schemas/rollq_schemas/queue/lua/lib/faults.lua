@@ -60,6 +60,19 @@ local function reap_worker(seen_at, steady_ms)
   return false
 end
 
+-- Forgets a batch of the jobs of an episode whose stream is gone, and the episode with the last. Returns how many.
+local function reap_episode(id, reader)
+  if call('HGET', K.episode .. id, 'reader') ~= reader then return 0 end
+  local jobs = call('SPOP', K.of_session .. id, BATCH_JOBS)
+  if call('EXISTS', K.of_session .. id) == 1 then
+    call('SADD', K.reader .. reader, '\t' .. id)
+    forget_jobs(jobs, true)
+  else
+    forget_episode(id, jobs, true)
+  end
+  return #jobs
+end
+
 -- Nobody else knows the ids of a reader's private jobs. A reader that has given up has the score 0. The jobs of one
 -- that has fallen silent go on if there is a consumer group, which can read their results. Returns whether it found one.
 local function reap_reader(steady_ms)
@@ -70,7 +83,13 @@ local function reap_reader(steady_ms)
     reap_pin(reader, score ~= '0')
     return true
   end
-  local ids = call('SPOP', K.reader .. reader, BATCH_JOBS)
+  local ids, seen = {}, 0
+  while seen < BATCH_JOBS do
+    local id = call('SPOP', K.reader .. reader)
+    if not id then break end
+    if id:sub(1, 1) == '\t' then seen = seen + reap_episode(id:sub(2), reader) else ids[#ids + 1] = id end
+    seen = seen + 1
+  end
   if call('EXISTS', K.reader .. reader) == 0 then call('ZREM', K.readers, reader) end
   if score == '0' or not next(consumer_groups()) then
     cancel_jobs(ids, 'abandoned', 'the call that waited for it was interrupted, or its process is gone')

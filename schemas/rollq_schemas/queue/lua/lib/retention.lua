@@ -63,21 +63,6 @@ local function undo_end(id, job)
   call('XDEL', K.ended, job.entry)
 end
 
--- The results of an episode's turns are its record, so they stay until its trainer has had it.
-local function is_episode_kept(job)
-  return job.session and call('HEXISTS', K.episode .. job.session, 'pinned') == 1
-end
-
--- An episode that nobody has received stays. One with no job, or left open by a stream, holds nothing that a reader
--- would miss, since a restored stream runs it again. Those and all others go after the retention.
-local function keep_episode(id)
-  local is_kept, state, has_stream = unpack(call('HMGET', K.episode .. id, 'pinned', 'state', 'has_stream'))
-  local stays = is_kept and not (has_stream and state == 'open') and call('EXISTS', K.of_session .. id) == 1
-  for _, key in ipairs({K.episode .. id, K.turns .. id}) do
-    if stays then call('PERSIST', key) else call('PEXPIRE', key, whole(setting('retention') * 1000 + 1)) end
-  end
-end
-
 local function forget(id, job)
   undo_end(id, job)
   call('UNLINK', K.job .. id, K.spec .. id)
@@ -85,7 +70,7 @@ local function forget(id, job)
   call('SREM', K.of_session .. job.session, id)
   if call('EXISTS', K.of_session .. job.session) == 1 then return end
   if is_episode_kept(job) then return keep_episode(job.session) end
-  call('UNLINK', K.episode .. job.session, K.turns .. job.session)
+  call('UNLINK', K.episode .. job.session, K.turns .. job.session, K.session .. job.session)
 end
 
 -- Whoever still waits for a cancelled job must not take it for one that Redis has lost, and submit it again.
