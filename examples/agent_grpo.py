@@ -5,6 +5,7 @@ A random two-layer transformer must learn to open the right box, and then to pas
 
     python examples/agent_grpo.py --seed 0
     python examples/agent_grpo.py --seed 0 --no-publish  # the control: the worker keeps its first weights
+    python examples/agent_grpo.py --redis URL --folder SHARED  # on your own workers, whose flags it prints
 """
 
 import argparse
@@ -12,6 +13,7 @@ import asyncio
 import json
 import os
 import random
+import shlex
 import statistics
 import sys
 import tempfile
@@ -94,11 +96,12 @@ def train_step(model, optimizer, groups):
     return batch.reward.mean().item(), gap[sampled].abs().mean().item()
 
 
-async def train(fleet, model, folder, args):
+async def train(url, model, folder, args, fleet=None):
     optimizer, rewards = torch.optim.Adam(model.parameters(), LEARNING_RATE), []
-    async with Client(fleet.url, "agents") as client:
-        print("starting vLLM, which takes about half a minute", file=sys.stderr)
-        while (await client.status()).obstacle:
+    async with Client(url, "agents") as client:
+        if (await client.status()).version:
+            sys.exit("the queue `agents` has an earlier run's weights; give --redis an unused database, as in URL/1")
+        while fleet and (await client.status()).obstacle:
             fleet.check()
             await asyncio.sleep(0.2)
         source, sampling = tasks(args.seed, args.steps * TASKS_PER_STEP), Sampling(max_tokens=1, seed=args.seed)
@@ -117,19 +120,29 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=80)
     parser.add_argument("--no-publish", action="store_true", help="never send new weights to the worker")
+    parser.add_argument("--redis", metavar="URL", help="use the workers of this Redis, and start none")
+    parser.add_argument("--folder", help="keep the weights under this folder, which the workers must see")
     args = parser.parse_args()
     if args.steps < 1 or args.seed < 0:
         parser.error("--steps must be at least 1, and --seed at least 0")
+    if (args.redis or args.folder) and not os.path.isdir(args.folder or ""):
+        parser.error("give --folder an existing folder that the workers can read")
 
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # The other cores are the engine's.
     # `make setup` may have put a Redis here. Without one the private server is fakeredis, which is much slower.
     os.environ["PATH"] += f"{os.pathsep}{sys.prefix}/tools/redis7/bin"
     torch.manual_seed(args.seed)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=args.folder and os.path.abspath(args.folder)) as folder:
         model = make_model(first := Path(folder, "first"))
-        with local_fleet(None, "agents", ["--model", str(first), "--slots", "64", "--", *ENGINE_FLAGS]) as fleet:
-            asyncio.run(train(fleet, model, folder, args))
+        flags = ["--queue", "agents", "--model", str(first), "--slots", "64", "--", *ENGINE_FLAGS]
+        if args.redis:
+            print("start workers with:", shlex.join(flags), file=sys.stderr)
+            asyncio.run(train(args.redis, model, folder, args))
+        else:
+            print("starting vLLM, which takes about half a minute", file=sys.stderr)
+            with local_fleet(None, "agents", flags) as fleet:
+                asyncio.run(train(fleet.url, model, folder, args, fleet))
 
 
 if __name__ == "__main__":
