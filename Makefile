@@ -5,7 +5,7 @@ READY := .venv/ready
 VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
 TRAINERS := verl tinker areal trl
 
-.PHONY: setup demo test-fast test test-all test-trainers lint check-vllm chaos bench
+.PHONY: setup demo test-fast test test-all test-trainers test-slurm lint check-vllm chaos bench
 
 setup: $(READY)
 
@@ -31,6 +31,10 @@ test-all: $(READY)
 test-trainers: $(READY)
 	for script in $(wildcard $(TRAINERS:%=scripts/trainers/%.sh)); do $$script || exit 1; done
 	scripts/isolated.sh $(BIN)/pytest -s $(TRAINERS:%=tests/whole_runs/test_%.py)
+
+test-slurm: $(READY)
+	scripts/slurm.sh
+	scripts/isolated.sh --as-root $(BIN)/pytest -s tests/whole_runs/test_slurm.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
