@@ -1,11 +1,17 @@
 # REDIS_PASSWORD=$(openssl rand -hex 16) docker compose up            workers on this node's GPUs
 # REDIS_PASSWORD=... docker compose --profile cpu up worker-cpu        without a GPU
 # ROLLQ_STORE=s3://rollq REDIS_PASSWORD=... docker compose --profile store up        with an S3 server
+# ROLLQ_API_KEY=... REDIS_PASSWORD=... docker compose --profile gateway up           with the gateway
 # docs/deployment.md lists the variables.
 
 x-store-keys: &store-keys
   AWS_ACCESS_KEY_ID: ${STORE_KEY:-rollq}
   AWS_SECRET_ACCESS_KEY: ${STORE_SECRET:-${REDIS_PASSWORD}}
+
+x-queue: &queue
+  ROLLQ_REDIS: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379
+  ROLLQ_QUEUE: ${ROLLQ_QUEUE:-default}
+  AWS_ENDPOINT_URL: ${STORE_ENDPOINT:-http://store:8333}
 
 x-worker: &worker
   init: true
@@ -20,11 +26,8 @@ x-worker: &worker
       condition: service_healthy
       required: false
   environment:
-    <<: *store-keys
-    AWS_ENDPOINT_URL: ${STORE_ENDPOINT:-http://store:8333}
+    <<: [*queue, *store-keys]
     ROLLQ_STORE: ${ROLLQ_STORE:-}
-    ROLLQ_REDIS: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD to letters and digits}@redis:6379
-    ROLLQ_QUEUE: ${ROLLQ_QUEUE:-default}
     ROLLQ_MODEL: ${ROLLQ_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     ROLLQ_REPLICAS: ${ROLLQ_REPLICAS:-1}
     ROLLQ_ENGINE_ARGS: ${ROLLQ_ENGINE_ARGS:-}
@@ -103,6 +106,30 @@ services:
       context: .
       args:
         VLLM_IMAGE: vllm/vllm-openai-cpu:v0.30.0
+
+  gateway:
+    profiles: [gateway]
+    build: .
+    entrypoint: [rollq, gateway]
+    command: [--host, 0.0.0.0, --port, "8000", --timeout, "600"]
+    init: true
+    restart: unless-stopped
+    # Longer than --timeout, so that the requests in flight can finish.
+    stop_grace_period: 615s
+    depends_on:
+      redis:
+        condition: service_healthy
+    environment:
+      <<: [*queue, *store-keys]
+      # The gateway refuses to start without it. With `:?`, Compose would demand it for every other profile too.
+      ROLLQ_API_KEY: ${ROLLQ_API_KEY:-}
+    ports:
+      - 127.0.0.1:8000:8000
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/readyz')"]
+      interval: 15s
+      timeout: 10s
+      start_period: 1m
 
 volumes:
   redis:
