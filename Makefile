@@ -5,7 +5,7 @@ READY := .venv/ready
 VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
 TRAINERS := verl tinker areal trl
 
-.PHONY: setup demo test-fast test test-all test-trainers test-slurm lint check-vllm chaos bench
+.PHONY: setup demo test-fast test test-all test-trainers test-slurm lint check-vllm chaos chaos-jobs bench
 
 setup: $(READY)
 
@@ -46,6 +46,9 @@ check-vllm: $(READY)
 	for release in $(VLLM_RELEASES); do $(BIN)/python scripts/check_vllm_api.py $$release || exit 1; done
 
 chaos: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.chaos.long_run
+
+chaos-jobs: $(READY)
 	$(BIN)/python -m tests.chaos.driver
 
 bench: $(READY)

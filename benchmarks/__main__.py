@@ -19,6 +19,7 @@ BENCHMARKS = {
     "queue_speed": ("throughput", "latency", "codec", "worker_cpu", "memory"),
     "fleet_use": ("slots", "update", "recovery"),
     "versions": ("broken_worker", "pinned"),
+    "long_runs": ("slow_worker", "preemption", "replica", "open_episodes"),
     "scaling": ("backlog", "fleet"),
     "episodes": ("turns", "agents"),
     "streams": ("mix", "grading"),

@@ -1,4 +1,4 @@
-"""`make chaos`: a storm of faults, then an audit. Processes, Redis Cluster and S3 are real; the engine is simulated."""
+"""`make chaos-jobs`: a storm of faults, then an audit. Processes, Redis Cluster and S3 are real; the engine is not."""
 
 import argparse
 import asyncio

@@ -99,26 +99,36 @@ RULE = "only ended ones can be, and episodes that have no call under way\n"
 
 async def test_a_cancelled_episode_gets_no_reward_and_a_purged_one_runs_again(client, fleet):
     await fleet.start()
-    begun, go_on = [], asyncio.Event()
+    begun = []
 
     async def solve(episode, task):
         await episode.chat([user("first")])
         begun.append(episode.id)
-        await go_on.wait()
-        try:
-            await episode.chat([user("second")])
-        except Exception:
-            return 0
+        # Both agents hang at first, as in a dead sandbox.
+        await asyncio.sleep(0 if len(begun) > 2 else 1000)
+        await episode.chat([user("second")])
         return 1
 
     batch = asyncio.create_task(anext(stream_of(client, [0], solve)))
     await until(lambda: len(begun) == 2)
     cancelled, purged = begun
     assert await client.cancel(cancelled) == [cancelled] and await client.purge(purged) == 1
-    go_on.set()
     episodes = {episode.id: episode for episode in (await batch)[0]}
     assert (episodes[cancelled].reward, episodes[cancelled].error.code) == (None, "cancelled")
     assert (episodes[purged].reward, len(episodes[purged].turns), begun[2:]) == (1, 2, [purged])
+
+
+async def test_episodes_outside_a_stream_that_begin_together_wait_too(client, fleet):
+    await fleet.start(sim_experts=MOE, sim_step_ms=1)
+    await client.configure(result_budget=4 * MB)
+
+    async def run(task):
+        await large(episode := await client.episode(sampling=SHORT), task)
+        held = (await client.status()).episode_bytes
+        await episode.finish(1)
+        return held
+
+    assert MB < max(await asyncio.gather(*map(run, range(40)))) <= 4 * MB
 
 
 TRAINER = """

@@ -1,6 +1,7 @@
 """A slow worker is found out, and its work goes elsewhere."""
 
 import asyncio
+import math
 
 import pytest
 from msgspec.structs import force_setattr
@@ -9,7 +10,7 @@ from rollq import Job, Sampling, Session
 from rollq_schemas.diagnosis import worker_problems
 from rollq_schemas.queue.leases import PeerSpeed, StepTime
 from rollq_worker.jobs import speed
-from rollq_worker.jobs.speed import slowness
+from rollq_worker.jobs.speed import expected_step
 from tests.support.agents import converse, stream_of
 from tests.support.audit import audit
 from tests.support.waiting import until, until_status
@@ -26,21 +27,36 @@ def peer(*steps, is_slow=False):
 
 
 @pytest.mark.parametrize(
-    ("mine", "peers", "factor"),
+    ("mine", "peers", "seconds"),
     [
-        ([(0.2, 8, 800)], [peer((0.01, 8, 800))], 20),
-        ([(0.2, 8, 800), (0.01, 8, 800)], [peer((0.01, 8, 800))], 1),
-        ([(0.08, 64, 800)], [peer((0.01, 8, 800))], 1),
-        ([(0.08, 8, 6400)], [peer((0.01, 8, 800))], 1),
-        ([(0.2, 64, 6400)], [peer((0.01, 1, 100), (0.02, 64, 6400))], 10),
-        ([(0.02, 8, 800)], [peer((0.002, 8, 800)), peer((0.02, 8, 800)), peer((0.02, 8, 800))], 1),
-        ([(0.2, 8, 800)], [peer((0.01, 8, 800), is_slow=True)], 1),
-        ([(0.2, 8, 800)], [], 1),
+        ([(8, 800)], [peer((0.01, 8, 800))], 0.01),
+        ([(1, 100)], [peer((0.01, 8, 800))], 0.01),
+        ([(64, 800)], [peer((0.01, 8, 800))], 0.08),
+        ([(8, 6400)], [peer((0.01, 8, 800))], 0.08),
+        ([(64, 6400)], [peer((0.01, 1, 100), (0.02, 64, 6400))], 0.02),
+        ([(8, 800), (160, 16_000)], [peer((0.01, 8, 800))], 0.01),
+        ([(8, 800)], [peer((0.002, 8, 800)), peer((0.02, 8, 800)), peer((0.02, 8, 800))], 0.02),
+        ([(8, 800)], [peer((0.01, 8, 800), is_slow=True)], math.inf),
+        ([(8, 800)], [], math.inf),
     ],
-    ids=["slow", "a hiccup", "more samples", "longer", "like with like", "one fast peer", "no sound peer", "alone"],
+    ids=["alike", "less", "more", "longer", "the best match", "piled up", "one fast peer", "no sound peer", "alone"],
 )
-def test_only_what_no_load_explains_counts_as_slow(mine, peers, factor):
-    assert slowness([StepTime(*step) for step in mine], peers) == pytest.approx(factor)
+def test_a_load_explains_a_step_only_in_proportion(mine, peers, seconds):
+    assert expected_step([StepTime(1, *load) for load in mine], peers) == pytest.approx(seconds)
+
+
+async def test_equal_workers_that_prefill_all_the_time_are_not_called_slow(client, fleet):
+    workers, verdicts = [await fleet.start(sim_step_ms=15, sim_prefill_ms=0.15) for _ in range(3)], set()
+    await client.generate([[1]] * 6, Sampling(max_tokens=20))
+    writing = await client.submit(jobs(3, 100_000))
+
+    async def grade():
+        for _ in range(10):
+            await client.generate([[1] * 1000], Sampling(max_tokens=4))
+            verdicts.update(worker.status().slowness for worker in workers)
+
+    await asyncio.gather(*(grade() for _ in range(6)))
+    assert verdicts == {None} and len(await client.cancel(writing.ids)) == 3
 
 
 @pytest.mark.parametrize("sampling", [{}, {"presence_penalty": 1}], ids=["goes on", "starts again"])
@@ -69,8 +85,10 @@ async def test_a_slow_worker_is_named_takes_what_would_wait_and_is_tried_again(c
     await client.cancel(long.ids)
 
     force_setattr(slow.settings, "sim_step_ms", FAST)
-    await until_status(client, lambda status: not any(worker.slowness for worker in status.workers))
-    results = await client.generate([[1]] * 4, Sampling(max_tokens=300), timeout=30)
+    await until(lambda: slow.host.runner.speed.slow_step is None and not fast.status().jobs)
+    assert slow.status().slowness, "it stays named until its trial has shown it sound"
+    results = await client.generate([[1]] * 4, Sampling(max_tokens=1000), timeout=30)
+    assert slow.status().slowness is None
     assert {result.worker for result in results} == {slow.id, fast.id}
 
 

@@ -65,6 +65,7 @@ class Address:
         *,
         only_looks: bool = False,
         checks: bool = True,
+        new_loop: Callable[[], asyncio.AbstractEventLoop] | None = None,
     ) -> T:
         """A signal cancels `work` at an await, never in the middle of a write, and raises `Interrupted`.
 
@@ -88,7 +89,8 @@ class Address:
                 await client.close()
 
         try:
-            return asyncio.run(connected())
+            with asyncio.Runner(loop_factory=new_loop) as runner:
+                return runner.run(connected())
         except asyncio.CancelledError:
             raise Interrupted(received[0]) from None
         finally:

@@ -39,8 +39,10 @@ def gateway(
     control_port: Annotated[int | None, Option(**_PORT, help="Serve those routes only on this port.")] = None,
 ) -> None:
     """Stand in for `vllm serve`, with a queue's workers behind it."""
-    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "prometheus_client"))):
+    if not all(map(importlib.util.find_spec, ("starlette", "uvicorn", "uvloop", "prometheus_client"))):
         raise RollqError("the gateway needs rollq's `gateway` extra")
+    import uvloop
+
     from rollq.gateway.control_key import VARIABLE, checked_control_key
     from rollq.gateway.queues import Gateway
     from rollq.gateway.requests import is_loopback
@@ -80,4 +82,4 @@ def gateway(
             served = Gateway(clients, api_key, timeout, control_key=control_key)
             await serve(served, listener, trainers if control else None, announce(clients))
 
-    Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS, checks=False)
+    Address(redis, first).on_client(run, LONG_OUTAGE_SECONDS, checks=False, new_loop=uvloop.new_event_loop)

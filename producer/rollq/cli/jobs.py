@@ -317,7 +317,7 @@ def _labelled_parts(messages: list[Any]) -> Iterator[tuple[str, str]]:
 async def _known(queue: Queue, ids: list[str], episodes: Iterable[str] = ()) -> list[JobStatus]:
     found = await queue.jobs.statuses(checked_name("an id", id) for id in dict.fromkeys(ids))
     if unknown := sorted(set(ids) - {job.id for job in found} - set(episodes)):
-        remedy = "see `rollq jobs` (a file's jobs are TAG:ID, and an episode's are EPISODE:TURN)"
+        remedy = "see `rollq jobs` or `rollq episodes` (a file's jobs are TAG:ID, and an episode's are EPISODE:TURN)"
         raise UnknownJob(f"the queue {queue.name!r} has no job {listing(unknown)}; {remedy}")
     return found
 

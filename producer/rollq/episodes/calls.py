@@ -271,8 +271,9 @@ class Call(NotedCall):
         """An episode's first call waits for room. A stream has waited before it started the agent."""
         if self._settings.task or self._log.recorded:
             return
-        began = time.monotonic()
-        while not await self._queue.episodes.admit(self._log.id):
+        began, config = time.monotonic(), (await self._queue.control.read()).engine_config
+        guess = config.longest_rollout_bytes if config else None
+        while not await self._queue.episodes.admit(self._log.id, guess, has_stream=False):
             if (waited := time.monotonic() - began) > self._stall_timeout:
                 why = (await self._queue.control.snapshot()).status.why_no_episode
                 raise CallRefused(Failure("queue_full", why or "Redis is at its maxmemory, so no episode can begin"))

@@ -7,8 +7,8 @@ A stream shares its copies with the thread of its gateway. That is why each meth
 lock guards the entries.
 """
 
-import asyncio
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from rollq_schemas.episodes import CallNote, EpisodeSettings, EpisodeState, LogEntry, Notes
@@ -22,8 +22,6 @@ from rollq_schemas.results import Failure, Result
 Room = Callable[[list[LogEntry]], tuple[int, int | None]]
 """The turns and the tokens that are left for a call after the given turns."""
 
-# A result with expert rows can have many megabytes, so few are read at once.
-_RESULTS_AT_ONCE = 16
 # A log, each of its entries, and each further digest in one take about this much memory.
 _LOG_BYTES, _ENTRY_BYTES, _DIGEST_BYTES = 3000, 1200, 80
 
@@ -32,6 +30,15 @@ LOST_WRITES = Failure("lost_writes", "Redis has lost a part of its record, as it
 
 def _progress(state: EpisodeState) -> tuple[int, bool, int]:
     return state.run, state.state != "open", state.since
+
+
+def _if_of(entry: LogEntry, result: Result | None) -> Result | None:
+    """A job whose end Redis has lost runs again, and then has other tokens than the entry's."""
+    return (
+        result
+        if result and result.status == "done" and result.join and result.join.checksum == entry.checksum
+        else None
+    )
 
 
 class EpisodeLog:
@@ -177,16 +184,21 @@ class EpisodeLog:
 
     async def result(self, queue: Queue, entry: LogEntry) -> Result | None:
         result = self.results.get(entry.job) or await self.queue_for(queue, entry.model).results.peek(entry.job)
-        # A job whose end Redis has lost runs again, and then has other tokens than the entry's.
-        is_its_own = result and result.join and result.join.checksum == entry.checksum
-        return result if result and is_its_own and result.status == "done" else None
+        return _if_of(entry, result)
 
     async def fetch_results(self, queue: Queue, turns: list[LogEntry]) -> None:
         """Another model's queue does not keep its results, so those may stay missing."""
         needed = self.with_earlier(turns)
-        missing = [entry for entry in needed if entry.job not in self.results]
-        for start in range(0, len(missing), _RESULTS_AT_ONCE):
-            await asyncio.gather(*(self._fetch(queue, entry) for entry in missing[start : start + _RESULTS_AT_ONCE]))
+        missing: dict[str | None, list[LogEntry]] = defaultdict(list)
+        for entry in (entry for entry in needed if entry.job not in self.results):
+            missing[entry.model].append(entry)
+        for model, entries in missing.items():
+            found = await self.queue_for(queue, model).results.peek_at_all(entry.job for entry in entries)
+            for entry in entries:
+                if result := _if_of(entry, found.get(entry.job)):
+                    self.results[entry.job] = result
+                else:
+                    self._note_loss(entry)
         for entry in needed:
             if (result := self.results.get(entry.job)) and lacks_images(result):
                 conversations = self.queue_for(queue, entry.model).conversations
@@ -194,12 +206,6 @@ class EpisodeLog:
                     self.results[entry.job] = await conversations.with_images(result, self._images)
                 except LostTurn:
                     self._note_loss(entry)
-
-    async def _fetch(self, queue: Queue, entry: LogEntry) -> None:
-        if (result := await self.result(queue, entry)) is not None:
-            self.results[entry.job] = result
-        else:
-            self._note_loss(entry)
 
     def _note_loss(self, entry: LogEntry) -> None:
         self.results.pop(entry.job, None)

@@ -39,8 +39,9 @@ Solve = Callable[[Episode, Any], Any]
 _TICK_SECONDS = 0.25
 # An agent that ignores its cancellation is left behind after this long.
 _CLEAN_UP_SECONDS = 5.0
-# An episode that meets a fault in each of so many runs fails with the last.
-_MOST_RUNS = 5
+# An episode fails once it has used up its chances. A fault costs a fifth of them, as the episode may be its cause.
+# One during an outage costs far less, and a loss of writes nothing.
+_CHANCES, _COST_OF_A_FAULT, _COST_IN_AN_OUTAGE = 25, 5, 1
 
 
 class Attempt:
@@ -61,48 +62,54 @@ class Attempt:
         self._queue, self._log, self._task, self._gateway, self._reader = queue, record, task, gateway, reader
         self._is_graded = is_graded
         """The stream's `reward` grades the episode, so its agent need return nothing."""
-        self._misses = self._cuts = 0
+        self._misses, self._cuts, self._chances = 0, 0, _CHANCES
         self._losses = losses, record.losses
+        self._running: str | None = None
+        """The token of the run whose agent is at work."""
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
     async def run(self, solve: Solve, seconds: float) -> Episode:
         """Returns the ended episode, loaded. Raises only if Redis stays away, and then the episode stays open."""
-        self._gateway.logs[self._log.id], runs_left = self._log, _MOST_RUNS
+        self._gateway.logs[self._log.id] = self._log
         try:
             while True:
-                episode, ending, is_fault = Episode(self._queue, self._log, self._task), Ending(None), False
-                if self._log.state.state == "open":
-                    ending, is_fault = await self._run_once(solve, episode, seconds, is_last=runs_left == 1)
-                damage = None if is_fault else await self._load(episode)
-                if is_lost := await self._has_lost_writes():
-                    # That is never the episode's own doing, so it costs none of its runs.
-                    ending = Ending(LOST_WRITES, None, ending.policy)
-                elif not (is_fault or damage):
-                    return episode
-                elif not (runs_left := runs_left - 1):
+                episode = Episode(self._queue, self._log, self._task)
+                fault = await self._run_once(solve, episode, seconds) if self._log.state.state == "open" else None
+                damage = None if fault else await self._load(episode)
+                if await self._has_lost_writes():
+                    fault = LOST_WRITES
+                elif damage and self._is_out_of_chances(_COST_OF_A_FAULT):
                     episode.status, episode.reward, episode.error = "failed", None, damage
                     return episode
-                cause = ending.outcome if is_lost or is_fault else damage
-                assert isinstance(cause, Failure)
+                if (cause := fault or damage) is None:
+                    return episode
                 log.warning("episode %s runs again: %s: %s", self._log.id, cause.code, cause.message)
-                await self._open_again(ending.policy or [], from_nothing=damage is not None)
+                await self._open_again(from_nothing=damage is not None)
         finally:
             del self._gateway.logs[self._log.id]
 
-    async def _run_once(self, solve: Solve, episode: Episode, seconds: float, *, is_last: bool) -> tuple[Ending, bool]:
-        """How the run has ended, and whether a fault has spoilt it. Only then does the episode stay open."""
-        self._misses, self._cuts = await self._gateway.until_up()
+    async def _run_once(self, solve: Solve, episode: Episode, seconds: float) -> Failure | None:
+        """Ends the episode, or else returns the fault for which it runs again."""
+        self._misses, self._cuts = misses, _ = await self._gateway.until_up()
         self._turns_at_outage = self._fault = None
         at, returned = self._log.run, await self._solved(solve, episode, seconds)
         ending, is_fault = await self._judged(returned)
         if self._log.state.failure == CANCELLED:
-            return Ending(CANCELLED), False
-        if (is_fault and not is_last) or await self._has_lost_writes():
-            return ending, True
+            return None
+        if await self._has_lost_writes():
+            return LOST_WRITES
+        cost = _COST_OF_A_FAULT if misses == self._gateway.misses else _COST_IN_AN_OUTAGE
+        if is_fault and not self._is_out_of_chances(cost):
+            await self._until_answered(ending.policy or [])
+            return cast(Failure, ending.outcome)
         # A trusted grader may have posted the reward, and then `solve` need not return one.
         await end(self._queue, self._log, at, ending, overrides=is_fault or returned is not None)
-        return ending, False
+        return None
+
+    def _is_out_of_chances(self, cost: int) -> bool:
+        self._chances -= cost
+        return self._chances <= 0
 
     async def _load(self, episode: Episode) -> Failure | None:
         """Returns what is wrong with its record, if anything is."""
@@ -119,8 +126,7 @@ class Attempt:
         is_noted = any(note.failure == LOST_WRITES for note in self._log.notes.calls)
         return self._losses != (await self._gateway.witness.count_losses(), self._log.losses) or is_noted
 
-    async def _open_again(self, policy: list[str], *, from_nothing: bool) -> None:
-        await self._until_answered(policy)
+    async def _open_again(self, *, from_nothing: bool) -> None:
         losses = await self._gateway.witness.count_losses()
         for queue in self._log.queues(self._queue) if from_nothing else ():
             await queue.episodes.forget(self._log.id)
@@ -131,11 +137,16 @@ class Attempt:
 
     async def _solved(self, solve: Solve, episode: Episode, seconds: float) -> object:
         """What the agent returns, or why it has failed. Time in which one of its calls is under way is not its own."""
-        episode._base_url = functools.partial(self._base_url, episode, self._log.state.token)
+        episode._base_url = functools.partial(self._base_url, token := self._log.state.token)
+        self._running, taken = token, self._gateway.witness.taken
         before = await self._busy_seconds() if self._log.state.run > 1 else 0
         agent, spent, allowed = asyncio.create_task(self._returned(solve, episode)), 0.0, seconds
         try:
             while not (await asyncio.wait([agent], timeout=min(allowed - spent, _TICK_SECONDS)))[0]:
+                if taken != self._gateway.witness.taken:
+                    taken = self._gateway.witness.taken
+                    if await self._log.refresh(self._queue) and self._log.state.failure == CANCELLED:
+                        return CANCELLED
                 if self._losses != (self._gateway.witness.losses, self._log.losses):
                     return LOST_WRITES
                 await self._note_outage()
@@ -145,15 +156,16 @@ class Attempt:
                     return Failure("timeout", f"the agent had not returned after the episode_timeout of {seconds:g} s")
             return agent.result()
         finally:
-            episode._is_stopped = True
+            episode._is_stopped, self._running = True, None
             if agent.cancel():
                 await asyncio.wait([agent], timeout=_CLEAN_UP_SECONDS)
 
-    def _base_url(self, episode: Episode, token: str) -> str:
-        if episode._is_stopped:
-            raise episode_over(episode.id)
+    def _base_url(self, token: str) -> str:
+        """It does not take the episode, since that cycle would keep the turns in memory until a full collection."""
+        if token != self._running:
+            raise episode_over(self._log.id)
         try:
-            return self._gateway.base_url(episode.id, token)
+            return self._gateway.base_url(self._log.id, token)
         except RollqError as error:
             self._fault = Failure("outage", str(error))
             raise

@@ -14,7 +14,6 @@ import contextlib
 import itertools
 import logging
 import os
-import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -104,8 +103,7 @@ class Pacer:
             await self._look(is_blocked=seen.status.obstacle is not None)
         if len(self._new) >= self._width():
             return False
-        # Before any worker has come, nothing says how large an episode may get, so only the next batch begins.
-        return await self._queue.episodes.admit(id, self._guess or sys.maxsize, is_urgent=is_urgent())
+        return await self._queue.episodes.admit(id, self._guess, has_stream=True, is_urgent=is_urgent())
 
     def _width(self) -> float:
         is_crowded = time.monotonic() - min(self._queued_since.values(), default=time.monotonic()) > _CROWDED_SECONDS

@@ -279,7 +279,7 @@ class Control:
                 open_episodes=open_episodes,
                 ended_episodes=max(0, kept_episodes - open_episodes),
                 episode_bytes=int(counts.get("episode_bytes", 0)),
-                episodes_wait=now_ms - int(counts.get("episodes_wait_ms", 0)) < _WAITING_MS,
+                episodes_wait=now_ms - int(counts.get("episodes_wait_ms", 0)) < _WAITING_MS and bool(kept_episodes),
                 waiting_agents=waiting_agents,
                 redis=_redis_status(info, counts.get("lost_writes_ms"), now_ms),
             )

@@ -1,6 +1,7 @@
 """An episode in Redis: its hash, its log, and its share of the queue's memory. conversations.py has its turns."""
 
 import json
+import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Literal
 
@@ -33,9 +34,12 @@ class Episodes:
     def __init__(self, connection: Connection, jobs: Jobs) -> None:
         self._redis, self._keys, self._jobs = connection, connection.keys, jobs
 
-    async def admit(self, id: str, guess: int = 0, *, is_urgent: bool = False) -> bool:
-        """Whether there is room for it to begin. admit_episode.lua explains the arguments."""
-        args: dict[str, object] = {"id": id, "guess": guess, "is_urgent": is_urgent}
+    async def admit(self, id: str, guess: int | None, *, has_stream: bool, is_urgent: bool = False) -> bool:
+        """Whether there is room for it to begin. admit_episode.lua explains the arguments.
+
+        Before any worker has come, nothing says how large an episode may get, and there is no `guess`.
+        """
+        args = {"id": id, "guess": guess or sys.maxsize, "has_stream": has_stream, "is_urgent": is_urgent}
         if maxmemory := int((await self._redis.info()).get("maxmemory", 0)):
             args["ceiling"] = maxmemory // 2
         while True:
@@ -147,6 +151,7 @@ class Episodes:
         found = [one.id for one in await self.statuses(ids) if one.state == "open"]
         for id in (cancelled := [id for id in found if await self.end(id, Ending(CANCELLED))]):
             await self.cancel_calls(id)
+        await self._tell_the_streams(len(cancelled))
         return cancelled
 
     async def purge(self, ids: Iterable[str] | None) -> tuple[int, int]:
@@ -156,7 +161,13 @@ class Episodes:
             for one in page:
                 if all(job.finished_at for job in await self._jobs.statuses(await self._jobs.of_session(one.id))):
                     episodes, jobs = episodes + 1, jobs + await self.forget(one.id)
+        await self._tell_the_streams(episodes)
         return episodes, jobs
+
+    async def _tell_the_streams(self, episodes: int) -> None:
+        """An agent that hangs makes no call, so its stream must look after it. It does when this count has changed."""
+        if episodes:
+            await run(self._redis, "transaction", [("HINCRBY", self._keys("counts"), "episodes_taken", episodes)])
 
     async def find(self, ids: Iterable[str] | None = None) -> AsyncIterator[list[EpisodeStatus]]:
         """Pages of these episodes or else of all, of which one may come twice. A pin finds only its own."""

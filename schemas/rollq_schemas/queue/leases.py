@@ -224,6 +224,7 @@ class Leases:
         uploads: str,
         takes_trash: bool,
         steps: Sequence[StepTime] = (),
+        is_slow: bool = False,
         wants_peers: bool = False,
     ) -> HeartbeatReply:
         args = {
@@ -243,8 +244,8 @@ class Leases:
             "costs": costs,
             "uploads": uploads,
             "takes_trash": takes_trash,
-            "speed": msgspec.json.encode(PeerSpeed(bool(report.slowness), [*steps])).decode() if steps else "",
-            "is_slow": bool(report.slowness),
+            "speed": msgspec.json.encode(PeerSpeed(is_slow, [*steps])).decode() if steps else "",
+            "is_slow": is_slow,
             "wants_peers": wants_peers,
         }
         if report.version is not None:

@@ -71,12 +71,18 @@ class Results:
 
     async def peek(self, id: str) -> Result | None:
         """The job's result if there is one. It does not count as read."""
-        inbox = self.inbox(news := asyncio.Event())
-        await inbox.order((await self.inspect([id]))[0])
-        while not (results := inbox.take()[0]) and inbox:
-            await wait_for_event(news, _LOOK_SECONDS)
+        return (await self.peek_at_all([id])).get(id)
+
+    async def peek_at_all(self, ids: Iterable[str]) -> dict[str, Result]:
+        inbox, found = self.inbox(news := asyncio.Event()), dict[str, Result]()
+        ended = (await self.inspect(ids))[0]
+        while ended or inbox:
+            del ended[: len(await inbox.order(ended))]
             news.clear()
-        return results[0] if results else None
+            found |= {result.id: result for result in inbox.take()[0]}
+            if inbox and not ended:
+                await wait_for_event(news, _LOOK_SECONDS)
+        return found
 
     async def mark_read(self, ids: Iterable[str], reader: Reader | None = None) -> None:
         """Call this only once the results are with whoever asked for them."""

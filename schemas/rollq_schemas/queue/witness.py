@@ -26,6 +26,8 @@ _GAP_SECONDS = 1.0
 class Witness:
     def __init__(self, connection: Connection) -> None:
         self.losses = self.waiting = 0
+        self.taken = 0
+        """This changes when someone has cancelled or purged an episode of the queue."""
         self._redis, self._name, self._ticks = connection, new_id()[:16], 0
         self._stop: threading.Event | None = None
         self._has_ticked, self._lock, self._counted = threading.Event(), threading.Lock(), 0
@@ -59,17 +61,18 @@ class Witness:
             self.losses, self._counted = self.losses + (last_tick > self._counted), max(last_tick, self._counted)
 
     async def _keep_ticking(self, stop: threading.Event) -> None:
-        connection, name, ticked_at, reported = self._redis.twin(_PATIENCE), self._name, time.monotonic(), self.losses
-        has_failed = False
+        connection, name = self._redis.twin(_PATIENCE), self._name
+        ticked_at, reported, has_failed = time.monotonic(), self.losses, False
         try:
             while not stop.is_set():
                 gap, ticks, losses = time.monotonic() - ticked_at, self._ticks, self.losses
                 args = {"name": name, "waiting": self.waiting, "has_lost": losses != reported}
                 try:
                     # The script leaves a low number as it is at first, since its reply may get lost too.
-                    if (held := await run(connection, "tick", args | {"ticks": ticks})) < ticks:
+                    held, taken = await run(connection, "tick", args | {"ticks": ticks})
+                    if held < ticks:
                         self._note_loss(ticks)
-                        held = await run(connection, "tick", args | {"ticks": ticks, "accepts_loss": True})
+                        held, taken = await run(connection, "tick", args | {"ticks": ticks, "accepts_loss": True})
                 except (RollqError, RedisError):
                     if gap > _GAP_SECONDS and not has_failed:
                         self._note_loss(ticks)
@@ -78,6 +81,7 @@ class Witness:
                     if stop.is_set():
                         break
                     self._ticks, ticked_at, has_failed, reported = held, time.monotonic(), False, losses
+                    self.taken = taken
                     self._has_ticked.set()
                 await asyncio.sleep(_TICK_SECONDS)
             with contextlib.suppress(RollqError, RedisError):

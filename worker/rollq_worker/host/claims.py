@@ -85,11 +85,11 @@ class Claims:
         if runner is None or runner.config is None or self._worker.outbox.is_congested(runner.slots.capacity):
             return 0, 0
         free, spare = runner.slots.room()
-        return free, 0 if runner.speed.slowness else spare
+        return free, 0 if runner.speed.slow_step else spare
 
     def _has_room(self) -> bool:
         cache = self.runner.slots.cache_room() if self.runner else None
-        is_slow = self.runner is not None and self.runner.speed.slowness is not None
+        is_slow = self.runner is not None and self.runner.speed.slow_step is not None
         return self._room()[0] > 0 and (cache is None or cache.new_jobs > 0) and not is_slow
 
     async def _claim(self) -> None:
@@ -121,9 +121,9 @@ class Claims:
             runner.aborts.answer(claims, self._view.control)
 
     def _mind_the_speed(self, runner: Runner, reply: HeartbeatReply) -> None:
-        was_slow = runner.speed.slowness is not None
+        was_slow = runner.speed.slow_step is not None
         runner.speed.judge(reply.peers)
-        if (is_slow := runner.speed.slowness is not None) != was_slow:
+        if (is_slow := runner.speed.slow_step is not None) != was_slow:
             # Redis must know before any job leaves, or the next turns would still prefer this worker.
             self.beat_now()
         elif is_slow and runner.slots.jobs:
@@ -145,7 +145,8 @@ class Claims:
             uploads=self._worker.store.oldest_upload,
             takes_trash=self.janitor.volunteer(),
             steps=runner.speed.steps() if runner else (),
-            wants_peers=runner is not None and runner.speed.has_evidence,
+            is_slow=runner is not None and runner.speed.slow_step is not None,
+            wants_peers=runner is not None and runner.speed.wants_peers,
         )
         del self._view.unreported[: len(costs)]
         self.janitor.assign(reply.trash, bool(reply.sweeps_store))

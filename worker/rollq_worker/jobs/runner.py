@@ -221,7 +221,7 @@ class Runner:
 
     def _deliver(self, held: HeldJob, result: Result, packed: PackedResult) -> None:
         self._outbox.deliver(held.claim, held.job, result, packed, self.slots.linger(held) if self.config else 0)
-        if result.status == "done" and held.job.scoring is None and self.speed.note_ending(result.rollouts):
+        if self.speed.note_ending(held, result.rollouts if result.status == "done" else ()):
             self._on_news()
         self._leave(held, is_done=result.status == "done")
         if result.status != "expired":

@@ -2,11 +2,12 @@
 
 A step takes longer with more samples and longer contexts, but never more than in proportion to either. So a peer's step
 at any load bounds what a sound engine would take at this one's. A worker is slow if even its best recent step is far
-above that bound for most of its peers. The best step counts because a prefill or a hiccup spoils single ones.
+above that bound for most of its peers. A prefill explains any delay, so only steps without one count against a worker.
 
-A slow worker gets little work, and so few new measurements. Its verdict therefore lapses, later each time.
+A slow worker gets little work, and so few new measurements. So it is put on trial again from time to time.
 """
 
+import math
 import statistics
 import time
 from collections import deque
@@ -33,20 +34,23 @@ _SHORTEST_STEP = 0.001
 
 class _Window(NamedTuple):
     step: StepTime
+    clean_seconds: float
+    """Its length, or 0 if a job began or stood still in it, as one does during a prefill."""
     seconds: float
-    is_clean: bool
-    """No job waited through all of it for its first token, as one does during a long prefill."""
 
 
-def slowness(steps: Sequence[StepTime], peers: Sequence[PeerSpeed]) -> float:
-    """At least how many times longer a step takes here than on most of the peers. It is 1 without a sound one."""
-    if not steps or all(peer.is_slow for peer in peers):
-        return 1.0
+def expected_step(loads: Sequence[StepTime], peers: Sequence[PeerSpeed]) -> float:
+    """The most that a step would take most of the peers, at the lightest of these loads.
+
+    Work piles up on a slow worker, and a heavier load would explain too much.
+    """
 
     def bound(mine: StepTime, peer: PeerSpeed) -> float:
         return min(one.seconds * max(1, mine.samples / one.samples, mine.context / one.context) for one in peer.steps)
 
-    return min(mine.seconds / statistics.median_low(bound(mine, peer) for peer in peers) for mine in steps)
+    if all(peer.is_slow for peer in peers):
+        return math.inf
+    return min(statistics.median_low(bound(mine, peer) for peer in peers) for mine in loads)
 
 
 class Speedometer:
@@ -54,21 +58,19 @@ class Speedometer:
 
     def __init__(self, slots: Slots) -> None:
         self.slowness: float | None = None
-        """This is set while the worker is slow."""
-        self._slots = slots
+        """At least how many times longer its steps take, from when it is found slow until it is found sound."""
+        self.slow_step: float | None = None
+        """The seconds of a step, while it is slow and not on trial. It then gives way to the others."""
+        self._slots, self._proof = slots, list[StepTime]()
         self._recent, self._measured_at, self._rest = deque[_Window](), 0.0, _FIRST_REST_SECONDS
         self._by_load: dict[int, tuple[float, deque[StepTime]]] = {}
         self._watched: Generation | None = None
-        self._count, self._start, self._prefilling = 0, (0.0, 0), list[HeldJob]()
+        self._count, self._start, self._tokens_at_start = 0, (0.0, 0), dict[HeldJob, int]()
+        self._has_prefilled = False
 
     @property
-    def has_evidence(self) -> bool:
-        return sum(window.is_clean for window in self._recent) >= 2
-
-    @property
-    def slow_step(self) -> float | None:
-        """The seconds of a step, if the worker is slow."""
-        return min(window.step.seconds for window in self._recent) if self.slowness else None
+    def wants_peers(self) -> bool:
+        return bool(self.slowness or (len(self._recent) > 1 and self._evidence))
 
     def steps(self) -> list[StepTime]:
         since = time.monotonic() - _KEPT_SECONDS
@@ -77,59 +79,80 @@ class Speedometer:
     def look(self, now: float, *, is_frozen: bool) -> bool:
         """Call it at every tick. Returns whether there is news that should not wait for the next heartbeat."""
         jobs = [] if is_frozen else self._slots.in_engine()
-        if not any(self._watched in held.generations() for held in jobs):
-            self._watched = next((one for held in jobs for one in held.generations() if one.count()), None)
+        if self._watched is None or not any(self._watched in held.generations() for held in jobs):
+            begun = ((held, one) for held in jobs for one in held.generations() if one.count())
+            held, self._watched = next(begun, (None, None))
             self._begin(now, jobs)
+            if held and not self._recent:
+                # The wait for the first tokens holds a prefill, so it can only speak for the worker.
+                self._add(_Window(self._step((now - held.started_at) / self._count), 0, 0), now)
             return False
-        assert self._watched is not None
         before, self._count = self._count, self._watched.count()
         seconds, tokens = now - self._start[0], self._count - self._start[1]
         if self._count == before or seconds < _WINDOW_SECONDS or tokens < 1:
             return False
-        stuck = sum(held.slots for held in self._prefilling if not held.tokens_made())
-        is_clean = stuck <= max(0, self._slots.running - self._slots.capacity)
         step, is_new_load = self._note(seconds / tokens, now)
-        self._recent.append(_Window(step, seconds, is_clean))
-        self._measured_at = now
-        while len(self._recent) > 2 and sum(one.seconds for one in self._recent) > _EVIDENCE_SECONDS:
-            self._recent.popleft()
+        self._add(_Window(step, seconds if self._is_clean(jobs) else 0, seconds), now)
         self._begin(now, jobs)
-        return is_new_load or (1 < len(self._recent) <= 5 and self._evidence < _EVIDENCE_SECONDS / 2)
+        return is_new_load or bool(self._recent[-1].clean_seconds and self._evidence < _EVIDENCE_SECONDS / 4)
 
-    def note_ending(self, rollouts: Sequence[Rollout]) -> bool:
+    def note_ending(self, held: HeldJob, rollouts: Sequence[Rollout]) -> bool:
         """On a fast worker, samples may end before they have been followed for long enough. Returns as `look` does."""
+        self._has_prefilled |= not self._tokens_at_start.get(held)
         now, noted_at = time.monotonic(), self._by_load.get(self._slots.running.bit_length(), (0.0,))[0]
-        if now - noted_at < _WINDOW_SECONDS or not rollouts:
+        if now - noted_at < _WINDOW_SECONDS or not rollouts or held.job.scoring:
             return False
         timing, tokens = rollouts[0].timing, rollouts[0].token_count
-        if tokens < 4 or rollouts[0].continued or not (timing.total and timing.first_token):
+        if tokens < 4 or rollouts[0].continued or not timing.total:
             return False
-        return self._note((timing.total - timing.first_token) / (tokens - 1), now)[1]
+        return self._note((timing.total - (timing.first_token or 0)) / (tokens - 1), now)[1]
 
     def judge(self, peers: Sequence[PeerSpeed]) -> None:
-        if time.monotonic() - self._measured_at > self._rest + self._evidence:
-            self._rest = min(2 * self._rest, _LONGEST_REST_SECONDS) if self.slowness else self._rest
+        if time.monotonic() - self._measured_at > self._rest + _EVIDENCE_SECONDS and self._recent:
+            self._rest = min(2 * self._rest, _LONGEST_REST_SECONDS) if self.slow_step else self._rest
             self._recent.clear()
-        factor = slowness([window.step for window in self._recent], peers) if self.has_evidence else 1.0
-        is_slow = factor > _SLOW_FACTOR + (0 if self.slowness else _DOUBT_SECONDS / max(self._evidence, 1e-3))
-        self.slowness = factor if is_slow else None
-        if not is_slow and self._evidence > _EVIDENCE_SECONDS / 2:
-            self._rest = _FIRST_REST_SECONDS
+            self.slow_step = None
+        clean = [window.step for window in self._recent if window.clean_seconds]
+        if len(self._recent) < 2 or not (loads := clean or (self._proof if self.slow_step else [])):
+            self.slowness = self.slowness if peers else None
+            return
+        best = min(window.step.seconds for window in self._recent)
+        factor = best / expected_step(loads, peers)
+        if factor > _SLOW_FACTOR + (0 if self.slowness else _DOUBT_SECONDS / self._evidence):
+            self.slowness, self.slow_step, self._proof = factor, best, loads
+        else:
+            self.slowness, self.slow_step, self._rest = None, None, _FIRST_REST_SECONDS
 
     @property
     def _evidence(self) -> float:
-        return sum(window.seconds for window in self._recent if window.is_clean)
+        return sum(window.clean_seconds for window in self._recent)
+
+    def _is_clean(self, jobs: list[HeldJob]) -> bool:
+        """Prefetched samples stand still too, while they wait in the engine for a slot."""
+        gains = [(held, self._tokens_at_start.get(held, 0), held.tokens_made()) for held in jobs]
+        has_begun = self._has_prefilled or any(after and not before for _, before, after in gains)
+        still = sum(held.slots for held, before, after in gains if before == after)
+        return not has_begun and still <= max(0, self._slots.running - self._slots.capacity)
 
     def _begin(self, now: float, jobs: list[HeldJob]) -> None:
-        self._count = self._watched.count() if self._watched else 0
-        self._start, self._prefilling = (now, self._count), [held for held in jobs if not held.tokens_made()]
+        self._count, self._has_prefilled = self._watched.count() if self._watched else 0, False
+        self._start, self._tokens_at_start = (now, self._count), {held: held.tokens_made() for held in jobs}
+
+    def _add(self, window: _Window, now: float) -> None:
+        self._recent.append(window)
+        self._measured_at = now
+        while len(self._recent) > 2 and sum(one.seconds for one in self._recent) > _EVIDENCE_SECONDS:
+            self._recent.popleft()
+
+    def _step(self, seconds: float) -> StepTime:
+        jobs = self._slots.in_engine()
+        prompts = sum(held.slots * len(held.prompt) for held in jobs if held.prompt is not None)
+        context = prompts + sum(held.tokens_made() for held in jobs)
+        return StepTime(round(max(seconds, _SHORTEST_STEP), 4), max(1, self._slots.running), max(1, context))
 
     def _note(self, seconds: float, now: float) -> tuple[StepTime, bool]:
-        jobs, samples = self._slots.in_engine(), max(1, self._slots.running)
-        context = sum(
-            held.tokens_made() + held.slots * (0 if held.prompt is None else len(held.prompt)) for held in jobs
-        )
-        step = StepTime(round(max(seconds, _SHORTEST_STEP), 4), samples, max(1, context))
+        """Also returns whether peers have yet to hear of a step at such a load."""
+        samples = (step := self._step(seconds)).samples
         at, steps = self._by_load.get(samples.bit_length()) or (0.0, deque(maxlen=_KEPT_STEPS))
         if is_new := now - at > _KEPT_SECONDS:
             steps.clear()

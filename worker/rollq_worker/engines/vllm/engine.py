@@ -7,10 +7,12 @@ penalties, and the `wait` mode would leave preempted requests to run under the n
 import asyncio
 import contextlib
 import itertools
+import signal
 import time
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +81,14 @@ def build_llm(args: Any, *, with_prometheus: bool) -> tuple[Any, CacheMeter]:
     """This blocks."""
     # In this context vLLM chooses batch sizes that suit the hardware, as it does for its own server.
     context, meter = UsageContext.OPENAI_API_SERVER, CacheMeter()
-    llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[lambda *_: meter])
+    # Slurm and systemd send SIGTERM to every process of a job, and the engine must outlive it for the handover.
+    # vLLM's processes inherit this thread's mask. Starting the tracker would undo it, so that comes first.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        llm = AsyncLLM.from_engine_args(args, usage_context=context, stat_loggers=[lambda *_: meter])
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     if not with_prometheus:
         patches.drop_prometheus(llm)
     return llm, meter
@@ -343,6 +352,10 @@ class VllmEngine:
         # vLLM's output handler is stopped first, because it would log the shutdown as a crash.
         if self.llm.output_handler is not None:
             self.llm.output_handler.cancel()
+        # They block SIGTERM, and take this for the same request.
+        for process in roots:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGINT)
         try:
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(_SHUTDOWN_SECONDS):

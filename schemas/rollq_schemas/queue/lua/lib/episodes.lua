@@ -38,10 +38,10 @@ local function note_episode_end(id)
   end
 end
 
--- Short episodes end first, so the bytes of the open ones count too. `guess` fades as episodes end.
-local function expected_episode_bytes(guess)
+-- Short episodes end first, so the bytes of the open ones count too.
+local function expected_episode_bytes()
   local mean = counted('recent_episode_bytes') / math.max(1, counted('recent_episodes'))
-  return math.min(mean, counted('largest_episode')) + guess / (1 + counted('episodes_ended'))
+  return math.min(mean, counted('largest_episode'))
 end
 
 local function stop_counting_episode(id)
