@@ -125,9 +125,19 @@ async def test_workers_that_share_a_folder_download_once_and_a_restarted_one_onl
     await steps(client, model, f"file://{shelf}", 1, wait=False)
     await assert_holds(restarted := await fleet.start(Reading, **node), client, model)
     assert restarted.status().last_update.bytes == newest_delta(shelf).stat().st_size
-    # A build that a newer version has cut short may stay, for the next try to go on with.
-    left = checkpoints_in(node["weights_dir"])
-    assert len(left) <= 2 and sum(".turn" not in file.parents[1].name for file in left) == 1
+    await until(lambda: len(checkpoints_in(node["weights_dir"])) == 1)
+
+
+def test_an_unfinished_build_goes_once_its_chain_has_a_checkpoint(tmp_path):
+    cache = WeightCache(tmp_path, "q")
+    for name in ("old.patched.turn1", "old.turn0", "other.turn0"):
+        (tmp_path / "q" / name).mkdir(parents=True)
+        (tmp_path / "q" / name / "lock").touch()
+    cache.keep_first(["new", "old"])
+    assert len(list((tmp_path / "q").iterdir())) == 3
+    (tmp_path / "q" / "new").mkdir()
+    cache.keep_first(["new", "old"])
+    assert sorted(place.name for place in (tmp_path / "q").iterdir()) == ["new", "other.turn0"]
 
 
 async def test_checkpoints_that_were_copied_while_in_use_do_not_pile_up(client, fleet, model, shelf, node, monkeypatch):

@@ -55,8 +55,8 @@ class EpisodeStream(GroupStream[list[Episode]]):
 
     `solve` returns the reward, unless `reward` gives it. The options that `RolloutStream` has mean the same here.
     At most `concurrency` agents run at once, and fewer if they would outgrow the queue's `result_budget`. Each stays
-    within `max_turns` calls, `max_tokens` sampled tokens and
-    `episode_timeout` seconds of its own. `gateway` is the URL of a `rollq gateway`, for agents on other machines.
+    within `max_turns` calls, `max_tokens` sampled tokens and `episode_timeout` seconds of its own.
+    `gateway` is the URL of a `rollq gateway`, for agents on other machines.
     Calls that ask for a name in `models` go to that client's queue, and are not trained on.
     `adapter`, `tag`, `priority` and `experts` apply to every turn's job.
     """

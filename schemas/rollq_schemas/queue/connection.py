@@ -78,11 +78,8 @@ def as_dict(flat: Sequence[bytes]) -> dict[str, str]:
 def free_memory(info: Mapping[str, str]) -> int | None:
     if "maxmemory" not in info:
         return None
-    return (
-        (int(info["maxmemory"]) or sys.maxsize)
-        - int(info["used_memory"])
-        + int(info.get("mem_not_counted_for_evict", 0))
-    )
+    used = int(info["used_memory"]) - int(info.get("mem_not_counted_for_evict", 0))
+    return (int(info["maxmemory"]) or sys.maxsize) - used
 
 
 def _buffers(commands: Sequence[RedisCommand]) -> Iterator[Buffer]:

@@ -15,7 +15,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -110,9 +110,11 @@ class WeightCache:
             with lock:
                 self._remove(self._root / key)
 
-    def keep_first(self, keys: Iterable[str]) -> None:
-        """Discard all but the first of these entries that is there."""
-        for key in [key for key in keys if (self._root / key).exists()][1:]:
+    def keep_first(self, keys: Sequence[str]) -> None:
+        """Discard all but the first of these entries that is there. Beside that one, no unfinished build is of use."""
+        there = [key for key in keys if (self._root / key).exists()]
+        turns = [place.name for key in keys if there for place in self._root.glob(f"{key}*{_TURN}*")]
+        for key in [*there[1:], *turns]:
             self.discard(key)
 
     def tidy(self, keep: Collection[str], sequence: int, *, only_turns: bool = False) -> None:
