@@ -127,7 +127,7 @@ def problem_of(episode, batch, row, version, numbers):
 def audit(groups, version):
     episodes, known = [episode for group in groups for episode in group], {}
     if unsound := [one for one in episodes if one.status != "done" or len(one.branches) != 1]:
-        return [f"task {one.task}: {one!r} has {len(one.branches)} rows" for one in unsound]
+        return [f"task {one.task}: {one!r} has the rows {one.branches}" for one in unsound]
     batch = collate(groups, pad_id=0, padding="right")
 
     def numbers(version):

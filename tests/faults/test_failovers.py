@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import signal
+from functools import partial
 
 import pytest
 
@@ -186,6 +187,22 @@ async def test_a_planned_failover_restarts_no_agent_that_goes_on(redis, client, 
         moved.set()
         assert [episode.reward for episode in (await batch)[0]] == [1, 1] and runs.count(0) == 2
         await stream.close()
+
+
+@pytest.mark.parametrize("redis", [1, 2], indirect=True)
+async def test_a_call_follows_a_turn_that_only_the_new_master_has(redis, client, fleet, queue, monkeypatch):
+    await fleet.start()
+    episode = await client.episode()
+    messages = [*await converse(episode.chat, 0, turns=1), user("more")]
+    async with Client(redis.url, queue) as late:
+        twin = await late.episode(episode.id)
+        # As a second gateway may, it gets the next call before it has asked the Sentinels again.
+        monkeypatch.setattr(late._queue._connection._sentinels, "_watch", partial(asyncio.sleep, 0))
+        await redis.fail_over()
+        messages += [await episode.chat(messages), user("and more")]
+        await twin.chat(messages)
+    await episode.finish(1)
+    assert [len(branch.turns) for branch in episode.branches] == [3]
 
 
 async def test_an_episode_outside_a_stream_that_has_lost_a_turn_gets_no_reward(redis, client, fleet):

@@ -76,7 +76,8 @@ class Episodes:
         names = [*EpisodeState.__struct_fields__, *(["settings"] if with_settings else [])]
         # The state is read first, so an episode that has ended comes with all of its entries.
         commands = [("HMGET", self._keys("episode", id), *names), ("LRANGE", self._keys("turns", id), known, -1)]
-        values, entries = await self._redis.call_all(commands)
+        # A master that has just been replaced lacks the latest turns, and only its missing replica gives it away.
+        values, entries = await self._redis.call_all(commands, is_durable=True)
         fields = {name: value.decode(errors="replace") for name, value in zip(names, values, strict=True) if value}
         if not fields:
             return None
@@ -87,7 +88,7 @@ class Episodes:
             raise CorruptRecord(f"the record of episode {id!r} is not valid: {error}") from error
 
     async def notes(self, id: str) -> Notes:
-        fields = as_dict(await self._redis.call("HGETALL", self._keys("episode", id)))
+        fields = as_dict(*await self._redis.call_all([("HGETALL", self._keys("episode", id))], is_durable=True))
 
         def under(prefix: str) -> dict[str, str]:
             return {name.removeprefix(prefix): text for name, text in sorted(fields.items()) if name.startswith(prefix)}
