@@ -99,6 +99,24 @@ async def test_a_failover_loses_the_last_update(client, fleet, address, model, c
     assert (await client.status()).publications[0].kind == ("delta" if way == "delta" else "checkpoint")
 
 
+@pytest.mark.parametrize("changes_afterwards", [False, True])
+@pytest.mark.parametrize("seed", [1, 2])
+async def test_a_failover_loses_a_restored_trainers_repeat_of_the_last_version(
+    client, fleet, address, queue, tmp_path, seed, changes_afterwards
+):
+    await fleet.start()
+    async with Client(address.url, queue) as crashed:
+        await crashed.publish_model(make_model("dense", 1), tmp_path / "run", version=1, **DELTA)
+    async with address.losing():
+        await client.publish_model(make_model("dense", seed), tmp_path / "run", version=1, rollback=True, **DELTA)
+        lost = (await client.status()).publications[0].weights_id
+    async with Client(address.url, queue) as operator:
+        if changes_afterwards:
+            await operator.resume()
+        await until_status(operator, lambda status: status.publications[0].weights_id == lost, 10)
+    assert await version_served(client) == 1
+
+
 async def test_a_stream_goes_on(client, fleet, address, checkpoint):
     await fleet.start()
     jobs = (Job(prompt=[1, number], sampling=SHORT) for number in range(100))

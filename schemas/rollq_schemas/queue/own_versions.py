@@ -47,13 +47,11 @@ class OwnVersions:
         if (own := self.by_slot.get(slot)) is None:
             return False
         if (current := control.published(slot)) is not None:
-            sequence = sequence_of(current.weights_id)
-            is_undone = any(
-                sequence < back.sequence and current.version >= back.floor for back in own.weights.rollbacks
-            )
+            # A repeat of the same weights counts too, because workers that have seen it halt at the older record.
+            is_older = sequence_of(current.weights_id) < sequence_of(own.weights.weights_id)
             # Weights that this client has neither published nor replaced may be those of a new run.
             is_earlier = current.weights_id in self.ids or current.weights_id in self._replaced
-            if not is_earlier or (current.version >= own.weights.version and not is_undone):
+            if not is_earlier or (current.version >= own.weights.version and not is_older):
                 return False
         return lowered_at(slot, control, fields) <= own.epoch
 
