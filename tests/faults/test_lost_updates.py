@@ -117,6 +117,34 @@ async def test_a_failover_loses_a_restored_trainers_repeat_of_the_last_version(
     assert await version_served(client) == 1
 
 
+@pytest.mark.parametrize("by", ["the trainer", "an operator"])
+@pytest.mark.parametrize("a_worker_joins", [False, True])
+async def test_a_failover_loses_only_a_resume(client, fleet, address, queue, checkpoint, by, a_worker_joins):
+    await fleet.start()
+    await client.pause()
+    await client.update_weights(1, checkpoint)
+    async with Client(address.url, queue) as operator, address.losing():
+        await (client if by == "the trainer" else operator).resume()
+        await client.status()
+        await cancel_all([client._watching] * a_worker_joins)
+    if a_worker_joins:
+        await fleet.start()
+    assert await version_served(client) == 1
+
+
+async def test_a_failover_loses_only_a_pause_and_an_operator_ends_the_restored_one(
+    client, fleet, address, queue, checkpoint
+):
+    await fleet.start()
+    await client.update_weights(1, checkpoint)
+    async with address.losing():
+        await client.pause()
+    async with Client(address.url, queue) as operator:
+        await until_status(operator, lambda status: status.paused and status.workers[0].state == "paused", 10)
+        await operator.resume()
+    assert await version_served(client) == 1
+
+
 async def test_a_stream_goes_on(client, fleet, address, checkpoint):
     await fleet.start()
     jobs = (Job(prompt=[1, number], sampling=SHORT) for number in range(100))

@@ -50,7 +50,7 @@ from rollq_schemas.status import (
     describe_state,
     name_version,
 )
-from rollq_schemas.text import redact, redact_url
+from rollq_schemas.text import listing, redact, redact_url
 
 log = logging.getLogger("rollq")
 
@@ -222,7 +222,7 @@ class Control:
         return control
 
     async def _restore(self, control: ControlRecord, fields: Mapping[str, str]) -> bool:
-        """Publish again a version of this object's that Redis has lost. Returns whether to read the record again."""
+        """Put back the versions and the pauses that Redis has lost. Returns whether to read the record again."""
         for slot in sorted({*self.own.by_slot, *_slots(control)}, reverse=True) if self.own.ids else ():
             own, rejection = self.own.by_slot.get(slot), control.rejections.get(slot)
             if own and self.own.is_lost(slot, control, fields):
@@ -242,6 +242,12 @@ class Control:
                 self.own.by_slot.pop(slot, None)
                 return True
             self.own.follow(slot, control)
+        lost = self.own.lost_alone(fields)
+        if lost and not any(_is_lost(name, known, control, fields) for name, known in self.known.items()):
+            if (epoch := await self._change(control, Change(lost), was_lost=True)) is not None:
+                self.own.note(lost, epoch, None)
+                log.warning("Redis has lost writes, so this client has set %s again", listing(lost))
+            return True
         self.own.follow_fields(control, fields)
         return False
 

@@ -40,7 +40,8 @@ class OwnVersions:
         self._replaced = deque[str | None](maxlen=_REMEMBERED)
         self._standing: dict[str, str] = {}
         """The fields that this client has changed, and everyone's pauses and sleeps, as they last were."""
-        self._epoch = 0
+        self._steered = 0
+        """The epoch of the last change by any client that they reflect."""
 
     def is_lost(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> bool:
         """Whether the record has gone back to before this client's version, though nobody meant it to."""
@@ -60,7 +61,7 @@ class OwnVersions:
         self._replaced.append(weights.follows)
 
     def note(self, fields: Mapping[str, str], epoch: int, published: tuple[str, WeightVersion] | None) -> None:
-        self._standing, self._epoch = self._standing | dict(fields), epoch
+        self._standing, self._steered = self._standing | dict(fields), epoch
         for unloaded in (field for field, value in fields.items() if not value):
             self.by_slot.pop(unloaded, None)
         if published is not None:
@@ -69,10 +70,17 @@ class OwnVersions:
 
     def follow_fields(self, control: ControlRecord, fields: Mapping[str, str]) -> None:
         """Take on a record that has lost no version."""
-        if self.ids and control.epoch >= self._epoch:
+        if self.ids and (steered := int(fields.get("steered", 0))) >= self._steered:
             names = {*self._standing, *(name for name in fields if name.startswith(("paused", "asleep")))}
             slots = {WEIGHTS_SLOT, *map(adapter_slot, control.adapters)}
-            self._standing, self._epoch = {name: fields.get(name, "") for name in names - slots}, control.epoch
+            self._standing, self._steered = {name: fields.get(name, "") for name in names - slots}, steered
+
+    def lost_alone(self, fields: Mapping[str, str]) -> dict[str, str]:
+        """The pauses and sleeps, or their ends, that Redis has lost though it kept every version."""
+        return self._differing(fields) if self.ids and int(fields.get("steered", 0)) < self._steered else {}
+
+    def _differing(self, fields: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in self._standing.items() if fields.get(name, "") != value}
 
     def follow(self, slot: str, control: ControlRecord) -> None:
         """Take on a record that has lost nothing of this slot."""
@@ -88,7 +96,7 @@ class OwnVersions:
 
     def lost_fields(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> dict[str, str]:
         """What goes back with a version. It is one change, because workers take jobs again after the first."""
-        lost = {name: value for name, value in self._standing.items() if fields.get(name, "") != value}
+        lost = self._differing(fields)
         for other, own in list(self.by_slot.items()):
             # The fingerprint keeps a folder that has changed since from passing for these weights.
             lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}

@@ -25,4 +25,7 @@ if args.slot then
   if args.is_rollback or goes_down or is_new_adapter then note_lowering(args.slot) end
   add_to_history('LPUSH', args.entry)
 end
-return announce_change()
+-- Workers move the epoch too, so only this field tells a client that the last of these changes is lost.
+local changed = announce_change()
+call('HSET', K.control, 'steered', whole(changed))
+return changed
