@@ -26,6 +26,7 @@ BENCHMARKS = {
     "packing": ("packing",),
     "scoring": ("scores",),
     "files": ("files",),
+    "reports": ("report",),
     "sizes": ("stall", "peak", "redis_cpu"),
 }
 WITH_VLLM = ("caching", "real_engine", "updates", "large_updates")

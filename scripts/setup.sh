@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds .venv: rollq, vLLM, the development tools, and the servers that the tests start.
+# Builds .venv: rollq, vLLM, the development tools, and the servers and the browser that the tests start.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -51,6 +51,8 @@ install_servers() {
     fi
     has redis-server || [ -x .venv/tools/redis7/bin/redis-server ] || apt_install redis-server ||
         echo "the tests need redis-server 7 or later on PATH; the demo runs without it" >&2
+    has chromium || has google-chrome || apt_install --no-install-recommends chromium ||
+        echo "the tests of the report need chromium or google-chrome on PATH" >&2
 }
 
 [ -x .venv/bin/pip ] || make_venv

@@ -303,6 +303,8 @@ def main():
         parser.add_argument(name, type=int, default=default)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs")
     options = parser.parse_args()
+    if options.keep:
+        options.keep.mkdir(parents=True)  # An earlier run's journal and logs would pass for this one's.
     logging.getLogger("rollq").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
         problems, figures = asyncio.run(run(options.keep or Path(folder), options.turns, options.faults, options.seed))

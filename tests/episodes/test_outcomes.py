@@ -369,7 +369,7 @@ async def test_what_is_logged_and_the_turns_rewards_survive_a_restore_and_reach_
     names = ("info/tests_passed", "turn_reward/mean", "turns/mean")
     assert [stream.metrics()[f"rollq/{name}"] for name in names] == [2, 2, 3]
     rows = pyarrow.parquet.read_table(tmp_path / "archive").to_pylist()[:4]
-    assert [(row["model"], row["reward"], row["turn_reward"], row["branch"]) for row in rows] == [
+    assert [(row["model"], row["episode_reward"], row["turn_reward"], row["branch"]) for row in rows] == [
         *(("policy", 1, turn, 0) for turn in (1, 2, 3)),
         ("haiku", None, None, None),
     ]

@@ -102,10 +102,13 @@ async def test_an_episode_is_archived_turn_by_turn(client, fleet, tmp_path):
     (((_, sound),),) = [groups async for groups in stream]
     failed, *turns = pandas.read_parquet(tmp_path / "run").to_dict("records")
     assert "no such tool" in failed["error"] and json.loads(failed["meta"]) == {"box": [1]}
-    assert [(row["episode"], row["turn"], row["reward"], json.loads(row["prompt"]), row["text"]) for row in turns] == [
+    assert [
+        (row["episode"], row["turn"], row["episode_reward"], json.loads(row["prompt"]), row["text"]) for row in turns
+    ] == [
         (sound.id, number, 0.5, [{"role": "user", "content": said}], sound.turns[number].rollouts[0].text)
         for number, said in enumerate(["first", "second"])
     ]
+    assert duckdb.sql(f"SELECT count(reward), avg(reward) FROM '{tmp_path}/run/*.parquet'").fetchall() == [(1, 0.5)]
     joined = [id for row in turns for id in (*row["prompt_ids"], *row["token_ids"])]
     assert joined == sound.branches[0].token_ids.tolist()
     figures = {"turns/mean": 1, "failed_episodes": 0.5, "reward/mean": 0.5, "length/max": 8}

@@ -17,7 +17,7 @@ from msgspec.structs import asdict, replace
 from rollq.bulk import FileError
 from rollq.bulk.arrow import parquet_batches
 from rollq.bulk.weights import Weights, weights_of
-from rollq.training.archive import spans_type, write_parquet
+from rollq.training.archive_rows import spans_type, write_parquet
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from rollq.cli import controls, data_sets, gateway, jobs, status, verify
+from rollq.cli import archives, controls, data_sets, gateway, jobs, status, verify
 from rollq.cli.command import Interrupted, Report, for_typer, note, raise_on_signals, say
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import RedisError
@@ -45,7 +45,7 @@ def worker() -> None:
 app = _group(
     *(worker, gateway.gateway, data_sets.run, data_sets.submit, data_sets.collect),
     *(status.status, status.top, status.doctor, status.health, verify.verify),
-    *(jobs.jobs, jobs.episodes, jobs.show, jobs.cancel, jobs.retry, jobs.purge),
+    *(jobs.jobs, jobs.episodes, jobs.show, jobs.cancel, jobs.retry, jobs.purge, archives.report),
     *(controls.pause, controls.resume, controls.update_weights, controls.sleep, controls.wake),
     *(controls.reset_prefix_cache, controls.rpc, controls.configure),
 )

@@ -10,7 +10,7 @@ import functools
 import inspect
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from typing import Annotated, Any, NamedTuple, NoReturn, TypeVar
 
@@ -152,6 +152,13 @@ def for_typer(command: Callable[..., Report | None]) -> Callable[..., None]:
 
 def plain(value: object, style: str = "") -> Text:
     return Text(printable(str(value)), style)
+
+
+def spoken(label: str, text: str, limit: int) -> Iterator[Text]:
+    """A message of a transcript. Every line is indented, so that an agent's text cannot pass for another part."""
+    cut = text if len(text) <= limit else f"{text[:limit]}… (--json has all)"
+    for index, line in enumerate(cut.split("\n")):
+        yield Text(f"  {'' if index else printable(label, 9):>9} | {printable(line, 8 * len(line) + 1)}")
 
 
 def say(message: str) -> None:

@@ -1,6 +1,5 @@
 """The commands that look at jobs and episodes, and that end, restart or forget jobs."""
 
-import contextlib
 import heapq
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -14,12 +13,13 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from rollq.bulk.rows import as_row, encode_row
-from rollq.cli.command import Address, Line, Report, duration, note, plain, table
+from rollq.cli.archives import InArchive, Steps, list_archived, opened, show_archived
+from rollq.cli.command import Address, Line, Report, duration, note, plain, spoken, table
 from rollq.cli.progress import show_progress
 from rollq.client.controls import checked_name
 from rollq.episodes.episode import Episode
 from rollq.episodes.log import EpisodeLog
-from rollq.episodes.messages import reply_in, said_first, text_of
+from rollq.episodes.messages import labelled_parts, reply_in
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import TERMINAL_STATES, Result
@@ -54,8 +54,16 @@ def jobs(
         str | None, Option("--session", "--episode", metavar="ID", help="The jobs of this session or episode.")
     ] = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="Stop at this many.")] = 50,
+    archive: InArchive = None,
+    steps: Steps = None,
 ) -> Report:
-    """List jobs."""
+    """List jobs, or an archive's jobs and episodes."""
+    if archive is not None:
+        if tag is not None or state in ("queued", "running"):
+            raise ValueError("an archive holds only what has ended, and no tags; choose with --steps or --version")
+        return list_archived(opened(archive, at), steps, state, version, session, limit)
+    if steps is not None:
+        raise ValueError("only an archive knows the steps; name it with --archive")
     with show_progress("listing"):
         found = at.on_client(
             lambda c: c.jobs(state=state, tag=tag, session=session, version=version, limit=limit + 1), only_looks=True
@@ -197,9 +205,13 @@ def purge(choice: Choice, idle: Idle = None) -> Report:
 
 
 def show(
-    id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")], at: Address
+    id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")],
+    at: Address,
+    archive: InArchive = None,
 ) -> Report:
     """Show a job's prompt and how it ended, or an episode's transcript."""
+    if archive is not None:
+        return show_archived(opened(archive, at), id)
 
     async def look(queue: Queue) -> Report:
         log = EpisodeLog(checked_name("an id", id))
@@ -293,31 +305,15 @@ def _turn_lines(turn: dict[str, Any]) -> Iterator[Line]:
     yield from _message_lines(turn["reply"])
 
 
-def _message_lines(messages: list[Any]) -> Iterator[str]:
-    """Every line is indented, so that an agent's text cannot pass for a part of the transcript."""
-    for label, text in _labelled_parts(messages):
-        cut = text if len(text) <= _MESSAGE_CHARS else f"{text[:_MESSAGE_CHARS]}… (--json has all)"
-        for index, line in enumerate(cut.split("\n")):
-            yield f"  {'' if index else printable(label, 9):>9} | {line}"
-
-
-def _labelled_parts(messages: list[Any]) -> Iterator[tuple[str, str]]:
-    if (said := said_first(messages)) is not None:
-        yield from [("reasoning", said.reasoning)] if said.reasoning else []
-        yield from [("assistant", said.text)] if said.text or not (said.calls or said.reasoning) else []
-        yield from (("calls", f"{name}({msgspec.json.encode(arguments).decode()})") for name, arguments in said.calls)
-        return
-    for message in messages:
-        part = "message", msgspec.json.encode(message).decode()
-        with contextlib.suppress(AttributeError, TypeError):
-            part = message.get("role") or "tool", text_of(message.get("content") or message.get("output")) or part[1]
-        yield str(part[0]), str(part[1])
+def _message_lines(messages: list[Any]) -> Iterator[Line]:
+    return (line for label, text in labelled_parts(messages) for line in spoken(label, text, _MESSAGE_CHARS))
 
 
 async def _known(queue: Queue, ids: list[str], episodes: Iterable[str] = ()) -> list[JobStatus]:
     found = await queue.jobs.statuses(checked_name("an id", id) for id in dict.fromkeys(ids))
     if unknown := sorted(set(ids) - {job.id for job in found} - set(episodes)):
         remedy = "see `rollq jobs` or `rollq episodes` (a file's jobs are TAG:ID, and an episode's are EPISODE:TURN)"
+        remedy += ", or look in a stream's archive with `rollq show ID --archive ARCHIVE`"
         raise UnknownJob(f"the queue {queue.name!r} has no job {listing(unknown)}; {remedy}")
     return found
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import msgspec
@@ -136,6 +137,20 @@ def said_first(messages: list[Any]) -> Said | None:
         reasoning = "".join(map(_reasoning, own)) or "".join(part.get("thinking") or "" for part in parts)
         return Said(text.strip(), parsed, reasoning.strip()) if own else None
     return None
+
+
+def labelled_parts(messages: list[Any]) -> Iterator[tuple[str, str]]:
+    """For people to read: a reply, or one other message in a list, as texts with who or what says each."""
+    if (said := said_first(messages)) is not None:
+        yield from [("reasoning", said.reasoning)] if said.reasoning else []
+        yield from [("assistant", said.text)] if said.text or not (said.calls or said.reasoning) else []
+        yield from (("calls", f"{name}({msgspec.json.encode(arguments).decode()})") for name, arguments in said.calls)
+        return
+    for message in messages:
+        part = "message", msgspec.json.encode(message).decode()
+        with contextlib.suppress(AttributeError, TypeError):
+            part = message.get("role") or "tool", text_of(message.get("content") or message.get("output")) or part[1]
+        yield str(part[0]), str(part[1])
 
 
 def reply_in(response: ApiResponse) -> tuple[list[Message], str | None]:

@@ -13,6 +13,7 @@ import errno
 import functools
 import inspect
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any, cast
@@ -22,6 +23,7 @@ from rollq.episodes.episode import Episode, as_reward
 from rollq.episodes.log import LOST_WRITES, EpisodeLog
 from rollq.episodes.outcome import UNANSWERED, end, is_policys, judge, unanswered_calls
 from rollq.training.outages import AgentGateway
+from rollq.training.samples import Seconds
 from rollq_schemas.episodes import Ending
 from rollq_schemas.errors import CorruptRecord, QueueFull, RedisUnavailable, RollqError, UnknownJob
 from rollq_schemas.queue import Queue
@@ -55,6 +57,7 @@ class Attempt:
         gateway: AgentGateway,
         *,
         is_graded: bool,
+        is_timed: bool,
         reader: Reader,
         losses: int,
     ) -> None:
@@ -62,6 +65,7 @@ class Attempt:
         self._queue, self._log, self._task, self._gateway, self._reader = queue, record, task, gateway, reader
         self._is_graded = is_graded
         """The stream's `reward` grades the episode, so its agent need return nothing."""
+        self._is_timed, self.seconds = is_timed, Seconds()
         self._misses, self._cuts, self._chances = 0, 0, _CHANCES
         self._losses = losses, record.losses
         self._running: str | None = None
@@ -93,7 +97,9 @@ class Attempt:
         """Ends the episode, or else returns the fault for which it runs again."""
         self._misses, self._cuts = misses, _ = await self._gateway.until_up()
         self._turns_at_outage = self._fault = None
-        at, returned = self._log.run, await self._solved(solve, episode, seconds)
+        began, at, returned = time.monotonic(), self._log.run, await self._solved(solve, episode, seconds)
+        if self._is_timed:
+            self.seconds = await self._own_time(began, has_graded=not isinstance(returned, Failure | None))
         ending, is_fault = await self._judged(returned)
         if self._log.state.failure == CANCELLED:
             return None
@@ -139,7 +145,7 @@ class Attempt:
         """What the agent returns, or why it has failed. Time in which one of its calls is under way is not its own."""
         episode._base_url = functools.partial(self._base_url, token := self._log.state.token)
         self._running, taken = token, self._gateway.witness.taken
-        before = await self._busy_seconds() if self._log.state.run > 1 else 0
+        before = _covered(await self._busy_spans()) if self._log.state.run > 1 else 0
         agent, spent, allowed = asyncio.create_task(self._returned(solve, episode)), 0.0, seconds
         try:
             while not (await asyncio.wait([agent], timeout=min(allowed - spent, _TICK_SECONDS)))[0]:
@@ -151,7 +157,7 @@ class Attempt:
                     return LOST_WRITES
                 await self._note_outage()
                 if (spent := spent + _TICK_SECONDS) >= allowed:
-                    allowed = seconds + await self._busy_seconds() - before
+                    allowed = seconds + _covered(await self._busy_spans()) - before
                 if spent >= allowed and not agent.done():
                     return Failure("timeout", f"the agent had not returned after the episode_timeout of {seconds:g} s")
             return agent.result()
@@ -184,8 +190,17 @@ class Attempt:
         finally:
             self._gateway.check_this_process()
 
-    async def _busy_seconds(self) -> float:
-        return sum([await queue.episodes.busy_seconds(self._log.id) for queue in self._log.queues(self._queue)])
+    async def _busy_spans(self) -> list[tuple[float, float]]:
+        queues = self._log.queues(self._queue)
+        return [span for queue in queues for span in await queue.episodes.busy_spans(self._log.id)]
+
+    async def _own_time(self, began: float, *, has_graded: bool) -> Seconds:
+        """An agent that returns the reward is taken to have worked on that since its last answer."""
+        ended, found = time.monotonic(), await self._busy_spans()
+        first, last = began - time.monotonic(), ended - time.monotonic()
+        spans = [(max(start, first), min(stop, last)) for start, stop in found if stop > first]
+        grading = last - max((stop for _, stop in spans), default=last) if has_graded else 0
+        return Seconds(tools=max(0, last - first - _covered(spans) - grading), grading=grading)
 
     async def _note_outage(self) -> None:
         if self._misses != (misses := self._gateway.misses):
@@ -225,6 +240,14 @@ class Attempt:
             while any(job.finished_at is None for job in await queue.jobs.statuses([note.job or ""])):
                 await queue.still_waiting(f"a call that the agent of episode {self._log.id} has given up", began)
                 await asyncio.sleep(_TICK_SECONDS)
+
+
+def _covered(spans: list[tuple[float, float]]) -> float:
+    """The time in which at least one of them was under way."""
+    total, until = 0.0, -math.inf
+    for start, stop in sorted(spans):
+        total, until = total + max(0, stop - max(start, until)), max(until, stop)
+    return total
 
 
 async def _call(solve: Solve, episode: Episode) -> object:

@@ -22,10 +22,10 @@ from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import digest
 from rollq.episodes.outcome import POLICY
 from rollq.training.agents import Attempt, Solve
-from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import GroupStream, OnStale, check_count, index_of
 from rollq.training.outages import AgentGateway
 from rollq.training.pacing import Pacer
+from rollq.training.samples import Generated, Rewardable, Seconds
 from rollq.training.source import EndedGroup, GroupSource, Reusable
 from rollq.training.staged import Staged
 from rollq.training.stages import Stages, Teachers
@@ -285,38 +285,41 @@ class _EpisodeSource:
         try:
             for run in asyncio.as_completed(runs):
                 # Once one episode has turned stale, the others are of no use.
-                if (error := (await run).error) and error.code == "stale":
+                if (error := (await run)[0].error) and error.code == "stale":
                     return EndedGroup(drop="stale", is_inherited=group.is_inherited)
         finally:
             for run in runs:
                 run.cancel()
             await asyncio.gather(*runs, return_exceptions=True)
-        episodes, group.is_complete = [run.result() for run in runs], True
+        episodes, group.is_complete = [run.result()[0] for run in runs], True
+        samples = [await self._sample(group, number, *run.result()) for number, run in enumerate(runs)]
         if all(episode.error for episode in episodes):
-            return EndedGroup(drop="failed", error=episodes[-1].error)
-        samples = [await self._sample(group, number, episode) for number, episode in enumerate(episodes)]
+            return EndedGroup(None, samples, "failed", episodes[-1].error)
         jobs = [job for episode in episodes for job in episode._stored]
         return EndedGroup(episodes, samples, is_inherited=group.is_inherited, jobs=jobs)
 
-    async def _sample(self, group: _Group, number: int, episode: Episode) -> Rewardable:
+    async def _sample(self, group: _Group, number: int, episode: Episode, seconds: Seconds) -> Rewardable:
         turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
         sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
         return sample._replace(
-            reward=episode.reward, error=episode.error, truncated=episode.truncated, info=dict(episode.info)
+            reward=episode.reward,
+            error=episode.error,
+            truncated=episode.truncated,
+            info=dict(episode.info),
+            seconds=seconds,
         )
 
-    async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> Episode:
-        id = self._episode_ids(group.id)[number]
+    async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> tuple[Episode, Seconds]:
+        id, began = self._episode_ids(group.id)[number], time.monotonic()
         async with self.pacer.place(id, (not group.runs_again, index_of(group.id)), partial(self._is_urgent, group)):
-            losses = await self.gateway.witness.count_losses()
+            held_back, losses = time.monotonic() - began, await self.gateway.witness.count_losses()
             record = await self._open_episode(group, number, reusable)
             options: Any = {"is_graded": self.is_graded, "reader": self._reader, "losses": losses}
-            episode = await Attempt(self.queue, record, group.task, self.gateway, **options).run(
-                self.solve, self.episode_timeout
-            )
+            attempt = Attempt(self.queue, record, group.task, self.gateway, is_timed=self.is_archived, **options)
+            episode = await attempt.run(self.solve, self.episode_timeout)
         if episode.error and episode.error.code != "stale":
             log.warning("episode %s failed: %s: %s", episode.id, episode.error.code, episode.error.message)
-        return episode
+        return episode, attempt.seconds._replace(held_back=held_back)
 
     def _is_urgent(self, group: _Group) -> bool:
         """Whether the next batch may wait for it. A group that runs again goes before all others."""

@@ -22,8 +22,10 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import msgspec
 
 from rollq.client import Client
-from rollq.training.archive import Archive, Rewardable, batch_metrics, with_rewards
+from rollq.training.archive import Archive
+from rollq.training.metrics import Measured, measure, step_metrics
 from rollq.training.mix import Choice, Clock, choose
+from rollq.training.samples import Rewardable, whole_group, with_rewards
 from rollq.training.source import EndedGroup, GroupSource
 from rollq.training.state import MOST_TASK_BYTES, State, open_items, parse_state
 from rollq_schemas.codec.jobs import check_name
@@ -41,6 +43,8 @@ OnStale = Literal["wait", "drop"]
 _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled")
 # The stream waits for a group that runs again, so only weights from another process can make it stale so often.
 _MOST_RUNS = 5
+# Dropped groups are written with each batch, or once there are so many of them and at least a batch.
+_GROUPS_A_FILE = 64
 _UNSAVED = (
     f"the state lacks %s %d, which is over {MOST_TASK_BYTES >> 20} MiB or holds more than data, so a restore needs the "
     "source to give it again; for a curriculum, keep tasks to plain values and name large files by their paths"
@@ -107,6 +111,8 @@ class GroupStream(Generic[Group]):
         self._saved_versions: dict[str, int] | None = None
         self._published_before = dict(self._queue.control.published)
         self._samples: list[Rewardable] = []
+        self._dropped_for_last: list[Measured] = []
+        self._dropped_for_next: list[Measured] = []
         self._first_asked_at = self._waited = self._waited_by_last_batch = self._last_wait = 0.0
 
     def __aiter__(self) -> Self:
@@ -119,26 +125,30 @@ class GroupStream(Generic[Group]):
             batch = await self._next_batch()
         finally:
             self._waited += time.monotonic() - began
+            # Groups that fail may be why the stream raises, and then the trainer may never ask again.
+            if self._archive is not None:
+                self._archive.write_dropped()
         # A wait that ended in a timeout counts toward the batch that comes after it.
         self._last_wait, self._waited_by_last_batch = self._waited - self._waited_by_last_batch, self._waited
+        if self._archive is not None:
+            self._archive.add(self._name, self._step, self._samples, self._last_wait)
         return batch
 
     async def close(self) -> None:
         """Stop the groups under way. A stream restored from a saved state takes them up again."""
         self._client._closers.discard(self.close)
         await self._source.cancel(list(self._open))
-        if self._archive is not None:
-            await self._archive.flush()
+        await self._flush()
 
     def metrics(self) -> dict[str, float]:
-        """Figures of the last batch, and the drops and waits so far, as a flat dict for W&B or TensorBoard."""
-        figures = {"step": self._step, **batch_metrics(self._samples), "wait/seconds": self._last_wait}
+        """Figures of the last step, and the drops and waits so far, as a flat dict for W&B or TensorBoard."""
+        ended = [*map(measure, self._samples), *self._dropped_for_last]
+        figures = {"step": self._step, **step_metrics(ended), "wait/seconds": self._last_wait}
         figures["wait/share"] = self._waited / (time.monotonic() - self._first_asked_at) if self._waited else 0.0
         figures |= _drop_metrics(self.dropped) | {"reruns": self._reruns}
         for name, dropped in self._dropped_in.items():
-            samples = [sample for sample in self._samples if sample.environment == name]
-            own = {"samples": 0, **batch_metrics(samples), **_drop_metrics(dropped)}
-            own["share"] = len(samples) / max(1, len(self._samples))
+            own = {"samples": 0, **step_metrics([one for one in ended if one.environment == name])}
+            own |= _drop_metrics(dropped) | {"share": own["samples"] / max(1, len(self._samples))}
             figures |= {f"env/{name}/{figure}": value for figure, value in own.items()}
         if self._archive is not None:
             figures["archive_errors"] = self._archive.errors
@@ -150,7 +160,7 @@ class GroupStream(Generic[Group]):
             raise RollqError("rewards are for the last batch, and this stream has yielded none yet")
         self._samples = with_rewards(self._samples, rewards)
         if self._archive is not None:
-            self._archive.write(self._samples)
+            self._archive.set_rewards([sample.reward for sample in self._samples])
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
@@ -205,9 +215,13 @@ class GroupStream(Generic[Group]):
         self._acked_below = min(saved.open, default=saved.position)
         return purged
 
-    async def _next_batch(self) -> list[Group]:
+    async def _flush(self) -> None:
         if self._archive is not None:
+            self._archive.write_dropped()
             await self._archive.flush()
+
+    async def _next_batch(self) -> list[Group]:
+        await self._flush()
         if self._source.is_local:
             self._client._closers.add(self.close)
         before = self.dropped.copy()
@@ -227,8 +241,7 @@ class GroupStream(Generic[Group]):
                 list(self._under_way()),
             ) from None
         if not self._ready:
-            if self._source.is_local:
-                await self.close()
+            await (self.close() if self._source.is_local else self._flush())
             raise StopAsyncIteration
         return await self._take_batch(choice)
 
@@ -241,6 +254,10 @@ class GroupStream(Generic[Group]):
                 self._source.ended.pop(id, None)
             await self._discard_stale()
             await self._release()
+            if self._archive is not None and self._archive.waiting_groups >= max(self._batch_size, _GROUPS_A_FILE):
+                # The file before this one is waited for, so that a slow store cannot fill the memory with them.
+                await self._archive.flush()
+                self._archive.write_dropped()
             if self.dropped.total() - dropped_before >= warn_at:
                 log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                 warn_at *= 2
@@ -277,21 +294,21 @@ class GroupStream(Generic[Group]):
         if group.drop == "stale" and (self._waits or group.is_inherited):
             await self._run_again(id, is_overdue=not group.is_inherited)
         elif group.drop == "failed":
-            self._fail(id, group.error)
+            self._fail(id, group)
         elif group.drop is not None:
-            self._drop(id, group.drop)
+            self._drop(id, group.drop, group)
         else:
             self._clock.followed.update(name for name, _, _ in _made_by(group))
             if self._keep is None or await asyncio.to_thread(self._keep, group.value):
                 self._ready[id] = group
             else:
-                self._drop(id, "filtered")
+                self._drop(id, "filtered", group)
 
     async def _run_again(self, id: str, *, is_overdue: bool) -> None:
         group = self._open[id]
         if group.runs == _MOST_RUNS:
             why = f"it turned stale {_MOST_RUNS} times; publish less often, or raise max_staleness"
-            self._fail(id, Failure("stale", why))
+            self._fail(id, EndedGroup(error=Failure("stale", why)))
             return
         await self._source.forget([id], unless_held=False)
         if is_overdue:
@@ -311,7 +328,7 @@ class GroupStream(Generic[Group]):
 
     async def _take_batch(self, choice: Choice) -> list[Group]:
         for id in choice.surplus:
-            self._drop(id, "surplus")
+            self._drop(id, "surplus", self._ready.get(id, EndedGroup()))
         jobs = [job for id in choice.batch for job in self._ready[id].jobs]
         await self._release(choice.batch)
         # Nothing is awaited after this, so a call that is interrupted loses no batch.
@@ -324,18 +341,17 @@ class GroupStream(Generic[Group]):
             for ended, group in batch
             for sample in ended.samples
         ]
-        if self._archive is not None:
-            self._samples = self._archive.add(self._name, self._step, self._samples)
+        self._dropped_for_last, self._dropped_for_next = self._dropped_for_next, []
         return [ended.value for ended, _ in batch]
 
     async def _release(self, yielded: Iterable[str] = ()) -> None:
         await self._source.release(ids := [*self._unreleased, *yielded])
         self._unreleased.difference_update(ids)
 
-    def _fail(self, id: str, error: Failure | None) -> None:
-        cause = f"{error.code}: {error.message}" if error else "no reason given"
+    def _fail(self, id: str, ended: EndedGroup) -> None:
+        cause = f"{ended.error.code}: {ended.error.message}" if ended.error else "no reason given"
         log.warning("%s %s failed and is dropped: %s", self._source.noun, id, cause)
-        self._drop(id, "failed")
+        self._drop(id, "failed", ended)
         # Failures end sooner than other groups, so what counts is their order in the source.
         self._failed.add(first := (last := index_of(id)))
         while first - 1 in self._failed:
@@ -346,13 +362,20 @@ class GroupStream(Generic[Group]):
             self._failed.difference_update(range(first, last + 1))
             raise RollqError(f"{self._batch_size} {self._source.noun}s in a row failed, the last with {cause}")
 
-    def _drop(self, id: str, reason: str) -> None:
+    def _drop(self, id: str, reason: str, ended: EndedGroup) -> None:
         group = self._open.pop(id)
         self._ready.pop(id, None)
         self._unreleased.add(id)
         self.dropped[reason] += 1
         if group.environment is not None:
             self._dropped_in[group.environment][reason] += 1
+        samples = [
+            sample._replace(environment=group.environment, dropped=reason)
+            for sample in ended.samples or [whole_group(id, group.item, ended.error)]
+        ]
+        self._dropped_for_next += (measure(sample) for sample in samples if sample.number is not None)
+        if self._archive is not None:
+            self._archive.drop(self._name, self._step + 1, samples)
         if self._on_drop is not None:
             self._on_drop(group.item, reason)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
 
-from rollq.training.archive import Rewardable
+from rollq.training.samples import Rewardable
 from rollq_schemas.episodes import MadeBy
 from rollq_schemas.results import Failure
 
@@ -15,6 +15,7 @@ class EndedGroup(NamedTuple):
     value: Any = None
     """What the stream yields."""
     samples: Sequence[Rewardable] = ()
+    """A group that is of no use may have them too, for the archive and the metrics."""
     drop: str | None = None
     """The reason, if the group is of no use."""
     error: Failure | None = None

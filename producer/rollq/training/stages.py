@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import logging
 import math
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from rollq.client.scoring import Score, score_jobs, with_scores
 from rollq.client.sync import SyncClient
 from rollq.episodes.episode import as_reward
 from rollq.episodes.messages import digest
-from rollq.training.archive import flattened
+from rollq.training.samples import Rewardable, flattened
 from rollq.training.source import EndedGroup
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.episodes import checksum
@@ -61,6 +62,12 @@ class Stages:
 
     async def apply(self, queue: Queue, id: str, group: EndedGroup, loop: asyncio.AbstractEventLoop) -> EndedGroup:
         """Raises only for a fault that is not the group's. An asynchronous grader runs on `loop`."""
+        began = time.monotonic()
+        group = await self._graded(queue, id, group, loop)
+        took = time.monotonic() - began
+        return group._replace(samples=[_graded_for(sample, took) for sample in group.samples])
+
+    async def _graded(self, queue: Queue, id: str, group: EndedGroup, loop: asyncio.AbstractEventLoop) -> EndedGroup:
         grading = asyncio.create_task(self._rewards(queue, id, group, loop))
         scoring = {name: asyncio.create_task(self._scored(queue, id, group, name)) for name in self._scores}
         tasks: list[asyncio.Task[Any]] = [grading, *scoring.values()]
@@ -69,11 +76,11 @@ class Stages:
             for name, task in scoring.items():
                 group = group._replace(value=with_scores(group.value, name, task.result()))
         except _GroupFailed as error:
-            return EndedGroup(drop="failed", error=Failure(*error.args))
+            return _failed(group, Failure(*error.args))
         except (RedisUnavailable, QueueFull):
             raise
         except RollqError as error:
-            return EndedGroup(drop="failed", error=Failure("score_failed", str(error)))
+            return _failed(group, Failure("score_failed", str(error)))
         finally:
             await cancel_all(tasks)
         return group if (rewards := grading.result()) is None else _with_rewards(group, rewards)
@@ -113,7 +120,7 @@ class Stages:
             return None
         # A failed episode is not shown, so that a fault of the infrastructure cannot become a reward.
         sound = [sample for sample in group.samples if sample.error is None]
-        shown = group.value if isinstance(group.value, Result) else [group.value[one.number] for one in sound]
+        shown = group.value if isinstance(group.value, Result) else [one for one in group.value if not one.error]
         mark = digest(
             repr(shown.meta) if isinstance(shown, Result) else [episode.reward for episode in shown],
             [(part.result.id, checksum(part.rollout.token_ids)) for one in sound for part in one.parts],
@@ -154,6 +161,15 @@ class Stages:
         if error is not None:
             raise _GroupFailed("reward_error", f"reward raised {describe(error)}")
         return returned
+
+
+def _graded_for(sample: Rewardable, seconds: float) -> Rewardable:
+    return sample._replace(seconds=sample.seconds._replace(grading=(sample.seconds.grading or 0) + seconds))
+
+
+def _failed(group: EndedGroup, error: Failure) -> EndedGroup:
+    samples = [sample._replace(reward=None, error=sample.error or error) for sample in group.samples]
+    return EndedGroup(None, samples, "failed", error)
 
 
 def _with_rewards(group: EndedGroup, rewards: list[float]) -> EndedGroup:

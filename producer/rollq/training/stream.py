@@ -15,13 +15,13 @@ from rollq.client import Client
 from rollq.client.batch import Batch
 from rollq.client.ordering import longest_first
 from rollq.client.sync import SyncClient
-from rollq.training.archive import Generated, Rewardable
 from rollq.training.groups import GroupStream, OnStale
+from rollq.training.samples import Generated, Rewardable, readable_prompt
 from rollq.training.source import EndedGroup, GroupSource, Reusable
 from rollq.training.staged import Staged, on_a_thread
 from rollq.training.stages import Stages, Teachers
 from rollq.training.state import MOST_TASK_BYTES
-from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job, plain
+from rollq_schemas.codec.jobs import EncodedJob, decode_job, encode_job
 from rollq_schemas.episodes import made_by
 from rollq_schemas.errors import InvalidJob, JobConflict
 from rollq_schemas.jobs import Job
@@ -177,7 +177,7 @@ class _JobSource:
         if result.status != "done":
             is_stale = result.error is not None and result.error.code == "stale"
             return EndedGroup(drop="stale" if is_stale else result.status, error=result.error)
-        prompt = _readable_prompt(self._jobs[result.id].job, result) if self._is_archived else None
+        prompt = result.prompt_text or readable_prompt(self._jobs[result.id].job) if self._is_archived else None
         samples = []
         for number, rollout in enumerate(result.rollouts):
             weights = made_by(replace(result, rollouts=[rollout]))
@@ -186,15 +186,6 @@ class _JobSource:
             self._has_warned = True
             log.warning("the archive gets token ids and no text; to have both, sample with Sampling(detokenize=True)")
         return EndedGroup(result, samples, is_inherited=reusable is not None, jobs=[result.id])
-
-
-def _readable_prompt(job: Job, result: Result) -> Any:
-    if result.prompt_text is not None:
-        return result.prompt_text
-    if job.request is not None:
-        return job.request.body if isinstance(job.request.body, dict) else None
-    prompt = plain(job.prompt)
-    return prompt if isinstance(prompt, str) or (prompt and isinstance(prompt[0], dict)) else None
 
 
 class SyncRolloutStream:

@@ -191,13 +191,12 @@ class Episodes:
                     found.append(_status(id, fields, int(size or 0), int(now)))
         return found
 
-    async def busy_seconds(self, id: str) -> float:
-        """For how long at least one of its jobs has been waiting or running."""
-        jobs, (seconds, _) = await self._jobs.statuses(await self._jobs.of_session(id)), await self._redis.call("TIME")
-        total = until = 0.0
-        for start, end in sorted((job.submitted_at or 0, job.finished_at or int(seconds) + 1) for job in jobs):
-            total, until = total + max(0, end - max(start, until)), max(until, end)
-        return total
+    async def busy_spans(self, id: str) -> list[tuple[float, float]]:
+        """When each of its jobs has been waiting or running, in seconds from now. An unfinished one ends at 1."""
+        jobs = await self._jobs.statuses(await self._jobs.of_session(id))
+        seconds, microseconds = await self._redis.call("TIME")
+        now = int(seconds) + int(microseconds) / 1e6
+        return [((job.submitted_at or now) - now, job.finished_at - now if job.finished_at else 1) for job in jobs]
 
     async def cancel_calls(self, id: str) -> None:
         await self._jobs.cancel(await self._jobs.of_session(id))
