@@ -5,7 +5,7 @@ READY := .venv/ready
 VLLM_RELEASES := 0.30.0 0.31.0 0.32.0 0.33.0 0.34.0 0.35.0 0.36.0
 TRAINERS := verl tinker areal trl
 
-.PHONY: setup demo test-fast test test-all test-trainers test-slurm lint check-vllm chaos chaos-jobs bench
+.PHONY: setup demo test-fast test test-all test-trainers test-slurm lint docs check-vllm chaos chaos-jobs bench
 
 setup: $(READY)
 
@@ -41,6 +41,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python -m scripts.reference
 
 check-vllm: $(READY)
 	for release in $(VLLM_RELEASES); do $(BIN)/python scripts/check_vllm_api.py $$release || exit 1; done

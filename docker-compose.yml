@@ -2,7 +2,7 @@
 # REDIS_PASSWORD=... docker compose --profile cpu up worker-cpu        without a GPU
 # ROLLQ_STORE=s3://rollq REDIS_PASSWORD=... docker compose --profile store up        with an S3 server
 # ROLLQ_API_KEY=... REDIS_PASSWORD=... docker compose --profile gateway up           with the gateway
-# docs/deployment.md lists the variables.
+# docs/fleet.md lists the variables.
 
 x-store-keys: &store-keys
   AWS_ACCESS_KEY_ID: ${STORE_KEY:-rollq}

@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md describes the method and holds the figures."""
+"""`make bench`. README.md has the methods, and docs/performance.md the figures."""

@@ -1,4 +1,4 @@
-# Workers, a gateway in front of them, and an autoscaler. docs/deployment.md says what to fill in and create first.
+# Workers, a gateway in front of them, and an autoscaler. docs/fleet.md says what to fill in and create first.
 
 apiVersion: apps/v1
 kind: Deployment

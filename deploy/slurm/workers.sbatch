@@ -4,7 +4,7 @@
 #   sbatch --partition=spot --array=1-4 --gpus-per-node=8 --exclusive deploy/slurm/workers.sbatch \
 #       --model MODEL --replicas 4 -- --tensor-parallel-size 2
 #
-# `rollq` must be on PATH, and ROLLQ_REDIS set, where you submit. docs/deployment.md has the rest.
+# `rollq` must be on PATH, and ROLLQ_REDIS set, where you submit. docs/fleet.md has the rest.
 
 #SBATCH --job-name=rollq-workers
 #SBATCH --ntasks-per-node=1

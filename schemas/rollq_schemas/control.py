@@ -72,7 +72,7 @@ class Probe(Struct, frozen=True, kw_only=True):
 
 
 def probe_tolerance(*, full_precision: bool, quantised: bool) -> float:
-    """A mean absolute difference of logprobs. docs/control.md has the measurements behind these."""
+    """A mean absolute difference of logprobs. docs/tested.md has the measurements behind these."""
     return 0.45 if quantised else 0.005 if full_precision else 0.2
 
 

@@ -53,6 +53,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unk
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-1e9, le=1e9)]] | None = None
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
     blocked_token_ids: list[TokenId] | None = None
+    """These are never sampled. vLLM has no such field."""
     bad_words: list[Phrase] | None = None
     structured_outputs: StructuredOutputs | None = None
     detokenize: bool | None = None
@@ -184,8 +185,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_
     tag: str | None = None
     """Tags get equal shares of the fleet, and are counted and cancelled together."""
     min_version: Version | None = None
+    """The job waits until the base weights have reached this version."""
     max_version: Version | None = None
+    """It expires before it would get a token from a later one."""
     max_staleness: Version | None = None
+    """It expires once its oldest token is more versions behind than this, or a rollback has undone its weights."""
     deadline: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """Seconds from acceptance."""
     experts: bool | None = None

@@ -89,6 +89,7 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     """One sample."""
 
     token_ids: Tokens
+    """As they were sampled, with the end token or the one that completed a stop string."""
     logprobs: Logprobs
     """There is one logprob per token."""
     experts: Experts | None = None
@@ -107,6 +108,7 @@ class Rollout(_WithArrays, frozen=True, kw_only=True):
     """How often stored tokens could not be continued exactly and the sample began again."""
     top_logprobs: TopLogprobs | None = None
     sampling_mask: SamplingMask | None = None
+    """What top-k and top-p left at each position. It needs vLLM's `--return-sampling-mask` and its V2 runner."""
     prompt_logprobs: Logprobs | None = None
     """One per prompt token after the first, from the unprocessed distribution."""
     prompt_top_logprobs: TopLogprobs | None = None

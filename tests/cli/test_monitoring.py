@@ -17,7 +17,7 @@ from tests.support.waiting import until, until_status
 from tests.support.workers import Fleet
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/monitoring.md").read_text()
+MANUAL = "".join((ROOT / "docs/reference" / page).read_text() for page in ("metrics.md", "redis.md"))
 
 
 def get(port, path):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import socket
 from pathlib import Path
@@ -11,8 +12,8 @@ import pytest
 
 from rollq import Client, EpisodeStream, collate
 from tests.harnesses.scripted_model import call, make_model, make_tokenizer
-from tests.support.manuals import blocks
 from tests.support.models import assert_rows_match
+from tests.support.releases import ROOT
 from tests.support.servers import free_port
 from tests.support.tools import TOOLS
 from tests.support.vllm_flags import ENGINE_FLAGS, ENVIRONMENT
@@ -21,8 +22,9 @@ from tests.support.workers import BIN, Fleet
 
 assert [name for _, name in socket.if_nameindex()] == ["lo"], "run test_harnesses.py, which takes the network away"
 
-*COMMAND_RECIPES, VERIFIERS_RECIPE = blocks("py")["harnesses.md"]
-PARSERS = blocks("sh")["harnesses.md"][0].partition(" -- ")[2].split()
+COMMAND_RECIPES = (ROOT / "examples" / "harnesses.py").read_text()
+VERIFIERS_RECIPE = (ROOT / "examples" / "verifiers_agent.py").read_text()
+PARSERS = re.search("`-- (--enable-auto-tool-choice .*?)`", (ROOT / "docs" / "agents.md").read_text(), re.S)[1].split()
 
 TASK, WRONG, RIGHT = "Mend the typo in a.txt.", "teh quick fox", "the quick fox"
 # Each of these letters takes three tokens or more.
@@ -129,7 +131,7 @@ def recipes(monkeypatch, tmp_path):
         return float((await process.communicate())[0])
 
     names = {"verifiers": verifiers}
-    exec("\n".join(COMMAND_RECIPES), names)
+    exec(COMMAND_RECIPES, names)
     return names
 
 

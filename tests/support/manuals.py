@@ -6,13 +6,14 @@ import re
 
 from tests.support.releases import RELEASES, ROOT, files_of
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "benchmarks" / "README.md"])
 
 
 def blocks(language, release=None):
     """Each page's blocks in that language, by the page's name. Without a release, they are the present manual's."""
     if release is None:
-        pages = {page.name: page.read_text() for page in PAGES}
+        pages = {str(page.relative_to(ROOT)).removeprefix("docs/"): page.read_text() for page in PAGES}
     else:
         files = files_of(release, "README.md", "docs/*.md")
         pages = {path.removeprefix("docs/"): content.decode() for path, content in files.items()}
@@ -42,19 +43,25 @@ async def run_block(source, names):
         await pending
 
 
+async def run_script(source):
+    """Run a block as a script, in which nothing may await at the top level. Returns its variables."""
+    await asyncio.to_thread(exec, compile(source, "manual", "exec"), names := {"__name__": "__main__"})
+    return names
+
+
 def connect(fleet, monkeypatch):
     """Lead `Client()` and the `rollq` command to the test's own queue."""
     monkeypatch.setenv("ROLLQ_REDIS", fleet.url)
     monkeypatch.setenv("ROLLQ_QUEUE", fleet.queue)
 
 
-async def run_example(source, client, fleet, monkeypatch):
+async def run_example(source, client, fleet, monkeypatch, run=None):
     """Run a program beside a simulated worker, in a folder with what the manual has told its reader to make."""
     connect(fleet, monkeypatch)
     monkeypatch.chdir(fleet.folder)
     (fleet.folder / "checkpoints" / "1").mkdir(parents=True)
     for _ in range(2 if ".pin(" in source else 1):
         await fleet.start()
-    await asyncio.wait_for(run_block(source, {"__name__": "example"}), 60)
+    await asyncio.wait_for(run(source) if run else run_block(source, {"__name__": "example"}), 60)
     # Many examples only print their results, so they would not notice a failure.
     assert await client.jobs(state="failed") == []

@@ -1,4 +1,4 @@
-"""The manual's ```python blocks run, and its links and its list of settings are right."""
+"""The manual is short, its Python blocks run, its links lead somewhere, and its references are current."""
 
 import re
 from pathlib import Path
@@ -6,22 +6,41 @@ from typing import get_args
 
 import pytest
 
-from rollq_schemas.queue.keys import NAMES
 from rollq_worker.jobs.held_job import State
-from rollq_worker.settings import Settings
-from tests.support.manuals import PAGES, examples, run_example
+from scripts.reference import pages
+from tests.support.archives import rollout, write_archive
+from tests.support.manuals import MODEL, PAGES, blocks, examples, run_example, run_script
 
 ROOT = Path(__file__).parents[2]
 ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
-EXAMPLES = examples()
+# tests/vllm/test_manual.py runs those that need a real engine.
+EXAMPLES = {name: source for name, source in examples().items() if MODEL not in source}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 async def test_an_example_runs(name, client, fleet, monkeypatch):
-    await run_example(EXAMPLES[name], client, fleet, monkeypatch)
+    await write_archive(fleet.folder / "rollouts", [(1, [rollout("group", 0, 1)])])
+    await run_example(EXAMPLES[name], client, fleet, monkeypatch, run_script)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_is_short_and_has_no_fragments_of_python():
+    assert sum(len(page.read_text().split()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]) <= 30_000
+    assert blocks("py") == {}
+
+
+def test_the_references_are_current():
+    written = {path.name: path.read_text() for path in pages.FOLDER.iterdir()}
+    assert written == pages.pages(), "run `make docs`"
+
+
+@pytest.mark.parametrize(("names", "page"), [("NAMES", pages.redis_page), ("CAUSES", pages.metrics_page)])
+def test_a_name_without_a_meaning_stops_the_references(monkeypatch, names, page):
+    monkeypatch.setattr(pages, names, (*getattr(pages, names), "novelty"))
+    with pytest.raises(SystemExit, match="novelty"):
+        list(page())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     def leads_somewhere(name, anchor):
         if not (target := page.parent / name if name else page).exists():
@@ -31,12 +50,6 @@ def test_links_lead_somewhere(page):
 
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
     assert [link for link in links if not leads_somewhere(*link)] == []
-
-
-def test_every_worker_setting_and_every_key_is_documented():
-    flags = [f"`--{name.replace('_', '-')}`" for name in Settings.__struct_fields__ if name != "engine_args"]
-    assert [flag for flag in flags if flag not in (ROOT / "docs" / "worker.md").read_text()] == []
-    assert [name for name in NAMES if f"`{name}" not in (ROOT / "docs" / "redis-schema.md").read_text()] == []
 
 
 def test_the_architecture_is_short_and_names_every_state_of_a_job():

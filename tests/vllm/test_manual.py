@@ -1,7 +1,7 @@
-"""The manual's ```py blocks, which are fragments. Each runs here with the names that its page takes for granted.
+"""The manual's examples that need a real engine, and the released manuals' ```py blocks.
 
-The released manuals run too, so a page's test must go on serving their fragments when the page changes.
-Ray, SkyRL and verl are not installed, so stand-ins take the place of their classes. Everything else is real.
+Those blocks are fragments. Each runs here with the names that its page takes for granted. Ray, SkyRL and verl are not
+installed, so stand-ins take the place of their classes. Everything else is real.
 """
 
 import asyncio
@@ -23,11 +23,10 @@ import torch
 import trl
 from arq.connections import RedisSettings
 
-from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe, pack
+from rollq import ApiRequest, Job, Sampling, SyncClient, make_probe
 from rollq_worker.settings import load_settings
-from tests.support.batches import made_up
 from tests.support.gateway import gateway
-from tests.support.manuals import blocks, connect, of_all_releases, run_block
+from tests.support.manuals import MODEL, blocks, connect, examples, of_all_releases, run_block, run_script
 from tests.support.models import assert_matches, make_model
 from tests.support.releases import RELEASES
 from tests.support.training import nudge
@@ -35,19 +34,18 @@ from tests.support.updates import served
 from tests.support.workers import BIN
 
 
-def fragments(release=None):
+def fragments(release):
     """Each page's fragments, by the name of the page's test."""
     pages = blocks("py", release).items()
     return {"test_" + page.removesuffix(".md").replace("-", "_").lower(): found for page, found in pages}
 
 
 def pytest_generate_tests(metafunc):
-    """A page's test runs the present page and, in `make test-all`, that page of each release."""
+    """In `make test-all`, a page's test runs that page of each release."""
     if "page" in metafunc.fixturenames:
         name = metafunc.function.__name__
-        cases = [pytest.param(None, id="present")] if name in fragments() else []
         released = of_all_releases(lambda release: {name: "".join(fragments(release).get(name, []))})
-        cases += [
+        cases = [
             pytest.param(release, marks=pytest.mark.extra_models) for (release, _), code in released.items() if code
         ]
         metafunc.parametrize("page", cases, indirect=True)
@@ -79,15 +77,6 @@ def page(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def chatting(request):
-    """The worker that answers chats. All released pages make do with one engine.
-
-    Name it before `page`, which leaves the folder where a starting engine finds the tests' extension.
-    """
-    return request.getfixturevalue("dense" if request.node.callspec.params["page"] else "moe")
-
-
-@pytest.fixture
 async def trainer(dense, monkeypatch):
     """A blocking client of the dense worker, which is at version 0 for the length of the test."""
     connect(dense.fleet, monkeypatch)
@@ -98,22 +87,43 @@ async def trainer(dense, monkeypatch):
     await dense.serve()
 
 
-@pytest.mark.parametrize("release", [None, *RELEASES])
+async def test_the_present_examples_that_need_a_model(dense, trainer, tmp_path, monkeypatch):
+    async def run(name):
+        return SimpleNamespace(**await run_script(unrun.pop(name).replace(MODEL, str(dense.first_folder))))
+
+    async def assert_serves(version, model):
+        (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
+        assert_matches(result, {version: model})
+
+    unrun = {name: source for name, source in examples().items() if MODEL in source}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    ranks = await run("loop.md:3")
+    assert ranks.gap.metrics["rollq/gap/max"] < 1e-4 and ranks.model.lm_head.weight.grad.any()
+    loop = await run("loop.md:1")
+    assert (len(loop.batch.input_ids), loop.batch.versions.max(), loop.version) == (8, 2, 3)
+    await assert_serves(3, loop.model)
+    await assert_serves(7, (await run("weights.md:1")).model)
+    assert [entry.kind for entry in trainer.status().publications[:3]] == ["transfer", "checkpoint", "delta"]
+    await run("trainers.md:1")
+    assert trainer.status().version > 8 and unrun == {}
+
+
+@pytest.mark.parametrize("release", RELEASES)
 def test_every_page_with_fragments_has_a_test(release):
-    # The recipes for harnesses must run without a network, so they have tests/harnesses.
-    assert [name for name in fragments(release) if name not in {*globals(), "test_harnesses"}] == []
+    assert [name for name in fragments(release) if name not in globals()] == []
 
 
-async def test_api(chatting, page):
+async def test_api(dense, page):
     messages = [{"role": "user", "content": "hello"}]
     # The manuals share a queue, so each needs a session of its own.
     own = {"episode-7": (session := f"episode-7-{page.release}")}
-    async with gateway(chatting.fleet) as api:
+    async with gateway(dense.fleet) as api:
         ours = {"http://127.0.0.1:8000/v1": api.base_url, "policy": (await api.models.list()).data[0].id}
         # A random model would otherwise go on to the end of its context.
         ours["messages=messages"] = "messages=messages, max_tokens=8"
         await page.run(own | ours, openai=openai, messages=messages)
-    with SyncClient(chatting.fleet.url, chatting.fleet.queue) as client:
+    with SyncClient(dense.fleet.url, dense.fleet.queue) as client:
         (turn,) = (await page.run(own, client=client)).turns
         assert turn.session == session and turn.rollouts[0].token_count > 0
         short = {'"messages": messages': '"messages": messages, "max_tokens": 8'}
@@ -130,16 +140,6 @@ def one_rank():
         torch.distributed.destroy_process_group()
 
 
-async def test_batches(page):
-    model, groups = make_model("dense", 0), [made_up([1, 2], *({"token_ids": [3, n], "reward": n} for n in range(3)))]
-    await page.run({'"cuda"': '"cpu"'}, groups=groups, model=model, rank=0, world_size=1)
-    assert model.lm_head.weight.grad.any()
-    with one_rank():
-        names = {"stream": iter([groups]), "rank": 0, "world_size": 1, "torch": torch, "pack": pack}
-        made = await page.run({'"cuda"': '"cpu"'}, **names)
-    assert [micro.reward.tolist() for micro in made.micro_batches] == [[0, 1, 2]]
-
-
 async def test_drop_in(page, tmp_path):
     """test_drop_in_fleet.py trains with these settings. Here TRL's own classes check the page's spelling of them."""
     trainer, config = mock.create_autospec(trl.AsyncGRPOTrainer), partial(trl.AsyncGRPOConfig, use_cpu=True, bf16=False)
@@ -148,8 +148,8 @@ async def test_drop_in(page, tmp_path):
     assert trainer.call_args.kwargs["args"].vllm_server_base_url.endswith(":8000")
 
 
-async def test_episodes(chatting, page, monkeypatch, capsys):
-    connect(chatting.fleet, monkeypatch)
+async def test_episodes(dense, page, monkeypatch, capsys):
+    connect(dense.fleet, monkeypatch)
     await page.run()
     assert capsys.readouterr().out.count("rewards [") == 2
 
@@ -160,10 +160,6 @@ async def test_weights(page, dense, trainer, tmp_path):
     await page.run({"s3://bucket/run": f"file://{tmp_path}"}, **names)
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {2: served(model)})
-    if page.release is None:
-        await page.run({"s3://bucket/run": f"file://{tmp_path}"}, **names)
-        (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
-        assert_matches(result, {3: model})
 
 
 async def test_control(page, dense, trainer, tmp_path):
@@ -255,11 +251,10 @@ async def test_trainers(page, dense, trainer, tmp_path):
     (result,) = await dense.client.generate([[1, 2, 3]], Sampling(max_tokens=4), timeout=120)
     assert_matches(result, {3: made.model})
 
-    if page.release:
-        jobs = [Job(prompt=[1], sampling=Sampling(max_tokens=2)) for _ in range(3)]
-        with one_rank():
-            made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)
-        assert [result.id for result in made.groups] == [job.id for job in jobs]
+    jobs = [Job(prompt=[1], sampling=Sampling(max_tokens=2)) for _ in range(3)]
+    with one_rank():
+        made = await page.run(client=trainer, jobs=jobs, rank=0, world_size=1, torch=torch)
+    assert [result.id for result in made.groups] == [job.id for job in jobs]
 
     (tmp_path / "test_mine.py").write_text(page.next())
     run = await asyncio.to_thread(subprocess.run, [BIN / "pytest", "-q"], capture_output=True, text=True)

@@ -31,7 +31,7 @@ def gateway(
         float, Option(min=0.001, max=1e9, metavar="SECONDS", help="How long a request may stall, or delay a stop.")
     ] = 600,
     control: Annotated[
-        bool, Option("--control", help="Also serve the routes that pause the first queue and change its weights.")
+        bool, Option("--control", help="Also serve the routes that pause the queues and change their weights.")
     ] = False,
     control_host: Annotated[
         str | None, Option(metavar="ADDRESS", help="Serve those routes only at this address.")

@@ -31,7 +31,7 @@ def verify(
 ) -> Report:
     """Check a model's rollouts against transformers: fresh, after each kind of update, and across a requeue.
 
-    It starts a private queue and a worker, and needs host memory for a copy of the model and TMPDIR for two.
+    It starts a private queue and a worker, and needs host memory for two copies of the model and TMPDIR for four.
     """
     if (flags := engine_flags or []) and "--" not in sys.argv:
         raise RollqError(f"unexpected argument {flags[0]!r}: put vLLM's flags after a lone --")

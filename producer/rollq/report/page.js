@@ -43,7 +43,7 @@ const FIGURES = [
   { in: "times", name: "Tools", says: "Mean seconds of an agent outside its model calls", of: mean("tool_seconds") },
   { in: "times", name: "Grading", says: "Mean seconds from the last answer to the reward", of: mean("grading_seconds") },
   { in: "times", name: "The trainer's step", says: "Seconds on the trainer's clock, for all environments",
-    bars: [["waiting for the batch", "waiting"], ["training", "training"], ["waiting and training", "unsplit"]]
+    bars: [["waiting", "waiting"], ["training", "training"], ["waiting and training", "unsplit"]]
       .map(([label, name]) => [label, (point) => mean(name)(point.clock)]) },
 ];
 

@@ -39,7 +39,7 @@ class RolloutStream(GroupStream[Result]):
 
     It keeps `max_staleness + 1` batches under way, and `oversample` more groups, which it cancels once
     a batch is full. `keep` filters groups, on a thread. `on_drop` hears of each job that is not yielded,
-    with the reason. `timeout` bounds the wait for one batch. `archive` is a folder or a URL where each batch
+    with the reason. `timeout` bounds the wait for one batch. `archive` is a folder or a URL where every group
     is kept as Parquet.
 
     The stream waits for a group that would otherwise go stale, unless `on_stale` is "drop". As each group ends,

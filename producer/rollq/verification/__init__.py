@@ -16,7 +16,7 @@ class Limits(Struct, frozen=True):
 
 
 def limits_for(worker: WorkerStatus) -> Limits:
-    """docs/verify.md has the measurements behind these."""
+    """docs/tested.md has the measurements behind these."""
     config = worker.engine_config
     assert config is not None and config.dtype is not None
     if quantised := config.quantization or (config.kv_cache_dtype if "fp" in config.kv_cache_dtype else None):
