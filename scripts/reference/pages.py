@@ -74,7 +74,7 @@ def _worker_options():
 
 
 def commands_page():
-    notes, seen = meanings("commands"), set()
+    notes, seen = meanings("commands"), {}
     yield from ("# Commands", notes["introduction"])
     for title, command in _commands(typer.main.get_command(app), "rollq"):
         yield from (f"## {title}", one_line(command.help))
@@ -82,11 +82,12 @@ def commands_page():
         for one in command.params:
             is_argument = one.param_type_name == "argument"
             name = one.metavar if is_argument else one.get_help_record(typer.Context(command))[0]
-            if (line := _option(name, one.help, one.default)) in seen and not is_argument:
+            # An option is written out unless its last mention above says the same.
+            if (line := _option(name, one.help, one.default)) == seen.get(one.opts[0]) and not is_argument:
                 shared.append(one.opts[0])
             else:
-                seen.add(line)
                 lines.append(line)
+                seen[one.opts[0]] = line
         yield "\n".join(lines + [f"- As above: {quoted(shared)}"] * bool(shared))
         if title == "rollq worker":
             refused = defaultdict(list)

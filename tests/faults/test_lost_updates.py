@@ -145,6 +145,20 @@ async def test_a_failover_loses_only_a_pause_and_an_operator_ends_the_restored_o
     assert await version_served(client) == 1
 
 
+async def test_a_pause_by_hand_stands_after_a_failover_that_lost_a_pause_and_its_end(
+    client, fleet, address, checkpoint
+):
+    await fleet.start()
+    await client.update_weights(1, checkpoint)
+    async with address.losing():
+        await client.pause()
+        await client.resume()
+    await client.status()
+    connection = client._queue._connection
+    await connection.call("HSET", connection.keys("control"), "paused", "wait")
+    assert (await client.status()).paused
+
+
 async def test_a_stream_goes_on(client, fleet, address, checkpoint):
     await fleet.start()
     jobs = (Job(prompt=[1, number], sampling=SHORT) for number in range(100))

@@ -10,9 +10,12 @@ import numpy as np
 import pandas
 import pytest
 
+from rollq import Failure
 from rollq.bulk.progress import Progress
 from rollq.report import page, summary
 from rollq.report.reading import ArchiveReader
+from rollq.training.archive import Archive
+from rollq.training.samples import whole_group
 from tests.support.archives import rollout, write_archive
 from tests.support.releases import ROOT
 
@@ -24,6 +27,10 @@ def data_in(file, id="run"):
 
 def rewards_in(run):
     return {one["first"]: sums["reward"] / sums["reward/count"] for one in run["points"] for _, sums in one["sums"]}
+
+
+def ended(id, reason):
+    return whole_group(id, None, Failure(reason, "it had no rollouts"))._replace(dropped=reason)
 
 
 def reported(folder, steps=range(10**6)):
@@ -75,6 +82,25 @@ async def test_steps_that_a_restore_has_undone_and_other_streams_are_left_out(ro
     assert "3 steps that a restore has undone" in outcome.out and "--stream: earlier" in outcome.out
     await rollq("report", "run", "--stream", "earlier", "--steps", "2-9", "-o", "earlier.html")
     assert rewards_in(data_in(tmp_path / "earlier.html")) == {2: -1}
+
+
+async def test_what_runs_dropped_before_they_ended_without_a_batch_counts_once(tmp_path):
+    await write_archive(tmp_path / "run", steps_of([1]))
+    for ids in ("a", "b"), ("a", "b", "c"):
+        (archive := Archive(tmp_path / "run")).drop("stream", 2, [ended(id, "failed") for id in ids])
+        await archive.flush()
+    await write_archive(tmp_path / "run", [(2, [rollout("c", 0, 1)])])
+    run = data_in(reported(tmp_path / "run"))
+    ((_, sums),) = run["points"][1]["sums"]
+    assert (sums["dropped/failed"], sums["kept"], [cause["count"] for cause in run["causes"]]) == (2, 1, [2])
+
+
+async def test_a_failed_job_weighs_as_much_as_one_of_many_rollouts_and_a_stale_one_is_no_failure(tmp_path):
+    samples = [*(rollout("good", number, 1) for number in range(16)), ended("bad", "failed"), ended("old", "stale")]
+    await write_archive(tmp_path / "run", [(1, samples)])
+    run = data_in(reported(tmp_path / "run"))
+    ((_, sums),) = run["points"][0]["sums"]
+    assert (sums["failed"] / sums["failed/count"], sums["samples"], len(run["causes"])) == (0.5, 16, 1)
 
 
 async def test_a_long_run_shares_points_and_its_transcripts_stay_within_their_room(tmp_path, monkeypatch):
@@ -141,8 +167,8 @@ async def test_jobs_and_show_read_an_archive_without_redis_and_keep_its_text_har
         return [entry["id"] for entry in (await rollq("jobs", "--archive", "run", "--json", *options, **away)).json]
 
     assert (await ids(), await ids("--steps", 2), await ids("--state", "failed")) == (
-        ["g1", "bad", "good"],
-        ["bad", "good"],
+        ["g1", "good", "bad"],
+        ["good", "bad"],
         ["bad"],
     )
     assert (await ids("--version", 3, "--limit", 1), await ids("--version", 4)) == (["g1"], [])
@@ -160,6 +186,7 @@ async def test_jobs_and_show_read_an_archive_without_redis_and_keep_its_text_har
     ("arguments", "words"),
     [
         ("report nowhere", "name the folder that a stream had"),
+        ("report run/_dropped", "name the folder above it"),
         ("report run -o run/step.parquet", "must end in .html"),
         ("report run -o nowhere/report.html", "cannot write nowhere/report.html"),
         ("report run --steps 5-9", "it goes from 1 to 2"),

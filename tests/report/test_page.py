@@ -120,8 +120,10 @@ async def test_markup_stays_text_wherever_it_stands(client, fleet, opened, tmp_p
         arguments = json.dumps({"code": MARKUP}, separators=(",", ":"))
         assert {f"asked {MARKUP}", f"output {MARKUP}", f"run({arguments})", rf"logged {MARKUP} \udc80"} <= set(texts)
         await expect(page.locator("#causes")).to_contain_text(MARKUP)
-        legend = page.get_by_role("img", name="Length by step").locator(".legendtext")
-        assert await legend.all_text_contents() == sorted([*names.values(), "last"])
+        assert await page.locator("#legend > span").all_text_contents() == sorted([*names.values(), "last"])
+        chart = page.get_by_role("img", name="Length by step")
+        await chart.evaluate("chart => Plotly.Fx.hover(chart, { xval: 1 })")
+        await expect(chart.locator(".hoverlayer .legendtext")).to_contain_text(sorted(names.values()))
         await expect(page.locator("img, i, svg a, main script")).to_have_count(0)
 
 

@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from rollq import Job, RolloutStream, RollqError, Sampling
-from rollq.training import groups as groups_module
-from tests.support.agents import converse, stream_of, user
+from rollq.training import archive
+from tests.support.agents import converse, in_dialect, only_episode, stream_of, user
 from tests.support.streams import both_kinds, numbered, stream_over, task_of
 
 
@@ -99,6 +99,19 @@ async def test_failed_episodes_count_though_their_whole_group_is_dropped(client,
     assert stream.metrics()["rollq/failed_episodes"] == 0
 
 
+@pytest.mark.parametrize(("dialect", "field"), [("messages", "system"), ("responses", "instructions")])
+async def test_a_system_prompt_beside_the_messages_is_archived_once(client, fleet, tmp_path, dialect, field):
+    await fleet.start()
+
+    async def solve(episode, task):
+        return len(await converse(in_dialect(dialect, episode.base_url, fields={field: "Be brief."}), task, 2))
+
+    await only_episode(client, solve, archive=tmp_path / "run")
+    rows = rows_in(tmp_path / "run")
+    assert [[one["role"] for one in json.loads(row["prompt"])] for row in rows] == [["system", "user"], ["user"]]
+    assert all(row["text"] in str(json.loads(row["reply"])[0]["content"][0]["text"]) for row in rows)
+
+
 async def test_a_job_that_fails_has_a_row_with_its_prompt_and_its_cause(client, fleet, tmp_path):
     await fleet.start()
     short = Sampling(max_tokens=2)
@@ -115,11 +128,11 @@ async def test_a_job_that_fails_has_a_row_with_its_prompt_and_its_cause(client, 
 
 async def test_many_dropped_groups_do_not_wait_in_memory_for_a_batch(client, fleet, tmp_path, monkeypatch):
     await fleet.start()
-    monkeypatch.setattr(groups_module, "_GROUPS_A_FILE", 4)
+    monkeypatch.setattr(archive, "_GROUPS_A_FILE", 4)
     stream = stream_over("jobs", client, numbered(20), max_staleness=0, keep=lambda _: False, archive=tmp_path / "run")
     assert [groups async for groups in stream] == []
     sizes = [pyarrow.parquet.read_metadata(file).num_rows for file in (tmp_path / "run" / "_dropped").iterdir()]
-    assert sum(sizes) == 40 and max(sizes) <= 2 * (4 + 2)
+    assert sum(sizes) == 40 and max(sizes) == 8
 
 
 @pytest.mark.parametrize("grader", ["solve", "reward"])

@@ -24,6 +24,7 @@ InArchive = Annotated[
 Steps = Annotated[str | None, Option(metavar="N[-M]", help="Only this step of the archive, or these steps.")]
 
 _IDS = ("group_id", "episode", "job")
+_UNFINISHED: dict[str | None, str] = {"failed": "failed", "expired": "expired", "stale": "expired"}
 _ERROR_CHARS, _TASK_CHARS = 100, 400
 
 
@@ -59,10 +60,9 @@ def list_archived(
     wanted = _steps(steps)
 
     def entries() -> Iterator[dict[str, Any]]:
-        for file in (file for file in archive.standing() if file.step in wanted):
-            if (rows := archive.read(file.name, FIGURES)) is not None:
-                for id, samples in itertools.groupby(samples_in(rows), lambda one: one.episode or one.group):
-                    yield _entry(id, file, list(samples))
+        for file, _, groups in archive.groups((file for file in archive.standing() if file.step in wanted), FIGURES):
+            for id, samples in itertools.groupby(itertools.chain(*groups), lambda one: one.episode or one.group):
+                yield _entry(id, file, list(samples))
             progress.advance()
 
     def is_wanted(entry: dict[str, Any]) -> bool:
@@ -87,13 +87,13 @@ def list_archived(
 
 def _entry(id: str, file: StepFile, samples: list[Sample]) -> dict[str, Any]:
     first, error = samples[0], next((one.error for one in samples if one.error), None)
-    unfinished = None if first.number is not None else first.dropped if first.dropped == "failed" else "cancelled"
+    state = _UNFINISHED.get(first.dropped, "cancelled") if first.number is None else "failed" if error else "done"
     return {
         "id": id,
         "group": first.group,
         "step": file.step,
         "environment": first.environment,
-        "state": "expired" if first.dropped == "expired" else unfinished or ("failed" if error else "done"),
+        "state": state,
         "dropped": first.dropped,
         "reward": mean_reward(samples),
         "tokens": sum(one.tokens for one in samples),

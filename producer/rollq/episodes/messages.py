@@ -108,7 +108,11 @@ async def added_messages(queue: Queue, entry: LogEntry, base: LogEntry | None) -
     echoes = base is not None and entry.kept is None and entry.edit is None
     if job.request.path == COMPLETIONS_ROUTE:
         return [{"role": "prompt", "content": messages[base.reply_length if base and echoes else 0 :]}]
-    return list(itertools.dropwhile(is_assistants, messages) if echoes else messages)
+    # Two dialects have the system prompt beside the messages.
+    system = job.request.body.get("system") or job.request.body.get("instructions")
+    is_new = system and (base is None or entry.begins or base.preamble != entry.preamble)
+    added = itertools.dropwhile(is_assistants, messages) if echoes else messages
+    return [{"role": "system", "content": system}, *added] if is_new else list(added)
 
 
 class Said(NamedTuple):

@@ -40,7 +40,7 @@ class Excerpts:
         ranks = {key: shown.rank for key, shown in self._shown.items()}
         chosen, causes = {}, sum(kind == "failed" for kind, _, _ in ranks)
         for environment, group in groups:
-            bids = {("failed", environment, cause_of(one.error)): 0.0 for one in group if one.error}
+            bids = {("failed", environment, cause_of(one.failure)): 0.0 for one in group if one.failure}
             if (mean := mean_reward(group)) is not None:
                 bids |= {("best", environment, ""): mean, ("worst", environment, ""): -mean}
             elif not bids and group[0].number is not None:
@@ -104,6 +104,7 @@ def _heading(kind: str, environment: str, shown: _Shown) -> dict[str, Any]:
         "reward": mean_reward(shown.group),
         "rewards": [sample.reward for sample in shown.group[:_MOST_REWARDS]],
         "size": len(shown.group),
+        "failures": sum(bool(sample.failure) for sample in shown.group),
         "task": shown.rows["meta"][0].as_py() or "",
     }
 

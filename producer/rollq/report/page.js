@@ -2,7 +2,7 @@
 "use strict";
 
 const byId = (id) => document.getElementById(id);
-const shown = (value) => value?.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 }) ?? "–";
+const shown = (value) => value?.toLocaleString("en", Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 1 }) ?? "–";
 const escaped = (text) => text.replace(/[&<>%]/g, (mark) => `&#${mark.charCodeAt(0)};`);
 
 function element(tag, properties, ...children) {
@@ -29,7 +29,7 @@ const allDrops = (sums) => sums ? DROPS.reduce((total, reason) => total + (sums[
 // A figure has a line for each environment, unless it has `bars`, which are stacked.
 const FIGURES = [
   { in: "outcomes", name: "Reward", says: "Mean of all that were graded, dropped or not", of: mean("reward") },
-  { in: "outcomes", name: "Failed", says: "Share of the samples that ended with an error", of: share("failed", "ended"), isShare: true },
+  { in: "outcomes", name: "Failed", says: "Share of the samples that ended with an error", of: mean("failed"), isShare: true },
   { in: "outcomes", name: "Dropped groups", says: "Groups that were not trained on, by reason", of: allDrops,
     bars: DROPS.map((reason) => [reason, (point) => total(point, `dropped/${reason}`)]) },
   { in: "outcomes", name: "Reward in the batch", says: "Mean of what the trainer got", of: mean("batch_reward") },
@@ -58,6 +58,16 @@ function marker() {
   return [{ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: style("--dim"), width: 1, dash: "dot" } }];
 }
 
+function lineOf(environment) {
+  const index = run.environments.indexOf(environment), colors = style("--colors").split(/\s+/);
+  return { color: colors[index % colors.length], width: 1.8, dash: ["solid", "dash", "dot"][Math.floor(index / colors.length)] };
+}
+
+function legendEntry(environment) {
+  const { color, dash } = lineOf(environment), stroke = { solid: "solid", dash: "dashed", dot: "dotted" }[dash];
+  return element("span", {}, element("span", { style: `border-top: 3px ${stroke} ${color}` }), environment);
+}
+
 function traces(figure) {
   const x = run.points.map((point) => point.first), colors = style("--colors").split(/\s+/);
   if (figure.bars) {
@@ -66,12 +76,10 @@ function traces(figure) {
     return bars.filter((trace) => trace.y.some(Boolean));
   }
   const lines = environments().map((name) => {
-    const index = run.environments.indexOf(name), color = colors[index % colors.length];
-    const line = { color, width: 1.8, dash: index < colors.length ? "solid" : "dash" };
     const y = run.points.map((point) => figure.of(point.sums.get(name), point));
     // A value between two gaps has no line, so it needs a dot.
     const size = y.map((_, at) => y[at - 1] == null && y[at + 1] == null ? 5 : 0);
-    return { name: escaped(name), x, y, line, mode: size.some((dot, at) => dot && y[at] != null) ? "lines+markers" : "lines", marker: { size, opacity: 1, line: { width: 0 } } };
+    return { name: escaped(name), x, y, line: lineOf(name), mode: size.some((dot, at) => dot && y[at] != null) ? "lines+markers" : "lines", marker: { size, opacity: 1, line: { width: 0 } } };
   });
   return lines.filter((trace) => trace.y.some((value) => value != null));
 }
@@ -84,8 +92,8 @@ async function plot(figure) {
     xaxis: { ...axis, showgrid: false, range: [first - 0.5, last + 0.5], tickformat: ",d", dtick: last - first < 6 ? 1 : undefined },
     yaxis: { ...axis, fixedrange: true, rangemode: "tozero", tickformat: figure.isShare ? ".3~%" : "", visible: data.length > 0 },
     margin: { l: 8, r: 8, t: 8, b: 8 }, paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
-    font: { color: style("--text"), size: 11 }, hoverlabel: { bgcolor: style("--page") }, hovermode: "x unified",
-    showlegend: Boolean(figure.bars) || run.environments.length > 1, legend: { orientation: "h", y: -0.15, traceorder: "normal", maxheight: 40 },
+    font: { color: style("--text"), size: 11 }, hoverlabel: { bgcolor: style("--page"), namelength: 60 }, hovermode: "x unified",
+    showlegend: Boolean(figure.bars), legend: { orientation: "h", y: -0.15, traceorder: "normal" },
     barmode: "stack", bargap: run.points.length > 100 ? 0 : 0.15, shapes: marker(), annotations: data.length ? [] : [nothing],
   }, { displayModeBar: false, responsive: true });
 }
@@ -96,7 +104,8 @@ function transcript(pairs) {
 }
 
 function groupView(group) {
-  const facts = [group.environment, `step ${group.step}`, group.reward != null && `mean reward ${shown(group.reward)}`,
+  const facts = [group.environment, `step ${group.step}`, group.failures && group.size > 1 && `${group.failures} of ${group.size} failed`,
+    group.reward != null && `mean reward ${shown(group.reward)}`,
     group.dropped ? `dropped as ${group.dropped}` : "trained on"].filter(Boolean);
   const error = group.kind === "failed" && element("div", { className: "bad" }, group.samples[0].error);
   const samples = group.samples.map((sample, index) => element("details", { open: index === 0 },
@@ -107,7 +116,7 @@ function groupView(group) {
   return element("details", { className: "group" },
     element("summary", {}, element("b", {}, group.kind[0].toUpperCase() + group.kind.slice(1)), ": ", element("span", {}, facts.join(", ")), error),
     transcript([["task", group.task], ["rewards", rewards]].filter(([, text]) => text)), ...samples,
-    element("p", { className: "dim" }, `${more}All of it: `, element("code", {}, `rollq show ${group.id} --archive ARCHIVE`)));
+    element("p", { className: "dim" }, `${more}All of it: `, element("code", {}, `rollq show ${group.id} --archive ${run.argument}`)));
 }
 
 async function showStep(wanted) {
@@ -125,7 +134,7 @@ async function showStep(wanted) {
   if (wanted !== place) return;
   const headers = figures.map((figure) => figure.name + (figure.in === "times" ? " (s)" : ""));
   const clock = FIGURES.at(-1).bars.filter(([, of]) => of(point) != null).map(([label, of]) => `${shown(of(point))} s ${label}`);
-  byId("figures").replaceChildren(table(["Environment", "Samples", ...headers], rows),
+  byId("figures").replaceChildren(rows.length ? table(["Environment", "Samples", ...headers], rows) : "No group of what is shown ended here.",
     element("p", { className: "dim" }, clock.length ? `The trainer spent ${clock.join(" and ")}.` : ""));
   byId("groups").replaceChildren(...groups.filter((group) => names.includes(group.filed_under)).map(groupView),
     left_out ? element("p", { className: "dim" }, `${left_out} more groups did not fit. Make a report of fewer steps with --steps.`) : "");
@@ -141,8 +150,11 @@ function stepLink(step) {
 
 async function showAll() {
   const causes = run.causes.filter((cause) => environments().includes(cause.environment));
-  const rows = causes.map((cause) => [cause.environment, cause.message, shown(cause.count), stepLink(cause.first), stepLink(cause.last)]);
-  byId("causes").replaceChildren(rows.length ? table(["Environment", "Cause", "Samples", "First step", "Last step"], rows) : element("p", {}, "The archive holds no failure."));
+  const rows = causes.map((cause) => [cause.environment,
+    element("span", {}, cause.message, cause.other && element("div", { className: "dim" }, `and with other numbers, last: ${cause.other}`)),
+    shown(cause.count), stepLink(cause.first), stepLink(cause.last)]);
+  byId("causes").replaceChildren(rows.length ? table(["Environment", "Cause", "Times", "First step", "Last step"], rows) : element("p", {}, "Nothing has failed in what is shown. A grader that gives 0 is no failure, so look at Reward and Grading too."));
+  byId("legend").replaceChildren(...environments().map(legendEntry));
   await Promise.all(FIGURES.map(plot));
   await showStep(place);
 }
@@ -171,7 +183,7 @@ async function start() {
   byId("step").oninput = (event) => event.target.value && showStep(placeOf(event.target.valueAsNumber));
   byId("slider").oninput = (event) => showStep(event.target.valueAsNumber);
   byId("environment").onchange = showAll;
-  matchMedia("(prefers-color-scheme: dark)").onchange = () => FIGURES.forEach(plot);
+  matchMedia("(prefers-color-scheme: dark)").onchange = showAll;
   await showAll();
   for (const figure of FIGURES) {
     figure.area.on("plotly_click", (event) => showStep(event.points[0].pointIndex).then(() => byId("groups-title").scrollIntoView()));

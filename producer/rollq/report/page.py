@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import math
 import os
+import shlex
 from importlib import resources
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +15,7 @@ import msgspec
 
 from rollq.bulk.progress import Progress
 from rollq.report.excerpts import Excerpts, pack
-from rollq.report.reading import ArchiveReader, Sample, StepFile, samples_in
+from rollq.report.reading import ArchiveReader, StepFile
 from rollq.report.summary import MOST_POINTS, Point, Summary
 from rollq.report.transcripts import TRANSCRIPT
 from rollq_schemas.errors import RollqError
@@ -50,7 +51,7 @@ def _chosen(archive: ArchiveReader, steps: range, stream: str | None) -> tuple[l
     if (stream := stream or streams[0]) not in streams:
         raise RollqError(f"the archive has no stream {stream!r}; it has {listing(streams)}")
     standing = [file for file in archive.standing() if file.stream == stream]
-    if not (files := sorted((file for file in standing if file.step in steps), key=lambda file: file.step)):
+    if not (files := [file for file in standing if file.step in steps]):
         first, last = min(file.step for file in standing), max(file.step for file in standing)
         raise RollqError(f"the archive has none of these steps; it goes from {first:,} to {last:,}")
     every = sum(file.is_batch for file in archive.files if file.stream == stream and file.step in steps)
@@ -73,16 +74,12 @@ def _write(page: IO[bytes], archive: ArchiveReader, files: list[StepFile], notes
     places = {step: index // width for index, step in enumerate(steps)}
     summary, room, count = Summary(), _TRANSCRIPT_BYTES, math.ceil(len(steps) / width)
     progress.begin("reading", len(files))
-    for place, its_files in itertools.groupby(files, lambda file: places[file.step]):
+    for place, read in itertools.groupby(archive.groups(files, TRANSCRIPT), lambda found: places[found[0].step]):
         summary.points.append(Point(steps[place * width], steps[min(len(steps), (place + 1) * width) - 1]))
         excerpts = Excerpts()
-        for file in its_files:
-            if (table := archive.read(file.name, TRANSCRIPT)) is not None:
-                groups: dict[str, list[Sample]] = {}
-                for sample in samples_in(table):
-                    groups.setdefault(sample.group, []).append(sample)
-                summary.add(file, list(groups.values()))
-                excerpts.offer(file.step, table, [(summary.environment(one[0]), one) for one in groups.values()])
+        for file, table, groups in read:
+            summary.add(file, groups)
+            excerpts.offer(file.step, table, [(summary.environment(group[0]), group) for group in groups])
             progress.advance()
         packed = excerpts.packed(room // (count - place))
         page.write(_data(f"groups-{place}", packed))
@@ -99,8 +96,11 @@ def _write(page: IO[bytes], archive: ArchiveReader, files: list[StepFile], notes
         "notes": notes,
         "skipped_files": len(archive.skipped),
     }
+    argument = shlex.quote(printable(archive.name))
     skipped = [f"{printable(name)}: {why}" for name, why in itertools.islice(archive.skipped.items(), _MOST_SKIPPED)]
-    page.write(_data("run", pack(msgspec.json.encode(about | summary.as_data() | {"skipped": skipped}))))
+    page.write(
+        _data("run", pack(msgspec.json.encode(about | summary.as_data() | {"skipped": skipped, "argument": argument})))
+    )
     page.writelines(b"<script>%s</script>\n" % script for script in scripts)
     return about
 

@@ -1,8 +1,9 @@
 """The files of an archive, one at a time, and the samples in each. A file that cannot be read is named and skipped."""
 
+import itertools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,6 +55,14 @@ class Sample:
     seconds: Sequence[float | None] = (None,) * len(PHASES)
     rows: list[int] = field(default_factory=list)
 
+    @property
+    def failure(self) -> str | None:
+        """A job that was stopped as stale, or cancelled, has an error too, but nothing has gone wrong with it."""
+        return None if self.number is None and self.dropped in ("stale", "cancelled") else self.error
+
+
+Group = list[Sample]
+
 
 class ArchiveReader:
     def __init__(self, location: str) -> None:
@@ -66,6 +75,8 @@ class ArchiveReader:
         except Exception as error:
             raise RollqError(f"cannot read the archive {self.name} ({describe(error)})") from None
         self._schema, self._folder = archive_schema(), self._folder.rstrip("/")
+        if self._folder.endswith(f"/{DROPPED_FOLDER}"):
+            raise RollqError(f"{self.name} has only a run's dropped groups; name the folder above it")
         places = (path.removeprefix(f"{self._folder}/").rpartition("/") for path in paths)
         # A name that begins with a dot is a write under way, or what macOS leaves beside a copy.
         names = [
@@ -88,13 +99,27 @@ class ArchiveReader:
         runs: dict[tuple[str, str], list[StepFile]] = {}
         for file in self.files:
             runs.setdefault((file.stream, file.run), []).append(file)
-        kept, redone_from = set[StepFile](), dict[str, float]()
+        kept, redone_from = list[StepFile](), dict[str, float]()
         for (stream, _), files in reversed(runs.items()):
-            limit = redone_from.get(stream, math.inf)
-            kept.update(file for file in files if file.step < limit)
-            # A run that failed before its first batch has undone no training.
-            redone_from[stream] = min([limit, *(file.step for file in files if file.is_batch)])
-        return [file for file in self.files if file in kept]
+            limit, batches = redone_from.get(stream, math.inf), {file.step for file in files if file.is_batch}
+            # The groups that a run dropped on its way to a batch that never came may be why it ended.
+            kept += (file for file in files if file.step < limit or (file.step == limit and limit not in batches))
+            redone_from[stream] = min([limit, *batches])
+        streams = {stream: place for place, stream in enumerate(dict.fromkeys(file.stream for file in self.files))}
+        return sorted(
+            kept, key=lambda file: (streams[file.stream], file.step, -file.time, not file.is_batch, file.name)
+        )
+
+    def groups(self, files: Iterable[StepFile], columns: Iterable[str]) -> Iterator[tuple[StepFile, Any, list[Group]]]:
+        """Each `standing` file with its table, if it can be read. A group counts once in a step, as it last was."""
+        for _, of_a_step in itertools.groupby(files, lambda file: (file.stream, file.step)):
+            seen: set[str] = set()
+            for file in of_a_step:
+                table, found = self.read(file.name, columns), dict[str, Group]()
+                for sample in () if table is None else samples_in(table):
+                    found.setdefault(sample.group, []).append(sample)
+                yield file, table, [group for id, group in found.items() if id not in seen]
+                seen.update(found)
 
     def read(self, name: str, columns: Iterable[str] | None = None) -> Any:
         """A pyarrow table, or None. The columns that an earlier format lacks are null."""

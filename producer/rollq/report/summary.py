@@ -42,6 +42,8 @@ class Cause:
     first: int
     last: int
     count: int = 0
+    other: str | None = None
+    """The latest message that is not the first one, since a number may be what matters."""
 
 
 class Summary:
@@ -64,14 +66,13 @@ class Summary:
         for group in groups:
             sums = point.sums[name := self.environment(group[0])]
             sums[f"dropped/{group[0].dropped}" if group[0].dropped else "kept"] += 1
-            for sample in group:
-                if sample.error:
-                    sums["failed"] += 1
-                    self._count(name, sample.error, file.step)
-                if sample.error or sample.number is not None:
-                    sums["ended"] += 1
-                if sample.number is not None:
-                    _add(sums, sample)
+            failures = [sample.failure for sample in group if sample.failure]
+            # A job that fails is one row whatever its `n`, so each group has the same weight.
+            _note(sums, "failed", len(failures) / len(group) if failures or group[0].number is not None else None)
+            for failure in failures:
+                self._count(name, failure, file.step)
+            for sample in group if group[0].number is not None else ():
+                _add(sums, sample)
 
     def as_data(self) -> dict[str, Any]:
         points = [
@@ -97,6 +98,7 @@ class Summary:
             key = environment, (error := f"{error.partition(':')[0][:40]}: (with further messages)")
         cause = self._causes.setdefault(key, Cause(environment, error[:_CAUSE_CHARS], step, step))
         cause.count, cause.last = cause.count + 1, step
+        cause.other = cause.other if error[:_CAUSE_CHARS] == cause.message else error[:_CAUSE_CHARS]
 
 
 def cause_of(error: str) -> str:

@@ -12,7 +12,7 @@ from rollq_schemas.text import counted
 TRANSCRIPT = (*FIGURES, "prompt", "text", "reply", "meta", "info", "model", "turn_reward", "adapter", "adapter_version")
 """The columns that `transcript` needs."""
 FACTS = ""
-"""The label of a part that describes the reply after it."""
+"""The label of a part that describes the parts after it."""
 
 _NO_TEXT = "(The archive has only its token ids. To keep the text, sample with detokenize=True.)"
 _PHASE_NAMES = dict(zip(PHASES, ("queue", "generation", "tools", "grading"), strict=True))
@@ -37,7 +37,13 @@ def transcript(sample: Sample, rows: list[dict[str, Any]]) -> Transcript:
     notes = [("time", spent)] if spent else []
     for key, value in _decoded(rows[0]["info"], dict, {}).items():
         notes.append((f"logged {key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))
-    parts = [part for row in rows for part in (*_prompt(row["prompt"]), *_reply(row))]
+    parts, branch = list[tuple[str, str]](), 0
+    for row in rows:
+        if row["turn"] is not None and (row["branch"] is None or row["branch"] != branch):
+            branch = row["branch"]
+            where = f"a side call to {row['model']}" if branch is None else f"branch {branch + 1}"
+            parts.append((FACTS, f"{where}, without the messages that it shares with an earlier turn"))
+        parts += (*_prompt(row["prompt"]), *_reply(row))
     title = "nothing was generated" if sample.number is None else f"{name}: {', '.join(facts)}"
     return Transcript(title, sample.error, notes, parts)
 
@@ -56,8 +62,6 @@ def _reply(row: dict[str, Any]) -> list[tuple[str, str]]:
     if row["tokens"] is None:
         return []
     facts = [] if row["turn"] is None else [f"turn {row['turn'] + 1}"]
-    if row["turn"] is not None and row["branch"] != 0:
-        facts.append(f"a side call to {row['model']}" if row["branch"] is None else f"branch {row['branch'] + 1}")
     versions = " to ".join(map(str, dict.fromkeys((row["min_version"], row["max_version"]))))
     facts += [] if row["min_version"] is None else [f"version {versions}"]
     facts += [f"adapter {row['adapter']} {row['adapter_version']}"] if row["adapter"] else []

@@ -7,6 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
+import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime
@@ -27,6 +28,8 @@ DROPPED_FOLDER = "_dropped"
 
 # The trainer waits this long for a write, and then goes on without the store.
 _WRITE_SECONDS = 60.0
+# Dropped groups are written with each batch, and as soon as this many wait in memory.
+_GROUPS_A_FILE = 64
 
 
 class _File(NamedTuple):
@@ -59,14 +62,14 @@ class Archive:
             self._files.makedirs(self._folder, exist_ok=True)
         except Exception as error:
             raise RollqError(f"cannot keep an archive in {self._name} ({describe(error)}); choose another") from None
-        self.errors = self.waiting_groups = 0
+        self.errors = self._waiting_groups = 0
         # A restored stream yields some steps again, and the files of its earlier run must stay.
         self._run, self._parts = new_id()[:8], 0
         self._batch: _File | None = None
         self._dropped: _File | None = None
         self._thread = ThreadPoolExecutor(1, "rollq-archive")
         self._last: Future[None] | None = None
-        self._is_stuck = False
+        self._is_stuck, self._busy_since = False, 0.0
         self._aside: deque[tuple[str, Path]] = deque()
 
     def add(self, stream: str, step: int, samples: list[Rewardable], waited: float) -> None:
@@ -88,19 +91,22 @@ class Archive:
             name = f"{DROPPED_FOLDER}/step-{step:06d}-{self._run}-{self._parts}.parquet"
             self._dropped = _File(name, self._columns(stream, step), [])
         self._dropped.samples.extend(_with_meta_as_text(samples))
-        self.waiting_groups += 1
+        self._waiting_groups += 1
+        if self._waiting_groups >= _GROUPS_A_FILE:
+            self.write_dropped()
 
     def write_dropped(self) -> None:
-        file, self._dropped, self.waiting_groups = self._dropped, None, 0
+        file, self._dropped, self._waiting_groups = self._dropped, None, 0
         if file is not None:
             self._send(file)
 
     async def flush(self) -> None:
         """Wait for the writes so far. A store that hangs is waited for once, and then passed by until it answers."""
+        self.write_dropped()
         if self._last is None:
             return
         if self._aside and self._last.done():
-            self._last, self._is_stuck = self._thread.submit(self._retry), False
+            self._last, self._is_stuck, self._busy_since = self._thread.submit(self._retry), False, time.monotonic()
         if not self._last.done():
             await asyncio.wait([asyncio.wrap_future(self._last)], timeout=0 if self._is_stuck else _WRITE_SECONDS)
         self._is_stuck = not self._last.done()
@@ -109,7 +115,10 @@ class Archive:
         return {"stream": stream, "run": self._run, "step": step, "time": datetime.now(UTC), "format": ARCHIVE_FORMAT}
 
     def _send(self, file: _File) -> None:
-        if self._is_stuck:
+        if self._last is None or self._last.done():
+            self._busy_since = time.monotonic()
+        # Nobody waits for the writes of dropped groups, so behind a store that hangs they would fill the memory.
+        if self._is_stuck or time.monotonic() - self._busy_since > _WRITE_SECONDS:
             self._set_aside(file, "an earlier write has not ended")
         else:
             self._last = self._thread.submit(self._write, file)

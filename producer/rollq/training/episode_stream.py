@@ -299,7 +299,10 @@ class _EpisodeSource:
         return EndedGroup(episodes, samples, is_inherited=group.is_inherited, jobs=jobs)
 
     async def _sample(self, group: _Group, number: int, episode: Episode, seconds: Seconds) -> Rewardable:
-        turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
+        turns: list[Generated] = []
+        # The record of an episode that has lost a turn cannot be put together.
+        if episode.error is None or episode.error.code != "lost_turn":
+            turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
         sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
         return sample._replace(
             reward=episode.reward,

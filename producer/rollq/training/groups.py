@@ -43,8 +43,6 @@ OnStale = Literal["wait", "drop"]
 _DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled")
 # The stream waits for a group that runs again, so only weights from another process can make it stale so often.
 _MOST_RUNS = 5
-# Dropped groups are written with each batch, or once there are so many of them and at least a batch.
-_GROUPS_A_FILE = 64
 _UNSAVED = (
     f"the state lacks %s %d, which is over {MOST_TASK_BYTES >> 20} MiB or holds more than data, so a restore needs the "
     "source to give it again; for a curriculum, keep tasks to plain values and name large files by their paths"
@@ -217,7 +215,6 @@ class GroupStream(Generic[Group]):
 
     async def _flush(self) -> None:
         if self._archive is not None:
-            self._archive.write_dropped()
             await self._archive.flush()
 
     async def _next_batch(self) -> list[Group]:
@@ -254,10 +251,6 @@ class GroupStream(Generic[Group]):
                 self._source.ended.pop(id, None)
             await self._discard_stale()
             await self._release()
-            if self._archive is not None and self._archive.waiting_groups >= max(self._batch_size, _GROUPS_A_FILE):
-                # The file before this one is waited for, so that a slow store cannot fill the memory with them.
-                await self._archive.flush()
-                self._archive.write_dropped()
             if self.dropped.total() - dropped_before >= warn_at:
                 log.warning("%d groups were dropped for one batch; so far: %s", warn_at, dict(self.dropped))
                 warn_at *= 2

@@ -50,7 +50,7 @@ from rollq_schemas.status import (
     describe_state,
     name_version,
 )
-from rollq_schemas.text import listing, redact, redact_url
+from rollq_schemas.text import redact, redact_url
 
 log = logging.getLogger("rollq")
 
@@ -242,11 +242,12 @@ class Control:
                 self.own.by_slot.pop(slot, None)
                 return True
             self.own.follow(slot, control)
-        lost = self.own.lost_alone(fields)
-        if lost and not any(_is_lost(name, known, control, fields) for name, known in self.known.items()):
-            if (epoch := await self._change(control, Change(lost), was_lost=True)) is not None:
-                self.own.note(lost, epoch, None)
-                log.warning("Redis has lost writes, so this client has set %s again", listing(lost))
+        lacks_weights = any(_is_lost(name, known, control, fields) for name, known in self.known.items())
+        if self.own.has_lost_a_change(fields) and not lacks_weights:
+            # Even an empty change is made, or a pause that someone later sets by hand would look like the loss.
+            if (epoch := await self._change(control, Change(self.own.differing(fields)), was_lost=True)) is not None:
+                self.own.note({}, epoch, None)
+                log.warning("Redis has lost writes, so this client has set the pauses and sleeps as they were")
             return True
         self.own.follow_fields(control, fields)
         return False

@@ -75,11 +75,11 @@ class OwnVersions:
             slots = {WEIGHTS_SLOT, *map(adapter_slot, control.adapters)}
             self._standing, self._steered = {name: fields.get(name, "") for name in names - slots}, steered
 
-    def lost_alone(self, fields: Mapping[str, str]) -> dict[str, str]:
-        """The pauses and sleeps, or their ends, that Redis has lost though it kept every version."""
-        return self._differing(fields) if self.ids and int(fields.get("steered", 0)) < self._steered else {}
+    def has_lost_a_change(self, fields: Mapping[str, str]) -> bool:
+        """Whether the record lacks the last change that this client has seen, such as a pause or its end."""
+        return bool(self.ids) and int(fields.get("steered", 0)) < self._steered
 
-    def _differing(self, fields: Mapping[str, str]) -> dict[str, str]:
+    def differing(self, fields: Mapping[str, str]) -> dict[str, str]:
         return {name: value for name, value in self._standing.items() if fields.get(name, "") != value}
 
     def follow(self, slot: str, control: ControlRecord) -> None:
@@ -96,7 +96,7 @@ class OwnVersions:
 
     def lost_fields(self, slot: str, control: ControlRecord, fields: Mapping[str, str]) -> dict[str, str]:
         """What goes back with a version. It is one change, because workers take jobs again after the first."""
-        lost = self._differing(fields)
+        lost = self.differing(fields)
         for other, own in list(self.by_slot.items()):
             # The fingerprint keeps a folder that has changed since from passing for these weights.
             lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}
