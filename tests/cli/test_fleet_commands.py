@@ -173,4 +173,4 @@ async def test_help_loads_nothing_heavy_and_completion_knows_the_commands(rollq)
     assert not loaded & {"torch", "vllm", "arq", "pyarrow", "fsspec", "rollq_worker"}
     assert "--slots" in (await rollq("worker", "--help")).out
     completing = {"_ROLLQ_COMPLETE": "complete_bash", "COMP_WORDS": "rollq re", "COMP_CWORD": "1"}
-    assert set((await rollq(**completing)).out.split()) == {"resume", "retry", "reset-prefix-cache"}
+    assert set((await rollq(**completing)).out.split()) == {"resume", "retry", "reset-prefix-cache", "report"}

@@ -18,6 +18,7 @@ from rollq.training.archive import Archive
 from rollq.training.samples import whole_group
 from tests.support.archives import rollout, write_archive
 from tests.support.releases import ROOT
+from tests.support.stores import BUCKET, S3Server
 
 
 def data_in(file, id="run"):
@@ -71,6 +72,17 @@ async def test_an_archive_that_pandas_has_saved_again_gives_the_same_report(tmp_
     for file in (tmp_path / "run").rglob("*.parquet"):
         pandas.read_parquet(file).to_parquet(file)
     assert data_in(reported(tmp_path / "run")) == before
+
+
+@pytest.mark.slow
+async def test_an_archive_in_an_object_store_has_its_dropped_groups_too(tmp_path):
+    with S3Server(tmp_path):
+        url = f"s3://{BUCKET}/my run/"
+        await write_archive(
+            url, [(step, [rollout("a", 0, 1), rollout("b", 0, 0, dropped="filtered")]) for step in (1, 2)]
+        )
+        page.write_report(ArchiveReader(url), tmp_path / "report.html", range(9), None, Progress(None))
+    assert rewards_in(data_in(tmp_path / "report.html")) == {1: 0.5, 2: 0.5}
 
 
 async def test_steps_that_a_restore_has_undone_and_other_streams_are_left_out(rollq, tmp_path):

@@ -74,7 +74,7 @@ async def test_the_failures_that_stop_a_stream_are_in_its_archive(client, fleet,
         await episode.log(sandbox="box-7")
         raise OSError("the sandbox is gone")
 
-    stream = stream_of(client, range(9), solve, batch_size=2, archive=tmp_path / "run")
+    stream = stream_of(client, range(2), solve, batch_size=2, archive=tmp_path / "run")
     with pytest.raises(RollqError, match="2 tasks in a row failed"):
         await anext(stream)
     await client.close()

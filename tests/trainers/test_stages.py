@@ -54,7 +54,7 @@ async def test_rewards_reach_keep_the_metrics_and_the_batch(client, fleet, kind,
     stream = stream_over(kind, client, numbered(4), batch_size=3, reward=grade, keep=keep)
     (groups,) = [groups async for groups in stream]
     assert collate(pickle.loads(pickle.dumps(groups)), pad_id=0).reward.tolist() == [0, -1, 2, -1, 3, -1]
-    assert stream.metrics()["rollq/reward/mean"] == pytest.approx(1 / 3)
+    assert stream.metrics()["rollq/reward/batch_mean"] == pytest.approx(1 / 3)
 
 
 @both_kinds

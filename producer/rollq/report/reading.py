@@ -86,7 +86,7 @@ class ArchiveReader:
         ]
         self.files: list[StepFile] = []
         """All that can be read, oldest first."""
-        with ThreadPoolExecutor(1 if "://" not in location else _THREADS) as threads:
+        with ThreadPoolExecutor(_THREADS if "://" in location else 1) as threads:
             for start in range(0, len(names), _FILES_AT_A_TIME):
                 self.files += filter(None, threads.map(self._step_file, names[start : start + _FILES_AT_A_TIME]))
         self.files.sort(key=lambda file: (file.time, file.step, file.is_batch, file.name))
@@ -151,7 +151,8 @@ class ArchiveReader:
         elif form[0].as_py() > ARCHIVE_FORMAT:
             self._skip(name, f"it has format {form[0]}, and this rollq reads up to {ARCHIVE_FORMAT}; upgrade it")
         else:
-            return StepFile(time[0].value / 1000, *(one[0].as_py() for one in (step, stream, run, waited)), name)  # type: ignore[call-arg]
+            at, number = time[0].value / 1000, step[0].as_py()
+            return StepFile(at, number, stream[0].as_py(), run[0].as_py(), waited[0].as_py(), name)
         return None
 
     def _skip(self, name: str, why: str) -> None:
