@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import TINY
+from benchmarks.harness import sized
 from tests.support.archives import rollout, write_archive
 
 GROUP_SIZE, WORDS = 8, 300
@@ -50,7 +50,7 @@ def _measured(*arguments):
 
 async def report():
     """The time, the memory and the size of a report, for rollouts of about 2,000 characters."""
-    for count, size in [(2, 80)] if TINY else [(100, 1000), (1000, 1000), (10_000, 100)]:
+    for count, size in sized([(100, 1000), (1000, 1000), (10_000, 100)], [(2, 80)]):
         with tempfile.TemporaryDirectory() as folder:
             await write_archive(archive := f"{folder}/archive", _steps(count, size))
             seconds, peak = _measured("-m", "rollq", "report", archive, "-o", page := Path(folder, "report.html"))

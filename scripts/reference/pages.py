@@ -51,6 +51,14 @@ def bullets(entries):
     return "\n".join(f"- {quoted(names.split())}: {one_line(text)}" for names, text in entries.items())
 
 
+def refusals(reasons):
+    """Names that are refused for the same reason share a line."""
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    return bullets({" ".join(alike): f"{reason}." for reason, alike in names.items()})
+
+
 def names_in(*tables):
     return [name for table in tables for key in table for name in key.split()]
 
@@ -90,11 +98,8 @@ def commands_page():
                 seen[one.opts[0]] = line
         yield "\n".join(lines + [f"- As above: {quoted(shared)}"] * bool(shared))
         if title == "rollq worker":
-            refused = defaultdict(list)
-            for name, reason in flags._REFUSED.items():
-                refused[reason].append(f"--{name.replace('_', '-')}")
             yield from (notes["worker"], "\n".join(_worker_options()), "It refuses these of vLLM's flags:")
-            yield bullets({" ".join(names): f"{reason}." for reason, names in refused.items()})
+            yield refusals({f"--{name.replace('_', '-')}": reason for name, reason in flags._REFUSED.items()})
             yield notes["refused"].format(formats=quoted(flags._LOAD_FORMATS), connectors=quoted(flags._KV_CONNECTORS))
 
 
@@ -108,11 +113,8 @@ def routes_page():
         lines = ((route.methods, quoted(route.paths), about["routes"][next(iter(route.paths))]) for route in rows)
         yield "\n".join(f"- {methods} {paths}: {one_line(text)}" for methods, paths, text in lines)
     check("levels of access", (route.access for route in ROUTES), notes["access"])
-    refused = defaultdict(list)
-    for path, reason in REFUSED.items():
-        refused[reason].append(path)
     yield from (notes["details"], "## Refused", "These get status 501, as do the new routes of a later vLLM.")
-    yield bullets({" ".join(paths): f"{reason}." for reason, paths in refused.items()})
+    yield refusals(REFUSED)
 
 
 def errors_page():

@@ -11,13 +11,13 @@ from rollq_schemas.results import Failure, Result, Rollout, Span, Timing
 _TOKENS = np.arange(4, dtype=np.int32)
 
 
-def rollout(group, number, reward, text="an answer", prompt="a question", error=None, tokens=_TOKENS, **fields):
+def rollout(group, number, reward, text="an answer", prompt="a question", error=None, **fields):
     made = Rollout(
-        token_ids=tokens,
-        logprobs=np.zeros(len(tokens), np.float32),
+        token_ids=_TOKENS,
+        logprobs=np.zeros(len(_TOKENS), np.float32),
         text=text,
         finish_reason="stop",
-        versions=[Span(3, "id", 0, len(tokens))],
+        versions=[Span(3, "id", 0, len(_TOKENS))],
         timing=Timing(redis_queue=0.5, total=2),
     )
     parts = [Generated(Result(id=group, status="done", prompt_ids=_TOKENS), made, prompt)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rollq.report.reading import Sample, mean_reward
+from rollq.report.reading import Group, Sample, mean_reward
 from rollq.report.summary import cause_of
 from rollq.report.transcripts import FACTS, Transcript, transcript
 
@@ -22,7 +22,7 @@ _KINDS = ("failed", "worst", "best", "ungraded")
 class _Shown(NamedTuple):
     rank: float
     step: int
-    group: list[Sample]
+    group: Group
     samples: list[Sample]
     rows: Any
     """A table with the rows of `samples`, one after the other."""
@@ -35,7 +35,7 @@ class Excerpts:
         self._shown: dict[tuple[str, str, str], _Shown] = {}
         """By kind, environment and cause."""
 
-    def offer(self, step: int, table: Any, groups: list[tuple[str, list[Sample]]]) -> None:
+    def offer(self, step: int, table: Any, groups: list[tuple[str, Group]]) -> None:
         """`groups` are those in the table, each with its environment."""
         ranks = {key: shown.rank for key, shown in self._shown.items()}
         chosen, causes = {}, sum(kind == "failed" for kind, _, _ in ranks)
@@ -69,13 +69,15 @@ class Excerpts:
                 heading
                 | {
                     "task": _cut(heading["task"], chars),
-                    "samples": [_cut_down(one, parts, chars) for one in all[:count]],
+                    "samples": [_cut_down(one, parts, chars) for one in transcripts[:count]],
                 }
-                for heading, all in groups
+                for heading, transcripts in groups
             ]
             text = msgspec.json.encode({"groups": cut, "left_out": len(found) - len(groups)})
-            if not groups or (len(text) <= _BEST_RATIO * room and len(pack(text)) <= room):
+            if not groups:
                 return pack(text)
+            if len(text) <= _BEST_RATIO * room and len(packed := pack(text)) <= room:
+                return packed
             sizes, groups = (sizes[1:], groups) if sizes[1:] else (sizes, groups[: len(groups) * 2 // 3])
 
 
@@ -84,12 +86,12 @@ def pack(text: bytes) -> bytes:
     return base64.b64encode(gzip.compress(text, 5, mtime=0))
 
 
-def _telling_first(group: list[Sample], key: tuple[str, str, str]) -> list[Sample]:
+def _telling_first(group: Group, key: tuple[str, str, str]) -> list[Sample]:
     """The order is failed, highest, lowest, second highest and so on, so that any beginning shows the group's range."""
-    failed = [one for one in group if one.error and key[0] == "failed" and cause_of(one.error) == key[2]]
-    rest = [one for one in group if not any(one is other for other in failed[:1])]
+    failed = [one for one in group if one.error and key[0] == "failed" and cause_of(one.error) == key[2]][:1]
+    rest = [one for one in group if one not in failed]
     rest.sort(key=lambda one: (one.reward is None, (one.reward or 0) * (1 if key[0] == "worst" else -1)))
-    return failed[:1] + [rest[-(index + 1) // 2 if index % 2 else index // 2] for index in range(len(rest))]
+    return failed + [rest[-(index + 1) // 2 if index % 2 else index // 2] for index in range(len(rest))]
 
 
 def _heading(kind: str, environment: str, shown: _Shown) -> dict[str, Any]:

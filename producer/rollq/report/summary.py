@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollq.report.reading import Sample, StepFile
+from rollq.report.reading import Group, Sample, StepFile
 from rollq.training.archive_rows import PHASES
 
 MOST_POINTS = 1000
@@ -58,7 +58,7 @@ class Summary:
             self._environments[sample.environment] = sample.environment or _UNNAMED
         return self._environments.get(sample.environment, _OTHERS)
 
-    def add(self, file: StepFile, groups: list[list[Sample]]) -> None:
+    def add(self, file: StepFile, groups: list[Group]) -> None:
         """The file belongs to the last point."""
         point = self.points[-1]
         if file.is_batch:
