@@ -27,7 +27,7 @@ _MOST_SKIPPED = 100
 
 
 def write_report(archive: ArchiveReader, output: Path, steps: range, stream: str | None, progress: Progress) -> Any:
-    """Returns what the report covers. Only one file of the archive is in memory at a time."""
+    """Returns what the report covers. Only a few files of the archive are in memory at a time."""
     if importlib.util.find_spec("plotly") is None:
         raise RollqError("a report needs plotly: install rollq with its `report` extra")
     files, notes = _chosen(archive, steps, stream)

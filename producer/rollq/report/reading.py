@@ -1,12 +1,13 @@
-"""The files of an archive, one at a time, and the samples in each. A file that cannot be read is named and skipped."""
+"""The files of an archive, and the samples in each. A file that cannot be read is named and skipped."""
 
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from rollq.training.archive import DROPPED_FOLDER, locate
 from rollq.training.archive_rows import ARCHIVE_FORMAT, PHASES, archive_schema
@@ -15,13 +16,15 @@ from rollq_schemas.text import describe, printable, redact
 
 log = logging.getLogger("rollq")
 
+T = TypeVar("T")
+
 _OF_A_SAMPLE = ("group_id", "sample", "episode", "environment", "dropped", "error", "truncated", "staleness")
 _OF_A_ROW = ("reward", "tokens", "finish_reason", "turn", "branch", "min_version", "max_version")
 FIGURES = (*_OF_A_SAMPLE, *_OF_A_ROW, *PHASES)
 """The columns that `samples_in` needs."""
 _OF_A_FILE = ("time", "step", "stream", "run", "format", "wait_seconds")
-# A store answers slowly, so this many files are asked for their step at once.
-_THREADS, _FILES_AT_A_TIME = 8, 256
+# A store answers slowly, so many files are asked for their step at once. Rows may be large, so few are read ahead.
+_STEPS_AHEAD, _TABLES_AHEAD = 8, 2
 
 
 class StepFile(NamedTuple):
@@ -84,11 +87,8 @@ class ArchiveReader:
             for place in places
             if place[0] in ("", DROPPED_FOLDER) and place[2].endswith(".parquet") and not place[2].startswith(".")
         ]
-        self.files: list[StepFile] = []
+        self.files = list(filter(None, _read_ahead(self._step_file, names, _STEPS_AHEAD)))
         """All that can be read, oldest first."""
-        with ThreadPoolExecutor(_THREADS if "://" in location else 1) as threads:
-            for start in range(0, len(names), _FILES_AT_A_TIME):
-                self.files += filter(None, threads.map(self._step_file, names[start : start + _FILES_AT_A_TIME]))
         self.files.sort(key=lambda file: (file.time, file.step, file.is_batch, file.name))
         if not self.files:
             found = "no file there can be read" if names else "it has no Parquet files"
@@ -112,10 +112,12 @@ class ArchiveReader:
 
     def groups(self, files: Iterable[StepFile], columns: Iterable[str]) -> Iterator[tuple[StepFile, Any, list[Group]]]:
         """Each `standing` file with its table, if it can be read. A group counts once in a step, as it last was."""
+        files = list(files)
+        tables = _read_ahead(lambda name: self.read(name, columns), (file.name for file in files), _TABLES_AHEAD)
         for _, of_a_step in itertools.groupby(files, lambda file: (file.stream, file.step)):
             seen: set[str] = set()
             for file in of_a_step:
-                table, found = self.read(file.name, columns), dict[str, Group]()
+                table, found = next(tables), dict[str, Group]()
                 for sample in () if table is None else samples_in(table):
                     found.setdefault(sample.group, []).append(sample)
                 yield file, table, [group for id, group in found.items() if id not in seen]
@@ -127,8 +129,8 @@ class ArchiveReader:
 
         schema = self._schema if columns is None else pyarrow.schema(map(self._schema.field, columns))
         try:
-            with self._files.open(f"{self._folder}/{name}") as source:
-                file = pyarrow.parquet.ParquetFile(source, page_checksum_verification=True)
+            path = f"{self._folder}/{name}"
+            with pyarrow.parquet.ParquetFile(path, filesystem=self._files, page_checksum_verification=True) as file:
                 table = file.read(schema.names, use_threads=False)
             found = dict(zip(table.column_names, table.columns, strict=True))
             arrays = [found[one.name] if one.name in found else pyarrow.nulls(len(table), one.type) for one in schema]
@@ -159,6 +161,16 @@ class ArchiveReader:
         if name not in self.skipped:
             self.skipped[name] = why
             log.warning("skipping %s: %s", printable(name), why)
+
+
+def _read_ahead(read: Callable[[str], T], names: Iterable[str], count: int) -> Iterator[T]:
+    """`map`, with `count` files under way on threads. pyarrow reads without the interpreter's lock."""
+    with ThreadPoolExecutor(count) as threads:
+        reads = (threads.submit(read, name) for name in names)
+        under_way = deque(itertools.islice(reads, count))
+        while under_way:
+            yield under_way.popleft().result()
+            under_way.extend(itertools.islice(reads, 1))
 
 
 def samples_in(table: Any) -> list[Sample]:
