@@ -26,7 +26,7 @@ log = logging.getLogger("rollq")
 DROPPED_FOLDER = "_dropped"
 """pandas and pyarrow pass over a name with this beginning, so the archive's own folder holds what was trained on."""
 
-# The trainer waits this long for a write, and then goes on without the store.
+# A write has this long, and then the trainer goes on without the store.
 _WRITE_SECONDS = 60.0
 # Dropped groups are written with each batch, and as soon as this many wait in memory.
 _GROUPS_A_FILE = 64
@@ -54,7 +54,7 @@ class Archive:
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         url = os.fspath(location)
-        self._name, self._is_local = redact(url), "://" not in url
+        self._name, self._is_local = redact(url), "://" not in url.removeprefix("file://")
         if url.endswith(".parquet"):
             raise ValueError(f"an archive has a file for each batch, so name a folder and not {self._name}")
         try:
@@ -62,14 +62,16 @@ class Archive:
             self._files.makedirs(self._folder, exist_ok=True)
         except Exception as error:
             raise RollqError(f"cannot keep an archive in {self._name} ({describe(error)}); choose another") from None
-        self.errors = self._waiting_groups = 0
+        self.errors = 0
         # A restored stream yields some steps again, and the files of its earlier run must stay.
         self._run, self._parts = new_id()[:8], 0
         self._batch: _File | None = None
         self._dropped: _File | None = None
         self._thread = ThreadPoolExecutor(1, "rollq-archive")
-        self._last: Future[None] | None = None
-        self._is_stuck, self._busy_since = False, 0.0
+        self._last = Future[None]()
+        self._last.set_result(None)
+        self._due = 0.0
+        """When the store counts as hung, if the thread has been busy until then."""
         self._aside: deque[tuple[str, Path]] = deque()
 
     def add(self, stream: str, step: int, samples: list[Rewardable], waited: float) -> None:
@@ -91,34 +93,30 @@ class Archive:
             name = f"{DROPPED_FOLDER}/step-{step:06d}-{self._run}-{self._parts}.parquet"
             self._dropped = _File(name, self._columns(stream, step), [])
         self._dropped.samples.extend(_with_meta_as_text(samples))
-        self._waiting_groups += 1
-        if self._waiting_groups >= _GROUPS_A_FILE:
+        if len({sample.group for sample in self._dropped.samples}) >= _GROUPS_A_FILE:
             self.write_dropped()
 
     def write_dropped(self) -> None:
-        file, self._dropped, self._waiting_groups = self._dropped, None, 0
+        file, self._dropped = self._dropped, None
         if file is not None:
             self._send(file)
 
     async def flush(self) -> None:
-        """Wait for the writes so far. A store that hangs is waited for once, and then passed by until it answers."""
+        """Wait for the writes so far. A store that hangs is passed by until it answers."""
         self.write_dropped()
-        if self._last is None:
-            return
         if self._aside and self._last.done():
-            self._last, self._is_stuck, self._busy_since = self._thread.submit(self._retry), False, time.monotonic()
+            self._last, self._due = self._thread.submit(self._retry), time.monotonic() + _WRITE_SECONDS
         if not self._last.done():
-            await asyncio.wait([asyncio.wrap_future(self._last)], timeout=0 if self._is_stuck else _WRITE_SECONDS)
-        self._is_stuck = not self._last.done()
+            await asyncio.wait([asyncio.wrap_future(self._last)], timeout=self._due - time.monotonic())
 
     def _columns(self, stream: str, step: int) -> dict[str, Any]:
         return {"stream": stream, "run": self._run, "step": step, "time": datetime.now(UTC), "format": ARCHIVE_FORMAT}
 
     def _send(self, file: _File) -> None:
-        if self._last is None or self._last.done():
-            self._busy_since = time.monotonic()
+        if self._last.done():
+            self._due = time.monotonic() + _WRITE_SECONDS
         # Nobody waits for the writes of dropped groups, so behind a store that hangs they would fill the memory.
-        if self._is_stuck or time.monotonic() - self._busy_since > _WRITE_SECONDS:
+        if time.monotonic() >= self._due:
             self._set_aside(file, "an earlier write has not ended")
         else:
             self._last = self._thread.submit(self._write, file)
