@@ -86,6 +86,11 @@ class Transfer(Struct, frozen=True):
     is_native: bool = False
     """A trainer makes the calls itself, through a gateway. There is then no address, and `timeout` is for each."""
 
+    def __post_init__(self) -> None:
+        # JSON has no infinity, so nobody could read the control record again.
+        if not math.isfinite(self.timeout):
+            raise ValueError(f"a weight transfer needs a finite timeout, not {self.timeout}")
+
 
 class TransferCall(Struct, frozen=True):
     """One call of a weight transfer, from `send_weights` or from a gateway's trainer, for all its members."""

@@ -210,3 +210,10 @@ async def test_a_worker_that_cannot_sleep_is_named_at_once_and_the_others_sleep(
     await client.cancel(["long"])
     await until(lambda: other.status().state == "asleep")
     assert len((await client.wake(timeout=30)).workers) == 2
+
+
+@pytest.mark.parametrize("level", [True, 2.0, 3])
+async def test_a_wrong_level_of_sleep_leaves_the_control_record_readable(client, level):
+    with pytest.raises(ValueError, match="level must be 1 or 2"):
+        await client.sleep(level, wait=False)
+    assert not (await client.status()).asleep

@@ -144,6 +144,13 @@ async def test_a_group_that_keeps_failing_is_tried_twice(client, fleet):
     await until_status(client, serving(0, 1))
 
 
+async def test_a_timeout_that_the_control_record_cannot_hold_is_refused(client, fleet):
+    await fleet.start(Watched)
+    with pytest.raises(ValueError, match="timeout"):
+        await client.send_weights(1, TENSORS, **OPTIONS | {"timeout": float("inf")})
+    assert (await client.status()).version == 0
+
+
 async def test_a_transfer_that_outlasts_its_timeout_lets_the_workers_go(client, fleet):
     worker = await fleet.start(Watched)
     worker.host.engine.may_answer.clear()

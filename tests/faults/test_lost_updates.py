@@ -335,17 +335,22 @@ async def test_files_are_lost_and_the_last_current_worker_is_replaced(client, fl
     assert_same_bits(late.host.engine.tensors, in_bfloat16(model))
 
 
-@pytest.mark.parametrize("wait", [True, False])
-async def test_a_delta_that_follows_a_lost_one_goes_again_as_a_checkpoint(client, fleet, model, tmp_path, wait):
+@pytest.mark.parametrize(("wait", "reply_is_lost"), [(True, False), (False, False), (True, True)])
+async def test_a_delta_that_follows_a_lost_one_goes_again_as_a_checkpoint(
+    client, fleet, address, model, tmp_path, wait, reply_is_lost
+):
     first, folder = await fleet.start(), tmp_path / "run"
     for step in range(3):
         await client.publish_model(nudge(model, step), folder, **DELTA)
     await fleet.stop(first)
     next(folder.glob("v2-*")).unlink()
+    if reply_is_lost:
+        address.lose_reply_to(b"/run/v4-", b":")
     publishing = asyncio.create_task(client.publish_model(nudge(model, 3), folder, wait=wait, **DELTA))
     await until_status(client, lambda status: status.version == 4)
     late = await fleet.start(Reading)
     assert await publishing == 4 and await version_served(client) == 4
+    assert address.lost_replies == reply_is_lost
     assert_same_bits(late.host.engine.tensors, in_bfloat16(model))
     await client.publish_model(nudge(model, 4), folder, **DELTA)
     assert (await client.status()).publications[0].kind == "delta"

@@ -138,7 +138,7 @@ class ControlCalls:
         wait: bool = True,
     ) -> Reached:
         """Free GPU memory once running jobs are out. Level 1 moves the weights to the CPU; 2 drops them."""
-        if level not in (1, 2) or mode not in ("wait", "handback"):
+        if type(level) is not int or level not in (1, 2) or mode not in ("wait", "handback"):
             raise ValueError(f"level must be 1 or 2 and mode 'wait' or 'handback', not {level!r} and {mode!r}")
 
         def holds(control: ControlRecord) -> bool:

@@ -213,7 +213,9 @@ async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Sna
         woken = {scoped_field("asleep", worker): "" for worker in seen.control.sleeps} if update.wake else {}
         return Change(woken, (update.slot, made[-1]), is_rollback=update.rollback)
 
-    return await convergence.change(queue, plan), made[-1]
+    before = await convergence.change(queue, plan)
+    queue.control.published[update.slot] = made[-1]
+    return before, made[-1]
 
 
 async def await_loading(queue: Queue, update: Update, before: Snapshot, new: WeightVersion, timeout: float) -> Reached:

@@ -306,8 +306,6 @@ class Control:
             self.own.sending(weights)
         if (epoch := await self._change(seen, change)) is not None:
             self.own.note(change.fields, epoch, change.publish)
-            if change.publish is not None:
-                self.published[slot] = weights
         return epoch
 
     async def _change(self, seen: ControlRecord, change: Change, *, was_lost: bool = False) -> int | None:
