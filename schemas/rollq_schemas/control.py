@@ -306,11 +306,21 @@ class ControlRecord(Struct, kw_only=True):
         """The fields of the hash that hold for this worker alone."""
         fields = {scoped_field("paused", worker): str(self.pauses[worker])} if worker in self.pauses else {}
         if worker in self.sleeps:
-            fields[scoped_field("asleep", worker)] = msgspec.json.encode(self.sleeps[worker]).decode()
+            fields[scoped_field("asleep", worker)] = as_json(self.sleeps[worker])
         return fields
 
     def published(self, slot: str) -> WeightVersion | None:
         return self.weights if slot == WEIGHTS_SLOT else self.adapters.get(adapter_of(slot))
+
+
+def by_slot(record: ControlRecord | Pin) -> dict[str, WeightVersion]:
+    """The base weights, if there are any, and then the adapters."""
+    base = {} if record.weights is None else {WEIGHTS_SLOT: record.weights}
+    return base | {adapter_slot(name): adapter for name, adapter in record.adapters.items()}
+
+
+def as_json(record: object) -> str:
+    return msgspec.json.encode(record).decode()
 
 
 def parse_control(fields: dict[str, str]) -> ControlRecord:

@@ -1,16 +1,11 @@
-"""Reading and changing the control record, and the commands and the history that go with it.
-
-A change is a compare-and-set on the record's epoch. A client also remembers the versions that it has seen. If one has
-gone down, and no script has noted that as intended, Redis has lost writes. Whatever reads the record
-then puts back the versions that this client published itself.
+"""The control record together with the fleet's status, and the commands and the history that go with it.
 
 The history is for people to read, and decides nothing about staleness. It stores only whether a version was refused.
 Every other status follows from the control record.
 """
 
 import contextlib
-import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -28,14 +23,14 @@ from rollq_schemas.control import (
     WeightVersion,
     adapter_of,
     adapter_slot,
-    parse_control,
+    as_json,
+    by_slot,
     sequence_of,
 )
-from rollq_schemas.episodes import BASE
-from rollq_schemas.errors import CorruptRecord, RedisUnavailable
+from rollq_schemas.errors import CorruptRecord
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection, as_dict, free_memory
-from rollq_schemas.queue.own_versions import Own, OwnVersions, lowered_at
+from rollq_schemas.queue.control_record import Change, CheckedRecord, history_entry
 from rollq_schemas.queue.readers import Reader
 from rollq_schemas.queue.replicas import replicas_in_sync
 from rollq_schemas.queue.scripts import run
@@ -52,7 +47,7 @@ from rollq_schemas.status import (
 )
 from rollq_schemas.text import redact, redact_url
 
-log = logging.getLogger("rollq")
+__all__ = ["Change", "Control", "Snapshot", "as_json"]
 
 _COUNTS = ("queued", "running", *TERMINAL_STATES, "tokens", "unread_bytes", "kept_bytes", "backlog_bytes")
 # A caller deletes its replies, so this only clears up after one that has died.
@@ -75,43 +70,6 @@ class Snapshot(NamedTuple):
     """By slot, the newest version that a worker has loaded."""
 
 
-class Change(NamedTuple):
-    fields: Mapping[str, str]
-    """An empty value removes its field."""
-    publish: tuple[str, WeightVersion] | None = None
-    is_rollback: bool = False
-    """The publisher means to go back, even from a version that Redis has lost."""
-
-
-class Known(NamedTuple):
-    """The queue had this version when its control record had this epoch."""
-
-    version: int
-    epoch: int
-
-
-def as_json(record: object) -> str:
-    return msgspec.json.encode(record).decode()
-
-
-def _version(control: ControlRecord, name: str) -> int:
-    weights = control.weights if name == BASE else control.adapters.get(name)
-    return weights.version if weights else 0
-
-
-def _is_lost(name: str, known: Known, control: ControlRecord, fields: Mapping[str, str]) -> bool:
-    lowered = lowered_at(adapter_slot(name) if name else WEIGHTS_SLOT, control, fields)
-    return _version(control, name) < known.version and lowered <= known.epoch
-
-
-def _history_entry(slot: str, weights: WeightVersion, *, is_start: bool = False) -> str:
-    kind = "start" if is_start else "delta" if weights.chain else "transfer" if weights.transfer else "checkpoint"
-    source = weights.locations()[-1] if weights.has_files else None
-    entry = {"version": weights.version, "weights_id": weights.weights_id, "adapter": adapter_of(slot) or None}
-    entry |= {"fate": "pending", "kind": kind, "source": source, "stamp": weights.stamp}
-    return as_json({name: value for name, value in entry.items() if value is not None})
-
-
 def _read_history(
     text: bytes, control: ControlRecord, pending: Mapping[str, WeightVersion | None]
 ) -> PublicationStatus:
@@ -129,10 +87,6 @@ def _read_history(
     return replace(entry, fate=status, source=entry.source and redact_url(entry.source))
 
 
-def _slots(record: ControlRecord | Pin) -> dict[str, WeightVersion | None]:
-    return {WEIGHTS_SLOT: record.weights, **{adapter_slot(name): one for name, one in record.adapters.items()}}
-
-
 def _read_report(
     text: bytes, is_silent: int, has_missed: int, *, control: ControlRecord, confirmed: Mapping[str, WeightVersion]
 ) -> WorkerStatus:
@@ -141,7 +95,7 @@ def _read_report(
     worker = replace(worker, pin=control.pinned_workers.get(worker.id), is_silent=bool(is_silent))
     own, held = control.under(worker.pin), {worker.weights_id, *worker.adapters.values()}
     is_excused = worker.state in ("starting", "stopping") or control.sleep_of(worker.id)
-    for slot, wanted in () if is_excused else _slots(own).items():
+    for slot, wanted in () if is_excused else by_slot(own).items():
         # Sound workers, too, lack the confirmed version while they load a pending one.
         due = wanted if worker.pin else confirmed.get(slot)
         if due and due.weights_id not in held and (due is wanted or (slot == WEIGHTS_SLOT and has_missed)):
@@ -163,94 +117,13 @@ def _redis_status(info: Mapping[str, str], lost_ms: str | None, now_ms: int) -> 
     )
 
 
-class Control:
+class Control(CheckedRecord):
     """With a `pin`, it reads the record and the fleet as that pin has them."""
 
     def __init__(self, connection: Connection, pin: str = "") -> None:
-        self._redis, self.pin = connection, pin
-        self._keys = connection.keys
-        self.published: dict[str, WeightVersion] = {}
-        """By slot, the latest that was published through this object."""
+        super().__init__(connection, pin)
         self.model_names: set[str] = set()
         """What workers have called the model in any snapshot so far. The names outlast a time without workers."""
-        self.known: dict[str, Known] = {}
-        """By adapter, or `BASE`, the version that this object has last published or seen. A loss does not lower it."""
-        self.own = OwnVersions()
-
-    def known_version(self, name: str) -> int:
-        return known.version if (known := self.known.get(name)) else 0
-
-    async def read(self) -> ControlRecord:
-        return await self.read_checked(())
-
-    async def read_checked(self, names: Collection[str] = (BASE,)) -> ControlRecord:
-        """Raises `RedisUnavailable` if Redis has lost the known version of any of these weights."""
-        # What becomes known while the reply is on its way may rightly be ahead of it.
-        before = {name: known for name in names if (known := self.known.get(name))}
-        fields = as_dict(await self._redis.call("HGETALL", self._keys("control")))
-        if await self._restore(control := self._observe(fields), fields):
-            return await self.read_checked(names)
-        # Another reader may have found meanwhile that the workers refused a version that was put back.
-        since = [(name, known) for name in before if (known := self.known.get(name)) and known.epoch <= control.epoch]
-        for name, known in (*before.items(), *since):
-            if _is_lost(name, known, control, fields):
-                raise RedisUnavailable(
-                    f"Redis at {self._redis.address} has lost writes: the queue {self._keys.queue!r} had "
-                    f"{name_version(known.version, name)}, and is back at version {_version(control, name)}; publish "
-                    f"the weights again as version {known.version} or higher, or a lower one with rollback=True"
-                )
-        return control
-
-    async def check_versions(self, versions: Iterable[tuple[str, int]]) -> None:
-        """Weights of another version than the known one are newer, merely stale, or the sign of a loss."""
-        if not self.pin and (names := {name for name, version in versions if version != self.known_version(name)}):
-            await self.read_checked(names)
-
-    def _observe(self, fields: dict[str, str]) -> ControlRecord:
-        control = parse_control(fields)
-        if self.pin:
-            return control.under(self.pin)
-        for name in {BASE, *control.adapters, *self.known}:
-            known = self.known.get(name)
-            # Replies may overtake each other, so an older record teaches nothing.
-            if known and (control.epoch < known.epoch or _is_lost(name, known, control, fields)):
-                continue
-            if not (version := _version(control, name)):
-                self.known.pop(name, None)
-            else:
-                self.known[name] = Known(version, control.epoch)
-        return control
-
-    async def _restore(self, control: ControlRecord, fields: Mapping[str, str]) -> bool:
-        """Put back the versions and the pauses that Redis has lost. Returns whether to read the record again."""
-        for slot in sorted({*self.own.by_slot, *_slots(control)}, reverse=True) if self.own.ids else ():
-            own, rejection = self.own.by_slot.get(slot), control.rejections.get(slot)
-            if own and self.own.is_lost(slot, control, fields):
-                # Any change makes the workers accept the record, so an adapter waits for another's lost base weights.
-                if slot != WEIGHTS_SLOT and (base := self.known.get(BASE)) and _is_lost(BASE, base, control, fields):
-                    return False
-                # Redis has also lost count of the jobs, so no job may pass for one that came before these weights.
-                again = Change(self.own.lost_fields(slot, control, fields), (slot, replace(own.weights, last_job=0)))
-                if (epoch := await self._change(control, again, was_lost=True)) is not None:
-                    self.own.by_slot[slot] = Own(own.weights, epoch, own.fingerprint, is_restored=True)
-                    what = name_version(own.weights.version, adapter_of(slot))
-                    log.warning("Redis has lost writes, so this client has published %s again", what)
-                return True
-            if own and own.is_restored and rejection and rejection.weights_id == own.weights.weights_id:
-                # The workers could not load it again, so the loss stands, though the record went back on purpose.
-                self.known[adapter_of(slot)] = Known(own.weights.version, control.epoch)
-                self.own.by_slot.pop(slot, None)
-                return True
-            self.own.follow(slot, control)
-        lacks_weights = any(_is_lost(name, known, control, fields) for name, known in self.known.items())
-        if self.own.has_lost_a_change(fields) and not lacks_weights:
-            # Even an empty change is made, or a pause that someone later sets by hand would look like the loss.
-            if (epoch := await self._change(control, Change(self.own.differing(fields)), was_lost=True)) is not None:
-                self.own.note({}, epoch, None)
-                log.warning("Redis has lost writes, so this client has set the pauses and sleeps as they were")
-            return True
-        self.own.follow_fields(control, fields)
-        return False
 
     async def snapshot(self, *, tags: bool = False) -> Snapshot:
         info, reply = await self._redis.info(), await run(self._redis, "status", {"tags": tags})
@@ -263,8 +136,8 @@ class Control:
             confirmed = {slot: _decode_weights(record) if record else None for slot, record in as_dict(pending).items()}
             unconfirmed = (record for text in overtaken for record in msgspec.json.decode(text, type=list[str]))
             fallbacks = [*filter(None, confirmed.values()), *map(_decode_weights, filter(None, unconfirmed))]
-            fallbacks += (one for pin in control.pins.values() for one in _slots(pin).values() if one)
-            loaded = {slot: one for slot, one in (_slots(control) | confirmed).items() if one}
+            fallbacks += (one for pin in control.pins.values() for one in by_slot(pin).values())
+            loaded = {slot: one for slot, one in (by_slot(control) | confirmed).items() if one}
             workers = (_read_report(*report, control=control, confirmed=loaded) for report in reports)
             status = QueueStatus(
                 queue=f"{self._keys.queue}#{control.pin}" if control.pin else self._keys.queue,
@@ -295,33 +168,9 @@ class Control:
         self.model_names.update(name for worker in status.workers for name in worker.model_names)
         return Snapshot(control, status, int(counts.get("accepted", 0)), fallbacks, loaded)
 
-    async def change(self, seen: ControlRecord, change: Change) -> int | None:
-        """Returns the new epoch, or None if someone else has changed the record since it was `seen`."""
-        if change.publish is not None:
-            slot, weights = change.publish
-            name = adapter_of(slot)
-            # Numbering on from what a loss has left would give old numbers to new weights.
-            if _version(seen, name) < weights.version < self.known_version(name) and not change.is_rollback:
-                await self.read_checked([name])
-            self.own.sending(weights)
-        if (epoch := await self._change(seen, change)) is not None:
-            self.own.note(change.fields, epoch, change.publish)
-        return epoch
-
-    async def _change(self, seen: ControlRecord, change: Change, *, was_lost: bool = False) -> int | None:
-        args: dict[str, object] = {"epoch": seen.epoch, "fields": change.fields, "was_lost": was_lost}
-        if change.publish is not None:
-            slot, weights = change.publish
-            args |= {"slot": slot, "record": as_json(weights), "entry": _history_entry(slot, weights)}
-            args["is_rollback"] = change.is_rollback
-        epoch: int = await run(self._redis, "control", args)
-        if epoch >= 0 and change.publish is not None:
-            self.known[adapter_of(slot)] = Known(weights.version, epoch)
-        return None if epoch < 0 else epoch
-
     async def begin_pin(self, seen: ControlRecord, lease: Reader, pin: Pin, workers: int) -> bool:
         """Returns False if the record has changed since it was `seen`, or too few workers can be spared."""
-        ids = [one.weights_id for one in _slots(pin).values() if one]
+        ids = [one.weights_id for one in by_slot(pin).values()]
         args = {"epoch": seen.epoch, "pin": lease.name, "lease_ms": lease.lease_ms, "workers": workers, "ids": ids}
         # Workers keep the model that they started with.
         args |= {"record": as_json(pin), "can_be_loaded": pin.weights.has_files or not sequence_of(ids[0])}
@@ -333,7 +182,7 @@ class Control:
     async def join(self, model: Model, first: WeightVersion, fingerprint: str) -> None:
         args = {"model": as_json(model), "record": as_json(first), "weights_id": first.weights_id}
         args["fingerprint"] = fingerprint
-        await run(self._redis, "join", args | {"entry": _history_entry(WEIGHTS_SLOT, first, is_start=True)})
+        await run(self._redis, "join", args | {"entry": history_entry(WEIGHTS_SLOT, first, is_start=True)})
 
     async def record_traits(self, traits: Mapping[str, str], replaced: Mapping[str, str]) -> None:
         """This takes effect only if the queue has no traits yet, or still has `replaced`."""

@@ -7,9 +7,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import msgspec
-
-from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, WeightVersion, adapter_of, adapter_slot, sequence_of
+from rollq_schemas.control import WEIGHTS_SLOT, ControlRecord, WeightVersion, adapter_of, as_json, by_slot, sequence_of
 
 # A record reverts through eight versions at most, and Redis loses the changes of a few seconds.
 _REMEMBERED = 64
@@ -72,8 +70,8 @@ class OwnVersions:
         """Take on a record that has lost no version."""
         if self.ids and (steered := int(fields.get("steered", 0))) >= self._steered:
             names = {*self._standing, *(name for name in fields if name.startswith(("paused", "asleep")))}
-            slots = {WEIGHTS_SLOT, *map(adapter_slot, control.adapters)}
-            self._standing, self._steered = {name: fields.get(name, "") for name in names - slots}, steered
+            self._standing = {name: fields.get(name, "") for name in names.difference(by_slot(control))}
+            self._steered = steered
 
     def has_lost_a_change(self, fields: Mapping[str, str]) -> bool:
         """Whether the record lacks the last change that this client has seen, such as a pause or its end."""
@@ -101,5 +99,5 @@ class OwnVersions:
             # The fingerprint keeps a folder that has changed since from passing for these weights.
             lost |= {f"pin:{own.weights.weights_id}": own.fingerprint} if own.fingerprint else {}
             if other not in (slot, WEIGHTS_SLOT) and self.is_lost(other, control, fields):
-                lost[other] = msgspec.json.encode(own.weights).decode()
+                lost[other] = as_json(own.weights)
         return lost

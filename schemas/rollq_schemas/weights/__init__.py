@@ -78,14 +78,11 @@ def new_hash(data: bytes | memoryview = b"") -> xxhash.xxh3_128:
     return xxhash.xxh3_128(data)
 
 
-def hash_file(path: Path, start: int = 0, end: int | None = None, beat: Callable[[], object] = bool) -> str:
-    digest = new_hash()
+def hash_file(path: Path, beat: Callable[[], object] = bool) -> str:
+    digest, block = new_hash(), memoryview(bytearray(_CACHED_BYTES))
     with path.open("rb", buffering=0) as file:
-        left = (os.fstat(file.fileno()).st_size if end is None else end) - file.seek(start)
-        block = memoryview(bytearray(min(left, _CACHED_BYTES)))
-        while count := file.readinto(block[:left]):
+        while count := file.readinto(block):
             digest.update(block[:count])
-            left -= count
             beat()
     return digest.hexdigest()
 
@@ -99,4 +96,4 @@ def checksum(hashes: Iterable[tuple[str, str]]) -> str:
 def checksum_of(folder: Path, beat: Callable[[], object] = bool) -> str:
     files = [file for file in folder.iterdir() if matches(file.name, WEIGHT_FILES)]
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        return checksum(threads.map(lambda file: (file.name, hash_file(file, beat=beat)), files))
+        return checksum(threads.map(lambda file: (file.name, hash_file(file, beat)), files))

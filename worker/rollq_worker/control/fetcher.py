@@ -5,6 +5,7 @@ deltas or from a URL are staged in the node's cache. A folder or a Hub id is loa
 """
 
 import asyncio
+import contextlib
 import logging
 import shutil
 import time
@@ -170,8 +171,8 @@ class Fetcher:
     async def _prepare_in_place(self, weights: WeightVersion, base: Base, staging: Staging) -> bool:
         if (chain := weights.chain) is None or (applied := steps_of(chain).get(base.key)) is None:
             return False
-        async with staging.deltas(chain, applied) as files:
-            if files is None:
+        with contextlib.ExitStack() as held:
+            if (files := await staging.deltas(chain, applied, held)) is None:
                 return False
             if (reason := await base.engine.prepare_deltas(files)) is None:
                 await staging.tidy()
@@ -184,9 +185,8 @@ class Fetcher:
         self, weights: WeightVersion, check: Check, is_adapter: bool, staging: Staging
     ) -> tuple[LocalCopy, Entry | None]:
         if is_adapter or (weights.chain is None and "://" not in (weights.source or "")):
-            local = await self._from_source(
-                weights, self._view.control.fingerprints.get(weights.weights_id), is_adapter
-            )
+            identity = self._view.control.fingerprints.get(weights.weights_id)
+            local = await self._from_source(weights, identity, is_adapter)
             if weights.checksum is not None and not is_adapter:
                 await staging.verify(local, weights.checksum)
                 await staging.tidy()
@@ -211,10 +211,8 @@ class Fetcher:
         source = weights.source or ""
         if not is_adapter or ("://" not in source and sources.needs_download(source)):
             return await in_background(sources.fetch, source, identity, UPDATE_FILES)
-        url, into = (
-            source if "://" in source else str(Path(source).expanduser().absolute()),
-            self._scratch / weights.weights_id,
-        )
+        url = source if "://" in source else str(Path(source).expanduser().absolute())
+        into = self._scratch / weights.weights_id
         await in_background(shutil.rmtree, into, True)
         # The engine judges an empty folder, and the simulated one takes it.
         names = await sources.list_files(url, UPDATE_FILES, may_be_empty="://" not in source)

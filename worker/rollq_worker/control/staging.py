@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
@@ -87,13 +86,12 @@ class Staging:
             build = partial(self._patch, chain, held)
             return await self._cache.obtain(key, self._sequence, build, f"{next(iter(steps_of(chain)))}.patched")
 
-    @contextlib.asynccontextmanager
-    async def deltas(self, chain: Chain, applied: int) -> AsyncIterator[list[Path] | None]:
-        """The files after the first `applied`. It gives None if they are lost, and the whole checkpoint has them."""
-        with contextlib.ExitStack() as held:
-            yield await self._deltas(chain, applied, held)
+    async def deltas(self, chain: Chain, applied: int, held: contextlib.ExitStack) -> list[Path] | None:
+        """The files after the first `applied`, which stay until `held` closes.
 
-    async def _deltas(self, chain: Chain, applied: int, held: contextlib.ExitStack) -> list[Path] | None:
+        It returns None if they are lost, and the whole checkpoint has them.
+        """
+
         async def build(name: str, checksum: str, into: Path) -> Finish:
             def check() -> None:
                 if hash_file(into / name) != checksum:
@@ -136,10 +134,10 @@ class Staging:
         for key in _newest_first(steps):
             if base := self._cache.find(key):
                 held.enter_context(base.lock)
-                files = await self._deltas(chain, steps[key], held)
+                files = await self.deltas(chain, steps[key], held)
                 break
         if base is None or files is None:
-            key, files = next(iter(steps)), await self._deltas(chain, chain.included, held)
+            key, files = next(iter(steps)), await self.deltas(chain, chain.included, held)
             base = await self._whole(key, chain.locations()[0], chain.whole.checksum)
         base.lock.close()
         deadline = time.monotonic() + _LETTING_GO_SECONDS

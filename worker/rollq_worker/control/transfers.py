@@ -88,7 +88,7 @@ class TransferMember:
             if call.name != "alive" and call.id not in self._seen:
                 self._seen.add(call.id)
                 self._waiting.append(call)
-        if self._view.epoch_if_wanted(id) < 0:
+        if (wanted := self._view.control.weights) is None or wanted.weights_id != id:
             raise Refused("a newer update took its place")
         patience = self._transfer.timeout if self._transfer.is_native else SILENCE_SECONDS
         if time.monotonic() - self._heard_at > patience:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 
-from rollq_schemas.control import SLEEP_REFUSAL, ControlRecord
+from rollq_schemas.control import SLEEP_REFUSAL, ControlRecord, by_slot
 from rollq_schemas.status import UpdateCost
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Refused
@@ -48,17 +48,12 @@ class ControlView:
         self.changed.set()
 
     def forget_old_refusals(self) -> None:
-        control = self.control
-        ids = {item.weights_id for item in (control.weights, *control.adapters.values()) if item}
-        if control.sleep_of(self.worker):
+        ids = {weights.weights_id for weights in by_slot(self.control).values()}
+        if self.control.sleep_of(self.worker):
             ids.add(SLEEP_REFUSAL)
         self.refused = {id: reason for id, reason in self.refused.items() if id in ids}
         self.refusal_codes = {id: code for id, code in self.refusal_codes.items() if id in ids}
         self.given_up &= ids
-
-    def epoch_if_wanted(self, weights_id: str) -> int:
-        weights = self.control.weights
-        return self.control.epoch if weights is not None and weights.weights_id == weights_id else -1
 
     def note_retry(self, id: str, error: BaseException) -> None:
         if id not in self.retrying:
@@ -92,10 +87,5 @@ class ControlView:
 
     def _demands(self, control: ControlRecord) -> object:
         """All that the record asks of this worker. An older record that asks the same is no loss."""
-        return (
-            control.weights and control.weights.weights_id,
-            {name: adapter.weights_id for name, adapter in control.adapters.items()},
-            control.paused_adapters,
-            control.pause_of(self.worker),
-            control.sleep_of(self.worker),
-        )
+        ids = {slot: weights.weights_id for slot, weights in by_slot(control).items()}
+        return ids, control.paused_adapters, control.pause_of(self.worker), control.sleep_of(self.worker)
