@@ -11,15 +11,13 @@ import weakref
 from typing import TYPE_CHECKING
 
 from rollq import convergence
-from rollq.weights.publishing import repeat_as_checkpoint
-from rollq_schemas.control import WEIGHTS_SLOT, WeightVersion
+from rollq_schemas.control import WEIGHTS_SLOT
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
 from rollq_schemas.status import describe_state
 
 if TYPE_CHECKING:
     from rollq.client.weight_calls import WeightCalls
-    from rollq.weights.chain import ChainWriter
 
 log = logging.getLogger("rollq")
 
@@ -52,7 +50,8 @@ async def watch(queue: Queue, client: "weakref.ref[WeightCalls]") -> None:
             continue
         stuck, since = id, since if stuck == id else time.monotonic()
         try:
-            if rewritten != id and await _write_again(queue, getattr(client(), "_chain", None), own.weights):
+            writer = getattr(client(), "_chain", None)
+            if writer and rewritten != id and await writer.rewrite(queue, own.weights):
                 own.failure, stuck, rewritten = None, "", id
                 continue
         except RollqError as error:
@@ -64,13 +63,3 @@ async def watch(queue: Queue, client: "weakref.ref[WeightCalls]") -> None:
                 f"no worker has had version {own.weights.version} for {patience:g} s, and this client "
                 f"cannot bring it back; publish the weights again. {workers[0].id} is {describe_state(workers[0])}"
             )
-
-
-async def _write_again(queue: Queue, writer: "ChainWriter | None", weights: WeightVersion) -> bool:
-    """The served copy holds these weights, or else a later delta that the workers have refused."""
-    if writer is None:
-        return False
-    if await writer.rewrite(queue, weights):
-        return True
-    async with writer.turn:
-        return await repeat_as_checkpoint(queue, writer) is not None

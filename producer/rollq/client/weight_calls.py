@@ -170,22 +170,17 @@ class WeightCalls(ControlCalls):
             timeout=timeout,
             wait=wait,
         )
-        writer = self._chain_writer(is_kept=delta) if by_tensor else None
-        if config is None and not hasattr(model, "named_modules"):
-            return await work(model, writer=writer)
-        from rollq.weights.chain import publish_on_ranks
+        if not has_tensors:
+            return await work(model, writer=None)
+        from rollq.weights.chain import ChainWriter, publish_on_ranks
         from rollq.weights.export import Export
 
-        source = Export(model, as_adapter=adapter is not None) if config is None else model
+        source = model if hasattr(model, "saves_itself") else Export(model, as_adapter=adapter is not None)
+        if delta:
+            self._chain = self._chain or ChainWriter(is_kept=True)
+            return await publish_on_ranks(source, self._chain, work)
+        writer = ChainWriter(is_kept=False) if by_tensor or not source.saves_itself else None
         return await publish_on_ranks(source, writer, work)
-
-    def _chain_writer(self, *, is_kept: bool) -> "ChainWriter":
-        from rollq.weights.chain import ChainWriter
-
-        if not is_kept:
-            return ChainWriter(is_kept=False)
-        self._chain = self._chain or ChainWriter(is_kept=True)
-        return self._chain
 
     @contextlib.asynccontextmanager
     async def sharing_gpus(self, model: Any, folder: Location, *, timeout: float = 600) -> AsyncIterator[None]:

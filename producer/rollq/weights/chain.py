@@ -8,15 +8,16 @@ version lists its whole chain, so a worker needs neither a listing of the store 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from rollq import convergence
-from rollq.weights.export import Export, Rounding
+from rollq.weights.export import Export, Rounding, choose_rounding
 from rollq.weights.pairs import Pairs
+from rollq.weights.publishing import Update, publish
 from rollq.weights.saving import CheckpointFolder
 from rollq.weights.served import ServedCopy
 from rollq.weights.tensors import is_first_rank
@@ -41,11 +42,11 @@ async def publish_on_ranks(
     source: Export | Pairs, writer: "ChainWriter | None", work: Callable[..., Awaitable[int]]
 ) -> int:
     """Have rank 0 do the `work` of publishing. With a writer, each rank of a sharded model keeps its own share."""
-    writer = writer or (None if source.saves_itself else ChainWriter(is_kept=False))
+    work = partial(work, source, writer=writer)
     if writer is None or not await in_background(source.tensors.spread):
-        return await source.publish(partial(work, writer=writer))
+        return await (work() if source.is_own else source.tensors.on_first_rank("publish_model", work))
     if is_first_rank():
-        return await writer.copy.with_all_ranks(partial(work, source, writer=writer))
+        return await writer.copy.with_all_ranks(work)
     return await asyncio.to_thread(writer.copy.follow, source)
 
 
@@ -72,7 +73,8 @@ class ChainWriter:
         self, export: Export | Pairs, dtype: Any, folder: CheckpointFolder, name: str, seen: Snapshot
     ) -> tuple[Chain, str]:
         """The chain that leads to the model's weights, and a stamp that depends only on those weights."""
-        rounding = export.rounding(dtype, seen) if self._is_kept or dtype is not None else Rounding(None)
+        is_rounded = self._is_kept or dtype is not None
+        rounding = choose_rounding(dtype, seen, is_quantised=export.is_quantised) if is_rounded else Rounding(None)
         chain = await self._served_chain(folder, seen)
         configs, self._configs, self._chain = self._configs, export.config_files(rounding.dtype), None
         update = partial(self.copy.update, export, rounding, as_delta=chain is not None and configs == self._configs)
@@ -85,7 +87,7 @@ class ChainWriter:
                 link = await folder.write_file(name + DELTA_SUFFIX, self.copy.delta)
                 chain = replace(chain, deltas=[*chain.deltas, link])
             else:
-                chain, self._delta_bytes = folder.chain_of(await self._write_whole(folder, name)), 0
+                chain, self._delta_bytes = Chain(folder=folder.url, whole=await self._write_whole(folder, name)), 0
                 self._recent.clear()
         # A worker that cannot fetch may have met a lost or damaged delta, which a whole checkpoint gets it past.
         failing = {w.id for w in seen.status.workers if w.detail and w.state in ("fetching", "needs_weights")}
@@ -105,8 +107,9 @@ class ChainWriter:
     async def rewrite(self, queue: Queue, lost: WeightVersion) -> bool:
         """Give a version a new whole checkpoint, if the copy holds it. It keeps its id, so its tokens stay valid."""
         async with self.turn:
-            if (chain := await self.with_new_checkpoint(lost)) is None:
-                return False
+            if (chain := await self._with_new_checkpoint(lost)) is None:
+                # The copy may hold a later delta instead, which the workers have refused.
+                return await self.repeat_as_checkpoint(queue) is not None
             files = {"chain": chain} if chain.deltas else {"source": chain.locations()[0]}
 
             def plan(seen: Snapshot) -> Change | None:
@@ -118,7 +121,28 @@ class ChainWriter:
         log.warning("no worker could fetch version %d, so this client has written it again", lost.version)
         return True
 
-    async def with_new_checkpoint(self, weights: WeightVersion) -> Chain | None:
+    async def repeat_as_checkpoint(
+        self, queue: Queue, had: Collection[str] = ()
+    ) -> tuple[Snapshot, WeightVersion] | None:
+        """Publish a refused delta again, unless a worker has or `had` the weights before it. Hold `turn`.
+
+        The likely cause is a lost file in the chain, which a new whole checkpoint gets them past.
+        """
+        seen, delta = await queue.control.snapshot(), queue.control.published.get(WEIGHTS_SLOT)
+        current, rejection = seen.control.weights, seen.control.rejections.get(WEIGHTS_SLOT)
+        if not (current and delta and delta.chain and rejection and rejection.weights_id == delta.weights_id):
+            return None
+        is_served = any(w.weights_id == current.weights_id or w.id in had for w in convergence.able(seen))
+        if is_served or delta.chain.included == len(delta.chain.deltas):
+            return None
+        if (chain := await self._with_new_checkpoint(delta)) is None:
+            return None
+        version, goes_back = delta.version, delta.version <= current.version
+        log.warning("no worker could fetch version %d, so this client publishes it again as a checkpoint", version)
+        update = Update(version=version, probe=delta.probe, rollback=goes_back, stamp=delta.stamp, chain=chain)
+        return await publish(queue, update, will_wait=True)
+
+    async def _with_new_checkpoint(self, weights: WeightVersion) -> Chain | None:
         """The chain of these weights from a new whole checkpoint, or None unless the copy holds them. Hold `turn`."""
         if not (self._chain and self._folder and self._chain.locations() == weights.locations()):
             return None

@@ -10,7 +10,7 @@ import itertools
 import math
 import re
 import weakref
-from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -116,7 +116,7 @@ class Export:
     ) -> None:
         """`state` is the state dict, where a framework has gathered that already. `without` names configs to omit."""
         self._without = {prefix + name for name in without for prefix in ("", BASE_PREFIX)}
-        self._model, self._is_replicated = unwrap(model), isinstance(model, DistributedDataParallel)
+        self._model = unwrap(model)
         is_peft = hasattr(self._model, "peft_config")
         self._as_adapter = as_adapter and is_peft
         if self._as_adapter and (what := beyond_one_adapter(self._model)):
@@ -134,18 +134,11 @@ class Export:
             self._model = self.tensors.model
         self.tensors.sharded = any(isinstance(tensor, DTensor) for tensor in given.values())
         self._is_merged = not self._as_adapter and bool(is_peft or tuned_layers(model))
-        self._is_quantised = getattr(self._model, "hf_quantizer", None) is not None
-        self.saves_itself = self._as_adapter or self._is_quantised or not self.tensors.sharded
+        self.is_own = not self.tensors.sharded and (is_first_rank() or not isinstance(model, DistributedDataParallel))
+        """Whether this rank publishes it alone. Any rank may do so with a model that only its own process has."""
+        self.is_quantised = getattr(self._model, "hf_quantizer", None) is not None
+        self.saves_itself = self._as_adapter or self.is_quantised or not self.tensors.sharded
         """False if `save_pretrained` would need the whole model on one rank, and `parts` can stand in for it."""
-
-    async def publish(self, work: Callable[["Export"], Awaitable[int]]) -> int:
-        """A model that is neither sharded nor replicated is its process's own, so any rank may publish it."""
-        if self.tensors.sharded or (self._is_replicated and not is_first_rank()):
-            return await self.tensors.on_first_rank("publish_model", lambda: work(self))
-        return await work(self)
-
-    def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
-        return choose_rounding(asked, seen, is_quantised=self._is_quantised)
 
     def parts(self, rounding: Rounding) -> Iterator[Part]:
         """This rank's share of the tensors that `save_pretrained` would write."""

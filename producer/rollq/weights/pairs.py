@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rollq.weights.export import Rounding, choose_rounding
+from rollq.weights.export import Rounding
 from rollq.weights.layout import Part, Run
 from rollq.weights.tensors import TensorSource
-from rollq_schemas.queue.control import Snapshot
 from rollq_schemas.weights.tensors import dtype_name
 
 
@@ -33,13 +32,8 @@ class Pairs:
             raise TypeError(f"tensors need {kind} as `config`, or its whole dict, which has {key!r}")
         self.tensors, self._config, self._as_adapter = TensorSource(tensors), dict(config), as_adapter
         self.tensors.may_be_joint = True
-        self.saves_itself = as_adapter
-
-    async def publish(self, work: Callable[["Pairs"], Awaitable[int]]) -> int:
-        return await self.tensors.on_first_rank("publish_model", lambda: work(self))
-
-    def rounding(self, asked: Any, seen: Snapshot) -> Rounding:
-        return choose_rounding(asked, seen, is_quantised=bool(self._config.get("quantization_config")))
+        self.saves_itself, self.is_own = as_adapter, False
+        self.is_quantised = bool(config.get("quantization_config"))
 
     def parts(self, rounding: Rounding) -> Iterator[Part]:
         for name, tensor in self._checked():

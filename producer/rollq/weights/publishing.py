@@ -11,7 +11,7 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -114,7 +114,7 @@ async def publish_files(
         if writer:
             chain, update.stamp = await writer.write(model, dtype, folder, name, seen)
         else:
-            chain = folder.chain_of(await folder.save(model, name))
+            chain = Chain(folder=folder.url, whole=await folder.save(model, name))
             update.stamp = chain.whole.checksum
         if chain.deltas:
             update.chain = chain
@@ -140,31 +140,9 @@ async def _await_or_repeat(
     except ControlError:
         # A worker that had the earlier weights needed only the new delta, so it has some other objection.
         had = {worker.id for worker in before.status.workers if worker.weights_id == new.follows}
-        if not (writer and (again := await repeat_as_checkpoint(queue, writer, had))):
+        if not (writer and (again := await writer.repeat_as_checkpoint(queue, had))):
             raise
         await await_loading(queue, update, *again, timeout)
-
-
-async def repeat_as_checkpoint(
-    queue: Queue, writer: "ChainWriter", had: Collection[str] = ()
-) -> tuple[Snapshot, WeightVersion] | None:
-    """Publish a refused delta again, unless a worker has or `had` the weights before it. Hold the writer's `turn`.
-
-    The likely cause is a lost file in the chain, which a new whole checkpoint gets them past.
-    """
-    seen, delta = await queue.control.snapshot(), queue.control.published.get(WEIGHTS_SLOT)
-    current, rejection = seen.control.weights, seen.control.rejections.get(WEIGHTS_SLOT)
-    if not (current and delta and delta.chain and rejection and rejection.weights_id == delta.weights_id):
-        return None
-    is_served = any(w.weights_id == current.weights_id or w.id in had for w in convergence.able(seen))
-    if is_served or delta.chain.included == len(delta.chain.deltas):
-        return None
-    if (chain := await writer.with_new_checkpoint(delta)) is None:
-        return None
-    log.warning("no worker could fetch version %d, so this client publishes it again as a checkpoint", delta.version)
-    goes_back = delta.version <= current.version
-    update = Update(version=delta.version, probe=delta.probe, rollback=goes_back, stamp=delta.stamp, chain=chain)
-    return await publish(queue, update, will_wait=True)
 
 
 async def publish(queue: Queue, update: Update, *, will_wait: bool) -> tuple[Snapshot, WeightVersion]:

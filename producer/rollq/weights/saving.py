@@ -17,7 +17,7 @@ from typing import Any
 
 from rollq.weights.uploading import upload
 from rollq_schemas.blobs import BLOCK_BYTES, filesystem, list_names, read_blocks
-from rollq_schemas.control import Chain, Link
+from rollq_schemas.control import Link, by_slot
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue.control import Change, Snapshot
 from rollq_schemas.runtime.tasks import Pulse
@@ -64,9 +64,6 @@ class CheckpointFolder:
             return None
         return Change({"publishers": " ".join([self._publisher, *known][:_MOST_PUBLISHERS])})
 
-    def chain_of(self, whole: Link) -> Chain:
-        return Chain(folder=self.url, whole=whole)
-
     def new_name(self, version: int) -> str:
         """A store keeps no time for a folder, so the name has it."""
         return f"v{version}-{self._mark(self._publisher)}{time.time_ns() // 1000:014x}"
@@ -100,7 +97,7 @@ class CheckpointFolder:
     async def prune(self, seen: Snapshot, keep: int, spared: str) -> None:
         """Delete all but the newest `keep` whole checkpoints, the name `spared` and what a worker could still need."""
         control, pulse = seen.control, Pulse()
-        versions = filter(None, (control.weights, *control.adapters.values(), *seen.fallbacks))
+        versions = (*by_slot(control).values(), *seen.fallbacks)
         locations = [location for weights in versions for location in weights.locations()]
         locations += [source for worker in seen.status.workers for source in worker.sources]
         marks = {*map(self._mark, control.publishers)}
