@@ -102,10 +102,9 @@ class VllmEngine:
         self.llm = llm
         self._meter = meter
         self._config = llm.vllm_config
-        self._bounded_lists = bool(getattr(self._config, "use_v2_model_runner", True))
         self._numbers = itertools.count(1)
         self._generations: weakref.WeakSet[VllmGeneration] = weakref.WeakSet()
-        self._ranks = Ranks(len(llm.engine_core.core_engines), self._generations)
+        self._ranks = Ranks(llm.engine_core)
         self._asleep: set[WakeTag] = set()
         self._closed = False
 
@@ -122,7 +121,7 @@ class VllmEngine:
         await self.images.hide_placeholders(self.on_all_ranks)
         files = AdapterFiles(self._layout, self._config, permutes_qk=any(await self.on_all_ranks("rollq_permutes_qk")))
         self._adapters = LoraAdapters(self.llm, files, self.on_all_ranks)
-        client = RecordingClient(self.llm, self._adapters, self._ranks, self.images, self._bounded_lists)
+        client = RecordingClient(self.llm, self._adapters, self._ranks, self.images)
         self._front_end = FrontEnd(self.llm, flags, client, cap_max_tokens)
 
     def failure(self) -> str | None:
@@ -154,30 +153,27 @@ class VllmEngine:
         with translated(judging_a_job=True):
             params = sampling_params(request)
         self.images.block(params)
-        collector, rank = await self._add(request, params)
-        self._generations.add(generation := VllmGeneration(self.llm, request, params, collector, rank))
+        collector = await self._add(request, params)
+        self._generations.add(generation := VllmGeneration(self.llm, request, params, collector))
         return generation
 
-    async def _add(self, request: Request, params: Any) -> tuple[Any, int | None]:
-        """The collector of the request's output, and its data-parallel rank."""
+    async def _add(self, request: Request, params: Any) -> Any:
+        """Returns the collector of the request's output."""
         prompt = tokens_input(request.prompt.tolist() + request.earlier.tolist(), cache_salt=request.cache_salt)
         if request.media is not None:
             prompt = request.media | prompt | {"type": "multimodal", "arrival_time": time.time()}
-        rank = self._ranks.choose(request.affinity, request.prompt)
         with translated(judging_a_job=True):
             seed_apart(params, self._config)
-            if self._bounded_lists:
-                check_list_lengths(params, self.llm.renderer.tokenizer)
-            collector = await self.llm.add_request(
+            check_list_lengths(params, self.llm)
+            return await self.llm.add_request(
                 str(next(self._numbers)),
                 prompt,
                 params,
                 lora_request=self._adapters.request(request.adapter, has_media=request.media is not None),
                 priority=request.priority,
                 trace_headers=request.trace,
-                data_parallel_rank=rank,
+                data_parallel_rank=self._ranks.choose(request.affinity, request.prompt),
             )
-        return collector, rank
 
     async def abort(self, generations: Sequence[Generation]) -> None:
         ids = [generation.id for generation in generations if isinstance(generation, VllmGeneration)]
@@ -326,19 +322,11 @@ class VllmEngine:
         return await self.on_all_ranks(method, *args, **kwargs)
 
     async def on_all_ranks(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        core = self.llm.engine_core
+        """With data parallelism, vLLM's own `collective_rpc` returns only the first engine's answers."""
+        core, call = self.llm.engine_core, ("collective_rpc", method, None, args, kwargs)
         with translated():
-            if len(core.core_engines) == 1:
-                return list(await self.llm.collective_rpc(method, args=args, kwargs=kwargs))
-            # With data parallelism `collective_rpc` returns only the first engine's answers.
-            call = ("collective_rpc", method, None, args, kwargs)
-            if (call_all := getattr(core, "call_utility_all_async", None)) is not None:
-                by_engine = await call_all(*call)
-            else:
-                by_engine = await asyncio.gather(
-                    *(core._call_utility_async(*call, engine=e) for e in core.core_engines)
-                )
-            return [answer for answers in by_engine for answer in answers]
+            by_engine = await asyncio.gather(*(core._call_utility_async(*call, engine=e) for e in core.core_engines))
+        return [answer for answers in by_engine for answer in answers]
 
     async def close(self) -> None:
         if self._closed:

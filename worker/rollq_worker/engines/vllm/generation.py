@@ -93,9 +93,8 @@ class _Generation:
 class VllmGeneration(_Generation):
     """A sample that rollq has started itself."""
 
-    def __init__(self, llm: Any, request: Request, params: Any, collector: Any, rank: int | None) -> None:
+    def __init__(self, llm: Any, request: Request, params: Any, collector: Any) -> None:
         self.id: str = collector.request_id
-        self.rank = rank
         self._request, self._collector, self._states = request, collector, llm.output_processor.request_states
         self._switches: set[int] = set()
         self._resumed = len(request.earlier)

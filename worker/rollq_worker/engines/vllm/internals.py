@@ -27,6 +27,7 @@ _RECEIVERS = {
     f"{_ENGINE}.EngineCoreOutput": ["recording.py:step"],
     f"{_ENGINE}.async_llm.AsyncLLM": ["llm", ".llm", "._llm"],
     f"{_ENGINE}.core_client.AsyncMPClient": ["core", ".engine_core"],
+    f"{_ENGINE}.core_client.DPLBAsyncMPClient": ["requests.py:self._client"],
     f"{_ENGINE}.core_client.BackgroundResources": [".resources"],
     f"{_ENGINE}.output_processor.OutputProcessor": ["processor", ".output_processor"],
     f"{_ENGINE}.output_processor.OutputProcessorOutput": ["recording.py:_process()"],

@@ -71,11 +71,10 @@ CURRENT: ContextVar[ServedRequest | None] = ContextVar("rollq_call", default=Non
 
 
 class RecordingClient:
-    def __init__(self, llm: Any, adapters: LoraAdapters, ranks: Ranks, images: Images, bounded_lists: bool) -> None:
+    def __init__(self, llm: Any, adapters: LoraAdapters, ranks: Ranks, images: Images) -> None:
         self._ranks, self._images = ranks, images
         self.llm = llm
         self._adapters = adapters
-        self._bounded_lists = bounded_lists
         self._replaying = asyncio.Lock()
         self._narrowing = Narrowing(llm.vllm_config)
         patches.on_each_request(llm, self._record)
@@ -191,18 +190,14 @@ class RecordingClient:
             self._images.check(prompt.get("prompt_token_ids") or [], prompt)
             sampling = as_sampling(params, call.exchange.sampling)
             call.sampling[request_id] = with_blocked(sampling, self._images.block(params))
-        if self._bounded_lists:
-            check_list_lengths(params, self.llm.renderer.tokenizer)
+        check_list_lengths(params, self.llm)
         if call.exchange.has_stored_samples:
             # A dead worker's requests come all at once, and heartbeats must go on between their replays.
             async with self._replaying:
                 await asyncio.sleep(0.001)
         first, streamed, passed_on = call.first_samples[request_id], Counter[int](), 0
         has_steps = call.records and params.output_kind == RequestOutputKind.DELTA and "prompt_token_ids" in prompt
-        async with (
-            self._ranks.occupied(options["data_parallel_rank"], params.n),
-            contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs,
-        ):
+        async with contextlib.aclosing(self.llm.generate(prompt, params, request_id, **options)) as outputs:
             async for final in outputs:
                 if not call.records:
                     call.exchange.note_progress()

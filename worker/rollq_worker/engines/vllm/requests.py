@@ -1,13 +1,12 @@
 """What vLLM gets beside a prompt: rollq's sampling settings as `SamplingParams`, and a data-parallel rank."""
 
-import contextlib
 import copy
 import logging
 import random
-from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
@@ -153,9 +152,11 @@ def seed_apart(params: Any, vllm_config: Any) -> None:
         params.seed = random.SystemRandom().getrandbits(62)
 
 
-def check_list_lengths(params: Any, tokenizer: Any) -> None:
+def check_list_lengths(params: Any, llm: Any) -> None:
+    if not getattr(llm.vllm_config, "use_v2_model_runner", True):
+        return
     bad_tokens = []
-    if params.bad_words and tokenizer is not None:
+    if params.bad_words and (tokenizer := llm.renderer.tokenizer) is not None:
         tokenised = copy.copy(params)
         tokenised.update_from_tokenizer(tokenizer)
         bad_tokens = [token for word in tokenised.bad_words_token_ids for token in word]
@@ -170,35 +171,26 @@ def check_list_lengths(params: Any, tokenizer: Any) -> None:
             raise ValueError(f"{what} may name at most {limit:,} tokens on this engine, not {len(ids):,}")
 
 
-class _OnARank(Protocol):
-    rank: int | None
-
-    @property
-    def is_running(self) -> bool: ...
-
-
 class Ranks:
     """Sends a request to the data-parallel rank that has its prefix, because each rank has a cache of its own."""
 
-    def __init__(self, count: int, generations: Iterable[_OnARank]) -> None:
-        """The engine keeps `generations` up to date."""
-        self._count = count
+    def __init__(self, client: Any) -> None:
+        """`client` is vLLM's client of its engine cores, which counts the unfinished requests of each."""
+        self._client = client
         self._rank_of: OrderedDict[str, int] = OrderedDict()
-        self._generations = generations
-        self._api_samples = Counter[int | None]()
 
     def choose(self, affinity: str | None, prompt: Tokens | Sequence[int]) -> int | None:
         """A group or a session stays where it began. Returning None leaves the choice to vLLM."""
-        if self._count == 1:
+        if (count := len(self._client.core_engines)) == 1:
             return None
         if not (keys := [*filter(None, [affinity]), *prefix_keys(np.asarray(prompt, np.int32).tobytes())]):
             return None
         if affinity is not None and affinity in self._rank_of:
             rank = self._rank_of[affinity]
         else:
-            busy = self._api_samples + Counter(one.rank for one in self._generations if one.is_running)
+            busy = [self._client.engine_inflight[engine] for engine in self._client.core_engines]
             first = hash(keys[0])
-            least = min(((first + step) % self._count for step in range(self._count)), key=busy.__getitem__)
+            least = min(((first + step) % count for step in range(count)), key=busy.__getitem__)
             holders = (self._rank_of[key] for key in keys if key in self._rank_of)
             rank = next((one for one in holders if busy[one] < busy[least] + PREFIX_IMBALANCE), least)
         for key in keys:
@@ -207,11 +199,3 @@ class Ranks:
         while len(self._rank_of) > _REMEMBERED:
             self._rank_of.popitem(last=False)
         return rank
-
-    @contextlib.asynccontextmanager
-    async def occupied(self, rank: int | None, samples: int) -> AsyncIterator[None]:
-        self._api_samples[rank] += samples
-        try:
-            yield
-        finally:
-            self._api_samples[rank] -= samples

@@ -21,7 +21,7 @@ from rollq_worker.engines.base import EngineInfo, Request
 from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.generation import translated
 
-Add = Callable[[Request, Any], Awaitable[tuple[Any, int | None]]]
+Add = Callable[[Request, Any], Awaitable[Any]]
 
 _NOTHING = Rollout(token_ids=NO_TOKENS, logprobs=NO_TOKENS.view(np.float32))
 # Where ids cannot be named, they are looked for among so many of the likeliest.
@@ -155,7 +155,7 @@ class ScoringGeneration:
         if self._is_aborted:
             raise _Aborted
         request = self._request._replace(prompt=self._request.prompt[:length], media=_cut(self._request.media, length))
-        collector, _ = await self._add(request, params)
+        collector = await self._add(request, params)
         self._running.add(id := collector.request_id)
         arrays = patches.keep_logprobs_packed(self._llm.output_processor.request_states[id], params)
         with translated(judging_a_job=True):
