@@ -21,6 +21,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from rollq.weights.export import Rounding, config_files
 from rollq.weights.sending import buckets
 from rollq.weights.tensors import TensorSource
+from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.extension import Extension
 from rollq_worker.engines.vllm.reloading import reload
 from tests.support.families import make_family, save_as_on_the_hub
@@ -64,7 +65,7 @@ def compare(family, folder):
             config, model, weights_iterator, True
         )
         Extension.rollq_prepare(rank, start)
-        rank._rollq_receivers[False]._configs.check(config_files(trained, torch.bfloat16))
+        Configs(start, config.model_config).check(config_files(trained, torch.bfloat16))
         fresh, rounding = exact_digests(model), Rounding(torch.bfloat16, frozenset(Extension.rollq_unrounded(rank)))
         stored, differing = with_the_head_amid_a_layer(stored_tensors(trained, rounding)), []
         outcome = reload(rank, rank._rollq_layout, breaking_off(stored), in_memory=False)

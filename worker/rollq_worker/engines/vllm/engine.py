@@ -28,7 +28,7 @@ from rollq_schemas.jobs import Job, Sampling, new_id
 from rollq_schemas.results import Logprobs, Tokens
 from rollq_schemas.runtime.reaper import kill, with_descendants
 from rollq_schemas.runtime.tasks import in_background
-from rollq_schemas.weights.transfer import GroupBroken
+from rollq_schemas.weights.transfer import GroupBroken, Plan
 from rollq_worker.engines.base import (
     EngineDead,
     EngineInfo,
@@ -234,6 +234,10 @@ class VllmEngine:
         await self._load(version, "rollq_apply_deltas")
 
     async def follow_trainer(self, name: CallName, info: Any, *, is_native: bool) -> object:
+        if name == "start" and not is_native:
+            plan = msgspec.convert(info, Plan)
+            await in_background(self._check_plan, plan)
+            info = plan.aliases
         follow = partial(self._update_step, "rollq_follow_trainer", is_native)
         outcomes = await follow(name, msgspec.json.encode(info).decode())
         while any(outcome.get("is_pending") for outcome in outcomes):
@@ -241,6 +245,11 @@ class VllmEngine:
         if name == "update":
             await follow("load")
         return [outcome["answer"] for outcome in outcomes] if name == "start" else None
+
+    def _check_plan(self, plan: Plan) -> None:
+        if plan.manifest is not None:
+            self._layout.check(plan.manifest, in_memory=True)
+        self._configs.check(plan.configs)
 
     async def end_update(self, version: WeightVersion, failure: str | None) -> int:
         assert version.transfer is not None

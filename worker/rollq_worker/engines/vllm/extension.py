@@ -18,7 +18,6 @@ from vllm.platforms import current_platform
 from rollq_schemas.text import describe
 from rollq_schemas.weights import kind_of
 from rollq_worker.engines.vllm import patches
-from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.flags import USER_EXTENSION
 from rollq_worker.engines.vllm.in_place import Patcher
 from rollq_worker.engines.vllm.launch import report_the_first_error
@@ -50,9 +49,8 @@ class Extension(_Base):  # type: ignore[misc]
         return sorted({int(router.layer_id) for router in routers if hasattr(router, "layer_id")})
 
     def rollq_prepare(self, folder: str) -> None:
-        self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
-        layout, configs = self._rollq_layout, Configs(Path(folder), self.vllm_config.model_config)
-        self._rollq_receivers = {True: Receiver(self, layout), False: BucketReceiver(self, layout, configs)}
+        layout = self._rollq_layout = starting_layout(Path(folder), self.vllm_config.model_config)
+        self._rollq_receivers = {True: Receiver(self, layout), False: BucketReceiver(self, layout)}
         watch = getattr(self.get_model(), "rollq_load_watch", None)
         self._rollq_placement = watch and watch.placement()
 

@@ -25,9 +25,8 @@ from rollq_schemas.errors import RollqError
 from rollq_schemas.runtime.tasks import on_a_thread
 from rollq_schemas.text import describe
 from rollq_schemas.weights.tensors import on_device
-from rollq_schemas.weights.transfer import Bucket, Connection, Gpu, Plan, Seat
+from rollq_schemas.weights.transfer import Bucket, Connection, Gpu, Seat
 from rollq_worker.engines.base import Refused
-from rollq_worker.engines.vllm.configs import Configs
 from rollq_worker.engines.vllm.layout import Item, Layout
 from rollq_worker.engines.vllm.reloading import Outcome, reload
 
@@ -224,9 +223,9 @@ class BucketReceiver(Receiver):
     gone on to the next, which it does when all have received it.
     """
 
-    def __init__(self, worker: Any, layout: Layout, configs: Configs) -> None:
+    def __init__(self, worker: Any, layout: Layout) -> None:
         super().__init__(worker, layout)
-        self._configs, self._index = configs, 0
+        self._index = 0
         self._newest: list[Item] = []
         self._confirmed: list[Item] = []
 
@@ -240,12 +239,8 @@ class BucketReceiver(Receiver):
         self._confirmed.clear()
         return super().end(failure)
 
-    def _start(self, info: Any) -> object:
-        plan = msgspec.convert(info, Plan)
-        if plan.manifest is not None:
-            self._layout.check(plan.manifest, in_memory=True)
-        self._configs.check(plan.configs)
-        self._aliases = plan.aliases
+    def _start(self, aliases: dict[str, str]) -> object:
+        self._aliases = aliases
         return msgspec.to_builtins(_gpu(self._worker.device))
 
     def _join(self, info: Any) -> None:
