@@ -54,6 +54,9 @@ class _NeedsMerging(Refused):
 
     code = NEEDS_MERGING
 
+    def __init__(self, problem: str, other_remedy: str | None = None) -> None:
+        super().__init__(f"{problem}; {other_remedy}, or {_MERGE}" if other_remedy else f"{problem}; {_MERGE}")
+
 
 class _Loaded(NamedTuple):
     request: Any
@@ -93,7 +96,7 @@ class LoraAdapters:
         by_rank = await self._on_all_ranks("rollq_unused_lora_modules", weights_id, number, folder.name)
         if unused := set.intersection(*map(set, by_rank)):
             await self.remove(weights_id)
-            raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}; {_MERGE}")
+            raise _NeedsMerging(f"vLLM applies no adapter to {listing(sorted(unused), 3)}")
 
     async def remove(self, weights_id: str) -> None:
         loaded = self._loaded.pop(weights_id)
@@ -131,7 +134,7 @@ class AdapterFiles:
     def read(self, folder: Path) -> list[AdaptedModule]:
         """Raises `Refused` for an adapter that would not be served exactly."""
         if self._lora is None:
-            raise _NeedsMerging(f"this worker has no LoRA support; start it with `-- --enable-lora`, or {_MERGE}")
+            raise _NeedsMerging("this worker has no LoRA support", "start it with `-- --enable-lora`")
         if not (folder / _WEIGHTS).is_file():
             raise Refused(
                 f"the adapter has no {_WEIGHTS}; save it with peft's save_pretrained, and name its subfolder "
@@ -144,7 +147,7 @@ class AdapterFiles:
             if re.search(r"\b(lm_head|embed_tokens|lora_embedding_[AB])\b", name):
                 raise _changes_the_ends(name)
             if not (match := _FACTOR.fullmatch(name)):
-                raise _NeedsMerging(f"the adapter has the tensor {name}, which is no part of a plain LoRA; {_MERGE}")
+                raise _NeedsMerging(f"the adapter has the tensor {name}, which is no part of a plain LoRA")
             factors[match[1]][match[2]] = name
         if not factors:
             raise Refused("the adapter has no tensors; if its model is sharded, pass that to publish_model")
@@ -166,7 +169,7 @@ class AdapterFiles:
             plain[f"{_PREFIX}{module.name}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, padding))
             plain[f"{_PREFIX}{module.name}.lora_B.weight"] = torch.nn.functional.pad(b * module.scale, (0, padding))
         if not plain:
-            raise _NeedsMerging(f"the adapter changes nothing in the language model; {_MERGE}")
+            raise _NeedsMerging("the adapter changes nothing in the language model")
         save_file(plain, into / _WEIGHTS)
         targets = sorted({module.name.rpartition(".")[2] for module in modules})
         (into / _CONFIG).write_text(json.dumps({"r": rank, "lora_alpha": rank, "target_modules": targets}))
@@ -186,10 +189,9 @@ class AdapterFiles:
         rank = _setting(config, "r", "rank_pattern", name)
         if len(shapes) < 2 or shapes[0][0] != rank or shapes[1][1] != rank:
             raise Refused(f"{name} has the shapes {shapes}, which does not fit the rank {rank} in {_CONFIG}")
-        if rank > self._lora.max_lora_rank:
+        if rank > (most := self._lora.max_lora_rank):
             raise _NeedsMerging(
-                f"the adapter has rank {rank}, above this worker's --max-lora-rank {self._lora.max_lora_rank}; "
-                f"raise that, or {_MERGE}"
+                f"the adapter has rank {rank}, above this worker's --max-lora-rank {most}", "raise that"
             )
         alpha = _setting(config, "lora_alpha", "alpha_pattern", name)
         return AdaptedModule(
@@ -203,28 +205,20 @@ class AdapterFiles:
                 raise _changes_the_ends(name)
             return stored.removesuffix(".weight")
         if re.search(r"\.experts(\.base_layer)*$", name):
-            raise _NeedsMerging(
-                f"the adapter changes {name}, whose fused experts vLLM lays out in another way; {_MERGE}"
-            )
+            raise _NeedsMerging(f"the adapter changes {name}, whose fused experts vLLM lays out in another way")
         # A quantised layer has tensors of other names.
         if any(key.startswith(f"{name}.") for key in layout.tensors):
             return name
-        raise _NeedsMerging(
-            f"the adapter changes {name}, which the model does not have as a layer of its own; {_MERGE}"
-        )
+        raise _NeedsMerging(f"the adapter changes {name}, which the model does not have as a layer of its own")
 
     def _check_applied(self, module: str) -> None:
         last, targets = module.rpartition(".")[2], self._lora.target_modules
         if targets and not {last, _FUSED.get(last)} & set(targets):
-            raise _NeedsMerging(
-                f"the adapter changes {module}, which this worker's --lora-target-modules leaves out; {_MERGE}"
-            )
+            raise _NeedsMerging(f"the adapter changes {module}, which this worker's --lora-target-modules leaves out")
         if self._permutes_qk and last in ("q_proj", "k_proj"):
-            raise _NeedsMerging(
-                f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone; {_MERGE}"
-            )
+            raise _NeedsMerging(f"the adapter changes {module}, whose rows vLLM reorders in the base weights alone")
         if self._absorbs_kv and last == "kv_b_proj":
-            raise _NeedsMerging(f"the adapter changes {module}, which vLLM folds into its attention kernel; {_MERGE}")
+            raise _NeedsMerging(f"the adapter changes {module}, which vLLM folds into its attention kernel")
 
     def _check_shapes(self, module: str, shapes: list[tuple[int, ...]], *, transposed: bool) -> None:
         base = self._layout.tensors.get(f"{module}.weight")
@@ -238,9 +232,7 @@ class AdapterFiles:
 
 def _changes_the_ends(name: str) -> Refused:
     # vLLM applies these to the wrong rows of prompt logprobs or, in later releases, not at all.
-    return _NeedsMerging(
-        f"the adapter changes {name}; train it without the embeddings and the output head, or {_MERGE}"
-    )
+    return _NeedsMerging(f"the adapter changes {name}", "train it without the embeddings and the output head")
 
 
 def _check_options(config: dict[str, Any]) -> None:
@@ -249,7 +241,7 @@ def _check_options(config: dict[str, Any]) -> None:
         is_known = option in _SCALING_OPTIONS | _HARMLESS_OPTIONS or value in _HARMLESS_VALUES.get(option, ())
         if value and not is_known:
             what = "DoRA" if option == "use_dora" else f"{option}={value!r}"
-            raise _NeedsMerging(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA; {_MERGE}")
+            raise _NeedsMerging(f"the adapter uses {what}, which vLLM cannot serve as a plain LoRA")
 
 
 def _setting(config: dict[str, Any], option: str, by_pattern: str, module: str) -> float:
