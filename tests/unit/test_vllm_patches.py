@@ -1,4 +1,4 @@
-"""vLLM is patched in one file, and each patch names a test. The patches that need no engine are tested here."""
+"""vLLM is patched in two files, and each patch names a test. The patches that need no engine are tested here."""
 
 import ast
 import re
@@ -13,6 +13,7 @@ import rollq_worker.engines.vllm
 from tests.support.models import make_tokenizer
 
 ADAPTER = Path(rollq_worker.engines.vllm.__file__).parent
+PATCHES = ("patches.py", "rank_patches.py")
 TESTS = Path(__file__).parents[1]
 
 # The adapter may assign to the fields of these variables, and of no others.
@@ -44,14 +45,14 @@ def test_each_way_of_patching_is_noticed():
 
 
 def test_no_other_file_assigns_to_an_object_of_vllm():
-    files = [file for file in ADAPTER.glob("*.py") if file.name != "patches.py"]
+    files = [file for file in ADAPTER.glob("*.py") if file.name not in PATCHES]
     found = {(file.name, owner) for file in files for owner in changed_objects(file.read_text())}
     assert not {(file, owner) for file, owner in found if owner not in ASSIGNABLE}, "move this to patches.py"
 
 
 def test_each_patch_names_a_test_that_exists():
     tests = {name for file in TESTS.rglob("test_*.py") for name in re.findall(r"def (test_\w+)", file.read_text())}
-    for patch in ast.parse((ADAPTER / "patches.py").read_text()).body:
+    for patch in (node for name in PATCHES for node in ast.parse((ADAPTER / name).read_text()).body):
         if isinstance(patch, ast.FunctionDef) and not patch.name.startswith("_"):
             assert ast.get_docstring(patch).rpartition("Test: ")[2] in tests, patch.name
 
@@ -111,9 +112,11 @@ def test_logprobs_are_kept_without_their_texts(patches):
 
 
 @pytest.mark.vllm
-def test_weights_that_a_layer_has_joined_follow_an_update(patches):
+def test_weights_that_a_layer_has_joined_follow_an_update():
     import torch
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    from rollq_worker.engines.vllm.rank_patches import refresh_lazy_copies
 
     layer = torch.nn.Module()
     layer.gate, layer.shared_expert_gate = torch.nn.Linear(4, 3), torch.nn.Linear(4, 1)
@@ -122,5 +125,5 @@ def test_weights_that_a_layer_has_joined_follow_an_update(patches):
         MoERunner._maybe_fuse_gate_weights(layer)
     joined = layer._combined_gate_weight
     layer.gate.weight.data.fill_(2), layer.shared_expert_gate.weight.data.fill_(3)
-    patches.refresh_lazy_copies(layer)
+    refresh_lazy_copies(layer)
     assert layer._combined_gate_weight is joined and joined[:, 0].tolist() == [2, 2, 2, 3]

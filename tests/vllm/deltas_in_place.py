@@ -19,8 +19,8 @@ from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_
 from vllm.model_executor.model_loader.weight_checksum import compute_tensor_digests
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from rollq_worker.engines.vllm import patches
 from rollq_worker.engines.vllm.extension import Extension
+from rollq_worker.engines.vllm.rank_patches import tensors_of
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -56,7 +56,7 @@ class Rank(Extension):
         """vLLM's own cover the parameters, and a model may also keep weights in plain attributes."""
         others = torch.nn.Module()
         for path, module in self.model.named_modules():
-            for name, tensor in patches.tensors_of(module):
+            for name, tensor in tensors_of(module):
                 if tensor.is_floating_point() and name.startswith("W_"):
                     others.register_parameter(f"{path}.{name}".replace(".", "/"), torch.nn.Parameter(tensor))
         return compute_tensor_digests(self.model) | compute_tensor_digests(others)

@@ -17,7 +17,7 @@ from vllm.platforms import current_platform
 
 from rollq_schemas.text import describe
 from rollq_schemas.weights import kind_of
-from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm import rank_patches
 from rollq_worker.engines.vllm.flags import USER_EXTENSION
 from rollq_worker.engines.vllm.in_place import Patcher
 from rollq_worker.engines.vllm.launch import report_the_first_error
@@ -30,12 +30,12 @@ _Base: Any = pkgutil.resolve_name(name) if (name := os.environ.get(USER_EXTENSIO
 
 # vLLM imports this module before it builds the model.
 report_the_first_error()
-patches.watch_loads(LoadWatch)
-patches.around_processing(lambda model, model_config: model.rollq_load_watch.processing(model_config))
+rank_patches.watch_loads(LoadWatch)
+rank_patches.around_processing(lambda model, model_config: model.rollq_load_watch.processing(model_config))
 if current_platform.is_cpu():
-    patches.keep_plain_cpu_weights()
-    patches.repair_cpu_adapters()
-    patches.repair_cpu_rotary_embedding()
+    rank_patches.keep_plain_cpu_weights()
+    rank_patches.repair_cpu_adapters()
+    rank_patches.repair_cpu_rotary_embedding()
 
 
 class Extension(_Base):  # type: ignore[misc]
@@ -63,7 +63,7 @@ class Extension(_Base):  # type: ignore[misc]
     def rollq_hide_from_draws(self, tokens: list[int]) -> bool:
         """Returns whether that could be done. In a pipeline, only the last rank may have a sampler."""
         sampler = getattr(self.model_runner, "sampler", None)
-        return sampler is None or patches.hide_from_draws(sampler, torch.tensor(tokens, device=self.device))
+        return sampler is None or rank_patches.hide_from_draws(sampler, torch.tensor(tokens, device=self.device))
 
     def rollq_permutes_qk(self) -> bool:
         return any(hasattr(module, "permute_qk_weight_for_rotary") for module in self.get_model().modules())

@@ -24,7 +24,7 @@ from rollq_schemas.runtime.tasks import on_a_thread
 from rollq_schemas.text import describe
 from rollq_schemas.weights import cores, delta
 from rollq_schemas.weights.delta import Bits
-from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm import rank_patches
 from rollq_worker.engines.vllm.layout import Layout, Translation
 from rollq_worker.engines.vllm.tracing import Node, Positions, Trace, storage_of
 
@@ -63,7 +63,7 @@ class Placement:
         self.model, self.roots, self.problem = model, trace.roots, trace.problem
         self._slots: dict[Node, list[tuple[Any, str, object]]] = defaultdict(list)
         for module in model.modules():
-            for name, tensor in patches.tensors_of(module):
+            for name, tensor in rank_patches.tensors_of(module):
                 if node := trace.nodes.get(storage_of(tensor)):
                     self._slots[node].append((module, name, _form(tensor)))
         gc.collect()
@@ -159,8 +159,8 @@ class Patcher:
             for node, parts in writes.items():
                 for storage, (positions, values) in itertools.product(self._placement.storages(node), parts):
                     storage.index_put_((positions.to(storage.device),), values.to(storage.device))
-        patches.repack_cpu_linears(self._placement.modules({node for writes in prepared for node in writes}))
-        patches.refresh_lazy_copies(self._placement.model)
+        rank_patches.repack_cpu_linears(self._placement.modules({node for writes in prepared for node in writes}))
+        rank_patches.refresh_lazy_copies(self._placement.model)
 
     def _writes_or_reason(self, files: list[Path]) -> list[Writes] | str:
         """An exception in the future would keep its frames, and all the changes in them, during the reload."""

@@ -73,7 +73,7 @@ _RECEIVERS = {
     "vllm.lora.lora_model.LoRAModel": ["lora"],
     "vllm.distributed.parallel_state.GroupCoordinator": ["get_pp_group()"],
     "vllm.distributed.weight_transfer.base.WeightTransferEngine": ["receiving.py:self._engine", "receiving.py:engine"],
-    "vllm.model_executor.model_loader.reload.types.LayerReloadingInfo": ["patches.py:reloading"],
+    "vllm.model_executor.model_loader.reload.types.LayerReloadingInfo": ["rank_patches.py:reloading"],
 }
 _FLAG_RECEIVERS = ("flags", "self._flags")
 # Parsed flags have the fields of the engine's arguments and of the front end's, whose module has moved.

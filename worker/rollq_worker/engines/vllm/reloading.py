@@ -20,7 +20,7 @@ from vllm.distributed.parallel_state import get_pp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from rollq_schemas.text import describe, listing
-from rollq_worker.engines.vllm import patches
+from rollq_worker.engines.vllm import rank_patches
 from rollq_worker.engines.vllm.in_place import Changes, Placement, sample
 from rollq_worker.engines.vllm.layout import Item, Layout, Translation
 from rollq_worker.engines.vllm.tracing import Trace, storage_of
@@ -48,12 +48,12 @@ def reload(worker: Any, layout: Layout, tensors: Iterable[Item], *, in_memory: b
     watch.latest.clear()
     watch.is_checked = True
     try:
-        with patches.repacking_cpu_weights(model):
+        with rank_patches.repacking_cpu_weights(model):
             worker.reload_weights(weights_iterator=_ending_quietly(translation.of(tensors), errors.append))
             heads = (module for module in model.modules() if isinstance(module, ParallelLMHead))
             head = next(heads, None) if layout.tied else None
             problem = describe(errors[0]) if errors else watch.problem(head) or _set_head(model, head, translation)
-        patches.refresh_lazy_copies(model)
+        rank_patches.refresh_lazy_copies(model)
     except Exception as error:
         return {"error": describe(errors[0] if errors else error), "touched": True, "broken": True}
     finally:
@@ -81,7 +81,7 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
     others = (one for one in model.modules() if isinstance(one, VocabParallelEmbedding) and one is not head)
     tied = next((one for one in others if one.weight.data_ptr() == head.weight.data_ptr()), None)
     is_the_embedding = values is translation.embedding or torch.equal(values, translation.embedding)
-    if is_the_embedding and (tied is not None or patches.tie_head_again(head)):
+    if is_the_embedding and (tied is not None or rank_patches.tie_head_again(head)):
         return None
     weight = torch.nn.Parameter(torch.empty_like(head.weight), requires_grad=False)
     weight.__dict__.update(head.weight.__dict__)
@@ -91,7 +91,7 @@ def _set_head(model: Any, head: Any, translation: Translation) -> str | None:
     if weight.isnan().any():
         return "the output head holds NaN; check the trainer's loss and gradients"
     if tied is not None:
-        patches.untie_head(head, weight, tied)
+        rank_patches.untie_head(head, weight, tied)
     else:
         head.weight.copy_(weight)
     return None
@@ -113,7 +113,7 @@ class LoadWatch:
         self._model = model
         self._load_weights = model.load_weights
         self._needs: list[tuple[list[Slot], int, bool]] | None = None
-        patches.replace_load_weights(model, self)
+        rank_patches.replace_load_weights(model, self)
 
     def __call__(self, weights: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         trace = self.trace = Trace() if self._needs is None and not self.is_checked else None
@@ -192,7 +192,7 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
             self.counts[slots[0]] += args[0].numel()
             if self._trace is not None and storage_of(args[1]) not in self._trace.nodes:
                 self._trace.problem = f"vLLM fills {slots[0][1]} with values that come from no tensor of the checkpoint"
-            if args[0].is_meta and not args[1].is_meta and not patches.IN_A_WEIGHT_LOADER.get():
+            if args[0].is_meta and not args[1].is_meta and not rank_patches.IN_A_WEIGHT_LOADER.get():
                 self._direct.append((slots[0], args[0], args[1]))
         result = func(*args, **(kwargs or {}))
         if self._trace is not None:
@@ -214,7 +214,7 @@ class Writes(TorchDispatchMode):  # type: ignore[misc]
         while self._direct:
             slot, view, values = self._direct.pop(0)
             with _disable_current_modes():
-                if not patches.redo_direct_copy(*slot, view, values):
+                if not rank_patches.redo_direct_copy(*slot, view, values):
                     self.counts[slot] -= view.numel()
             # A loader starts anew after the output head, and then finds the tensors that the layer has just been given.
             for name, tensor in slot[0].named_parameters(recurse=False):
