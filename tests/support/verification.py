@@ -10,7 +10,13 @@ async def assert_checks_pass(client, model, source, folder, *, experts, adapter,
     (worker,) = (await client.status()).workers
     assert worker.engine_config.dtype == dtype
     checks = Checks(client, worker, model, str(source), PROMPTS, folder, 120)
-    findings = [finding async for finding in checks.run(without=() if requeues else ("API request", "episode"))]
+    findings = []
+    async for finding in checks.run():
+        findings.append(finding)
+        # The checks of requeues come last.
+        if finding.check == "delta" and not requeues:
+            break
+    checks._variants.become(0)
     print(*findings, sep="\n")
     assert len(findings) == (10 if requeues else 8)
     assert [finding for finding in findings if finding.problem] == []

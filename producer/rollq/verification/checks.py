@@ -10,7 +10,7 @@ import asyncio
 import contextlib
 import importlib.util
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ class Checks:
         self._layers = sorted({path.rpartition(".")[2] for path, _ in model.named_modules()} & {*_ADAPTED_LAYERS})
         self._seconds_per_token, self._attempt = 0.0, 0
 
-    async def run(self, without: Collection[str] = ()) -> AsyncIterator[Finding]:
+    async def run(self) -> AsyncIterator[Finding]:
         # Each check has the variant that stands for its wrong weights. None is the one under which a rollout began,
         # without its adapter.
         checks: dict[str, tuple[Check, int | None]] = {
@@ -80,8 +80,6 @@ class Checks:
             "episode": (self._episode, 7),
         }
         for name, (check, wrong_variant) in checks.items():
-            if name in without:
-                continue
             try:
                 yield await asyncio.to_thread(self._judge, name, await self._results_of(check), wrong_variant)
             except _Skipped as reason:
@@ -90,7 +88,6 @@ class Checks:
                 yield Finding(check=name, problem=str(error))
             except TimeoutError:
                 yield Finding(check=name, problem=f"a rollout did not go on within {self._timeout:g} s")
-        self._variants.become(0)
 
     async def _results_of(self, check: Check) -> list[Result]:
         for attempt in range(3):

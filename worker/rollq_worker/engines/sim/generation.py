@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,26 +11,21 @@ from msgspec.structs import replace
 from rollq_schemas.jobs import Scoring
 from rollq_schemas.results import Experts, Logprobs, Rollout, Timing, Tokens, TopLogprobs
 from rollq_schemas.runtime.tasks import off_loop
-from rollq_worker.engines.base import EngineInfo, Request, Routing
+from rollq_worker.engines.base import Request, Routing
 from rollq_worker.engines.sim import model
 from rollq_worker.engines.sim.cache import Allocation
+
+if TYPE_CHECKING:
+    from rollq_worker.engines.sim.engine import SimEngine
 
 _LENGTH_WITHOUT_LIMIT = 64
 _NOTHING_PLANNED: tuple[Tokens, Logprobs] = np.empty(0, np.int32), np.empty(0, np.float32)
 
 
-class _Engine(Protocol):
-    info: EngineInfo
-    steps: int
-    weights: int
-    adapters: dict[str, int]
-    routing_turn: asyncio.Lock
-
-
 class SimGeneration:
     """It plans its whole output at once and reveals a token a step, so a step costs no work per sample."""
 
-    def __init__(self, engine: _Engine, request: Request, order: int = 0) -> None:
+    def __init__(self, engine: "SimEngine", request: Request, order: int = 0) -> None:
         self.request, self.order = request, order
         self.allocation: Allocation | None = None
         self.cached_tokens = self._count_when_preempted = 0

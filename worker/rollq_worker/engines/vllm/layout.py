@@ -72,9 +72,9 @@ class Layout:
         """The groups are keyed by their name in memory."""
         self._layers = getattr(text_config, "num_hidden_layers", 0)
         self._draft_layers = getattr(text_config, "num_nextn_predict_layers", 0) or 0
-        self._is_quantised = False
+        self.is_quantised = False
         try:
-            self._is_quantised = "quantization_config" in read_json(folder / "config.json")
+            self.is_quantised = "quantization_config" in read_json(folder / "config.json")
             self.names = Names(folder)
             self._group(self.names)
         except Exception as error:
@@ -143,15 +143,8 @@ class Layout:
             return set()
         trained = {None, *map(self.tower, seen)}
         towers = {name for name in self.tensors if self.tower(name) not in trained}
-        is_understood = not self._is_quantised and self.names.parameters <= self.groups.keys()
+        is_understood = not self.is_quantised and self.names.parameters <= self.groups.keys()
         return towers | (self.tensors.keys() - self.keys.keys() if is_understood else set())
-
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except Refused as error:
-            raise Refused(f"{error}{_QUANTISED_START if self._is_quantised else ''}") from None
 
 
 def starting_layout(folder: Path, model_config: Any) -> Layout:
@@ -186,7 +179,7 @@ class Translation:
 
     def of(self, tensors: Iterable[Item]) -> Iterator[Item]:
         layout = self._layout
-        with layout.explaining():
+        try:
             for name, tensor in tensors:
                 part = _MATRIX.fullmatch(name)
                 for item in self._from_stack(part, tensor) if part else self._translate(name, tensor):
@@ -198,6 +191,8 @@ class Translation:
             untrained = layout.untrained(self._seen).intersection(absent) if absent else set()
             if missing := [name for name in absent if name not in untrained]:
                 raise Refused(f"the weights lack the tensor {listing(missing, 5)}; an update must hold all of them")
+        except Refused as error:
+            raise Refused(f"{error}{_QUANTISED_START if layout.is_quantised else ''}") from None
         if untrained and (not layout.folder.is_dir() or stamp_of(layout.folder) != layout.stamp):
             raise Refused(
                 f"the weights lack {listing(sorted(untrained), 2)}, and {layout.folder} is no longer as it was"
