@@ -137,13 +137,8 @@ class Jobs:
             await run(self._redis, "stop_waiting", args | {"ids": batch})
 
     async def cancel_tag(self, tag: str) -> list[str]:
-        cancelled: list[str] = []
-        if self._pin:
-            pages = self._members(self._keys("tagged", tag))
-            return [id async for page in pages for id in await self.cancel(await self._of_this_pin(page))]
-        while batch := await run(self._redis, "cancel", {"tag": tag}):
-            cancelled += (id.decode() for id in batch)
-        return cancelled
+        pages = self._members(self._keys("tagged", tag))
+        return [id async for page in pages for id in await self.cancel(await self._of_this_pin(page))]
 
     async def abort(self, ids: Iterable[str] | None = None) -> list[str]:
         """Have the workers end these abortable jobs, or all of them, with the tokens that they have."""

@@ -11,12 +11,11 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from rollq_schemas.codec.envelope import Payload
 from rollq_schemas.jobs import new_id
 from rollq_schemas.queue.connection import Connection
-from rollq_schemas.queue.routing import CacheRoom as CacheRoom
 from rollq_schemas.queue.routing import Claimant, Survey, hidden_owners, route
 from rollq_schemas.queue.routing import ClaimFilter as ClaimFilter
 from rollq_schemas.queue.scripts import (
@@ -66,6 +65,21 @@ class StepTime(Struct, frozen=True, array_like=True):
 class PeerSpeed(Struct, frozen=True, array_like=True):
     is_slow: bool
     steps: list[StepTime]
+
+
+class Heartbeat(Struct, kw_only=True):
+    """What a worker says beside its report. heartbeat.lua explains the fields."""
+
+    lease_ms: int
+    max_attempts: int
+    held: Sequence[str]
+    has_room: bool
+    own_fields: Mapping[str, str]
+    costs: Sequence[tuple[str, UpdateCost]]
+    uploads: str
+    takes_trash: bool
+    speed: PeerSpeed
+    wants_peers: bool
 
 
 class HeartbeatReply(NamedTuple):
@@ -166,37 +180,28 @@ class Leases:
         self._redis = connection
         self._keys = connection.keys
 
-    async def claim(
-        self,
-        worker: str,
-        allowed: ClaimFilter,
-        *,
-        free: int,
-        spare: int,
-        load: int,
-        cache: CacheRoom | None = None,
-        slow_step: float | None = None,
-    ) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim], float]:
-        """Take jobs by the rules of routing.py, whose `Claimant` explains the arguments.
+    async def claim(self, me: Claimant) -> tuple[Literal["behind", "more", "listed", "none"], list[Claim], float]:
+        """Take jobs by the rules of routing.py.
 
         The outcome is `behind` (read the control record first), `more` (claim again when there is room), `listed`
         (Redis will wake the worker) or `none`. The last value is the seconds after which a job that is left to another
         worker may be taken.
         """
-        args = {"worker": worker, "epoch": allowed.epoch, "pin": allowed.pin, "load": load}
+        allowed, free, cache = me.allowed, me.free, me.cache
+        args = {"worker": me.worker, "epoch": allowed.epoch, "pin": allowed.pin, "load": me.load}
         view = {
             "version": allowed.version,
             # Each job that is shown costs Redis a lookup. A depth of 0 still shows the first of each lane.
-            "depth": min(BATCH_JOBS, free + spare, BATCH_JOBS if cache is None else cache.new_jobs),
+            "depth": min(BATCH_JOBS, free + me.spare, BATCH_JOBS if cache is None else cache.new_jobs),
             "by_prefix": cache is not None,
             "hidden_owners": hidden_owners(cache),
-            "idle_below": free if (cache is None or cache.new_jobs) and not slow_step else 0,
-            "is_slow": bool(slow_step),
+            "idle_below": free if (cache is None or cache.new_jobs) and not me.slow_step else 0,
+            "is_slow": bool(me.slow_step),
         }
         if (reply := await run(self._redis, "survey", args | view)) is None:
             return "behind", [], math.inf
         survey = _decode_survey(reply.decode(errors="replace"))
-        plan = route(survey, Claimant(worker, allowed, free, spare, load, cache, slow_step))
+        plan = route(survey, me)
         lease, is_listed, is_met, rows = new_id(), survey.is_listed, True, []
         if plan.picks or (plan.leaves_work and survey.idle_loads) or is_listed != (plan.may_idle and free > 0):
             args |= {"lease": lease, "free": free, "by_prefix": survey.by_prefix}
@@ -211,42 +216,18 @@ class Leases:
         args = {"worker": worker, "pin": pin, "lease": (lease := new_id()), "aborted": True, "picks": []}
         return _claims(reply[2], lease) if (reply := await run(self._redis, "claim", args)) else []
 
-    async def heartbeat(
-        self,
-        report: WorkerStatus,
-        *,
-        lease: float,
-        max_attempts: int,
-        held: Sequence[str],
-        has_room: bool,
-        own_fields: Mapping[str, str],
-        costs: Sequence[tuple[str, UpdateCost]],
-        uploads: str,
-        takes_trash: bool,
-        steps: Sequence[StepTime] = (),
-        is_slow: bool = False,
-        wants_peers: bool = False,
-    ) -> HeartbeatReply:
-        args = {
+    async def heartbeat(self, report: WorkerStatus, beat: Heartbeat) -> HeartbeatReply:
+        args = asdict(beat) | {
             "worker": report.id,
-            "lease_ms": int(lease * 1000),
-            "max_attempts": max_attempts,
             "state": report.state,
             "report": msgspec.json.encode(report).decode(),
-            "held": held,
-            "has_room": has_room,
             "pin": report.pin or "",
             # A worker that serves nothing must not be the one that confirms a weight version.
             "loaded": [] if report.unfit else [*filter(None, [report.weights_id]), *report.adapters.values()],
             "refused": report.refused,
             "slots": report.slots,
-            "own_fields": own_fields,
-            "costs": costs,
-            "uploads": uploads,
-            "takes_trash": takes_trash,
-            "speed": msgspec.json.encode(PeerSpeed(is_slow, [*steps])).decode() if steps else "",
-            "is_slow": is_slow,
-            "wants_peers": wants_peers,
+            "speed": msgspec.json.encode(beat.speed).decode() if beat.speed.steps else "",
+            "is_slow": beat.speed.is_slow,
         }
         if report.version is not None:
             args["version"] = report.version

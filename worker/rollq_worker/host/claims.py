@@ -9,12 +9,14 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 
-from rollq_schemas.queue.leases import ClaimFilter, HeartbeatReply
+from rollq_schemas.queue.leases import Heartbeat, HeartbeatReply, PeerSpeed
+from rollq_schemas.queue.routing import Claimant, ClaimFilter
 from rollq_schemas.runtime.tasks import wait_for_event
 from rollq_schemas.status import WorkerStatus
 from rollq_worker.control.view import ControlView
 from rollq_worker.jobs import WorkerContext
-from rollq_worker.jobs.runner import Aborted, Claimed, Lost, RequeuePrefetch, Runner
+from rollq_worker.jobs.events import Aborted, Claimed, Lost, RequeuePrefetch
+from rollq_worker.jobs.runner import Runner
 from rollq_worker.jobs.store import Janitor
 
 # A blocking call returns this often, so that a dead connection is noticed.
@@ -98,9 +100,8 @@ class Claims:
         allowed, (free, spare) = runner.config.claim_filter, self._room()
         self._worth_claiming, self._listed_under = False, allowed
         load, cache, slow_step = len(runner.slots.jobs), runner.slots.cache_room(), runner.speed.slow_step
-        outcome, claims, retry_in = await self._queue.leases.claim(
-            self._worker.id, allowed, free=free, spare=spare, load=load, cache=cache, slow_step=slow_step
-        )
+        me = Claimant(self._worker.id, allowed, free, spare, load, cache, slow_step)
+        outcome, claims, retry_in = await self._queue.leases.claim(me)
         self._next_claim = time.monotonic() + retry_in
         # The promise was noted before the call, so that a wake-up during the call can clear it.
         if outcome != "listed":
@@ -134,9 +135,8 @@ class Claims:
     async def _beat(self) -> None:
         runner, settings, costs = self.runner, self._worker.settings, list(self._view.unreported)
         self._next_beat = time.monotonic() + self._interval
-        reply = await self._queue.leases.heartbeat(
-            self._report(),
-            lease=settings.lease,
+        beat = Heartbeat(
+            lease_ms=int(settings.lease * 1000),
             max_attempts=settings.max_attempts,
             held=[*([*runner.slots.jobs, *runner.aborts.held] if runner else ()), *self._worker.outbox.held_ids()],
             has_room=self._has_room(),
@@ -144,10 +144,10 @@ class Claims:
             costs=costs,
             uploads=self._worker.store.oldest_upload,
             takes_trash=self.janitor.volunteer(),
-            steps=runner.speed.steps() if runner else (),
-            is_slow=runner is not None and runner.speed.slow_step is not None,
+            speed=runner.speed.report() if runner else PeerSpeed(False, []),
             wants_peers=runner is not None and runner.speed.wants_peers,
         )
+        reply = await self._queue.leases.heartbeat(self._report(), beat)
         del self._view.unreported[: len(costs)]
         self.janitor.assign(reply.trash, bool(reply.sweeps_store))
         if not reply.listed:

@@ -19,9 +19,10 @@ from rollq_worker.engines.base import Engine, EngineDead
 from rollq_worker.host.claims import Claims
 from rollq_worker.host.model import StartingModel, engine_config
 from rollq_worker.jobs import WorkerContext
+from rollq_worker.jobs.events import Requeue
 from rollq_worker.jobs.faults import Faults
 from rollq_worker.jobs.held_job import HeldJob
-from rollq_worker.jobs.runner import Requeue, Runner
+from rollq_worker.jobs.runner import Runner
 from rollq_worker.settings import Settings
 
 log = logging.getLogger("rollq")

@@ -17,11 +17,12 @@ import math
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from statistics import fmean
 
 import numpy as np
 
 from rollq_schemas.jobs import Job
-from rollq_schemas.queue.leases import CacheRoom
+from rollq_schemas.queue.routing import CacheRoom
 from rollq_schemas.results import Rollout, Tokens
 from rollq_schemas.status import CacheStatus
 from rollq_worker.engines.base import CacheSize
@@ -56,10 +57,6 @@ _LONGEST_AFFINITY_TIMEOUT = 10.0
 _REFRESH_SECONDS = 0.1
 # These bound the memory for sessions that never come back.
 _MOST_SESSIONS, _MOST_OF_A_SESSION = 16_384, 64
-
-
-def _mean(values: Collection[float], default: float) -> float:
-    return sum(values) / len(values) if values else default
 
 
 def idle_timeout(pauses: Collection[float], break_even: float) -> float:
@@ -297,12 +294,12 @@ class Admission:
     @property
     def _first_size(self) -> float:
         """What a new job adds to the cache. With no job to go by, a worker begins with a few."""
-        return max(1, _mean(self._first_sizes, self._size.tokens / 8))
+        return max(1, fmean(self._first_sizes or [self._size.tokens / 8]))
 
     @property
     def _growth(self) -> float:
         """What a turn adds to its session."""
-        return _mean(self._growths, _FIRST_GROWTH * self._first_size)
+        return fmean(self._growths or [_FIRST_GROWTH * self._first_size])
 
     @property
     def _seconds_per_token(self) -> float:
@@ -313,7 +310,7 @@ class Admission:
     @property
     def _prefill_seconds(self) -> float:
         """What it costs the engine to compute a typical prompt again."""
-        return self._seconds_per_token * _mean(self._prompt_sizes, 0)
+        return self._seconds_per_token * fmean(self._prompt_sizes or [0])
 
     @property
     def _tick_seconds(self) -> float:

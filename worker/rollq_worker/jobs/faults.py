@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 
 from rollq_schemas.errors import CorruptRecord
-from rollq_schemas.queue.leases import Claim, Fault
+from rollq_schemas.queue.leases import Claim, Fault, Release
 from rollq_schemas.runtime.tasks import Supervisor
 from rollq_schemas.text import describe, printable
 from rollq_worker.engines.base import Engine, EngineDead, Rejected
@@ -67,7 +67,8 @@ class Faults:
     def report(self, claim: Claim, error: Exception) -> None:
         log.warning("job %s hit a fault: %s", printable(claim.id), describe(error), extra={"job": claim.id})
         if self._failed_test is not None:
-            return self._outbox.release(claim)
+            self._outbox.release(Release(claim.id, claim.lease))
+            return
         if isinstance(error, Rejected):
             fault = Fault(error.code, printable(str(error)), 1, 0, repeatable=True)
         else:
@@ -80,7 +81,6 @@ class Faults:
         self._pending.append((claim, fault))
         if not self._tests.is_busy:
             self._tests.spawn(self._test())
-        return None
 
     @property
     def is_testing(self) -> bool:
@@ -93,7 +93,7 @@ class Faults:
     def _release_pending(self) -> None:
         """Unless a test has failed, each job is charged with its fault."""
         for claim, fault in self._pending:
-            self._outbox.release(claim, None if self._failed_test else fault)
+            self._outbox.release(Release(claim.id, claim.lease, None if self._failed_test else fault))
         self._pending.clear()
 
     async def test_again(self) -> None:

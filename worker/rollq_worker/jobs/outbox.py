@@ -1,11 +1,9 @@
 """What a worker has yet to write: checkpoints, results and releases. The engine never waits for any of it.
 
-The outbox puts a job's records in order, and moves large ones to the store. Its writers send them to Redis in batches,
-and hold results back while Redis is at its maxmemory.
+The outbox puts a job's records in order, and moves large ones to the store, and hands them to a `Writer`.
 """
 
 import asyncio
-import contextlib
 import logging
 import math
 import time
@@ -21,12 +19,13 @@ from rollq_schemas.codec.results import PackedResult
 from rollq_schemas.control import stale_failure
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import MAX_RECORD_BYTES
-from rollq_schemas.queue import Queue, RedisFull
-from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, UNDONE, Checkpoint, Claim, Fault, Finish, Release
+from rollq_schemas.queue import Queue
+from rollq_schemas.queue.leases import NO_PAYLOAD, NOT_OWNER, STORED, UNDONE, Checkpoint, Claim, Finish, Release
 from rollq_schemas.results import Failure, Result
-from rollq_schemas.runtime.tasks import Supervisor, off_loop, wait_for_event
+from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import printable
 from rollq_worker.jobs.store import FileStore
+from rollq_worker.jobs.writer import Writer
 
 log = logging.getLogger("rollq")
 
@@ -39,12 +38,10 @@ _MOST_UNWRITTEN_JOBS = 128
 _SOME_UNWRITTEN_BYTES, _MOST_UNWRITTEN_BYTES = 16 * 1024**2, 2 * 1024**3
 # Status names results that have waited for this long, which is more than any of them lingers.
 _SLOW_SECONDS = 2.0
-# While Redis is full, a writer asks for its free memory this often. The pause between its tries doubles up to a limit.
-_LOOK_SECONDS, _LONGEST_PAUSE = 0.2, 60.0
-# What Redis refuses has crossed the network all the same, so on average no more than this is sent in vain.
-_REFUSED_BYTES_PER_SECOND = 1_000_000
 # This is the outcome of a checkpoint that was never sent.
 _WITHDRAWN = 0
+# A worker that is stopping looks this often whether all is written.
+_FLUSH_SECONDS = 0.01
 
 
 class Unstored(NamedTuple):
@@ -77,118 +74,6 @@ class _Checkpoints:
     are_superseded: bool = False
 
 
-class Writer:
-    """Each record comes with a way to report the outcome of its script, and the seconds that it may wait for others."""
-
-    def __init__(self, queue: Queue, on_progress: Callable[[], None]) -> None:
-        self.redis_is_full = False
-        self._queue, self._leases, self._on_progress = queue, queue.leases, on_progress
-        self._checkpoints: list[tuple[Checkpoint, asyncio.Future[int]]] = []
-        self._releases: list[tuple[Release, Callable[[], None]]] = []
-        self._results: list[tuple[Finish, Callable[[int], None]]] = []
-        self._filled = asyncio.Event()
-        self._due = math.inf
-        self._tries_at = self._pause = 0.0
-        self._saw_no_room = False
-
-    def checkpoint(self, record: Checkpoint, outcome: asyncio.Future[int], linger: float) -> None:
-        """Whoever settles `outcome` before the record is sent withdraws it."""
-        self._checkpoints.append((record, outcome))
-        self.write_within(linger)
-
-    def release(self, record: Release, done: Callable[[], None]) -> None:
-        self._releases.append((record, done))
-        self.write_within(0)
-
-    def finish(self, record: Finish, done: Callable[[int], None], linger: float) -> None:
-        self._results.append((record, done))
-        self.write_within(linger)
-
-    def write_within(self, seconds: float) -> None:
-        if (due := time.monotonic() + seconds) < self._due:
-            self._due = due
-            self._filled.set()
-
-    async def run(self) -> None:
-        while True:
-            while (left := self._due - time.monotonic()) > 0:
-                self._filled.clear()
-                await (self._filled.wait() if left == math.inf else wait_for_event(self._filled, left))
-            self._due = math.inf
-            await self._write_releases()
-            await self._write_results()
-            await self._write_checkpoints()
-            if self._results or self._checkpoints:
-                self.write_within(_LOOK_SECONDS if self.redis_is_full else 0)
-            self._on_progress()
-
-    async def _write_releases(self) -> None:
-        pending, self._releases = self._releases, []
-        await self._leases.release(record for record, _ in pending)
-        for _, done in pending:
-            done()
-
-    async def _write_checkpoints(self) -> None:
-        self._checkpoints = [(record, outcome) for record, outcome in self._checkpoints if not outcome.done()]
-        if not (batch := self._leases.first_batch(record for record, _ in self._checkpoints)):
-            return
-        outcomes = [NO_PAYLOAD] * len(batch)
-        # A checkpoint that does not fit only means more tokens to redo after a crash.
-        with contextlib.suppress(RedisFull):
-            if not self.redis_is_full:
-                outcomes = await self._leases.checkpoint(batch)
-        for (_, future), outcome in zip(self._checkpoints, outcomes, strict=False):
-            if not future.done():
-                future.set_result(outcome)
-        del self._checkpoints[: len(batch)]
-
-    async def _write_results(self) -> None:
-        if self.redis_is_full:
-            self._results.sort(key=lambda item: not item[0].is_turn)
-        batch = self._leases.first_batch((record for record, _ in self._results), redis_is_full=self.redis_is_full)
-        batch = [record for record in batch if record.is_turn] or batch if self.redis_is_full else batch
-        if not batch or (outcomes := await self._send(batch)) is None:
-            return
-        written, self._results[: len(batch)] = self._results[: len(batch)], []
-        for (_, done), outcome in zip(written, outcomes, strict=True):
-            done(outcome)
-        self._tries_at = self._pause = 0.0
-        if self._results:
-            self.write_within(0)
-        elif self.redis_is_full:
-            log.warning("Redis has room again")
-            self.redis_is_full = False
-
-    async def _send(self, batch: list[Finish]) -> list[int] | None:
-        size = sum(len(record.payload or b"") for record in batch)
-        if not self.redis_is_full or await self._may_fit(size):
-            try:
-                return await self._leases.finish(batch)
-            except RedisFull:
-                if all(record.is_turn for record in batch):
-                    await self._queue.jobs.sweep(starved=True)
-                    return await self._leases.finish(batch, past_the_limit=True)
-                if not self.redis_is_full:
-                    log.warning("Redis is at its maxmemory; holding finished rollouts until they fit")
-                self.redis_is_full, self._saw_no_room = True, False
-                self._pause = min(max(size / _REFUSED_BYTES_PER_SECOND, 2 * self._pause), _LONGEST_PAUSE)
-                self._tries_at = time.monotonic() + self._pause
-                self._on_progress()
-        if await self._queue.jobs.sweep(starved=True):
-            self.write_within(0)
-            return None
-        # If waiting jobs alone fill the memory, no reader can ever make room.
-        return await self._leases.finish_if_reading_cannot_help(batch)
-
-    async def _may_fit(self, size: int) -> bool:
-        """The pause is cut short only when room has appeared, since Redis may need more than it seems to."""
-        free = await self._queue.free_memory()
-        if free is not None and free < size:
-            self._saw_no_room = True
-            return False
-        return self._saw_no_room or time.monotonic() >= self._tries_at
-
-
 class Outbox:
     def __init__(self, queue: Queue, store: FileStore, tasks: Supervisor, on_progress: Callable[[], None]) -> None:
         self._store, self._spawn = store, tasks.spawn
@@ -196,10 +81,9 @@ class Outbox:
         self._small, self._large = Writer(queue, on_progress), Writer(queue, on_progress)
         self._checkpoints: dict[str, _Checkpoints] = {}
         self._results: dict[_Result, int] = {}
-        self._unwritten_bytes = self._unwritten_samples = 0
+        """Each unwritten result has its size here."""
         self._releases: list[str] = []
         self._withheld: set[str] = set()
-        self._emptied = asyncio.Event()
 
     def start(self) -> None:
         self._spawn(self._small.run())
@@ -212,11 +96,16 @@ class Outbox:
     def redis_is_full(self) -> bool:
         return self._small.redis_is_full or self._large.redis_is_full
 
+    @property
+    def _unwritten_bytes(self) -> int:
+        return sum(self._results.values())
+
     def is_congested(self, slots: int) -> bool:
         """Whether claiming should wait, so that unwritten results cannot pile up."""
-        limit = _SOME_UNWRITTEN_BYTES if self._unwritten_samples > slots else _MOST_UNWRITTEN_BYTES
-        too_many = len(self._results) + len(self._withheld) > _MOST_UNWRITTEN_JOBS
-        return self.redis_is_full or too_many or self._unwritten_bytes > limit
+        size, jobs = self._unwritten_bytes, len(self._results) + len(self._withheld)
+        if self.redis_is_full or jobs > _MOST_UNWRITTEN_JOBS or size > _MOST_UNWRITTEN_BYTES:
+            return True
+        return size > _SOME_UNWRITTEN_BYTES and sum(item.claim.n for item in self._results) > slots
 
     def blocked_reason(self, slots: int) -> str | None:
         if self.redis_is_full:
@@ -242,8 +131,7 @@ class Outbox:
         try:
             async with asyncio.timeout(seconds):
                 while self._results or self._releases or self._checkpoints:
-                    self._emptied.clear()
-                    await self._emptied.wait()
+                    await asyncio.sleep(_FLUSH_SECONDS)
         except TimeoutError:
             log.warning(
                 "the time to stop is up, so %d results (%s bytes) and the last checkpoints of %d jobs are lost. Those "
@@ -270,29 +158,16 @@ class Outbox:
         """Keep the lease of a job that has left the engine, until `release` says what becomes of it."""
         self._withheld.add(claim.id)
 
-    def release(
-        self,
-        claim: Claim,
-        fault: Fault | None = None,
-        delay_ms: int = 0,
-        *,
-        to_anyone: bool = False,
-        to_another: bool = False,
-    ) -> None:
-        self._withheld.discard(claim.id)
-        self._releases.append(claim.id)
-        release = Release(claim.id, claim.lease, fault, delay_ms, to_anyone, to_another)
-        send = partial(self._small.release, release, partial(self._released, claim))
-        if (chain := self._checkpoints.get(claim.id)) and chain.last:
+    def release(self, release: Release) -> None:
+        self._withheld.discard(release.id)
+        self._releases.append(release.id)
+        send = partial(self._small.release, release, partial(self._releases.remove, release.id))
+        if (chain := self._checkpoints.get(release.id)) and chain.last:
             chain.linger = 0
             chain.last.add_done_callback(lambda _: send())
             self.hurry()
         else:
             send()
-
-    def _released(self, claim: Claim) -> None:
-        self._releases.remove(claim.id)
-        self._emptied.set()
 
     async def _store_checkpoint(
         self, claim: Claim, unstored: Unstored, announce: bool, chain: _Checkpoints, before: asyncio.Task[None] | None
@@ -322,7 +197,6 @@ class Outbox:
         self._settle(file, may_be_recorded=is_sent)
         if chain.last is asyncio.current_task() and self._checkpoints.get(claim.id) is chain:
             del self._checkpoints[claim.id]
-            self._emptied.set()
 
     def _add(self, item: _Result) -> None:
         if chain := self._checkpoints.pop(item.claim.id, None):
@@ -330,8 +204,6 @@ class Outbox:
             if chain.outcome is not None and not chain.outcome.done():
                 chain.outcome.set_result(_WITHDRAWN)
         self._results[item] = item.finish.size
-        self._unwritten_bytes += item.finish.size
-        self._unwritten_samples += item.claim.n
         self._send(item)
 
     def _send(self, item: _Result) -> None:
@@ -356,14 +228,14 @@ class Outbox:
 
     def _written(self, item: _Result, outcome: int) -> None:
         if outcome == NO_PAYLOAD:
-            return self._write(item)
+            self._write(item)
+            return
         self._settle(item.finish.file, may_be_recorded=outcome == STORED)
-        if outcome not in (STORED, NOT_OWNER):
+        if outcome in (STORED, NOT_OWNER):
+            del self._results[item]
+        else:
             item.finish = _expired(item, outcome)
-            return self._send(item)
-        self._unwritten_bytes -= self._results.pop(item)
-        self._unwritten_samples -= item.claim.n
-        return self._emptied.set()
+            self._send(item)
 
     def _settle(self, file: str | None, *, may_be_recorded: bool) -> None:
         if file is not None and not may_be_recorded:

@@ -15,16 +15,15 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from rollq_schemas.codec.results import PackedResult, size_of
-from rollq_schemas.queue.leases import Claim, ClaimFilter
+from rollq_schemas.queue.leases import Claim, ClaimFilter, Release
 from rollq_schemas.results import Failure, Result
 from rollq_schemas.runtime.tasks import Supervisor, off_loop
 from rollq_schemas.text import describe
 from rollq_worker.engines.base import Engine, EngineDead, Generation, Rejected, RejectedHere
-from rollq_worker.jobs import WorkerContext
+from rollq_worker.jobs import WorkerContext, events
 from rollq_worker.jobs.aborts import Aborts
 from rollq_worker.jobs.drivers import prepare
 from rollq_worker.jobs.faults import Faults
@@ -40,80 +39,6 @@ _TICK_SECONDS = 0.05
 _PAUSED_ADAPTER_MS = 1000
 # From this slowness on, a job that cannot go on from its tokens still ends sooner if it starts again elsewhere.
 _RESTART_SLOWNESS = 4
-
-
-class Claimed(Struct):
-    claims: Sequence[Claim]
-    under: ClaimFilter
-
-
-class Prepared(Struct):
-    held: HeldJob
-
-
-class Started(Struct):
-    held: HeldJob
-
-
-class SampleEnded(Struct):
-    held: HeldJob
-
-
-class Finished(Struct):
-    held: HeldJob
-    result: Result
-    packed: PackedResult
-
-
-class Failed(Struct):
-    held: HeldJob
-    error: Exception
-
-
-class Lost(Struct):
-    """These jobs were cancelled, or have gone to another worker."""
-
-    ids: Sequence[str]
-
-
-class Aborted(Struct):
-    """These jobs are to end with the tokens that they have."""
-
-    ids: Sequence[str]
-
-
-class Stop(Struct):
-    """These running jobs are to be cut at a token, and requeued with all that they have."""
-
-    jobs: list[HeldJob]
-
-
-class Requeue(Struct):
-    """These jobs go back to the queue, at no cost of an attempt."""
-
-    jobs: list[HeldJob]
-    keep_tokens: bool = True
-    delay_ms: int = 0
-
-
-class RequeuePrefetch(Struct):
-    """The jobs that wait for a slot go back to the queue. With `closing`, so do all others that have not started."""
-
-    closing: bool
-
-
-class Abandon(Struct):
-    """The engine is of no more use. Given the reason for its `death`, its running jobs are suspects."""
-
-    death: str | None
-
-
-class Tick(Struct):
-    """Time has passed, or the worker has opened."""
-
-
-JobEvent = Prepared | Started | SampleEnded | Finished | Failed
-Event = JobEvent | Claimed | Lost | Aborted | Stop | Requeue | RequeuePrefetch | Abandon | Tick
 
 
 class Runner:
@@ -142,7 +67,7 @@ class Runner:
         self._worker, self._outbox, self._engine, self._faults = worker, worker.outbox, engine, faults
         self._on_room, self._on_drained, self._on_news = on_room, on_drained, on_news
         # Each job makes three events, and an asyncio.Queue costs several times as much for each.
-        self._events = deque[Event]()
+        self._events = deque[events.Event]()
         self._has_events, self._is_idle = asyncio.Event(), asyncio.Event()
         self._is_idle.set()
         self._is_over = False
@@ -167,38 +92,38 @@ class Runner:
             self._has_events.clear()
             self._is_idle.set()
 
-    def _handle(self, event: Event) -> None:
+    def _handle(self, event: events.Event) -> None:
         match event:
-            case _ if isinstance(event, JobEvent) and event.held.state == "gone":
+            case _ if isinstance(event, events.JobEvent) and event.held.state == "gone":
                 self._cancel(event.held)
-            case Prepared(held):
+            case events.Prepared(held):
                 self.slots.wait(held, self.config.weights.weights_id if self.config else "")
                 if self.slots.admission:
                     self._on_room()
-            case Started(held):
+            case events.Started(held):
                 self.slots.move(held, "running")
-            case SampleEnded(held):
+            case events.SampleEnded(held):
                 self.slots.recount(held)
                 self._on_room()
-            case Finished(held, result, packed):
+            case events.Finished(held, result, packed):
                 self._deliver(held, result, packed)
-            case Failed(held, error):
+            case events.Failed(held, error):
                 self._fail(held, error)
-            case Claimed(claims, under):
+            case events.Claimed(claims, under):
                 self._hold(claims, under)
-            case Lost(ids):
+            case events.Lost(ids):
                 self._drop(ids)
-            case Aborted(ids):
+            case events.Aborted(ids):
                 self._cut([self.slots.jobs[id] for id in self.slots.jobs.keys() & ids])
-            case Stop(jobs):
+            case events.Stop(jobs):
                 self._stop(jobs)
-            case Requeue(jobs, keep_tokens, delay_ms):
+            case events.Requeue(jobs, keep_tokens, delay_ms):
                 self._requeue(jobs, keep_tokens=keep_tokens, delay_ms=delay_ms)
-            case RequeuePrefetch(closing):
+            case events.RequeuePrefetch(closing):
                 self._requeue(self.slots.prefetched(with_all_unstarted=closing))
-            case Abandon(death):
+            case events.Abandon(death):
                 self._abandon(death)
-            case Tick():
+            case events.Tick():
                 self._tick()
 
     # Only the loop calls the methods below.
@@ -265,8 +190,8 @@ class Runner:
         jobs = [held for held in jobs if held.state != "gone"]
         self.checkpoint(jobs if keep_tokens else [])
         for held in jobs:
-            to_anyone = self.slots.waits_for_cache(held)
-            self._outbox.release(held.claim, delay_ms=delay_ms, to_anyone=to_anyone, to_another=held.is_passed_on)
+            to_anyone, to_another = self.slots.waits_for_cache(held), held.is_passed_on
+            self._outbox.release(Release(held.claim.id, held.claim.lease, None, delay_ms, to_anyone, to_another))
             self._leave(held)
 
     def _abandon(self, death: str | None) -> None:
@@ -275,7 +200,7 @@ class Runner:
         self.checkpoint(jobs := self.slots.in_engine())
         for held in jobs:
             fault = self._faults.crash(held.claim, death, len(jobs), self.slots.is_cleared(held)) if death else None
-            self._outbox.release(held.claim, fault)
+            self._outbox.release(Release(held.claim.id, held.claim.lease, fault))
             self._leave(held)
 
     def _tick(self) -> None:
@@ -319,17 +244,17 @@ class Runner:
             if isinstance(error, EngineDead) or self._engine.failure() is not None:
                 self.report_death(error)
             # The traceback would tie this frame, and so the job's arrays, into a cycle.
-            held.has_failed, event = not self.engine_died.done(), Failed(held, error.with_traceback(None))
+            held.has_failed, event = not self.engine_died.done(), events.Failed(held, error.with_traceback(None))
         finally:
             await self._abort(held.generations())
         # If the weights fail their probe, neither a result nor an error counts, and `discard` requeues the job.
         await self.trusted.wait()
         self.post(event)
 
-    async def _generate(self, held: HeldJob) -> Event:
+    async def _generate(self, held: HeldJob) -> events.Event:
         driver, own_adapter = await prepare(held, self._worker, self._engine), held.job.adapter
         if is_found := await self.find_adapter(held):
-            self.post(Prepared(held))
+            self.post(events.Prepared(held))
         if not (is_found and held.take_on(await held.admitted)):
             if (config := self.config) and held.needs_newer(config):
                 # Lanes do not tell such jobs apart, so the worker claims none until it opens again.
@@ -337,11 +262,12 @@ class Runner:
             # Unless the worker now passes over its lane, it would claim the job again at once.
             is_loading = self.config is not None and own_adapter in self.config.claim_filter.without
             is_passed_over = held.job.adapter == own_adapter and (is_found or is_loading)
-            return Requeue([held], delay_ms=0 if is_passed_over else _PAUSED_ADAPTER_MS)
-        result = await driver.run(partial(self.post, Started(held)), partial(self.post, SampleEnded(held)))
+            return events.Requeue([held], delay_ms=0 if is_passed_over else _PAUSED_ADAPTER_MS)
+        started, sample_ended = events.Started(held), events.SampleEnded(held)
+        result = await driver.run(partial(self.post, started), partial(self.post, sample_ended))
         if result is None:
-            return Requeue([held])
-        return Finished(held, result, await off_loop(sum(map(size_of, result.rollouts)), PackedResult, result))
+            return events.Requeue([held])
+        return events.Finished(held, result, await off_loop(sum(map(size_of, result.rollouts)), PackedResult, result))
 
     async def _abort(self, generations: list[Generation]) -> None:
         try:
@@ -352,14 +278,14 @@ class Runner:
 
     # Anyone may call the methods below. They change a job's state only by way of an event.
 
-    def post(self, event: Event) -> None:
+    def post(self, event: events.Event) -> None:
         if not self._is_over:
             if not self._events:
                 self._is_idle.clear()
                 self._has_events.set()
             self._events.append(event)
 
-    async def send(self, event: Event) -> None:
+    async def send(self, event: events.Event) -> None:
         """Post the event, and return once the loop has handled it."""
         self.post(event)
         await self._is_idle.wait()
@@ -367,7 +293,7 @@ class Runner:
     async def keep_time(self) -> None:
         while True:
             await asyncio.sleep(min(_TICK_SECONDS, self._worker.settings.checkpoint_interval))
-            self.post(Tick())
+            self.post(events.Tick())
 
     def tokens(self) -> int:
         """The tokens that the engine core has generated. Nothing else changes this, not even a job's leaving."""
@@ -392,7 +318,7 @@ class Runner:
     def open(self, config: ServingConfig) -> None:
         if config != self.config and not self.engine_died.done():
             self.config = config
-            self.post(Tick())
+            self.post(events.Tick())
             self._on_room()
 
     def suspend(self) -> None:
@@ -407,7 +333,7 @@ class Runner:
         """Start nothing more and requeue the prefetch. Afterwards no sample is on its way into or out of the engine."""
         self.config = None
         self._outbox.hurry()
-        await self.send(RequeuePrefetch(closing=True))
+        await self.send(events.RequeuePrefetch(closing=True))
         await self.slots.none_starting.wait()
         await self._until_ended()
         await self._faults.stop_testing()
@@ -425,7 +351,7 @@ class Runner:
         """Cut running jobs at a token, and requeue them with all that they have."""
         if not self.trusted.is_set():
             return await self.discard()
-        await self.send(Stop(jobs))
+        await self.send(events.Stop(jobs))
         await self._abort([one for held in jobs if held.state == "stopping" for one in held.generations()])
         return await self._until_ended(jobs)
 
@@ -438,20 +364,20 @@ class Runner:
         jobs = [held for held in jobs if held.can_go_on or (may_restart and not held.is_streamed)]
         for held in jobs:
             held.is_passed_on = True
-        self.post(Requeue([held for held in jobs if held.state == "waiting"]))
+        self.post(events.Requeue([held for held in jobs if held.state == "waiting"]))
         if running := [held for held in jobs if held.state == "running"]:
             self._tasks.spawn(self.requeue(running))
 
     async def discard(self) -> None:
         """Requeue all jobs without what they have generated since their last checkpoint."""
-        await self.send(Requeue(self.slots.in_engine(), keep_tokens=False))
+        await self.send(events.Requeue(self.slots.in_engine(), keep_tokens=False))
         self.trusted.set()
         await self._until_ended()
 
     async def abandon(self, death: str | None) -> None:
         self.report_death(EngineDead(death or "the worker is stopping"))
         await self._faults.stop_testing()
-        await self.send(Abandon(death))
+        await self.send(events.Abandon(death))
         await self._tasks.cancel()
 
     async def _until_ended(self, jobs: Sequence[HeldJob] = ()) -> None:

@@ -9,7 +9,7 @@ import bisect
 import math
 import time
 
-from rollq_schemas.queue.leases import CacheRoom
+from rollq_schemas.queue.routing import CacheRoom
 from rollq_schemas.results import Tokens
 from rollq_worker.engines.base import CacheSize
 from rollq_worker.jobs.admission import Admission
@@ -33,19 +33,17 @@ class Slots:
         """The number of samples in the engine."""
         self.none_starting = asyncio.Event()
         self.none_starting.set()
-        self._unstarted_samples = self._starting = 0
+        self._starting = 0
         self._waiting: list[HeldJob] = []
         """These are in the order of their priority, and then of their arrival."""
         self._suspects: dict[str, int] = {}
         """For each suspect, how many jobs may be co-scheduled with it."""
-        self._cleared: set[str] = set()
 
     # Only the runner's loop calls the methods below, which keep the counts in step with the states.
 
     def add(self, held: HeldJob) -> None:
         claim = held.claim
         self.jobs[claim.id] = self.unstarted[claim.id] = held
-        self._unstarted_samples += claim.n
         if claim.max_co_scheduled:
             self._suspects[claim.id] = claim.max_co_scheduled
 
@@ -59,8 +57,8 @@ class Slots:
         before, held.state = held.state, state
         if before == "waiting":
             self._waiting.remove(held)
-        if state != "waiting" and self.unstarted.pop(held.claim.id, None) is not None:
-            self._unstarted_samples -= held.claim.n
+        if state != "waiting":
+            self.unstarted.pop(held.claim.id, None)
         if "starting" in (before, state):
             self._starting += 1 if state == "starting" else -1
             (self.none_starting.clear if self._starting else self.none_starting.set)()
@@ -82,14 +80,12 @@ class Slots:
         self.move(held, "gone")
         del self.jobs[id]
         self._suspects.pop(id, None)
-        self._cleared.discard(id)
 
     def has_gained_room(self, now: float) -> bool:
         """Time clears suspects, and the cache reservations of idle sessions expire."""
         passed = [id for id in self._suspects if _has_passed_probation(self.jobs[id], now)]
         for id in passed:
             del self._suspects[id]
-        self._cleared.update(passed)
         if passed or self.admission is None or self.admission.review_in == math.inf:
             return bool(passed)
         blocked = len(self.admission.blocked)
@@ -110,7 +106,7 @@ class Slots:
 
     def room(self) -> tuple[int, int]:
         """How many samples to claim for empty slots, and how many more to prefetch."""
-        free = self.capacity - self.running - self._unstarted_samples
+        free = self.capacity - self.running - sum(held.claim.n for held in self.unstarted.values())
         if self.admission:
             # Jobs that wait for the cache must not keep out the turns that will make room in it.
             free += min(self.capacity, sum(self.admission.blocked.values()))
@@ -151,7 +147,7 @@ class Slots:
         return min(_LONGEST_LINGER, _LINGER_SHARE * (time.monotonic() - held.started_at)) if is_busy else 0
 
     def is_cleared(self, held: HeldJob) -> bool:
-        return held.claim.id in self._cleared
+        return bool(held.claim.max_co_scheduled) and held.claim.id not in self._suspects
 
     @property
     def isolation(self) -> str | None:
@@ -165,7 +161,7 @@ class Slots:
     def _room_beside_suspects(self, jobs: int) -> int:
         """Cleared jobs do not count, unless a suspect must be alone, as it must be before it can be failed."""
         limit = min(self._suspects.values())
-        return limit - (jobs if limit == 1 else jobs - len(self._cleared))
+        return limit - (jobs if limit == 1 else jobs - sum(map(self.is_cleared, self.jobs.values())))
 
     def _progress(self, id: str) -> tuple[Tokens | None, list[int | None]]:
         held = self.jobs[id]

@@ -72,9 +72,10 @@ class Speedometer:
     def wants_peers(self) -> bool:
         return bool(self.slowness or (len(self._recent) > 1 and self._evidence))
 
-    def steps(self) -> list[StepTime]:
+    def report(self) -> PeerSpeed:
         since = time.monotonic() - _KEPT_SECONDS
-        return [min(steps, key=lambda one: one.seconds) for at, steps in self._by_load.values() if at > since]
+        best = [min(steps, key=lambda one: one.seconds) for at, steps in self._by_load.values() if at > since]
+        return PeerSpeed(self.slow_step is not None, best)
 
     def look(self, now: float, *, is_frozen: bool) -> bool:
         """Call it at every tick. Returns whether there is news that should not wait for the next heartbeat."""

@@ -1,4 +1,4 @@
 -- queued or running -> cancelled
--- args: ids, or tag (a batch of its unfinished jobs)
+-- args: ids
 -- Returns the ids that are now cancelled.
-return cancel_jobs(args.ids or call('SPOP', K.tagged .. args.tag, BATCH_JOBS), 'cancelled', 'a client cancelled it')
+return cancel_jobs(args.ids, 'cancelled', 'a client cancelled it')

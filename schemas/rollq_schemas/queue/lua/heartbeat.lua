@@ -32,7 +32,7 @@ local function renew_leases()
   for field, value in pairs(seen and {} or args.own_fields) do call('HSETNX', K.control, field, value) end
   call('HSET', key, 'seen_ms', now_text, 'lease_ms', args.lease_ms, 'max_attempts', args.max_attempts,
     'state', args.state, 'version', args.version and whole(args.version) or '', 'report', args.report,
-    'refused', cjson.encode(args.refused), 'slots', args.slots, 'uploads', args.uploads or '',
+    'refused', cjson.encode(args.refused), 'slots', args.slots, 'uploads', args.uploads,
     'loaded', table.concat(args.loaded, ' '), 'speed', args.speed, 'is_slow', args.is_slow and 1 or 0)
   call('HDEL', key, 'company')
   call('ZADD', K.workers, now + args.lease_ms, me)
