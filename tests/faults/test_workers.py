@@ -17,6 +17,7 @@ from rollq_worker.jobs.held_job import HeldJob, State
 from tests.support.agents import converse
 from tests.support.audit import audit, versions
 from tests.support.engines import POISON, Mortal, with_outcome
+from tests.support.servers import Proxy
 from tests.support.waiting import freeze_after_progress, until, until_job, until_status
 
 SHORT = Sampling(max_tokens=8, seed=1)
@@ -218,6 +219,20 @@ async def test_a_worker_whose_engine_keeps_dying_gives_up(client, fleet):
     assert "died 11 times" in await worker.failed
     await fleet.stop(worker)
     assert (await client.status()).running == 0
+
+
+async def test_an_outage_during_an_engine_restart_does_not_count_toward_the_load_timeout(client, fleet, server):
+    async with Proxy(server.port) as link:
+        worker = await fleet.start(Mortal, redis=link.url, load_timeout=1)
+        first, link.is_down = worker.host, True
+        link.cut()
+        first.engine.die()
+        await until(lambda: worker.host not in (None, first))
+        await asyncio.wait([worker.failed], timeout=2)
+        link.is_down = False
+        assert not worker.failed.done()
+        assert (await client.generate([[1]], SHORT, timeout=30))[0].status == "done"
+        await fleet.stop(worker)
 
 
 async def test_lost_workers_cannot_use_up_the_attempts_of_jobs_that_had_company(client, fleet):

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -33,6 +34,8 @@ from rollq_worker.jobs.store import FileStore
 from rollq_worker.settings import Settings, StartupError
 
 log = logging.getLogger("rollq")
+
+T = TypeVar("T")
 
 # Isolating one job that kills engines takes about seven restarts among 512 others.
 _MAX_RESTARTS_WITHOUT_A_RESULT = 10
@@ -79,13 +82,9 @@ class Worker:
         self._outbox.start()
         for loop in (self._claims.run(), self._claims.listen(), self._claims.janitor.run()):
             self._background.spawn(loop)
-        try:
-            async with asyncio.timeout(self.settings.load_timeout):
-                self._model = await fetch_model(self.settings, self.scratch, self._cache)
-                self._model.check_may_join(await self.queue.control.read(), self.settings.queue)
-                await self._start_engine()
-        except TimeoutError:
-            raise StartupError(f"starting took longer than --load-timeout ({self.settings.load_timeout:g} s)") from None
+        self._model = await self._in_time(fetch_model(self.settings, self.scratch, self._cache))
+        self._model.check_may_join(await self.queue.control.read(), self.settings.queue)
+        await self._start_engine()
         self._serving.spawn(self._serve())
 
     async def stop(self) -> None:
@@ -133,9 +132,17 @@ class Worker:
             await self.queue.leases.leave(self.id)
         await self._claims.janitor.last_round(min(deadline - time.monotonic(), _LAST_TRY_SECONDS))
 
+    async def _in_time(self, step: Awaitable[T]) -> T:
+        """Calls to Redis must stay outside this, because a worker waits out an outage of any length."""
+        try:
+            async with asyncio.timeout(self.settings.load_timeout):
+                return await step
+        except TimeoutError:
+            raise StartupError(f"starting took longer than --load-timeout ({self.settings.load_timeout:g} s)") from None
+
     async def _start_engine(self) -> None:
         assert self._model is not None
-        engine = await self._make_engine(self.settings, self._model)
+        engine = await self._in_time(self._make_engine(self.settings, self._model))
         self.host = EngineHost(self._context, engine, self._model, self._view, self._fetcher, self._claims)
         await self._read_control(has_model=False)
         self._phase, self._claims.runner = None, self.host.runner
@@ -156,8 +163,7 @@ class Worker:
             self._claims.beat_now()
             await host.engine.close()
             self.host = self._claims.runner = None
-            async with asyncio.timeout(self.settings.load_timeout):
-                await self._start_engine()
+            await self._start_engine()
 
     async def _on_heartbeat(self, reply: HeartbeatReply) -> None:
         if reply.commands:
