@@ -56,6 +56,15 @@ async def test_new_episodes_wait_for_room_and_the_run_ends(client, fleet):
     assert (status.open_episodes, status.ended_episodes, status.episode_bytes) == (0, 0, 0)
 
 
+async def test_a_task_that_was_refused_takes_no_place_in_the_batch_that_needs_no_room(client, fleet):
+    await fleet.start(sim_experts=MOE)
+    await client.configure(result_budget=MB // 10)
+    stream = stream_of(client, [None, "sound"], large, batch_size=1, environment=lambda task: task, timeout=15)
+    with pytest.raises(ValueError, match="what environment returns"):
+        await anext(stream)
+    assert [episode.reward for episode in (await anext(stream))[0]] == [1, 1]
+
+
 @pytest.mark.slow
 async def test_a_batch_that_is_larger_than_redis_still_ends(tmp_path):
     with RedisServer(tmp_path, "--maxmemory", 4 * MB) as server:

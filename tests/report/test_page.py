@@ -111,7 +111,7 @@ async def test_markup_stays_text_wherever_it_stands(client, fleet, opened, tmp_p
     names = {"fails": "<b>bold</b>", MARKUP: "<a href='https://example.com'>&lt;", "last": "__proto__"}
     stream = stream_of(client, names, solve, batch_size=2, environment=names.get, archive=tmp_path / "run")
     assert len([groups async for groups in stream]) == 1
-    await write_archive(tmp_path / "run", [(2, [rollout("id", 0, 1, MARKUP, environment="last")])], stream._name)
+    await write_archive(tmp_path / "run", [(2, [rollout("id", 0, 1, MARKUP, environment="last")])], stream._record.name)
     async with opened() as page:
         assert MARKUP in await page.locator(".group dd").all_text_contents()
         await page.locator("#step").fill("1")

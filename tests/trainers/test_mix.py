@@ -58,7 +58,7 @@ async def test_a_slow_group_is_waited_for_only_when_its_last_turn_has_come(clien
         assert ids(await anext(stream)) != [0]
         if version:
             await client.update_weights(version, checkpoint, mode="interrupt")
-    stream._timeout = 1
+    stream._options.timeout = 1
     with pytest.raises(WaitTimeout, match="waited for a group that the next update would make stale"):
         await anext(stream)
     await stream.close()

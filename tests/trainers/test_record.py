@@ -123,7 +123,7 @@ async def test_the_metrics_describe_the_last_batch_and_the_drops(client, fleet, 
     with pytest.raises(WaitTimeout):
         await anext(stream)
     await fleet.start()
-    stream._timeout = 30
+    stream._options.timeout = 30
     await anext(stream)
     assert stream.metrics()["rollq/wait/seconds"] >= 0.3
     await client.attach(job.id for job in await client.jobs()).results(30)
@@ -131,6 +131,11 @@ async def test_the_metrics_describe_the_last_batch_and_the_drops(client, fleet, 
     lengths = [rollout.token_count for group in await anext(stream) for rollout in group.rollouts]
     with pytest.raises(ValueError, match="needs 4 rewards"):
         stream.set_rewards([1, 2])
+    for bad, message in (np.inf, "finite number, not inf"), (3e38, "too large"), ("1", "finite number, not '1'"):
+        with pytest.raises(ValueError, match=message):
+            stream.set_rewards([0, 0, 2, bad])
+    stream.set_rewards([None, np.nan, 3, True])
+    assert stream.metrics()["rollq/reward/batch_mean"] == 2
     stream.set_rewards(np.array([0, 0, 2, 2]))
     metrics = json.loads(json.dumps(stream.metrics()))
     figures = {"step": 2, "samples": 4, "tokens": sum(lengths), "length/mean": np.mean(lengths), "truncated": 1}

@@ -118,6 +118,8 @@ def test_experts_are_there_for_all_or_for_none():
         (RESULTS[0].rollouts, {}, "not Rollout"),
         ([having(RESULTS[0], reward=[1, None])], {}, r"sequence 1 \(job 'job', group 0\) has no reward"),
         ([having(RESULTS[1], reward=[np.nan])], {}, "must be a finite number"),
+        ([having(RESULTS[1], reward=[3e38])], {}, r"reward 3e\+38 is too large for float32"),
+        ([having(RESULTS[0], reward=[2.9e38, -2.9e38])], {}, "too large for float32"),
         ([having(RESULTS[0], scores=[{}, {"ref": SCORES[1]}])], {}, "sequence 0 .* has no score 'ref'"),
         (RESULTS, {"scores": SCORES}, "scores takes names"),
         (RESULTS, {"scores": {"ref": SCORES[:2]}}, "2 entries for 3 sequences"),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import numbers
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
@@ -27,8 +28,8 @@ from rollq_schemas.text import describe, printable
 
 T = TypeVar("T")
 
-# Rewards are collated as float32.
-_LARGEST_REWARD: Any = 3e38
+# Rewards are collated as float32, and so are their differences from a group's mean.
+_LARGEST_REWARD = 1e38
 # Redis serves nobody else while a script stores it.
 _MOST_LOGGED_BYTES = 1024 * 1024
 
@@ -90,6 +91,8 @@ class Episode:
         """What an SDK, in any process, needs for its calls to be this episode's. Any API key will do."""
         if self._base_url is None:
             raise RollqError(f"only a stream knows its gateway; use http://GATEWAY/episodes/{printable(self.id)}/v1")
+        if self._is_stopped:
+            raise episode_over(self.id)
         return self._base_url()
 
     async def chat(self, messages: Iterable[Any], **fields: Any) -> dict[str, Any]:
@@ -123,7 +126,6 @@ class Episode:
         await self._on_its_loop(self._finish, as_reward(reward))
 
     async def _chat(self, body: dict[str, Any]) -> dict[str, Any]:
-        self._check_running()
         call = Call(self._queue, self._log, "/v1/chat/completions", model_of(body))
         if not await self._log.refresh(self._queue) or self._is_stopped:
             call.withdraw()
@@ -153,7 +155,6 @@ class Episode:
     @contextlib.asynccontextmanager
     async def _writing(self) -> AsyncIterator[Run]:
         """An agent may hide the error of a write that fails, as it may that of a call."""
-        self._check_running()
         at, mark = self._log.run, object()
         self._log.unnoted[mark] = None
         await self._log.refresh(self._queue)
@@ -165,13 +166,8 @@ class Episode:
         await self._load()
 
     async def _finish(self, reward: float) -> None:
-        self._check_running()
         await finish_episode(self._queue, self._log, reward)
         await self._receive()
-
-    def _check_running(self) -> None:
-        if self._is_stopped:
-            raise episode_over(self.id)
 
     async def _load(self) -> None:
         """Take a snapshot of the log, with the results of its turns."""
@@ -204,10 +200,15 @@ class Episode:
             await self._queue.episodes.release(self.id)
 
     async def _on_its_loop(self, work: Callable[[Any], Coroutine[Any, Any, T]], argument: Any) -> T:
+        async def unless_stopped() -> T:
+            if self._is_stopped:
+                raise episode_over(self.id)
+            return await work(argument)
+
         if self._loop is None:
             raise RollqError("this is a copy of an episode; get one that can make calls from client.episode(id)")
         # An agent on a thread, or the user of a `SyncClient`, has an event loop of its own.
-        return await on_loop(self._loop, work(argument))
+        return await on_loop(self._loop, unless_stopped())
 
 
 def _explained(branches: list[Branch], entries: list[LogEntry]) -> list[Branch]:
@@ -272,12 +273,16 @@ async def finish_episode(queue: Queue, log: EpisodeLog, reward: float) -> None:
 
 
 def as_reward(value: Any) -> float:
+    """Every way to give a reward passes this check."""
     number = value
     # numpy's and torch's scalars give their number in this way.
     with contextlib.suppress(Exception):
         number = value.item()
-    if not isinstance(number, numbers.Real) or not abs(number) < _LARGEST_REWARD:
+    size: Any = abs(number) if isinstance(number, numbers.Real) else math.nan
+    if not size < math.inf:
         raise ValueError(f"a reward must be a finite number, not {printable(repr(value), 80)}")
+    if size > _LARGEST_REWARD:
+        raise ValueError(f"the reward {printable(repr(value), 80)} is too large for float32; keep its size below 1e38")
     return float(number)
 
 

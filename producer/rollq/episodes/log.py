@@ -105,18 +105,17 @@ class EpisodeLog:
             needed |= {entry.after} if entry.job in needed else set()
         return [entry for entry in recorded if entry.job in needed]
 
-    async def open(
-        self,
-        queue: Queue,
-        settings: EpisodeSettings,
-        *,
-        again: bool = False,
-        voids: bool = False,
-        reader: Reader | None = None,
-    ) -> bool:
-        """Begin the episode as `Episodes.open` does, and refresh. Returns False if it has been deleted already."""
-        await queue.episodes.open(self.id, settings, again=again, voids=voids, after=self._last_run, reader=reader)
-        return await self.refresh(queue, with_notes=again)
+    async def open(self, queue: Queue, settings: EpisodeSettings) -> bool:
+        """Begin the episode unless it exists, and refresh. Returns False if it has been deleted already."""
+        await queue.episodes.open(self.id, settings)
+        return await self.refresh(queue)
+
+    async def open_again(self, queue: Queue, settings: EpisodeSettings, reader: Reader, *, voids: bool) -> None:
+        """Begin a stream's run, as `Episodes.open` does. One that is deleted just then is opened once more."""
+        exists = False
+        while not exists:
+            await queue.episodes.open(self.id, settings, again=True, voids=voids, after=self._last_run, reader=reader)
+            exists = await self.refresh(queue, with_notes=True)
 
     async def refresh(self, queue: Queue, *, with_notes: bool = False) -> bool:
         """Returns whether the episode exists."""

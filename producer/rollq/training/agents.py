@@ -16,15 +16,14 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from rollq.episodes.calls import episode_over
 from rollq.episodes.episode import Episode, as_reward
 from rollq.episodes.log import LOST_WRITES, EpisodeLog
 from rollq.episodes.outcome import UNANSWERED, end, is_policys, judge, unanswered_calls
 from rollq.training.outages import AgentGateway
 from rollq.training.samples import Seconds
-from rollq_schemas.episodes import Ending
+from rollq_schemas.episodes import Ending, EpisodeSettings
 from rollq_schemas.errors import CorruptRecord, QueueFull, RedisUnavailable, RollqError, UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.queue.episodes import CANCELLED
@@ -46,40 +45,40 @@ _CLEAN_UP_SECONDS = 5.0
 _CHANCES, _COST_OF_A_FAULT, _COST_IN_AN_OUTAGE = 25, 5, 1
 
 
+class Agent(NamedTuple):
+    """What is the same for all of a stream's episodes."""
+
+    solve: Solve
+    timeout: float
+    gateway: AgentGateway
+    is_graded: bool
+    """The stream's `reward` grades the episode, so its agent need return nothing."""
+    is_archived: bool
+
+
 class Attempt:
     """One agent at work on one episode, until that has ended with a sound record."""
 
     def __init__(
-        self,
-        queue: Queue,
-        record: EpisodeLog,
-        task: Any,
-        gateway: AgentGateway,
-        *,
-        is_graded: bool,
-        is_timed: bool,
-        reader: Reader,
-        losses: int,
+        self, queue: Queue, agent: Agent, record: EpisodeLog, settings: EpisodeSettings, task: Any, reader: Reader
     ) -> None:
-        """`losses` is the witness's count from before the episode was opened."""
-        self._queue, self._log, self._task, self._gateway, self._reader = queue, record, task, gateway, reader
-        self._is_graded = is_graded
-        """The stream's `reward` grades the episode, so its agent need return nothing."""
-        self._is_timed, self.seconds = is_timed, Seconds()
+        self._queue, self._agent, self._gateway, self._reader = queue, agent, agent.gateway, reader
+        self._log, self._settings, self._task = record, settings, task
+        self.seconds = Seconds()
         self._misses, self._cuts, self._chances = 0, 0, _CHANCES
-        self._losses = losses, record.losses
-        self._running: str | None = None
-        """The token of the run whose agent is at work."""
+        self._losses = 0, 0
+        """The counts of the witness and of the log, as the present run began."""
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
-    async def run(self, solve: Solve, seconds: float) -> Episode:
+    async def run(self, *, from_nothing: bool) -> Episode:
         """Returns the ended episode, loaded. Raises only if Redis stays away, and then the episode stays open."""
+        await self._open(from_nothing=from_nothing, voids=False)
         self._gateway.logs[self._log.id] = self._log
         try:
             while True:
                 episode = Episode(self._queue, self._log, self._task)
-                fault = await self._run_once(solve, episode, seconds) if self._log.state.state == "open" else None
+                fault = await self._run_once(episode) if self._log.state.state == "open" else None
                 damage = None if fault else await self._load(episode)
                 if await self._has_lost_writes():
                     fault = LOST_WRITES
@@ -89,16 +88,16 @@ class Attempt:
                 if (cause := fault or damage) is None:
                     return episode
                 log.warning("episode %s runs again: %s: %s", self._log.id, cause.code, cause.message)
-                await self._open_again(from_nothing=damage is not None)
+                await self._open(from_nothing=damage is not None, voids=True)
         finally:
             del self._gateway.logs[self._log.id]
 
-    async def _run_once(self, solve: Solve, episode: Episode, seconds: float) -> Failure | None:
+    async def _run_once(self, episode: Episode) -> Failure | None:
         """Ends the episode, or else returns the fault for which it runs again."""
         self._misses, self._cuts = misses, _ = await self._gateway.until_up()
         self._turns_at_outage = self._fault = None
-        began, at, returned = time.monotonic(), self._log.run, await self._solved(solve, episode, seconds)
-        if self._is_timed:
+        began, at, returned = time.monotonic(), self._log.run, await self._solved(episode)
+        if self._agent.is_archived:
             self.seconds = await self._own_time(began, has_graded=not isinstance(returned, Failure | None))
         ending, is_fault = await self._judged(returned)
         if self._log.state.failure == CANCELLED:
@@ -132,21 +131,21 @@ class Attempt:
         is_noted = any(note.failure == LOST_WRITES for note in self._log.notes.calls)
         return self._losses != (await self._gateway.witness.count_losses(), self._log.losses) or is_noted
 
-    async def _open_again(self, *, from_nothing: bool) -> None:
+    async def _open(self, *, from_nothing: bool, voids: bool) -> None:
+        """Begin a run. `from_nothing` deletes the whole record first, and `voids` the last run's outcome."""
         losses = await self._gateway.witness.count_losses()
         for queue in self._log.queues(self._queue) if from_nothing else ():
             await queue.episodes.forget(self._log.id)
-        while not await self._log.open(self._queue, self._log.settings, again=True, voids=True, reader=self._reader):
-            pass
+        await self._log.open_again(self._queue, self._settings, self._reader, voids=voids)
         self._losses = losses, self._log.losses
         self._log.unnoted.clear()
 
-    async def _solved(self, solve: Solve, episode: Episode, seconds: float) -> object:
+    async def _solved(self, episode: Episode) -> object:
         """What the agent returns, or why it has failed. Time in which one of its calls is under way is not its own."""
-        episode._base_url = functools.partial(self._base_url, token := self._log.state.token)
-        self._running, taken = token, self._gateway.witness.taken
+        episode._base_url = functools.partial(self._base_url, self._log.state.token)
+        seconds, taken = self._agent.timeout, self._gateway.witness.taken
         before = _covered(await self._busy_spans()) if self._log.state.run > 1 else 0
-        agent, spent, allowed = asyncio.create_task(self._returned(solve, episode)), 0.0, seconds
+        agent, spent, allowed = asyncio.create_task(self._returned(episode)), 0.0, seconds
         try:
             while not (await asyncio.wait([agent], timeout=min(allowed - spent, _TICK_SECONDS)))[0]:
                 if taken != self._gateway.witness.taken:
@@ -162,23 +161,21 @@ class Attempt:
                     return Failure("timeout", f"the agent had not returned after the episode_timeout of {seconds:g} s")
             return agent.result()
         finally:
-            episode._is_stopped, self._running = True, None
+            episode._is_stopped = True
             if agent.cancel():
                 await asyncio.wait([agent], timeout=_CLEAN_UP_SECONDS)
 
     def _base_url(self, token: str) -> str:
         """It does not take the episode, since that cycle would keep the turns in memory until a full collection."""
-        if token != self._running:
-            raise episode_over(self._log.id)
         try:
             return self._gateway.base_url(self._log.id, token)
         except RollqError as error:
             self._fault = Failure("outage", str(error))
             raise
 
-    async def _returned(self, solve: Solve, episode: Episode) -> object:
+    async def _returned(self, episode: Episode) -> object:
         try:
-            return await _call(solve, episode)
+            return await _call(self._agent.solve, episode)
         except (Exception, SystemExit, asyncio.CancelledError) as raised:
             log.debug("the agent of episode %s raised", episode.id, exc_info=True)
             error: BaseException = raised
@@ -209,7 +206,7 @@ class Attempt:
 
     async def _judged(self, returned: object) -> tuple[Ending, bool]:
         try:
-            is_no_number = isinstance(returned, Failure) or (returned is None and self._is_graded)
+            is_no_number = isinstance(returned, Failure) or (returned is None and self._agent.is_graded)
             given = cast(Failure | None, returned) if is_no_number else as_reward(returned)
         except ValueError as error:
             given = Failure("bad_reward", f"solve must return the reward, but {error}")

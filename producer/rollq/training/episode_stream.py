@@ -21,12 +21,12 @@ from rollq.episodes.episode import Episode, checked_settings
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import digest
 from rollq.episodes.outcome import POLICY
-from rollq.training.agents import Attempt, Solve
-from rollq.training.groups import GroupStream, OnStale, check_count, index_of
+from rollq.training.agents import Agent, Attempt, Solve
+from rollq.training.groups import GroupStream, OnStale, Options, check_count, index_of
 from rollq.training.outages import AgentGateway
 from rollq.training.pacing import Pacer
 from rollq.training.samples import Generated, Rewardable, Seconds
-from rollq.training.source import EndedGroup, GroupSource, Reusable
+from rollq.training.source import EndedGroup, GroupSource, GroupTasks, Reusable
 from rollq.training.staged import Staged
 from rollq.training.stages import Stages, Teachers
 from rollq.training.state import task_as_data, task_from_data
@@ -37,12 +37,10 @@ from rollq_schemas.jobs import Sampling, new_id
 from rollq_schemas.limits import MAX_TURNS
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import Failure
-from rollq_schemas.runtime.tasks import wait_for_event
 
 log = logging.getLogger("rollq")
 
 _JOB_FIELDS = {"adapter", "tag", "priority", "experts"}
-_TICK_SECONDS = 1.0
 # Closing a stream does not wait out an outage of Redis. What it leaves open goes after the queue's retention.
 _CLOSE_SECONDS = 10.0
 # A failover loses the writes of seconds, in which no stream releases so many groups.
@@ -91,7 +89,7 @@ class EpisodeStream(GroupStream[list[Episode]]):
     ) -> None:
         if not isinstance(client, Client) or not callable(solve):
             raise TypeError("EpisodeStream takes a Client, the tasks, and a function solve(episode, task)")
-        check_count("max_staleness", max_staleness, 0)
+        options = Options(batch_size, max_staleness, oversample, keep, on_drop, timeout, archive, on_stale, environment)
         for name, value in ("group_size", group_size), ("concurrency", concurrency), ("max_turns", max_turns):
             check_count(name, value, 1)
         check_count("max_tokens", 1 if max_tokens is None else max_tokens, 1)
@@ -113,33 +111,17 @@ class EpisodeStream(GroupStream[list[Episode]]):
             pin=client._queue.control.pin,
         )
         stages = Stages(reward, reward_timeout, score)
+        agents = AgentGateway(client._queue, gateway)
         source: GroupSource = _EpisodeSource(
             client._queue,
             checked_settings(settings),
-            solve,
-            agents := AgentGateway(client._queue, gateway),
+            Agent(solve, episode_timeout, agents, is_graded=reward is not None, is_archived=archive is not None),
             Pacer(client._queue, concurrency, agents.witness),
             {name: queue._url for name, queue in others.items()},
             group_size,
             batch_size,
-            episode_timeout,
-            is_archived=archive is not None,
-            is_graded=reward is not None,
         )
-        super().__init__(
-            client,
-            tasks,
-            Staged(source, stages, client._queue) if stages else source,
-            batch_size=batch_size,
-            max_staleness=max_staleness,
-            oversample=oversample,
-            keep=keep,
-            on_drop=on_drop,
-            timeout=timeout,
-            archive=archive,
-            environment=environment,
-            on_stale=on_stale,
-        )
+        super().__init__(client, tasks, Staged(source, stages, client._queue) if stages else source, options)
 
 
 @dataclass(eq=False)
@@ -148,7 +130,6 @@ class _Group:
     task: Any
     digest: str
     """This is taken before any agent runs, since an agent may change its task."""
-    runner: asyncio.Task[None] | None = None
     is_inherited: bool = False
     is_complete: bool = False
     """All of its episodes have ended."""
@@ -161,66 +142,49 @@ class _EpisodeSource:
 
     queue: Queue
     settings: EpisodeSettings
-    solve: Solve
-    gateway: AgentGateway
+    agent: Agent
     pacer: Pacer
     urls: dict[str, str]
     """The Redis of each of the other models."""
     group_size: int
     batch_size: int
-    episode_timeout: float
-    is_archived: bool
-    is_graded: bool
 
     def __post_init__(self) -> None:
-        self.noun, self.is_local = "task", True
+        self.noun, self.is_local, self.gateway = "task", True, self.agent.gateway
         self.listening: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
-        self.ended: dict[str, EndedGroup] = {}
+        self._tasks = GroupTasks()
+        self.ended, self.wake = self._tasks.ended, self._tasks.wake
         self._groups: dict[str, _Group] = {}
         others = (self.queue.sibling(name, self.urls[model]) for model, name in self.settings.models.items())
         self._queues = {self.queue, *others}
-        self._error: Exception | None = None
-        self._news, self._quiet_since = asyncio.Event(), time.monotonic()
         self._is_saved, self._reader = False, self.queue.results.readers.new()
         self._let_go: deque[str] = deque(maxlen=_REMEMBERED_GROUPS)
         """The groups that were released last. After a loss of writes, Redis may hold them again."""
         self._losses = 0
 
     def admit(self, id: str, item: Any) -> tuple[Any, Any]:
-        data = task_as_data(item)
-        self._groups[id] = _Group(id, item, _digest_of(item, data))
-        return item, data
+        return item, task_as_data(item)
 
     def revive(self, data: Any) -> Any:
         return task_from_data(data)
 
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        self._tasks.raise_error()
         for id, task in items.items():
-            # A call that was interrupted may have released a group without yielding it.
             if id not in self._groups:
-                self.admit(id, task)
-            if (group := self._groups[id]).runner is None:
-                group.runner = asyncio.create_task(self._run_group(group, reusable))
-                self._quiet_since = time.monotonic()
+                self._groups[id] = _Group(id, task, _digest_of(task))
+            self._tasks.start(id, self._run_group, self._groups[id], reusable)
 
     async def wait(self) -> None:
-        if not (self.ended or self._error):
-            await wait_for_event(self._news, _TICK_SECONDS)
-            self._news.clear()
-            await self.queue.still_waiting("a batch of episodes", self._quiet_since)
-
-    def wake(self) -> None:
-        self._news.set()
+        await self._tasks.wait()
+        await self.queue.still_waiting("a batch of episodes", self._tasks.moved_at)
 
     async def explanation(self) -> str:
         return await self.queue.explanation()
 
     async def release(self, ids: list[str]) -> None:
         # The step may block the event loop, so the agents are stopped before it.
-        await self._stop(ids)
+        await self._tasks.stop(ids)
         losses = self.gateway.witness.losses
         again = [id for id in self._let_go if id not in self._groups] if losses != self._losses else []
         await asyncio.gather(*(self._release(id, name) for id in [*ids, *again] for name in self._episode_ids(id)))
@@ -228,6 +192,7 @@ class _EpisodeSource:
         self._let_go += ids
         for id in ids:
             self._groups.pop(id, None)
+            self._tasks.forget(id)
 
     async def forget(self, ids: list[str], *, unless_held: bool) -> int:
         names = [name for id in ids for name in self._episode_ids(id)]
@@ -235,13 +200,14 @@ class _EpisodeSource:
         purged = await asyncio.gather(*forgotten)
         for group in filter(None, map(self._groups.get, ids)):
             group.runs_again = not group.is_inherited
-            group.runner, group.is_inherited, group.is_complete = None, False, False
+            group.is_inherited = group.is_complete = False
+            self._tasks.forget(group.id)
         return sum(purged)
 
     async def cancel(self, open_ids: list[str]) -> None:
         unfinished = list(self.gateway.logs.values()) if self._is_saved else []
         kept, episodes = set(open_ids if self._is_saved else ()), self.queue.episodes
-        await self._stop(list(self._groups))
+        await self._tasks.stop(self._groups)
         await self.gateway.close()
         with contextlib.suppress(RollqError, TimeoutError):
             async with asyncio.timeout(_CLOSE_SECONDS):
@@ -255,14 +221,6 @@ class _EpisodeSource:
         self._is_saved = True
         self.queue.results.readers.disown(self._reader)
 
-    async def _stop(self, ids: list[str]) -> None:
-        runners = []
-        for group in filter(None, map(self._groups.get, ids)):
-            if group.runner is not None and group.runner.cancel():
-                runners.append(group.runner)
-                group.runner = None
-        await asyncio.gather(*runners, return_exceptions=True)
-
     async def _release(self, id: str, name: str) -> None:
         if is_dropped := id not in self._groups or not self._groups[id].is_complete:
             await self.queue.episodes.end(name, Ending(_DROPPED))
@@ -271,16 +229,7 @@ class _EpisodeSource:
                 await queue.episodes.cancel_calls(name)
             await queue.episodes.release(name)
 
-    async def _run_group(self, group: _Group, reusable: Reusable | None) -> None:
-        try:
-            self.ended[group.id] = await self._until_ended(group, reusable)
-        except Exception as error:
-            # The trouble was not the agents', so the stream raises it, and its next call takes the episodes up again.
-            self._error, group.runner = self._error or error, None
-        self._quiet_since = time.monotonic()
-        self._news.set()
-
-    async def _until_ended(self, group: _Group, reusable: Reusable | None) -> EndedGroup:
+    async def _run_group(self, group: _Group, reusable: Reusable | None) -> EndedGroup:
         runs = [asyncio.create_task(self._run_episode(group, number, reusable)) for number in range(self.group_size)]
         try:
             for run in asyncio.as_completed(runs):
@@ -302,7 +251,7 @@ class _EpisodeSource:
         turns: list[Generated] = []
         # The record of an episode that has lost a turn cannot be put together.
         if episode.error is None or episode.error.code != "lost_turn":
-            turns = await _archived_turns(episode) if self.is_archived else _counted_turns(episode)
+            turns = _turns_of(episode, await episode._messages() if self.agent.is_archived else {})
         sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
         return sample._replace(
             reward=episode.reward,
@@ -315,11 +264,13 @@ class _EpisodeSource:
     async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> tuple[Episode, Seconds]:
         id, began = self._episode_ids(group.id)[number], time.monotonic()
         async with self.pacer.place(id, (not group.runs_again, index_of(group.id)), partial(self._is_urgent, group)):
-            held_back, losses = time.monotonic() - began, await self.gateway.witness.count_losses()
-            record = await self._open_episode(group, number, reusable)
-            options: Any = {"is_graded": self.is_graded, "reader": self._reader, "losses": losses}
-            attempt = Attempt(self.queue, record, group.task, self.gateway, is_timed=self.is_archived, **options)
-            episode = await attempt.run(self.solve, self.episode_timeout)
+            held_back, record = time.monotonic() - began, EpisodeLog(id, urls=self.urls)
+            settings, is_unusable = self._settings_of(group, number), False
+            if reusable is not None and await record.refresh(self.queue):
+                is_unusable = record.settings != settings or not await self._can_continue(record, reusable)
+                group.is_inherited |= not is_unusable
+            attempt = Attempt(self.queue, self.agent, record, settings, group.task, self._reader)
+            episode = await attempt.run(from_nothing=is_unusable)
         if episode.error and episode.error.code != "stale":
             log.warning("episode %s failed: %s: %s", episode.id, episode.error.code, episode.error.message)
         return episode, attempt.seconds._replace(held_back=held_back)
@@ -328,20 +279,11 @@ class _EpisodeSource:
         """Whether the next batch may wait for it. A group that runs again goes before all others."""
         return group.runs_again or group.id in itertools.islice(self._groups, self.batch_size)
 
-    async def _open_episode(self, group: _Group, number: int, reusable: Reusable | None) -> EpisodeLog:
-        record, sampling = EpisodeLog(self._episode_ids(group.id)[number], urls=self.urls), self.settings.sampling
+    def _settings_of(self, group: _Group, number: int) -> EpisodeSettings:
+        sampling = self.settings.sampling
         if sampling.seed is not None:
             sampling = replace(sampling, seed=int(digest(sampling.seed, index_of(group.id), number), 16) >> 1)
-        settings = replace(self.settings, sampling=sampling, task=group.digest)
-        if reusable is not None and await record.refresh(self.queue):
-            if record.settings == settings and await self._can_continue(record, reusable):
-                group.is_inherited = True
-            else:
-                await asyncio.gather(*(queue.episodes.forget(record.id) for queue in self._queues))
-        # An episode that is deleted just as it is opened is opened again.
-        while not await record.open(self.queue, settings, again=True, reader=self._reader):
-            pass
-        return record
+        return replace(self.settings, sampling=sampling, task=group.digest)
 
     async def _can_continue(self, record: EpisodeLog, reusable: Reusable) -> bool:
         recorded = [*record.turns, *record.unreplayed]
@@ -359,12 +301,12 @@ class _EpisodeSource:
         return [f"{index_of(id)}-{number}-{secret}" for number, secret in enumerate(hashes)]
 
 
-def _digest_of(task: Any, data: Any) -> str:
+def _digest_of(task: Any) -> str:
     """A restore reuses only what was made for an equal task. One that cannot be compared equals no other."""
     try:
         return digest(msgspec.msgpack.encode(task, order="deterministic"))
     except (TypeError, ValueError, OverflowError, RecursionError, msgspec.EncodeError):
-        return new_id() if data is None else digest(ascii(data))
+        return new_id() if (data := task_as_data(task)) is None else digest(ascii(data))
 
 
 def _made_by(entries: Iterable[LogEntry]) -> set[MadeBy]:
@@ -383,13 +325,7 @@ def _checked_models(models: Mapping[str, Client], own: Queue, *, is_remote: bool
     return {name: one._queue for name, one in models.items()}
 
 
-def _counted_turns(episode: Episode) -> list[Generated]:
-    """The metrics need only the policy's turns, and not their prompts, so those are not put together."""
-    turns = (episode._stored[entry.job] for entry in episode._trained)
-    return [Generated(turn, turn.rollouts[0], reward=episode._turn_rewards.get(turn.id)) for turn in turns]
-
-
-async def _archived_turns(episode: Episode) -> list[Generated]:
+def _turns_of(episode: Episode, messages: dict[str, list[Any]]) -> list[Generated]:
     found = {turn.id: Generated(turn, turn.rollouts[0], is_side_call=True) for turn in episode.turns}
     for number, branch in enumerate(episode.branches):
         start = 0
@@ -397,4 +333,4 @@ async def _archived_turns(episode: Episode) -> list[Generated]:
             reward = episode._turn_rewards.get(turn.id)
             found[turn.id] = Generated(turn, turn.rollouts[0], None, start, number, reward)
             start = len(turn.prompt_ids) + turn.rollouts[0].token_count
-    return [found[id]._replace(prompt=messages) for id, messages in (await episode._messages()).items()]
+    return [turn._replace(prompt=messages.get(id)) for id, turn in found.items()]

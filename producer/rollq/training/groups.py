@@ -13,7 +13,6 @@ import itertools
 import logging
 import math
 import os
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -22,17 +21,14 @@ from typing import Any, Generic, Literal, Self, TypeVar
 import msgspec
 
 from rollq.client import Client
-from rollq.training.archive import Archive
-from rollq.training.metrics import Measured, measure, step_metrics
 from rollq.training.mix import Choice, Clock, choose
-from rollq.training.samples import Rewardable, whole_group, with_rewards
+from rollq.training.record import RunRecord
 from rollq.training.source import EndedGroup, GroupSource
 from rollq.training.state import MOST_TASK_BYTES, State, open_items, parse_state
 from rollq_schemas.codec.jobs import check_name
 from rollq_schemas.control import WeightVersion, adapter_of, staleness
 from rollq_schemas.episodes import BASE, MadeBy
 from rollq_schemas.errors import RollqError, WaitTimeout
-from rollq_schemas.jobs import new_id
 from rollq_schemas.results import Failure
 
 log = logging.getLogger("rollq")
@@ -40,7 +36,6 @@ log = logging.getLogger("rollq")
 Group = TypeVar("Group")
 OnStale = Literal["wait", "drop"]
 
-_DROP_REASONS = ("filtered", "stale", "surplus", "failed", "expired", "cancelled")
 # The stream waits for a group that runs again, so only weights from another process can make it stale so often.
 _MOST_RUNS = 5
 _UNSAVED = (
@@ -60,44 +55,44 @@ class _Open:
     runs: int = 1
 
 
-class GroupStream(Generic[Group]):
-    """`RolloutStream` and `EpisodeStream` construct it, and describe its options."""
+@dataclass
+class Options:
+    """What both kinds of stream take. `RolloutStream` describes each."""
 
-    def __init__(
-        self,
-        client: Client,
-        items: Iterable[Any],
-        source: GroupSource,
-        *,
-        batch_size: int,
-        max_staleness: int,
-        oversample: int,
-        keep: Callable[[Group], bool] | None,
-        on_drop: Callable[[Any, str], object] | None,
-        timeout: float | None,
-        archive: str | os.PathLike[str] | None,
-        environment: Callable[[Any], str] | None,
-        on_stale: OnStale,
-    ) -> None:
-        check_count("batch_size", batch_size, 1)
-        check_count("max_staleness", max_staleness, 0)
-        check_count("oversample", oversample, 0)
-        if on_stale not in ("wait", "drop"):
-            raise ValueError(f"on_stale must be 'wait' or 'drop', not {on_stale!r}")
-        for name, function in ("keep", keep), ("on_drop", on_drop), ("environment", environment):
+    batch_size: int
+    max_staleness: int
+    oversample: int
+    keep: Callable[[Any], bool] | None
+    on_drop: Callable[[Any, str], object] | None
+    timeout: float | None
+    archive: str | os.PathLike[str] | None
+    on_stale: OnStale
+    environment: Callable[[Any], str] | None
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size, 1)
+        check_count("max_staleness", self.max_staleness, 0)
+        check_count("oversample", self.oversample, 0)
+        if self.on_stale not in ("wait", "drop"):
+            raise ValueError(f"on_stale must be 'wait' or 'drop', not {self.on_stale!r}")
+        for name, function in ("keep", self.keep), ("on_drop", self.on_drop), ("environment", self.environment):
             if inspect.iscoroutinefunction(function) or not (function is None or callable(function)):
                 raise TypeError(f"{name} is called and never awaited; give a plain function")
-        self.dropped: Counter[str] = Counter()
-        """Groups by reason: `filtered`, `stale`, `surplus`, `failed`, `expired` or `cancelled`."""
+
+
+class GroupStream(Generic[Group]):
+    """`RolloutStream` and `EpisodeStream` construct it."""
+
+    def __init__(self, client: Client, items: Iterable[Any], source: GroupSource, options: Options) -> None:
         self._client, self._queue, self._items, self._source = client, client._queue, iter(items), source
-        self._batch_size, self._max_staleness, self._oversample = batch_size, max_staleness, oversample
-        self._keep, self._on_drop, self._timeout = keep, on_drop, timeout
-        self._environment, self._waits = environment, on_stale == "wait"
-        self._dropped_in: dict[str, Counter[str]] = {}
-        self._name, self._archive = new_id()[:16], None if archive is None else Archive(archive)
-        if self._archive is not None:
-            client._closers.add(self._archive.flush)
-        self._position = self._acked_below = self._step = self._reruns = 0
+        self._batch_size, self._max_staleness = options.batch_size, options.max_staleness
+        self._options, self._waits = options, options.on_stale == "wait"
+        self._record = RunRecord(options.archive)
+        self.dropped = self._record.dropped
+        """Groups by reason: `filtered`, `stale`, `surplus`, `failed`, `expired` or `cancelled`."""
+        if options.archive is not None:
+            client._closers.add(self._record.flush)
+        self._position = self._acked_below = 0
         self._open: dict[str, _Open] = {}
         self._ready: dict[str, EndedGroup] = {}
         self._has_warned = False
@@ -108,57 +103,29 @@ class GroupStream(Generic[Group]):
         self._weights: dict[str, WeightVersion] = {}
         self._saved_versions: dict[str, int] | None = None
         self._published_before = dict(self._queue.control.published)
-        self._samples: list[Rewardable] = []
-        self._dropped_for_last: list[Measured] = []
-        self._dropped_for_next: list[Measured] = []
-        self._first_asked_at = self._waited = self._waited_by_last_batch = self._last_wait = 0.0
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Group]:
-        began = time.monotonic()
-        self._first_asked_at = self._first_asked_at or began
-        try:
+        with self._record.waiting():
             batch = await self._next_batch()
-        finally:
-            self._waited += time.monotonic() - began
-            # Groups that fail may be why the stream raises, and then the trainer may never ask again.
-            if self._archive is not None:
-                self._archive.write_dropped()
-        # A wait that ended in a timeout counts toward the batch that comes after it.
-        self._last_wait, self._waited_by_last_batch = self._waited - self._waited_by_last_batch, self._waited
-        if self._archive is not None:
-            self._archive.add(self._name, self._step, self._samples, self._last_wait)
-        return batch
+        self._record.note_batch([sample for group in batch for sample in group.samples])
+        return [group.value for group in batch]
 
     async def close(self) -> None:
         """Stop the groups under way. A stream restored from a saved state takes them up again."""
         self._client._closers.discard(self.close)
         await self._source.cancel(list(self._open))
-        await self._flush()
+        await self._record.flush()
 
     def metrics(self) -> dict[str, float]:
         """Figures of the last step, and the drops and waits so far, as a flat dict for W&B or TensorBoard."""
-        ended = [*map(measure, self._samples), *self._dropped_for_last]
-        figures = {"step": self._step, **step_metrics(ended), "wait/seconds": self._last_wait}
-        figures["wait/share"] = self._waited / (time.monotonic() - self._first_asked_at) if self._waited else 0.0
-        figures |= _drop_metrics(self.dropped) | {"reruns": self._reruns}
-        for name, dropped in self._dropped_in.items():
-            own = {"samples": 0, **step_metrics([one for one in ended if one.environment == name])}
-            own |= _drop_metrics(dropped) | {"share": own["samples"] / max(1, len(self._samples))}
-            figures |= {f"env/{name}/{figure}": value for figure, value in own.items()}
-        if self._archive is not None:
-            figures["archive_errors"] = self._archive.errors
-        return {f"rollq/{name}": value for name, value in figures.items()}
+        return self._record.metrics()
 
     def set_rewards(self, rewards: Iterable[Any]) -> None:
         """Note the last batch's rewards for the archive and the metrics: one for each rollout or episode, in order."""
-        if not self._samples:
-            raise RollqError("rewards are for the last batch, and this stream has yielded none yet")
-        self._samples = with_rewards(self._samples, rewards)
-        if self._archive is not None:
-            self._archive.set_rewards([sample.reward for sample in self._samples])
+        self._record.set_rewards(rewards)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that covers every batch yielded so far. Save it with the trainer's checkpoint."""
@@ -173,8 +140,9 @@ class GroupStream(Generic[Group]):
         if len(tasks) < len(indices) and not self._has_warned:
             self._has_warned = True
             log.warning(_UNSAVED, self._source.noun, min(at for at in indices if str(at) not in tasks))
-        drops = {name: dict(dropped) for name, dropped in self._dropped_in.items()}
-        state = State(self._name, self._position, list(indices), versions, dict(self.dropped), self._step, tasks, drops)
+        record = self._record
+        drops = {name: dict(dropped) for name, dropped in record.dropped_in.items()}
+        state = State(record.name, self._position, [*indices], versions, dict(self.dropped), record.step, tasks, drops)
         return msgspec.structs.asdict(state)
 
     def load_state_dict(self, state: Mapping[str, Any], *, skip: bool = True) -> None:
@@ -186,14 +154,15 @@ class GroupStream(Generic[Group]):
         saved = parse_state(state)
         if self._position:
             raise RollqError("this stream has begun; load the state into a new one")
-        self._name, self.dropped = saved.stream, Counter(saved.dropped)
         items = open_items(saved, self._source, self._items if skip else None)
         self._source.persist()
-        self._dropped_in = {name: Counter(dropped) for name, dropped in saved.environments.items()}
+        self._record.name = saved.stream
+        self.dropped.update(saved.dropped)
+        self._record.dropped_in = {name: Counter(dropped) for name, dropped in saved.environments.items()}
         self._saved_versions, self._position = saved.versions, saved.position
         self._acked_below = min(saved.open, default=saved.position)
         yielded = saved.position - len(saved.open) - self.dropped.total()
-        self._step = math.ceil(yielded / self._batch_size) if saved.step is None else saved.step
+        self._record.step = math.ceil(yielded / self._batch_size) if saved.step is None else saved.step
         for place, index in enumerate(sorted(items)):
             # Nobody knows how old their tokens are, but they are sure to be in time if they go in their order.
             self._admit(index, items[index], min(0, place // self._batch_size - self._max_staleness))
@@ -204,7 +173,7 @@ class GroupStream(Generic[Group]):
         Those that a consumer group has yet to acknowledge stay for it.
         """
         saved = parse_state(state)
-        if saved.stream != self._name:
+        if saved.stream != self._record.name:
             raise ValueError("this state is another stream's; give one from this stream's state_dict()")
         covered = set(range(self._acked_below, saved.position)) - set(saved.open)
         await self._queue.ready()
@@ -213,17 +182,13 @@ class GroupStream(Generic[Group]):
         self._acked_below = min(saved.open, default=saved.position)
         return purged
 
-    async def _flush(self) -> None:
-        if self._archive is not None:
-            await self._archive.flush()
-
-    async def _next_batch(self) -> list[Group]:
-        await self._flush()
+    async def _next_batch(self) -> list[EndedGroup]:
+        await self._record.flush()
         if self._source.is_local:
             self._client._closers.add(self.close)
         before = self.dropped.copy()
         try:
-            async with asyncio.timeout(self._timeout) as limit, self._source.listening:
+            async with asyncio.timeout(self._options.timeout) as limit, self._source.listening:
                 await self._queue.ready()
                 choice = await self._fill()
         except TimeoutError:
@@ -233,12 +198,12 @@ class GroupStream(Generic[Group]):
             if len(self._ready) >= self._batch_size:
                 ready = "the batch still waited for a group that the next update would make stale"
             raise WaitTimeout(
-                f"{ready} after {self._timeout:g} s, "
+                f"{ready} after {self._options.timeout:g} s, "
                 f"with {dict(self.dropped - before) or 'none'} dropped{await self._source.explanation()}",
                 list(self._under_way()),
             ) from None
         if not self._ready:
-            await (self.close() if self._source.is_local else self._flush())
+            await (self.close() if self._source.is_local else self._record.flush())
             raise StopAsyncIteration
         return await self._take_batch(choice)
 
@@ -256,7 +221,7 @@ class GroupStream(Generic[Group]):
                 warn_at *= 2
             # A group that starts now can serve this batch and so many more.
             pace = self._clock.pace if self._waits else 1
-            window = (self._max_staleness // pace + 1) * self._batch_size + self._oversample
+            window = (self._max_staleness // pace + 1) * self._batch_size + self._options.oversample
             for item in itertools.islice(self._items, max(0, window - len(self._open))):
                 # An invalid item raises once and is skipped. It keeps its index, so a restore finds the later ones.
                 self._position += 1
@@ -267,7 +232,7 @@ class GroupStream(Generic[Group]):
                 turns_left = {id: (self._max_staleness - self._age(id)) // pace for id in self._open}
                 # After a restore with smaller settings, more groups are open than the window has room for.
                 size = self._batch_size
-                room = max(self._max_staleness * size, len(self._open) - size - self._oversample)
+                room = max(self._max_staleness * size, len(self._open) - size - self._options.oversample)
                 if choice := choose(turns_left, self._ready, size, room, waits=self._waits):
                     return choice
             await self._source.wait()
@@ -275,9 +240,9 @@ class GroupStream(Generic[Group]):
     def _admit(self, index: int, item: Any, began: int) -> None:
         item, data = self._source.admit(self._id(index), item)
         name = None
-        if self._environment is not None:
-            check_name("what environment returns", name := self._environment(item))
-            self._dropped_in.setdefault(name := str(name), Counter())
+        if self._options.environment is not None:
+            check_name("what environment returns", name := self._options.environment(item))
+            self._record.dropped_in.setdefault(name := str(name), Counter())
         self._open[self._id(index)] = _Open(item, data, name, began)
 
     async def _judge(self, id: str, group: EndedGroup) -> None:
@@ -292,7 +257,7 @@ class GroupStream(Generic[Group]):
             self._drop(id, group.drop, group)
         else:
             self._clock.followed.update(name for name, _, _ in _made_by(group))
-            if self._keep is None or await asyncio.to_thread(self._keep, group.value):
+            if self._options.keep is None or await asyncio.to_thread(self._options.keep, group.value):
                 self._ready[id] = group
             else:
                 self._drop(id, "filtered", group)
@@ -307,7 +272,7 @@ class GroupStream(Generic[Group]):
         if is_overdue:
             # It goes before all others, so the trainer makes no new weights while it runs.
             group.began = self._clock.now - self._max_staleness - 1
-            group.runs, self._reruns = group.runs + 1, self._reruns + 1
+            group.runs, self._record.reruns = group.runs + 1, self._record.reruns + 1
 
     async def _discard_stale(self) -> None:
         self._published_before = dict(self._queue.control.published)
@@ -319,7 +284,7 @@ class GroupStream(Generic[Group]):
                 await self._judge(id, group._replace(drop="stale"))
                 self._ready.pop(id, None)
 
-    async def _take_batch(self, choice: Choice) -> list[Group]:
+    async def _take_batch(self, choice: Choice) -> list[EndedGroup]:
         for id in choice.surplus:
             self._drop(id, "surplus", self._ready.get(id, EndedGroup()))
         jobs = [job for id in choice.batch for job in self._ready[id].jobs]
@@ -327,15 +292,15 @@ class GroupStream(Generic[Group]):
         # Nothing is awaited after this, so a call that is interrupted loses no batch.
         await self._queue.results.hold_batch(jobs)
         self._clock.note_batch()
-        self._step += 1
-        batch = [(self._ready.pop(id), self._open.pop(id)) for id in sorted(choice.batch, key=index_of)]
-        self._samples = [
-            sample._replace(staleness=int(self._staleness(sample.made_by)), environment=group.environment)
-            for ended, group in batch
+        return [self._take(id) for id in sorted(choice.batch, key=index_of)]
+
+    def _take(self, id: str) -> EndedGroup:
+        ended, environment = self._ready.pop(id), self._open.pop(id).environment
+        samples = [
+            sample._replace(staleness=int(self._staleness(sample.made_by)), environment=environment)
             for sample in ended.samples
         ]
-        self._dropped_for_last, self._dropped_for_next = self._dropped_for_next, []
-        return [ended.value for ended, _ in batch]
+        return ended._replace(samples=samples)
 
     async def _release(self, yielded: Iterable[str] = ()) -> None:
         await self._source.release(ids := [*self._unreleased, *yielded])
@@ -359,18 +324,9 @@ class GroupStream(Generic[Group]):
         group = self._open.pop(id)
         self._ready.pop(id, None)
         self._unreleased.add(id)
-        self.dropped[reason] += 1
-        if group.environment is not None:
-            self._dropped_in[group.environment][reason] += 1
-        samples = [
-            sample._replace(environment=group.environment, dropped=reason)
-            for sample in ended.samples or [whole_group(id, group.item, ended.error)]
-        ]
-        self._dropped_for_next += (measure(sample) for sample in samples if sample.number is not None)
-        if self._archive is not None:
-            self._archive.drop(self._name, self._step + 1, samples)
-        if self._on_drop is not None:
-            self._on_drop(group.item, reason)
+        self._record.note_drop(id, group.item, group.environment, reason, ended)
+        if self._options.on_drop is not None:
+            self._options.on_drop(group.item, reason)
 
     def _is_reusable(self, made_by: set[MadeBy]) -> bool:
         """Weights newer than the saved state come from steps that the restore undid."""
@@ -390,7 +346,7 @@ class GroupStream(Generic[Group]):
         return {id: group.item for id, group in self._open.items() if id not in self._ready}
 
     def _id(self, index: int) -> str:
-        return f"{self._name}-{index}"
+        return f"{self._record.name}-{index}"
 
 
 def index_of(id: str) -> int:
@@ -404,7 +360,3 @@ def check_count(name: str, value: object, least: int) -> None:
 
 def _made_by(group: EndedGroup) -> set[MadeBy]:
     return {weights for sample in group.samples for weights in sample.made_by}
-
-
-def _drop_metrics(dropped: Counter[str]) -> dict[str, float]:
-    return {f"dropped/{reason}": dropped[reason] for reason in _DROP_REASONS}

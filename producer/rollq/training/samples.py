@@ -1,13 +1,12 @@
 """A group as the archive and the metrics see it, whether it is a job's rollouts or a task's episodes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rollq_schemas.codec.jobs import is_missing, plain
+from rollq_schemas.codec.jobs import plain
 from rollq_schemas.episodes import MadeBy
 from rollq_schemas.jobs import Job
 from rollq_schemas.results import Failure, Result, Rollout
-from rollq_schemas.text import printable
 
 
 class Generated(NamedTuple):
@@ -67,17 +66,6 @@ def readable_prompt(job: Job) -> Any:
         return job.request.body if isinstance(job.request.body, dict) else None
     prompt = plain(job.prompt)
     return prompt if isinstance(prompt, str) or (prompt and isinstance(prompt[0], dict)) else None
-
-
-def with_rewards(samples: list[Rewardable], rewards: Iterable[Any]) -> list[Rewardable]:
-    try:
-        flat = [None if one is None or is_missing(one) else float(one) for one in flattened(rewards)]
-    except (TypeError, ValueError):
-        raise ValueError(f"rewards must be numbers, in lists or an array, not {printable(repr(rewards), 80)}") from None
-    if len(flat) != len(samples):
-        kind = "episode, failed ones included" if samples[0].episode else "rollout"
-        raise ValueError(f"the last batch needs {len(samples):,} rewards, one for each {kind}, and got {len(flat):,}")
-    return [sample._replace(reward=reward) for sample, reward in zip(samples, flat, strict=True)]
 
 
 def flattened(numbers: Any) -> list[Any]:

@@ -12,15 +12,13 @@ from weakref import WeakKeyDictionary
 
 from rollq.client import Client
 from rollq.client.sync import LoopThread
-from rollq.training.source import EndedGroup, GroupSource, Reusable
+from rollq.training.source import EndedGroup, GroupSource, GroupTasks, Reusable
 from rollq.training.stages import Stages
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import cancel_all, on_loop, wait_for_event
+from rollq_schemas.runtime.tasks import cancel_all, on_loop
 
 T = TypeVar("T")
-
-_TICK_SECONDS = 1.0
 
 _threads = WeakKeyDictionary[Client, tuple[Queue, LoopThread]]()
 
@@ -51,26 +49,21 @@ class Staged:
         self.noun, self.is_local = source.noun, source.is_local
         self.admit, self.revive, self.persist = source.admit, source.revive, source.persist
         self.listening: contextlib.AbstractAsyncContextManager[Any] = contextlib.nullcontext()
-        self.ended: dict[str, EndedGroup] = {}
         self._source, self._stages, self._queue, self._thread = source, stages, queue, thread
+        self._tasks, self._turn = GroupTasks(), asyncio.Lock()
+        self.ended, self.wake = self._tasks.ended, self._tasks.wake
         self._items: dict[str, Any] = {}
         """Those that the inner source has yet to end."""
         self._taken: dict[str, EndedGroup] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
         self._reading: asyncio.Task[None] | None = None
         self._reusable: Reusable | None = None
-        self._error: Exception | None = None
-        self._turn, self._news = asyncio.Lock(), asyncio.Event()
 
     async def run(self, items: dict[str, Any], reusable: Reusable | None) -> None:
         self._reusable, self._trainers_loop = reusable, asyncio.get_running_loop()
         await self._there(self._run(items))
 
     async def wait(self) -> None:
-        await self._there(self._wait())
-
-    def wake(self) -> None:
-        self._news.set()
+        await self._there(self._tasks.wait())
 
     async def explanation(self) -> str:
         return await self._there(self._explanation())
@@ -93,9 +86,7 @@ class Staged:
         return await (work if self._thread is None else on_loop(self._thread._loop, work))
 
     async def _run(self, items: dict[str, Any]) -> None:
-        error, self._error = self._error, None
-        if error is not None:
-            raise error
+        self._tasks.raise_error()
         self._start_stages()
         items = {id: item for id, item in items.items() if id not in self._taken}
         if items.keys() - self._items.keys():
@@ -104,13 +95,8 @@ class Staged:
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
 
-    async def _wait(self) -> None:
-        if not (self.ended or self._error):
-            self._news.clear()
-            await wait_for_event(self._news, _TICK_SECONDS)
-
     async def _explanation(self) -> str:
-        if not (busy := sum(not task.done() for task in self._tasks.values())):
+        if not (busy := len(self._tasks.running())):
             return await self._source.explanation()
         return f"; {busy} more wait for their reward or score{await self._stages.explanation(self._queue)}"
 
@@ -124,20 +110,21 @@ class Staged:
             return await self._source.forget(ids, unless_held=unless_held)
 
     async def _cancel(self, open_ids: list[str]) -> None:
-        await cancel_all(filter(None, [self._reading, *self._tasks.values()]))
-        self._tasks = {id: task for id, task in self._tasks.items() if not task.cancelled()}
+        await cancel_all(filter(None, [self._reading]))
+        await self._tasks.stop(self._taken)
         await self._source.cancel(open_ids)
 
     @contextlib.asynccontextmanager
     async def _without(self, ids: list[str]) -> AsyncIterator[None]:
         self._source.wake()
         async with self._turn:
-            await cancel_all(self._tasks[id] for id in ids if id in self._tasks)
+            await self._tasks.stop(ids)
             yield
             # If the block is interrupted, the stream must find these groups as they were, to try again.
             for id in ids:
-                for groups in (self._items, self._taken, self._tasks, self.ended):
-                    groups.pop(id, None)
+                self._items.pop(id, None)
+                self._taken.pop(id, None)
+                self._tasks.forget(id)
 
     async def _read(self) -> None:
         source, is_settled = self._source, False
@@ -157,25 +144,8 @@ class Staged:
                         source.ended.clear()
                         self._start_stages()
         except Exception as error:
-            self._stumble(error)
+            self._tasks.wake(error)
 
     def _start_stages(self) -> None:
         for id, group in self._taken.items():
-            if id not in self._tasks and self._error is None:
-                self._tasks[id] = asyncio.create_task(self._stage(id, group))
-
-    async def _stage(self, id: str, group: EndedGroup) -> None:
-        try:
-            is_sound = group.drop is None
-            self.ended[id] = (
-                await self._stages.apply(self._queue, id, group, self._trainers_loop) if is_sound else group
-            )
-        except Exception as error:
-            self._tasks.pop(id, None)
-            self._stumble(error)
-        self._news.set()
-
-    def _stumble(self, error: Exception) -> None:
-        """The trouble was no group's, so the stream raises it, and its next call takes the work up again."""
-        self._error = self._error or error
-        self._news.set()
+            self._tasks.start(id, self._stages.apply, self._queue, id, group, self._trainers_loop)

@@ -62,6 +62,8 @@ class Stages:
 
     async def apply(self, queue: Queue, id: str, group: EndedGroup, loop: asyncio.AbstractEventLoop) -> EndedGroup:
         """Raises only for a fault that is not the group's. An asynchronous grader runs on `loop`."""
+        if group.drop is not None:
+            return group
         began = time.monotonic()
         group = await self._graded(queue, id, group, loop)
         took = time.monotonic() - began

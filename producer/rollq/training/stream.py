@@ -15,7 +15,7 @@ from rollq.client import Client
 from rollq.client.batch import Batch
 from rollq.client.ordering import longest_first
 from rollq.client.sync import SyncClient
-from rollq.training.groups import GroupStream, OnStale
+from rollq.training.groups import GroupStream, OnStale, Options
 from rollq.training.samples import Generated, Rewardable, readable_prompt
 from rollq.training.source import EndedGroup, GroupSource, Reusable
 from rollq.training.staged import Staged, on_a_thread
@@ -67,25 +67,13 @@ class RolloutStream(GroupStream[Result]):
     ) -> None:
         if not isinstance(client, Client):
             raise TypeError("RolloutStream takes a Client, and SyncRolloutStream a SyncClient")
+        options = Options(batch_size, max_staleness, oversample, keep, on_drop, timeout, archive, on_stale, environment)
         # With more groups under way than a batch takes, their order would decide which of them the trainer gets.
         sorts = not (max_staleness or oversample)
         stages = Stages(reward, reward_timeout, score)
         queue, thread = on_a_thread(client) if stages else (client._queue, None)
         source: GroupSource = _JobSource(queue, max_staleness, sorts=sorts, is_archived=archive is not None)
-        super().__init__(
-            client,
-            jobs,
-            Staged(source, stages, queue, thread) if stages else source,
-            batch_size=batch_size,
-            max_staleness=max_staleness,
-            oversample=oversample,
-            keep=keep,
-            on_drop=on_drop,
-            timeout=timeout,
-            archive=archive,
-            environment=environment,
-            on_stale=on_stale,
-        )
+        super().__init__(client, jobs, Staged(source, stages, queue, thread) if stages else source, options)
 
 
 class _JobSource:
