@@ -103,7 +103,7 @@ def with_image_urls(messages: list[Any], images: list[Any] | None = None) -> lis
     marks nor images, they go before the user's first words.
     """
     if images is None:
-        return [_with_parts(one, list(map(_as_part, parts))) if (parts := _parts(one)) else one for one in messages]
+        return [one | {"content": list(map(_as_part, parts))} if (parts := _parts(one)) else one for one in messages]
     contents = [[piece for part in _parts(one, with_text=True) for piece in _split(part)] for one in messages]
     found = [part for content in contents for part in content if _is_image_part(part)]
     users = [content for content, one in zip(contents, messages, strict=True) if content and one.get("role") == "user"]
@@ -113,7 +113,7 @@ def with_image_urls(messages: list[Any], images: list[Any] | None = None) -> lis
         raise ValueError(f"it has {len(images)} images, and its chat has {marks} places for them, such as {IMAGE_MARK}")
     given = (_as_part({"image": image}) for image in images)
     return [
-        _with_parts(message, [next(given) if _is_mark(part) else _as_part(part) for part in content])
+        message | {"content": [next(given) if _is_mark(part) else _as_part(part) for part in content]}
         if any(map(_is_image_part, content))
         else message
         for message, content in zip(messages, contents, strict=True)
@@ -125,10 +125,6 @@ def _parts(message: Any, *, with_text: bool = False) -> list[Any]:
     if isinstance(content, str) and with_text:
         return [{"type": "text", "text": content}]
     return list(content) if isinstance(content, list | tuple) else []
-
-
-def _with_parts(message: dict[str, Any], parts: list[Any]) -> dict[str, Any]:
-    return message | {"content": parts}
 
 
 def _split(part: Any) -> Iterator[Any]:

@@ -16,8 +16,8 @@ from rollq_schemas import limits
 from rollq_schemas.codec.envelope import Buffer, encode, seal, unseal
 from rollq_schemas.codec.images import file_of, with_image_urls
 from rollq_schemas.codec.prompts import PromptKeys, prompt_keys
-from rollq_schemas.errors import CorruptRecord, InvalidJob
-from rollq_schemas.jobs import Job, Sampling, sample_count
+from rollq_schemas.errors import InvalidJob
+from rollq_schemas.jobs import ApiRequest, Job, Sampling, sample_count
 from rollq_schemas.text import is_printable, printable
 
 # MessagePack's own integers end at 64 bits and JSON's do not, so a wider one is this extension, in decimal.
@@ -65,7 +65,7 @@ def encode_job(job: Job) -> EncodedJob:
         checked = replace(checked, sampling=sampling)
         # The hint only orders a submit. Leaving it out keeps the digest, so a job with a new hint is still known.
         payload = _with_any_integers(partial(seal, "job"), replace(checked, expected_tokens=None))
-        _check_size(payload)
+        _check_size(len(payload))
     except RecursionError:
         raise InvalidJob(f"job {_label(job)}: it nests deeper than {limits.MAX_NESTING} levels") from None
     except (msgspec.MsgspecError, ValueError, TypeError, OverflowError) as error:
@@ -75,10 +75,6 @@ def encode_job(job: Job) -> EncodedJob:
 
 def decode_job(payload: Buffer) -> Job:
     """The job, checked as at submit. Token ids come back as an array."""
-    try:
-        _check_size(payload)
-    except ValueError as error:
-        raise CorruptRecord(f"the stored job does not decode: {error}") from None
     return unseal("job", payload, _unpack)
 
 
@@ -152,6 +148,7 @@ def _label(job: Job) -> str:
 
 
 def _unpack(body: msgspec.Raw) -> Job:
+    _check_size(len(body))
     job = _decode_job(body)
     _check(job)
     if isinstance(job.prompt, bytes):
@@ -204,11 +201,11 @@ def _check(job: Job) -> None:
         # A turn may follow the one before with nothing between them.
         if not (job.turn and job.turn.after and job.prompt == b""):
             _check_prompt(job.prompt)
-        _check_sampling(job.sampling)
         _check_rollout_options(job)
         _check_images(job)
     else:
-        _check_request(job)
+        _check_request(job, job.request)
+    _check_sampling(job.sampling)
     if job.turn is not None and job.turn.after is not None and sample_count(job) != 1:
         raise ValueError("a turn that goes on from another has one sample")
     if job.min_version is not None and job.max_version is not None and job.min_version > job.max_version:
@@ -239,18 +236,16 @@ def _check_images(job: Job) -> None:
         _check_nesting("mm_processor_kwargs", job.mm_processor_kwargs)
 
 
-def _check_request(job: Job) -> None:
-    assert job.request is not None
-    _check_sampling(job.sampling)
+def _check_request(job: Job, request: ApiRequest) -> None:
     bare = Job(id="", sampling=job.sampling if job.turn and not job.turn.whole else Sampling())
     rollout_only = ("prompt", "sampling", "n", "best_of", "experts_start", "kv_transfer_params", "cache_salt")
     for name in (*rollout_only, "prompt_text", "scoring", "images", "mm_processor_kwargs", *_CHAT_FIELDS):
         if getattr(job, name) != getattr(bare, name):
             raise ValueError(f"a job with a request takes no {name}; the request's body says it all")
-    if isinstance(job.request.body, dict):
-        _check_nesting("request.body", job.request.body)
-        msgspec.json.encode(job.request.body)
-    elif not job.request.headers.get("content-type", "").startswith("multipart/form-data"):
+    if isinstance(request.body, dict):
+        _check_nesting("request.body", request.body)
+        msgspec.json.encode(request.body)
+    elif not request.headers.get("content-type", "").startswith("multipart/form-data"):
         raise ValueError("request.body must be a dict, or a multipart form with its content-type in headers")
 
 
@@ -319,9 +314,9 @@ def _check_nesting(what: str, value: object) -> None:
     raise ValueError(f"{what} nests deeper than {limits.MAX_NESTING} levels; flatten it")
 
 
-def _check_size(payload: Buffer) -> None:
-    if len(payload) > limits.MAX_JOB_BYTES:
-        raise ValueError(f"it is {len(payload):,} bytes, over the limit of 64 MiB")
+def _check_size(size: int) -> None:
+    if size > limits.MAX_JOB_BYTES:
+        raise ValueError(f"it is {size:,} bytes, over the limit of 64 MiB")
 
 
 @lru_cache(maxsize=64)

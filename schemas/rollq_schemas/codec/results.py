@@ -5,7 +5,7 @@ expert indices for their prompt, so those rows are stored once, and only they ar
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -18,23 +18,18 @@ from rollq_schemas.codec.envelope import Buffer, Bulk, Payload, seal_in_parts, u
 from rollq_schemas.jobs import Sampling, StructuredOutputs
 from rollq_schemas.limits import MAX_JOB_BYTES
 from rollq_schemas.results import (
-    ApiResponse,
     Experts,
     Failure,
     Flags,
-    Join,
     Result,
     Rollout,
     SamplingMask,
     Scores,
     Span,
     Speculation,
-    TerminalState,
     Timing,
     TopLogprobs,
 )
-
-T = TypeVar("T")
 
 Size = Annotated[int, Meta(ge=0)]
 Width = Annotated[int, Meta(ge=1, le=65_536)]
@@ -48,6 +43,7 @@ _LARGE_BYTES = 1024 * 1024
 _LEAST_SAVING = 1 / 16
 # Rows are compared a block at a time, so that an early difference ends the work.
 _ROWS_AT_ONCE = 4096
+_PLAIN_ARRAYS = {"token_ids": "<i4", "logprobs": "<f4", "prompt_ids": "<i4", "prompt_logprobs": "<f4"}
 
 
 class _Top(Struct, omit_defaults=True):
@@ -92,41 +88,18 @@ class StoredRollout(Struct, kw_only=True, omit_defaults=True):
     reward: float | None = None
 
 
-class _StoredResult(Struct, kw_only=True, omit_defaults=True):
-    id: str
-    status: TerminalState
-    prompt_ids: memoryview | None = None
-    rollouts: list[StoredRollout]
-    error: Failure | None = None
-    meta: Any = None
-    worker: str | None = None
-    attempts: int = 0
-    run: int = 1
-    model: str | None = None
-    logprobs_mode: str | None = None
-    moe_layers: list[int] = []
-    experts_start: int = 0
-    adapter: str | None = None
-    adapter_version: int | None = None
-    session: str | None = None
-    tag: str | None = None
-    fingerprint: str | None = None
-    response: ApiResponse | None = None
-    adapter_weights_id: str | None = None
-    sampling: Any = None
-    """vLLM's API takes values that a job may not have, such as a negative seed, so these are not checked."""
-    constrained: bool = False
-    join: Join | None = None
-    prompt_text: str | None = None
-    images: list[memoryview] = []
-    image_order: list[Size] = []
-    """Equal images are stored once, and this has the index of each of the result's."""
-    mm_processor_kwargs: dict[str, Any] = {}
-    other_media: list[str] = []
-    model_type: str | None = None
-    tokenizer: str | None = None
+class _StoredResult(Result, frozen=True, kw_only=True, omit_defaults=True):
+    """The fields that are not named here are stored as a `Result` has them."""
+
+    prompt_ids: memoryview | None = None  # type: ignore[assignment]
     new_ids: bytes | None = None
     """A turn has these, compressed, in place of `prompt_ids`: the part of its prompt that earlier turns lack."""
+    rollouts: list[StoredRollout]  # type: ignore[assignment]
+    sampling: Any = None
+    """vLLM's API takes values that a job may not have, such as a negative seed, so these are not checked."""
+    images: list[memoryview] = msgspec.field(default_factory=list)  # type: ignore[assignment]
+    image_order: list[Size] = msgspec.field(default_factory=list)
+    """Equal images are stored once, and this has the index of each of the result's."""
 
 
 _decode = msgspec.msgpack.Decoder(_StoredResult).decode
@@ -165,7 +138,10 @@ def decode_result(payload: Buffer) -> Result:
 
 def _unpack(body: msgspec.Raw) -> Result:
     stored = _decode(body)
-    stored = detached(stored, stored.rollouts)
+    experts = [rollout.experts for rollout in stored.rollouts if rollout.experts]
+    if any(one.shared for one in experts) and sum(len(one.rows) for one in experts) > _LARGE_BYTES:
+        # Shared rows will be copied out of this large record. So the rest is too, and nothing keeps the record alive.
+        stored = _copied(stored)
     fields = asdict(stored)
     new_ids = fields.pop("new_ids")
     fields["prompt_ids"] = np.frombuffer(_inflated(new_ids) if stored.prompt_ids is None else stored.prompt_ids, "<i4")
@@ -219,14 +195,7 @@ def size_of(rollout: Rollout) -> int:
     return size + sum(2 * scores.top_ids.nbytes for scores in rollout.scores.values() if scores.top_ids is not None)
 
 
-def detached(record: T, rollouts: Sequence[StoredRollout]) -> T:
-    """If shared rows will be copied out of a large record, the rest is too, so that nothing keeps the record alive."""
-    routes = [rollout.experts for rollout in rollouts if rollout.experts]
-    is_copied = any(experts.shared for experts in routes) and sum(len(e.rows) for e in routes) > _LARGE_BYTES
-    return cast(T, _copied(record)) if is_copied else record
-
-
-def _copied(value: object) -> object:
+def _copied(value: Any) -> Any:
     match value:
         case memoryview():
             return np.array(value).data.toreadonly()
@@ -241,36 +210,23 @@ def _copied(value: object) -> object:
 
 def pack_rollouts(rollouts: Sequence[Rollout], prompt_rows: int) -> list[StoredRollout]:
     """Equal expert rows among the first `prompt_rows` are stored once."""
-    sources: dict[int, Experts] = {}
-    return [
-        StoredRollout(
-            token_ids=packed(rollout.token_ids, "<i4"),
-            logprobs=packed(rollout.logprobs, "<f4"),
-            finish_reason=rollout.finish_reason,
-            versions=rollout.versions,
-            experts=_pack_experts(index, rollout.experts, prompt_rows, sources),
-            text=rollout.text,
-            stop_reason=rollout.stop_reason,
-            timing=rollout.timing,
-            cached_tokens=rollout.cached_tokens,
-            continued=rollout.continued,
-            restarted=rollout.restarted,
-            top_logprobs=_pack_top(rollout.top_logprobs),
-            sampling_mask=None
-            if (mask := rollout.sampling_mask) is None
-            else (packed(mask.token_ids, "<i4"), packed(mask.offsets, "<i4")),
-            prompt_logprobs=None if (scores := rollout.prompt_logprobs) is None else packed(scores, "<f4"),
-            prompt_top_logprobs=_pack_top(rollout.prompt_top_logprobs),
-            speculation=rollout.speculation,
-            kv_transfer_params=rollout.kv_transfer_params,
-            prompt_ids=None if rollout.prompt_ids is None else packed(rollout.prompt_ids, "<i4"),
-            constrained=_pack_flags(rollout.constrained),
-            forced=_pack_flags(rollout.forced),
-            scores={name: _pack_scores(scores) for name, scores in rollout.scores.items()},
-            reward=rollout.reward,
-        )
-        for index, rollout in enumerate(rollouts)
-    ]
+    stored, sources = [], dict[int, Experts]()
+    for index, rollout in enumerate(rollouts):
+        fields = asdict(rollout)
+        for name, dtype in _PLAIN_ARRAYS.items():
+            if fields[name] is not None:
+                fields[name] = packed(fields[name], dtype)
+        if rollout.experts is not None:
+            fields["experts"] = _pack_experts(index, rollout.experts, prompt_rows, sources)
+        if (mask := rollout.sampling_mask) is not None:
+            fields["sampling_mask"] = packed(mask.token_ids, "<i4"), packed(mask.offsets, "<i4")
+        fields["top_logprobs"] = _pack_top(rollout.top_logprobs)
+        fields["prompt_top_logprobs"] = _pack_top(rollout.prompt_top_logprobs)
+        fields["constrained"] = _pack_flags(rollout.constrained)
+        fields["forced"] = _pack_flags(rollout.forced)
+        fields["scores"] = {name: _pack_scores(scores) for name, scores in rollout.scores.items()}
+        stored.append(StoredRollout(**fields))
+    return stored
 
 
 def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
@@ -279,34 +235,20 @@ def unpack_rollouts(stored: Sequence[StoredRollout]) -> list[Rollout]:
     for item in stored:
         if len(item.token_ids) != len(item.logprobs):
             raise ValueError("a rollout does not have one logprob per token")
-        rollouts.append(
-            Rollout(
-                token_ids=np.frombuffer(item.token_ids, "<i4"),
-                logprobs=np.frombuffer(item.logprobs, "<f4"),
-                finish_reason=item.finish_reason,
-                versions=item.versions,
-                experts=None if item.experts is None else _unpack_experts(item.experts, rollouts),
-                text=item.text,
-                stop_reason=item.stop_reason,
-                timing=item.timing,
-                cached_tokens=item.cached_tokens,
-                continued=item.continued,
-                restarted=item.restarted,
-                top_logprobs=_unpack_top(item.top_logprobs),
-                sampling_mask=None
-                if (mask := item.sampling_mask) is None
-                else SamplingMask(np.frombuffer(mask[0], "<i4"), np.frombuffer(mask[1], "<i4")),
-                prompt_logprobs=None if (data := item.prompt_logprobs) is None else np.frombuffer(data, "<f4"),
-                prompt_top_logprobs=_unpack_top(item.prompt_top_logprobs),
-                speculation=item.speculation,
-                kv_transfer_params=item.kv_transfer_params,
-                prompt_ids=None if item.prompt_ids is None else np.frombuffer(item.prompt_ids, "<i4"),
-                constrained=_unpack_flags(item.constrained, len(item.token_ids) // 4),
-                forced=_unpack_flags(item.forced, len(item.token_ids) // 4),
-                scores={name: _unpack_scores(*scores) for name, scores in item.scores.items()},
-                reward=item.reward,
-            )
-        )
+        fields = asdict(item)
+        for name, dtype in _PLAIN_ARRAYS.items():
+            if fields[name] is not None:
+                fields[name] = np.frombuffer(fields[name], dtype)
+        if item.experts is not None:
+            fields["experts"] = _unpack_experts(item.experts, rollouts)
+        if item.sampling_mask is not None:
+            fields["sampling_mask"] = SamplingMask(*(np.frombuffer(data, "<i4") for data in item.sampling_mask))
+        fields["top_logprobs"] = _unpack_top(item.top_logprobs)
+        fields["prompt_top_logprobs"] = _unpack_top(item.prompt_top_logprobs)
+        fields["constrained"] = _unpack_flags(item.constrained, len(fields["token_ids"]))
+        fields["forced"] = _unpack_flags(item.forced, len(fields["token_ids"]))
+        fields["scores"] = {name: _unpack_scores(*scores) for name, scores in item.scores.items()}
+        rollouts.append(Rollout(**fields))
     return rollouts
 
 
@@ -361,11 +303,7 @@ def _unpack_top(top: _Top | None) -> TopLogprobs | None:
     return TopLogprobs(token_ids, np.frombuffer(top.logprobs, "<f4").reshape(len(token_ids) or -1, top.k))
 
 
-def _pack_experts(
-    index: int, experts: Experts | None, prompt_rows: int, sources: dict[int, Experts]
-) -> _Experts | None:
-    if experts is None:
-        return None
+def _pack_experts(index: int, experts: Experts, prompt_rows: int, sources: dict[int, Experts]) -> _Experts:
     prompt = experts[:prompt_rows]
     count, source = max(((equal_rows(prompt, rows), at) for at, rows in sources.items()), default=(0, 0))
     if count < len(prompt) and len(sources) < _MAX_ROW_SOURCES:
