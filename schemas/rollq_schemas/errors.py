@@ -40,6 +40,10 @@ class UnknownJob(_WithIds, LookupError):
     """Redis holds no job, or no longer the result, under `ids`."""
 
 
+class UnreadableStore(_WithIds):
+    """This process cannot read the workers' store. The results under `ids` stay there, unread."""
+
+
 class WaitTimeout(RollqError, TimeoutError):
     """A wait ran out. The `unfinished` jobs go on, and `results` are those that had ended."""
 

@@ -145,8 +145,8 @@ async def test_a_lost_job_is_submitted_again_by_whoever_holds_it_and_reported_to
 
 
 async def test_many_waits_look_for_lost_jobs_less_often_than_one(client, server, monkeypatch):
-    monkeypatch.setattr("rollq.client.batch._TICK_SECONDS", 0.01)
-    monkeypatch.setattr("rollq.client.batch._AUDITS_A_SECOND", 1)
+    monkeypatch.setattr("rollq.client.pending._TICK_SECONDS", 0.01)
+    monkeypatch.setattr("rollq.client.pending._AUDITS_A_SECOND", 1)
     batches = [await client.submit(Job(prompt=[1], sampling=SHORT)) for _ in range(200)]
     inspect = Mock(wraps=client._queue.results.inspect)
     monkeypatch.setattr(Results, "inspect", lambda _, ids: inspect(ids))

@@ -25,7 +25,7 @@ async def test_a_job_is_cancelled_when_its_last_listener_leaves(client):
         await first.submit(0)
         async with Batch(client._queue, encoded).cancelling() as second:
             await second.submit(0)
-        assert (second.already_there, (await client.status()).queued) == (first.ids, 1)
+        assert (list(second.known), (await client.status()).queued) == (first.ids, 1)
     assert (await client.status()).cancelled == 1
 
 

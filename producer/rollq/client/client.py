@@ -106,6 +106,7 @@ class Client(WeightCalls):
         """Put jobs in the queue. It is safe to repeat. `timeout` bounds the wait for room in a full one."""
         batch = Batch(self._queue, await encode_all([jobs] if isinstance(jobs, Job) else jobs))
         await batch.submit(timeout)
+        batch.already_there = list(batch.known)
         return batch
 
     async def generate(

@@ -4,6 +4,7 @@ A download that is slow, or fails and is tried again, keeps no other result wait
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -12,13 +13,12 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from rollq_schemas import blobs
 from rollq_schemas.codec.envelope import Buffer
 from rollq_schemas.codec.jobs import EncodedJob, decode_job
 from rollq_schemas.codec.results import decode_result
-from rollq_schemas.errors import CorruptRecord, RollqError
+from rollq_schemas.errors import CorruptRecord, RollqError, UnreadableStore
 from rollq_schemas.queue.connection import READ_BYTES, Connection
 from rollq_schemas.queue.jobs import parse_job_status
 from rollq_schemas.queue.scripts import BATCH_JOBS, batches
@@ -41,7 +41,7 @@ _FEW, _MANY, _BYTES_OF_MANY = 4, 32, 16 * 1024 * 1024
 _TRIES_OF_A_MISSING_FILE = 4
 # The pause between tries doubles, so a short fault costs little time and a long one few requests and log lines.
 _FIRST_PAUSE, _LONGEST_PAUSE, _WARNING_SECONDS = 0.2, 5.0, 30.0
-_JOB_FIELDS = ("adapter", "session", "tag")
+_JOB_FIELDS = ("id", "adapter", "session", "tag")
 
 
 class Notice(Struct, frozen=True, gc=False):
@@ -106,14 +106,6 @@ class Listener:
                     callback(notice)
             if not self._callbacks:
                 return
-
-
-class UnreadableStore(RollqError):
-    """This process cannot read the workers' store. The results under `ids` stay there, unread."""
-
-    def __init__(self, message: str, ids: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.ids = list(ids)
 
 
 @dataclass(eq=False)
@@ -240,8 +232,12 @@ class Inbox:
         """None stands for a result that is gone. A `RollqError` is for the caller, and any other asks for a new try."""
         id = item.notice.id
         try:
-            payload = await (self._from_redis(item) if item.pointer is None else self._from_store(item, item.pointer))
-            self._last_read = item.pointer or self._last_read
+            if item.pointer is None:
+                payload = await self._from_redis(item)
+                item.pointer = blobs.decode_pointer(payload) if blobs.is_pointer(payload) else None
+            if item.pointer is not None:
+                payload = await blobs.read(item.pointer, item.pulse, blobs.SILENCE_SECONDS * min(1 + item.failures, 4))
+                self._last_read = item.pointer
             async with self._decoding:
                 return await off_loop(len(payload), decode_result, payload) if payload else None
         except CorruptRecord as error:
@@ -261,14 +257,7 @@ class Inbox:
             before = await self._redis.call(*ending)
             payload = await self._redis.read_string(self._keys("result", item.notice.id), item.pulse)
             if await self._redis.call(*ending) == before:
-                break
-        if blobs.is_pointer(payload):
-            item.pointer = blobs.decode_pointer(payload)
-            return await self._from_store(item, item.pointer)
-        return payload
-
-    async def _from_store(self, item: _Download, pointer: blobs.Pointer) -> Buffer:
-        return await blobs.read(pointer, item.pulse, blobs.SILENCE_SECONDS * min(1 + item.failures, 4))
+                return payload
 
     async def _after_failure(
         self, item: _Download, pointer: blobs.Pointer, error: Exception
@@ -324,28 +313,18 @@ class Inbox:
 
 def purged_result(item: EncodedJob) -> Result:
     """The result of a job that was cancelled and then purged, for a reader that still has the job."""
-    error = Failure("cancelled", "a client cancelled and purged it")
     fields = {name: getattr(item.job, name) for name in _JOB_FIELDS}
-    return _with_prompt(
-        Result(id=item.job.id, status="cancelled", error=error, prompt_ids=NO_TOKENS, **fields), item.payload
-    )
+    return _from_status(JobStatus(state="cancelled", error="a client cancelled and purged it", **fields), item.payload)
 
 
 def _from_status(status: JobStatus, spec: bytes) -> Result:
-    error = Failure(status.error_code or status.state, status.error or "")
-    fields = {name: getattr(status, name) for name in ("id", "worker", "attempts", "run", *_JOB_FIELDS)}
-    return _with_prompt(
-        Result(status=cast(TerminalState, status.state), error=error, prompt_ids=NO_TOKENS, **fields), spec
-    )
-
-
-def _with_prompt(result: Result, spec: bytes) -> Result:
-    try:
+    fields = {name: getattr(status, name) for name in ("worker", "attempts", "run", *_JOB_FIELDS)}
+    error, prompt = Failure(status.error_code or status.state, status.error or ""), NO_TOKENS
+    with contextlib.suppress(CorruptRecord):
         job = decode_job(spec)
-    except CorruptRecord:
-        return result
-    prompt = np.asarray(job.prompt, np.int32) if isinstance(job.prompt, np.ndarray) else NO_TOKENS
-    return replace(result, prompt_ids=prompt, meta=job.meta)
+        fields["meta"] = job.meta
+        prompt = np.asarray(job.prompt, np.int32) if isinstance(job.prompt, np.ndarray) else NO_TOKENS
+    return Result(status=cast(TerminalState, status.state), error=error, prompt_ids=prompt, **fields)
 
 
 def _failed(id: str, code: str, message: str) -> Result:
