@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from rollq.episodes.calls import CallRefused
-from rollq.gateway.metrics import count_error
+from rollq.gateway.metrics import errors_sent
 from rollq_schemas.errors import (
     ControlError,
     ControlTimeout,
@@ -54,7 +54,7 @@ class ApiError(Exception):
 
     def body_for(self, path: str) -> dict[str, Any]:
         """In the shape of that route's API. Call it only to send the error, which this counts."""
-        count_error(self.code)
+        errors_sent.labels(self.code).inc()
         if ANTHROPIC_ROUTE not in path:
             return self.body()
         kind = _ANTHROPICS_TYPES.get(self.status, "api_error" if self.status >= 500 else "invalid_request_error")

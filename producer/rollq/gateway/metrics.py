@@ -11,16 +11,12 @@ _LEFT = 499
 
 REGISTRY = CollectorRegistry()
 _requests = Counter("rollq_gateway_requests", "Requests that have ended.", ["route", "status"], registry=REGISTRY)
-_errors = Counter("rollq_gateway_errors", "Errors, in streams too.", ["code"], registry=REGISTRY)
+errors_sent = Counter("rollq_gateway_errors", "Errors, in streams too.", ["code"], registry=REGISTRY)
 _in_flight = Gauge("rollq_gateway_requests_in_flight", "Requests under way.", registry=REGISTRY)
 _seconds = Histogram(
     "rollq_gateway_request_seconds", "Until the last byte.", ["route"], buckets=_BUCKETS, registry=REGISTRY
 )
 dropped_clients = Counter("rollq_gateway_dropped_clients", "Clients that did not read.", registry=REGISTRY)
-
-
-def count_error(code: str) -> None:
-    _errors.labels(code).inc()
 
 
 def measured(app: ASGIApp) -> ASGIApp:

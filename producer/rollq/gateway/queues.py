@@ -8,6 +8,7 @@ import copy
 import logging
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ class _Logs:
     """Calls of one episode must share its log, so one that is in use is found even after the cache has let it go."""
 
     def __init__(self) -> None:
-        self._in_use, self._kept = weakref.WeakValueDictionary[str, EpisodeLog](), dict[str, EpisodeLog]()
+        self._in_use, self._kept = weakref.WeakValueDictionary[str, EpisodeLog](), OrderedDict[str, EpisodeLog]()
         self._weighed_at = 0.0
 
     def of(self, id: str) -> EpisodeLog:
@@ -66,9 +67,8 @@ class _Logs:
         self._kept[id] = self._in_use[id] = found = self._in_use.get(id) or EpisodeLog(id, keeps_results=False)
         if time.monotonic() - self._weighed_at > _WEIGHING_SECONDS:
             self._weighed_at, excess = time.monotonic(), sum(one.size for one in self._kept.values()) - _KEPT_LOG_BYTES
-            for oldest in list(self._kept) if excess > 0 else ():
-                if excess > 0:
-                    excess -= self._kept.pop(oldest).size
+            while excess > 0:
+                excess -= self._kept.popitem(last=False)[1].size
         return found
 
 

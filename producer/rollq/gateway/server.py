@@ -22,7 +22,7 @@ from rollq.gateway.metrics import dropped_clients, measured
 from rollq.gateway.queues import Gateway
 from rollq_schemas.errors import RollqError
 from rollq_schemas.queue import Queue
-from rollq_schemas.runtime.tasks import on_a_thread, raise_descriptor_limit
+from rollq_schemas.runtime.tasks import on_a_thread, on_loop, raise_descriptor_limit
 from rollq_schemas.text import counted
 
 log = logging.getLogger("rollq")
@@ -176,7 +176,7 @@ class Embedded:
             for _ in range(_TURNS_TO_A_HANDLER):
                 await asyncio.sleep(0)
 
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(take_turns(), self._loop))
+        await on_loop(self._loop, take_turns())
 
     async def close(self) -> None:
         self._server.should_exit = True
