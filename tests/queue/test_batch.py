@@ -133,3 +133,14 @@ async def test_a_batch_keeps_what_it_collected_beside_an_iteration_that_was_left
     await client.purge()
     assert [result.meta for result in await batch.results(10)] == list(range(5))
     assert sorted([result.meta async for result in batch]) == list(range(5))
+
+
+async def test_a_cancelled_job_has_the_same_result_before_and_after_it_is_purged(client):
+    job = Job(prompt=[1, 2], sampling=SHORT, session="s", tag="t", meta={"row": 3})
+    batch = await client.submit(job)
+    await client.cancel(job.id)
+    before = await client.result(job.id)
+    await client.purge(job.id)
+    for result in (before, *await batch.results(10)):
+        assert (result.id, result.status, result.error.code) == (job.id, "cancelled", "cancelled")
+        assert (result.prompt_ids.tolist(), result.session, result.tag, result.meta) == ([1, 2], "s", "t", job.meta)
