@@ -14,7 +14,7 @@ from rollq.cli.command import Address, Line, Report, note, plain, spoken, table
 from rollq.cli.progress import show_progress
 from rollq.report.page import write_report
 from rollq.report.reading import FIGURES, ArchiveReader, Sample, StepFile, mean_reward, samples_in
-from rollq.report.transcripts import FACTS, transcript
+from rollq.report.transcripts import transcript
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.text import counted, printable
 
@@ -133,8 +133,7 @@ def show_archived(archive: ArchiveReader, id: str) -> Report:
             yield from ("", plain(told.title, "bold"))
             yield from [plain(f"cause: {told.error}", "red")] if told.error else []
             yield from (f"{name}: {text}" for name, text in told.notes)
-            for label, text in told.parts:
-                yield from [plain(f"  [{text}]", "dim")] if label == FACTS else spoken(label, text, sys.maxsize)
+            yield from spoken(told.parts, sys.maxsize)
 
     return Report([row for own in rows for row in own], lines())
 

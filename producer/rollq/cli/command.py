@@ -22,6 +22,7 @@ from typer import Option
 
 from rollq.bulk.rows import encode_row
 from rollq.client import Client
+from rollq.report.transcripts import FACTS
 from rollq_schemas.queue import Queue
 from rollq_schemas.text import printable
 
@@ -118,13 +119,17 @@ class Report(NamedTuple):
     """The exit status is then 1."""
     footnote: str | None = None
     """It goes to stderr after either form, where a long report cannot scroll it away."""
+    remarks: Iterable[Line] = ()
+    """These go to stderr before the text, so that a script that reads the text does not get them."""
 
     def print(self, as_json: bool) -> None:
         if as_json:
-            print_json(self.data)
+            sys.stdout.buffer.write(encode_row(self.data) + b"\n")
+            sys.stdout.buffer.flush()
         else:
-            for line in self.text:
-                out.print(plain(line) if isinstance(line, str) else line)
+            for console, lines in ((err, self.remarks), (out, self.text)):
+                for line in lines:
+                    console.print(plain(line) if isinstance(line, str) else line)
         if self.footnote:
             note(self.footnote)
 
@@ -154,11 +159,15 @@ def plain(value: object, style: str = "") -> Text:
     return Text(printable(str(value)), style)
 
 
-def spoken(label: str, text: str, limit: int) -> Iterator[Text]:
-    """A message of a transcript. Every line is indented, so that an agent's text cannot pass for another part."""
-    cut = text if len(text) <= limit else f"{text[:limit]}… (--json has all)"
-    for index, line in enumerate(cut.split("\n")):
-        yield Text(f"  {'' if index else printable(label, 9):>9} | {printable(line, 8 * len(line) + 1)}")
+def spoken(parts: Iterable[tuple[str, str]], limit: int) -> Iterator[Text]:
+    """The parts of a transcript. Every line is indented, so that an agent's text cannot pass for another part."""
+    for label, text in parts:
+        if label == FACTS:
+            yield plain(f"  [{text}]", "dim")
+            continue
+        cut = text if len(text) <= limit else f"{text[:limit]}… (--json has all)"
+        for index, line in enumerate(cut.split("\n")):
+            yield Text(f"  {'' if index else printable(label, 9):>9} | {printable(line, 8 * len(line) + 1)}")
 
 
 def say(message: str) -> None:
@@ -167,11 +176,6 @@ def say(message: str) -> None:
 
 def note(message: str, style: str = "") -> None:
     err.print(plain(message, style))
-
-
-def print_json(value: object) -> None:
-    sys.stdout.buffer.write(encode_row(value) + b"\n")
-    sys.stdout.buffer.flush()
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()) -> Table:

@@ -2,11 +2,11 @@
 
 import contextlib
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
-import typer
 from typer import Argument, Option
 
 from rollq.bulk import run as bulk
@@ -17,7 +17,7 @@ from rollq.bulk.progress import Summary
 from rollq.bulk.prompts import job_template
 from rollq.bulk.records import Format, ReadOptions
 from rollq.bulk.sources import Location
-from rollq.cli.command import LONG_OUTAGE_SECONDS, Address, Json, QueueName, note, print_json, say
+from rollq.cli.command import LONG_OUTAGE_SECONDS, Address, Line, QueueName, Report, plain
 from rollq.cli.progress import progress_listener
 from rollq.client.controls import checked_name
 from rollq_schemas.errors import InvalidJob
@@ -116,8 +116,7 @@ def run(
     redo_changed: Annotated[
         bool, Option("--redo-changed", help="Replace the results whose input rows have changed or gone.")
     ] = False,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Generate rollouts for files of prompts.
 
     After an interruption, the same command does only what is missing.
@@ -141,7 +140,7 @@ def run(
             **vars(reading),
             **options.as_arguments(),
         )
-    _report(summary, as_json)
+    return _report(summary)
 
 
 def submit(
@@ -151,8 +150,7 @@ def submit(
     tag: Tag = None,
     reading: ReadingOptions,
     options: JobOptions,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Queue files of prompts, and print their tag.
 
     `rollq collect TAG` fetches the results. Submitting the same again adds only what is missing.
@@ -163,14 +161,11 @@ def submit(
         pipeline.read([*map(Location, prompts)], job_template(**options.as_arguments()), ReadOptions(**vars(reading)))
         counts = at.on_queue(lambda queue: tags.submit(pipeline, queue, tag), LONG_OUTAGE_SECONDS)
     tag, bad_rows = pipeline.summary.tag, pipeline.summary.bad_rows
-    if as_json:
-        print_json({"tag": tag, "new": counts["new"], "already_there": counts["known"], "bad_rows": bad_rows})
-    else:
-        known = f", {counts['known']:,} already there" if counts["known"] else ""
-        bad = f", {counted(bad_rows, 'bad row')} skipped" if bad_rows else ""
-        note(f"{counted(counts['new'], 'job')} submitted{known}{bad}; for `rollq collect`, the tag is:")
-        say(tag)
-    raise typer.Exit(1 if bad_rows else 0)
+    known = f", {counts['known']:,} already there" if counts["known"] else ""
+    bad = f", {counted(bad_rows, 'bad row')} skipped" if bad_rows else ""
+    remark = f"{counted(counts['new'], 'job')} submitted{known}{bad}; for `rollq collect`, the tag is:"
+    data = {"tag": tag, "new": counts["new"], "already_there": counts["known"], "bad_rows": bad_rows}
+    return Report(data, [tag], failed=bad_rows > 0, remarks=[remark])
 
 
 def collect(
@@ -179,8 +174,7 @@ def collect(
     at: Address,
     shard_rows: ShardRows = None,
     overwrite: Overwrite = False,
-    as_json: Json = False,
-) -> None:
+) -> Report:
     """Wait for submitted jobs and write their results."""
     with (
         progress_listener() as listener,
@@ -188,18 +182,15 @@ def collect(
         pipeline.resumable(leaves_jobs=False),
     ):
         at.on_queue(lambda queue: tags.collect(pipeline, queue, tag, overwrite), LONG_OUTAGE_SECONDS)
-    _report(pipeline.summary, as_json)
+    return _report(pipeline.summary)
 
 
-def _report(summary: Summary, as_json: bool) -> None:
-    if as_json:
-        print_json(summary)
-    else:
-        _in_words(summary)
-    raise typer.Exit(0 if summary.is_clean else 1)
+def _report(summary: Summary) -> Report:
+    """It has no text, because standard output may hold the rows."""
+    return Report(summary, [], failed=not summary.is_clean, remarks=_in_words(summary))
 
 
-def _in_words(summary: Summary) -> None:
+def _in_words(summary: Summary) -> Iterator[Line]:
     parts = [f"{summary.endings['done']:,} done"]
     parts += (f"{count:,} {status}" for status, count in summary.endings.items() if status != "done")
     if summary.bad_rows:
@@ -207,11 +198,11 @@ def _in_words(summary: Summary) -> None:
     if summary.missing:
         parts.append(f"{summary.missing:,} missing")
     before = f" ({summary.earlier:,} from before)" if summary.earlier else ""
-    note(f"{summary.output}: {', '.join(parts)}{before}", "green" if summary.is_clean else "yellow")
+    yield plain(f"{summary.output}: {', '.join(parts)}{before}", "green" if summary.is_clean else "yellow")
     for code, cause in sorted(summary.causes.items(), key=lambda item: -item[1].count)[:_CAUSES_SHOWN]:
-        note(f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}")
+        yield f"  {cause.count:,} {code}, such as id {cause.id}: {cause.message}"
     if summary.missing:
         gone = "they were purged, read before and forgotten, or lost"
-        note(f"  Redis no longer holds the missing rows' jobs: {gone}; submit the file again, and then collect it")
+        yield f"  Redis no longer holds the missing rows' jobs: {gone}; submit the file again, and then collect it"
     if summary.is_partial:
-        note("  `rollq submit` stopped before the end of its file; run it again, and then this command")
+        yield "  `rollq submit` stopped before the end of its file; run it again, and then this command"

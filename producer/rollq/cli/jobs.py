@@ -20,6 +20,7 @@ from rollq.client.controls import checked_name
 from rollq.episodes.episode import Episode
 from rollq.episodes.log import EpisodeLog
 from rollq.episodes.messages import labelled_parts, reply_in
+from rollq.report.transcripts import FACTS
 from rollq_schemas.errors import UnknownJob
 from rollq_schemas.queue import Queue
 from rollq_schemas.results import TERMINAL_STATES, Result
@@ -272,9 +273,10 @@ async def _transcript(queue: Queue, log: EpisodeLog) -> Report:
         yield from (f"logged {name}: {_excerpt(value)}" for name, value in episode.info.items())
         for number, branch in enumerate(episode.branches, 1):
             yield from ("", plain(f"branch {number}" + (f": {branch.reason}" if branch.reason else ""), "bold"))
-            yield from (line for turn in branch.turns for line in _turn_lines(turns[turn.id]))
+            yield from spoken((part for turn in branch.turns for part in _parts(turns[turn.id])), _MESSAGE_CHARS)
         for turn in side_calls:
-            yield from ("", plain(f"a side call to {turn['model']}", "bold"), *_turn_lines(turn))
+            yield from ("", plain(f"a side call to {turn['model']}", "bold"))
+            yield from spoken(_parts(turn), _MESSAGE_CHARS)
 
     fields = {name: getattr(episode, name) for name in ("id", "status", "reward", "error", "truncated", "info")}
     return Report(fields | {"run": log.state.run, "branches": branches, "side_calls": side_calls}, lines())
@@ -295,18 +297,14 @@ def _turn(number: int, result: Result, messages: list[Any]) -> dict[str, Any]:
     } | {name: getattr(result, name) for name in ("adapter", "adapter_version", "sampling", "constrained")}
 
 
-def _turn_lines(turn: dict[str, Any]) -> Iterator[Line]:
-    yield from (line for message in turn["messages"] for line in _message_lines([message]))
+def _parts(turn: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield from (part for message in turn["messages"] for part in labelled_parts([message]))
     versions = f"version {' and '.join(map(str, turn['versions']))}"
     versions += f" with {turn['adapter']} {turn['adapter_version']}" if turn["adapter"] else ""
     facts = [f"turn {turn['number']}", versions, counted(turn["tokens"], "token"), turn["finish_reason"]]
     facts += [] if turn["reward"] is None else [f"reward {turn['reward']:g}"]
-    yield plain(f"  [{', '.join(facts + ['by a grammar'] * turn['constrained'])}]", "dim")
-    yield from _message_lines(turn["reply"])
-
-
-def _message_lines(messages: list[Any]) -> Iterator[Line]:
-    return (line for label, text in labelled_parts(messages) for line in spoken(label, text, _MESSAGE_CHARS))
+    yield FACTS, ", ".join(facts + ["by a grammar"] * turn["constrained"])
+    yield from labelled_parts(turn["reply"])
 
 
 async def _known(queue: Queue, ids: list[str], episodes: Iterable[str] = ()) -> list[JobStatus]:
