@@ -312,7 +312,7 @@ async def test_a_tag_whose_record_only_names_its_weights_is_judged_by_its_jobs(r
 
 
 def test_the_results_in_hand_are_written_before_a_dead_worker_is_reported(tmp_path, monkeypatch):
-    def check(_fleet):
+    def check(_fleet, _remedy):
         if delivered:
             raise RollqError("the worker has exited")
 

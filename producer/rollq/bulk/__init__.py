@@ -5,7 +5,6 @@ those jobs, and `output` keeps their `rows`. `run` and `tags` put these steps to
 """
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +18,12 @@ class FileError(RollqError):
     """A whole file cannot be used."""
 
 
-def optional(module: str, purpose: str, extra: str) -> Any:
+def load_pyarrow(purpose: str) -> Any:
     try:
-        return importlib.import_module(module)
+        import pyarrow.parquet
     except ImportError:
-        raise FileError(f"{purpose} needs {module.partition('.')[0]}: install rollq with its `{extra}` extra") from None
+        raise FileError(f"{purpose} needs pyarrow: install rollq with its `parquet` extra") from None
+    return pyarrow
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rollq.bulk import FileError, optional
+from rollq.bulk import FileError, load_pyarrow
 from rollq.bulk.records import BadRecord, Record, parse_cell
 from rollq.bulk.sources import SUFFIXES, peek, suffix_of
 from rollq_schemas.codec.jobs import is_missing, plain
@@ -25,9 +25,9 @@ _Decoder = Callable[[Any], Any]
 
 
 def parquet_batches(file: IO[bytes], row_limit: float = MAX_JOB_BYTES) -> Iterator[Any]:
-    arrow, parquet = optional("pyarrow", "Parquet", "parquet"), optional("pyarrow.parquet", "Parquet", "parquet")
+    arrow = load_pyarrow("Parquet")
     try:
-        table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        table = arrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
             values = max((group.column(at).num_values for at in range(group.num_columns)), default=0)
@@ -46,7 +46,7 @@ def parquet_batches(file: IO[bytes], row_limit: float = MAX_JOB_BYTES) -> Iterat
 
 def ipc_batches(file: IO[bytes]) -> Iterator[Any]:
     """The `datasets` library saves Arrow's stream format, and the other libraries its file format."""
-    arrow, is_stream = optional("pyarrow", "Arrow", "parquet"), peek(file, 8) != b"ARROW1\0\0"
+    arrow, is_stream = load_pyarrow("Arrow"), peek(file, 8) != b"ARROW1\0\0"
     try:
         reader = (arrow.ipc.open_stream if is_stream else arrow.ipc.open_file)(file)
         yield from _in_pieces(reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)))
@@ -108,8 +108,7 @@ def read_objects(rows: Any, prompt_column: str) -> Iterator[Record | BadRecord]:
         raise FileError("the prompts are a lazy frame; give its collect(), or the files that it reads")
     is_table = hasattr(rows, "columns") or hasattr(rows, "schema")
     if is_table and hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "itertuples"):
-        reader = optional("pyarrow", "A table", "parquet").RecordBatchReader.from_stream(rows)
-        return read_batches(_in_pieces(reader))
+        return read_batches(_in_pieces(load_pyarrow("A table").RecordBatchReader.from_stream(rows)))
     # A Dataset that has a transform gives other rows than its table holds, so it is iterated like any list.
     if hasattr(rows, "with_format") and getattr(rows, "format", {}).get("type", "custom") != "custom":
         shown = rows.column_names if rows.format["output_all_columns"] else rows.format["columns"]

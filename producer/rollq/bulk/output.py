@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rollq.bulk import START_OVER, FileError, optional, reaching
+from rollq.bulk import START_OVER, FileError, load_pyarrow, reaching
 from rollq.bulk.rows import Row, encode_row, read_rows, spool_to_jsonl, spool_to_parquet
 from rollq_schemas.blobs import filesystem, list_names
 from rollq_schemas.text import listing, redact
@@ -100,7 +100,7 @@ class FileOutput(Output):
         # Parquet is the default of a folder because its shards share a schema; loaders guess one for each JSON file.
         self.is_parquet = suffix not in _JSON_SUFFIXES
         if self.is_parquet:
-            optional("pyarrow.parquet", "Parquet", "parquet")
+            load_pyarrow("Parquet")
         self._in_place = self._is_local and not (self._shard_rows or self.is_parquet)
         self._parts: list[str] = []
         self._spooled = 0

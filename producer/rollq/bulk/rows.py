@@ -21,7 +21,7 @@ from rollq.training.archive_rows import spans_type, write_parquet
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
-from rollq_schemas.results import NO_TOKENS, Failure, Result, Rollout, TerminalState, Timing
+from rollq_schemas.results import NO_TOKENS, Failure, Result, Rollout, Span, TerminalState, Timing
 
 Row = dict[str, Any]
 
@@ -136,13 +136,8 @@ def explained(result: Result) -> Result:
     return result
 
 
-class _WrittenSpan(msgspec.Struct):
-    version: int
-    weights_id: str
-
-
 class _WrittenRollout(msgspec.Struct):
-    versions: list[_WrittenSpan] = []
+    versions: list[Span] = []
 
 
 class WrittenRow(msgspec.Struct):

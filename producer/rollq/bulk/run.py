@@ -110,7 +110,7 @@ def run(
 async def _generate(
     pipeline: Pipeline, origin: Origin, queue: Queue, local: LocalFleet | None, model: str | None, is_private: bool
 ) -> None:
-    check = partial(_check_worker, local, "" if is_private else f"; {pipeline.how_to_cancel}")
+    check = partial(local.check, None if is_private else pipeline.how_to_cancel) if local else lambda: None
     try:
         # The output is what lasts, so what a private server could lose is no risk.
         await queue.ready(quietly=is_private)
@@ -136,7 +136,7 @@ async def _await_fleet(pipeline: Pipeline, queue: Queue, local: LocalFleet | Non
             if control.weights or not needs_weights:
                 return control
         else:
-            _check_worker(local, "; to use the fleet's weights, leave out --model" if control.model else "")
+            local.check("to use the fleet's weights, leave out --model" if control.model else None)
             for worker in filter(local.owns, status.workers):
                 if worker.unfit:
                     problem = f"the fleet's rollouts would differ from this worker's: {worker.unfit}"
@@ -146,14 +146,6 @@ async def _await_fleet(pipeline: Pipeline, queue: Queue, local: LocalFleet | Non
         if time.monotonic() - began >= _SILENT_SECONDS:
             pipeline.progress.waiting("the worker is starting" if local else status.obstacle)
         await asyncio.sleep(_LOOK_SECONDS)
-
-
-def _check_worker(local: LocalFleet | None, remedy: str) -> None:
-    try:
-        if local is not None:
-            local.check()
-    except RollqError as error:
-        raise RollqError(f"{error}{remedy}") from None
 
 
 def _why_changed(pipeline: Pipeline, then: dict[str, Any], now: dict[str, Any]) -> str:

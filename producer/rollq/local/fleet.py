@@ -47,7 +47,7 @@ class LocalFleet(NamedTuple):
     def owns(self, worker: WorkerStatus) -> bool:
         return worker.id.startswith(f"{self.name}-")
 
-    def check(self) -> None:
+    def check(self, remedy: str | None = None) -> None:
         """Raises with the worker's own reason if it has exited."""
         if (status := self.process.poll()) is None:
             return
@@ -60,7 +60,8 @@ class LocalFleet(NamedTuple):
             # These are vLLM's words for an error that only another of its processes has logged.
             if "root cause above" in reason:
                 reason = f"vLLM did not start: {(_ENGINE_ERROR.findall(_tail(self.log)) or [reason])[0]}"
-        raise RollqError(f"the worker stopped: {redact(reason)} (its log is {self.keep_log()})")
+        problem = f"the worker stopped: {redact(reason)} (its log is {self.keep_log()})"
+        raise RollqError(f"{problem}; {remedy}" if remedy else problem)
 
     def keep_log(self) -> str:
         """The name of a copy of the worker's log that outlasts this process."""
