@@ -194,6 +194,19 @@ async def test_jobs_and_show_read_an_archive_without_redis_and_keep_its_text_har
     assert (row["text"], row["token_ids"]) == (hostile, [0, 1, 2, 3])
 
 
+async def test_jobs_and_show_choose_one_of_an_archives_streams(rollq, tmp_path):
+    for stream in ("earlier", "later"):
+        await write_archive(tmp_path / "run", [(1, [rollout("same", 0, 1, f"from {stream}")])], stream=stream)
+
+    async def streams(*options):
+        return [entry["stream"] for entry in (await rollq("jobs", "--archive", "run", "--json", *options)).json]
+
+    assert (await streams(), await streams("--stream", "earlier")) == (["earlier", "later"], ["earlier"])
+    assert "--stream: earlier, later" in (await rollq("jobs", "--archive", "run")).err
+    assert "from later" in (await rollq("show", "same", "--archive", "run")).out
+    assert "from earlier" in (await rollq("show", "same", "--archive", "run", "--stream", "earlier")).out
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -206,6 +219,9 @@ async def test_jobs_and_show_read_an_archive_without_redis_and_keep_its_text_har
         ("report run --stream other", "it has stream"),
         ("jobs --archive run --tag a", "no tags"),
         ("jobs --archive run --queue other", "leave out --redis and --queue"),
+        ("jobs --archive run --stream other", "it has stream"),
+        ("jobs --stream stream", "name it with --archive"),
+        ("show g1 --stream stream", "name it with --archive"),
         ("jobs --steps 1", "name it with --archive"),
         ("show stranger --archive run", "no group, episode or job 'stranger'"),
     ],

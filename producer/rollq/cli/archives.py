@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,16 +17,37 @@ from rollq.report.page import write_report
 from rollq.report.reading import FIGURES, ArchiveReader, Sample, StepFile, mean_reward, samples_in
 from rollq.report.transcripts import transcript
 from rollq_schemas.errors import UnknownJob
-from rollq_schemas.text import counted, printable
+from rollq_schemas.text import counted, listing, printable
 
-InArchive = Annotated[
-    str | None, Option("--archive", metavar="ARCHIVE", help="Read a stream's archive, and not the queue.")
-]
 Steps = Annotated[str | None, Option(metavar="N[-M]", help="Only this step of the archive, or these steps.")]
 
 _IDS = ("group_id", "episode", "job")
 _UNFINISHED: dict[str | None, str] = {"failed": "failed", "expired": "expired", "stale": "expired"}
 _ERROR_CHARS, _TASK_CHARS = 100, 400
+
+
+@dataclass
+class InArchive:
+    """The options that name an archive in the place of the queue."""
+
+    archive: Annotated[
+        str | None, Option("--archive", metavar="ARCHIVE", help="Read a stream's archive, and not the queue.")
+    ] = None
+    stream: Annotated[str | None, Option(metavar="ID", help="Only this stream of the archive.")] = None
+
+    def open(self, at: Address) -> ArchiveReader | None:
+        """The reader has only the chosen stream's files. Returns None if the queue is meant."""
+        if self.archive is None:
+            if self.stream is not None:
+                raise ValueError("only an archive knows the streams; name it with --archive")
+            return None
+        if at != Address(os.environ.get("ROLLQ_REDIS") or None, os.environ.get("ROLLQ_QUEUE") or "default"):
+            raise ValueError("an archive is read without Redis, so leave out --redis and --queue")
+        reader = ArchiveReader(self.archive)
+        if self.stream not in (None, *_streams(reader)):
+            raise ValueError(f"the archive has no stream {self.stream!r}; it has {listing(_streams(reader))}")
+        reader.files = [file for file in reader.files if self.stream in (None, file.stream)]
+        return reader
 
 
 def report(
@@ -47,10 +69,8 @@ def report(
     return Report(about | {"output": str(output)}, [f"{output} shows {covers}.", *about["notes"], *skipped])
 
 
-def opened(archive: str, at: Address) -> ArchiveReader:
-    if at != Address(os.environ.get("ROLLQ_REDIS") or None, os.environ.get("ROLLQ_QUEUE") or "default"):
-        raise ValueError("an archive is read without Redis, so leave out --redis and --queue")
-    return ArchiveReader(archive)
+def _streams(archive: ArchiveReader) -> list[str]:
+    return list(dict.fromkeys(file.stream for file in archive.files))
 
 
 def list_archived(
@@ -75,6 +95,8 @@ def list_archived(
         found = list(itertools.islice(filter(is_wanted, entries()), limit + 1))
 
     def lines() -> Iterator[Line]:
+        if len(streams := _streams(archive)) > 1:
+            note(f"the archive has several streams; choose one with --stream: {listing(streams)}")
         if found:
             headers = ("ID", "STEP", "ENVIRONMENT", "STATE", "DROPPED", "REWARD", "TOKENS", "VERSION", "ERROR")
             yield table(headers, map(_listed, found[:limit]), numbers=("STEP", "REWARD", "TOKENS", "VERSION"))
@@ -91,6 +113,7 @@ def _entry(id: str, file: StepFile, samples: list[Sample]) -> dict[str, Any]:
     return {
         "id": id,
         "group": first.group,
+        "stream": file.stream,
         "step": file.step,
         "environment": first.environment,
         "state": state,

@@ -13,7 +13,7 @@ from rich.filesize import decimal
 from typer import Argument, Option
 
 from rollq.bulk.rows import as_row, encode_row
-from rollq.cli.archives import InArchive, Steps, list_archived, opened, show_archived
+from rollq.cli.archives import InArchive, Steps, list_archived, show_archived
 from rollq.cli.command import Address, Line, Report, duration, note, plain, spoken, table
 from rollq.cli.progress import show_progress
 from rollq.client.controls import checked_name
@@ -55,14 +55,15 @@ def jobs(
         str | None, Option("--session", "--episode", metavar="ID", help="The jobs of this session or episode.")
     ] = None,
     limit: Annotated[int, Option(min=1, metavar="N", help="Stop at this many.")] = 50,
-    archive: InArchive = None,
+    *,
+    where: InArchive,
     steps: Steps = None,
 ) -> Report:
     """List jobs, or an archive's jobs and episodes."""
-    if archive is not None:
+    if archive := where.open(at):
         if tag is not None or state in ("queued", "running"):
             raise ValueError("an archive holds only what has ended, and no tags; choose with --steps or --version")
-        return list_archived(opened(archive, at), steps, state, version, session, limit)
+        return list_archived(archive, steps, state, version, session, limit)
     if steps is not None:
         raise ValueError("only an archive knows the steps; name it with --archive")
     with show_progress("listing"):
@@ -208,11 +209,11 @@ def purge(choice: Choice, idle: Idle = None) -> Report:
 def show(
     id: Annotated[str, Argument(metavar="ID", help="A job, an episode or a session of the gateway's.")],
     at: Address,
-    archive: InArchive = None,
+    where: InArchive,
 ) -> Report:
     """Show a job's prompt and how it ended, or an episode's transcript."""
-    if archive is not None:
-        return show_archived(opened(archive, at), id)
+    if archive := where.open(at):
+        return show_archived(archive, id)
 
     async def look(queue: Queue) -> Report:
         log = EpisodeLog(checked_name("an id", id))
