@@ -79,6 +79,12 @@ async def test_several_files_run_as_one_and_a_large_column_comes_back(rollq, fle
         }
 
 
+async def test_keys_that_json_lacks_come_back_as_text(fleet, tmp_path):
+    await fleet.start()
+    await call(fleet, [{"prompt": "a", "votes": {True: 3, None: 1, (1, "a"): 2}}], tmp_path / "out.jsonl", SHORT)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["meta"] == {"votes": {"true": 3, "null": 1, '[1, "a"]': 2}}
+
+
 async def test_collect_finds_the_jobs_that_python_has_tagged(rollq, client, fleet):
     await fleet.start()
     jobs = [

@@ -4,6 +4,7 @@ Each field has one type, which is what table libraries need. The results of an O
 """
 
 import hashlib
+import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -43,16 +44,17 @@ _NO_COLUMNS = (
 _GROUP_BYTES = 16 * 1024 * 1024
 
 
-def _listed(array: object) -> object:
-    if not isinstance(array, np.ndarray):
-        raise NotImplementedError(f"{type(array).__name__} has no JSON form")
-    if array.dtype.kind == "f":
+def _json_form(value: object) -> object:
+    if not isinstance(value, np.ndarray):
+        # A job's meta may have keys that JSON lacks, such as True or None, and its row must still be written.
+        return json.dumps(value, default=repr)
+    if value.dtype.kind == "f":
         # JSON has no infinity, and null would not sort as the least likely.
-        return np.maximum(array, np.finfo(np.float32).min).tolist()
-    return array.tolist()
+        return np.maximum(value, np.finfo(np.float32).min).tolist()
+    return value.tolist()
 
 
-_encode = msgspec.json.Encoder(enc_hook=_listed).encode
+_encode = msgspec.json.Encoder(enc_hook=_json_form).encode
 # JSON allows these unescaped and models write them, but `str.splitlines` would cut a row there.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
