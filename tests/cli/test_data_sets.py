@@ -235,6 +235,7 @@ def test_a_chat_that_to_csv_has_mangled_is_never_sent_as_text(column, first, tmp
         ({"prompt": "a", "stop": "['a' 'b']"}, {}, "its stop cannot be read"),
         ({"messages": [QUESTION], "tools": '[{"name": '}, {}, "its tools cannot be read"),
         ({"conversations": [{"from": "narrator", "value": "a"}]}, {}, "from 'narrator'"),
+        ({"conversations": [{"role": "", "value": "a"}]}, {}, "from ''"),
         ({"messages": [SYSTEM, QUESTION], "system": "Other."}, {}, "keep one"),
         ({"messages": [SYSTEM, ANSWER]}, {"drop_answer": True}, "no question"),
         ({"messages": [{"role": "user", "question": "a"}]}, {}, "has no text"),

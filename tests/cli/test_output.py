@@ -52,6 +52,15 @@ def test_rows_survive_stopping_before_and_after_the_finish(tmp_path, monkeypatch
     assert {file.name for file in path.parent.iterdir()} == {name, f".{name}.rollq"}
 
 
+def test_a_folder_under_the_home_folder_needs_no_slash(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "shards").mkdir()
+    with opened("~/shards") as output:
+        output.write([row(0)])
+        output.finish()
+    assert [file.name for file in (tmp_path / "shards").iterdir()] == ["part-00000.parquet"]
+
+
 def test_a_line_torn_by_a_crash_is_dropped(tmp_path):
     with opened(tmp_path / "o.jsonl") as output:
         output.write([row(0)])

@@ -117,8 +117,8 @@ def _as_message(turn: dict[str, Any]) -> dict[str, Any]:
     is_sharegpt = turn.get("from") is not None if role is None else role in ("human", "gpt") or has_value
     if not is_sharegpt:
         return turn
-    speaker = str(role or turn["from"]).lower()
-    if role is None and speaker not in _ROLES:
+    speaker = str(role or turn.get("from", "")).lower()
+    if not role and speaker not in _ROLES:
         raise ValueError(f"a turn is from {printable(speaker, 40)!r}; call each speaker one of {listing(_ROLES, 20)}")
     said = next((turn[name] for name in ("content", *_TEXT_FIELDS) if turn.get(name) is not None), None)
     rest = {name: one for name, one in turn.items() if name not in ("from", "role", "content", *_TEXT_FIELDS)}

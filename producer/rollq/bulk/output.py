@@ -90,7 +90,7 @@ class FileOutput(Output):
         # Unfinished files wait in a local folder that the next command finds again.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rollq")
         self._waiting = Path(root) if self._is_local else cache / hashlib.sha256(parent.encode()).hexdigest()[:16]
-        is_folder = target.endswith("/") or os.path.isdir(target)
+        is_folder = target.endswith("/") or os.path.isdir(location)
         self._shard_rows = shard_rows or (DEFAULT_SHARD_ROWS if is_folder else None)
         suffix = Path(self._stem).suffix.lower()
         if not self._shard_rows and suffix not in (*_JSON_SUFFIXES, ".parquet"):
