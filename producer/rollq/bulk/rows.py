@@ -22,7 +22,7 @@ from rollq.training.archive_rows import spans_type, write_parquet
 from rollq_schemas.codec.jobs import encode_job
 from rollq_schemas.jobs import Job
 from rollq_schemas.limits import FORMAT, MAX_VERSION
-from rollq_schemas.results import NO_TOKENS, Failure, Result, Rollout, Span, TerminalState, Timing
+from rollq_schemas.results import NO_TOKENS, Failure, Result, Rollout, TerminalState, Timing
 
 Row = dict[str, Any]
 
@@ -138,8 +138,15 @@ def explained(result: Result) -> Result:
     return result
 
 
+class _WrittenSpan(msgspec.Struct):
+    """Unlike `Span`, it takes a null `stale_cache`, which the first release's rows get in a new Parquet file."""
+
+    version: int
+    weights_id: str
+
+
 class _WrittenRollout(msgspec.Struct):
-    versions: list[Span] = []
+    versions: list[_WrittenSpan] = []
 
 
 class WrittenRow(msgspec.Struct):
