@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import signal
 import subprocess
 import sys
 
@@ -175,34 +174,10 @@ async def test_a_sentinel_failover(tmp_path):
             await round_trip(url, tmp_path / "sentinel")
 
 
-async def test_a_worker_that_starts_while_redis_is_away_waits_for_it_and_says_so(tmp_path):
-    with RedisServer(tmp_path / "redis", *PERSISTENT) as server:
-        server.kill()
-        async with Fleet(server.url, "q", tmp_path) as fleet:
-            command = worker_command(server.url, "q", engine="sim", name="early", grace=0)
-            patient, stopped = fleet.run(command), fleet.run(command)
-            for worker in (patient, stopped):
-                await until(lambda worker=worker: "still trying" in worker.log or worker.process.poll() is not None)
-                assert worker.process.poll() is None, worker.log
-            stopped.signal(signal.SIGTERM)
-            assert await stopped.exit_status() == 0
-            server.start()
-            async with Client(server.url, "q") as client:
-                await patient.joined(client, "early")
-                assert (await client.generate([[1]], Sampling(max_tokens=4), timeout=30))[0].status == "done"
-
-
-@pytest.mark.parametrize(
-    ("url", "cause"),
-    [
-        ("redis://:wrong@127.0.0.1:{port}", "refuses this user"),
-        ("rediss://:right@127.0.0.1:{tls_port}", "certificate"),
-        ("redis:/127.0.0.1:{port}", "is not a Redis URL"),
-    ],
-)
-async def test_a_worker_does_not_wait_for_a_redis_that_it_can_never_use(tmp_path, url, cause):
-    options, tls_port, _ = tls_options(tmp_path, "IP:127.0.0.1")
-    with RedisServer(tmp_path / "redis", *options, "--requirepass", "right") as server:
-        async with Fleet(server.url, "q", tmp_path) as fleet:
-            worker = fleet.run(worker_command(url.format(port=server.port, tls_port=tls_port), "q", engine="sim"))
-            assert await worker.exit_status() != 0 and cause in worker.log and "still trying" not in worker.log
+async def test_a_workers_status_says_whether_another_start_can_help(tmp_path):
+    """The Slurm job ends for good at status 2, and must not because Redis was restarting."""
+    url = f"redis://127.0.0.1:{free_port()}"
+    async with Fleet(url, "q", tmp_path) as fleet:
+        early, wrong = (fleet.run(worker_command(url, "q", engine="sim", lease=lease)) for lease in (10, "soon"))
+        assert await early.exit_status() == 1 and "start it or correct the URL" in early.log
+        assert await wrong.exit_status() == 2 and "lease" in wrong.log

@@ -12,7 +12,7 @@ import sys
 
 from msgspec.structs import replace
 
-from rollq_schemas.errors import RollqError
+from rollq_schemas.errors import RedisUnavailable, RollqError
 from rollq_schemas.runtime.reaper import Reaper, make_scratch
 from rollq_schemas.text import describe
 from rollq_worker.settings import Settings, StartupError, load_settings
@@ -37,7 +37,8 @@ def main() -> int:
         Worker(**build(settings)).run()
     except RollqError as error:
         print(f"rollq worker: {describe(error)}", file=sys.stderr)
-        return 2
+        # Status 2 tells a supervisor that another try is of no use, but Redis may only be restarting.
+        return 1 if isinstance(error, RedisUnavailable) else 2
     return 0
 
 

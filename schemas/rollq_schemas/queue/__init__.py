@@ -14,7 +14,7 @@ from redis.exceptions import RedisError, ResponseError
 from rollq_schemas.control import WEIGHTS_SLOT
 from rollq_schemas.episodes import BASE
 from rollq_schemas.errors import ControlError, RedisUnavailable, RollqError
-from rollq_schemas.queue.connection import Connection, RedisFull, free_memory, is_passing
+from rollq_schemas.queue.connection import Connection, RedisFull, free_memory
 from rollq_schemas.queue.control import Control
 from rollq_schemas.queue.conversations import Conversations
 from rollq_schemas.queue.episodes import Episodes
@@ -86,7 +86,7 @@ class Queue:
         self.conversations = Conversations(self.jobs, self.results)
         self.risks: list[Risk] | None = None
         """What the server's settings put at risk, once `ready` has checked them."""
-        self._checking, self._waits_for_a_first_answer = asyncio.Lock(), False
+        self._checking = asyncio.Lock()
         self._siblings: dict[tuple[str, str], Queue] = {}
         self._looked_at = 0.0
         self._notice: tuple[str, float] = ("", 0.0)
@@ -115,8 +115,8 @@ class Queue:
         return Witness(self._connection)
 
     def wait_for_a_first_answer(self) -> None:
-        """`ready` then waits for a server that has never answered too, and does not take it for a wrong URL."""
-        self._waits_for_a_first_answer = True
+        """A server that has never answered is then waited for too, and not taken for a wrong URL."""
+        self._connection._reached = True
 
     def under(self, pin: str) -> "Queue":
         """The same queue and connection, for the jobs of a pin. Close only the original."""
@@ -208,15 +208,7 @@ class Queue:
     async def _check_server(self) -> list[Risk]:
         """Raises `RedisUnavailable` for a server that cannot work."""
         connection = self._connection
-        try:
-            await self.ping()
-        except RedisUnavailable as error:
-            # No wait cures a refused login or a bad certificate, and an outage is waited out only once.
-            is_away = is_passing(error.__cause__ or error) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
-            if not (self._waits_for_a_first_answer and is_away) or connection.outages:
-                raise
-            connection._reached = True
-            await self.ping()
+        await connection.call("PING")
         info = await self.server_info()
         if info.get("redis_mode", info.get("server_mode")) == "sentinel":
             raise RedisUnavailable(f"{self.address} is a Sentinel; write redis+sentinel://HOST:PORT/SERVICE")

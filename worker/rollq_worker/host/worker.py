@@ -72,7 +72,6 @@ class Worker:
 
     async def start(self) -> None:
         """Returns once the engine is up and the worker has joined. Call `stop` even if this raises."""
-        self.queue.wait_for_a_first_answer()
         await self.queue.ready()
         await check_release(self.queue.control)
         await self._store.check(self.queue)
