@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 import threading
+from decimal import Decimal
 
 import duckdb
 import numpy as np
@@ -134,7 +135,7 @@ async def test_the_metrics_describe_the_last_batch_and_the_drops(client, fleet, 
     for bad, message in (np.inf, "finite number, not inf"), (3e38, "too large"), ("1", "finite number, not '1'"):
         with pytest.raises(ValueError, match=message):
             stream.set_rewards([0, 0, 2, bad])
-    stream.set_rewards([None, np.nan, 3, True])
+    stream.set_rewards([None, np.nan, Decimal(3), True])
     assert stream.metrics()["rollq/reward/batch_mean"] == 2
     stream.set_rewards(np.array([0, 0, 2, 2]))
     metrics = json.loads(json.dumps(stream.metrics()))

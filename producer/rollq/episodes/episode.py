@@ -6,6 +6,7 @@ import json
 import math
 import numbers
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from decimal import Decimal
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -274,7 +275,7 @@ async def finish_episode(queue: Queue, log: EpisodeLog, reward: float) -> None:
 
 def as_reward(value: Any) -> float:
     """Every way to give a reward passes this check."""
-    number = value
+    number = float(value) if isinstance(value, Decimal) else value
     # numpy's and torch's scalars give their number in this way.
     with contextlib.suppress(Exception):
         number = value.item()

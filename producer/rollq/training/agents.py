@@ -71,9 +71,9 @@ class Attempt:
         self._turns_at_outage: int | None = None
         self._fault: Failure | None = None
 
-    async def run(self, *, from_nothing: bool) -> Episode:
+    async def run(self, losses: int) -> Episode:
         """Returns the ended episode, loaded. Raises only if Redis stays away, and then the episode stays open."""
-        await self._open(from_nothing=from_nothing, voids=False)
+        await self._open(losses, voids=False)
         self._gateway.logs[self._log.id] = self._log
         try:
             while True:
@@ -88,7 +88,10 @@ class Attempt:
                 if (cause := fault or damage) is None:
                     return episode
                 log.warning("episode %s runs again: %s: %s", self._log.id, cause.code, cause.message)
-                await self._open(from_nothing=damage is not None, voids=True)
+                losses = await self._gateway.witness.count_losses()
+                for queue in () if damage is None else self._log.queues(self._queue):
+                    await queue.episodes.forget(self._log.id)
+                await self._open(losses, voids=True)
         finally:
             del self._gateway.logs[self._log.id]
 
@@ -131,11 +134,8 @@ class Attempt:
         is_noted = any(note.failure == LOST_WRITES for note in self._log.notes.calls)
         return self._losses != (await self._gateway.witness.count_losses(), self._log.losses) or is_noted
 
-    async def _open(self, *, from_nothing: bool, voids: bool) -> None:
-        """Begin a run. `from_nothing` deletes the whole record first, and `voids` the last run's outcome."""
-        losses = await self._gateway.witness.count_losses()
-        for queue in self._log.queues(self._queue) if from_nothing else ():
-            await queue.episodes.forget(self._log.id)
+    async def _open(self, losses: int, *, voids: bool) -> None:
+        """Begin a run. `losses` is the witness's count from before anything of the record was judged or deleted."""
         await self._log.open_again(self._queue, self._settings, self._reader, voids=voids)
         self._losses = losses, self._log.losses
         self._log.unnoted.clear()

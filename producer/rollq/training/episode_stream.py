@@ -251,7 +251,7 @@ class _EpisodeSource:
         turns: list[Generated] = []
         # The record of an episode that has lost a turn cannot be put together.
         if episode.error is None or episode.error.code != "lost_turn":
-            turns = _turns_of(episode, await episode._messages() if self.agent.is_archived else {})
+            turns = await _archived_turns(episode) if self.agent.is_archived else _counted_turns(episode)
         sample = Rewardable(group.id, number, episode.task, _made_by(episode._trained), turns, episode.id)
         return sample._replace(
             reward=episode.reward,
@@ -264,13 +264,15 @@ class _EpisodeSource:
     async def _run_episode(self, group: _Group, number: int, reusable: Reusable | None) -> tuple[Episode, Seconds]:
         id, began = self._episode_ids(group.id)[number], time.monotonic()
         async with self.pacer.place(id, (not group.runs_again, index_of(group.id)), partial(self._is_urgent, group)):
-            held_back, record = time.monotonic() - began, EpisodeLog(id, urls=self.urls)
-            settings, is_unusable = self._settings_of(group, number), False
+            held_back, losses = time.monotonic() - began, await self.gateway.witness.count_losses()
+            record, settings = EpisodeLog(id, urls=self.urls), self._settings_of(group, number)
             if reusable is not None and await record.refresh(self.queue):
-                is_unusable = record.settings != settings or not await self._can_continue(record, reusable)
-                group.is_inherited |= not is_unusable
+                if record.settings == settings and await self._can_continue(record, reusable):
+                    group.is_inherited = True
+                else:
+                    await asyncio.gather(*(queue.episodes.forget(id) for queue in self._queues))
             attempt = Attempt(self.queue, self.agent, record, settings, group.task, self._reader)
-            episode = await attempt.run(from_nothing=is_unusable)
+            episode = await attempt.run(losses)
         if episode.error and episode.error.code != "stale":
             log.warning("episode %s failed: %s: %s", episode.id, episode.error.code, episode.error.message)
         return episode, attempt.seconds._replace(held_back=held_back)
@@ -325,7 +327,13 @@ def _checked_models(models: Mapping[str, Client], own: Queue, *, is_remote: bool
     return {name: one._queue for name, one in models.items()}
 
 
-def _turns_of(episode: Episode, messages: dict[str, list[Any]]) -> list[Generated]:
+def _counted_turns(episode: Episode) -> list[Generated]:
+    """The metrics need only the policy's turns, and not their prompts, so those are not put together."""
+    turns = (episode._stored[entry.job] for entry in episode._trained)
+    return [Generated(turn, turn.rollouts[0], reward=episode._turn_rewards.get(turn.id)) for turn in turns]
+
+
+async def _archived_turns(episode: Episode) -> list[Generated]:
     found = {turn.id: Generated(turn, turn.rollouts[0], is_side_call=True) for turn in episode.turns}
     for number, branch in enumerate(episode.branches):
         start = 0
@@ -333,4 +341,4 @@ def _turns_of(episode: Episode, messages: dict[str, list[Any]]) -> list[Generate
             reward = episode._turn_rewards.get(turn.id)
             found[turn.id] = Generated(turn, turn.rollouts[0], None, start, number, reward)
             start = len(turn.prompt_ids) + turn.rollouts[0].token_count
-    return [turn._replace(prompt=messages.get(id)) for id, turn in found.items()]
+    return [found[id]._replace(prompt=messages) for id, messages in (await episode._messages()).items()]

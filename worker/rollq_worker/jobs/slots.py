@@ -33,7 +33,7 @@ class Slots:
         """The number of samples in the engine."""
         self.none_starting = asyncio.Event()
         self.none_starting.set()
-        self._starting = 0
+        self._unstarted_samples = self._starting = 0
         self._waiting: list[HeldJob] = []
         """These are in the order of their priority, and then of their arrival."""
         self._suspects: dict[str, int] = {}
@@ -44,6 +44,7 @@ class Slots:
     def add(self, held: HeldJob) -> None:
         claim = held.claim
         self.jobs[claim.id] = self.unstarted[claim.id] = held
+        self._unstarted_samples += claim.n
         if claim.max_co_scheduled:
             self._suspects[claim.id] = claim.max_co_scheduled
 
@@ -57,8 +58,8 @@ class Slots:
         before, held.state = held.state, state
         if before == "waiting":
             self._waiting.remove(held)
-        if state != "waiting":
-            self.unstarted.pop(held.claim.id, None)
+        if state != "waiting" and self.unstarted.pop(held.claim.id, None) is not None:
+            self._unstarted_samples -= held.claim.n
         if "starting" in (before, state):
             self._starting += 1 if state == "starting" else -1
             (self.none_starting.clear if self._starting else self.none_starting.set)()
@@ -106,7 +107,7 @@ class Slots:
 
     def room(self) -> tuple[int, int]:
         """How many samples to claim for empty slots, and how many more to prefetch."""
-        free = self.capacity - self.running - sum(held.claim.n for held in self.unstarted.values())
+        free = self.capacity - self.running - self._unstarted_samples
         if self.admission:
             # Jobs that wait for the cache must not keep out the turns that will make room in it.
             free += min(self.capacity, sum(self.admission.blocked.values()))
