@@ -23,8 +23,8 @@ _OF_A_ROW = ("reward", "tokens", "finish_reason", "turn", "branch", "min_version
 FIGURES = (*_OF_A_SAMPLE, *_OF_A_ROW, *PHASES)
 """The columns that `samples_in` needs."""
 _OF_A_FILE = ("time", "step", "stream", "run", "format", "wait_seconds")
-# A store answers slowly, so many files are asked for their step at once. Rows may be large, so few are read ahead.
-_STEPS_AHEAD, _TABLES_AHEAD = 8, 2
+# So many files are read ahead. A store answers slowly, so more of its files are asked for their step, which is small.
+_AHEAD, _AHEAD_IN_A_STORE = 2, 8
 
 
 class StepFile(NamedTuple):
@@ -87,7 +87,8 @@ class ArchiveReader:
             for place in places
             if place[0] in ("", DROPPED_FOLDER) and place[2].endswith(".parquet") and not place[2].startswith(".")
         ]
-        self.files = list(filter(None, _read_ahead(self._step_file, names, _STEPS_AHEAD)))
+        ahead = _AHEAD_IN_A_STORE if "://" in location else _AHEAD
+        self.files = list(filter(None, _read_ahead(self._step_file, names, ahead)))
         """All that can be read, oldest first."""
         self.files.sort(key=lambda file: (file.time, file.step, file.is_batch, file.name))
         if not self.files:
@@ -113,7 +114,7 @@ class ArchiveReader:
     def groups(self, files: Iterable[StepFile], columns: Iterable[str]) -> Iterator[tuple[StepFile, Any, list[Group]]]:
         """Each `standing` file with its table, if it can be read. A group counts once in a step, as it last was."""
         files = list(files)
-        tables = _read_ahead(lambda name: self.read(name, columns), (file.name for file in files), _TABLES_AHEAD)
+        tables = _read_ahead(lambda name: self.read(name, columns), (file.name for file in files), _AHEAD)
         for _, of_a_step in itertools.groupby(files, lambda file: (file.stream, file.step)):
             seen: set[str] = set()
             for file in of_a_step:
