@@ -45,9 +45,11 @@ _GROUP_BYTES = 16 * 1024 * 1024
 
 
 def _json_form(value: object) -> object:
-    if not isinstance(value, np.ndarray):
-        # A job's meta may have keys that JSON lacks, such as True or None, and its row must still be written.
+    # A job's meta may have these as keys, which JSON lacks, and its row must still be written.
+    if isinstance(value, bool | tuple | None):
         return json.dumps(value, default=repr)
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError(f"{type(value).__name__} has no JSON form")
     if value.dtype.kind == "f":
         # JSON has no infinity, and null would not sort as the least likely.
         return np.maximum(value, np.finfo(np.float32).min).tolist()
