@@ -202,7 +202,7 @@ async def test_jobs_and_show_choose_one_of_an_archives_streams(rollq, tmp_path):
         return [entry["stream"] for entry in (await rollq("jobs", "--archive", "run", "--json", *options)).json]
 
     assert (await streams(), await streams("--stream", "earlier")) == (["earlier", "later"], ["earlier"])
-    assert "--stream: earlier, later" in (await rollq("jobs", "--archive", "run")).err
+    assert "--stream: later, earlier" in (await rollq("jobs", "--archive", "run")).err
     assert "from later" in (await rollq("show", "same", "--archive", "run")).out
     assert "from earlier" in (await rollq("show", "same", "--archive", "run", "--stream", "earlier")).out
 

@@ -44,9 +44,8 @@ class InArchive:
         if at != Address(os.environ.get("ROLLQ_REDIS") or None, os.environ.get("ROLLQ_QUEUE") or "default"):
             raise ValueError("an archive is read without Redis, so leave out --redis and --queue")
         reader = ArchiveReader(self.archive)
-        if self.stream not in (None, *_streams(reader)):
-            raise ValueError(f"the archive has no stream {self.stream!r}; it has {listing(_streams(reader))}")
-        reader.files = [file for file in reader.files if self.stream in (None, file.stream)]
+        if self.stream is not None:
+            reader.choose(self.stream)
         return reader
 
 
@@ -67,10 +66,6 @@ def report(
     covers = f"steps {about['first_step']:,} to {about['last_step']:,}, with {counted(about['samples'], 'sample')}"
     skipped = [f"Skipped: {counted(count, 'file')}."] if (count := about["skipped_files"]) else []
     return Report(about | {"output": str(output)}, [f"{output} shows {covers}.", *about["notes"], *skipped])
-
-
-def _streams(archive: ArchiveReader) -> list[str]:
-    return list(dict.fromkeys(file.stream for file in archive.files))
 
 
 def list_archived(
@@ -95,7 +90,7 @@ def list_archived(
         found = list(itertools.islice(filter(is_wanted, entries()), limit + 1))
 
     def lines() -> Iterator[Line]:
-        if len(streams := _streams(archive)) > 1:
+        if len(streams := archive.streams) > 1:
             note(f"the archive has several streams; choose one with --stream: {listing(streams)}")
         if found:
             headers = ("ID", "STEP", "ENVIRONMENT", "STATE", "DROPPED", "REWARD", "TOKENS", "VERSION", "ERROR")

@@ -45,16 +45,15 @@ def write_report(archive: ArchiveReader, output: Path, steps: range, stream: str
 
 def _chosen(archive: ArchiveReader, steps: range, stream: str | None) -> tuple[list[StepFile], list[str]]:
     """The files of one stream by step, and what the reader should know of the others."""
-    streams, notes = list(dict.fromkeys(file.stream for file in reversed(archive.files))), []
+    streams, notes = archive.streams, []
     if stream is None and len(streams) > 1:
         notes.append(f"This is the stream that wrote last. Choose another with --stream: {listing(streams[1:])}.")
-    if (stream := stream or streams[0]) not in streams:
-        raise RollqError(f"the archive has no stream {stream!r}; it has {listing(streams)}")
-    standing = [file for file in archive.standing() if file.stream == stream]
+    archive.choose(stream or streams[0])
+    standing = archive.standing()
     if not (files := [file for file in standing if file.step in steps]):
         first, last = min(file.step for file in standing), max(file.step for file in standing)
         raise RollqError(f"the archive has none of these steps; it goes from {first:,} to {last:,}")
-    every = sum(file.is_batch for file in archive.files if file.stream == stream and file.step in steps)
+    every = sum(file.is_batch for file in archive.files if file.step in steps)
     if undone := every - sum(file.is_batch for file in files):
         notes.append(f"Left out: {counted(undone, 'step')} that a restore has undone.")
     return files, notes

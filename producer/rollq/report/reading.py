@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from rollq.training.archive import DROPPED_FOLDER, locate
 from rollq.training.archive_rows import ARCHIVE_FORMAT, PHASES, archive_schema
 from rollq_schemas.errors import RollqError
-from rollq_schemas.text import describe, printable, redact
+from rollq_schemas.text import describe, listing, printable, redact
 
 log = logging.getLogger("rollq")
 
@@ -94,6 +94,17 @@ class ArchiveReader:
         if not self.files:
             found = "no file there can be read" if names else "it has no Parquet files"
             raise RollqError(f"{self.name} is no archive: {found}; name the folder that a stream had as `archive`")
+
+    @property
+    def streams(self) -> list[str]:
+        """The one that wrote last comes first."""
+        return list(dict.fromkeys(file.stream for file in reversed(self.files)))
+
+    def choose(self, stream: str) -> None:
+        """Leave out the files of all other streams."""
+        if stream not in self.streams:
+            raise RollqError(f"the archive has no stream {stream!r}; it has {listing(self.streams)}")
+        self.files = [file for file in self.files if file.stream == stream]
 
     def standing(self) -> list[StepFile]:
         """Without the steps that a restore has undone: those from which a later run of the same stream went on."""
