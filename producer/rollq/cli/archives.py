@@ -137,7 +137,8 @@ def show_archived(archive: ArchiveReader, id: str) -> Report:
                 break
             progress.advance()
         else:
-            raise UnknownJob(f"the archive has no group, episode or job {id!r}; see `rollq jobs --archive`")
+            where = f"the archive has no group, episode or job {id!r} in stream {listing(archive.streams)}"
+            raise UnknownJob(f"{where}; see `rollq jobs --archive`")
     samples = [sample for sample in samples_in(whole) if any(at[0][row] == id for row in sample.rows)]
     rows = [whole.take(sample.rows).to_pylist() for sample in samples]
 

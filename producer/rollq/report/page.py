@@ -52,7 +52,8 @@ def _chosen(archive: ArchiveReader, steps: range, stream: str | None) -> tuple[l
     standing = archive.standing()
     if not (files := [file for file in standing if file.step in steps]):
         first, last = min(file.step for file in standing), max(file.step for file in standing)
-        raise RollqError(f"the archive has none of these steps; it goes from {first:,} to {last:,}")
+        problem = f"the stream has none of these steps; it goes from {first:,} to {last:,}"
+        raise RollqError(". ".join([problem, *notes]))
     every = sum(file.is_batch for file in archive.files if file.step in steps)
     if undone := every - sum(file.is_batch for file in files):
         notes.append(f"Left out: {counted(undone, 'step')} that a restore has undone.")

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -69,7 +70,7 @@ Group = list[Sample]
 
 class ArchiveReader:
     def __init__(self, location: str) -> None:
-        self.name = redact(location)
+        self.name, self._is_url = redact(location), "://" in location
         self.skipped: dict[str, str] = {}
         """Why each of these files could not be read."""
         try:
@@ -87,7 +88,7 @@ class ArchiveReader:
             for place in places
             if place[0] in ("", DROPPED_FOLDER) and place[2].endswith(".parquet") and not place[2].startswith(".")
         ]
-        ahead = _AHEAD_IN_A_STORE if "://" in location else _AHEAD
+        ahead = _AHEAD_IN_A_STORE if self._is_url else _AHEAD
         self.files = list(filter(None, _read_ahead(self._step_file, names, ahead)))
         """All that can be read, oldest first."""
         self.files.sort(key=lambda file: (file.time, file.step, file.is_batch, file.name))
@@ -142,7 +143,9 @@ class ArchiveReader:
         schema = self._schema if columns is None else pyarrow.schema(map(self._schema.field, columns))
         try:
             path = f"{self._folder}/{name}"
-            with pyarrow.parquet.ParquetFile(path, filesystem=self._files, page_checksum_verification=True) as file:
+            # pyarrow's own files need no interpreter lock, and only as bytes can they have a name that is not UTF-8.
+            with self._files.open(path) if self._is_url else pyarrow.OSFile(os.fsencode(path)) as source:
+                file = pyarrow.parquet.ParquetFile(source, page_checksum_verification=True)
                 table = file.read(schema.names, use_threads=False)
             found = dict(zip(table.column_names, table.columns, strict=True))
             arrays = [found[one.name] if one.name in found else pyarrow.nulls(len(table), one.type) for one in schema]
@@ -176,7 +179,7 @@ class ArchiveReader:
 
 
 def _read_ahead(read: Callable[[str], T], names: Iterable[str], count: int) -> Iterator[T]:
-    """`map`, with `count` files under way on threads. pyarrow reads without the interpreter's lock."""
+    """`map`, with `count` files under way on threads."""
     with ThreadPoolExecutor(count) as threads:
         reads = (threads.submit(read, name) for name in names)
         under_way = deque(itertools.islice(reads, count))

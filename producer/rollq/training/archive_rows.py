@@ -62,7 +62,9 @@ def _times(sample: Rewardable) -> dict[str, float | None]:
         in_engine = part.rollout.timing.engine_queue or 0
         queue += (timing.redis_queue or 0) + in_engine
         generation += max(0, (timing.total or 0) - in_engine)
-    times = queue, generation, sample.seconds.tools, sample.seconds.grading
+    # A sample that failed before its grading must not lower the mean, where a slow grader shows.
+    grading = (sample.seconds.grading or None) if sample.error else sample.seconds.grading
+    times = queue, generation, sample.seconds.tools, grading
     return {} if sample.number is None else dict(zip(PHASES, times, strict=True))
 
 
