@@ -14,8 +14,13 @@ OWNER_CHECK = "return job ~= nil and job.state == 'running' and job.lease == lea
 
 
 async def test_a_short_storm_loses_nothing(tmp_path):
-    problems, figures = await run(tmp_path, jobs=1000, faults=10, seed=1)
-    assert problems == []
+    """Ten faults may all miss the rollouts that have stored tokens, and then another storm follows."""
+    for seed in (1, 2, 3):
+        (folder := tmp_path / str(seed)).mkdir()
+        problems, figures = await run(folder, jobs=1000, faults=10, seed=seed)
+        assert problems == []
+        if figures["continued"]:
+            break
     assert figures["continued"] > 0
 
 
