@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import tempfile
 
 import pytest
 
@@ -41,7 +42,9 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path):
     )
     script = re.sub(rf"\b({'|'.join(ports)})\b", lambda port: str(ports[port[0]]), script)
     with (tmp_path / "log").open("w") as log:
-        options = {"cwd": ROOT, "env": os.environ | {"TMPDIR": str(tmp_path)}, "start_new_session": True}
+        # A socket's path has 107 characters at most, and vLLM would put its own into the test's long TMPDIR.
+        variables = {"TMPDIR": str(tmp_path), "VLLM_RPC_BASE_PATH": tempfile.gettempdir()}
+        options = {"cwd": ROOT, "env": os.environ | variables, "start_new_session": True}
         shell = subprocess.Popen(["bash", "-exc", script], stdout=log, stderr=log, **options)
     try:
         assert shell.wait(800) == 0, (tmp_path / "log").read_text()[-5000:]
